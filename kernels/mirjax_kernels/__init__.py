@@ -1,0 +1,17 @@
+"""Pure, jitted array functions for LLM inference. They know nothing of the engine."""
+
+from mirjax_kernels.attention.api import paged_attention
+from mirjax_kernels.attention.layout import AttentionShape, RaggedBatch, pages_shape
+from mirjax_kernels.attention.reference import dense_reference
+from mirjax_kernels.attention.selection import IMPLEMENTATIONS, Choice, choose_implementation
+
+__all__ = [
+    "IMPLEMENTATIONS",
+    "AttentionShape",
+    "Choice",
+    "RaggedBatch",
+    "choose_implementation",
+    "dense_reference",
+    "paged_attention",
+    "pages_shape",
+]

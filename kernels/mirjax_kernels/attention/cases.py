@@ -1,0 +1,42 @@
+"""Random ragged batches that punish mistakes, for the start-up check of `auto` and for tests."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mirjax_kernels.attention.layout import AttentionShape, RaggedBatch, pages_shape
+
+
+def random_case(
+    shape: AttentionShape,
+    spans: Sequence[tuple[int, int]],
+    *,
+    gap: int = 0,
+    page_offset: int = 0,
+    seed: int = 0,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, RaggedBatch]:
+    """`(q, k, v, pages, batch)` for `spans` of `(queries, context)`, with `gap` spare tokens after each.
+
+    Tables are shuffled. Every token and slot that must not count holds NaN, and every table entry that must
+    not count names a page of NaN.
+    """
+    rng = np.random.default_rng(seed)
+    size, dim = shape.page_size, shape.head_dim
+    lens, contexts = np.array([*spans, *[(0, 0)] * (shape.requests - len(spans))], np.int32).T
+    strides = lens + gap * (np.arange(shape.requests) < len(spans))
+    starts = (np.cumsum(strides) - strides).astype(np.int32)
+    counts = np.where(lens > 0, -(-contexts // size), 0)
+    spare, *order = rng.permutation(counts.sum() + 1)
+
+    tables = np.full((shape.requests, shape.max_pages), spare, np.int32)
+    pages = np.full(pages_shape(page_offset + counts.sum() + 1, size, shape.kv_heads, dim), np.nan)
+    qkv = np.full((max(strides.sum(), 1), shape.heads + 2 * shape.kv_heads, dim), np.nan)
+    for row in np.flatnonzero(lens):
+        tables[row, : counts[row]], order = order[: counts[row]], order[counts[row] :]
+        past = np.arange(contexts[row] - lens[row])
+        where = tables[row, past // size] + page_offset, slice(None), past % size
+        pages[where] = rng.standard_normal((len(past), shape.kv_heads, 2 * dim))
+        qkv[starts[row] : starts[row] + lens[row]] = rng.standard_normal((lens[row], *qkv.shape[1:]))
+    q, k, v = np.split(qkv.astype(shape.dtype), [shape.heads, shape.heads + shape.kv_heads], axis=1)
+    batch = RaggedBatch(starts, lens, contexts, tables)  # type: ignore[arg-type]
+    return q, k, v, pages.astype(shape.dtype), batch

@@ -1,0 +1,75 @@
+"""How a ragged batch and its pages lie in memory, and the K/V write.
+
+Pages are one array, `[pages, kv_heads, page_size, 2 * dim]`, with a token's K and V side by side on the
+last axis. One copy then moves a page's K and V, and head size 64 fills a TPU's 128 lanes with no padding.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+Queries = Float[Array, "tokens heads dim"]
+KeysOrValues = Float[Array, "tokens kv_heads dim"]
+Pages = Float[Array, "pages kv_heads page_size two_dim"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RaggedBatch:
+    """Which packed tokens and which pages belong to each request.
+
+    Request `r` owns the tokens `query_starts[r] : query_starts[r] + query_lens[r]`. They are the last of
+    its `context_lens[r]` positions, and position `p` lives in page `block_tables[r, p // page_size]`.
+
+    Spans are in order and do not overlap, but may leave gaps. A row with no queries is ignored wherever it
+    stands, as are table entries past a context. A page that one request writes is in no other's context.
+    """
+
+    query_starts: Int[Array, " requests"]
+    query_lens: Int[Array, " requests"]
+    context_lens: Int[Array, " requests"]
+    block_tables: Int[Array, "requests max_pages"]
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionShape:
+    """The static facts that decide whether a back end can run a call."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    page_size: int
+    dtype: jnp.dtype
+    requests: int
+    max_pages: int
+
+
+def pages_shape(num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> tuple[int, int, int, int]:
+    """The shape of the array that holds `num_pages` pages."""
+    return num_pages, kv_heads, page_size, 2 * head_dim
+
+
+def locate_tokens(
+    batch: RaggedBatch, tokens: int
+) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"], Bool[Array, " tokens"]]:
+    """Each packed token's request, its position there, and whether it has a request at all."""
+    offsets = jnp.arange(tokens)[:, None] - batch.query_starts
+    inside = (offsets >= 0) & (offsets < batch.query_lens)
+    rows = jnp.where(inside, jnp.arange(len(batch.query_lens)), 0).sum(1)
+    positions = jnp.where(inside, offsets + batch.context_lens - batch.query_lens, 0).sum(1)
+    return rows, positions, inside.any(1)
+
+
+def write_pages(
+    k: KeysOrValues, v: KeysOrValues, pages: Pages, batch: RaggedBatch, page_offset: Int[Array, ""]
+) -> Pages:
+    """Stores each token's K and V in its slot. Tokens of no request are dropped."""
+    num_pages, kv_heads, page_size, width = pages.shape
+    rows, positions, live = locate_tokens(batch, len(k))
+    page = jnp.where(live, batch.block_tables[rows, positions // page_size] + page_offset, num_pages)
+    # Whole rows of a 2-D view: with any other scatter, XLA transposes the pool and so copies it.
+    slots = (page[:, None] * kv_heads + jnp.arange(kv_heads)) * page_size + (positions % page_size)[:, None]
+    new = jnp.concatenate([k, v], axis=-1).reshape(-1, width)
+    return pages.reshape(-1, width).at[slots.reshape(-1)].set(new, mode="drop").reshape(pages.shape)

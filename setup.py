@@ -1,0 +1,46 @@
+"""Builds the engine (`mirjax`) and its kernels (`mirjax_kernels`) as one distribution."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+JAX = ">=0.10.2"
+
+setup(
+    name="mirjax",
+    version="0.1.0",
+    description="A fast, small and exact LLM inference engine for JAX.",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    # `kernels/` is a source root, not a package: transformers imports a PyPI package of that name.
+    packages=find_packages(include=["mirjax", "mirjax.*"]) + find_packages("kernels"),
+    package_dir={"mirjax": "mirjax", "mirjax_kernels": "kernels/mirjax_kernels"},
+    package_data={"mirjax": ["py.typed"], "mirjax_kernels": ["py.typed"]},
+    install_requires=[
+        f"jax{JAX}",
+        "absl-py>=2.1",
+        "einops>=0.8",
+        "flax>=0.12.8",
+        "huggingface_hub>=1.0",
+        "jaxtyping>=0.3",
+        "jinja2>=3.1",
+        "ml_collections>=1.0",
+        "numpy>=2.0",
+        "psutil>=5.9",
+        "rpds-py>=0.25",
+        "safetensors>=0.6",
+        "sortedcontainers>=2.4",
+        "tokenizers>=0.22",
+        "tqdm>=4.66",
+        "transformers>=5.0",
+    ],
+    extras_require={
+        "cuda12": [f"jax[cuda12]{JAX}"],
+        "tpu": [f"jax[tpu]{JAX}"],
+        "test": ["torch>=2.6", "pytest>=8", "pytest-xdist>=3.6", "hypothesis>=6.100"],
+        "lint": ["ruff", "mypy", "import-linter"],
+        "peers": ["torch>=2.6", "llama-cpp-python", "gguf"],
+    },
+    entry_points={"console_scripts": ["mirjax = mirjax.cli.main:main"]},
+)

@@ -1,0 +1,147 @@
+"""One suite for every implementation: on the real device where there is one, else in the interpreter."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from mirjax_kernels import IMPLEMENTATIONS, AttentionShape, RaggedBatch, dense_reference, paged_attention
+from mirjax_kernels.attention.cases import random_case
+from support.devices import options_for
+
+# The error allowed against float64, for values of unit scale: a few roundings of the output's dtype.
+TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 2.5e-3}
+MIXED = [(1, 37), (20, 20), (0, 0), (9, 150), (1, 1), (0, 40), (2, 33)]
+
+
+@pytest.fixture(params=IMPLEMENTATIONS)
+def implementation(request):
+    return request.param
+
+
+def shape_for(implementation, spans, heads=4, kv_heads=2, head_dim=64, page_size=16, dtype=None):
+    dtype = jnp.dtype(dtype or ("bfloat16" if implementation == "pallas_gpu" else "float32"))
+    max_pages = max(context for _, context in spans) // page_size + 2
+    return AttentionShape(heads, kv_heads, head_dim, page_size, dtype, len(spans) + 1, max_pages)
+
+
+def run(implementation, shape, case, **options):
+    out, pages = paged_attention(*jax.device_put(case), **options, **options_for(implementation, shape))
+    assert out.dtype == pages.dtype == shape.dtype
+    return np.asarray(out, np.float32), np.asarray(pages, np.float32)
+
+
+def check(implementation, spans, *, gap=1, page_offset=0, scale=None, max_query_len=None, **fields):
+    shape = shape_for(implementation, spans, **fields)
+    case = random_case(shape, spans, gap=gap, page_offset=page_offset)
+    expected, written = dense_reference(*case, scale=scale, page_offset=page_offset)
+    out, pages = run(
+        implementation, shape, case, scale=scale, page_offset=page_offset, max_query_len=max_query_len
+    )
+    np.testing.assert_allclose(out, expected, rtol=0, atol=TOLERANCE[shape.dtype.name], equal_nan=False)
+    np.testing.assert_array_equal(pages, written.astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_a_mixed_batch_equals_dense_attention(implementation, head_dim, dtype):
+    check(implementation, MIXED, head_dim=head_dim, dtype=dtype)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (9, 3), (7, 1), (16, 1)])
+def test_query_heads_share_their_kv_head(implementation, heads, kv_heads):
+    check(implementation, [(1, 37), (35, 50), (1, 2)], heads=heads, kv_heads=kv_heads)
+
+
+@pytest.mark.parametrize("page_size", [16, 64, 128])
+def test_decodes_on_both_sides_of_page_and_tile_edges(implementation, page_size):
+    spans = [(1, edge + step) for edge in (16, 64, 128, 256, 512) for step in (-1, 0, 1)]
+    check(implementation, spans, page_size=page_size, heads=2, kv_heads=1, gap=0, max_query_len=1)
+
+
+@pytest.mark.parametrize("page_size", [16, 128])
+def test_chunks_on_both_sides_of_page_and_tile_edges(implementation, page_size):
+    spans = [(15, 15), (16, 32), (17, 33), (63, 128), (64, 129), (65, 127), (129, 257), (2, 513)]
+    check(implementation, spans, page_size=page_size, heads=2, kv_heads=1, gap=0)
+
+
+def test_a_long_chunk_over_a_long_context(implementation):
+    check(implementation, [(1, 1100), (300, 700)], page_size=64, heads=2, kv_heads=1)
+
+
+def test_finished_rows_of_a_decode_batch_are_left_alone(implementation):
+    check(implementation, [(0, 20), (1, 70), (0, 5), (1, 17), (0, 0)], max_query_len=1)
+
+
+def test_a_batch_with_no_queries_gives_zeros_and_writes_nothing(implementation):
+    check(implementation, [(0, 20), (0, 0)], gap=4)
+
+
+def test_scale_and_page_offset_are_applied(implementation):
+    check(implementation, MIXED, scale=0.05, page_offset=5)
+
+
+def test_requests_can_read_the_same_pages(implementation):
+    spans = [(1, 40), (5, 45)]
+    shape = shape_for(implementation, spans)
+    *arrays, batch = random_case(shape, spans)
+    batch.block_tables[1, :2] = batch.block_tables[0, :2]
+    out, _ = run(implementation, shape, (*arrays, batch))
+    np.testing.assert_allclose(
+        out, dense_reference(*arrays, batch)[0], rtol=0, atol=TOLERANCE[shape.dtype.name]
+    )
+
+
+@pytest.mark.parametrize("spoilt", [0, 1, 3])
+def test_a_request_of_nan_changes_no_other(implementation, spoilt):
+    shape = shape_for(implementation, MIXED)
+    q, k, v, pages, batch = random_case(shape, MIXED)
+    clean, _ = run(implementation, shape, (q, k, v, pages.copy(), batch))
+    span = np.arange(batch.query_lens[spoilt]) + batch.query_starts[spoilt]
+    q[span] = k[span] = v[span] = pages[batch.block_tables[spoilt]] = np.nan
+    out, _ = run(implementation, shape, (q, k, v, pages, batch))
+    assert np.isnan(out[span]).all()
+    np.testing.assert_array_equal(np.delete(out, span, axis=0), np.delete(clean, span, axis=0))
+
+
+def test_scores_far_from_zero_do_not_overflow(implementation):
+    spans = [(1, 200), (6, 140)]
+    shape = shape_for(implementation, spans)
+    q, k, v, pages, batch = random_case(shape, spans)
+    # Every score moves by -512, or by +512, which softmax ignores but a naive exp does not.
+    k[..., 0] = pages[..., 0] = 64
+    q[:, ::2, 0], q[:, 1::2, 0] = -64, 64
+    expected, _ = dense_reference(q, k, v, pages, batch)
+    out, _ = run(implementation, shape, (q, k, v, pages, batch))
+    # A float32 score near 512 is itself rounded to 6e-5.
+    np.testing.assert_allclose(out, expected, rtol=0, atol=TOLERANCE[shape.dtype.name] + 2e-4)
+
+
+@pytest.mark.parametrize(("head_dim", "page_size"), [(8, 1), (32, 5), (72, 16), (80, 300)])
+def test_xla_takes_any_head_size_and_page_size(head_dim, page_size):
+    check("xla", MIXED, head_dim=head_dim, page_size=page_size)
+
+
+def test_the_reference_equals_jax_own_attention():
+    shape = shape_for("xla", [(24, 24)])
+    q, k, v, pages, batch = random_case(shape, [(24, 24)])
+    with jax.default_matmul_precision("highest"):
+        expected = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+    np.testing.assert_allclose(dense_reference(q, k, v, pages, batch)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"pages": np.zeros((4, 2, 16, 64), np.float32)}, "needs 128"),
+        ({"k": np.zeros((3, 1, 64), np.float32)}, "k and v must be"),
+        ({"q": np.zeros((3, 5, 64), np.float32)}, "5 query heads do not divide"),
+        ({"q": np.zeros((3, 4, 64), np.float16)}, "share a dtype"),
+        ({"batch": RaggedBatch(*[np.zeros(3, int)] * 3, np.zeros((2, 2), int))}, "must each have 2"),
+        ({"implementation": "flash"}, "unknown attention implementation 'flash'"),
+    ],
+)
+def test_arguments_that_do_not_fit_are_named(change, message):
+    case = random_case(shape_for("xla", [(3, 3)]), [(3, 3)])
+    with pytest.raises(ValueError, match=message):
+        paged_attention(**dict(zip(["q", "k", "v", "pages", "batch"], case, strict=True)) | change)
