@@ -1,0 +1,211 @@
+"""Paged attention on a TPU: what it supports, its tile sizes, and how a batch becomes the kernel's tasks.
+
+Decodes and prefill chunks go through the same kernel, `pallas_tpu_kernel`, once each with their own tiles.
+"""
+
+import dataclasses
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Int
+
+from mirjax_kernels.attention.layout import (
+    AttentionShape,
+    KeysOrValues,
+    Pages,
+    Queries,
+    RaggedBatch,
+    locate_tokens,
+)
+from mirjax_kernels.attention.pallas_tpu_kernel import LANES, STRIP, SUBLANES, Task, Tiles, run_tasks
+
+DTYPES = ("float32", "bfloat16")
+HEAD_DIMS = (64, 128, 256)
+PAGE_SIZES = (16, 32, 64, 128, 256)
+
+# The largest tiles. `tiles_for` shrinks them until they fit the three bounds below.
+DECODE_TILES = Tiles(tokens=1, keys=1024, kv_heads=8)
+PREFILL_TILES = Tiles(tokens=128, keys=512, kv_heads=1)
+BLOCK_BYTES = 2 << 20  # K and V in one block: enough to hide the latency of its copies.
+ROWS_PER_KV_HEAD = 512  # Queries in one matmul: enough to hide loading the keys into the matrix unit.
+TILE_ELEMENTS = 1 << 20  # Queries in one tile, times their width.
+
+# Every TPU from v5 on has 1 MiB of scalar memory and 64 MiB of vector memory. The rest is the compiler's.
+SMEM_BYTES = 960 << 10
+VMEM_BYTES = 44 << 20
+
+
+def unsupported_device(device: jax.Device) -> str | None:
+    """Why the kernel cannot run on this device, or None if it can."""
+    if device.platform != "tpu":
+        return f"it needs a TPU, but the device is {device.device_kind}"
+    if re.match(r"TPU v[2-4]\b", device.device_kind):
+        return f"it needs the vector memory of TPU v5 or later, but the device is {device.device_kind}"
+    return None
+
+
+def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
+    """Why the kernel cannot run this shape, or None if it can. The interpreter keeps to the same limits."""
+    dtype = jnp.dtype(shape.dtype).name
+    if dtype not in DTYPES:
+        return f"a TPU computes in {' or '.join(DTYPES)}, not {dtype}"
+    if shape.head_dim not in HEAD_DIMS:
+        return f"head size {shape.head_dim} is not one of {HEAD_DIMS}"
+    if shape.page_size not in PAGE_SIZES:
+        return f"page size {shape.page_size} is not one of {PAGE_SIZES}"
+    table_words = _round_up(shape.requests, SUBLANES) * _round_up(shape.max_pages, LANES)
+    if (smem := 4 * (table_words + len(Task._fields) * shape.requests)) > SMEM_BYTES:
+        return (
+            f"block tables of {shape.requests} requests by {shape.max_pages} pages need {smem >> 10} KiB of "
+            f"scalar memory, but there are {SMEM_BYTES >> 10}; raise the page size, or lower the number of "
+            "requests or the longest context"
+        )
+    if (vmem := _vmem_bytes(shape, tiles_for(shape, PREFILL_TILES.tokens))) > VMEM_BYTES:
+        return (
+            f"{shape.kv_heads} K/V heads of size {shape.head_dim} in pages of {shape.page_size} need "
+            f"{vmem >> 20} MiB of vector memory, but there are {VMEM_BYTES >> 20}; lower the page size, or "
+            "split the heads over more devices"
+        )
+    return None
+
+
+def tiles_for(shape: AttentionShape, max_query_len: int) -> Tiles:
+    """The tiles for requests of at most `max_query_len` queries."""
+    largest = DECODE_TILES if max_query_len == 1 else PREFILL_TILES
+    tokens = min(
+        pl.next_power_of_2(max_query_len),
+        ROWS_PER_KV_HEAD // (shape.heads // shape.kv_heads),
+        TILE_ELEMENTS // (shape.heads * _width(shape)),
+    )
+    keys = min(BLOCK_BYTES // _bytes_per_key(shape), pl.next_power_of_2(shape.max_pages * shape.page_size))
+    return Tiles(
+        tokens=min(largest.tokens, _power_of_two_below(max(tokens, STRIP))),
+        keys=_power_of_two_below(max(min(largest.keys, keys), shape.page_size, LANES)),
+        kv_heads=max(count for count in range(1, largest.kv_heads + 1) if shape.kv_heads % count == 0),
+    )
+
+
+def attend(
+    q: Queries,
+    k: KeysOrValues,
+    v: KeysOrValues,
+    pages: Pages,
+    batch: RaggedBatch,
+    *,
+    page_offset: Int[Array, ""],
+    scale: float,
+    max_query_len: int,
+    interpret: bool,
+) -> tuple[Queries, Pages]:
+    """`paged_attention`, with its arguments checked and its defaults filled in."""
+    run = functools.partial(_attend_in_tiles, page_offset=page_offset, scale=scale, interpret=interpret)
+    new = jnp.concatenate([k, v], axis=-1)
+    if max_query_len == 1:
+        return run(q, new, pages, batch, max_query_len=1)
+
+    decoding = batch.query_lens == 1
+    chunks = dataclasses.replace(batch, query_lens=jnp.where(decoding, 0, batch.query_lens))
+    out, pages = run(q, new, pages, chunks, max_query_len=max_query_len)
+
+    # A tile of one token is mostly padding, so only one token of each request is laid out that way.
+    tokens = jnp.where(decoding, batch.query_starts, len(q))
+    q, new = (array.at[tokens].get(mode="clip") for array in (q, new))
+    decodes = dataclasses.replace(batch, query_starts=jnp.arange(len(q)), query_lens=decoding.astype(int))
+    decoded, pages = run(q, new, pages, decodes, max_query_len=1)
+    return out.at[tokens].set(decoded, mode="drop"), pages
+
+
+def _attend_in_tiles(
+    q: Queries,
+    new: Array,
+    pages: Pages,
+    batch: RaggedBatch,
+    *,
+    page_offset: Int[Array, ""],
+    scale: float,
+    max_query_len: int,
+    interpret: bool,
+) -> tuple[Queries, Pages]:
+    """One run of the kernel, with the tiles that suit `max_query_len`."""
+    tokens, heads, dim = q.shape
+    _, kv_heads, page_size, _ = pages.shape
+    shape = AttentionShape(heads, kv_heads, dim, page_size, q.dtype, *batch.block_tables.shape)
+    tiles = tiles_for(shape, max_query_len)
+
+    # A K/V head's queries are the rows of one matrix: all the tile's tokens for each head of its group.
+    rows = heads // kv_heads * tiles.tokens
+    queries = _cut_into_tiles(q, tiles.tokens).reshape(-1, kv_heads, rows, dim)
+    queries = jnp.pad(queries, [(0, 0), (0, 0), (0, -rows % SUBLANES), (0, _width(shape) - dim)])
+    out, pages = run_tasks(
+        *plan_tasks(batch, tokens, tiles.tokens),
+        batch.block_tables,
+        page_offset,
+        queries,
+        _cut_into_tiles(new, tiles.tokens),
+        pages,
+        tiles=tiles,
+        scale=scale,
+        buffer_bytes=_vmem_bytes(shape, tiles),
+        interpret=interpret,
+    )
+    out = out[:, :, :rows, -dim:].reshape(-1, heads, tiles.tokens, dim).swapaxes(1, 2)
+    *_, live = locate_tokens(batch, tokens)
+    return jnp.where(live[:, None, None], out.reshape(-1, heads, dim)[:tokens], 0), pages
+
+
+def plan_tasks(batch: RaggedBatch, tokens: int, tile_tokens: int) -> tuple[Task, Int[Array, ""]]:
+    """A task for each tile that each request has tokens in, in order, and their number.
+
+    The rest of the list, one entry at least, is tasks of all zeros, which have nothing to do.
+    """
+    starts, lens, contexts = batch.query_starts, batch.query_lens, batch.context_lens
+    first_tiles = starts // tile_tokens
+    counts = jnp.where(lens > 0, (starts + lens - 1) // tile_tokens - first_tiles + 1, 0)
+
+    # Every task but the first begins a new tile or a new request.
+    most = min(tokens, pl.cdiv(tokens, tile_tokens) + len(lens) - 1)
+    nth = jnp.arange(most + 1)[:, None] - (jnp.cumsum(counts) - counts)
+    tile = first_tiles + nth
+    origin = tile * tile_tokens - starts + contexts - lens
+    candidates = Task(
+        request=jnp.arange(len(lens)),
+        tile=tile,
+        origin=origin,
+        start=jnp.maximum(origin, contexts - lens),
+        stop=jnp.minimum(origin + tile_tokens, contexts),
+    )
+    # A masked sum over the requests, since a gather is slow on a TPU.
+    owner = (nth >= 0) & (nth < counts)
+    return Task(*(jnp.where(owner, field, 0).sum(1) for field in candidates)), counts.sum()
+
+
+def _cut_into_tiles(array: Array, tile_tokens: int) -> Array:
+    """From `[tokens, heads, width]` to `[tiles, heads, tile_tokens, width]`."""
+    array = jnp.pad(array, [(0, -len(array) % tile_tokens), (0, 0), (0, 0)])
+    return array.reshape(-1, tile_tokens, *array.shape[1:]).swapaxes(1, 2)
+
+
+def _vmem_bytes(shape: AttentionShape, tiles: Tiles) -> int:
+    """Two buffers each of queries, outputs, K/V blocks and new K/V, and the running softmax in float32."""
+    rows = shape.kv_heads * _round_up(shape.heads // shape.kv_heads * tiles.tokens, STRIP)
+    row_bytes = 4 * _width(shape) * jnp.dtype(shape.dtype).itemsize + 4 * (_width(shape) + 2 * LANES)
+    return rows * row_bytes + 2 * (tiles.keys + _round_up(tiles.tokens, STRIP)) * _bytes_per_key(shape)
+
+
+def _width(shape: AttentionShape) -> int:
+    return max(shape.head_dim, LANES)
+
+
+def _bytes_per_key(shape: AttentionShape) -> int:
+    return shape.kv_heads * 2 * shape.head_dim * jnp.dtype(shape.dtype).itemsize
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return value + -value % multiple
+
+
+def _power_of_two_below(limit: int) -> int:
+    return 1 << (limit.bit_length() - 1)
