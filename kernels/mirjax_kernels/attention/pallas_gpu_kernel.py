@@ -77,7 +77,7 @@ def attend_tiles(
     _, kv_heads, page_size, width = pages.shape
     swizzled = plgpu.TilingTransform((ROW_ALIGNMENT, _SWIZZLE_COLUMNS)), plgpu.SwizzleTransform(128)
     copies = sizes.keys // math.gcd(sizes.keys, page_size)
-    return plgpu.kernel(
+    kernel = plgpu.kernel(
         functools.partial(_block, sizes=sizes, group=group, scale=scale),
         out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
         scratch_types=(
@@ -96,8 +96,10 @@ def attend_tiles(
             lowering_semantics=plgpu.LoweringSemantics.Warpgroup,
         ),
         interpret=_interpreter() if interpret else None,
-        # A TMA descriptor has five axes at most, and the swizzle takes two more than the array has.
-    )(q, pages.reshape(-1, page_size, width), block_tables.astype(jnp.int32), page_offset[None], tiles)
+    )
+    # A TMA descriptor has five axes at most, and tiling adds two. Its strides are 64-bit, so any pool fits.
+    by_head = pages.reshape(-1, page_size, width)
+    return kernel(q, by_head, block_tables.astype(jnp.int32), page_offset[None], tiles)
 
 
 def _interpreter() -> Any:
@@ -138,14 +140,14 @@ def _block(
         keys, values = ring.wait(step)
         pl.when(first_key + sizes.keys > tile.key_end)(lambda: _clear_from(values, tile.key_end - first_key))
         scores = _scores(q_buffer, keys) * (scale * math.log2(math.e))
-        scores = _mask_future(scores, tile.rank - first_key * group, group)
+        scores = _mask_future(scores, first_key, tile.rank, group)
         softmax = _accumulate(softmax, scores, values)
         # Each warp has awaited both matmuls, and the warps join before the copy: the buffer has no reader.
         pl.when(step + sizes.stages < steps)(lambda: ring.fetch(step + sizes.stages, refill))
         return softmax
 
     @pl.when(steps > 0)
-    def _() -> None:
+    def attend_tile() -> None:
         rows = pl.ds(tile.first_band * ROW_ALIGNMENT, sizes.rows)
         plgpu.copy_gmem_to_smem(q.at[rows, head], q_buffer, q_arrived)
         pl.loop(0, jnp.minimum(steps, sizes.stages))(lambda step: ring.fetch(step, ring.locate(step)))
@@ -160,8 +162,8 @@ def _block(
 class _Ring:
     """Streams a tile's K and V through shared memory. Step `s` uses buffer and barrier `s % stages`.
 
-    A step is copied in equal pieces, each within one page. Its barrier completes a phase when all have landed,
-    and is awaited before the buffer's next fetch, so no phase is skipped.
+    A step is copied in equal pieces, each within one page. Its barrier completes a phase when all have
+    landed, and is awaited before the buffer's next fetch, so no phase is skipped.
     """
 
     pages: Ref
@@ -222,13 +224,14 @@ def _scores(queries: Ref, keys: Ref) -> Scores:
     return pl.run_scoped(multiply, plgpu.ACC((queries.shape[0], keys.shape[0]), jnp.float32))
 
 
-def _mask_future(scores: Scores, rank: Scalar, group: int) -> Scores:
+def _mask_future(scores: Scores, first_key: Scalar, rank: Scalar, group: int) -> Scores:
     """Keeps key `j` for row `i` where `j <= (rank + i) // group`. Steps before the diagonal skip the work."""
 
     def mask() -> Scores:
-        return jnp.where(_iota(scores.shape, 1) * group <= rank + _iota(scores.shape, 0), scores, -jnp.inf)
+        keys, ranks = first_key + _iota(scores.shape, 1), rank + _iota(scores.shape, 0)
+        return jnp.where(keys * group <= ranks, scores, -jnp.inf)
 
-    return lax.cond((scores.shape[1] - 1) * group > rank, mask, lambda: scores)
+    return lax.cond((first_key + scores.shape[1] - 1) * group > rank, mask, lambda: scores)
 
 
 def _empty_softmax(rows: int, dim: int) -> _Softmax:
@@ -260,7 +263,7 @@ def _store(result: Float[Array, "rows dim"], buffer: Ref, out: Ref, tile: Tiles,
     plgpu.commit_smem()  # TMA too reads through the async proxy.
 
     @pl.loop(0, tile.bands)
-    def _(band: Scalar) -> None:
+    def store_band(band: Scalar) -> None:
         plgpu.copy_smem_to_gmem(
             buffer.at[pl.ds(band * ROW_ALIGNMENT, ROW_ALIGNMENT)],
             out.at[pl.ds((tile.first_band + band) * ROW_ALIGNMENT, ROW_ALIGNMENT), head],

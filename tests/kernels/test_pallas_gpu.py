@@ -1,0 +1,172 @@
+"""What only the Mosaic GPU back end has: its limits, its ring of buffers, and its compilation for an H100."""
+
+import dataclasses
+import functools
+import math
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, paged_attention
+from mirjax_kernels.attention import pallas_gpu, pallas_gpu_kernel
+from mirjax_kernels.attention.cases import random_case
+from mirjax_kernels.attention.layout import pages_shape
+from support.devices import needs_interpreter, options_for
+from support.targets import compile_for, in_compiler_process, memory_of
+
+BFLOAT16 = jnp.dtype("bfloat16")
+LLAMA_8B = AttentionShape(32, 8, 128, page_size=64, dtype=BFLOAT16, requests=256, max_pages=2048)
+SMOLLM2 = dataclasses.replace(LLAMA_8B, heads=9, kv_heads=3, head_dim=64)
+QWEN2_7B = dataclasses.replace(LLAMA_8B, heads=28, kv_heads=4)
+GEMMA3_4B = dataclasses.replace(LLAMA_8B, heads=8, kv_heads=4, head_dim=256)
+SMALL = AttentionShape(4, 2, 64, page_size=16, dtype=BFLOAT16, requests=3, max_pages=40)
+LAYERS = 32
+POOL_BYTES = 55 * 10**9
+
+# The shape, the tokens in a step and the longest query.
+COMPILED = {
+    "llama one decode": (LLAMA_8B, 1, 1),
+    "llama decode": (LLAMA_8B, 256, 1),
+    "llama mixed": (LLAMA_8B, 2048, 2048),
+    "llama float16": (dataclasses.replace(LLAMA_8B, dtype=jnp.dtype("float16")), 512, 512),
+    "llama small pages": (dataclasses.replace(LLAMA_8B, page_size=16), 512, 512),
+    "qwen2 large pages": (dataclasses.replace(QWEN2_7B, page_size=256), 512, 512),
+    "smollm2 decode": (SMOLLM2, 8, 1),
+    "smollm2 mixed": (SMOLLM2, 512, 512),
+    "gemma decode": (GEMMA3_4B, 64, 1),
+    "gemma mixed": (GEMMA3_4B, 512, 512),
+}
+
+
+def run_layers(q, k, v, pages, batch, steps, *, layers, **options):
+    """Calls the kernel as an engine does: the pool is carried through a scan, inside a while loop."""
+
+    def layer(carry, page_offset):
+        return paged_attention(carry[0], k, v, carry[1], batch, page_offset=page_offset, **options), None
+
+    offsets = jnp.arange(layers) * (len(pages) // layers)
+    return lax.fori_loop(0, steps, lambda _, carry: lax.scan(layer, carry, offsets)[0], (q, pages))
+
+
+def compile_all(target):
+    array = jax.ShapeDtypeStruct
+    memory = {}
+    for name, (shape, tokens, max_query_len) in COMPILED.items():
+        page = pages_shape(1, shape.page_size, shape.kv_heads, shape.head_dim)
+        pool = array((POOL_BYTES // (2 * math.prod(page)), *page[1:]), shape.dtype)
+        q, kv = (array((tokens, n, shape.head_dim), shape.dtype) for n in (shape.heads, shape.kv_heads))
+        lens = array((shape.requests,), jnp.int32)
+        batch = RaggedBatch(lens, lens, lens, array((shape.requests, shape.max_pages), jnp.int32))
+        step = functools.partial(
+            run_layers, layers=LAYERS, max_query_len=max_query_len, implementation="pallas_gpu"
+        )
+        compiled = compile_for(target, step, q, kv, kv, pool, batch, array((), jnp.int32), donate_argnums=3)
+        memory[name] = memory_of(compiled) | {"pool": 2 * pool.size, "queries": 2 * q.size}
+    return memory
+
+
+@pytest.fixture(scope="module")
+def compiled_for_h100():
+    return in_compiler_process("h100", compile_all)
+
+
+@pytest.mark.offline_compile
+def test_no_kernel_spills_registers_on_an_h100(compiled_for_h100):
+    _, spills = compiled_for_h100
+    assert len(spills) >= len(COMPILED), "ptxas did not report on every kernel"
+    assert not any(spills), spills
+
+
+@pytest.mark.offline_compile
+@pytest.mark.parametrize("name", COMPILED)
+def test_a_pool_carried_through_loops_is_updated_in_place_on_an_h100(compiled_for_h100, name):
+    memory = compiled_for_h100[0][name]
+    assert memory["aliased"] >= memory["pool"]
+    assert memory["temporary"] <= 8 * memory["queries"] + 2**20
+
+
+def check(shape, spans, **options):
+    case = random_case(shape, spans, gap=1)
+    out, _ = paged_attention(*jax.device_put(case), **options, **options_for("pallas_gpu", shape))
+    np.testing.assert_allclose(np.asarray(out, np.float32), dense_reference(*case)[0], rtol=0, atol=2e-2)
+
+
+@pytest.mark.parametrize("page_size", [32, 48, 256])
+def test_a_step_may_cover_several_pages_or_part_of_one(page_size):
+    check(dataclasses.replace(SMALL, page_size=page_size), [(1, 600), (40, 290), (3, 49)])
+
+
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_decodes_go_round_the_ring_more_than_once(head_dim):
+    check(dataclasses.replace(SMALL, head_dim=head_dim), [(1, 450), (1, 3), (1, 192)], max_query_len=1)
+
+
+def test_a_group_may_be_larger_than_a_tile():
+    check(dataclasses.replace(SMALL, heads=130, kv_heads=1), [(1, 70), (2, 65)], max_query_len=2)
+
+
+def test_the_kernel_runs_in_a_scan_inside_a_while_loop():
+    q, k, v, layer, batch = random_case(SMALL, [(1, 70), (5, 20)], gap=1)
+    pages = np.concatenate([layer, -layer])
+    step = functools.partial(run_layers, layers=2, **options_for("pallas_gpu", SMALL))
+    out, written = jax.jit(step, donate_argnums=3)(q, k, v, jnp.array(pages), batch, 2)
+    for page_offset in [0, len(layer)] * 2:
+        q, pages = dense_reference(q, k, v, pages, batch, page_offset=page_offset)
+    np.testing.assert_allclose(np.asarray(out, np.float32), q, rtol=0, atol=2e-2)
+    np.testing.assert_array_equal(np.asarray(written, np.float32), pages.astype(np.float32))
+
+
+def test_the_interpreter_finds_no_race_between_copies_and_stores(monkeypatch):
+    if not needs_interpreter("pallas_gpu"):
+        pytest.skip("only the interpreter detects races")
+    watchful = dataclasses.replace(pallas_gpu_kernel._interpreter(), detect_races=True, on_race="raise")
+    monkeypatch.setattr(pallas_gpu_kernel, "_interpreter", lambda: watchful)
+    # No other test has this shape, so it is traced afresh.
+    check(dataclasses.replace(SMALL, heads=3, kv_heads=1), [(1, 300), (50, 270), (3, 3)])
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"dtype": jnp.dtype("float32")}, "needs bfloat16 or float16, but the dtype is float32"),
+        ({"head_dim": 80}, "needs a head size of 64, 128 or 256, but the model's is 80"),
+        ({"page_size": 24}, "a multiple of 16, such as 64, but it is 24"),
+    ],
+)
+def test_a_shape_that_is_not_supported_is_named(change, reason):
+    assert reason in pallas_gpu.unsupported_shape(dataclasses.replace(LLAMA_8B, **change), interpret=False)
+
+
+def test_only_the_interpreter_needs_a_new_jax(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    assert pallas_gpu.unsupported_shape(LLAMA_8B, interpret=False) is None
+    assert "needs jax 0.12" in pallas_gpu.unsupported_shape(LLAMA_8B, interpret=True)
+
+
+def gpu(kind, capability):
+    return types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
+
+
+def test_hopper_is_supported():
+    assert pallas_gpu.unsupported_device(gpu("NVIDIA H100", "9.0")) is None
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        gpu("Tesla T4", "7.5"),
+        gpu("NVIDIA A100", "8.0"),
+        gpu("NVIDIA B200", "10.0"),
+        gpu("AMD Instinct MI300X", "gfx942"),
+        types.SimpleNamespace(platform="cpu", device_kind="cpu"),
+    ],
+    ids=lambda device: device.device_kind,
+)
+def test_any_other_device_is_named(device):
+    reason = pallas_gpu.unsupported_device(device)
+    assert "needs an NVIDIA Hopper GPU" in reason
+    assert f"the device is {device.device_kind}" in reason
