@@ -33,7 +33,7 @@ BLOCK_BYTES = 2 << 20  # K and V in one block: enough to hide the latency of its
 ROWS_PER_KV_HEAD = 512  # Queries in one matmul: enough to hide loading the keys into the matrix unit.
 TILE_ELEMENTS = 1 << 20  # Queries in one tile, times their width.
 
-# Every TPU from v5 on has 1 MiB of scalar memory and 64 MiB of vector memory. The rest is the compiler's.
+# Every TPU from v5 on has 1 MiB of scalar and at least 64 MiB of vector memory. The compiler needs the rest.
 SMEM_BYTES = 960 << 10
 VMEM_BYTES = 44 << 20
 
@@ -82,8 +82,8 @@ def tiles_for(shape: AttentionShape, max_query_len: int) -> Tiles:
     )
     keys = min(BLOCK_BYTES // _bytes_per_key(shape), pl.next_power_of_2(shape.max_pages * shape.page_size))
     return Tiles(
-        tokens=min(largest.tokens, _power_of_two_below(max(tokens, STRIP))),
-        keys=_power_of_two_below(max(min(largest.keys, keys), shape.page_size, LANES)),
+        tokens=min(largest.tokens, _power_of_two_up_to(max(tokens, STRIP))),
+        keys=_power_of_two_up_to(max(min(largest.keys, keys), shape.page_size, LANES)),
         kv_heads=max(count for count in range(1, largest.kv_heads + 1) if shape.kv_heads % count == 0),
     )
 
@@ -207,5 +207,5 @@ def _round_up(value: int, multiple: int) -> int:
     return value + -value % multiple
 
 
-def _power_of_two_below(limit: int) -> int:
+def _power_of_two_up_to(limit: int) -> int:
     return 1 << (limit.bit_length() - 1)

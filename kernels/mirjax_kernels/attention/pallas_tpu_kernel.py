@@ -33,7 +33,7 @@ class Tiles:
     """How much the kernel takes at once."""
 
     tokens: int  # Packed tokens in a tile: 1, or a power of two from STRIP.
-    keys: int  # Positions in a block: a multiple of the page size and of LANES.
+    keys: int  # Positions in a block: a power of two, no less than a page or LANES.
     kv_heads: int  # K/V heads whose work is unrolled together: a divisor of their number.
 
 
@@ -183,7 +183,7 @@ class _Kernel:
         self.for_pieces(block, *self.visible_keys(task), page_size, copy_page)
 
     def write_strip(self, task: Task, buffer: Array, first: Array) -> None:
-        """Merges the new K/V into the buffered strip from position `first`, and starts its copy to the page."""
+        """Merges new K/V into the buffered strip at position `first`, and starts its copy to the page."""
         strip = buffer, slice(None), _aligned(first, STRIP, within=self.tiles.keys)
         old = self.buffers[strip]
         positions = first + lax.broadcasted_iota(jnp.int32, old.shape, 1)
@@ -202,7 +202,7 @@ class _Kernel:
             self.new[:, _aligned(at & -STRIP, STRIP, within=tokens)].astype(jnp.float32)
             for at in (token, token + STRIP)
         )
-        rotated = jnp.where(lax.broadcasted_iota(jnp.int32, shape, 1) >= token & (STRIP - 1), low, high)
+        rotated = jnp.where(lax.broadcasted_iota(jnp.int32, shape, 1) >= (token & (STRIP - 1)), low, high)
         return pltpu.roll(rotated, -token & (STRIP - 1), axis=1).astype(self.new.dtype)
 
     def strip_copy(self, task: Task, buffer: Array, first: Array) -> Any:
@@ -233,7 +233,7 @@ class _Kernel:
 
     def accumulate(self, task: Task, block: Array, buffer: Array, *, masked: bool) -> None:
         """Folds a block into the running softmax. Unless it is `masked`, every query must see all of it."""
-        kv_heads, _, width = self.queries.shape
+        kv_heads, width = self.queries.shape[0], self.queries.shape[-1]
         first_key = block * self.tiles.keys
 
         @pl.loop(0, kv_heads // self.tiles.kv_heads)
@@ -282,8 +282,8 @@ def _covering(start: Array, stop: Array, size: int) -> tuple[Array, Array]:
     return lax.div(start, size), lax.div(stop + size - 1, size)
 
 
-def _aligned(first: Array, size: int, *, within: int) -> pl.Slice:
-    """`size` rows from `first`, a multiple of it, wrapped into a power of two."""
+def _aligned(first: Array, size: int, *, within: int) -> pl.Slice | slice:
+    """`size` rows from `first % within`, where `size` divides `first` and `within` is a power of two."""
     return pl.ds(pl.multiple_of(first & (within - 1), size), size)
 
 

@@ -1,0 +1,166 @@
+"""What the shared suite cannot show of the TPU kernel: that it compiles, runs in place and has no races."""
+
+import dataclasses
+import functools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax._src.pallas.mosaic.interpret import interpret_pallas_call
+from jax.experimental.pallas import tpu as pltpu
+
+from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, paged_attention
+from mirjax_kernels.attention import pallas_tpu
+from mirjax_kernels.attention.cases import random_case
+from mirjax_kernels.attention.layout import pages_shape
+from mirjax_kernels.attention.pallas_tpu_kernel import Tiles
+from support.targets import compile_for, in_compiler_process, memory_of
+
+LLAMA_8B = AttentionShape(32, 8, 128, 128, jnp.dtype("bfloat16"), requests=128, max_pages=1024)
+like_llama = functools.partial(dataclasses.replace, LLAMA_8B)
+FLOAT32 = jnp.dtype("float32")
+TINY = AttentionShape(4, 2, 64, 32, FLOAT32, requests=8, max_pages=10)
+POOL_BYTES = 12 << 30
+LAYERS = 2
+
+# A shape, the tokens of a step, and the most that one request has.
+PROGRAMS = {
+    "llama-8b decode": (LLAMA_8B, 128, 1),
+    "llama-8b mixed": (LLAMA_8B, 2048, 2048),
+    "llama-3b one token": (like_llama(heads=24), 1, 1),
+    "llama-3b mixed": (like_llama(heads=24), 512, 512),
+    "smollm2 mixed": (like_llama(heads=9, kv_heads=3, head_dim=64, page_size=16), 256, 256),
+    "smollm2 float32": (like_llama(heads=9, kv_heads=3, head_dim=64, dtype=FLOAT32, max_pages=4), 8, 8),
+    "head size 256": (like_llama(heads=8, kv_heads=4, head_dim=256, page_size=256), 512, 512),
+    "largest tables": (like_llama(heads=7, kv_heads=1, max_pages=1792), 100, 100),
+}
+
+
+def steps_of_layers(q, k, v, pages, batch, steps, **options):
+    """Calls the kernel as an engine does, with the pool in the carry of a scan inside a while loop."""
+
+    def layer(carry, page_offset):
+        q, pages = carry
+        call = functools.partial(paged_attention, implementation="pallas_tpu", **options)
+        return call(q, k, v, pages, batch, page_offset=page_offset), None
+
+    offsets = jnp.arange(LAYERS) * (len(pages) // LAYERS)
+    return lax.fori_loop(0, steps, lambda _, carry: lax.scan(layer, carry, offsets)[0], (q, pages))
+
+
+def compile_program(target, shape, tokens, max_query_len):
+    def floats(*dims):
+        return jax.ShapeDtypeStruct(dims, shape.dtype)
+
+    def ints(*dims):
+        return jax.ShapeDtypeStruct(dims, np.int32)
+
+    _, *page = pages_shape(1, shape.page_size, shape.kv_heads, shape.head_dim)
+    page_bytes = int(np.prod(page)) * shape.dtype.itemsize
+    pages = floats(POOL_BYTES // page_bytes, *page)
+    q, k = (floats(tokens, heads, shape.head_dim) for heads in (shape.heads, shape.kv_heads))
+    batch = RaggedBatch(*[ints(shape.requests)] * 3, ints(shape.requests, shape.max_pages))
+    function = functools.partial(steps_of_layers, max_query_len=max_query_len)
+    compiled = compile_for(target, function, q, k, k, pages, batch, ints(), donate_argnums=3)
+    kernels = compiled.as_text().count('custom_call_target="tpu_custom_call"')
+    return memory_of(compiled) | {"pool": len(pages) * page_bytes, "kernels": kernels}
+
+
+def compile_programs(target):
+    return {name: compile_program(target, *program) for name, program in PROGRAMS.items()}
+
+
+@pytest.mark.offline_compile
+@pytest.mark.parametrize("target", ["v6e", "v5e"])
+def test_real_shapes_compile_and_update_the_pool_in_place(target):
+    results, _ = in_compiler_process(target, compile_programs)
+    for name, (_, _, max_query_len) in PROGRAMS.items():
+        result = results[name]
+        assert result["aliased"] >= result["pool"], name
+        assert result["temporary"] < 64 << 20, name
+        assert result["kernels"] == (1 if max_query_len == 1 else 2), name
+
+
+@pytest.fixture
+def race_detectors(monkeypatch):
+    """The interpreter's race detector for each kernel that has run. It keeps only the last one itself."""
+    detectors, make = [], interpret_pallas_call.RaceDetectionState
+
+    def make_and_keep(*args, **kwargs):
+        detectors.append(make(*args, **kwargs))
+        return detectors[-1]
+
+    monkeypatch.setattr(interpret_pallas_call, "RaceDetectionState", make_and_keep)
+    return detectors
+
+
+@pytest.mark.parametrize("dma_execution_mode", ["eager", "on_wait"])
+def test_copies_neither_race_nor_leave_their_context(monkeypatch, race_detectors, dma_execution_mode):
+    monkeypatch.setattr(pallas_tpu, "DECODE_TILES", Tiles(tokens=1, keys=128, kv_heads=2))
+    monkeypatch.setattr(pallas_tpu, "PREFILL_TILES", Tiles(tokens=16, keys=128, kv_heads=1))
+    # Tiles that reread the block before, a chunk across two blocks, a shared tile, and odd and even blocks.
+    spans = [(1, 129), (40, 43), (0, 9), (20, 263), (3, 130), (1, 300), (1, 128)]
+    q, k, v, pages, batch = case = random_case(TINY, spans, gap=1)
+    expected, written = dense_reference(*case)
+    # The interpreter raises on a read that is out of bounds.
+    used = np.where(batch.query_lens > 0, batch.context_lens, 0)
+    batch.block_tables[np.arange(TINY.max_pages) * TINY.page_size >= used[:, None]] = len(pages)
+
+    attend = functools.partial(pallas_tpu.attend, scale=64**-0.5, max_query_len=40, interpret=False)
+    params = pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma_execution_mode)
+    with pltpu.force_tpu_interpret_mode(params):
+        out, pages = jax.jit(attend)(q, k, v, pages, batch, page_offset=np.int32(0))
+    np.testing.assert_allclose(out, expected, rtol=0, atol=2e-5, equal_nan=False)
+    np.testing.assert_array_equal(pages, written)
+    assert [detector.races_found for detector in race_detectors] == [False, False]
+
+
+def test_the_interpreter_carries_the_pool_through_loops():
+    q, k, v, pages, batch = random_case(TINY, [(1, 40), (5, 7)])
+    pool = np.concatenate([pages] * LAYERS)
+    out, written = jax.jit(functools.partial(steps_of_layers, interpret=True))(q, k, v, pool, batch, 2)
+    for layer in [*range(LAYERS)] * 2:
+        q, pool = dense_reference(q, k, v, pool, batch, page_offset=layer * len(pages))
+    np.testing.assert_allclose(out, q, rtol=0, atol=2e-5, equal_nan=False)
+    np.testing.assert_array_equal(written, pool)
+
+
+def test_a_request_has_a_task_in_each_tile_that_it_touches():
+    starts, lens, contexts = np.array([[3, 23, 23, 64], [20, 0, 9, 2], [20, 77, 109, 5]])
+    tasks, count = pallas_tpu.plan_tasks(RaggedBatch(starts, lens, contexts, None), tokens=80, tile_tokens=16)
+    assert count == 4
+    assert np.stack(tasks, axis=1)[:5].tolist() == [
+        # request, tile, origin, start, stop
+        [0, 0, -3, 0, 13],
+        [0, 1, 13, 13, 20],
+        [2, 1, 93, 100, 109],
+        [3, 4, 3, 3, 5],
+        [0, 0, 0, 0, 0],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"dtype": jnp.dtype("float16")}, "float32 or bfloat16, not float16"),
+        ({"head_dim": 80}, "head size 80"),
+        ({"page_size": 8}, "page size 8"),
+        ({"page_size": 48}, "page size 48"),
+        ({"max_pages": 8192}, "KiB of scalar memory, but there are 960; raise the page size"),
+        ({"heads": 64, "kv_heads": 64, "head_dim": 256, "page_size": 256}, "MiB of vector memory"),
+    ],
+)
+def test_an_unsupported_shape_is_given_its_reason(change, reason):
+    assert reason in pallas_tpu.unsupported_shape(like_llama(**change), interpret=False)
+
+
+@pytest.mark.parametrize(
+    ("platform", "kind", "supported"),
+    [("tpu", "TPU v5 lite", True), ("tpu", "TPU7x", True), ("tpu", "TPU v4", False), ("cpu", "cpu", False)],
+)
+def test_only_a_tpu_from_v5_on_is_supported(platform, kind, supported):
+    reason = pallas_tpu.unsupported_device(types.SimpleNamespace(platform=platform, device_kind=kind))
+    assert reason is None if supported else kind in reason
