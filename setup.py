@@ -30,7 +30,6 @@ setup(
         "psutil>=5.9",
         "rpds-py>=0.25",
         "safetensors>=0.6",
-        "sortedcontainers>=2.4",
         "tokenizers>=0.22",
         "tqdm>=4.66",
         "transformers>=5.0",

@@ -35,9 +35,7 @@ def check(implementation, spans, *, gap=1, page_offset=0, scale=None, max_query_
     shape = shape_for(implementation, spans, **fields)
     case = random_case(shape, spans, gap=gap, page_offset=page_offset)
     expected, written = dense_reference(*case, scale=scale, page_offset=page_offset)
-    out, pages = run(
-        implementation, shape, case, scale=scale, page_offset=page_offset, max_query_len=max_query_len
-    )
+    out, pages = run(implementation, shape, case, scale=scale, page_offset=page_offset, max_query_len=max_query_len)
     np.testing.assert_allclose(out, expected, rtol=0, atol=TOLERANCE[shape.dtype.name], equal_nan=False)
     np.testing.assert_array_equal(pages, written.astype(np.float32))
 
@@ -87,9 +85,7 @@ def test_requests_can_read_the_same_pages(implementation):
     *arrays, batch = random_case(shape, spans)
     batch.block_tables[1, :2] = batch.block_tables[0, :2]
     out, _ = run(implementation, shape, (*arrays, batch))
-    np.testing.assert_allclose(
-        out, dense_reference(*arrays, batch)[0], rtol=0, atol=TOLERANCE[shape.dtype.name]
-    )
+    np.testing.assert_allclose(out, dense_reference(*arrays, batch)[0], rtol=0, atol=TOLERANCE[shape.dtype.name])
 
 
 @pytest.mark.parametrize("spoilt", [0, 1, 3])

@@ -61,9 +61,7 @@ def compile_all(target):
         q, kv = (array((tokens, n, shape.head_dim), shape.dtype) for n in (shape.heads, shape.kv_heads))
         lens = array((shape.requests,), jnp.int32)
         batch = RaggedBatch(lens, lens, lens, array((shape.requests, shape.max_pages), jnp.int32))
-        step = functools.partial(
-            run_layers, layers=LAYERS, max_query_len=max_query_len, implementation="pallas_gpu"
-        )
+        step = functools.partial(run_layers, layers=LAYERS, max_query_len=max_query_len, implementation="pallas_gpu")
         compiled = compile_for(target, step, q, kv, kv, pool, batch, array((), jnp.int32), donate_argnums=3)
         memory[name] = memory_of(compiled) | {"pool": 2 * pool.size, "queries": 2 * q.size}
     return memory

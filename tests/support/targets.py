@@ -100,12 +100,8 @@ def in_compiler_process(target, job, *args):
     }
     call = f"runpy.run_path({job.__code__.co_filename!r})[{job.__name__!r}](*{(target, *args)!r})"
     program = f"import json, runpy; print('\\nRESULT', json.dumps({call}))"
-    done = subprocess.run(
-        [sys.executable, "-c", program], env=env, capture_output=True, text=True, check=False
-    )
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, check=False)
     log = done.stdout + done.stderr
     assert done.returncode == 0, log[-6000:]
-    spills = [
-        int(a) + int(b) for a, b in re.findall(r"(\d+) bytes spill stores, (\d+) bytes spill loads", log)
-    ]
+    spills = [int(a) + int(b) for a, b in re.findall(r"(\d+) bytes spill stores, (\d+) bytes spill loads", log)]
     return json.loads(re.search(r"^RESULT (.*)$", done.stdout, re.MULTILINE)[1]), spills

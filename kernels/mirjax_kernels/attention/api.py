@@ -60,9 +60,7 @@ def paged_attention(
     )
 
 
-def _shape_of(
-    q: Queries, k: KeysOrValues, v: KeysOrValues, pages: Pages, batch: RaggedBatch
-) -> AttentionShape:
+def _shape_of(q: Queries, k: KeysOrValues, v: KeysOrValues, pages: Pages, batch: RaggedBatch) -> AttentionShape:
     if q.ndim != 3 or pages.ndim != 4 or batch.block_tables.ndim != 2:
         raise ValueError(
             "q must be [tokens, heads, dim], pages [pages, kv_heads, page_size, 2 * dim] and block_tables "

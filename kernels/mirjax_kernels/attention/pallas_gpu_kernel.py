@@ -129,9 +129,7 @@ def _block(
     index, head = _divmod(lax.axis_index("block"), kv_heads)
     tile = Tiles(*(field[index] for field in tiles))
     steps = pl.cdiv(tile.key_end, sizes.keys)
-    ring = _Ring(
-        pages, block_tables, kv_buffers, kv_arrived, tile, page_offset[0] * kv_heads + head, kv_heads
-    )
+    ring = _Ring(pages, block_tables, kv_buffers, kv_arrived, tile, page_offset[0] * kv_heads + head, kv_heads)
 
     def attend_step(step: Scalar, softmax: _Softmax) -> _Softmax:
         first_key = step * sizes.keys

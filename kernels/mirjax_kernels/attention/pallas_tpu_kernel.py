@@ -217,9 +217,7 @@ class _Kernel:
     def for_new_strips(self, task: Task, block: Array, body: Callable[[Array], None]) -> None:
         self.for_pieces(block, task.start, task.stop, STRIP, body)
 
-    def for_pieces(
-        self, block: Array, start: Array, stop: Array, size: int, body: Callable[[Array], None]
-    ) -> None:
+    def for_pieces(self, block: Array, start: Array, stop: Array, size: int, body: Callable[[Array], None]) -> None:
         """Calls `body` with the first position of each piece of `block` that overlaps `start:stop`."""
         start = jnp.maximum(start, block * self.tiles.keys)
         stop = jnp.minimum(stop, (block + 1) * self.tiles.keys)

@@ -95,9 +95,7 @@ def _automatic(shape: AttentionShape, device: jax.Device, interpret: bool) -> Ch
     if reason:
         warnings.warn(f"attention falls back from {name} to xla: {reason}", RuntimeWarning, stacklevel=3)
         return Choice("xla", f"{name} is not usable: {reason}")
-    return Choice(
-        name, f"it supports this shape on {device.device_kind}, and agreed with xla on a small case"
-    )
+    return Choice(name, f"it supports this shape on {device.device_kind}, and agreed with xla on a small case")
 
 
 @functools.cache
@@ -114,8 +112,6 @@ def _disagreement(name: str, shape: AttentionShape, device: jax.Device, interpre
         error = np.abs(np.asarray(ours[0], np.float32) - np.asarray(theirs[0], np.float32)).max()
         if not error <= tolerance:
             return f"its output differs from xla's by {error:.3g} on a small case"
-        if not np.array_equal(
-            np.asarray(ours[1], np.float32), np.asarray(theirs[1], np.float32), equal_nan=True
-        ):
+        if not np.array_equal(np.asarray(ours[1], np.float32), np.asarray(theirs[1], np.float32), equal_nan=True):
             return "it writes other K and V than xla on a small case"
     return None

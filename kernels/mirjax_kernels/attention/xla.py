@@ -81,9 +81,7 @@ def attend(
             out = run(out, jnp.where(batch.query_lens > 1, batch.query_lens, 0), prefill)
         return out
 
-    return lax.platform_dependent(
-        cpu=lambda: both_passes(*_CPU), default=lambda: both_passes(*_ACCELERATOR)
-    ), pages
+    return lax.platform_dependent(cpu=lambda: both_passes(*_CPU), default=lambda: both_passes(*_ACCELERATOR)), pages
 
 
 def _attend_tiles(

@@ -1,0 +1,86 @@
+"""Checks on the fields of frozen dataclasses. Each stores the value in its plain Python form."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from mirjax.errors import InvalidArgumentError
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def as_float(value: Any) -> float:
+    """The value as a float, or NaN if it is no real number that a float can hold."""
+    try:
+        return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    except OverflowError:
+        return math.nan
+
+
+def suggestion(word: object, known: Collection[str]) -> str:
+    """Names the nearest of `known`, or else all of them."""
+    nearest = difflib.get_close_matches(str(word), known, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"use one of {', '.join(known)}"
+
+
+def check_field_names(cls: Any, names: Iterable[str], what: str) -> None:
+    known = [field.name for field in dataclasses.fields(cls)]
+    for name in names:
+        if name not in known:
+            raise InvalidArgumentError(f"unknown {what} {name!r}; {suggestion(name, known)}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checks:
+    """Validates the fields of `owner` from its `__post_init__`."""
+
+    owner: object
+
+    def require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise InvalidArgumentError(f"{name} must be {wanted}, but is {getattr(self.owner, name)!r}")
+
+    def store(self, name: str, value: object) -> None:
+        object.__setattr__(self.owner, name, value)
+
+    def integer(self, name: str, least: float = -math.inf, *, optional: bool = False) -> None:
+        value = getattr(self.owner, name)
+        if value is not None or not optional:
+            bound = f" of at least {least}" if least > -math.inf else ""
+            self.require(name, is_integer(value) and value >= least, f"an integer{bound}")
+            self.store(name, int(value))
+
+    def number(
+        self,
+        name: str,
+        least: float = -math.inf,
+        most: float = math.inf,
+        *,
+        above: bool = False,
+        optional: bool = False,
+    ) -> None:
+        """A finite number from `least`, or `above` it, to `most`."""
+        if getattr(self.owner, name) is not None or not optional:
+            value = as_float(getattr(self.owner, name))
+            bounds = [f" {'above' if above else 'at least'} {least}"] * (least > -math.inf)
+            bounds += [f" at most {most}"] * (most < math.inf)
+            holds = math.isfinite(value) and least <= value <= most and not (above and value == least)
+            self.require(name, holds, "a finite number" + " and".join(bounds))
+            self.store(name, value)
+
+    def flag(self, name: str, *, optional: bool = False) -> None:
+        value = getattr(self.owner, name)
+        if value is not None or not optional:
+            self.require(name, isinstance(value, bool | np.bool_), "True or False")
+            self.store(name, bool(value))
+
+    def choice(self, name: str, known: Collection[str]) -> None:
+        value = getattr(self.owner, name)
+        self.require(name, isinstance(value, str) and value in known, f"one of {', '.join(known)}")

@@ -1,0 +1,65 @@
+"""What a request gives back."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Float
+
+from mirjax.errors import ErrorCode
+
+
+@dataclasses.dataclass(frozen=True)
+class Timings:
+    """Seconds from submission to admission, to the first token and to the end. None if it never got there."""
+
+    queue_s: float | None
+    first_token_s: float | None
+    total_s: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One sample of one prompt. A request that fails keeps what it had generated.
+
+    Attributes:
+        text: The output, without the stop string or the token that ended it.
+        token_ids: The output, with the token that ended it.
+        logprobs: The log-probability of each of `token_ids`.
+        finish_reason: `stop`, `length`, `cancelled`, `timeout` or `error`.
+        error: The cause and the fix, unless the reason is `stop` or `length`.
+        error_code: The same, for programs.
+        logits: With `return_logits`, the model's logits for each of `token_ids`.
+        cached_tokens: The prompt tokens that the cache held at first admission.
+        cache_source: Where they were: `device`, `host`, `conversation`, or None with no hit.
+        preemptions: How often it lost its place.
+        shared_steps: Its steps that also held another request's prefill.
+        shared_tokens: Its tokens that were computed in those steps.
+    """
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: str
+    error: str | None = None
+    error_code: ErrorCode | None = None
+    prompt_token_ids: list[int] = dataclasses.field(repr=False)
+    prompt_index: int
+    sample_index: int
+    logits: Float[np.ndarray, "tokens vocab"] | None = dataclasses.field(default=None, repr=False, compare=False)
+    cached_tokens: int = 0
+    cache_source: str | None = None
+    preemptions: int = 0
+    shared_steps: int = 0
+    shared_tokens: int = 0
+    timings: Timings
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """A part of a stream. A sample's pieces join to its `Completion`, which its last piece carries."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    sample_index: int
+    completion: Completion | None = None

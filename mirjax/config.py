@@ -1,0 +1,147 @@
+"""The engine's settings. `docs/configuration.md` explains each, and the defaults that depend on the device."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from mirjax.checks import Checks, check_field_names
+from mirjax.errors import InvalidArgumentError
+
+DTYPES = ("float32", "bfloat16", "float16")
+POLICIES = ("balanced", "latency", "throughput", "prefill_first", "priority", "cache_aware")
+_POLICY_MEMBERS = ("overtakes", "rank", "order_admission", "order_victims", "split_budget")
+
+# Page size, running requests and tokens a step. A TPU's pages are large so that its tables fit in scalar memory.
+_PLATFORM_DEFAULTS = {"cpu": (16, 64, 512), "gpu": (64, 256, 2048), "tpu": (128, 128, 2048)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """Fields left at None or `auto` are chosen for the device and the model; `llm.config` has the results."""
+
+    dtype: str = "auto"
+    seed: int | None = None
+    max_model_len: int | None = None
+
+    page_size: int | None = None
+    num_pages: int | None = None
+    cache_bytes: int | None = None
+
+    enable_prefix_caching: bool = True
+    max_cached_pages: int | None = None
+    host_pages: int = 0
+    enable_conversations: bool = True
+    max_conversations: int = 64
+
+    policy: Any = "balanced"
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_waiting: int | None = None
+    enable_chunked_prefill: bool = True
+    preemption: str = "whole"
+    admission_reserve: float = 0.05
+    decode_headroom: int = 16
+    starvation_limit: int = 64
+    decode_steps: int = 8
+
+    attention: str = "auto"
+    interpret: bool = False
+    scan_layers: bool | None = None
+    compilation_cache: bool | str = True
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        check = Checks(self)
+        if isinstance(self.dtype, np.dtype | type):
+            check.store("dtype", np.dtype(self.dtype).name)
+        check.choice("dtype", ("auto", *DTYPES))
+        check.choice("preemption", ("whole", "partial", "off"))
+        check.choice("attention", ("auto", "xla", "pallas_tpu", "pallas_gpu"))
+        if isinstance(self.policy, str):
+            check.choice("policy", POLICIES)
+        else:
+            whole = not isinstance(self.policy, type) and all(hasattr(self.policy, m) for m in _POLICY_MEMBERS)
+            check.require("policy", whole, "a name, or an instance of a subclass of mirjax.Policy")
+        check.integer("seed", optional=True)
+        check.integer("max_model_len", 2, optional=True)
+        for name in (
+            "page_size",
+            "num_pages",
+            "cache_bytes",
+            "max_num_seqs",
+            "max_num_batched_tokens",
+            "max_waiting",
+        ):
+            check.integer(name, 1, optional=True)
+        check.integer("max_cached_pages", 0, optional=True)
+        for name in ("host_pages", "decode_headroom"):
+            check.integer(name, 0)
+        for name in ("max_conversations", "starvation_limit", "decode_steps"):
+            check.integer(name, 1)
+        check.number("admission_reserve", 0, 1)
+        for name in (
+            "enable_prefix_caching",
+            "enable_conversations",
+            "enable_chunked_prefill",
+            "interpret",
+            "progress",
+        ):
+            check.flag(name)
+        check.flag("scan_layers", optional=True)
+        check.require("compilation_cache", isinstance(self.compilation_cache, bool | str), "True, False or a folder")
+        if self.num_pages is not None and self.cache_bytes is not None:
+            raise InvalidArgumentError("num_pages and cache_bytes both size the pool; give only one")
+
+    def replace(self, **fields: Any) -> "EngineConfig":
+        """A copy with these fields changed. A new size of pool replaces the old one, however that was given."""
+        check_field_names(EngineConfig, fields, "config field")
+        pool = {"num_pages": None, "cache_bytes": None} if fields.keys() & {"num_pages", "cache_bytes"} else {}
+        values: dict[str, Any] = vars(self) | pool | fields
+        return EngineConfig(**values)
+
+    def resolve(self, platform: str, *, context: int, token_bytes: int, spare_bytes: int) -> "ResolvedConfig":
+        """Fills in every size.
+
+        Args:
+            platform: `cpu`, `gpu` or `tpu`.
+            context: The most positions that the model knows.
+            token_bytes: What one token takes in the pool.
+            spare_bytes: The memory for a pool whose size is not given.
+        """
+        page_size, max_num_seqs, budget = _PLATFORM_DEFAULTS.get(platform, _PLATFORM_DEFAULTS["cpu"])
+        page_size, max_num_seqs = self.page_size or page_size, self.max_num_seqs or max_num_seqs
+        max_model_len = self.max_model_len or context
+        if max_model_len > context:
+            raise InvalidArgumentError(
+                f"max_model_len is {max_model_len}, but the model knows {context} positions; lower it"
+            )
+        page_bytes = page_size * token_bytes
+        if self.cache_bytes is not None and self.cache_bytes < page_bytes:
+            raise InvalidArgumentError(
+                f"cache_bytes is {self.cache_bytes}, but one page takes {page_bytes}; raise it or lower page_size"
+            )
+        default_pages = max(1, min(spare_bytes // page_bytes, max_num_seqs * -(-max_model_len // page_size)))
+        num_pages = self.num_pages or (self.cache_bytes or 0) // page_bytes or default_pages
+        if not self.enable_chunked_prefill:
+            budget = min(max_model_len, num_pages * page_size)
+        sizes: dict[str, Any] = {
+            "max_model_len": max_model_len,
+            "page_size": page_size,
+            "num_pages": num_pages,
+            "cache_bytes": None,
+            "max_num_seqs": max_num_seqs,
+            "max_num_batched_tokens": self.max_num_batched_tokens or budget,
+        }
+        return ResolvedConfig(**vars(self) | sizes)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ResolvedConfig(EngineConfig):
+    """An `EngineConfig` whose sizes are all known, as the scheduler and the runtime need it."""
+
+    max_model_len: int
+    page_size: int
+    num_pages: int
+    max_num_seqs: int
+    max_num_batched_tokens: int

@@ -1,0 +1,38 @@
+"""What can go wrong. Each message names the cause and the fix, so the command line prints it alone."""
+
+import enum
+
+
+class MirjaxError(Exception):
+    """The base of every error that mirjax raises on purpose."""
+
+
+class InvalidArgumentError(MirjaxError, ValueError):
+    """A parameter, a config field or a prompt's form is not valid."""
+
+
+class CheckpointError(MirjaxError, ValueError):
+    """A model is missing, damaged or of a kind that is not supported."""
+
+
+class OutOfMemoryError(MirjaxError, MemoryError):
+    """The weights or the page pool do not fit in the device's memory."""
+
+
+class EngineClosedError(MirjaxError, RuntimeError):
+    """The engine was used after `close`."""
+
+
+class ErrorCode(enum.StrEnum):
+    """Why one request did not finish. It is reported in that request's `Completion`, never raised."""
+
+    INVALID_PROMPT = "invalid_prompt"
+    TOO_LONG_FOR_MODEL = "too_long_for_model"
+    TOO_LONG_FOR_STEP = "too_long_for_step"
+    TOO_LARGE_FOR_POOL = "too_large_for_pool"
+    QUEUE_FULL = "queue_full"
+    TIMED_OUT = "timed_out"
+    CANCELLED = "cancelled"
+    NOT_FINITE = "not_finite"
+    DEVICE_FAILURE = "device_failure"
+    INTERNAL = "internal"

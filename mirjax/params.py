@@ -1,0 +1,102 @@
+"""How one request is sampled, and when it stops."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from mirjax.checks import Checks, as_float, is_integer
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Logits pass through the bias, the penalties, `min_tokens`, the temperature, top-k, top-p and min-p.
+
+    Attributes:
+        max_tokens: The most tokens to generate; None goes on to the end of the context.
+        min_tokens: Nothing stops the output before it has this many tokens.
+        temperature: Divides the logits; 0 is greedy.
+        top_k: Keeps the k likeliest tokens and any that tie with them; 0 or -1 keeps all.
+        top_p: Keeps the fewest likeliest tokens that hold this share of the probability.
+        min_p: Keeps the tokens that are at least this share as likely as the likeliest.
+        repetition_penalty: Divides positive, and multiplies negative, logits of tokens in the prompt or output.
+        presence_penalty: Is subtracted from the logit of each token in the output.
+        frequency_penalty: Is subtracted once for each time that a token is in the output.
+        penalty_window: The three penalties see only this many of the latest tokens; None sees all.
+        logit_bias: Is added to the logits of these token ids; `-inf` bans one.
+        seed: Makes the samples repeatable. Without it, the engine draws one.
+        n: The number of independent samples.
+        stop: Strings that end the output. The text ends before the string.
+        stop_token_ids: Tokens that end the output, beside the checkpoint's own end tokens.
+        ignore_eos: The checkpoint's end tokens do not end the output.
+        skip_special_tokens: Leaves special tokens out of the text.
+        logprobs_mode: `raw` is the model's own distribution; `processed` is the one that was sampled.
+        return_logits: Keeps the model's logits for each generated token, at one token a step.
+    """
+
+    max_tokens: int | None = 256
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    penalty_window: int | None = None
+    logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)
+    seed: int | None = None
+    n: int = 1
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs_mode: str = "raw"
+    return_logits: bool = False
+
+    def __post_init__(self) -> None:
+        check = Checks(self)
+        check.integer("max_tokens", 1, optional=True)
+        check.integer("min_tokens", 0)
+        fits = self.max_tokens is None or self.min_tokens <= self.max_tokens
+        check.require("min_tokens", fits, f"at most max_tokens ({self.max_tokens})")
+        check.number("temperature", 0)
+        check.integer("top_k", -1)
+        check.number("top_p", 0, 1, above=True)
+        check.number("min_p", 0, 1)
+        check.number("repetition_penalty", 0, above=True)
+        check.number("presence_penalty")
+        check.number("frequency_penalty")
+        check.integer("penalty_window", 1, optional=True)
+        check.integer("seed", optional=True)
+        check.integer("n", 1)
+        check.choice("logprobs_mode", ("raw", "processed"))
+        for name in ("ignore_eos", "skip_special_tokens", "return_logits"):
+            check.flag(name)
+
+        stop, stop_ids = _as_tuple(self.stop), _as_tuple(self.stop_token_ids)
+        check.require("stop", all(isinstance(each, str) and each for each in stop), "strings that are not empty")
+        check.require("stop_token_ids", all(map(_is_token, stop_ids)), "token ids, which are integers from 0")
+        check.store("stop", stop)
+        check.store("stop_token_ids", tuple(map(int, stop_ids)))
+        if (bias := self.logit_bias) is not None:
+            valid = isinstance(bias, Mapping) and all(_is_token(k) and as_float(v) < math.inf for k, v in bias.items())
+            check.require("logit_bias", valid, "a dict from token ids to finite numbers or -inf")
+            check.store("logit_bias", {int(token): float(value) for token, value in bias.items()})
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
+
+
+def _is_token(value: Any) -> bool:
+    return is_integer(value) and value >= 0

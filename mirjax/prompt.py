@@ -1,0 +1,46 @@
+"""A prompt, with the options that concern its place in the queue."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from mirjax.checks import Checks
+from mirjax.errors import InvalidArgumentError
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    """Either `text` or `token_ids`.
+
+    Attributes:
+        text: Is tokenized with the tokenizer's own start token, if it has one.
+        token_ids: Are used as they are.
+        context_key: Names a conversation. Its requests run one at a time, in order, and its pages are the
+            last to be evicted.
+        priority: Under the `priority` policy, a lower number runs sooner and is preempted later.
+        timeout_s: The request ends with `timeout` this long after it was submitted.
+    """
+
+    text: str | None = None
+    token_ids: Sequence[int] | None = None
+    context_key: str | None = None
+    priority: int = 0
+    timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        if (self.text is None) == (self.token_ids is None):
+            raise InvalidArgumentError("a Prompt takes either text or token_ids; give exactly one")
+        check = Checks(self)
+        check.require("text", isinstance(self.text, str | None), "a string")
+        check.require("context_key", isinstance(self.context_key, str | None), "a string")
+        check.integer("priority")
+        check.number("timeout_s", 0, optional=True)
+        if self.token_ids is not None:
+            ids = self.token_ids.tolist() if hasattr(self.token_ids, "tolist") else self.token_ids
+            is_list = isinstance(ids, Sequence) and not isinstance(ids, str | bytes)
+            if not is_list or not all(kind is int or issubclass(kind, np.integer) for kind in set(map(type, ids))):
+                raise InvalidArgumentError(
+                    f"a prompt is a string, a flat list of integer token ids or a Prompt, not {ids!r:.80}"
+                )
+            check.store("token_ids", tuple(map(int, ids)))

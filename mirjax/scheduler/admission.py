@@ -1,0 +1,115 @@
+"""Waiting requests get a slot, their cached prefix, and pages for all the tokens that they have."""
+
+import copy
+import itertools
+
+from mirjax.cache.table import Match
+from mirjax.scheduler.lifecycle import Edit
+from mirjax.scheduler.preemption import victims
+from mirjax.scheduler.state import Phase, RequestState
+
+# The policy sees this many waiters more than there are slots, so a step's cost does not follow the queue.
+_WINDOW = 64
+
+
+def admit_waiting(edit: Edit, now: float) -> None:
+    """Admits in the policy's order, unless a request is starving or the pool has just proved too small."""
+    if not edit.queue:
+        return
+    longest = edit.requests[edit.arrivals.first()[0]]
+    steps = edit.passed_over[1] if edit.passed_over[0] == longest.id else 0
+    if not edit.victims:
+        if steps >= edit.config.starvation_limit:
+            _admit_by_force(edit, longest._replace(starved=True), now)
+        elif not _running_starves(edit):
+            _admit_in_order(edit, now)
+        if not edit.running:
+            # Waiters may hold the whole pool between them, or the policy may have offered nobody.
+            _admit_by_force(edit, edit.requests[edit.queue.first()[1]], now)
+    edit.passed_over = longest.id, steps + (max(edit.running, default=-1) > longest.id)
+
+
+def _running_starves(edit: Edit) -> bool:
+    """Endless prefill can keep a decode out of every step, and the reverse. Closing the door ends both."""
+    oldest = edit.counters.steps - edit.config.starvation_limit
+    return any(state.last_step <= oldest for state in edit.each_running())
+
+
+def _admit_in_order(edit: Edit, now: float) -> None:
+    config, budget = edit.config, edit.config.max_num_batched_tokens
+    seats = config.max_num_seqs - len(edit.running)
+    if not seats:
+        return
+    running = list(edit.each_running())
+    decodes = sum(state.decoding for state in running)
+    left = edit.policy.split_budget(budget, decodes, budget)[1] - (sum(s.uncomputed for s in running) - decodes)
+    if left <= 0:
+        return
+    coming = {edit.cache.next_page(s.table, s.tokens) for s in running if s.table.written < len(s.tokens) - 1}
+    waiting = (edit.requests[request_id] for request_id in itertools.islice(edit.queue.values(), seats + _WINDOW))
+    overtakes = edit.policy.overtakes
+
+    def prefill_tokens(state: RequestState) -> int:
+        return len(state.tokens) - edit.cache.match(state.table, state.tokens).tokens
+
+    for offered in edit.policy.order_admission(waiting, prefill_tokens):
+        state = edit.requests[offered.id]
+        if state.phase is Phase.RUNNING:
+            continue
+        match = edit.cache.match(state.table, state.tokens)
+        gated = state.phase is Phase.WAITING and edit.running
+        reserve = int(config.admission_reserve * config.num_pages) if gated else 0
+        if match.next_page is not None and match.next_page in coming:
+            seats -= 1  # Another request is computing its prefix. It keeps its seat, and waits for the hit.
+        elif _need(edit, state, match) + reserve <= edit.cache.available:
+            state = _admit(edit, state, match, now)
+            coming.add(edit.cache.next_page(state.table, state.tokens))
+            seats, left = seats - 1, left - state.uncomputed
+        else:
+            overtakes -= 1
+        if not seats or left <= 0 or overtakes < 0:
+            break
+
+
+def _admit_by_force(edit: Edit, state: RequestState, now: float) -> None:
+    """Takes pages and a slot from later arrivals, or from any waiter if nothing runs, but only if that is enough."""
+    trial = copy.copy(edit)
+    while True:
+        match = trial.cache.match(state.table, state.tokens)
+        need = _need(trial, state, match)
+        short_of_pages = need > trial.cache.available
+        if not short_of_pages and len(trial.running) < edit.config.max_num_seqs:
+            _admit(trial, state, match, now)
+            vars(edit).update(vars(trial))
+            return
+        candidates = victims(trial, after=state.id if edit.running else -1)
+        victim = next((v for v in candidates if v.id != state.id and (short_of_pages or v.slot >= 0)), None)
+        if victim is None:
+            return
+        trial.preempt(victim, wanted=need)
+
+
+def _reach(edit: Edit, state: RequestState) -> int:
+    """The positions that admission allocates: its tokens and some headroom, or with no preemption all."""
+    most = min(state.limit - 1, edit.cache.max_tokens)
+    return most if edit.config.preemption == "off" else min(most, len(state.tokens) + edit.config.decode_headroom)
+
+
+def _need(edit: Edit, state: RequestState, match: Match) -> int:
+    return edit.cache.need(state.table, _reach(edit, state), match)
+
+
+def _admit(edit: Edit, state: RequestState, match: Match, now: float) -> RequestState:
+    edit.cache, table = edit.cache.allocate(state.table, _reach(edit, state), match)
+    history = state.history
+    if history.admitted_at is None:
+        history = history._replace(admitted_at=now, cached_tokens=match.tokens, cache_source=match.source)
+        edit.count(prompt_tokens=len(state.tokens))
+        if match.source is not None:
+            hits, tokens = edit.counters.hits, edit.counters.hit_tokens
+            edit.counters = edit.counters._replace(
+                hits=hits.insert(match.source, hits.get(match.source, 0) + 1),
+                hit_tokens=tokens.insert(match.source, tokens.get(match.source, 0) + match.tokens),
+            )
+    edit.start(state._replace(table=table, history=history))
+    return edit.requests[state.id]

@@ -1,0 +1,112 @@
+"""`commit` takes in what a step gave, and `recover` takes in that it threw."""
+
+from collections.abc import Sequence
+
+from mirjax.cache.full import FullCache
+from mirjax.config import ResolvedConfig
+from mirjax.errors import ErrorCode
+from mirjax.request import Outcome, frozen_ints
+from mirjax.scheduler.lifecycle import Edit
+from mirjax.scheduler.plan import Event, Plan, Result, Span
+from mirjax.scheduler.schedule import FAILURES_BEFORE_ISOLATION
+from mirjax.scheduler.state import Phase, RequestState, SchedulerState
+
+
+def commit(
+    config: ResolvedConfig, state: SchedulerState, plan: Plan, results: Sequence[Result]
+) -> tuple[SchedulerState, tuple[Event, ...]]:
+    """Appends each span's tokens, publishes the pages that it wrote, and ends the requests that are done."""
+    edit = Edit(config, state)
+    computed = generated = 0
+    for span, result in zip(plan.spans, results, strict=True):
+        request = edit.requests[span.state.id]
+        computed += span.length + max(len(result.tokens) - 1, 0)
+        if request.phase is Phase.ENDED:
+            edit.retire(request._replace(in_flight=request.in_flight - 1))
+        elif span.start != request.table.written:
+            # It was planned on tokens that the step before did not give.
+            edit.store(request._replace(in_flight=0, pending=0, planned=request.table.written))
+        else:
+            generated += _commit_span(edit, request, span, result)
+    edit.count(computed_tokens=computed, generated_tokens=generated)
+    return edit.state(), edit.events
+
+
+def recover(
+    config: ResolvedConfig, state: SchedulerState, plan: Plan, cause: str
+) -> tuple[SchedulerState, tuple[Event, ...]]:
+    """The state after `plan` threw, and took the caches and any later plan with it.
+
+    Every request keeps its tokens and waits to be recomputed. One fails only if it keeps failing, at last alone.
+    """
+    edit = Edit(config, state)
+    edit.cache = FullCache.empty(config, state.cache.fingerprint)
+    edit.count(failed_steps=1)
+    blamed = {span.state.id for span in plan.spans}
+    for request_id in state.running + state.holding:
+        request = edit.requests[request_id]
+        table = edit.cache.new_table(request.table.context_key)
+        request = request._replace(table=table, in_flight=0, failures=request.failures + (request_id in blamed))
+        if request.phase is Phase.ENDED:
+            edit.retire(request)
+        elif request.failures > FAILURES_BEFORE_ISOLATION:
+            message = f"the device step failed {request.failures} times with this request, at last alone: {cause}"
+            edit.finish(request, Outcome.failure(ErrorCode.DEVICE_FAILURE, message))
+        else:
+            edit.requeue(request)
+    return edit.state(), edit.events
+
+
+def _commit_span(edit: Edit, state: RequestState, span: Span, result: Result) -> int:
+    """Returns the number of tokens that the request took."""
+    new, outcome = _judge(edit, state, span, result)
+    tokens = frozen_ints(state.tokens, new) if new else state.tokens
+    if outcome is not None and outcome.code is ErrorCode.NOT_FINITE:
+        edit.cache, table = edit.cache.retract(state.table, trusted=state.history.cached_tokens)
+    else:
+        written = len(tokens) - 1 if span.samples else span.start + span.length
+        # A decode leaves its partial page for later: listing it anew at every token would double a step's cost.
+        edit.cache, table = edit.cache.publish(state.table, tokens, written, tail=not span.state.decoding)
+
+    in_flight, pending, planned = state.in_flight - 1, state.pending - span.samples, state.planned
+    if len(new) < span.samples:
+        # Any later plan is void, and until it is committed the request must look as if it had nothing to run.
+        pending, planned = 0, len(tokens) if in_flight else table.written
+    state = state._replace(
+        tokens=tokens,
+        table=table,
+        in_flight=in_flight,
+        pending=pending,
+        planned=planned,
+        failures=0 if new else state.failures,
+    )
+    if outcome is not None:
+        edit.finish(state, outcome, new)
+    else:
+        edit.store(state)
+        edit.events += (Event(state, new),) if new else ()
+    return len(new)
+
+
+def _judge(edit: Edit, state: RequestState, span: Span, result: Result) -> tuple[tuple[int, ...], Outcome | None]:
+    """The tokens that count, and the final status if they are the last."""
+    new = result.tokens[: span.samples]
+    for index, token in enumerate(new):
+        if token in state.request.stop_tokens:
+            return new[: index + 1], Outcome("stop")
+    length = len(state.tokens) + len(new)
+    if result.stopped:
+        return new, Outcome("stop")
+    if not result.finite:
+        fix = "try dtype='bfloat16' or 'float32'" if edit.config.dtype == "float16" else "check the weights"
+        message = f"the model gave values that are not finite (NaN or infinity) in {edit.config.dtype}; {fix}"
+        return new, Outcome.failure(ErrorCode.NOT_FINITE, message)
+    if length >= state.limit:
+        return new, Outcome("length")
+    if length > edit.cache.max_tokens:
+        message = (
+            f"the prompt and its output outgrew the pool of {edit.config.num_pages} pages at {length} tokens; "
+            "raise num_pages or lower max_tokens"
+        )
+        return new, Outcome.failure(ErrorCode.TOO_LARGE_FOR_POOL, message)
+    return new, None

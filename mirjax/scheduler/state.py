@@ -1,0 +1,144 @@
+"""All that the scheduler knows, as one immutable pytree of scalars and read-only arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import NamedTuple
+
+import jax
+from rpds import HashTrieMap
+
+from mirjax.cache.full import FullCache
+from mirjax.cache.table import BlockTable
+from mirjax.config import ResolvedConfig
+from mirjax.persistent import SortedMap
+from mirjax.request import Outcome, Request, Tokens
+
+
+class Phase(enum.StrEnum):
+    """`BLOCKED -> WAITING -> RUNNING <-> PREEMPTED`, and from each of them to `ENDED`."""
+
+    BLOCKED = "blocked"  # Behind an earlier turn of its conversation.
+    WAITING = "waiting"
+    RUNNING = "running"
+    PREEMPTED = "preempted"
+    ENDED = "ended"  # It stays in the state only until the last plan that uses its pages is committed.
+
+
+class History(NamedTuple):
+    """What happened to a request that does not concern its next step."""
+
+    admitted_at: float | None = None
+    cached_tokens: int = 0
+    cache_source: str | None = None
+    preemptions: int = 0
+    shared_steps: int = 0
+    shared_tokens: int = 0
+
+
+class RequestState(NamedTuple):
+    """How far a request has come.
+
+    Attributes:
+        tokens: Its prompt and its committed output.
+        limit: The length of `tokens` at which it ends with `length`.
+        rank: Its place in the queue, from the policy.
+        slot: While it runs, its row in the device's per-request arrays.
+        planned: The positions that plans cover, committed or not.
+        pending: The tokens that uncommitted plans will sample.
+        in_flight: The uncommitted plans that it is in.
+        last_step: The step in which it last ran or was admitted.
+        failures: The steps that threw with it in them, since its last new token.
+        starved: It was admitted by the starvation limit.
+    """
+
+    request: Request
+    tokens: Tokens
+    table: BlockTable
+    limit: int
+    rank: float
+    phase: Phase = Phase.WAITING
+    slot: int = -1
+    planned: int = 0
+    pending: int = 0
+    in_flight: int = 0
+    last_step: int = 0
+    failures: int = 0
+    starved: bool = False
+    history: History = History()
+    outcome: Outcome | None = None
+
+    @property
+    def id(self) -> int:
+        return self.request.id
+
+    @property
+    def length(self) -> int:
+        """Its tokens, with those that are still on the device."""
+        return len(self.tokens) + self.pending
+
+    @property
+    def uncomputed(self) -> int:
+        """The tokens to run before it can sample: a prompt, the rest of one, or the last token sampled."""
+        return self.length - self.planned
+
+    @property
+    def decoding(self) -> bool:
+        return self.uncomputed == 1 and self.planned >= len(self.request.prompt)
+
+
+class Counters(NamedTuple):
+    """Totals since the start. Prompts and hits count at first admission."""
+
+    steps: int = 0
+    failed_steps: int = 0
+    computed_tokens: int = 0
+    generated_tokens: int = 0
+    prompt_tokens: int = 0
+    preemptions: int = 0
+    completed: int = 0
+    failed: int = 0
+    hits: HashTrieMap[str, int] = HashTrieMap()
+    hit_tokens: HashTrieMap[str, int] = HashTrieMap()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SchedulerState:
+    """Requests that have ended leave it, so its size follows the work in hand.
+
+    Attributes:
+        requests: Every request by id; the fields below only name them.
+        running: Those with a slot, in the order of admission.
+        queue: Those that wait for admission, by rank and id.
+        arrivals: The same, by id alone.
+        holding: Those in the queue that kept pages through a partial preemption.
+        preempted: How many in the queue have run before.
+        deadlines: Those with a timeout, by deadline and id.
+        turns: Each conversation's requests by id; all but the first are blocked.
+        passed_over: The longest waiter, and the number of steps in which later arrivals ran instead.
+    """
+
+    cache: FullCache
+    requests: HashTrieMap[int, RequestState] = dataclasses.field(default_factory=HashTrieMap)
+    running: tuple[int, ...] = ()
+    queue: SortedMap[tuple[float, int], int] = dataclasses.field(default_factory=SortedMap)
+    arrivals: SortedMap[int, int] = dataclasses.field(default_factory=SortedMap)
+    holding: tuple[int, ...] = ()
+    preempted: int = 0
+    deadlines: SortedMap[tuple[float, int], int] = dataclasses.field(default_factory=SortedMap)
+    turns: HashTrieMap[str, SortedMap[int, int]] = dataclasses.field(default_factory=HashTrieMap)
+    passed_over: tuple[int, int] = (-1, 0)
+    counters: Counters = dataclasses.field(default_factory=Counters)
+
+    def __repr__(self) -> str:
+        return (
+            f"SchedulerState(step={self.counters.steps}, running={list(self.running)}, "
+            f"waiting={len(self.requests) - len(self.running)}, pages_available={self.cache.available})"
+        )
+
+
+def initial_state(config: ResolvedConfig, fingerprint: bytes = b"") -> SchedulerState:
+    """An idle scheduler. `fingerprint` stands for the weights, and enters every prefix key."""
+    return SchedulerState(FullCache.empty(config, fingerprint))
