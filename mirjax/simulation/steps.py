@@ -1,0 +1,87 @@
+"""The work in one step, counted the same way for a simulated plan and a measured one."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mirjax.checks import as_float
+from mirjax.config import ResolvedConfig
+from mirjax.errors import InvalidArgumentError
+from mirjax.scheduler import Plan, Result
+from mirjax.simulation.lines import FilePath, at_line, json_object, read_lines
+
+FORMAT_VERSION = 1
+
+
+class Step(NamedTuple):
+    """What a step did. Each count is a sum over its trips.
+
+    Attributes:
+        trips: Passes through the model.
+        tokens: Positions computed.
+        samples: Positions whose logits were computed.
+        attended: Pairs of a query and a key that it sees.
+        read_tokens: Positions whose K and V were read; a span reads its context once a trip.
+        copied_tokens: Slots in the pages copied within the device.
+        host_tokens: Slots in the pages moved to or from the host.
+        seconds: How long it took, if it was measured.
+    """
+
+    trips: int
+    tokens: int
+    samples: int
+    attended: int
+    read_tokens: int
+    copied_tokens: int = 0
+    host_tokens: int = 0
+    seconds: float = 0.0
+
+    @staticmethod
+    def of(config: ResolvedConfig, plan: Plan, seconds: float = 0.0, results: Sequence[Result] | None = None) -> "Step":
+        """Without `results`, each span is taken to give all its samples, as it does unless a stop token comes."""
+        trips = tokens = samples = attended = read = 0
+        for index, span in enumerate(plan.spans):
+            sampled = span.samples if results is None else len(results[index].tokens)
+            later, end = max(sampled - 1, 0), span.start + span.length
+            trips = max(trips, 1 + later)
+            tokens += span.length + later
+            samples += sampled
+            attended += _sum_between(span.start + 1, end + later)
+            read += _sum_between(end, end + later)
+        host = sum(max(move) >= config.num_pages for move in plan.moves)
+        copied = len(plan.moves) - host
+        return Step(trips, tokens, samples, attended, read, copied * config.page_size, host * config.page_size, seconds)
+
+
+def write_steps(path: FilePath, steps: Iterable[Step]) -> None:
+    """Writes JSON Lines. Each line has the format's version, so files can be joined end to end."""
+    with Path(path).expanduser().open("w", encoding="utf-8") as file:
+        for step in steps:
+            file.write(json.dumps({"format_version": FORMAT_VERSION, **step._asdict()}, allow_nan=False) + "\n")
+
+
+def read_steps(path: FilePath) -> list[Step]:
+    steps = []
+    for number, line in read_lines(path):
+        with at_line(path, number):
+            steps.append(_step(json_object(line)))
+    return steps
+
+
+def _step(fields: dict[str, Any]) -> Step:
+    if (version := fields.get("format_version")) != FORMAT_VERSION:
+        raise InvalidArgumentError(
+            f"format_version is {version!r}, but measured steps have {FORMAT_VERSION}; record them again"
+        )
+    for name in Step._fields:
+        if not 0 <= as_float(fields.get(name)) < math.inf:
+            raise InvalidArgumentError(
+                f"{name} is {fields.get(name)!r}, not a number of at least 0; correct or remove the line"
+            )
+    return Step(*(fields[name] for name in Step._fields))
+
+
+def _sum_between(first: int, last: int) -> int:
+    return (first + last) * (last - first + 1) // 2

@@ -1,0 +1,31 @@
+"""Readers of public request traces."""
+
+import dataclasses
+import itertools
+
+from mirjax.checks import is_integer
+from mirjax.errors import InvalidArgumentError
+from mirjax.simulation.lines import FilePath, read_lines
+from mirjax.simulation.traces.azure import read_azure
+from mirjax.simulation.traces.mooncake import read_mooncake
+from mirjax.simulation.workload import TraceRequest
+
+
+def read_trace(path: FilePath, *, block_tokens: int = 512) -> list[TraceRequest]:
+    """The requests of a Mooncake or an Azure trace, in the order of arrival and from 0 seconds.
+
+    The content tells the format, not the file's name. Each Mooncake hash id stands for `block_tokens` tokens.
+    """
+    if not is_integer(block_tokens) or block_tokens < 1:
+        raise InvalidArgumentError(f"block_tokens must be an integer of at least 1, but is {block_tokens!r}")
+    lines = (line for line in read_lines(path) if not line[1].lstrip().startswith(("#", "//")))
+    requests = []
+    if first := next(lines, None):
+        rows = itertools.chain([first], lines)
+        is_json = first[1].lstrip().startswith(("{", "["))
+        requests = read_mooncake(path, rows, block_tokens) if is_json else read_azure(path, rows)
+    if not requests:
+        raise InvalidArgumentError(f"{path} holds no requests; give a Mooncake or an Azure trace with at least one")
+    requests.sort(key=lambda request: request.arrival_s)
+    start = requests[0].arrival_s
+    return [dataclasses.replace(each, arrival_s=each.arrival_s - start) for each in requests] if start else requests

@@ -1,0 +1,49 @@
+"""A column of dates and times, in ISO 8601 or as a spreadsheet rewrites it."""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from mirjax.errors import InvalidArgumentError
+from mirjax.simulation.lines import FilePath, at_line
+
+_EXAMPLE = "2023-11-16 18:15:46.68"
+_DATE_AND_TIME = re.compile(
+    r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4}),?[ T]+(\d\d?)(:\d\d(?::\d\d(?:[.,]\d+)?)?) ?([AP]M)? ?(?:Z|UTC|([-+][\d:]+))?"
+)
+
+
+def seconds_from_first(path: FilePath, times: Sequence[tuple[int, str]]) -> list[float]:
+    """Takes each time with its line number. Whether the day or the month comes first is decided for all at once."""
+    readings = [[_parse(text, day_first) for _, text in times] for day_first in (True, False)]
+    whole = [moments for reading in readings if len(moments := list(filter(None, reading))) == len(times)]
+    if not whole:
+        # The order that holds for longest is the file's own.
+        number, text = times[max(reading.index(None) for reading in readings)]
+        with at_line(path, number):
+            raise InvalidArgumentError(f"TIMESTAMP is {text!r:.60}, which is no date and time; write it as {_EXAMPLE}")
+    seconds = [[(moment - moments[0]).total_seconds() for moment in moments] for moments in whole]
+    for (number, text), one, other in zip(times, seconds[0], seconds[-1], strict=True):
+        if one != other:
+            with at_line(path, number):
+                raise InvalidArgumentError(
+                    f"TIMESTAMP is {text!r}, which may start with the day or the month; write it as {_EXAMPLE}"
+                )
+    return seconds[0]
+
+
+def _parse(text: str, day_first: bool) -> datetime | None:
+    """A time with no zone is in UTC."""
+    if not (match := _DATE_AND_TIME.fullmatch(text.upper())):
+        return None
+    first, second, third, hour, rest, half, zone = match.groups("")
+    if len(first) == 4:
+        year, month, day = first, second, third
+    else:
+        year, month, day = (third, second, first) if day_first else (third, first, second)
+    hours = int(hour) % 12 + 12 * (half == "PM") if half else int(hour)
+    try:
+        moment = datetime.fromisoformat(f"{'20' * (len(year) == 2)}{year}-{month:0>2}-{day:0>2}T{hours:02}{rest}{zone}")
+    except ValueError:
+        return None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
