@@ -41,7 +41,8 @@ def simulate(
     """Runs a trace through the engine's own scheduler, with no weights and on a virtual clock.
 
     Args:
-        trace: A Mooncake or Azure file, an iterable of `TraceRequest`, or `"synthetic"` for `Synthetic()`.
+        trace: A Mooncake or Azure file, an iterable of `TraceRequest`, or `"synthetic"`, which is a `Synthetic`
+            workload of `limit` requests drawn from the config's `seed`.
         config: The engine's settings, which `fields` override. The default pool is what the weights leave free.
         model: A name in `MODELS`, or a spec.
         device: A name in `DEVICES`, or a spec.
@@ -66,10 +67,13 @@ def simulate(
     pool_bytes = config.num_pages * config.page_size * token_bytes
 
     replay = Replay(config, Roofline(model, device, value_bytes) if cost is None else _cost_model(cost))
+    if isinstance(trace, str) and trace == "synthetic":
+        trace = Synthetic(count=limit or Synthetic.count, seed=config.seed or 0)
     requests = _requests(trace, limit)
     arrivals = [(request.arrival_s - requests[0].arrival_s) * float(time_scale) for request in requests]
     ended = replay.run(requests, arrivals)
-    records = dict(iter(tqdm(ended, "Simulating", len(requests), unit="request", disable=not config.progress)))
+    hidden = None if config.progress else True  # None keeps the bar out of logs and pipes.
+    records = dict(iter(tqdm(ended, "Simulating", len(requests), unit="request", disable=hidden)))
     return Report.of(
         [records[index] for index in range(len(requests))],
         model=model.name,
@@ -108,7 +112,7 @@ def _cost_model(cost: CostModel | FilePath) -> CostModel:
 def _requests(trace: FilePath | Iterable[TraceRequest], limit: int | None) -> list[TraceRequest]:
     """In the order of arrival. An iterator may be endless, so no more than `limit` are taken from one."""
     if isinstance(trace, str | os.PathLike):
-        trace = Synthetic() if trace == "synthetic" else read_trace(trace)
+        trace = read_trace(trace)
     if not isinstance(trace, Iterable):
         raise InvalidArgumentError(f"trace must be a path or an iterable of TraceRequest, but is {trace!r:.80}")
     requests = list(itertools.islice(trace, limit if isinstance(trace, Iterator) else None))

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mirjax.checks import as_float
 from mirjax.config import ResolvedConfig
 from mirjax.errors import InvalidArgumentError
@@ -57,9 +59,13 @@ class Step(NamedTuple):
 
 def write_steps(path: FilePath, steps: Iterable[Step]) -> None:
     """Writes JSON Lines. Each line has the format's version, so files can be joined end to end."""
-    with Path(path).expanduser().open("w", encoding="utf-8") as file:
-        for step in steps:
-            file.write(json.dumps({"format_version": FORMAT_VERSION, **step._asdict()}, allow_nan=False) + "\n")
+    try:
+        with Path(path).expanduser().open("w", encoding="utf-8") as file:
+            for step in steps:
+                fields = {"format_version": FORMAT_VERSION, **step._asdict()}
+                file.write(json.dumps(fields, allow_nan=False, default=np.generic.item) + "\n")
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot write {path}: {error.strerror}; check the path") from None
 
 
 def read_steps(path: FilePath) -> list[Step]:
