@@ -14,11 +14,12 @@ from mirjax.errors import InvalidArgumentError
 FilePath = str | os.PathLike[str]
 Lines = Iterator[tuple[int, str]]
 
+_COMMENTS = ("#", "//", "```")
 _PACKED = {b"\x1f\x8b": "compressed with gzip; unpack it", b"PK\x03\x04": "a workbook or an archive; save it as text"}
 
 
 def read_lines(path: FilePath) -> Lines:
-    """The lines that are not blank, each with its number as an editor shows it."""
+    """The lines that are neither blank nor comments, each with its number as an editor shows it."""
     try:
         with Path(path).expanduser().open("rb") as file:
             start = file.peek(4)
@@ -30,7 +31,8 @@ def read_lines(path: FilePath) -> Lines:
             with io.TextIOWrapper(file, encoding, errors="replace") as text:
                 for number, line in enumerate(text, start=1):
                     # Files that were joined have a byte-order mark at each joint.
-                    if line := line.lstrip("\ufeff").rstrip():
+                    line = line.lstrip("\ufeff").rstrip()
+                    if line and not line.lstrip().startswith(_COMMENTS):
                         yield number, line
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror}; check the path") from None

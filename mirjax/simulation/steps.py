@@ -46,12 +46,15 @@ class Step(NamedTuple):
         trips = tokens = samples = attended = read = 0
         for index, span in enumerate(plan.spans):
             sampled = span.samples if results is None else len(results[index].tokens)
-            later, end = max(sampled - 1, 0), span.start + span.length
-            trips = max(trips, 1 + later)
-            tokens += span.length + later
+            passes = sampled or 1
+            count = span.length + passes - 1
+            end = span.start + count
+            trips = max(trips, passes)
+            tokens += count
             samples += sampled
-            attended += _sum_between(span.start + 1, end + later)
-            read += _sum_between(end, end + later)
+            # A position attends to all up to itself, and each pass reads one more than the pass before it.
+            attended += count * (2 * end - count + 1) // 2
+            read += passes * (2 * end - passes + 1) // 2
         host = sum(max(move) >= config.num_pages for move in plan.moves)
         copied = len(plan.moves) - host
         return Step(trips, tokens, samples, attended, read, copied * config.page_size, host * config.page_size, seconds)
@@ -73,6 +76,8 @@ def read_steps(path: FilePath) -> list[Step]:
     for number, line in read_lines(path):
         with at_line(path, number):
             steps.append(_step(json_object(line)))
+    if not steps:
+        raise InvalidArgumentError(f"{path} holds no steps; record some with mirjax bench --record_steps")
     return steps
 
 
@@ -87,7 +92,3 @@ def _step(fields: dict[str, Any]) -> Step:
                 f"{name} is {fields.get(name)!r}, not a number of at least 0; correct or remove the line"
             )
     return Step(*(fields[name] for name in Step._fields))
-
-
-def _sum_between(first: int, last: int) -> int:
-    return (first + last) * (last - first + 1) // 2

@@ -119,6 +119,12 @@ def test_steps_are_stored_one_a_line_with_a_version(tmp_path):
     )
 
 
+def test_a_file_with_no_steps_is_named(tmp_path):
+    (tmp_path / "steps.jsonl").write_text("# The run failed.\n")
+    with pytest.raises(InvalidArgumentError, match=r"steps\.jsonl holds no steps"):
+        read_steps(tmp_path / "steps.jsonl")
+
+
 def test_a_path_that_cannot_be_written_is_named(tmp_path):
     with pytest.raises(InvalidArgumentError, match=r"cannot write .*missing"):
         write_steps(tmp_path / "missing" / "steps.jsonl", [DECODE])

@@ -1,6 +1,5 @@
 import itertools
 import json
-import os
 import random
 
 import pytest
@@ -148,8 +147,12 @@ def test_hits_are_the_longest_prefix_shared_with_any_earlier_prompt(tmp_path):
         prompts.append([ids[position // 512] for position in range(length)])
         lines.append({"timestamp": 9000 * index, "input_length": length, "output_length": 3, "hash_ids": ids})
     (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+
+    def shared(one, other):
+        return len(list(itertools.takewhile(bool, map(str.__eq__, one, other))))
+
     hits = [
-        max((len(os.path.commonprefix([prompt[:-1], earlier])) for earlier in prompts[:index]), default=0)
+        max((shared(prompt[:-1], earlier) for earlier in prompts[:index]), default=0)
         for index, prompt in enumerate(prompts)
     ]
 

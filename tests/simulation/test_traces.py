@@ -34,6 +34,11 @@ def test_a_mooncake_id_is_512_tokens_and_the_last_is_the_rest(write):
     ]
 
 
+def test_an_id_is_the_same_as_a_number_and_as_text(write):
+    first, second = read_trace(write(mooncake(hash_ids=[7, 8]), mooncake(hash_ids=["7", 8.0])))
+    assert first.blocks == second.blocks
+
+
 def test_block_tokens_reads_a_trace_of_smaller_blocks(write):
     [request] = read_trace(write(mooncake(input_length=20)), block_tokens=16)
     assert request.blocks == (Block(0, 16), Block(1, 4))
@@ -71,7 +76,7 @@ def test_both_formats_are_read_with_any_line_end_and_encoding(write, end, encodi
             "a,44,1374,2024-03-20 10:00:00",
             "b,109,96,2024-03-20 10:00:03.25",
         ],
-        [HEADER, '2024-03-20T10:00:00Z,"1,374",44.0', "2024-03-20T12:00:03.25+02:00, 96, 109"],
+        [HEADER, '2024-03-20T10:00:00Z,"1,374",44.0', "2024-03-20T12:00:03.25+02:00, 96, 1.09E+02"],
         [HEADER, "3/20/2024 11:59:58.5 PM,1374,44", "3/21/2024 12:00:01.75 AM,96,109"],
         [HEADER.replace(",", ";"), "20.03.2024 23:59:58,5;1.374;44", "21.03.2024 00:00:01,75;96;109"],
     ],
@@ -106,11 +111,12 @@ def test_a_bad_mooncake_line_is_named_by_its_number(write, line, cause):
 @pytest.mark.parametrize(
     "line, cause",
     [
-        ("2024-03-21 00:00:00,5", "it has 2 cells, but the header has 3"),
+        ("2024-03-21 00:00:00,5", "GeneratedTokens is ''"),
         ("2024-03-21 00:00:00,1,374,5", "it has 4 cells, but the header has 3"),
         ("2024-03-21 00:00:00,many,5", "ContextTokens is 'many'"),
         ("2024-03-21 00:00:00,,5", "ContextTokens is ''"),
         ("2024-03-21 00:00:00,2.000,5", "ContextTokens is '2.000', which is no clear count"),
+        ("2024-03-21 00:00:00,1.26E+05,5", "ContextTokens is '1.26E+05', which is no clear count"),
         ("2024-03-21 00:00:00,8,-5", "GeneratedTokens is '-5'"),
         ("2024-02-30 00:00:00,8,5", "TIMESTAMP is '2024-02-30 00:00:00'"),
         ("59:58.5,8,5", "TIMESTAMP is '59:58.5'"),

@@ -18,7 +18,7 @@ def read_trace(path: FilePath, *, block_tokens: int = 512) -> list[TraceRequest]
     """
     if not is_integer(block_tokens) or block_tokens < 1:
         raise InvalidArgumentError(f"block_tokens must be an integer of at least 1, but is {block_tokens!r}")
-    lines = (line for line in read_lines(path) if not line[1].lstrip().startswith(("#", "//")))
+    lines = read_lines(path)
     requests = []
     if first := next(lines, None):
         rows = itertools.chain([first], lines)

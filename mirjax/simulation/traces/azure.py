@@ -25,11 +25,11 @@ def read_azure(path: FilePath, lines: Lines) -> list[TraceRequest]:
             # Files that were joined repeat the header.
             if not any(cells) or (_PLAIN_COLUMNS[0] in line.lower() and list(map(plain_name, cells)) == header):
                 continue
-            if len(cells) <= max(columns) or len(cells) > len(header):
+            if len(cells) > len(header):
                 raise InvalidArgumentError(
                     f"it has {len(cells)} cells, but the header has {len(header)}; correct or remove the line"
                 )
-            time, prompt, output = (cells[column] for column in columns)
+            time, prompt, output = (cells[column] if column < len(cells) else "" for column in columns)
             times.append((number, time))
             lengths.append((token_count(_COLUMNS[1], prompt), output_count(_COLUMNS[2], output)))
     return [TraceRequest(time, *pair) for time, pair in zip(seconds_from_first(path, times), lengths, strict=True)]

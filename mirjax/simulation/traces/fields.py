@@ -9,6 +9,7 @@ _MOST_TOKENS = 2**31 - 1
 # One mark between all groups of three. A lone `.000` or `,000` could as well be a fraction, so it is left out.
 _GROUPED = re.compile(r"(?!\d+[.,]000$)[1-9]\d{0,2}([,.' \xa0\u202f\u2019])\d{3}(\1\d{3})*")
 _WHOLE = re.compile(r"\+?(\d{1,12})([.,](?!000$)0+)?")
+_SCIENTIFIC = re.compile(r"\d[.,](\d+)[eE]\+?(\d\d?)")
 
 
 def plain_name(name: str) -> str:
@@ -23,6 +24,9 @@ def token_count(name: str, value: object) -> int:
             count = float(whole[1])
         elif _GROUPED.fullmatch(value.strip()):
             count = float(re.sub(r"\D", "", value))
+        elif (scientific := _SCIENTIFIC.fullmatch(value.strip())) and len(scientific[1]) >= int(scientific[2]):
+            # With fewer digits than that, a spreadsheet may have rounded it.
+            count = float(value.replace(",", "."))
     if not (0 <= count <= _MOST_TOKENS and count.is_integer()):
         raise InvalidArgumentError(
             f"{name} is {value!r:.60}, which is no clear count of tokens; write a whole number in digits alone"

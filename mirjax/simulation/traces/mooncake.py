@@ -1,6 +1,7 @@
 """Mooncake's JSON Lines: a time in milliseconds, two lengths, and an id for each block of the prompt."""
 
 import math
+import re
 from typing import Any
 
 from mirjax.checks import as_float
@@ -10,6 +11,7 @@ from mirjax.simulation.traces.fields import output_count, plain_name, token_coun
 from mirjax.simulation.workload import Block, TraceRequest
 
 _KEYS = ("timestamp", "input_length", "output_length", "hash_ids")
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,99}")
 
 
 def read_mooncake(path: FilePath, lines: Lines, block_tokens: int) -> list[TraceRequest]:
@@ -50,4 +52,11 @@ def _blocks(ids: Any, length: int, block_tokens: int) -> list[Block]:
             f"it has {len(ids)} hash_ids, but {length} tokens in blocks of {block_tokens} need {len(starts)}; "
             "correct the line, or give read_trace the block_tokens of this trace"
         )
-    return [Block(name, min(block_tokens, length - start)) for name, start in zip(ids, starts, strict=True)]
+    return [Block(_name(each), min(block_tokens, length - start)) for each, start in zip(ids, starts, strict=True)]
+
+
+def _name(hash_id: int | float | str) -> int | float | str:
+    """`7`, `7.0` and `"7"` are one id."""
+    if isinstance(hash_id, str):
+        return int(hash_id) if _INTEGER.fullmatch(hash_id) else hash_id
+    return int(hash_id) if hash_id % 1 == 0 else hash_id
