@@ -15,6 +15,7 @@ from mirjax.simulation import read_trace, simulate
 _TRACE = flags.DEFINE_string("trace", None, "The Mooncake trace, as JSON Lines.", required=True)
 _POOLS = flags.DEFINE_list("num_pages", ["ample", "20000"], "Pool sizes. An `ample` pool never evicts.")
 _POLICY = flags.DEFINE_string("policy", "balanced", "The scheduling policy.")
+_NUM_DEVICES = flags.DEFINE_integer("num_devices", 1, "The number of simulated H100s.", lower_bound=1)
 _LIMIT = flags.DEFINE_integer("limit", None, "Replays only the earliest requests.", lower_bound=1)
 flags.register_validator(
     _POOLS, lambda pools: all(pool == "ample" or pool.isdecimal() for pool in pools), "each is a number or `ample`"
@@ -32,6 +33,7 @@ def measure(pool: str) -> str:
     ample = sum((request.prompt_tokens + request.output_tokens) // PAGE_SIZE + 2 for request in requests)
     report = simulate(
         requests,
+        num_devices=_NUM_DEVICES.value,
         page_size=PAGE_SIZE,
         max_model_len=MAX_MODEL_LEN,
         num_pages=ample if pool == "ample" else int(pool),
