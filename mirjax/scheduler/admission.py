@@ -17,7 +17,8 @@ def admit_waiting(edit: Edit, now: float) -> None:
     if not edit.queue:
         return
     longest = edit.requests[edit.arrivals.first()[0]]
-    steps = edit.passed_over[1] if edit.passed_over[0] == longest.id else 0
+    # The count lasts until its waiter is admitted, or every older request that came back would start it again.
+    counted, steps = edit.passed_over if edit.arrivals.get(edit.passed_over[0]) is not None else (longest.id, 0)
     if not edit.victims:
         if steps >= edit.config.starvation_limit:
             _admit_by_force(edit, longest._replace(starved=True), now)
@@ -26,7 +27,7 @@ def admit_waiting(edit: Edit, now: float) -> None:
         if not edit.running:
             # Waiters may hold the whole pool between them, or the policy may have offered nobody.
             _admit_by_force(edit, edit.requests[edit.queue.first()[1]], now)
-    edit.passed_over = longest.id, steps + (max(edit.running, default=-1) > longest.id)
+    edit.passed_over = counted, steps + (max(edit.running, default=-1) > longest.id)
 
 
 def _running_starves(edit: Edit) -> bool:

@@ -84,7 +84,8 @@ def _commit_span(edit: Edit, state: RequestState, span: Span, result: Result) ->
         edit.finish(state, outcome, new)
     else:
         edit.store(state)
-        edit.events += (Event(state, new),) if new else ()
+        if new:
+            edit.report(state, new)
     return len(new)
 
 

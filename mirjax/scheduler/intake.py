@@ -35,14 +35,11 @@ def cancel(
 ) -> tuple[SchedulerState, tuple[Event, ...]]:
     """Ends these requests, or all, in whatever phase they are. Those that have ended keep their status."""
     edit = Edit(config, state)
-    events: list[Event] = []
     for request_id in sorted(state.requests.keys()) if ids is None else ids:
         request = edit.requests.get(request_id)
         if request is not None and request.phase is not Phase.ENDED:
             edit.finish(request, outcome)
-            events += edit.events
-            edit.events = ()
-    return edit.state(), tuple(events)
+    return edit.state(), edit.events
 
 
 def _refusal(config: ResolvedConfig, state: SchedulerState, length: int) -> Outcome | None:

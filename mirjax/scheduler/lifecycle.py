@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from rpds import List
+
 from mirjax.config import ResolvedConfig
 from mirjax.persistent import SortedMap
 from mirjax.request import Outcome
@@ -19,7 +21,7 @@ class Edit:
 
     def __init__(self, config: ResolvedConfig, state: SchedulerState) -> None:
         self.config, self.policy = config, policy_of(config)
-        self.events: tuple[Event, ...] = ()
+        self._latest_events: List[Event] = List()
         self.victims: tuple[RequestState, ...] = ()
         self.cache, self.requests, self.running = state.cache, state.requests, state.running
         self.queue, self.arrivals, self.deadlines = state.queue, state.arrivals, state.deadlines
@@ -28,6 +30,13 @@ class Edit:
 
     def state(self) -> SchedulerState:
         return SchedulerState(**{name: getattr(self, name) for name in SchedulerState.__dataclass_fields__})
+
+    @property
+    def events(self) -> tuple[Event, ...]:
+        return tuple(self._latest_events)[::-1]
+
+    def report(self, state: RequestState, tokens: tuple[int, ...]) -> None:
+        self._latest_events = self._latest_events.push_front(Event(state, tokens))
 
     def each_running(self) -> Iterator[RequestState]:
         """Those that hold a slot and have not ended, each as it is when its turn comes."""
@@ -97,7 +106,7 @@ class Edit:
     def report_end(self, state: RequestState, outcome: Outcome, tokens: tuple[int, ...] = ()) -> RequestState:
         state = state._replace(phase=Phase.ENDED, outcome=outcome)
         self.count(completed=outcome.code is None, failed=outcome.code is not None)
-        self.events += (Event(state, tokens),)
+        self.report(state, tokens)
         return state
 
     def retire(self, state: RequestState) -> None:
