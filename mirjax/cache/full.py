@@ -127,20 +127,17 @@ class FullCache(NamedTuple):
         if table.context_key is not None and table.written:
             count = -(-table.written // self.page_size)
             addresses = tuple(self._address(table, tokens[: table.written], index) for index in range(count))
-            cache = cache._replace(pool=cache.pool.set_conversation(table.context_key, addresses))
+            cache = cache._keep(table.context_key, addresses)
             if len(cache.pool.conversations.order) > self.max_conversations:
                 cache = cache.release_conversation(cache.pool.conversations.order.first()[1])
         return cache.shrink(table, tokens, wanted=self.pool.device.stop + 1)
 
     def release_conversation(self, context_key: str | None = None) -> "FullCache":
         """Ends one conversation, or all. Its pages become ordinary cached ones, or free if nothing is shared."""
-        pool = self.pool
-        for key in pool.conversations.order.values() if context_key is None else [context_key]:
-            for address in () if self.shared else pool.conversations.addresses(key):
-                if (page := pool.prefixes.pages.get(address)) is not None:
-                    pool = pool.forget(page)
-            pool = pool.set_conversation(key, ())
-        return self._replace(pool=pool)
+        cache = self
+        for key in self.pool.conversations.order.values() if context_key is None else [context_key]:
+            cache = cache._keep(key, ())
+        return cache
 
     def offload(self) -> "FullCache":
         """Evicts every cached page from the device, to the host as far as it has room."""
@@ -157,6 +154,14 @@ class FullCache(NamedTuple):
 
     def _address(self, table: BlockTable, tokens: Tokens, index: int) -> bytes:
         return address_of(table.keys[index], tokens[index * self.page_size : (index + 1) * self.page_size])
+
+    def _keep(self, context_key: str, addresses: tuple[bytes, ...]) -> "FullCache":
+        """Replaces a conversation's pages. If nothing is shared, those that it drops are of no use to anyone."""
+        before, pool = self.pool.conversations, self.pool.set_conversation(context_key, addresses)
+        for address in () if self.shared else before.addresses(context_key):
+            if address not in pool.conversations.keepers and (page := pool.prefixes.pages.get(address)) is not None:
+                pool = pool.forget(page)
+        return self._replace(pool=pool)
 
     def _hit_source(self, pages: list[int], context_key: str | None) -> str | None:
         if not pages:
