@@ -1,0 +1,156 @@
+"""Random runs of the scheduler, with every invariant checked after every call. See `support/machine.py`."""
+
+import collections
+import sys
+
+import hypothesis
+import pytest
+from hypothesis import stateful
+from hypothesis import strategies as st
+
+from mirjax.cache.full import FullCache
+from mirjax.cache.index import PrefixIndex
+from mirjax.scheduler.lifecycle import Edit
+from support import machine_actions as actions
+from support.machine import Machine
+
+
+def one_of_each(choices):
+    return st.fixed_dictionaries({name: st.sampled_from(values) for name, values in choices.items()})
+
+
+def explore(seed, paths, fixed, **settings):
+    """A failure is shrunk, and printed as the calls that repeat it."""
+
+    @hypothesis.seed(seed)
+    class Scheduler(stateful.RuleBasedStateMachine):
+        @stateful.initialize(fields=one_of_each(actions.CONFIG))
+        def start(self, fields):
+            self.machine = Machine(paths, **fields | fixed)
+
+        # Hypothesis turns rules off at random, so one rule both brings requests and runs them.
+        @stateful.rule(
+            arrivals=st.lists(one_of_each(actions.ACTIONS[actions.arrive]), max_size=3),
+            steps=one_of_each(actions.ACTIONS[actions.step]),
+        )
+        def arrive_and_step(self, arrivals, steps):
+            for arguments in arrivals:
+                actions.arrive(self.machine, **arguments)
+            actions.step(self.machine, **steps)
+
+        @stateful.rule(arguments=one_of_each(actions.ACTIONS[actions.arrive]))
+        def arrive(self, arguments):
+            actions.arrive(self.machine, **arguments)
+
+        @stateful.rule(arguments=one_of_each(actions.ACTIONS[actions.falter]))
+        def falter(self, arguments):
+            actions.falter(self.machine, **arguments)
+
+        @stateful.rule(arguments=one_of_each(actions.ACTIONS[actions.cancel]))
+        def cancel(self, arguments):
+            actions.cancel(self.machine, **arguments)
+
+        @stateful.rule(arguments=one_of_each(actions.ACTIONS[actions.edit_cache]))
+        def edit_cache(self, arguments):
+            actions.edit_cache(self.machine, **arguments)
+
+        def teardown(self):
+            # Hypothesis calls this after a failure too, when a second error would hide the first.
+            if sys.exception() is None:
+                self.machine.drain()
+
+    settings = hypothesis.settings(
+        database=None,
+        deadline=None,
+        stateful_step_count=20,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        **settings,
+    )
+    print(f"hypothesis seed: {seed}")
+    stateful.run_state_machine_as_test(Scheduler, settings=settings)
+
+
+@pytest.mark.parametrize("preemption", ["whole", "partial", "off"])
+@pytest.mark.parametrize("policy", actions.ALL_POLICIES, ids=str)
+def test_every_request_gets_its_cold_answer_or_a_true_error(policy, preemption):
+    paths = collections.Counter()
+    explore(f"{policy} {preemption}", paths, {"policy": policy, "preemption": preemption}, max_examples=15)
+    assert paths["length"] and paths["overlap"] and paths["device_hit"]
+
+
+def test_seeded_walks_take_every_path():
+    paths = collections.Counter()
+    for seed in range(30):
+        actions.run_episode(seed, 60, paths)
+    assert [path for path in actions.PATHS if not paths[path]] == []
+
+
+def share_a_partial_page_without_copying(patch):
+    adopt = FullCache._adopt
+
+    def faulty(cache, match):
+        if match.partial is not None:
+            match = match._replace(pages=(*match.pages, match.partial), partial=None)
+        return adopt(cache, match)
+
+    patch.setattr(FullCache, "_adopt", faulty)
+
+
+def publish_the_last_token_though_it_never_ran(patch):
+    release = FullCache.release
+
+    def faulty(cache, table, tokens):
+        if table.written == len(tokens) - 1 and table.written % cache.page_size:
+            table = table._replace(written=len(tokens))
+        return release(cache, table, tokens)
+
+    patch.setattr(FullCache, "release", faulty)
+
+
+def leak_an_unwritten_page(patch):
+    release = FullCache.release
+
+    def faulty(cache, table, tokens):
+        return release(cache, table._replace(pages=table.pages[: -(-table.written // cache.page_size)]), tokens)
+
+    patch.setattr(FullCache, "release", faulty)
+
+
+def match_one_token_too_many(patch):
+    closest_child = PrefixIndex.closest_child
+
+    def faulty(index, parent, tokens):
+        page, shared = closest_child(index, parent, tokens)
+        return page, shared + (0 < shared < len(tokens) - 1)
+
+    patch.setattr(PrefixIndex, "closest_child", faulty)
+
+
+def wipe_an_old_table_in_place(patch):
+    grow = Edit.grow
+
+    def faulty(edit, state, tokens):
+        grown = grow(edit, state, tokens)
+        if not state.in_flight:
+            state.table.pages.setflags(write=True)
+            state.table.pages.fill(-1)
+        return grown
+
+    patch.setattr(Edit, "grow", faulty)
+
+
+FAULTS = {
+    share_a_partial_page_without_copying: "a shared page is written|a published slot is written",
+    publish_the_last_token_though_it_never_ran: "a published page does not hold its tokens",
+    leak_an_unwritten_page: "reference counts do not match the tables",
+    match_one_token_too_many: "read a slot that does not hold its prefix",
+    wipe_an_old_table_in_place: "an earlier state has changed",
+}
+
+
+@pytest.mark.parametrize("plant", FAULTS)
+def test_a_planted_fault_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=FAULTS[plant]):
+        explore(0, collections.Counter(), {}, max_examples=500, phases=[hypothesis.Phase.generate])

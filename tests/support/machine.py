@@ -1,0 +1,260 @@
+"""The scheduler, driven as the engine drives it, on a stand-in device and with every invariant checked."""
+
+import collections
+import dataclasses
+from typing import NamedTuple
+
+from mirjax import scheduler
+from mirjax.cache.index import address_of, key_of, tokens_at
+from mirjax.config import EngineConfig
+from mirjax.errors import ErrorCode
+from mirjax.params import SamplingParams
+from mirjax.request import Request, frozen_ints
+from mirjax.scheduler import Phase, Plan, Result
+from support import machine_checks as checks
+from support.machine_device import CRASH_TOKEN, EMPTY, NAN, NAN_TOKEN, Device, DeviceError, cold_tokens, hashes
+
+_SIZES = {"page_size": 4, "num_pages": 64, "max_num_seqs": 8, "max_num_batched_tokens": 64, "max_model_len": 128}
+
+
+def make_config(**fields):
+    """Small, with one token a step and no slack, so that a test can count pages."""
+    plain = {"decode_steps": 1, "decode_headroom": 0, "admission_reserve": 0.0}
+    config = EngineConfig(**_SIZES | plain | fields)
+    return config.resolve("cpu", context=config.max_model_len, token_bytes=1, spare_bytes=0)
+
+
+class Flight(NamedTuple):
+    """A plan that the device has run. It has no results if that threw."""
+
+    plan: Plan
+    results: list[Result] | None
+
+
+class Machine:
+    """Every call checks the state that it leaves, and every token is compared with the cold answer.
+
+    Attributes:
+        outputs: The tokens that events gave for each request.
+        ended: Each request's last state.
+        plans: Every plan with work.
+        paths: How often each path through the scheduler was taken.
+    """
+
+    def __init__(self, paths=None, **fields):
+        self.config = make_config(**fields)
+        self.state, self.device, self.now = scheduler.initial_state(self.config), Device(self.config), 0.0
+        self.requests, self.outputs, self.ended, self.plans = [], [], {}, []
+        self.paths = collections.Counter() if paths is None else paths
+        self.flights = collections.deque()
+        self._cold, self._hashes, self._stop_strings = [], [], []
+        self._cancelled, self._failures = set(), collections.Counter()
+        self._prefix_at_key, self._contents = {}, {}
+        self._earlier = self.state, checks.snapshot(self.state)
+
+    def submit(self, prompt, max_tokens=4, *, seed=0, nan_after=None, timeout=None, stop_string=None, **fields):
+        """`stop_string` is a pair of tokens, and the output's token `nan_after` makes the model overflow."""
+        request = Request(
+            id=len(self.requests),
+            prompt=frozen_ints(list(prompt)),
+            params=SamplingParams(max_tokens=max_tokens, return_logits=fields.pop("return_logits", False)),
+            key=(seed, -1 if nan_after is None else len(prompt) + nan_after),
+            arrival=self.now,
+            deadline=None if timeout is None else self.now + timeout,
+            **fields,
+        )
+        longest = self.config.max_model_len
+        self.requests.append(request)
+        self.outputs.append([])
+        self._stop_strings.append(stop_string)
+        self._cold.append(cold_tokens(request, min(len(prompt) + (max_tokens or longest), longest)))
+        self._hashes.append(hashes(self._cold[-1]))
+        self._learn_keys(request)
+        self._take(*scheduler.submit(self.config, self.state, request))
+        return request.id
+
+    def cancel(self, ids=None):
+        ids = None if ids is None else list(ids)
+        self._cancelled.update(self.state.requests.keys() if ids is None else ids)
+        self._take(*scheduler.cancel(self.config, self.state, ids))
+        assert all(each in self.ended for each in self._cancelled), "a cancelled request goes on"
+
+    def edit_cache(self, method, *args):
+        """`offload`, `clear` or `release_conversation`."""
+        cache = getattr(self.state.cache, method)(*args)
+        self._take(dataclasses.replace(self.state, cache=cache), ())
+
+    def schedule(self, fail=False, most=None):
+        """Plans a step and runs it. The device throws with `fail`, and gives each span at `most` so many tokens."""
+        if len(self.flights) == 2:
+            self.commit()
+        before = self.state
+        after, plan = scheduler.schedule(self.config, before, self.now)
+        checks.check_plan(self.config, before, after, plan)
+        assert plan.spans or self.flights or not after.requests, "requests wait, but nothing runs"
+        self._note_paths(before, after, plan)
+        if plan.has_work:
+            self.plans.append(plan)
+            self.flights.append(Flight(plan, self._run(plan, fail, most)))
+        self._take(after, plan.events)
+        return plan
+
+    def commit(self):
+        plan, results = self.flights.popleft()
+        if results is None:
+            self.flights.clear()
+            self.device = Device(self.config)
+            self._failures.update(span.state.id for span in plan.spans)
+            self._take(*scheduler.recover(self.config, self.state, plan, "it threw"))
+        else:
+            results = [self._cut(span.state.id, result) for span, result in zip(plan.spans, results, strict=True)]
+            self._take(*scheduler.commit(self.config, self.state, plan, results))
+
+    def step(self, overlap=False, **faults):
+        """One step and one tick of the clock. With `overlap`, its plan is left uncommitted."""
+        plan = self.schedule(**faults)
+        while len(self.flights) > (overlap and plan.has_work):
+            self.commit()
+        self.now += 1
+        state, snapshot = self._earlier
+        assert checks.snapshot(state) == snapshot, "an earlier state has changed"
+        if self.now % 16 == 1:
+            self._earlier = self.state, checks.snapshot(self.state)
+        return plan
+
+    def drain(self, overlap=False):
+        """Steps until every request has ended, then checks that nothing is left behind."""
+        patience = 100 + 20 * sum(each.limit for each in self.state.requests.values())
+        while self.state.requests or self.flights:
+            self.step(overlap)
+            patience -= 1
+            assert patience, "the requests never finish"
+        counters = self.state.counters
+        assert len(self.ended) == len(self.requests) == counters.completed + counters.failed
+        assert counters.generated_tokens == sum(map(len, self.outputs))
+        assert self.state.cache.available == self.config.num_pages, "a page has leaked"
+
+    def complete(self, prompt, max_tokens=4, **fields):
+        """The last state of a request, after it and all others have ended."""
+        request_id = self.submit(prompt, max_tokens, **fields)
+        self.drain()
+        return self.ended[request_id]
+
+    def _run(self, plan, fail, most):
+        void = set()
+        if self.flights:
+            earlier, results = self.flights[-1]
+            if results is None:
+                return None
+            pairs = zip(earlier.spans, results, strict=True)
+            void = {span.state.id for span, result in pairs if len(result.tokens) < span.samples or not result.finite}
+            void &= {span.state.id for span in plan.spans}
+            self.paths.update(overlap=1, void_span=len(void))
+        try:
+            return None if fail else self.device.run(plan, self._hashes, void, most)
+        except DeviceError:
+            return None
+
+    def _cut(self, request_id, result):
+        """Ends the tokens at a stop string, as the frontend does after the device has written more."""
+        tokens = (None, *self.outputs[request_id])[-1:] + result.tokens
+        for count in range(1, len(tokens)):
+            if tokens[count - 1 : count + 1] == self._stop_strings[request_id]:
+                self.paths["cut_by_stop_string"] += count < len(result.tokens)
+                return result._replace(tokens=result.tokens[:count], stopped=True)
+        return result
+
+    def _take(self, state, events):
+        before, self.state = self.state, state
+        for event in events:
+            request_id = event.state.id
+            assert request_id not in self.ended, f"request {request_id} has an event after its final status"
+            self.outputs[request_id] += event.tokens
+            tokens = self.requests[request_id].prompt.tolist() + self.outputs[request_id]
+            assert tokens == event.state.tokens.tolist() == self._cold[request_id][: len(tokens)], "not the cold answer"
+            if event.state.outcome is not None:
+                self.ended[request_id] = event.state
+                self._check_outcome(event.state)
+        checks.check_counts(state)
+        if state.cache.pool is not before.cache.pool:
+            checks.check_pool(self.config, state.cache.pool)
+        checks.check_queues(self.config, state, [flight.plan for flight in self.flights])
+        if all(flight.results is not None for flight in self.flights):
+            self._check_contents()
+
+    def _check_outcome(self, state):
+        """A request ends as it would alone, or earlier for a cause that is true."""
+        request, outcome, config = state.request, state.outcome, self.config
+        self.paths[str(outcome.code or outcome.finish_reason)] += 1
+        assert (outcome.code is None) == (outcome.message is None)
+        length, ending = self._cold_ending(request)
+        if (len(state.tokens), outcome.code or outcome.finish_reason) == (length, ending):
+            return
+        causes = {
+            ErrorCode.CANCELLED: request.id in self._cancelled,
+            ErrorCode.TIMED_OUT: request.deadline is not None and request.deadline <= self.now,
+            ErrorCode.DEVICE_FAILURE: self._failures[request.id] >= 3,
+            ErrorCode.QUEUE_FULL: config.max_waiting is not None
+            and len(self.state.requests) - len(self.state.running) >= config.max_waiting,
+        }
+        assert causes.get(outcome.code) and len(state.tokens) <= length, f"{outcome}, but cold ends with {ending}"
+
+    def _cold_ending(self, request):
+        tokens, start, config = self._cold[request.id], len(request.prompt), self.config
+        pool = config.num_pages * config.page_size
+        if not start:
+            return start, ErrorCode.INVALID_PROMPT
+        if start >= config.max_model_len:
+            return start, ErrorCode.TOO_LONG_FOR_MODEL
+        if start <= pool and start > config.max_num_batched_tokens and not config.enable_chunked_prefill:
+            return start, ErrorCode.TOO_LONG_FOR_STEP
+        for length in range(start, len(tokens)):
+            if length > pool:
+                return length, ErrorCode.TOO_LARGE_FOR_POOL
+            if CRASH_TOKEN in tokens[:length] and NAN_TOKEN not in tokens[:length]:
+                return length, None
+            if NAN_TOKEN in tokens[:length]:
+                return length, ErrorCode.NOT_FINITE
+            pair = tuple(tokens[max(length - 1, start) : length + 1])
+            if tokens[length] in request.stop_tokens or pair == self._stop_strings[request.id]:
+                return length + 1, "stop"
+        return len(tokens), "length"
+
+    def _learn_keys(self, request):
+        tokens, size = frozen_ints(self._cold[request.id]), self.config.page_size
+        for key in self.state.cache.new_table(request.context_key).keys:
+            self._prefix_at_key[key] = EMPTY
+            for end in range(size, len(tokens) + 1, size):
+                key = key_of(address_of(key, tokens[end - size : end]))
+                self._prefix_at_key[key] = self._hashes[request.id][end - 1]
+
+    def _check_contents(self):
+        """Every page in the index holds what its address says, or will once the recorded moves have run."""
+        pool = self.state.cache.pool
+        for address, page in pool.prefixes.pages.items():
+            if (expected := self._contents.get(address)) is None:
+                tokens = tokens_at(address)
+                parent = self._prefix_at_key[address[: -tokens.nbytes]]
+                expected = self._contents[address] = hashes(tokens.tolist(), parent)
+                assert NAN not in expected, "values that are not finite are cached"
+            found = self.device.memory[pool.source_of(page)][: len(expected)]
+            assert found == expected, "a published page does not hold its tokens"
+
+    def _note_paths(self, before, after, plan):
+        paths, on_host = self.paths, after.cache.pool.on_host
+        paths["steps"] += bool(plan.spans)
+        paths[f"{self.config.preemption}_preemption"] += after.counters.preemptions - before.counters.preemptions
+        paths["preemption_put_off"] += after is before
+        paths["blocked_turn"] += any(len(turns) > 1 for turns in after.turns.values())
+        for source, target in plan.moves:
+            paths["to_host" if on_host(target) else "from_host" if on_host(source) else "copy_on_write"] += 1
+        for span in plan.spans:
+            paths["chunk"] += not span.samples
+            paths["multi_step_decode"] += span.samples > 1
+            paths["isolation"] += span.state.failures >= 2
+        for request_id in after.running:
+            old, new = before.requests[request_id], after.requests[request_id]
+            if old.phase is not Phase.RUNNING and new.phase is Phase.RUNNING:
+                paths["forced_admission"] += new.starved and not old.starved
+                paths["resume_from_kept_pages"] += old.table.written > 0
+                paths[f"{new.history.cache_source}_hit"] += old.history.admitted_at is None

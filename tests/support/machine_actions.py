@@ -1,0 +1,151 @@
+"""What a random run may do to a `Machine`. Hypothesis and the stress script draw from these same tables.
+
+Each argument has a list of choices. The first is the plainest, since hypothesis shrinks towards it.
+"""
+
+import itertools
+import random
+
+from mirjax.config import POLICIES
+from mirjax.scheduler import Policy
+from support.machine import Machine
+from support.machine_device import CRASH_TOKEN, NAN_TOKEN, VOCAB
+
+
+class Hostile(Policy):
+    """Pure, and as unhelpful as it can be: newest first, some twice and some never, and budgets out of range."""
+
+    overtakes = 1000
+
+    def rank(self, request):
+        return -request.id
+
+    def order_admission(self, waiting, prefill_tokens):
+        return [state for state in waiting if state.id % 3 for _ in range(2)]
+
+    def order_victims(self, requests):
+        return sorted(requests, key=lambda state: state.id)[:2]
+
+    def split_budget(self, budget, decode, prefill):
+        return [(0, 0), (-5, 10**9), (10**9, -5), (10**9, 10**9)][(decode + prefill) % 4]
+
+    def __repr__(self):
+        return "Hostile()"
+
+
+ALL_POLICIES = [*POLICIES, Hostile()]
+
+CONFIG = {
+    "page_size": [4, 1, 2, 3, 4, 8],
+    "num_pages": [8, 1, 3, 5, 6, 8, 10, 12, 12, 20],
+    "host_pages": [0, 2, 8, 16],
+    "max_cached_pages": [None, None, None, 0, 2],
+    "max_model_len": [48, 48, 20],
+    "max_num_seqs": [4, 1, 2, 3, 8],
+    "max_num_batched_tokens": [32, 1, 3, 7, 16],
+    "max_waiting": [None, None, None, 3],
+    "max_conversations": [4, 1, 2],
+    "preemption": ["whole", "partial", "off", "whole", "partial"],
+    "admission_reserve": [0.0, 0.05, 0.3, 1.0, 0.0],
+    "decode_headroom": [0, 0, 2, 16],
+    "decode_steps": [1, 3, 8],
+    "starvation_limit": [64, 1, 3],
+    "enable_prefix_caching": [True, True, True, False],
+    "enable_conversations": [True, True, True, False],
+    "enable_chunked_prefill": [True, True, True, False],
+}
+
+_TAILS = [(), (1,), (2, 0), (3, 3, 1), (4, 2, 0, 1, 2), (0,), (1, 4), (2,)] * 2 + [(NAN_TOKEN, 1), (CRASH_TOKEN,)]
+
+
+def arrive(machine, stem, length, tail, n, context_key, follows, **fields):
+    """`n` equal prompts: the start of one of a few stems, or all of an earlier request, and then a tail."""
+    prompt = [(position * position + stem * (position > 2 * stem)) % VOCAB for position in range(length)]
+    earlier = [each for each in machine.requests[-8:] if each.context_key == context_key]
+    if follows and earlier:
+        prompt = earlier[-1].prompt.tolist() + machine.outputs[earlier[-1].id]
+    for seed in range(n):
+        machine.submit([*prompt, *tail], seed=seed, context_key=context_key, **fields)
+
+
+def step(machine, count, overlap):
+    for _ in range(count):
+        machine.step(overlap)
+        if not machine.state.requests:
+            break
+
+
+def falter(machine, count, fail, most):
+    """Steps that throw, or that give fewer tokens than were planned."""
+    for _ in range(count):
+        machine.step(overlap=True, fail=fail, most=most)
+
+
+def cancel(machine, which):
+    """One request that is in the state, one that may have ended, or all."""
+    live = sorted(machine.state.requests.keys())
+    if which == "all":
+        machine.cancel()
+    elif which == "first":
+        machine.cancel(range(len(machine.requests))[:1])
+    else:
+        machine.cancel(itertools.islice(itertools.cycle(live), which, which + 1))
+
+
+def edit_cache(machine, call):
+    machine.edit_cache(*call)
+
+
+ACTIONS = {
+    arrive: {
+        "stem": [0, 1, 2, 3],
+        "length": [4, 0, 1, 2, 3, 6, 8, 9, 12, 16, 21],
+        "tail": _TAILS,
+        "n": [1, 1, 2, 3],
+        "context_key": [None, None, None, "a", "b", "c"],
+        "follows": [False, False, True],
+        "max_tokens": [4, 1, 2, 9, 14, 14, 20, None],
+        "priority": [0, 1, -1],
+        "timeout": [None] * 8 + [0, 3, 10],
+        "stop_tokens": [(), (), (), (3,)],
+        "stop_string": [None, None, (1, 2), (0, 0)],
+        "nan_after": [None] * 16 + [0, 3],
+        "return_logits": [False] * 7 + [True],
+    },
+    step: {"count": [1, 2, 4, 8], "overlap": [False, True]},
+    falter: {"count": [1, 1, 3], "fail": [False, False, True], "most": [1, 0, 2]},
+    cancel: {"which": [0, 1, 2, 3, 5, "first", "all"]},
+    edit_cache: {
+        "call": [("offload",), ("offload",), ("clear",), ("release_conversation", "a"), ("release_conversation",)]
+    },
+}
+
+# The paths that a long enough run must take, by their names in `Machine.paths`.
+PATHS = (
+    *("stop", "length", "cancelled", "timed_out", "not_finite", "device_failure", "queue_full", "invalid_prompt"),
+    *("too_long_for_model", "too_long_for_step", "too_large_for_pool"),
+    *("whole_preemption", "partial_preemption", "resume_from_kept_pages", "preemption_put_off", "forced_admission"),
+    *("device_hit", "host_hit", "conversation_hit", "copy_on_write", "to_host", "from_host", "blocked_turn"),
+    *("chunk", "multi_step_decode", "overlap", "void_span", "cut_by_stop_string", "isolation"),
+)
+
+_WEIGHTS = {arrive: 6, step: 12, falter: 1, cancel: 1, edit_cache: 1}
+
+
+def draw(rng, choices):
+    return {name: rng.choice(values) for name, values in choices.items()}
+
+
+def run_episode(seed, length, paths):
+    """Takes `length` random actions under a random config, and then lets every request end."""
+    rng = random.Random(seed)
+    fields = draw(rng, CONFIG | {"policy": ALL_POLICIES})
+    machine = Machine(paths, **fields)
+    try:
+        for action in rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=length):
+            action(machine, **draw(rng, ACTIONS[action]))
+        machine.drain(overlap=rng.random() < 0.5)
+    except Exception as error:
+        error.add_note(f"The config was {fields}. To repeat it:")
+        error.add_note(f"python experiments/stress_scheduler.py --seed={seed} --actions={length} --steps=1")
+        raise

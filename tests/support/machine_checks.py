@@ -1,0 +1,94 @@
+"""What must hold of every state and every plan. Each check counts anew, and trusts no stored total."""
+
+import collections
+
+import jax
+import numpy as np
+
+from mirjax.cache.index import tokens_at
+from mirjax.scheduler import Phase
+from support.machine_device import written_positions
+
+
+def snapshot(state):
+    return [leaf.tobytes() if type(leaf) is np.ndarray else leaf for leaf in jax.tree.leaves(state)]
+
+
+def check_counts(state):
+    """A page's count is the number of tables that name it."""
+    named = collections.Counter([page for each in state.requests.values() for page in each.table.pages.tolist()])
+    assert dict(state.cache.pool.device.holders.items()) == named, "reference counts do not match the tables"
+
+
+def check_pool(config, pool):
+    """Each page is free, held or idle, and just one of them."""
+    assert not pool.host.holders, "a request holds a host page"
+    listed = {page: address for address, page in pool.prefixes.pages.items()}
+    assert listed == dict(pool.prefixes.addresses.items()) and len(listed) == len(pool.prefixes.pages)
+    for tier in (pool.device, pool.host):
+        idle = {page: age for age, page in tier.idle.items()}
+        pages = [*tier.returned, *range(tier.untouched, tier.stop), *tier.holders.keys(), *idle]
+        assert sorted(pages) == list(range(tier.start, tier.stop)), "pages are not conserved"
+        assert idle == dict(tier.ages.items())
+        for page, (kept, _) in idle.items():
+            assert page in listed, "an idle page cannot be found"
+            assert kept == (listed.pop(page) in pool.conversations.keepers), "a page's place in line is stale"
+    assert listed.keys() <= set(pool.device.holders.keys()), "a free page is in the index"
+    assert config.max_cached_pages is None or len(pool.device.idle) <= config.max_cached_pages
+    kept = [addresses for _, addresses in pool.conversations.latest.values()]
+    assert dict(pool.conversations.keepers.items()) == collections.Counter(a for each in kept for a in each)
+    assert len(kept) == len(pool.conversations.order) <= config.max_conversations
+
+
+def check_queues(config, state, plans):
+    """The lists of requests agree with their phases, and with the plans that are not yet committed."""
+    requests = sorted(state.requests.values(), key=lambda each: each.id)
+    queued = [each for each in requests if each.phase in (Phase.WAITING, Phase.PREEMPTED)]
+    seated = [each for each in requests if each.phase in (Phase.RUNNING, Phase.ENDED)]
+    assert sorted(state.running) == [each.id for each in seated]
+    slots = {each.slot for each in seated}
+    assert len(slots) == len(seated) and slots <= set(range(config.max_num_seqs)), "slots clash or pass the limit"
+    assert list(state.queue.values()) == [each.id for each in sorted(queued, key=lambda each: each.rank)]
+    assert list(state.arrivals.values()) == [each.id for each in queued]
+    assert sorted(state.holding) == [each.id for each in queued if len(each.table.pages)]
+    assert state.preempted == sum(each.phase is Phase.PREEMPTED for each in queued)
+    timed = [each.id for each in requests if each.request.deadline is not None and each.outcome is None]
+    assert sorted(state.deadlines.values()) == timed
+    flying, turns = [span.state.id for plan in plans for span in plan.spans], {}
+    assert all(request_id in state.running for request_id in flying), "a plan in flight has lost its pages"
+    for each in requests:
+        assert each.in_flight == flying.count(each.id)
+        assert each.in_flight or each.phase is not Phase.ENDED, "an ended request lingers"
+        key = each.request.context_key if config.enable_conversations else None
+        assert (each.phase is Phase.BLOCKED) == (key in turns), "a conversation's turns are out of order"
+        if key is not None:
+            turns.setdefault(key, []).append(each.id)
+    assert {key: list(ids.values()) for key, ids in state.turns.items()} == turns
+
+
+def check_plan(config, before, after, plan):
+    """The plan keeps the limits, and writes only where nobody else can read."""
+    pool, size = after.cache.pool, config.page_size
+    assert sum(span.length for span in plan.spans) <= config.max_num_batched_tokens, "the step is over budget"
+    assert len({span.state.id for span in plan.spans}) == len(plan.spans)
+    assert len({move.target for move in plan.moves}) == len(plan.moves)
+    assert all(0 <= page < config.num_pages + config.host_pages for move in plan.moves for page in move)
+    for span in plan.spans:
+        state, positions, pages = span.state, written_positions(span), span.state.table.pages.tolist()
+        assert span.length > 0 and span.samples <= config.decode_steps and positions.stop < state.limit
+        assert all(0 <= page < config.num_pages for page in pages), "a table entry is past the pool"
+        assert state.failures < 2 or len(plan.spans) == 1, "a suspect does not run alone"
+        if not config.enable_chunked_prefill and state.length <= config.max_num_batched_tokens:
+            assert span.samples, "a prompt was cut with chunked prefill off"
+        for index in range(positions.start // size, (positions.stop - 1) // size + 1):
+            assert pool.device.holders[pages[index]] == 1, "a shared page is written"
+            if (address := pool.prefixes.addresses.get(pages[index])) is not None:
+                assert index * size + len(tokens_at(address)) <= positions.start, "a published slot is written"
+    for request_id in before.running:
+        old, new = before.requests[request_id], after.requests.get(request_id)
+        if new is not None and new.history.preemptions > old.history.preemptions:
+            assert new.phase is Phase.PREEMPTED, "a request was preempted and readmitted in one step"
+            assert config.preemption != "off"
+    longest, steps = before.passed_over
+    if steps >= config.starvation_limit and after.arrivals and after.arrivals.first()[0] == longest:
+        assert all(each in before.running or each < longest for each in after.running), "a starving request was passed"
