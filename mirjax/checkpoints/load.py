@@ -1,0 +1,66 @@
+"""Fills a model's weights from a checkpoint."""
+
+import functools
+import hashlib
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+from jaxtyping import Array
+from tqdm.auto import tqdm
+
+from mirjax.checkpoints.tensors import Tensors
+from mirjax.errors import CheckpointError
+from mirjax.models import Decoder, weights_of
+
+
+def load_weights(model: Decoder, tensors: Tensors, sharding: Sharding, *, progress: bool) -> bytes:
+    """Loads in place, and returns a fingerprint of all that decides the model's output.
+
+    The host holds one weight of one layer at a time. The largest go first, while there is most room beside them.
+    """
+    weights = sorted(weights_of(model), key=lambda weight: -math.prod(weight.shape))
+    wanted = {name: shape for weight in weights for parts in weight.layout.tensors() for name, shape in parts.items()}
+    for name, shape in wanted.items():
+        tensors.require(name, shape)
+    if extra := min((name for name in tensors.entries.keys() - wanted.keys() if _matters(name)), default=None):
+        raise CheckpointError(
+            f"{tensors.source.name} has the tensor {extra}, which its config.json gives no place; "
+            "check that they belong together"
+        )
+
+    digests = {}
+    with tqdm(desc="Loading weights", total=len(wanted), unit="tensor", leave=False, disable=not progress) as bar:
+        for weight in weights:
+            layout = weight.layout
+            value = jnp.zeros(weight.shape, weight.dtype, device=sharding) if layout.stack else None
+            for layer, names in enumerate(layout.tensors()):
+                parts = [tensors.read(name) for name in names]
+                digests |= {name: _digest(part) for name, part in zip(names, parts, strict=True)}
+                joined = _join(jax.device_put(parts, sharding), layout.transposed, weight.dtype)
+                value = jax.block_until_ready(_set_layer(value, layer, joined) if layout.stack else joined)
+                bar.update(len(parts))
+            weight.set_value(value)
+    return hashlib.sha256(repr((model.config, weights[0].dtype.name, sorted(digests.items()))).encode()).digest()
+
+
+def _matters(name: str) -> bool:
+    """Whether to leave the tensor out would change a layer. Old checkpoints also store RoPE's frequencies."""
+    return name.startswith("model.layers.") and name.endswith((".weight", ".bias"))
+
+
+def _digest(tensor: np.ndarray) -> tuple[str, str]:
+    return tensor.dtype.name, hashlib.sha256(tensor.view(np.uint8).data).hexdigest()
+
+
+@functools.partial(jax.jit, static_argnames=("transposed", "dtype"))
+def _join(parts: list[Array], transposed: bool, dtype: np.dtype) -> Array:
+    joined = jnp.concatenate([part.astype(dtype) for part in parts])
+    return joined.T if transposed else joined
+
+
+@functools.partial(jax.jit, donate_argnames="stack")
+def _set_layer(stack: Array, layer: int, value: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(stack, value, layer, 0)

@@ -1,0 +1,80 @@
+"""Where a checkpoint's files are: a folder, or one commit on the Hugging Face hub."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from mirjax.errors import CheckpointError, InvalidArgumentError
+
+_TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Hub files are fetched as they are asked for, all at the commit that `config.json` came from."""
+
+    name: str
+    folder: Path
+    commit: str | None = None
+
+    @staticmethod
+    def find(model: str | os.PathLike[str], revision: str | None = None) -> "Source":
+        if not isinstance(model, str | os.PathLike) or not str(model):
+            raise InvalidArgumentError(f"model must be a hub id or a folder, but is {model!r:.80}")
+        name, path = str(model), Path(model).expanduser()
+        if os.path.isdir(path):
+            return Source(name, path)
+        if os.path.exists(path):
+            raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the safetensors")
+        if not isinstance(model, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+            raise CheckpointError(f"there is no folder {name}; give a checkpoint's folder, or a hub id as owner/name")
+        try:
+            folder = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent
+        except hub_errors.GatedRepoError as error:
+            raise CheckpointError(f"{name} is gated; accept its terms on the hub, and run `hf auth login`") from error
+        except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
+            at = f" at revision {revision}" if revision else ""
+            raise CheckpointError(
+                f"{name} is not a folder, and the hub gave no model of that name{at} ({type(error).__name__}); "
+                "check the spelling and the connection, and log in if it is private"
+            ) from error
+        return Source(name, folder, folder.name)
+
+    def fetch(self, name: str) -> Path | None:
+        """The file's local path, or None if the checkpoint has no such file."""
+        if self.commit is not None:
+            try:
+                huggingface_hub.hf_hub_download(self.name, name, revision=self.commit)
+            except hub_errors.EntryNotFoundError:
+                return None
+            except Exception as error:
+                raise CheckpointError(f"downloading {name} of {self.name} failed: {error}; try again") from error
+        return self.folder / name if (self.folder / name).is_file() else None
+
+    def read_json(self, name: str, *, required: bool = False) -> dict[str, Any]:
+        """A file's object. An absent file that is not required gives an empty one."""
+        if (path := self.fetch(name)) is None:
+            if required:
+                raise CheckpointError(f"{self.name} has no {name}; give the folder of a Hugging Face checkpoint")
+            return {}
+        try:
+            values = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise CheckpointError(f"{path} cannot be read as JSON ({error}); repair it or download it again") from error
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{path} holds no JSON object; repair it or download it again")
+        return values
+
+    def fetch_tokenizer(self) -> Path | None:
+        """The folder with the tokenizer's files, or None if the checkpoint has no tokenizer."""
+        if not self.fetch("tokenizer.json") and not any([self.fetch(name) for name in _OLDER_VOCABULARIES]):  # noqa: C419
+            return None
+        for name in _TOKENIZER_EXTRAS:
+            self.fetch(name)
+        return self.folder

@@ -1,0 +1,93 @@
+"""Rotary position embeddings (arXiv 2104.09864), and the ways that checkpoints stretch them."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mirjax.errors import CheckpointError
+from mirjax.models.settings import Rope, Settings
+
+Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
+Frequencies = Float[np.ndarray, " half"]
+
+
+def read_rope(settings: Settings, head_dim: int, context: int) -> Rope:
+    """Reads `rope_parameters`, or the older `rope_scaling` and `rope_theta`."""
+    name = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    own = settings.get(name, {})
+    settings.require(name, isinstance(own, dict), "an object")
+    shared = {key: settings.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    rope = Settings({"rope_theta": 1e4} | {k: v for k, v in (*shared.items(), *own.items()) if v is not None})
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if not isinstance(kind, str) or kind not in _STRETCHES:
+        raise CheckpointError(f"RoPE type {kind!r} is not supported; the supported ones are {', '.join(_STRETCHES)}")
+    rope.require("partial_rotary_factor", rope.number("partial_rotary_factor", 1) == 1, "1 in this family")
+    # In float32, as models are trained: late positions magnify the last bit.
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    periods = (rope.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies, scale = _STRETCHES[kind](rope, 1 / periods, context)
+    return Rope(tuple(frequencies.astype(np.float32).tolist()), scale)
+
+
+def rotation(rope: Rope, positions: Int[Array, " tokens"]) -> Rotation:
+    angles = positions.astype(jnp.float32)[:, None, None] * np.float32(rope.frequencies)
+    return jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale
+
+
+def rotate(x: Float[Array, "tokens heads dim"], by: Rotation) -> Float[Array, "tokens heads dim"]:
+    """Channel `i` pairs with channel `i + dim / 2`."""
+    (cos, sin), (first, second) = by, jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def _default(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
+    return frequencies, 1.0
+
+
+def _linear(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
+    return frequencies / rope.number("factor"), 1.0
+
+
+def _llama3(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
+    """Pairs that turned few times in the original context slow down, those that turned many do not."""
+    turns = frequencies * rope.integer("original_max_position_embeddings", context) / (2 * math.pi)
+    few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    return _blend(frequencies, rope.number("factor"), kept=(turns - few) / max(many - few, 1e-6)), 1.0
+
+
+def _yarn(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
+    """YaRN (arXiv 2309.00071): a like blend, straight in the pair's index, and sharper attention."""
+    original, pairs = rope.integer("original_max_position_embeddings", context), len(frequencies)
+    factor = rope.number("factor", context / original)
+    first, last = (
+        pairs * math.log(original / (2 * math.pi * turns)) / math.log(rope.number("rope_theta"))
+        for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
+    )
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    slowed = (np.arange(pairs, dtype=np.float32) - first) / (last - first or 1e-3)
+
+    def sharpening(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    scale = sharpening(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        scale = sharpening(rope.number("mscale")) / sharpening(rope.number("mscale_all_dim"))
+    return _blend(frequencies, factor, kept=1 - slowed), rope.number("attention_factor", scale)
+
+
+def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Frequencies:
+    kept = kept.clip(0, 1)
+    return frequencies / factor * (1 - kept) + frequencies * kept
+
+
+_STRETCHES: dict[str, Callable[[Settings, Frequencies, int], tuple[Frequencies, float]]] = {
+    "default": _default,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
