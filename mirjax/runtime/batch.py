@@ -1,0 +1,102 @@
+"""A plan's spans as three arrays, padded to one of a few shapes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int
+
+from mirjax.config import ResolvedConfig
+from mirjax.sampling import OPTIONS, Options, options_row
+from mirjax.scheduler import Span
+
+# One row can send a CPU's matmul down a path that is ten times slower than that for two.
+_FEWEST_ROWS = 2
+_FEWEST_TOKENS = 32
+
+
+class Rows(NamedTuple):
+    """Each span's place among the packed tokens, its context's length after it, its samples and its slot."""
+
+    start: Int[Array, " rows"]
+    length: Int[Array, " rows"]
+    context: Int[Array, " rows"]
+    samples: Int[Array, " rows"]
+    slot: Int[Array, " rows"]
+
+
+_RECORD = np.dtype([*((name, np.int32) for name in Rows._fields), *OPTIONS.descr])
+
+
+class Bucket(NamedTuple):
+    """The shapes of one compiled step. With `decode`, every span is one token."""
+
+    tokens: int
+    rows: int
+    decode: bool
+
+
+class Batch(NamedTuple):
+    """`records` holds each row's `Rows` and `Options` as words, since every array costs a transfer of its own."""
+
+    tokens: Int[Array | np.ndarray, " tokens"]
+    records: Int[Array | np.ndarray, "rows words"]
+    tables: Int[Array | np.ndarray, "rows max_pages"]
+
+    def unpack(self) -> tuple[Rows, Options]:
+        fields: dict[str, Any] = {}
+        for name, (dtype, offset, *_) in (_RECORD.fields or {}).items():
+            words = self.records[:, offset // 4 : (offset + dtype.itemsize) // 4]
+            fields[name] = lax.bitcast_convert_type(words if dtype.shape else words[:, 0], dtype.base)
+        return Rows(*map(fields.pop, Rows._fields)), Options(**fields)
+
+
+def buckets(config: ResolvedConfig) -> list[Bucket]:
+    """Every shape that a step can take, in the order in which they are tried."""
+    budget = min(config.max_num_batched_tokens, config.max_num_seqs * max_positions(config))
+    rows = max(min(config.max_num_seqs, budget), _FEWEST_ROWS)
+    decode = [Bucket(size, size, True) for size in _doublings(_FEWEST_ROWS, rows)]
+    return decode + [Bucket(size, min(size, rows), False) for size in _doublings(_FEWEST_TOKENS, max(budget, 2))]
+
+
+def bucket_for(choices: Sequence[Bucket], spans: Sequence[Span]) -> Bucket:
+    tokens = sum(span.length for span in spans)
+    return next(each for each in choices if each.tokens >= tokens and each.decode == (tokens == len(spans)))
+
+
+def max_positions(config: ResolvedConfig) -> int:
+    """The most that one request can hold."""
+    return min(config.max_model_len, config.num_pages * config.page_size)
+
+
+def max_pages(config: ResolvedConfig) -> int:
+    return -(-max_positions(config) // config.page_size)
+
+
+def batch_shapes(config: ResolvedConfig, bucket: Bucket) -> Batch:
+    shapes = (bucket.tokens,), (bucket.rows, _RECORD.itemsize // 4), (bucket.rows, max_pages(config))
+    return Batch._make(jax.ShapeDtypeStruct(shape, np.int32) for shape in shapes)
+
+
+def pack(config: ResolvedConfig, bucket: Bucket, spans: Sequence[Span]) -> Batch:
+    """The arrays are new each time, since a CPU device reads them in place while the step runs."""
+    tokens, words, tables = (np.zeros(shape.shape, np.int32) for shape in batch_shapes(config, bucket))
+    records, start = [], 0
+    for row, (state, position, length, samples) in enumerate(spans):
+        tokens[start : start + length] = state.tokens[position : position + length]
+        tables[row, : len(state.table.pages)] = state.table.pages
+        records.append((start, length, position + length, samples, state.slot, *options_row(state.request)))
+        start += length
+    padded = words.view(_RECORD)[:, 0]
+    padded["start"] = np.minimum(np.arange(start, start + bucket.rows) - len(spans), bucket.tokens - 1)
+    padded[: len(spans)] = records
+    if tables.min() < 0 or tables.max() >= config.num_pages:
+        # The device would clamp the entry, or reach into the next layer's pages, with no error.
+        raise IndexError(f"a block table names a page outside the pool of {config.num_pages}")
+    return Batch(tokens, words, tables)
+
+
+def _doublings(first: int, last: int) -> list[int]:
+    return [*(first << shift for shift in range(last.bit_length()) if first << shift < last), last]

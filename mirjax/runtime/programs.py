@@ -1,0 +1,58 @@
+"""Compiles ahead of time, so that the engine knows every program that it runs and can prepare them all."""
+
+import os
+from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import NamedSharding
+from tqdm.auto import tqdm
+
+# A jitted function, and a function that gives its arguments with shapes for arrays.
+Recipe = tuple[Any, Callable[[], tuple[Any, ...]]]
+
+
+class Programs:
+    """Compiles each recipe once, on first use."""
+
+    def __init__(self, recipes: Mapping[Hashable, Recipe], sharding: NamedSharding, *, progress: bool) -> None:
+        self._recipes, self._sharding, self._progress = recipes, sharding, progress
+        self._compiled: dict[Hashable, jax.stages.Compiled] = {}
+
+    def __len__(self) -> int:
+        return len(self._compiled)
+
+    def __getitem__(self, name: Hashable) -> jax.stages.Compiled:
+        if name not in self._compiled:
+            self._compile([name])
+        return self._compiled[name]
+
+    def compile_all(self) -> None:
+        self._compile([name for name in self._recipes if name not in self._compiled])
+
+    def _compile(self, names: list[Hashable]) -> None:
+        for name in tqdm(names, "Compiling", unit="program", leave=False, disable=not self._progress):
+            function, arguments = self._recipes[name]
+            self._compiled[name] = compile_on(self._sharding, function, arguments())
+
+
+def compile_on(sharding: NamedSharding, function: Any, arguments: tuple[Any, ...]) -> jax.stages.Compiled:
+    def placed(leaf: Any) -> Any:
+        is_shape = isinstance(leaf, jax.ShapeDtypeStruct)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding) if is_shape else leaf
+
+    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+        return function.lower(*jax.tree.map(placed, arguments)).compile()
+
+
+def use_persistent_cache(setting: bool | str) -> None:
+    """JAX's cache belongs to the whole process, so `True` yields to a folder that the user gave JAX."""
+    if setting is False or (setting is True and jax.config.jax_compilation_cache_dir):
+        return
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mirjax" / "compiled"
+    folder = os.path.expanduser(default if setting is True else setting)
+    if folder != jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", folder)
+        compilation_cache.reset_cache()

@@ -1,0 +1,85 @@
+"""A request's sampling parameters as one row of 32-bit numbers."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt32
+
+from mirjax.request import Request
+
+# Parameters are clipped to this size, and factors to its inverse, so that no step of sampling gives NaN.
+LARGEST = 1e30
+_MOST = 2**30
+# The device ends a row early at these many stop tokens. The host finds any others, and drops what follows them.
+_DEVICE_STOPS = 8
+
+
+class Options(NamedTuple):
+    """`SamplingParams` for each row of a batch.
+
+    Attributes:
+        adjusted: Its slot holds a bias, stop tokens and a history, and they apply.
+        first_stop: The first position at which a stop token may be sampled.
+        processed: It reports the log-probability in the distribution that it sampled.
+    """
+
+    key: UInt32[Array, "rows 2"]
+    stop_tokens: Int[Array, "rows stops"]
+    temperature: Float[Array, " rows"]
+    top_p: Float[Array, " rows"]
+    min_p: Float[Array, " rows"]
+    repetition_penalty: Float[Array, " rows"]
+    presence_penalty: Float[Array, " rows"]
+    frequency_penalty: Float[Array, " rows"]
+    top_k: Int[Array, " rows"]
+    penalty_window: Int[Array, " rows"]
+    prompt_length: Int[Array, " rows"]
+    first_stop: Int[Array, " rows"]
+    adjusted: Int[Array, " rows"]
+    processed: Int[Array, " rows"]
+
+
+OPTIONS = np.dtype(
+    [
+        ("key", np.uint32, (2,)),
+        ("stop_tokens", np.int32, (_DEVICE_STOPS,)),
+        *((name, np.float32) for name in ("temperature", "top_p", "min_p")),
+        *((name, np.float32) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")),
+        *((name, np.int32) for name in ("top_k", "penalty_window", "prompt_length", "first_stop")),
+        *((name, np.int32) for name in ("adjusted", "processed")),
+    ]
+)
+
+
+def needs_slot(request: Request) -> bool:
+    params = request.params
+    return bool(params.has_penalties or params.logit_bias or params.min_tokens)
+
+
+def options_row(request: Request) -> tuple[Any, ...]:
+    """The values for one record of `OPTIONS`."""
+    params, prompt_length = request.params, len(request.prompt)
+    return (
+        request.key,
+        (*request.stop_tokens, *[-1] * _DEVICE_STOPS)[:_DEVICE_STOPS],
+        params.temperature and _factor(params.temperature),
+        _factor(params.top_p),
+        params.min_p,
+        _factor(params.repetition_penalty),
+        bounded(params.presence_penalty),
+        bounded(params.frequency_penalty),
+        min(max(params.top_k, 0), _MOST),
+        min(params.penalty_window or _MOST, _MOST),
+        prompt_length,
+        min(prompt_length + params.min_tokens, _MOST),
+        needs_slot(request),
+        params.logprobs_mode == "processed",
+    )
+
+
+def bounded(value: float) -> float:
+    return min(max(value, -LARGEST), LARGEST)
+
+
+def _factor(value: float) -> float:
+    return min(max(value, 1 / LARGEST), LARGEST)

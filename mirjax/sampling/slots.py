@@ -1,0 +1,81 @@
+"""What is too large to send with every step stays on the device, in a slot for each running request."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from mirjax.request import Request, Tokens
+from mirjax.sampling.options import LARGEST, Options, bounded
+
+Logits = Float[Array, "rows vocab"]
+_HISTORY_BLOCK = 256
+
+
+class Slots(NamedTuple):
+    """Each request's tokens by position, its logit bias, and which tokens stop it."""
+
+    history: Int[Array, "slots positions"]
+    bias: Float[Array, "slots vocab"]
+    stops: Bool[Array, "slots vocab"]
+
+    @staticmethod
+    def shapes(slots: int, positions: int, vocab: int) -> "Slots":
+        positions = -(-positions // _HISTORY_BLOCK) * _HISTORY_BLOCK
+        kinds = ((positions, np.int32), (vocab, np.float32), (vocab, np.bool_))
+        return Slots._make(jax.ShapeDtypeStruct((slots, width), dtype) for width, dtype in kinds)
+
+    def fill(self, slot: Int[Array, ""], contents: "Slots") -> "Slots":
+        return jax.tree.map(lambda whole, row: lax.dynamic_update_slice_in_dim(whole, row, slot, 0), self, contents)
+
+    def append(self, slot: Int[Array, " rows"], position: Int[Array, " rows"], token: Int[Array, " rows"]) -> "Slots":
+        """Rows whose slot is past the last are dropped."""
+        return self._replace(history=self.history.at[slot, position].set(token, mode="drop"))
+
+
+def slot_contents(request: Request, tokens: Tokens, like: Slots) -> Slots:
+    """One slot's arrays, on the host."""
+    history, bias, stops = (np.zeros((1, whole.shape[1]), whole.dtype) for whole in like)
+    history[0, : len(tokens)] = tokens
+    for token, value in (request.params.logit_bias or {}).items():
+        bias[0, token] = value if value == -math.inf else bounded(value)
+    stops[0, list(request.stop_tokens)] = True
+    return Slots._make((history, bias, stops))
+
+
+def adjust(
+    logits: Logits, options: Options, slots: Slots, slot: Int[Array, " rows"], position: Int[Array, " rows"]
+) -> Logits:
+    """Applies the bias, the penalties and `min_tokens` to the logits of the token at `position`."""
+    adjusted = options.adjusted > 0
+    in_prompt, in_output = _count(slots, slot, jnp.where(adjusted, position, 0), options)
+    bias, repetition = slots.bias[slot], options.repetition_penalty[:, None]
+    x = logits + bias
+    x = jnp.where(in_prompt + in_output > 0, jnp.where(x > 0, x / repetition, x * repetition), x).clip(
+        -LARGEST, LARGEST
+    )
+    x -= options.presence_penalty[:, None] * (in_output > 0) + options.frequency_penalty[:, None] * in_output
+    banned = (bias == -jnp.inf) | (slots.stops[slot] & (position < options.first_stop)[:, None])
+    return jnp.where(adjusted[:, None], jnp.where(banned, -jnp.inf, x), logits)
+
+
+def _count(
+    slots: Slots, slot: Int[Array, " rows"], end: Int[Array, " rows"], options: Options
+) -> tuple[Int[Array, "rows vocab"], Int[Array, "rows vocab"]]:
+    """How often each token is in the window's part of the prompt, and of the output."""
+    rows, vocab = len(slot), slots.bias.shape[1]
+    start = jnp.maximum(end - options.penalty_window, 0)
+
+    def add_block(block: Int[Array, ""], counts: Array) -> Array:
+        positions = start[:, None] + block * _HISTORY_BLOCK + jnp.arange(_HISTORY_BLOCK)
+        tokens = slots.history.at[slot[:, None], positions].get(mode="clip")
+        columns = tokens + vocab * (positions >= options.prompt_length[:, None])
+        return counts.at[jnp.arange(rows)[:, None], columns].add((positions < end[:, None]).astype(jnp.int32))
+
+    blocks = -(-(end - start).max() // _HISTORY_BLOCK)
+    counts = lax.fori_loop(0, blocks, add_block, jnp.zeros((rows, 2 * vocab), jnp.int32))
+    return counts[:, :vocab], counts[:, vocab:]
