@@ -1,0 +1,40 @@
+"""A fast, small and exact LLM inference engine for JAX."""
+
+from mirjax.completion import Completion, Piece, Timings
+from mirjax.config import EngineConfig
+from mirjax.engine import LLM, Handle, Stats
+from mirjax.errors import (
+    CheckpointError,
+    EngineClosedError,
+    ErrorCode,
+    InvalidArgumentError,
+    MirjaxError,
+    OutOfMemoryError,
+)
+from mirjax.params import SamplingParams
+from mirjax.prompt import Prompt
+from mirjax.scheduler import Plan, Policy, SchedulerState
+from mirjax.simulation import simulate
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "Completion",
+    "EngineClosedError",
+    "EngineConfig",
+    "ErrorCode",
+    "Handle",
+    "InvalidArgumentError",
+    "MirjaxError",
+    "OutOfMemoryError",
+    "Piece",
+    "Plan",
+    "Policy",
+    "Prompt",
+    "SamplingParams",
+    "SchedulerState",
+    "Stats",
+    "Timings",
+    "simulate",
+]

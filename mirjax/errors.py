@@ -27,6 +27,7 @@ class ErrorCode(enum.StrEnum):
     """Why one request did not finish. It is reported in that request's `Completion`, never raised."""
 
     INVALID_PROMPT = "invalid_prompt"
+    INVALID_PARAMS = "invalid_params"
     TOO_LONG_FOR_MODEL = "too_long_for_model"
     TOO_LONG_FOR_STEP = "too_long_for_step"
     TOO_LARGE_FOR_POOL = "too_large_for_pool"

@@ -1,0 +1,106 @@
+"""One sample's output while it grows: tokens, log-probabilities and text."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+
+import numpy as np
+
+from mirjax.completion import Completion, Piece, Timings
+from mirjax.errors import ErrorCode
+from mirjax.frontend import Detokenizer, Input
+from mirjax.request import Outcome, Request, frozen_ints
+from mirjax.runtime import Output
+from mirjax.scheduler import Event, Result
+from mirjax.scheduler.state import History
+
+logger = logging.getLogger("mirjax")
+
+
+class Answer:
+    """The device's output passes through `accept` on its way to `commit`, and comes back to `report` as an event."""
+
+    def __init__(
+        self, source: Input, text: Detokenizer, seed: int, index: tuple[int, int], deliver: Callable[[Piece], None]
+    ) -> None:
+        self.id, self.refusal = -1, source.refusal
+        self._source, self._text, self._seed, self._deliver = source, text, seed, deliver
+        self._prompt_index, self._sample_index = index
+        self._tokens: list[int] = []
+        self._logprobs: list[float] = []
+        self._logits: list[np.ndarray] = []
+        self._arrival = 0.0
+        self._first_token_at: float | None = None
+        self._ended = False
+
+    def request(self, request_id: int, now: float) -> Request:
+        prompt, self._arrival = self._source.prompt, now
+        digest = hashlib.sha256(f"{self._seed:x} {self._sample_index}".encode()).digest()
+        return Request(
+            request_id,
+            frozen_ints(() if self.refusal else self._source.token_ids),
+            self._source.params,
+            self._source.stop_tokens,
+            key=(int.from_bytes(digest[:4]), int.from_bytes(digest[4:8])),
+            arrival=now,
+            deadline=None if prompt.timeout_s is None else now + prompt.timeout_s,
+            priority=prompt.priority,
+            context_key=prompt.context_key,
+        )
+
+    def accept(self, output: Output) -> Result:
+        """Cuts the output after the first token that stops it."""
+        tokens, stopped = [], False
+        for token, logprob in zip(output.tokens, output.logprobs, strict=True):
+            tokens.append(token)
+            self._logprobs.append(logprob)
+            if token in self._source.stop_tokens:
+                break
+            if stopped := self._text.add(token, may_stop=len(self._logprobs) > self._source.params.min_tokens):
+                break
+        if output.logits is not None:
+            self._logits.append(output.logits)
+        return Result(tuple(tokens), output.finite, stopped)
+
+    def report(self, event: Event, now: float) -> None:
+        self._report(list(event.tokens), event.state.outcome, event.state.history, now)
+
+    def abandon(self, outcome: Outcome, now: float) -> None:
+        """Ends it with no word from the scheduler."""
+        if not self._ended:
+            self._report([], outcome, History(), now)
+
+    def _report(self, tokens: list[int], outcome: Outcome | None, history: History, now: float) -> None:
+        logprobs = self._logprobs[len(self._tokens) : len(self._tokens) + len(tokens)]
+        self._tokens += tokens
+        self._ended = outcome is not None
+        if tokens and self._first_token_at is None:
+            self._first_token_at = now
+        completion = None if outcome is None else self._complete(outcome, history, now)
+        self._deliver(Piece(self._text.take(final=self._ended), tokens, logprobs, self._sample_index, completion))
+
+    def _complete(self, outcome: Outcome, history: History, now: float) -> Completion:
+        if outcome.code not in (None, ErrorCode.CANCELLED):
+            logger.warning("prompt %d failed: %s", self._prompt_index, outcome.message)
+        count = len(self._tokens)
+        admitted, first = (
+            at if at is None else at - self._arrival for at in (history.admitted_at, self._first_token_at)
+        )
+        return Completion(
+            text=self._text.text,
+            token_ids=self._tokens,
+            logprobs=self._logprobs[:count],
+            finish_reason=outcome.finish_reason,
+            error=outcome.message,
+            error_code=outcome.code,
+            prompt_token_ids=list(self._source.token_ids),
+            prompt_index=self._prompt_index,
+            sample_index=self._sample_index,
+            logits=np.stack(self._logits[:count]) if self._logits and count else None,
+            cached_tokens=history.cached_tokens,
+            cache_source=history.cache_source,
+            preemptions=history.preemptions,
+            shared_steps=history.shared_steps,
+            shared_tokens=history.shared_tokens,
+            timings=Timings(admitted, first, now - self._arrival),
+        )

@@ -1,0 +1,106 @@
+"""A caller's hold on a submitted prompt, for threads and for asyncio."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from typing import Any
+
+from mirjax.completion import Completion, Piece
+from mirjax.engine.answer import Answer
+from mirjax.engine.core import Core
+
+
+class Feed:
+    """What has come so far for a prompt's samples. The engine writes to it, and any thread reads."""
+
+    def __init__(self, samples: int, *, keep_pieces: bool) -> None:
+        self.pieces: list[Piece] = []
+        self.completions: dict[int, Completion] = {}
+        self.listeners: list[Callable[[], None]] = []
+        self._samples, self._keep_pieces = samples, keep_pieces
+
+    def deliver(self, piece: Piece) -> None:
+        if self._keep_pieces:
+            self.pieces.append(piece)
+        if piece.completion is not None:
+            self.completions[piece.sample_index] = piece.completion
+        for listener in list(self.listeners):
+            listener()
+
+    def done(self) -> bool:
+        return len(self.completions) == self._samples
+
+    def has(self, index: int) -> bool:
+        """Whether the piece at `index` is there, or never will be."""
+        return index < len(self.pieces) or self.done()
+
+
+class Handle:
+    """Wait with `result()` or `await`; read pieces with `for` or `async for`. Waiting makes the engine run."""
+
+    def __init__(self, core: Core, feed: Feed, answers: list[Answer]) -> None:
+        self._core, self._feed, self.answers = core, feed, answers
+
+    @property
+    def ids(self) -> list[int]:
+        """Each sample's key in `llm.state.requests`."""
+        return [answer.id for answer in self.answers]
+
+    def done(self) -> bool:
+        return self._feed.done()
+
+    def cancel(self) -> None:
+        """Ends every sample that has not ended. Each keeps the tokens that it has."""
+        self._core.cancel(self.ids)
+
+    def result(self, timeout: float | None = None) -> Any:
+        """The `Completion`, or with `n` above 1 a list of them. After a `TimeoutError` the request is still alive."""
+        completions = self.completions(timeout)
+        return completions if len(completions) > 1 else completions[0]
+
+    def completions(self, timeout: float | None = None) -> list[Completion]:
+        """One for each sample, in order."""
+        if not self._core.run_until(self.done, timeout):
+            raise TimeoutError(f"the request has not ended after {timeout} s; wait again, or cancel it")
+        return [self._feed.completions[index] for index in range(len(self.answers))]
+
+    def __iter__(self) -> Iterator[Piece]:
+        """Every piece from the first. To stop reading does not cancel."""
+        for index in itertools.count():
+            self._core.run_until(functools.partial(self._feed.has, index))
+            if index == len(self._feed.pieces):
+                return
+            yield self._feed.pieces[index]
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        yield from self._until(self.done).__await__()
+        return self.result()
+
+    async def __aiter__(self) -> AsyncIterator[Piece]:
+        for index in itertools.count():
+            await self._until(functools.partial(self._feed.has, index))
+            if index == len(self._feed.pieces):
+                return
+            yield self._feed.pieces[index]
+
+    async def _until(self, done: Callable[[], bool]) -> None:
+        """Steps run on the background loop, so the event loop stays free. A cancelled task cancels the request."""
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The event loop may have closed.
+                loop.call_soon_threadsafe(changed.set)
+
+        self._feed.listeners.append(wake)
+        try:
+            while not done():
+                self._core.run_in_background()
+                await changed.wait()
+                changed.clear()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        finally:
+            self._feed.listeners.remove(wake)

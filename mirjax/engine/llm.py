@@ -1,0 +1,248 @@
+"""`LLM`: the engine as its users meet it."""
+
+import contextlib
+import os
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from tqdm.auto import tqdm
+
+from mirjax.checkpoints import Source, Tensors, load_weights
+from mirjax.completion import Completion, Piece
+from mirjax.config import EngineConfig, ResolvedConfig
+from mirjax.engine.answer import Answer
+from mirjax.engine.build import blueprint
+from mirjax.engine.core import Core
+from mirjax.engine.handle import Feed, Handle
+from mirjax.engine.stats import Stats
+from mirjax.errors import InvalidArgumentError
+from mirjax.frontend import (
+    Conversation,
+    Frontend,
+    Input,
+    PromptLike,
+    conversations_of,
+    is_conversation,
+    prompt_of,
+    prompts_of,
+)
+from mirjax.models import Settings
+from mirjax.params import SamplingParams
+from mirjax.runtime import Placement, Runner
+from mirjax.runtime.programs import use_persistent_cache
+from mirjax.scheduler import Plan, SchedulerState
+
+Params = SamplingParams | Sequence[SamplingParams | None] | None
+
+
+class LLM:
+    """A model on a device, with its caches and its queue. Every method is safe to call from any thread.
+
+    Args:
+        model: A Hugging Face hub id, or a folder.
+        config: The engine's settings.
+        revision: A branch, tag or commit on the hub.
+        **fields: Override fields of `config`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        config: EngineConfig | None = None,
+        *,
+        revision: str | None = None,
+        **fields: Any,
+    ) -> None:
+        if not isinstance(config, EngineConfig | None):
+            raise InvalidArgumentError(
+                f"config must be an EngineConfig, but is {config!r:.80}; pass fields as keywords"
+            )
+        config = (config or EngineConfig()).replace(**fields)
+        use_persistent_cache(config.compilation_cache)
+        source, placement = Source.find(model, revision), Placement.default()
+        settings = Settings(source.read_json("config.json", required=True))
+        design = blueprint(settings, config, placement)
+        self._frontend = Frontend(source.fetch_tokenizer(), source.read_json("generation_config.json"), settings.values)
+        with placement.allocating("the weights", "use a smaller model or a larger device"):
+            fingerprint = load_weights(design.model, Tensors(source), placement.sharding, progress=config.progress)
+        runner = Runner(design.config, design.model, placement)
+        if placement.platform != "cpu":
+            # Before anything else can take the memory. A CPU's is only claimed when the first step needs it.
+            runner.allocate()
+        self._name, self._core = source.name, Core(design.config, runner, fingerprint)
+        self._seeds, self._started = random.Random(config.seed), False
+
+    @property
+    def config(self) -> ResolvedConfig:
+        """The settings, with every default filled in."""
+        return self._core.config
+
+    @property
+    def tokenizer(self) -> Any:
+        """The checkpoint's transformers tokenizer, or None if it has none."""
+        return self._frontend.tokenizer
+
+    @property
+    def default_params(self) -> SamplingParams:
+        """What the checkpoint's generation config asks for. It applies when a call gives no `params`."""
+        return self._frontend.default_params
+
+    @property
+    def state(self) -> SchedulerState:
+        """The scheduler's immutable pytree. Later steps leave this one as it is."""
+        return self._core.state
+
+    def generate(self, prompts: PromptLike | Iterable[PromptLike], params: Params = None) -> list[Completion]:
+        """`n` completions for each prompt, in input order. `params` is one for all, or one for each prompt.
+
+        A prompt that cannot run gives a completion with `finish_reason="error"`, and the others go on.
+        """
+        each = prompts_of(prompts)
+        return self._complete(list(map(self._frontend.read, each, self._params_for(len(each), params))))
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        context_key: str | None = None,
+    ) -> list[Completion]:
+        """`generate` for one conversation or many, through the checkpoint's chat template.
+
+        Args:
+            tools: JSON schemas or Python functions, for templates that show them to the model.
+            chat_template_kwargs: More variables for the template, such as `enable_thinking`.
+            continue_final_message: Goes on inside the last message, in place of starting a new one.
+            context_key: As in `Prompt`.
+        """
+        options: dict[str, Any] = {
+            "tools": tools,
+            "chat_template_kwargs": chat_template_kwargs,
+            "continue_final_message": continue_final_message,
+            "context_key": context_key,
+        }
+        each = conversations_of(messages)
+        pairs = zip(each, self._params_for(len(each), params), strict=True)
+        return self._complete([self._frontend.read_chat(one, own, **options) for one, own in pairs])
+
+    def stream(
+        self, prompt: PromptLike | Conversation, params: SamplingParams | None = None, **chat: Any
+    ) -> Iterator[Piece]:
+        """Pieces as they come. Closing or dropping the iterator cancels the rest. Messages take `chat`'s keywords."""
+        source = self._read_one(prompt, params, **chat)
+
+        def pieces() -> Iterator[Piece]:
+            handle = self._handle(source)
+            with self._submitted([handle]):
+                yield from handle
+
+        return pieces()
+
+    def submit(self, prompt: PromptLike | Conversation, params: SamplingParams | None = None, **chat: Any) -> Handle:
+        """Queues one prompt and returns at once. It runs when someone waits, calls `step`, or has called `start`."""
+        handle = self._handle(self._read_one(prompt, params, **chat))
+        self._submit([handle])
+        return handle
+
+    def step(self) -> Plan:
+        """Runs one step by hand, and returns its plan. On an idle engine the plan is empty."""
+        return self._core.step()
+
+    def start(self) -> None:
+        """From now on, a background loop runs whatever is submitted, whether or not anyone waits."""
+        self._core.require_open()
+        self._started = True
+        self._core.run_in_background()
+
+    def cancel_all(self) -> None:
+        self._core.cancel()
+
+    def stats(self) -> Stats:
+        return Stats.of(self.state, len(self._core.runner.programs), self._core.last_step_s)
+
+    def warmup(self) -> None:
+        """Compiles every program that the engine can ever need."""
+        self._core.warmup()
+
+    def offload_cache(self) -> None:
+        """Moves cached pages to the host tier. Those that do not fit there are dropped."""
+        self._core.change_cache(lambda cache: cache.offload())
+
+    def clear_cache(self) -> None:
+        """Forgets every cached prefix and conversation. Requests in flight keep their pages."""
+        self._core.change_cache(lambda cache: cache.clear())
+
+    def release_conversation(self, context_key: str | None = None) -> None:
+        """Stops keeping one conversation's pages, or those of all."""
+        if not isinstance(context_key, str | None):
+            raise InvalidArgumentError(f"context_key must be a string, but is {context_key!r:.80}")
+        self._core.change_cache(lambda cache: cache.release_conversation(context_key))
+
+    def close(self) -> None:
+        """Cancels every request, ends the loop, and frees the device's memory."""
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        config = self.config
+        return (
+            f"LLM({self._name!r}, dtype={config.dtype!r}, attention={config.attention!r}, num_pages={config.num_pages})"
+        )
+
+    def _params_for(self, count: int, params: Params) -> list[SamplingParams]:
+        each = list(params) if isinstance(params, list | tuple) else [params] * count
+        if len(each) != count:
+            raise InvalidArgumentError(f"there are {count} prompts but {len(each)} params; give one, or one for each")
+        for own in each:
+            if not isinstance(own, SamplingParams | None):
+                raise InvalidArgumentError(f"params must be a SamplingParams, but is {own!r:.80}")
+        return [own or self.default_params for own in each]
+
+    def _read_one(self, prompt: Any, params: SamplingParams | None, **chat: Any) -> Input:
+        self._core.require_open()
+        (own,) = self._params_for(1, params)
+        if is_conversation(prompt):
+            return self._frontend.read_chat(conversations_of(prompt)[0], own, **chat)
+        if chat:
+            raise InvalidArgumentError(
+                f"{', '.join(chat)} goes with messages; for other prompts, use a Prompt's fields"
+            )
+        return self._frontend.read(prompt_of(prompt), own)
+
+    def _handle(self, source: Input, index: int = 0, *, keep_pieces: bool = True) -> Handle:
+        seed = self._seeds.getrandbits(128) if source.params.seed is None else source.params.seed
+        feed = Feed(source.params.n, keep_pieces=keep_pieces)
+        answers = [
+            Answer(source, self._frontend.detokenizer(source), seed, (index, sample), feed.deliver)
+            for sample in range(source.params.n)
+        ]
+        return Handle(self._core, feed, answers)
+
+    def _submit(self, handles: Sequence[Handle]) -> None:
+        self._core.submit([answer for handle in handles for answer in handle.answers])
+        if self._started:
+            self._core.run_in_background()
+
+    @contextlib.contextmanager
+    def _submitted(self, handles: Sequence[Handle]) -> Iterator[None]:
+        """The requests live as long as the block: Ctrl-C, an error or a closed stream cancels what is left."""
+        try:
+            self._submit(handles)
+            yield
+        finally:
+            self._core.cancel([request_id for handle in handles if not handle.done() for request_id in handle.ids])
+
+    def _complete(self, sources: list[Input]) -> list[Completion]:
+        handles = [self._handle(source, index, keep_pieces=False) for index, source in enumerate(sources)]
+        shown = self.config.progress and len(handles) > 1
+        with self._submitted(handles), tqdm(handles, "Generating", unit="prompt", delay=2, disable=not shown) as bar:
+            return [completion for handle in bar for completion in handle.completions()]

@@ -1,0 +1,17 @@
+"""Text in and out: tokenizing, chat templates, incremental detokenizing and stop strings."""
+
+from mirjax.frontend.detokenizer import Detokenizer
+from mirjax.frontend.frontend import Frontend, Input
+from mirjax.frontend.prompts import Conversation, PromptLike, conversations_of, is_conversation, prompt_of, prompts_of
+
+__all__ = [
+    "Conversation",
+    "Detokenizer",
+    "Frontend",
+    "Input",
+    "PromptLike",
+    "conversations_of",
+    "is_conversation",
+    "prompt_of",
+    "prompts_of",
+]

@@ -1,0 +1,46 @@
+"""Tells one prompt, or one conversation, from a list of them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mirjax.checks import is_integer
+from mirjax.errors import InvalidArgumentError
+from mirjax.prompt import Prompt
+
+PromptLike = str | Sequence[int] | np.ndarray | Prompt
+Conversation = Sequence[Mapping[str, Any]]
+
+
+def prompt_of(prompt: Any) -> Prompt:
+    if isinstance(prompt, Prompt):
+        return prompt
+    if prompt is None or isinstance(prompt, Mapping) or is_conversation(prompt):
+        raise InvalidArgumentError(
+            f"a prompt is a string, a list of token ids or a Prompt, not {prompt!r:.80}; messages go to chat"
+        )
+    return Prompt(text=prompt) if isinstance(prompt, str) else Prompt(token_ids=prompt)
+
+
+def prompts_of(prompts: Any) -> list[Prompt]:
+    """A flat list of integers is one prompt, and an empty list is none."""
+    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompt_of(prompts)]
+    prompts = list(prompts)
+    return [prompt_of(prompts)] if prompts and is_integer(prompts[0]) else [prompt_of(each) for each in prompts]
+
+
+def is_conversation(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+
+
+def conversations_of(messages: Any) -> list[Conversation]:
+    conversations = messages if isinstance(messages, list | tuple) and not is_conversation(messages) else [messages]
+    for each in conversations:
+        if not isinstance(each, list | tuple) or not all(isinstance(m, Mapping) and "role" in m for m in each):
+            raise InvalidArgumentError(
+                f"a conversation is a list of messages such as {{'role': 'user', 'content': 'Hi'}}, not {each!r:.80}"
+            )
+    return list(conversations)
