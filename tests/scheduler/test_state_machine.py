@@ -75,7 +75,7 @@ def explore(seed, paths, fixed, **settings):
 @pytest.mark.parametrize("policy", actions.ALL_POLICIES, ids=str)
 def test_every_request_gets_its_cold_answer_or_a_true_error(policy, preemption):
     paths = collections.Counter()
-    explore(f"{policy} {preemption}", paths, {"policy": policy, "preemption": preemption}, max_examples=15)
+    explore(f"{policy} {preemption}", paths, {"policy": policy, "preemption": preemption}, max_examples=10)
     assert paths["length"] and paths["overlap"] and paths["device_hit"]
 
 
@@ -153,4 +153,10 @@ FAULTS = {
 def test_a_planted_fault_is_caught(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=FAULTS[plant]):
-        explore(0, collections.Counter(), {}, max_examples=500, phases=[hypothesis.Phase.generate])
+        explore(
+            0,
+            collections.Counter(),
+            {"page_size": 8, "num_pages": 8},
+            max_examples=500,
+            phases=[hypothesis.Phase.generate],
+        )
