@@ -1,6 +1,7 @@
 """The engine's settings. `docs/configuration.md` explains each, and the defaults that depend on the device."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -145,3 +146,13 @@ class ResolvedConfig(EngineConfig):
     num_pages: int
     max_num_seqs: int
     max_num_batched_tokens: int
+
+
+def config_of(config: Any) -> EngineConfig:
+    """From an `EngineConfig`, a dict of its fields, an ml_collections `ConfigDict` of them, or None."""
+    if isinstance(config, EngineConfig):
+        return config
+    fields = config.to_dict() if hasattr(config, "to_dict") else {} if config is None else config
+    if not isinstance(fields, Mapping):
+        raise InvalidArgumentError(f"a config is an EngineConfig, a dict or a ConfigDict, not {config!r:.80}")
+    return EngineConfig().replace(**{str(name): value for name, value in fields.items()})

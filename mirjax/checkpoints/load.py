@@ -31,7 +31,7 @@ def load_weights(model: Decoder, tensors: Tensors, sharding: Sharding, *, progre
             "check that they belong together"
         )
 
-    digests = {}
+    digests: dict[str, tuple[str, str]] = {}
     with tqdm(desc="Loading weights", total=len(wanted), unit="tensor", leave=False, disable=not progress) as bar:
         for weight in weights:
             layout = weight.layout

@@ -1,5 +1,6 @@
 """Fits a checkpoint and a config to a device: the dtype, the pool and the kernel. No weight is read for that."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -57,9 +58,7 @@ def blueprint(settings: Settings, config: EngineConfig, placement: Placement) ->
     placement.require("the host tier", resolved.host_pages * page_bytes, host_free, "lower host_pages")
 
     kernel = _kernel(resolved, shape, placement.device)
-    return Blueprint(
-        ResolvedConfig(**vars(resolved) | {"attention": kernel.name}), model, kernel, weight_bytes, pool_bytes
-    )
+    return Blueprint(dataclasses.replace(resolved, attention=kernel.name), model, kernel, weight_bytes, pool_bytes)
 
 
 def _working_bytes(config: ResolvedConfig, model: Decoder) -> int:

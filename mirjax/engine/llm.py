@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from mirjax.checkpoints import Source, Tensors, load_weights
 from mirjax.completion import Completion, Piece
-from mirjax.config import EngineConfig, ResolvedConfig
+from mirjax.config import EngineConfig, ResolvedConfig, config_of
 from mirjax.engine.answer import Answer
 from mirjax.engine.build import blueprint
 from mirjax.engine.core import Core
@@ -41,7 +41,7 @@ class LLM:
 
     Args:
         model: A Hugging Face hub id, or a folder.
-        config: The engine's settings.
+        config: The engine's settings, which may also be a dict or a `ConfigDict`.
         revision: A branch, tag or commit on the hub.
         **fields: Override fields of `config`.
     """
@@ -49,16 +49,12 @@ class LLM:
     def __init__(
         self,
         model: str | os.PathLike[str],
-        config: EngineConfig | None = None,
+        config: EngineConfig | Mapping[str, Any] | None = None,
         *,
         revision: str | None = None,
         **fields: Any,
     ) -> None:
-        if not isinstance(config, EngineConfig | None):
-            raise InvalidArgumentError(
-                f"config must be an EngineConfig, but is {config!r:.80}; pass fields as keywords"
-            )
-        config = (config or EngineConfig()).replace(**fields)
+        config = config_of(config).replace(**fields)
         use_persistent_cache(config.compilation_cache)
         source, placement = Source.find(model, revision), Placement.default()
         settings = Settings(source.read_json("config.json", required=True))
@@ -82,6 +78,11 @@ class LLM:
     def tokenizer(self) -> Any:
         """The checkpoint's transformers tokenizer, or None if it has none."""
         return self._frontend.tokenizer
+
+    @property
+    def vocab_size(self) -> int:
+        """Token ids run from 0 to one less than this."""
+        return self._frontend.vocab_size
 
     @property
     def default_params(self) -> SamplingParams:
@@ -199,7 +200,7 @@ class LLM:
         )
 
     def _params_for(self, count: int, params: Params) -> list[SamplingParams]:
-        each = list(params) if isinstance(params, list | tuple) else [params] * count
+        each: list[Any] = list(params) if isinstance(params, list | tuple) else [params] * count
         if len(each) != count:
             raise InvalidArgumentError(f"there are {count} prompts but {len(each)} params; give one, or one for each")
         for own in each:

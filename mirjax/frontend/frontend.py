@@ -45,7 +45,7 @@ class Frontend:
     """
 
     def __init__(self, folder: Path | None, generation: Mapping[str, Any], config: Mapping[str, Any]) -> None:
-        self._folder, self._vocab_size = folder, config["vocab_size"]
+        self._folder, self.vocab_size = folder, config["vocab_size"]
         self._tokenizer: Any = None
         self._loading = threading.Lock()
         self._end_tokens = _end_tokens(generation) + _end_tokens(config)
@@ -124,7 +124,7 @@ class Frontend:
         return self._checked(prompt, params, ids[doubled:])
 
     def _checked(self, prompt: Prompt, params: SamplingParams, ids: list[int]) -> Input:
-        size, bias = self._vocab_size, params.logit_bias or {}
+        size, bias = self.vocab_size, params.logit_bias or {}
         if params.stop:
             self._require_tokenizer("a stop string")
         ends = () if params.ignore_eos else (*self._end_tokens, getattr(self.tokenizer, "eos_token_id", None))
@@ -155,7 +155,7 @@ def _refused(prompt: Prompt, params: SamplingParams, message: str) -> Input:
 
 
 def _end_tokens(values: Mapping[str, Any]) -> tuple[int, ...]:
-    ends = values.get("eos_token_id")
+    ends: Any = values.get("eos_token_id")
     return tuple(token for token in (ends if isinstance(ends, list) else [ends]) if is_integer(token))
 
 

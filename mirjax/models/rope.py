@@ -33,7 +33,7 @@ def read_rope(settings: Settings, head_dim: int, context: int) -> Rope:
 
 
 def rotation(rope: Rope, positions: Int[Array, " tokens"]) -> Rotation:
-    angles = positions.astype(jnp.float32)[:, None, None] * np.float32(rope.frequencies)
+    angles = positions.astype(jnp.float32)[:, None, None] * np.array(rope.frequencies, np.float32)
     return jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale
 
 

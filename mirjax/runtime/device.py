@@ -23,7 +23,7 @@ class Placement:
 
     @staticmethod
     def default() -> "Placement":
-        chosen = jax.config.jax_default_device
+        chosen = jax.config.values["jax_default_device"]
         return Placement(chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0])
 
     @property

@@ -49,10 +49,11 @@ def compile_on(sharding: NamedSharding, function: Any, arguments: tuple[Any, ...
 
 def use_persistent_cache(setting: bool | str) -> None:
     """JAX's cache belongs to the whole process, so `True` yields to a folder that the user gave JAX."""
-    if setting is False or (setting is True and jax.config.jax_compilation_cache_dir):
+    current = jax.config.values["jax_compilation_cache_dir"]
+    if setting is False or (setting is True and current):
         return
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mirjax" / "compiled"
     folder = os.path.expanduser(default if setting is True else setting)
-    if folder != jax.config.jax_compilation_cache_dir:
+    if folder != current:
         jax.config.update("jax_compilation_cache_dir", folder)
         compilation_cache.reset_cache()

@@ -35,11 +35,11 @@ class DeviceState(NamedTuple):
 
 
 class Sampled(NamedTuple):
-    """Each row's first `count` tokens. `finite` is False if the trip after them met NaN or infinity."""
+    """Each row's first `length` tokens. `finite` is False if the trip after them met NaN or infinity."""
 
     tokens: Int[Array, "trips rows"]
     logprobs: Float[Array, "trips rows"]
-    count: Int[Array, " rows"]
+    length: Int[Array, " rows"]
     finite: Bool[Array, " rows"]
 
 
@@ -81,7 +81,7 @@ class PagedMemory:
 
 
 class _Trip(NamedTuple):
-    index: Int[Array, ""]
+    number: Int[Array, ""]
     tokens: Int[Array, " tokens"]
     spans: RaggedBatch
     state: DeviceState
@@ -108,19 +108,19 @@ def step(
         new = sample(logits, options, trip.state.slots, rows.slot, spans.context_lens)
 
         live = spans.query_lens > 0
-        taken = live & new.finite & (trip.index < rows.samples)
+        taken = live & new.finite & (trip.number < rows.samples)
         stopped = (new.token[:, None] == options.stop_tokens).any(1)
-        going = (taken & ~stopped & (trip.index + 1 < rows.samples)).astype(jnp.int32)
+        going = (taken & ~stopped & (trip.number + 1 < rows.samples)).astype(jnp.int32)
         slot = jnp.where(taken, rows.slot, len(trip.state.slots.history))
         return _Trip(
-            trip.index + 1,
+            trip.number + 1,
             trip.tokens.at[jnp.where(going, spans.query_starts, len(trip.tokens))].set(new.token, mode="drop"),
             dataclasses.replace(spans, query_lens=going, context_lens=spans.context_lens + going),
             DeviceState(memory.pages, trip.state.slots.append(slot, spans.context_lens, new.token)),
             Sampled(
-                trip.sampled.tokens.at[trip.index].set(new.token),
-                trip.sampled.logprobs.at[trip.index].set(new.logprob),
-                trip.sampled.count + taken,
+                trip.sampled.tokens.at[trip.number].set(new.token),
+                trip.sampled.logprobs.at[trip.number].set(new.logprob),
+                trip.sampled.length + taken,
                 trip.sampled.finite & (new.finite | ~live),
             ),
             logits,

@@ -1,0 +1,64 @@
+"""`--model`, `--config=FILE` and `--config.FIELD=VALUE`, which every command takes."""
+
+import ast
+import dataclasses
+import os
+import runpy
+from typing import Any
+
+from absl import flags
+
+from mirjax.config import EngineConfig, config_of
+from mirjax.engine import LLM
+from mirjax.errors import InvalidArgumentError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def define_model(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("model", DEFAULT_MODEL, "A Hugging Face hub id, or a folder.", flag_values=values)
+    flags.DEFINE_string("revision", None, "A branch, tag or commit on the hub.", flag_values=values)
+    define_config(values)
+
+
+def define_config(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("config", None, "A Python file whose get_config() gives engine settings.", flag_values=values)
+    for field in dataclasses.fields(EngineConfig):
+        define: Any = flags.DEFINE_boolean if field.type in (bool, bool | None) else flags.DEFINE_string
+        define(f"config.{field.name}", None, "A field of EngineConfig.", flag_values=values)
+
+
+def load_engine(values: flags.FlagValues) -> LLM:
+    return LLM(values.model, read_config(values), revision=values.revision)
+
+
+def read_config(values: flags.FlagValues) -> EngineConfig:
+    """The file's settings, under those of the flags."""
+    config = EngineConfig() if values.config is None else _read_file(values.config)
+    given = (name for name in values if name.startswith("config.") and values[name].present)
+    return config.replace(**{name.removeprefix("config."): literal(values[name].value) for name in given})
+
+
+def literal(text: Any) -> Any:
+    """A flag's text as the Python value that it spells, or else as it is."""
+    if not isinstance(text, str):
+        return text
+    try:
+        return ast.literal_eval(text.title() if text.lower() in ("true", "false", "none") else text)
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
+def _read_file(flag: str) -> EngineConfig:
+    """As in ml_collections, `FILE:TEXT` passes the text to `get_config`."""
+    path, _, argument = (flag, "", "") if os.path.exists(flag) else flag.partition(":")
+    if not os.path.isfile(path := os.path.expanduser(path)):
+        raise InvalidArgumentError(f"there is no config file {path}; give a Python file such as configs/laptop.py")
+    try:
+        names = runpy.run_path(path)
+        settings = names["get_config"](*[argument] * bool(argument)) if "get_config" in names else None
+    except Exception as error:  # The file is the user's own program.
+        raise InvalidArgumentError(f"the config file {path} raised {type(error).__name__}: {error}") from error
+    if settings is None:
+        raise InvalidArgumentError(f"the config file {path} must define get_config(), and return the settings from it")
+    return config_of(settings)

@@ -1,0 +1,50 @@
+"""Shows the versions, the devices, and the kernel and sizes that a model would get here."""
+
+import importlib.metadata
+import platform
+import shutil
+
+import jax
+from absl import flags
+
+import mirjax
+from mirjax.checkpoints import Source
+from mirjax.cli.config_flags import define_model, read_config
+from mirjax.engine.build import blueprint
+from mirjax.models import Settings
+from mirjax.runtime import Placement
+from mirjax.runtime.device import GIB
+
+_PACKAGES = ("jax", "jaxlib", "jax-cuda12-plugin", "libtpu", "flax", "transformers")
+
+
+def define(values: flags.FlagValues) -> None:
+    define_model(values)
+
+
+def run(values: flags.FlagValues) -> int:
+    config, placement = read_config(values), Placement.default()
+    installed = {
+        (each.name or "").replace("_", "-").lower(): each.version for each in importlib.metadata.distributions()
+    }
+    _row("mirjax", mirjax.__version__)
+    _row("python", platform.python_version())
+    for name in _PACKAGES:
+        _row(name, installed.get(name, "not installed"))
+    for device in jax.local_devices():
+        _row(f"device {device.id}", f"{device.device_kind}, {Placement(device).free_bytes() / GIB:.1f} GiB free")
+    if placement.platform == "cpu" and shutil.which("nvidia-smi"):
+        _row("note", "this machine has an NVIDIA driver, but JAX uses no GPU; install mirjax[cuda12]")
+
+    source = Source.find(values.model, values.revision)
+    design = blueprint(Settings(source.read_json("config.json", required=True)), config, placement)
+    config = design.config
+    _row("model", f"{source.name}, {design.weight_bytes / GIB:.2f} GiB in {config.dtype}")
+    _row("pool", f"{config.num_pages} pages of {config.page_size} tokens, {design.pool_bytes / GIB:.2f} GiB")
+    _row("step", f"{config.max_num_seqs} requests and {config.max_num_batched_tokens} tokens at most")
+    _row("attention", f"{design.kernel.name}, as {design.kernel.reason}")
+    return 0
+
+
+def _row(name: str, value: str) -> None:
+    print(f"{name:19}{value}", flush=True)

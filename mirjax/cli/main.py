@@ -1,0 +1,81 @@
+"""Picks the subcommand, parses its flags, and turns errors into one line on stderr."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from absl import flags
+
+import mirjax
+from mirjax.checks import suggestion
+from mirjax.cli import bench, chat, doctor, generate, simulate
+from mirjax.errors import InvalidArgumentError, MirjaxError
+
+COMMANDS = {"generate": generate, "chat": chat, "bench": bench, "simulate": simulate, "doctor": doctor}
+_HELP = {"-h", "--help", "-help", "--helpfull"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, 1 if the work failed, 2 if the arguments were wrong, or 130 after Ctrl-C."""
+    logger, handler = logging.getLogger("mirjax"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("mirjax: %(message)s"))
+    logger.addHandler(handler)
+    logger.propagate = False
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would ask for torch, which is not needed.
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except BrokenPipeError:
+        # The reader has gone. Without this, Python would report the same again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (MirjaxError, flags.Error, OSError) as error:
+        logger.error("%s", error)
+        return 2 if isinstance(error, InvalidArgumentError | flags.Error) else 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+
+
+def _run(argv: list[str]) -> int:
+    if not argv or argv[0] in (*_HELP, "help"):
+        commands = "\n".join(f"  {name:10}{module.__doc__}" for name, module in COMMANDS.items())
+        print(f"usage: mirjax COMMAND [flags]\n\n{commands}\n\n`mirjax COMMAND --help` lists a command's flags.")
+        return 0
+    if argv[0] == "--version":
+        print(mirjax.__version__)
+        return 0
+    if argv[0] not in COMMANDS:
+        raise InvalidArgumentError(f"unknown command {argv[0]!r}; {suggestion(argv[0], COMMANDS)}")
+    command, values = COMMANDS[argv[0]], flags.FlagValues()
+    command.define(values)
+    if _HELP.intersection(argv):
+        print(f"{command.__doc__}\n\nusage: mirjax {argv[0]} [flags]\n\n{_describe(values)}")
+        return 0
+    try:
+        words = values(argv)[1:]
+    except flags.UnrecognizedFlagError as error:
+        what, prefix = ("config field", "config.") if error.flagname.startswith("config.") else ("flag", "")
+        name, known = (
+            error.flagname.removeprefix(prefix),
+            [n.removeprefix(prefix) for n in values if n.startswith(prefix)],
+        )
+        raise InvalidArgumentError(f"unknown {what} {name!r}; {suggestion(name, known)}") from error
+    if words:
+        raise InvalidArgumentError(
+            f"{words[0]!r} belongs to no flag; write flags as --name=value, with quotes if need be"
+        )
+    return command.run(values)
+
+
+def _describe(values: flags.FlagValues) -> str:
+    rows = {}
+    for name in values:
+        text, default = values[name].help.splitlines()[0].rstrip(";"), values[name].default_as_str
+        rows[name] = text if default is None else f"{text} (default: {default})"
+    fields = [name.removeprefix("config.") for name in rows if name.startswith("config.")]
+    rows = {name: text for name, text in rows.items() if not name.startswith("config.")}
+    rows["config.FIELD=VALUE"] = f"Sets one of {', '.join(fields)}."
+    return "\n".join(flags.text_wrap(text, 110, " " * 26, f"  --{name:22}") for name, text in rows.items())

@@ -1,0 +1,46 @@
+"""A flag for each field of `SamplingParams` that makes sense on a command line."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from absl import flags
+
+from mirjax.cli.config_flags import literal
+from mirjax.params import SamplingParams
+
+_FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
+    "max_tokens": (flags.DEFINE_integer, "The most tokens to generate."),
+    "min_tokens": (flags.DEFINE_integer, "Nothing stops the output before this many."),
+    "temperature": (flags.DEFINE_float, "Divides the logits; 0 is greedy."),
+    "top_k": (flags.DEFINE_integer, "Keeps the k likeliest tokens."),
+    "top_p": (flags.DEFINE_float, "Keeps the fewest tokens that hold this share of the probability."),
+    "min_p": (flags.DEFINE_float, "Keeps tokens at least this share as likely as the likeliest."),
+    "repetition_penalty": (flags.DEFINE_float, "Above 1, discourages tokens in the prompt or output."),
+    "presence_penalty": (flags.DEFINE_float, "Is subtracted from the logits of tokens in the output."),
+    "frequency_penalty": (flags.DEFINE_float, "Is subtracted for each time that a token is in the output."),
+    "penalty_window": (flags.DEFINE_integer, "The penalties see only this many of the latest tokens."),
+    "logit_bias": (flags.DEFINE_string, "Added to logits, as '{token id: bias}'."),
+    "seed": (flags.DEFINE_integer, "Makes the samples repeatable."),
+    "stop": (flags.DEFINE_multi_string, "A string that ends the output; may be repeated."),
+    "stop_token_ids": (flags.DEFINE_multi_integer, "A token that ends the output; may be repeated."),
+    "ignore_eos": (flags.DEFINE_boolean, "Goes on past the checkpoint's end tokens."),
+    "skip_special_tokens": (flags.DEFINE_boolean, "Leaves special tokens out of the text."),
+}
+
+
+def define_sampling(values: flags.FlagValues) -> None:
+    for name, (define, text) in _FLAGS.items():
+        define(name, None, text, flag_values=values)
+
+
+def check_sampling(values: flags.FlagValues) -> None:
+    """Finds an invalid value before the model is loaded."""
+    read_sampling(values, SamplingParams(max_tokens=None))
+
+
+def read_sampling(values: flags.FlagValues, defaults: SamplingParams) -> SamplingParams:
+    given = {name: literal(values[name].value) for name in (*_FLAGS, "n") if name in values and values[name].present}
+    if "max_tokens" not in given and defaults.max_tokens is not None:
+        given["max_tokens"] = max(defaults.max_tokens, given.get("min_tokens", 0))
+    return dataclasses.replace(defaults, **given)

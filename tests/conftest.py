@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+# Without this, libtpu asks the cloud's metadata server what machine it is on. A TPU VM sets it to 0.
+os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+# Test processes share a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny Llama with a tokenizer."""
+    from support.checkpoints import make_checkpoint
+
+    return make_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def llm(tiny):
+    from support.engines import assert_idle, engine
+
+    with engine(tiny) as llm:
+        yield llm
+        assert_idle(llm)

@@ -1,0 +1,47 @@
+"""Small engines and prompts. Engines of equal shapes share their compiled steps, so tests keep to few shapes."""
+
+import numpy as np
+
+import mirjax
+
+SMALL = {
+    "dtype": "float32",
+    "page_size": 4,
+    "num_pages": 128,
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 32,
+    "decode_steps": 4,
+    "compilation_cache": False,
+    "progress": False,
+}
+
+
+def engine(model, **fields):
+    return mirjax.LLM(model, **SMALL | fields)
+
+
+def greedy(max_tokens=8, **fields):
+    return mirjax.SamplingParams(**{"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True} | fields)
+
+
+def random_prompts(*lengths, seed=0, vocab=256):
+    generator = np.random.default_rng(seed)
+    return [generator.integers(vocab, size=length).tolist() for length in lengths]
+
+
+def tokens_of(completions):
+    return [completion.token_ids for completion in completions]
+
+
+def run_by_hand(llm, prompts, params):
+    """The completions, and every plan that made them."""
+    handles, plans = [llm.submit(prompt, params) for prompt in prompts], []
+    while llm.state.requests:
+        plans.append(llm.step())
+    return [handle.result() for handle in handles], plans
+
+
+def assert_idle(llm):
+    stats = llm.stats()
+    assert (stats.waiting, stats.running, stats.preempted, stats.pages_in_use) == (0, 0, 0, 0)
+    assert stats.pages_free + stats.pages_cached == llm.config.num_pages
