@@ -12,8 +12,6 @@ from mirjax.config import ResolvedConfig
 from mirjax.sampling import OPTIONS, Options, options_row
 from mirjax.scheduler import Span
 
-# One row can send a CPU's matmul down a path that is ten times slower than that for two.
-_FEWEST_ROWS = 2
 _FEWEST_TOKENS = 32
 
 
@@ -56,8 +54,10 @@ class Batch(NamedTuple):
 def buckets(config: ResolvedConfig) -> list[Bucket]:
     """Every shape that a step can take, in the order in which they are tried."""
     budget = min(config.max_num_batched_tokens, config.max_num_seqs * max_positions(config))
-    rows = max(min(config.max_num_seqs, budget), _FEWEST_ROWS)
-    decode = [Bucket(size, size, True) for size in _doublings(_FEWEST_ROWS, rows)]
+    # On a CPU, one row is nearly twice as fast as two in float32, and can be ten times slower in 16 bits.
+    fewest = 1 if config.dtype == "float32" else 2
+    rows = max(min(config.max_num_seqs, budget), fewest)
+    decode = [Bucket(size, size, True) for size in _doublings(fewest, rows)]
     return decode + [Bucket(size, min(size, rows), False) for size in _doublings(_FEWEST_TOKENS, max(budget, 2))]
 
 

@@ -72,8 +72,8 @@ def _place(edit: Edit, shares: list[tuple[RequestState, int]]) -> tuple[Span, ..
     edit.count(steps=bool(shares))
     spans = []
     for state, length in shares:
-        samples = 0
-        if length == state.uncomputed:
+        samples = int(length == state.uncomputed)
+        if samples and trips > 1:
             state, samples = _look_ahead(edit, state, min(trips, state.limit - state.length))
         history = state.history
         if prefills > (not state.decoding):

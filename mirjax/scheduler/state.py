@@ -81,11 +81,11 @@ class RequestState(NamedTuple):
     @property
     def uncomputed(self) -> int:
         """The tokens to run before it can sample: a prompt, the rest of one, or the last token sampled."""
-        return self.length - self.planned
+        return len(self.tokens) + self.pending - self.planned
 
     @property
     def decoding(self) -> bool:
-        return self.uncomputed == 1 and self.planned >= len(self.request.prompt)
+        return len(self.tokens) + self.pending - 1 == self.planned >= len(self.request.prompt)
 
 
 class Counters(NamedTuple):
