@@ -1,0 +1,98 @@
+"""SmolLM2-135M-Instruct gives transformers' answer on every path. One small set of shapes keeps compiling short."""
+
+import pytest
+
+import mirjax
+from support.engines import assert_idle, engine, greedy, run_by_hand
+from support.oracle import REAL_MODEL, assert_same_answer, sixteen_bit_errors
+
+pytestmark = [pytest.mark.real_model, pytest.mark.xdist_group("real_model")]
+
+STORY = "Once upon a time, in a village by the sea, there lived a keeper of a lighthouse who had never seen a ship. "
+PROMPTS = [STORY + "One night", "def fibonacci(n):", STORY * 2, "The capital of France is"]
+
+
+def real(**fields):
+    return engine(REAL_MODEL, **{"page_size": 8, "num_pages": 16, "max_num_seqs": 4, "decode_headroom": 0} | fields)
+
+
+def mixed(plan):
+    return len({span.state.decoding for span in plan.spans}) == 2
+
+
+def admitted(plans):
+    return list(dict.fromkeys(span.state.id for plan in plans for span in plan.spans))
+
+
+def test_alone_and_in_a_mixed_batch():
+    with real(enable_prefix_caching=False) as llm:
+        alone = [llm.generate(prompt, greedy(10))[0] for prompt in PROMPTS]
+        together, plans = run_by_hand(llm, PROMPTS, greedy(10))
+        (reply,) = llm.chat([{"role": "user", "content": "What is the capital of France?"}], greedy(8))
+    assert any(map(mixed, plans)) and "Paris" in reply.text
+    assert [each.text for each in together] == [each.text for each in alone]
+    assert_same_answer(REAL_MODEL, [*alone, *together, reply])
+
+
+def test_in_chunks_of_seven():
+    with real(max_num_batched_tokens=7) as llm:
+        completions, plans = run_by_hand(llm, PROMPTS, greedy(6))
+    assert [plan.spans[0].length for plan in plans[:3]] == [7, 7, 7]
+    assert_same_answer(REAL_MODEL, completions)
+
+
+@pytest.mark.parametrize("preemption", ["whole", "partial", "off"])
+def test_each_preemption_mode(preemption):
+    with real(preemption=preemption, enable_prefix_caching=False) as llm:
+        handles, kept, most_running = [llm.submit(STORY + word, greedy(26)) for word in "ABC"], False, 0
+        while llm.state.requests:
+            llm.step()
+            kept, most_running = kept or bool(llm.state.holding), max(most_running, llm.stats().running)
+        assert_idle(llm)
+        path = llm.stats().preemptions > 0, kept, most_running
+    assert path == {"whole": (True, False, 3), "partial": (True, True, 3), "off": (False, False, 2)}[preemption]
+    assert_same_answer(REAL_MODEL, [handle.result() for handle in handles])
+
+
+def prefill_beside_decodes(plans):
+    return max((sum(s.length for s in plan.spans if not s.state.decoding) for plan in plans if mixed(plan)), default=0)
+
+
+PATHS = {
+    "balanced": lambda plans: admitted(plans) == [0, 1, 2, 3] and prefill_beside_decodes(plans) > 4,
+    "latency": lambda plans: prefill_beside_decodes(plans) == 4,
+    "throughput": lambda plans: admitted(plans).index(3) < admitted(plans).index(2),
+    "prefill_first": lambda plans: not any(map(mixed, plans)),
+    "priority": lambda plans: admitted(plans) == [3, 2, 1, 0],
+    "cache_aware": lambda plans: admitted(plans) == [3, 1, 0, 2],
+}
+
+
+@pytest.mark.parametrize("policy", PATHS)
+def test_each_policy(policy):
+    texts = [STORY + "One night", "In Python, a list and a tuple differ in that", "Then: " + STORY * 3, "Paris is"]
+    with real(policy=policy) as llm:
+        prompts = [mirjax.Prompt(text, priority=-index) for index, text in enumerate(texts)]
+        completions, plans = run_by_hand(llm, prompts, greedy(5))
+    assert PATHS[policy](plans)
+    assert_same_answer(REAL_MODEL, completions)
+
+
+def test_each_cache_source():
+    with real(host_pages=32) as llm:
+        cold = llm.generate(mirjax.Prompt(STORY + "One night", context_key="tale"), greedy(6))[0]
+        turn = llm.generate(mirjax.Prompt(STORY + "One night" + cold.text + " But", context_key="tale"), greedy(6))[0]
+        device = llm.generate(STORY + "One day", greedy(6))[0]
+        llm.offload_cache()
+        host = llm.generate(STORY + "One morning", greedy(6))[0]
+    completions, shared = [cold, turn, device, host], len(cold.prompt_token_ids) - 1
+    assert [each.cache_source for each in completions] == [None, "conversation", "device", "host"]
+    assert [each.cached_tokens for each in completions] == [0, shared + 6, shared, shared]
+    assert_same_answer(REAL_MODEL, completions)
+
+
+def test_bfloat16_is_as_close_to_float32_as_in_transformers():
+    with real(dtype="bfloat16", scan_layers=True, max_num_seqs=2) as llm:
+        completions = llm.generate(PROMPTS, greedy(8, return_logits=True))
+    ours, theirs = sixteen_bit_errors(REAL_MODEL, completions, "bfloat16")
+    assert 0 < ours <= 1.5 * theirs

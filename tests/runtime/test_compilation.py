@@ -1,0 +1,67 @@
+"""Nothing compiles after `warmup()`, and a second process reads its programs from the persistent cache."""
+
+import subprocess
+import sys
+
+import jax
+import pytest
+
+from mirjax import SamplingParams
+from mirjax.runtime.batch import buckets
+from support.engines import engine, greedy, random_prompts
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(name, seconds, **details):
+        if name.endswith(("backend_compile_duration", "jaxpr_trace_duration")):
+            events.append(details)
+
+    jax.config.update("jax_enable_compilation_cache", False)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+    jax.config.update("jax_enable_compilation_cache", True)
+
+
+def test_nothing_compiles_after_warmup(tiny, compilations):
+    # Sizes of its own, so that no other test has compiled a stray operation for it.
+    llm = engine(tiny, num_pages=23, host_pages=40, max_num_seqs=3, max_num_batched_tokens=40, decode_headroom=0)
+    llm.warmup()
+    assert len(compilations) >= llm.stats().compilations > len(buckets(llm.config)) == 5
+    compilations.clear()
+    prepared = llm.stats().compilations
+
+    options = [{}, {"top_k": 3, "n": 2}, {"top_p": 0.5, "min_tokens": 2}, {"repetition_penalty": 2, "stop": "ab"}]
+    options += [{"logit_bias": {1: 2}, "logprobs_mode": "processed"}, {"return_logits": True, "temperature": 0}]
+    params = [SamplingParams(max_tokens=20, ignore_eos=True, **own) for own in options]
+    for count in (1, 2, 6, 6):
+        assert not any(each.error for each in llm.generate(random_prompts(50, 1, 33, 7, 20, 2)[:count], params[:count]))
+        llm.offload_cache()
+    assert list(llm.stream([{"role": "user", "content": "Hi"}], greedy()))
+    llm._core.runner.drop_caches()
+    llm.clear_cache()
+    llm.generate("a", greedy())
+
+    stats = llm.stats()
+    assert stats.preemptions and stats.hits["host"] and stats.hits["device"]
+    assert (compilations, stats.compilations) == ([], prepared)
+
+
+PROGRAM = """
+import sys, jax, mirjax
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+events = []
+jax.monitoring.register_event_listener(lambda name, **details: events.append(name.rpartition("/")[2]))
+llm = mirjax.LLM(sys.argv[1], compilation_cache=sys.argv[2], num_pages=8, dtype="float32")
+tokens = llm.generate([1], mirjax.SamplingParams(max_tokens=3, temperature=0))[0].token_ids
+print(events.count("cache_misses") > 0, events.count("cache_hits") > 0, tokens)
+"""
+
+
+def test_a_second_process_compiles_nothing(tiny, tmp_path):
+    command = [sys.executable, "-c", PROGRAM, tiny, tmp_path]
+    first, second = (subprocess.check_output(command, text=True).split(maxsplit=2) for _ in range(2))
+    assert (first[0], second[:2], second[2]) == ("True", ["False", "True"], first[2])

@@ -1,0 +1,43 @@
+"""The whole engine on each Pallas kernel: on its device if that is here, and otherwise in its interpreter."""
+
+import jax
+import pytest
+
+import mirjax
+from support.checkpoints import make_checkpoint
+from support.devices import needs_interpreter
+from support.engines import engine, greedy, random_prompts
+from support.oracle import assert_same_answer, sixteen_bit_errors
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("model"), head_dim=64, tokenizer=False)
+
+
+def run(model, attention, params, **fields):
+    """Chunks, mixed steps, a shared partial page and preemption."""
+    sizes = {"page_size": 16, "num_pages": 4, "max_num_seqs": 2, "decode_headroom": 0, "scan_layers": True}
+    llm = engine(model, attention=attention, interpret=needs_interpreter(attention), **sizes, **fields)
+    short, long = random_prompts(12, 45)
+    completions = llm.generate([short, long, long[:20]], params)
+    stats = llm.stats()
+    assert llm.config.attention == attention and not stats.failed_steps
+    assert stats.preemptions and completions[2].cached_tokens and completions[0].shared_steps
+    return completions
+
+
+def test_the_tpu_kernel_gives_the_same_answer(model):
+    assert_same_answer(model, run(model, "pallas_tpu", greedy(7)))
+
+
+def test_the_gpu_kernel_keeps_to_the_bound_of_sixteen_bits(model):
+    completions = run(model, "pallas_gpu", greedy(7, return_logits=True), dtype="bfloat16")
+    ours, theirs = sixteen_bit_errors(model, completions, "bfloat16")
+    assert 0 < ours <= 1.5 * theirs
+
+
+def test_a_kernel_that_is_named_never_falls_back(model):
+    absent = "pallas_gpu" if jax.default_backend() == "tpu" else "pallas_tpu"
+    with pytest.raises(mirjax.InvalidArgumentError, match=f"{absent} cannot run here"):
+        engine(model, attention=absent)

@@ -1,0 +1,56 @@
+import types
+
+import numpy as np
+import pytest
+
+from mirjax import scheduler
+from mirjax.cache.pool import Move
+from mirjax.request import Request, frozen_ints
+from mirjax.runtime import Placement
+from mirjax.scheduler import Plan
+from support.engines import engine, greedy, random_prompts
+
+
+@pytest.mark.parametrize("page", [128, -1])
+def test_a_table_entry_past_the_pool_is_an_error_on_the_host(llm, page):
+    state, _ = scheduler.submit(llm.config, llm.state, Request(0, frozen_ints([1, 2]), greedy()))
+    (span,) = scheduler.schedule(llm.config, state, 0)[1].spans
+    bad = span._replace(state=span.state._replace(table=span.state.table._replace(pages=frozen_ints([page]))))
+    for plan in (Plan(spans=(bad,)), Plan(moves=(Move(0, page),))):
+        with pytest.raises(IndexError, match="outside the pool"):
+            llm._core.runner.run(plan)
+
+
+def test_moves_read_every_source_before_they_write(tiny):
+    llm = engine(tiny, num_pages=20, host_pages=20)
+    llm.generate(random_prompts(80), greedy(1))
+    runner = llm._core.runner
+
+    def contents():
+        pages = np.array(runner.allocate().pages)
+        return np.concatenate([pages.reshape(2, 20, *pages.shape[1:]).swapaxes(0, 1), runner._mover._host])
+
+    runner.run(Plan(moves=tuple(Move(page, 20 + page) for page in range(20))))
+    runner._mover._host += 1
+    before, order = contents(), np.random.default_rng(0).permutation(40)
+    assert len({page.tobytes() for page in before}) == 40
+    runner.run(Plan(moves=tuple(Move(source, target) for target, source in enumerate(order.tolist()))))
+    np.testing.assert_array_equal(contents(), before[order])
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "stored", "values", "dtype"),
+    [
+        ("cpu", None, "bfloat16", 10, "float32"),
+        ("cpu", None, "bfloat16", 400, "bfloat16"),
+        ("tpu", None, "float16", 10, "bfloat16"),
+        ("gpu", "7.5", "bfloat16", 10, "float16"),
+        ("gpu", "9.0", "float32", 10, "bfloat16"),
+        ("gpu", "10.0", "bfloat16", 10, "bfloat16"),
+        ("gpu", "9.0", "float16", 10, "float16"),
+    ],
+)
+def test_the_default_dtype_suits_the_device_and_the_model(platform, capability, stored, values, dtype):
+    stats = {"bytes_limit": 1000, "bytes_in_use": 0}
+    device = types.SimpleNamespace(platform=platform, compute_capability=capability, memory_stats=lambda: stats)
+    assert Placement(device).default_dtype(stored, values) == dtype
