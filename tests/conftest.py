@@ -2,8 +2,9 @@ import os
 
 import pytest
 
-# Without this, libtpu asks the cloud's metadata server what machine it is on. A TPU VM sets it to 0.
-os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+if not any(map(os.path.exists, ("/dev/accel0", "/dev/vfio/0"))):
+    # With no TPU here, libtpu would still ask the cloud's metadata server what machine it is on.
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Test processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 pytest.register_assert_rewrite("support")

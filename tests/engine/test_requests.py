@@ -93,7 +93,7 @@ def test_the_repetition_penalty_follows_transformers_through_a_whole_output(tiny
     (prompt,) = random_prompts(30)
     (completion,) = llm.generate(prompt, greedy(40, repetition_penalty=1.8))
     assert completion.token_ids != llm.generate(prompt, greedy(40))[0].token_ids
-    for index, logits in enumerate(dense_logits(tiny, completion).numpy()):
+    for index, logits in enumerate(dense_logits(tiny, completion)):
         seen = list({*prompt, *completion.token_ids[:index]})
         logits[seen] = np.where(logits[seen] > 0, logits[seen] / 1.8, logits[seen] * 1.8)
         assert logits.argmax() == completion.token_ids[index]

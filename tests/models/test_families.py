@@ -1,7 +1,6 @@
 """Every family gives transformers' answer, under every schedule."""
 
 import pytest
-import torch
 
 from support.checkpoints import edit_json, make_checkpoint
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand, tokens_of
@@ -46,7 +45,7 @@ def test_under_forced_preemption(model):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_sixteen_bits_are_as_close_to_float32_as_in_transformers(tmp_path, dtype):
-    model = make_checkpoint(tmp_path, "Qwen3", head_dim=16, dtype=getattr(torch, dtype), tokenizer=False)
+    model = make_checkpoint(tmp_path, "Qwen3", head_dim=16, dtype=dtype, tokenizer=False)
     completions = engine(model, dtype=dtype).generate(PROMPTS, greedy(return_logits=True))
     ours, theirs = sixteen_bit_errors(model, completions, dtype)
     assert 0 < ours <= 1.5 * theirs

@@ -1,4 +1,4 @@
-"""The whole engine on each Pallas kernel: on its device if that is here, and otherwise in its interpreter."""
+"""The whole engine on each kernel: on its device if that is here, and otherwise in its interpreter."""
 
 import jax
 import pytest
@@ -27,8 +27,9 @@ def run(model, attention, params, **fields):
     return completions
 
 
-def test_the_tpu_kernel_gives_the_same_answer(model):
-    assert_same_answer(model, run(model, "pallas_tpu", greedy(7)))
+@pytest.mark.parametrize("attention", ["xla", "pallas_tpu"])
+def test_float32_gives_the_same_answer(model, attention):
+    assert_same_answer(model, run(model, attention, greedy(7)))
 
 
 def test_the_gpu_kernel_keeps_to_the_bound_of_sixteen_bits(model):

@@ -2,9 +2,10 @@
 
 import json
 
-import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from support.judge import needs_torch
 
 VOCAB = 300
 START, END = 256, 257
@@ -26,7 +27,10 @@ SIZES = {
 }
 
 
-def make_checkpoint(folder, family="Llama", *, seed=0, dtype=torch.float32, shard="1GB", tokenizer=True, **settings):
+@needs_torch
+def make_checkpoint(folder, family="Llama", *, seed=0, dtype="float32", shard="1GB", tokenizer=True, **settings):
+    import torch
+
     config = getattr(transformers, f"{family}Config")(**SIZES | settings)
     model = getattr(transformers, f"{family}ForCausalLM")(config)
     generator = torch.Generator().manual_seed(seed)
@@ -35,7 +39,7 @@ def make_checkpoint(folder, family="Llama", *, seed=0, dtype=torch.float32, shar
             noise = torch.randn(parameter.shape, generator=generator)
             scale = 1.5 * parameter.shape[-1] ** -0.5 if parameter.ndim == 2 else 0.3
             parameter.copy_(noise * scale + ("norm" in name))
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)
     return folder

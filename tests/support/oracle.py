@@ -3,28 +3,33 @@
 import functools
 
 import numpy as np
-import torch
 import transformers
+from scipy.special import log_softmax
+
+from support.judge import needs_torch
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @functools.lru_cache(maxsize=3)
-def reference(model, dtype=torch.float32):
+def reference(model, dtype="float32"):
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
 
 
-def dense_logits(model, completion, dtype=torch.float32):
+def dense_logits(model, completion, dtype="float32"):
     """The logits from which each generated token was to be picked."""
+    import torch
+
     tokens = torch.tensor([completion.prompt_token_ids + completion.token_ids[:-1]])
     with torch.no_grad():
-        return reference(model, dtype)(tokens, logits_to_keep=len(completion.token_ids)).logits[0].float()
+        return reference(model, dtype)(tokens, logits_to_keep=len(completion.token_ids)).logits[0].float().numpy()
 
 
-def dense_logprobs(model, completion, dtype=torch.float32):
-    return dense_logits(model, completion, dtype).log_softmax(-1).numpy()
+def dense_logprobs(model, completion, dtype="float32"):
+    return log_softmax(dense_logits(model, completion, dtype), -1)
 
 
+@needs_torch
 def assert_same_answer(model, completions, *, greedy=True):
     """Each log-probability is within the tolerance, and a greedy token is the likeliest but for a tie within it."""
     tolerance = 1e-3 if model == REAL_MODEL else 1e-4
@@ -38,11 +43,12 @@ def assert_same_answer(model, completions, *, greedy=True):
             assert (expected.max(-1) - picked).max() <= tolerance
 
 
+@needs_torch
 def sixteen_bit_errors(model, completions, dtype):
     """The root mean square error against float32 of mirjax's log-probabilities, and of transformers' own."""
     ours, theirs = [], []
     for completion in completions:
         exact = dense_logprobs(model, completion)
-        ours.append(torch.tensor(completion.logits).log_softmax(-1).numpy() - exact)
-        theirs.append(dense_logprobs(model, completion, getattr(torch, dtype)) - exact)
+        ours.append(log_softmax(completion.logits, -1) - exact)
+        theirs.append(dense_logprobs(model, completion, dtype) - exact)
     return tuple(float(np.sqrt(np.mean(np.concatenate(errors) ** 2))) for errors in (ours, theirs))

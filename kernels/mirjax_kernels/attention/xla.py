@@ -139,7 +139,7 @@ def _walk_keys(
     _, kv_heads, page_size, _ = pages.shape
     _, queries, heads, dim = q.shape
     block_pages = max(keys // page_size, 1)
-    keys = block_pages * page_size
+    keys, by_head = block_pages * page_size, pages.reshape(-1, page_size, 2 * dim)
     q = einops.rearrange(q, "t q (h g) d -> t h (q g) d", h=kv_heads)
     positions = jnp.repeat(positions, heads // kv_heads, axis=1)
     dot = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
@@ -148,11 +148,16 @@ def _walk_keys(
         peak, total, weighted = carry
         columns = block * block_pages + jnp.arange(block_pages)
         ids = batch.block_tables.at[group.row[:, None], columns].get(mode="clip") + page_offset
-        kv = einops.rearrange(pages.at[ids].get(mode="clip"), "t n h p d -> t h (n p) d")
+        rows = ids[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
+        # One gather for K and one for V, each straight into its matmul's layout, so that neither is copied again.
+        k, v = (
+            einops.rearrange(by_head.at[rows, :, half].get(mode="clip"), "t h n p d -> t h (n p) d")
+            for half in (slice(dim), slice(dim, None))
+        )
         key_positions = block * keys + jnp.arange(keys)
         # A slot past the context may hold NaN, and a weight of zero would not hide it.
-        values = jnp.where((key_positions < group.end[:, None])[:, None, :, None], kv[..., dim:], 0)
-        scores = dot("thqd,thkd->thqk", q, kv[..., :dim]) * scale
+        values = jnp.where((key_positions < group.end[:, None])[:, None, :, None], v, 0)
+        scores = dot("thqd,thkd->thqk", q, k) * scale
         scores = jnp.where(key_positions <= positions[:, None, :, None], scores, _MASKED)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)

@@ -1,0 +1,54 @@
+# Each target does all of its own set-up, and needs only Python 3.11 or later.
+
+PYTHON ?= python3
+PROMPT ?= What is the capital of France, and what is it known for?
+PYTEST_ARGS ?=
+BIN := .venv/bin
+COMMA := ,
+# The compilers for TPU and GPU take 7 GB, so they live outside the checkout and serve every clone.
+ACCELERATOR_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/mirjax/accelerator-venv
+NEWEST_PYTHON ?= $(firstword $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null) \
+	$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python) $(PYTHON))
+
+TPU := $(shell test -e /dev/accel0 || grep -qsx 0x1ae0 /sys/bus/pci/drivers/vfio-pci/*/vendor && echo tpu)
+HARDWARE := $(or $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda12),$(TPU))
+# torch is only the tests' judge, on the CPU. Its version is fixed so that the judge does not change under them.
+TORCH := torch==2.13.0
+
+.PHONY: run test lint test-accelerators
+
+run: .venv/.run
+	@$(BIN)/mirjax chat --prompt="$(PROMPT)" --temperature=0 --max_tokens=96
+
+# libtpu belongs to one process at a time.
+test: .venv/.test
+	$(BIN)/pytest $(if $(TPU),,-n 2 --dist loadgroup) -m "not offline_compile" $(PYTEST_ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# On the newest jax: the kernels, the engine on each of them, and compilation for devices that are not there.
+test-accelerators: .venv/.test $(ACCELERATOR_VENV)/.ready
+	JAX_PLATFORMS=$(if $(TPU),tpu$(COMMA),$(if $(HARDWARE),cuda$(COMMA)))cpu \
+	PYTHONPATH=$(CURDIR):$(CURDIR)/kernels TORCH_PYTHON=$(CURDIR)/$(BIN)/python \
+	$(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2) $(PYTEST_ARGS) \
+		tests/kernels tests/runtime/test_accelerators.py tests/runtime/test_pallas_engine.py
+
+.venv/.run: setup.py
+	@echo "Installing mirjax in .venv" >&2
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install -q -e '.$(if $(HARDWARE),[$(HARDWARE)])' >&2
+	@touch $@
+
+.venv/.test: .venv/.run
+	$(BIN)/pip install -q -e '.[test,lint]' $(TORCH)
+	@touch $@
+
+$(ACCELERATOR_VENV)/.ready: setup.py
+	$(NEWEST_PYTHON) -m venv $(ACCELERATOR_VENV)
+	$(ACCELERATOR_VENV)/bin/pip install -q --upgrade -e . 'jax[cuda12,tpu]' pytest pytest-xdist
+	$(ACCELERATOR_VENV)/bin/pip uninstall -q -y mirjax
+	@touch $@
