@@ -27,9 +27,8 @@ def last_first_token_s(enable_prefix_caching: bool) -> float:
             completions = llm.generate(prompts, mirjax.SamplingParams(max_tokens=1, temperature=0))
             times.append(max(completion.timings.first_token_s for completion in completions))
         seconds = statistics.median(times[1:])
-        print(
-            f"cache {enable_prefix_caching!s:5}  {seconds:7.2f} s  {llm.stats().computed_tokens // runs} tokens computed"
-        )
+        computed = llm.stats().computed_tokens // runs
+        print(f"cache {enable_prefix_caching!s:5}  {seconds:7.2f} s  {computed} tokens computed")
         return seconds
 
 

@@ -1,7 +1,7 @@
 """Pure, jitted array functions for LLM inference. They know nothing of the engine."""
 
 from mirjax_kernels.attention.api import paged_attention
-from mirjax_kernels.attention.layout import AttentionShape, RaggedBatch, pages_shape
+from mirjax_kernels.attention.layout import AttentionShape, RaggedBatch, pages_dtype, pages_shape
 from mirjax_kernels.attention.reference import dense_reference
 from mirjax_kernels.attention.selection import IMPLEMENTATIONS, Choice, choose_implementation
 
@@ -13,5 +13,6 @@ __all__ = [
     "choose_implementation",
     "dense_reference",
     "paged_attention",
+    "pages_dtype",
     "pages_shape",
 ]

@@ -11,9 +11,9 @@ from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.errors import InvalidArgumentError
 from mirjax.models import Decoder, ModelConfig, Settings, model_config, weights_of
 from mirjax.runtime import Placement
-from mirjax.runtime.batch import buckets, max_pages
+from mirjax.runtime.batch import buckets, max_pages, max_positions
 from mirjax.runtime.device import free_host_bytes
-from mirjax.runtime.step import DeviceState
+from mirjax.sampling import Slots
 from mirjax_kernels import AttentionShape, Choice, choose_implementation
 
 
@@ -63,8 +63,9 @@ def blueprint(settings: Settings, config: EngineConfig, placement: Placement) ->
 
 def _working_bytes(config: ResolvedConfig, model: Decoder) -> int:
     """The slots, and an estimate of a step's temporaries: a layer's activations, and the sampler's copies."""
-    slots = sum(math.prod(each.shape) * each.dtype.itemsize for each in DeviceState.shapes(config, model).slots)
     largest, shape = buckets(config)[-1], model.config
+    shapes = Slots.shapes(config.max_num_seqs, max_positions(config), shape.vocab_size)
+    slots = sum(math.prod(each.shape) * each.dtype.itemsize for each in shapes)
     return slots + 4 * (4 * largest.tokens * (shape.mlp_width + shape.width) + 8 * largest.rows * shape.vocab_size)
 
 

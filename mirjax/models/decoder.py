@@ -38,7 +38,9 @@ class Decoder(nnx.Module):
         self, tokens: Int[Array, " tokens"], positions: Int[Array, " tokens"], memory: Memory
     ) -> tuple[Hidden, Memory]:
         """The last layer's output for each token."""
-        x, turn = self.embedding[...][tokens].astype(jnp.float32), rotation(self.config.rope, positions)
+        # Without the barrier, a CPU widens a whole bfloat16 table ahead of the decode loop.
+        table, tokens = lax.optimization_barrier((self.embedding[...], tokens))
+        x, turn = table[tokens].astype(jnp.float32), rotation(self.config.rope, positions)
         if not self.scan_layers:
             for layer, block in enumerate(self.blocks):
                 x, memory = block(x, turn, memory, layer)

@@ -62,7 +62,8 @@ class Attention(nnx.Module):
         self.k_norm = RMSNorm(scope / "k_norm", self.dim, config.norm_epsilon) if config.qk_norm else None
 
     def __call__(self, x: Hidden, rotation: Rotation, memory: Memory, layer: LayerIndex) -> tuple[Hidden, Memory]:
-        heads = self.qkv(x).reshape(len(x), -1, self.dim)
+        # Without the barrier, a TPU folds the reshape into the matmul, and copies every layer's kernel to do so.
+        heads = lax.optimization_barrier(self.qkv(x)).reshape(len(x), -1, self.dim)
         q, k, v = jnp.split(heads, [self.heads, self.heads + self.kv_heads], axis=1)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)

@@ -41,7 +41,7 @@ class Runner:
         self._state: DeviceState | None = None
         self._tenants: dict[int, tuple[int, int]] = {}
 
-        shapes = DeviceState.shapes(config, model)
+        shapes = DeviceState.shapes(config, model, placement.platform)
         self._mover = Mover(config, shapes.pages)
         row = jax.tree.map(lambda whole: jax.ShapeDtypeStruct((1, whole.shape[1]), whole.dtype), shapes.slots)
         zeros = jax.jit(
@@ -52,7 +52,10 @@ class Runner:
             "zeros": (zeros, tuple),
             "fill": (_fill_slot, lambda: (shapes.slots, jax.ShapeDtypeStruct((), np.int32), row)),
             **self._mover.recipes(),
-            **{bucket: (step, functools.partial(step_signature, config, model, bucket)) for bucket in self._buckets},
+            **{
+                bucket: (step, functools.partial(step_signature, config, model, shapes, bucket))
+                for bucket in self._buckets
+            },
         }
         self.programs = Programs(recipes, placement.sharding, progress=config.progress)
 

@@ -16,7 +16,7 @@ from mirjax.models import Decoder
 from mirjax.models.layers import Heads, LayerIndex
 from mirjax.runtime.batch import Batch, Bucket, batch_shapes, max_positions
 from mirjax.sampling import Slots, sample
-from mirjax_kernels import RaggedBatch, paged_attention, pages_shape
+from mirjax_kernels import RaggedBatch, paged_attention, pages_dtype, pages_shape
 from mirjax_kernels.attention.layout import Pages, locate_tokens
 
 
@@ -27,11 +27,12 @@ class DeviceState(NamedTuple):
     slots: Slots
 
     @staticmethod
-    def shapes(config: ResolvedConfig, model: Decoder) -> "DeviceState":
+    def shapes(config: ResolvedConfig, model: Decoder, platform: str) -> "DeviceState":
         spec = model.cache_spec
         pages = pages_shape(spec.layers * config.num_pages, config.page_size, spec.kv_heads, spec.head_dim)
         slots = Slots.shapes(config.max_num_seqs, max_positions(config), model.config.vocab_size)
-        return DeviceState._make((jax.ShapeDtypeStruct(pages, jnp.dtype(config.dtype)), slots))
+        dtype = pages_dtype(jnp.dtype(config.dtype), config.attention, platform)
+        return DeviceState._make((jax.ShapeDtypeStruct(pages, dtype), slots))
 
 
 class Sampled(NamedTuple):
@@ -139,10 +140,12 @@ def step(
     return last.state, last.sampled, last.logits
 
 
-def step_signature(config: ResolvedConfig, model: Decoder, bucket: Bucket) -> tuple[Program, Any, DeviceState, Batch]:
+def step_signature(
+    config: ResolvedConfig, model: Decoder, state: DeviceState, bucket: Bucket
+) -> tuple[Program, Any, DeviceState, Batch]:
     """The arguments of `step`, with shapes for arrays. The model's weights need not be loaded."""
-    graph, state = nnx.split(model)
-    weights, structure = jax.tree.flatten(state)
+    graph, variables = nnx.split(model)
+    weights, structure = jax.tree.flatten(variables)
     program = Program(
         (graph, structure),
         config.num_pages,
@@ -152,4 +155,4 @@ def step_signature(config: ResolvedConfig, model: Decoder, bucket: Bucket) -> tu
         interpret=config.interpret,
     )
     shapes = [jax.ShapeDtypeStruct(np.shape(weight), weight.dtype) for weight in weights]
-    return program, shapes, DeviceState.shapes(config, model), batch_shapes(config, bucket)
+    return program, shapes, state, batch_shapes(config, bucket)

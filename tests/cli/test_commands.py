@@ -116,6 +116,6 @@ def test_the_command_runs_where_torch_cannot_be_imported(tiny, llm):
     program = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('mirjax', run_name='__main__')"
     arguments = ["generate", f"--model={tiny}", "--prompt=Hi", *GREEDY, "--config.dtype=float32"]
     done = subprocess.run(
-        [sys.executable, "-c", program, *arguments, "--noconfig.compilation_cache"], capture_output=True
+        [sys.executable, "-c", program, *arguments, "--config.compilation_cache=False"], capture_output=True
     )
     assert (done.returncode, done.stdout.decode()) == (0, llm.generate("Hi", greedy())[0].text + "\n"), done.stderr

@@ -152,6 +152,7 @@ def test_a_stream_that_is_collected_in_the_middle_of_a_step_is_cancelled(tiny):
 
 
 def test_ctrl_c_cancels_its_own_call_and_nothing_else(tiny, llm):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     other = llm.submit([9], greedy(30))
     after_each_run(llm, lambda number, plan: number == 2 and signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
@@ -163,14 +164,14 @@ def test_ctrl_c_cancels_its_own_call_and_nothing_else(tiny, llm):
 
 def test_a_step_that_throws_costs_only_the_request_that_keeps_failing(tiny, llm):
     def fail(number, plan):
-        if number == 3 or any(span.state.tokens[0] == 299 and span.start for span in plan.spans):
+        if number == 6 or any(span.state.tokens[0] == 299 for span in plan.spans):
             raise RuntimeError("the device is on fire")
 
     after_each_run(llm, fail)
     prompts, params = random_prompts(20, 9, 30), greedy(16, frequency_penalty=0.5)
     first, cursed, *rest = llm.generate([prompts[0], [299], *prompts[1:]], params)
     assert cursed.error_code == ErrorCode.DEVICE_FAILURE and "on fire" in cursed.error
-    assert llm.stats().failed_steps >= 3
+    assert llm.stats().failed_steps >= 4
     assert [each.token_ids for each in (first, *rest)] == [c.token_ids for c in engine(tiny).generate(prompts, params)]
 
 

@@ -51,10 +51,10 @@ def compile_engine(target):
 
     placement, config = Absent(device_of(target)), mirjax.EngineConfig(attention=attention, dtype=dtype)
     config, model, *_, pool = blueprint(Settings(LLAMA_3 | sizes), config, placement)
-    shapes, choices = DeviceState.shapes(config, model), buckets(config)
+    shapes, choices = DeviceState.shapes(config, model, placement.platform), buckets(config)
     report = {"pool": pool, "state": sum(math.prod(s.shape) * s.dtype.itemsize for s in jax.tree.leaves(shapes))}
     for name, bucket in {"decode": [b for b in choices if b.decode][-1], "mixed": choices[-1]}.items():
-        compiled = compile_on(placement.sharding, step, step_signature(config, model, bucket))
+        compiled = compile_on(placement.sharding, step, step_signature(config, model, shapes, bucket))
         report[name] = memory_of(compiled) | {
             "kernel": "tpu_custom_call" in (t := compiled.as_text()) or "mosaic_gpu" in t
         }
@@ -68,11 +68,10 @@ def compile_engine(target):
 def test_the_step_compiles_fits_and_never_copies_the_cache(target):
     _, attention, _, gib = TARGETS[target]
     report, spills = in_compiler_process(target, compile_engine)
-    print(target, report, spills)
     assert report["pool"] > 2**31 and report["moves"] < report["pool"] / 8
     for memory in (report["decode"], report["mixed"]):
         assert memory["kernel"] == (attention != "xla")
         assert memory["aliased"] >= report["state"]
-        assert memory["temporary"] < report["pool"] / 2
+        assert memory["temporary"] < 0.75 * 2**30  # Less than the pool, and than any stack of weights.
         assert memory["arguments"] + memory["temporary"] < gib * 2**30
     assert bool(spills) == (attention == "pallas_gpu") and not any(spills)

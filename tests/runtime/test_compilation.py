@@ -43,7 +43,7 @@ def test_nothing_compiles_after_warmup(tiny, compilations):
     assert list(llm.stream([{"role": "user", "content": "Hi"}], greedy()))
     llm._core.runner.drop_caches()
     llm.clear_cache()
-    llm.generate("a", greedy())
+    llm.generate(["abcdef", "abcdeg"], greedy())
 
     stats = llm.stats()
     assert stats.preemptions and stats.hits["host"] and stats.hits["device"]
@@ -65,3 +65,11 @@ def test_a_second_process_compiles_nothing(tiny, tmp_path):
     command = [sys.executable, "-c", PROGRAM, tiny, tmp_path]
     first, second = (subprocess.check_output(command, text=True).split(maxsplit=2) for _ in range(2))
     assert (first[0], second[:2], second[2]) == ("True", ["False", "True"], first[2])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_no_program_copies_the_pool_on_this_device(tiny, dtype):
+    llm = engine(tiny, dtype=dtype, num_pages=2**15, scan_layers=dtype == "float16")
+    runner = llm._core.runner
+    for name in (buckets(llm.config)[-1], *runner._mover.recipes()):
+        assert runner.programs[name].memory_analysis().temp_size_in_bytes < runner.allocate().pages.nbytes / 8, name

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from mirjax_kernels.attention.layout import AttentionShape, KeysOrValues, Pages, Queries, RaggedBatch
+from mirjax_kernels.attention.layout import AttentionShape, KeysOrValues, Pages, Queries, RaggedBatch, pages_dtype
 from mirjax_kernels.attention.selection import backend, choose_implementation
 
 
@@ -33,7 +33,7 @@ def paged_attention(
     Args:
         q, k, v: This step's tokens, prefill chunks and decodes packed together. Query head `h` reads K/V
             head `h // (heads // kv_heads)`.
-        pages: The pool, shaped by `pages_shape`. It is donated: go on with the one that is returned.
+        pages: The pool, made with `pages_shape` and `pages_dtype`. It is donated: go on with the one that is returned.
         batch: Which tokens and pages belong to each request.
         scale: Multiplies the scores; `dim ** -0.5` by default.
         page_offset: Is added to every table entry, so that all layers can share one array and one table.
@@ -47,6 +47,8 @@ def paged_attention(
     """
     shape = _shape_of(q, k, v, pages, batch)
     choice = choose_implementation(implementation, shape, interpret=interpret)
+    if pages.dtype != q.dtype and choice.name != "xla":
+        raise ValueError(f"{choice.name} needs pages in {q.dtype}, but they are {pages.dtype}; use pages_dtype")
     return backend(choice.name).attend(
         q,
         k,
@@ -75,7 +77,7 @@ def _shape_of(q: Queries, k: KeysOrValues, v: KeysOrValues, pages: Pages, batch:
         raise ValueError(f"k and v must be {(tokens, kv_heads, dim)}, but they are {k.shape} and {v.shape}")
     if heads % kv_heads:
         raise ValueError(f"{heads} query heads do not divide among {kv_heads} K/V heads")
-    if not q.dtype == k.dtype == v.dtype == pages.dtype:
+    if not q.dtype == k.dtype == v.dtype or pages.dtype not in (q.dtype, pages_dtype(q.dtype, "xla", "cpu")):
         raise ValueError(
             f"q, k, v and pages must share a dtype, but have {q.dtype}, {k.dtype}, {v.dtype} and {pages.dtype}"
         )

@@ -8,11 +8,11 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 Queries = Float[Array, "tokens heads dim"]
 KeysOrValues = Float[Array, "tokens kv_heads dim"]
-Pages = Float[Array, "pages kv_heads page_size two_dim"]
+Pages = Shaped[Array, "pages kv_heads page_size two_dim"]
 
 
 @jax.tree_util.register_dataclass
@@ -51,6 +51,14 @@ def pages_shape(num_pages: int, page_size: int, kv_heads: int, head_dim: int) ->
     return num_pages, kv_heads, page_size, 2 * head_dim
 
 
+def pages_dtype(dtype: jnp.dtype, implementation: str, platform: str) -> jnp.dtype:
+    """The dtype in which to keep pages of `dtype` values.
+
+    To write to a bfloat16 array on a CPU, XLA turns all of it into float32 and back. So `xla` also takes the bits.
+    """
+    return jnp.dtype(jnp.uint16 if (dtype, implementation, platform) == (jnp.bfloat16, "xla", "cpu") else dtype)
+
+
 def locate_tokens(
     batch: RaggedBatch, tokens: int
 ) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"], Bool[Array, " tokens"]]:
@@ -71,5 +79,5 @@ def write_pages(
     page = jnp.where(live, batch.block_tables[rows, positions // page_size] + page_offset, num_pages)
     # Whole rows of a 2-D view: with any other scatter, XLA transposes the pool and so copies it.
     slots = (page[:, None] * kv_heads + jnp.arange(kv_heads)) * page_size + (positions % page_size)[:, None]
-    new = jnp.concatenate([k, v], axis=-1).reshape(-1, width)
+    new = jnp.concatenate([k, v], axis=-1).reshape(-1, width).view(pages.dtype)
     return pages.reshape(-1, width).at[slots.reshape(-1)].set(new, mode="drop").reshape(pages.shape)

@@ -151,7 +151,7 @@ def _walk_keys(
         rows = ids[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
         # One gather for K and one for V, each straight into its matmul's layout, so that neither is copied again.
         k, v = (
-            einops.rearrange(by_head.at[rows, :, half].get(mode="clip"), "t h n p d -> t h (n p) d")
+            einops.rearrange(by_head.at[rows, :, half].get(mode="clip").view(q.dtype), "t h n p d -> t h (n p) d")
             for half in (slice(dim), slice(dim, None))
         )
         key_positions = block * keys + jnp.arange(keys)
