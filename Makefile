@@ -14,6 +14,9 @@ TPU := $(shell test -e /dev/accel0 || grep -qsx 0x1ae0 /sys/bus/pci/drivers/vfio
 HARDWARE := $(or $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda12),$(TPU))
 # torch is only the tests' judge, on the CPU. Its version is fixed so that the judge does not change under them.
 TORCH := torch==2.13.0
+# Its CUDA libraries would overwrite JAX's, so beside a GPU it gets an environment of its own.
+TORCH_VENV := $(if $(filter cuda12,$(HARDWARE)),.venv-torch,.venv)
+JUDGE := TORCH_PYTHON=$(CURDIR)/$(TORCH_VENV)/bin/python
 
 .PHONY: run test lint test-accelerators
 
@@ -22,7 +25,7 @@ run: .venv/.run
 
 # libtpu belongs to one process at a time.
 test: .venv/.test
-	$(BIN)/pytest $(if $(TPU),,-n 2 --dist loadgroup) -m "not offline_compile" $(PYTEST_ARGS)
+	$(JUDGE) $(BIN)/pytest $(if $(TPU),,-n 2 --dist loadgroup) -m "not offline_compile" $(PYTEST_ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -33,7 +36,7 @@ lint: .venv/.test
 # On the newest jax: the kernels, the engine on each of them, and compilation for devices that are not there.
 test-accelerators: .venv/.test $(ACCELERATOR_VENV)/.ready
 	JAX_PLATFORMS=$(if $(TPU),tpu$(COMMA),$(if $(HARDWARE),cuda$(COMMA)))cpu \
-	PYTHONPATH=$(CURDIR):$(CURDIR)/kernels TORCH_PYTHON=$(CURDIR)/$(BIN)/python \
+	PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(JUDGE) \
 	$(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2) $(PYTEST_ARGS) \
 		tests/kernels tests/runtime/test_accelerators.py tests/runtime/test_pallas_engine.py
 
@@ -44,11 +47,13 @@ test-accelerators: .venv/.test $(ACCELERATOR_VENV)/.ready
 	@touch $@
 
 .venv/.test: .venv/.run
-	$(BIN)/pip install -q -e '.[test,lint]' $(TORCH)
+	$(BIN)/pip install -q -e '.[runner,lint]'
+	test -d $(TORCH_VENV) || $(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/pip install -q -e . $(TORCH)
 	@touch $@
 
 $(ACCELERATOR_VENV)/.ready: setup.py
 	$(NEWEST_PYTHON) -m venv $(ACCELERATOR_VENV)
-	$(ACCELERATOR_VENV)/bin/pip install -q --upgrade -e . 'jax[cuda12,tpu]' pytest pytest-xdist
+	$(ACCELERATOR_VENV)/bin/pip install -q --upgrade -e '.[runner,cuda12,tpu]'
 	$(ACCELERATOR_VENV)/bin/pip uninstall -q -y mirjax
 	@touch $@

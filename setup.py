@@ -5,6 +5,8 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 JAX = ">=0.10.2"
+# What the tests need beside torch, for environments that borrow it from another.
+RUNNER = ["pytest>=8", "pytest-xdist>=3.6", "hypothesis>=6.100"]
 
 setup(
     name="mirjax",
@@ -38,7 +40,8 @@ setup(
     extras_require={
         "cuda12": [f"jax[cuda12]{JAX}"],
         "tpu": [f"jax[tpu]{JAX}"],
-        "test": ["torch>=2.6", "pytest>=8", "pytest-xdist>=3.6", "hypothesis>=6.100"],
+        "test": ["torch>=2.6", *RUNNER],
+        "runner": RUNNER,
         "lint": ["ruff", "mypy", "import-linter", "types-psutil", "types-tqdm"],
         "peers": ["torch>=2.6", "llama-cpp-python", "gguf"],
     },

@@ -4,8 +4,8 @@ import dataclasses
 import difflib
 import math
 import numbers
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -28,13 +28,6 @@ def suggestion(word: object, known: Collection[str]) -> str:
     """Names the nearest of `known`, or else all of them."""
     nearest = difflib.get_close_matches(str(word), known, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"use one of {', '.join(known)}"
-
-
-def check_field_names(cls: Any, names: Iterable[str], what: str) -> None:
-    known = [field.name for field in dataclasses.fields(cls)]
-    for name in names:
-        if name not in known:
-            raise InvalidArgumentError(f"unknown {what} {name!r}; {suggestion(name, known)}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,3 +77,16 @@ class Checks:
     def choice(self, name: str, known: Collection[str]) -> None:
         value = getattr(self.owner, name)
         self.require(name, isinstance(value, str) and value in known, f"one of {', '.join(known)}")
+
+
+class NamedFields:
+    """A base for dataclasses that answers a misspelt keyword with the nearest field."""
+
+    FIELD: ClassVar[str]
+
+    def __new__(cls, *values: Any, **fields: Any) -> Self:
+        known = getattr(cls, "__dataclass_fields__", {})
+        for name in fields:
+            if name not in known:
+                raise InvalidArgumentError(f"unknown {cls.FIELD} {name!r}; {suggestion(name, known)}")
+        return super().__new__(cls)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mirjax.checks import Checks, check_field_names
+from mirjax.checks import Checks, NamedFields
 from mirjax.errors import InvalidArgumentError
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -18,8 +18,10 @@ _PLATFORM_DEFAULTS = {"cpu": (16, 64, 512), "gpu": (64, 256, 2048), "tpu": (128,
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EngineConfig:
+class EngineConfig(NamedFields):
     """Fields left at None or `auto` are chosen for the device and the model; `llm.config` has the results."""
+
+    FIELD = "config field"
 
     dtype: str = "auto"
     seed: int | None = None
@@ -96,7 +98,6 @@ class EngineConfig:
 
     def replace(self, **fields: Any) -> "EngineConfig":
         """A copy with these fields changed. A new size of pool replaces the old one, however that was given."""
-        check_field_names(EngineConfig, fields, "config field")
         pool = {"num_pages": None, "cache_bytes": None} if fields.keys() & {"num_pages", "cache_bytes"} else {}
         values: dict[str, Any] = vars(self) | pool | fields
         return EngineConfig(**values)

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
-from mirjax.checks import Checks, as_float, is_integer
+from mirjax.checks import Checks, NamedFields, as_float, is_integer
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SamplingParams:
+class SamplingParams(NamedFields):
     """Logits pass through the bias, the penalties, `min_tokens`, the temperature, top-k, top-p and min-p.
 
     Attributes:
@@ -36,6 +36,8 @@ class SamplingParams:
         logprobs_mode: `raw` is the model's own distribution; `processed` is the one that was sampled.
         return_logits: Keeps the model's logits for each generated token, at one token a step.
     """
+
+    FIELD = "sampling parameter"
 
     max_tokens: int | None = 256
     min_tokens: int = 0

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mirjax.checks import Checks
+from mirjax.checks import Checks, NamedFields
 from mirjax.errors import InvalidArgumentError
 
 
 @dataclasses.dataclass(frozen=True)
-class Prompt:
+class Prompt(NamedFields):
     """Either `text` or `token_ids`.
 
     Attributes:
@@ -21,6 +21,8 @@ class Prompt:
         priority: Under the `priority` policy, a lower number runs sooner and is preempted later.
         timeout_s: The request ends with `timeout` this long after it was submitted.
     """
+
+    FIELD = "prompt option"
 
     text: str | None = None
     token_ids: Sequence[int] | None = None

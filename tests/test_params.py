@@ -46,3 +46,8 @@ def test_numpy_values_from_a_sweep_become_plain_ones():
 def test_a_prompt_is_text_or_integers(fields):
     with pytest.raises(mirjax.InvalidArgumentError):
         mirjax.Prompt(**fields)
+
+
+def test_a_misspelt_parameter_suggests_the_nearest():
+    with pytest.raises(ValueError, match="did you mean 'max_tokens'"):
+        mirjax.SamplingParams(max_new_tokens=3)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from huggingface_hub import errors as hub_errors
 
 from mirjax.errors import CheckpointError, InvalidArgumentError
 
+logger = logging.getLogger("mirjax")
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 
@@ -51,7 +53,10 @@ class Source:
         if self.commit is not None:
             try:
                 huggingface_hub.hf_hub_download(self.name, name, revision=self.commit)
-            except hub_errors.EntryNotFoundError:
+            except hub_errors.EntryNotFoundError as error:
+                # An offline cache may well be whole, so this is no error. But the file might change the answers.
+                if isinstance(error, hub_errors.LocalEntryNotFoundError) and not self._known_absent(name, error):
+                    logger.warning("the hub cannot be reached and %s is not cached, so it counts as absent", name)
                 return None
             except Exception as error:
                 raise CheckpointError(f"downloading {name} of {self.name} failed: {error}; try again") from error
@@ -78,3 +83,10 @@ class Source:
         for name in _TOKENIZER_EXTRAS:
             self.fetch(name)
         return self.folder
+
+    def _known_absent(self, name: str, error: Exception) -> bool:
+        """A mirror of the hub may answer with a bare 404, and the cache remembers what the hub itself lacked."""
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        return (
+            status == 404 or huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit) is not None
+        )

@@ -29,7 +29,7 @@ class Tensors:
         self.entries: dict[str, Entry] = {}
         for file, names in _shards(source).items():
             if (path := source.fetch(file)) is None:
-                fix = "download it again" if names else "convert the weights to safetensors, or download them again"
+                fix = "download it again" + ("" if names else ", or convert weights in another format to safetensors")
                 raise CheckpointError(f"{source.name} lacks its weights file {file}; {fix}")
             with _opened(path) as shard:
                 present = set(shard.keys())
@@ -53,6 +53,11 @@ class Tensors:
             raise CheckpointError(
                 f"the tensor {name} is {entry.dtype}, which is not supported; use weights in {', '.join(_FLOATS)}"
             )
+
+    def has_own_head(self) -> bool:
+        """Whether a head is stored that differs from the embedding, which then counts even if the config ties it."""
+        head, embedding = "lm_head.weight", "model.embed_tokens.weight"
+        return self.entries.keys() >= {head, embedding} and not np.array_equal(self.read(head), self.read(embedding))
 
     def read(self, name: str) -> np.ndarray:
         with _opened(self.entries[name].path) as shard:

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import os
+import re
 import runpy
 from typing import Any
 
@@ -44,7 +45,8 @@ def literal(text: Any) -> Any:
     if not isinstance(text, str):
         return text
     try:
-        return ast.literal_eval(text.title() if text.lower() in ("true", "false", "none") else text)
+        spelt = re.sub(r"-inf\b", "-1e999", text)
+        return ast.literal_eval(spelt.title() if text.lower() in ("true", "false", "none") else spelt)
     except (ValueError, SyntaxError, TypeError):
         return text
 

@@ -23,7 +23,7 @@ def define(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> int:
-    config, placement = read_config(values), Placement.default()
+    config = read_config(values)
     installed = {
         (each.name or "").replace("_", "-").lower(): each.version for each in importlib.metadata.distributions()
     }
@@ -31,6 +31,7 @@ def run(values: flags.FlagValues) -> int:
     _row("python", platform.python_version())
     for name in _PACKAGES:
         _row(name, installed.get(name, "not installed"))
+    placement = Placement.default()
     for device in jax.local_devices():
         _row(f"device {device.id}", f"{device.device_kind}, {Placement(device).free_bytes() / GIB:.1f} GiB free")
     if placement.platform == "cpu" and shutil.which("nvidia-smi"):

@@ -84,7 +84,7 @@ class Core:
 
     def warmup(self) -> None:
         self.require_open()
-        self.runner.programs.compile_all()
+        self.runner.programs.prepare()
         with self._turn():
             self.require_open()
             self.runner.allocate()
@@ -92,6 +92,8 @@ class Core:
     def run_until(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
         """Returns False if the time ran out first. `done` must hold by the time that every request has ended."""
         deadline = None if timeout is None else time.monotonic() + timeout
+        if timeout and not done():
+            self.run_in_background()  # A step on this thread, which may compile, could not be cut short.
         while True:
             with self._changed:
                 left = None if deadline is None else deadline - time.monotonic()

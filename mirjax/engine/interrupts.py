@@ -4,6 +4,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from types import FrameType
 
 
 @contextlib.contextmanager
@@ -13,8 +14,14 @@ def interrupts_deferred() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
-    caught = []
-    signal.signal(signal.SIGINT, lambda number, frame: caught.append(frame))
+    caught: list[FrameType | None] = []
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        if caught:  # A second one goes through, as the step may hang.
+            handler(number, caught.pop())
+        caught.append(frame)
+
+    signal.signal(signal.SIGINT, hold)
     try:
         yield
     finally:

@@ -60,8 +60,11 @@ class LLM:
         settings = Settings(source.read_json("config.json", required=True))
         design = blueprint(settings, config, placement)
         self._frontend = Frontend(source.fetch_tokenizer(), source.read_json("generation_config.json"), settings.values)
+        tensors = Tensors(source)
+        if design.model.config.tied_head and tensors.has_own_head():
+            design = blueprint(Settings({**settings.values, "tie_word_embeddings": False}), config, placement)
         with placement.allocating("the weights", "use a smaller model or a larger device"):
-            fingerprint = load_weights(design.model, Tensors(source), placement.sharding, progress=config.progress)
+            fingerprint = load_weights(design.model, tensors, placement.sharding, progress=config.progress)
         runner = Runner(design.config, design.model, placement)
         if placement.platform != "cpu":
             # Before anything else can take the memory. A CPU's is only claimed when the first step needs it.
@@ -110,7 +113,7 @@ class LLM:
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
-        context_key: str | None = None,
+        **queueing: Any,
     ) -> list[Completion]:
         """`generate` for one conversation or many, through the checkpoint's chat template.
 
@@ -118,13 +121,13 @@ class LLM:
             tools: JSON schemas or Python functions, for templates that show them to the model.
             chat_template_kwargs: More variables for the template, such as `enable_thinking`.
             continue_final_message: Goes on inside the last message, in place of starting a new one.
-            context_key: As in `Prompt`.
+            **queueing: `context_key`, `priority` and `timeout_s`, as in `Prompt`.
         """
         options: dict[str, Any] = {
             "tools": tools,
             "chat_template_kwargs": chat_template_kwargs,
             "continue_final_message": continue_final_message,
-            "context_key": context_key,
+            **queueing,
         }
         each = conversations_of(messages)
         pairs = zip(each, self._params_for(len(each), params), strict=True)

@@ -17,9 +17,9 @@ class Detokenizer:
         self.text = ""
         self._decode, self._stops = decode, stops
         self._settled = self._taken = 0
-        self._start_after(list(prompt[-_PROMPT_CONTEXT:]))
-        if self._context_text.endswith(_UNFINISHED):
-            self._start_after([])
+        # The longest end of the prompt that is whole characters.
+        ends = (list(prompt[-count:]) for count in range(_PROMPT_CONTEXT, 0, -1))
+        self._start_after(next((end for end in ends if not decode(end).endswith(_UNFINISHED)), []))
 
     def add(self, token: int, *, may_stop: bool = True) -> bool:
         """Returns whether the token completes a stop string, and if so cuts the text before that string."""

@@ -83,10 +83,10 @@ class Frontend:
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
-        context_key: str | None = None,
+        **queueing: Any,
     ) -> Input:
         """The template writes any start token itself, so none is added."""
-        tokenizer, prompt = self._require_tokenizer("a chat"), Prompt("", context_key=context_key)
+        tokenizer, prompt = self._require_tokenizer("a chat"), Prompt("", **queueing)
         options = {
             "tools": tools,
             "add_generation_prompt": not continue_final_message,

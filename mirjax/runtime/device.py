@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mirjax.errors import OutOfMemoryError
+from mirjax.errors import MirjaxError, OutOfMemoryError
 
 GIB = 2**30
 
@@ -24,7 +24,13 @@ class Placement:
     @staticmethod
     def default() -> "Placement":
         chosen = jax.config.values["jax_default_device"]
-        return Placement(chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0])
+        try:
+            return Placement(chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0])
+        except (RuntimeError, AssertionError) as error:
+            raise MirjaxError(
+                f"JAX cannot start a device ({str(error) or 'it found none'}); check JAX_PLATFORMS, and install "
+                "mirjax[cuda12] for a GPU or mirjax[tpu] for a TPU"
+            ) from error
 
     @property
     def platform(self) -> str:
@@ -49,7 +55,8 @@ class Placement:
     def pool_bytes(self, spare: int, context_bytes: int) -> int:
         """The default pool. A CPU's memory is shared with all else, so it gets 1 GiB, or one context up to 4."""
         if self.platform == "cpu":
-            return min(max(context_bytes, GIB), 4 * GIB, spare // 2)
+            # A power of two, or each start would find another size and miss the compilation cache.
+            return min(max(context_bytes, GIB), 4 * GIB, 2 ** spare.bit_length() // 4)
         return int(0.9 * spare)
 
     def require(self, what: str, size: int, free: int, fix: str) -> None:

@@ -1,7 +1,7 @@
 """Compiles ahead of time, so that the engine knows every program that it runs and can prepare them all."""
 
 import os
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +25,15 @@ class Programs:
         return len(self._compiled)
 
     def __getitem__(self, name: Hashable) -> jax.stages.Compiled:
-        if name not in self._compiled:
-            self._compile([name])
+        self.prepare([name])
         return self._compiled[name]
 
-    def compile_all(self) -> None:
-        self._compile([name for name in self._recipes if name not in self._compiled])
-
-    def _compile(self, names: list[Hashable]) -> None:
-        for name in tqdm(names, "Compiling", unit="program", leave=False, disable=not self._progress):
+    def prepare(self, names: Iterable[Hashable] | None = None) -> None:
+        """Compiles those of `names`, or of all, that are not yet compiled."""
+        missing = [name for name in (self._recipes if names is None else names) if name not in self._compiled]
+        if not missing:
+            return
+        for name in tqdm(missing, "Compiling", unit="program", leave=False, disable=not self._progress):
             function, arguments = self._recipes[name]
             self._compiled[name] = compile_on(self._sharding, function, arguments())
 

@@ -78,6 +78,9 @@ class Runner:
             return []
 
         bucket = bucket_for(self._buckets, plan.spans)
+        if len(plan.spans) == 1 and (only := plan.spans[0].state).length + 1 < only.limit:
+            # Its decode too, or that would stall a stream after one token, and draw a bar over the text.
+            self.programs.prepare(dict.fromkeys([bucket, self._buckets[0]]))
         batch = pack(self._config, bucket, plan.spans)
         self._state, sampled, logits = self.programs[bucket](self._weights, self._state, batch)
         tokens, logprobs, counts, finite = (field.T.tolist() for field in jax.device_get(sampled))

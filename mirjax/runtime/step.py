@@ -149,7 +149,7 @@ def step_signature(
     program = Program(
         (graph, structure),
         config.num_pages,
-        trips=config.decode_steps if bucket.decode else 1,
+        trips=min(config.decode_steps, max_positions(config)) if bucket.decode else 1,
         max_query_len=1 if bucket.decode else bucket.tokens,
         attention=config.attention,
         interpret=config.interpret,

@@ -149,3 +149,19 @@ def test_too_little_memory_is_found_before_loading(folder, monkeypatch, free, fi
     monkeypatch.setattr(Placement, "free_bytes", lambda self: free)
     with pytest.raises(mirjax.OutOfMemoryError, match=message):
         engine(folder, **fields)
+
+
+def test_a_stored_head_counts_even_if_the_config_ties_it(tiny, folder):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert_same_answer(tiny, engine(folder).generate(random_prompts(9), greedy(1)))
+
+
+def test_a_hub_file_that_is_out_of_reach_is_not_silently_absent(folder, monkeypatch, caplog):
+    def offline(repository, name, revision):
+        if name == "generation_config.json" or not (folder / name).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
+        return folder / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
+    assert engine("owner/name").vocab_size == 300
+    assert "generation_config.json is not cached" in caplog.text

@@ -41,7 +41,7 @@ def test_many_threads_share_one_engine(tiny, llm, background):
         llm.start()
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         prompts = random_prompts(*range(1, 49, 2))
-        completions = list(threads.map(lambda prompt: llm.submit(prompt, greedy()).result(PATIENCE_S), prompts))
+        completions = list(threads.map(lambda prompt: llm.submit(prompt, greedy()).result(), prompts))
     assert [each.prompt_token_ids for each in completions] == prompts
     assert any(each.shared_steps for each in completions)
     assert_same_answer(tiny, completions)
@@ -119,9 +119,12 @@ def test_a_timeout_and_a_full_queue_have_their_codes(tiny):
 
 
 def test_a_wait_that_runs_out_leaves_the_request_alive(llm):
+    release = threading.Event()
+    after_each_run(llm, lambda number, plan: release.wait(PATIENCE_S))
     handle = llm.submit("a", greedy(n=2))
     with pytest.raises(TimeoutError):
-        handle.result(timeout=0)
+        handle.result(timeout=0.05)
+    release.set()
     assert [each.finish_reason for each in handle.result()] == ["length"] * 2
 
 
@@ -160,6 +163,15 @@ def test_ctrl_c_cancels_its_own_call_and_nothing_else(tiny, llm):
     stats = llm.stats()
     assert (stats.steps, stats.running, stats.waiting, stats.failed, stats.failed_steps) == (2, 1, 0, 5, 0)
     assert_same_answer(tiny, [other.result(), *llm.generate("a", greedy())])
+
+
+def test_a_second_ctrl_c_ends_a_step_that_hangs(tiny, llm):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    after_each_run(llm, lambda number, plan: number == 1 and [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate("a", greedy())
+    assert llm.stats().failed_steps == 1
+    assert_same_answer(tiny, llm.generate("a", greedy()))
 
 
 def test_a_step_that_throws_costs_only_the_request_that_keeps_failing(tiny, llm):

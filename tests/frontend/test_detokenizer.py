@@ -57,3 +57,7 @@ def test_sentencepiece_keeps_its_spaces_and_joins_its_bytes():
         detokenizer.add(token)
         texts.append(detokenizer.take(final=False))
     assert texts == [" two", "", " one", "", "", "字", "", "", "字", " two"]
+
+    after_bytes = Detokenizer(tokenizer.decode, [0, 2, 3, 4, 2, 3, 4], ())
+    after_bytes.add(1)
+    assert after_bytes.text == " two"

@@ -110,3 +110,14 @@ def test_token_ids_need_no_tokenizer(tiny, tmp_path):
     assert (llm.tokenizer, completion.text, len(completion.token_ids)) == (None, "", 8)
     with pytest.raises(mirjax.InvalidArgumentError, match="a text prompt needs a tokenizer"):
         llm.generate("Hi")
+
+
+def test_a_chat_takes_the_queues_options(llm):
+    assert llm.submit(HELLO, greedy(), timeout_s=0).result().finish_reason == "timeout"
+    with pytest.raises(mirjax.InvalidArgumentError, match="did you mean 'priority'"):
+        llm.chat(HELLO, greedy(), prio=1)
+
+
+def test_a_lone_stream_compiles_nothing_after_its_first_piece(llm):
+    counts = {llm.stats().compilations for _ in llm.stream("a long enough prompt", greedy())}
+    assert len(counts) == 1

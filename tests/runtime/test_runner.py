@@ -54,3 +54,13 @@ def test_the_default_dtype_suits_the_device_and_the_model(platform, capability, 
     stats = {"bytes_limit": 1000, "bytes_in_use": 0}
     device = types.SimpleNamespace(platform=platform, compute_capability=capability, memory_stats=lambda: stats)
     assert Placement(device).default_dtype(stored, values) == dtype
+
+
+def test_a_cpus_default_pool_is_modest_and_does_not_follow_small_changes_in_free_memory():
+    cpu, gib = Placement(types.SimpleNamespace(platform="cpu")), 2**30
+    assert [cpu.pool_bytes(spare, 9 * gib) for spare in (5 * gib, 5 * gib + 10**7, 99 * gib)] == [
+        2 * gib,
+        2 * gib,
+        4 * gib,
+    ]
+    assert cpu.pool_bytes(99 * gib, 1000) == gib

@@ -6,15 +6,14 @@ import math
 import jax
 import numpy as np
 import pytest
-import torch
-import transformers
-from scipy import stats
+from scipy import special, stats
 
 from mirjax import SamplingParams
 from mirjax.request import Request, frozen_ints
 from mirjax.sampling import OPTIONS, Options, Slots, options_row, sample, slot_contents
 from mirjax.sampling.sample import distribution
 from mirjax.sampling.slots import adjust
+from support.oracle import processed_logprobs
 
 VOCAB, STOP = 700, 5
 RANDOM = np.random.default_rng(0)
@@ -32,24 +31,6 @@ def inputs(all_params, keys=None):
     rows = np.arange(len(requests), dtype=np.int32)
     options = Options(**{name: records[name] for name in Options._fields})
     return np.tile(LOGITS, (len(rows), 1)), options, slots, rows, np.full_like(rows, len(tokens))
-
-
-def expected_logprobs(params):
-    x = torch.tensor(LOGITS, dtype=torch.float64)[None]
-    for token, value in (params.logit_bias or {}).items():
-        x[0, token] += value
-    window = params.penalty_window or 10**6
-    x = transformers.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)(
-        torch.tensor([(PROMPT + OUTPUT)[-window:]]), x
-    )
-    counts = torch.tensor(np.bincount(OUTPUT[-window:], minlength=VOCAB))
-    x = x - params.presence_penalty * (counts > 0) - params.frequency_penalty * counts
-    if len(OUTPUT) < params.min_tokens:
-        x[0, STOP] = -math.inf
-    warpers = [transformers.TemperatureLogitsWarper(params.temperature)]
-    warpers += [transformers.TopKLogitsWarper(params.top_k)] if params.top_k > 0 else []
-    warpers += [transformers.TopPLogitsWarper(params.top_p), transformers.MinPLogitsWarper(params.min_p)]
-    return transformers.LogitsProcessorList(warpers)(None, x).log_softmax(-1)[0].numpy()
 
 
 CASES = [
@@ -80,7 +61,7 @@ def test_every_option_in_one_batch_gives_the_distribution_that_transformers_does
         jax.jit(lambda x, options, *rest: distribution(adjust(x, options, *rest), options))(*arguments)
     )
     for params, row in zip(CASES, weights, strict=True):
-        expected = np.exp(expected_logprobs(params))
+        expected = np.exp(processed_logprobs(params, LOGITS, PROMPT, OUTPUT, STOP))
         assert ((row > 0) == (expected > 0)).all(), params
         np.testing.assert_allclose(row / row.sum(), expected, rtol=1e-4, err_msg=str(params))
 
@@ -94,7 +75,7 @@ def test_draws_follow_the_distribution(vary):
     options.key[:, 1] = numbers if vary == "key" else 0
     drawn = jax.jit(sample)(logits, options, slots, zeros, zeros if vary == "key" else numbers)
 
-    expected = expected_logprobs(params)
+    expected = processed_logprobs(params, LOGITS, PROMPT, OUTPUT, STOP)
     counts, kept = np.bincount(drawn.token, minlength=VOCAB), np.isfinite(expected)
     assert counts[~kept].sum() == 0
     assert stats.chisquare(counts[kept], count * np.exp(expected[kept])).pvalue > 1e-3
@@ -105,7 +86,7 @@ def test_a_row_draws_the_same_whatever_is_beside_it():
     together = jax.jit(sample)(*inputs(CASES))
     for row in (0, 7, 12):
         assert jax.jit(sample)(*inputs([CASES[row]], [(0, row)])).token[0] == together.token[row]
-    raw = torch.tensor(LOGITS).log_softmax(-1).numpy()
+    raw = special.log_softmax(LOGITS)
     np.testing.assert_allclose(together.logprob, raw[np.asarray(together.token)], atol=1e-5)
 
 

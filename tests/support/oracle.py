@@ -16,6 +16,7 @@ def reference(model, dtype="float32"):
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
 
 
+@needs_torch
 def dense_logits(model, completion, dtype="float32"):
     """The logits from which each generated token was to be picked."""
     import torch
@@ -52,3 +53,25 @@ def sixteen_bit_errors(model, completions, dtype):
         ours.append(log_softmax(completion.logits, -1) - exact)
         theirs.append(dense_logprobs(model, completion, dtype) - exact)
     return tuple(float(np.sqrt(np.mean(np.concatenate(errors) ** 2))) for errors in (ours, theirs))
+
+
+@needs_torch
+def processed_logprobs(params, logits, prompt, output, stop):
+    """The distribution to sample from, by transformers' processors where it has them."""
+    import torch
+
+    x = torch.tensor(logits, dtype=torch.float64)[None]
+    for token, value in (params.logit_bias or {}).items():
+        x[0, token] += value
+    window = params.penalty_window or 10**6
+    x = transformers.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)(
+        torch.tensor([(prompt + output)[-window:]]), x
+    )
+    counts = torch.tensor(np.bincount(output[-window:], minlength=len(logits)))
+    x = x - params.presence_penalty * (counts > 0) - params.frequency_penalty * counts
+    if len(output) < params.min_tokens:
+        x[0, stop] = -np.inf
+    warpers = [transformers.TemperatureLogitsWarper(params.temperature)]
+    warpers += [transformers.TopKLogitsWarper(params.top_k)] if params.top_k > 0 else []
+    warpers += [transformers.TopPLogitsWarper(params.top_p), transformers.MinPLogitsWarper(params.min_p)]
+    return transformers.LogitsProcessorList(warpers)(None, x).log_softmax(-1)[0].numpy()
