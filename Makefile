@@ -18,7 +18,7 @@ TORCH := torch==2.13.0
 TORCH_VENV := $(if $(filter cuda12,$(HARDWARE)),.venv-torch,.venv)
 JUDGE := TORCH_PYTHON=$(CURDIR)/$(TORCH_VENV)/bin/python
 
-.PHONY: run test lint test-accelerators
+.PHONY: run test lint test-accelerators accelerator-venv
 
 run: .venv/.run
 	@$(BIN)/mirjax chat --prompt="$(PROMPT)" --temperature=0 --max_tokens=96
@@ -40,6 +40,8 @@ test-accelerators: .venv/.test $(ACCELERATOR_VENV)/.ready
 	$(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2) $(PYTEST_ARGS) \
 		tests/kernels tests/runtime/test_accelerators.py tests/runtime/test_pallas_engine.py
 
+accelerator-venv: $(ACCELERATOR_VENV)/.ready
+
 .venv/.run: setup.py
 	@echo "Installing mirjax in .venv" >&2
 	@$(PYTHON) -m venv .venv
@@ -52,8 +54,10 @@ test-accelerators: .venv/.test $(ACCELERATOR_VENV)/.ready
 	$(TORCH_VENV)/bin/pip install -q -e . $(TORCH)
 	@touch $@
 
+# Only the dependencies stay. They are installed from a copy, as two builds in one folder would collide.
 $(ACCELERATOR_VENV)/.ready: setup.py
 	$(NEWEST_PYTHON) -m venv $(ACCELERATOR_VENV)
-	$(ACCELERATOR_VENV)/bin/pip install -q --upgrade -e '.[runner,cuda12,tpu]'
+	mkdir -p $(ACCELERATOR_VENV)/source && cp -R setup.py pyproject.toml README.md mirjax kernels $(ACCELERATOR_VENV)/source
+	$(ACCELERATOR_VENV)/bin/pip install -q --upgrade '$(ACCELERATOR_VENV)/source[runner,cuda12,tpu]'
 	$(ACCELERATOR_VENV)/bin/pip uninstall -q -y mirjax
 	@touch $@

@@ -1,5 +1,6 @@
 """The layers that families share. Matmuls and attention run in the weights' dtype, and all else in float32."""
 
+import functools
 from collections.abc import Mapping
 from typing import Protocol, Self
 
@@ -16,6 +17,7 @@ from mirjax.models.weight import Scope
 Hidden = Float[Array, "tokens width"]
 Heads = Float[Array, "tokens heads dim"]
 LayerIndex = int | Int[Array, ""]
+_STRIP = 64
 
 
 class Memory(Protocol):
@@ -28,8 +30,19 @@ class Memory(Protocol):
 def matmul(x: Float[Array, "tokens in"], weight: Array, *, axis: int = 0) -> Float[Array, "tokens out"]:
     """Contracts with `axis` of the weight. Accelerators would round float32 inputs at the default precision."""
     precision = lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
-    contraction = ((1,), (axis,)), ((), ())
-    return lax.dot_general(x.astype(weight.dtype), weight, contraction, precision, preferred_element_type=jnp.float32)
+    dot = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
+    x = x.astype(weight.dtype)
+
+    def whole() -> Array:
+        return dot("ti,oi->to" if axis else "ti,io->to", x, weight)
+
+    def in_strips() -> Array:
+        """A CPU reads the weight for one row a fifth sooner if each core takes strips that lie together."""
+        return dot("sti,sio->sto", x.reshape(-1, 1, _STRIP), weight.reshape(-1, _STRIP, weight.shape[1])).sum(0)
+
+    if len(x) == 1 and axis == 0 and len(weight) % _STRIP == 0:
+        return lax.platform_dependent(cpu=in_strips, default=whole)
+    return whole()
 
 
 class Linear(nnx.Module):
