@@ -156,7 +156,12 @@ def _refused(prompt: Prompt, params: SamplingParams, message: str) -> Input:
 
 def _end_tokens(values: Mapping[str, Any]) -> tuple[int, ...]:
     ends: Any = values.get("eos_token_id")
-    return tuple(token for token in (ends if isinstance(ends, list) else [ends]) if is_integer(token))
+    tokens = () if ends is None else tuple(ends) if isinstance(ends, list) else (ends,)
+    if not all(map(is_integer, tokens)):
+        raise CheckpointError(
+            f"the checkpoint's eos_token_id must be an integer or a list of them, but is {ends!r:.80}"
+        )
+    return tokens
 
 
 def _plain(message: Mapping[str, Any]) -> dict[str, Any]:

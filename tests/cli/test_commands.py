@@ -112,10 +112,17 @@ def test_help_lists_the_flags(run):
     assert code == 0 and all(word in out for word in ("--prompt", "--top_p", "--config.FIELD", "num_pages"))
 
 
+WITHOUT_TORCH = """
+import importlib.machinery, runpy
+find = importlib.machinery.PathFinder.find_spec
+importlib.machinery.PathFinder.find_spec = lambda name, *rest: None if name == "torch" else find(name, *rest)
+runpy.run_module("mirjax", run_name="__main__")
+"""
+
+
 def test_the_command_runs_where_torch_cannot_be_imported(tiny, llm):
-    program = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('mirjax', run_name='__main__')"
     arguments = ["generate", f"--model={tiny}", "--prompt=Hi", *GREEDY, "--config.dtype=float32"]
     done = subprocess.run(
-        [sys.executable, "-c", program, *arguments, "--config.compilation_cache=False"], capture_output=True
+        [sys.executable, "-c", WITHOUT_TORCH, *arguments, "--config.compilation_cache=False"], capture_output=True
     )
     assert (done.returncode, done.stdout.decode()) == (0, llm.generate("Hi", greedy())[0].text + "\n"), done.stderr

@@ -175,15 +175,18 @@ def test_a_second_ctrl_c_ends_a_step_that_hangs(tiny, llm):
 
 
 def test_a_step_that_throws_costs_only_the_request_that_keeps_failing(tiny, llm):
+    once = [True]
+
     def fail(number, plan):
-        if number == 6 or any(span.state.tokens[0] == 299 for span in plan.spans):
+        in_mid_decode = len(plan.spans) == 3 and all(span.state.decoding for span in plan.spans)
+        if any(span.state.tokens[0] == 299 for span in plan.spans) or (in_mid_decode and once and once.pop()):
             raise RuntimeError("the device is on fire")
 
     after_each_run(llm, fail)
     prompts, params = random_prompts(20, 9, 30), greedy(16, frequency_penalty=0.5)
     first, cursed, *rest = llm.generate([prompts[0], [299], *prompts[1:]], params)
     assert cursed.error_code == ErrorCode.DEVICE_FAILURE and "on fire" in cursed.error
-    assert llm.stats().failed_steps >= 4
+    assert llm.stats().failed_steps == 4 and not once
     assert [each.token_ids for each in (first, *rest)] == [c.token_ids for c in engine(tiny).generate(prompts, params)]
 
 
