@@ -1,6 +1,6 @@
 """Pure, jitted array functions for LLM inference. They know nothing of the engine."""
 
-from mirjax_kernels.attention.api import paged_attention
+from mirjax_kernels.attention.api import paged_attention, sink_attention
 from mirjax_kernels.attention.layout import AttentionShape, RaggedBatch, pages_dtype, pages_shape
 from mirjax_kernels.attention.reference import dense_reference
 from mirjax_kernels.attention.selection import IMPLEMENTATIONS, Choice, choose_implementation
@@ -15,4 +15,5 @@ __all__ = [
     "paged_attention",
     "pages_dtype",
     "pages_shape",
+    "sink_attention",
 ]

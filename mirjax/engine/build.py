@@ -39,7 +39,7 @@ def blueprint(settings: Settings, config: EngineConfig, placement: Placement) ->
 
     scan_layers = placement.platform != "cpu" if config.scan_layers is None else config.scan_layers
     model = Decoder(shape, dtype, scan_layers=scan_layers)
-    token_bytes = model.cache_spec.values_per_token * dtype.itemsize
+    token_bytes = model.cache_specs[0].values_per_token * dtype.itemsize
     config = config.replace(dtype=dtype.name, scan_layers=scan_layers)
 
     def resolve(pool_bytes: int) -> ResolvedConfig:

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mirjax.cache_spec import FullAttentionSpec
+from mirjax.cache_spec import AttentionSpec
 from mirjax.models.layers import Block, Hidden, Linear, Memory, RMSNorm, matmul
 from mirjax.models.rope import rotation
 from mirjax.models.settings import ModelConfig
@@ -31,8 +31,8 @@ class Decoder(nnx.Module):
         self.head = None if config.tied_head else Linear(scope, config.width, {"lm_head": config.vocab_size})
 
     @property
-    def cache_spec(self) -> FullAttentionSpec:
-        return FullAttentionSpec(self.config.layers, self.config.heads, self.config.kv_heads, self.config.head_dim)
+    def cache_specs(self) -> tuple[AttentionSpec, ...]:
+        return (AttentionSpec(self.config.layers, self.config.heads, self.config.kv_heads, self.config.head_dim),)
 
     def hidden(
         self, tokens: Int[Array, " tokens"], positions: Int[Array, " tokens"], memory: Memory

@@ -28,7 +28,7 @@ class DeviceState(NamedTuple):
 
     @staticmethod
     def shapes(config: ResolvedConfig, model: Decoder, platform: str) -> "DeviceState":
-        spec = model.cache_spec
+        spec = model.cache_specs[0]
         pages = pages_shape(spec.layers * config.num_pages, config.page_size, spec.kv_heads, spec.head_dim)
         slots = Slots.shapes(config.max_num_seqs, max_positions(config), model.config.vocab_size)
         dtype = pages_dtype(jnp.dtype(config.dtype), config.attention, platform)

@@ -1,28 +1,19 @@
 """One suite for every implementation: on the real device where there is one, else in the interpreter."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mirjax_kernels import IMPLEMENTATIONS, AttentionShape, RaggedBatch, dense_reference, paged_attention
+from mirjax_kernels import IMPLEMENTATIONS, RaggedBatch, dense_reference, paged_attention
 from mirjax_kernels.attention.cases import random_case
-from support.devices import options_for
+from support.devices import TOLERANCE, options_for, shape_for
 
-# The error allowed against float64, for values of unit scale: a few roundings of the output's dtype.
-TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 2.5e-3}
 MIXED = [(1, 37), (20, 20), (0, 0), (9, 150), (1, 1), (0, 40), (2, 33)]
 
 
 @pytest.fixture(params=IMPLEMENTATIONS)
 def implementation(request):
     return request.param
-
-
-def shape_for(implementation, spans, heads=4, kv_heads=2, head_dim=64, page_size=16, dtype=None):
-    dtype = jnp.dtype(dtype or ("bfloat16" if implementation == "pallas_gpu" else "float32"))
-    max_pages = max(context for _, context in spans) // page_size + 2
-    return AttentionShape(heads, kv_heads, head_dim, page_size, dtype, len(spans) + 1, max_pages)
 
 
 def run(implementation, shape, case, **options):

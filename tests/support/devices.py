@@ -1,16 +1,26 @@
 """Runs each kernel on the real device where there is one, and in its interpreter elsewhere."""
 
 import jax
+import jax.numpy as jnp
 import pytest
 
+from mirjax_kernels import AttentionShape
 from mirjax_kernels.attention.selection import backend
 
+# The error allowed against float64, for values of unit scale: a few roundings of the output's dtype.
+TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 2.5e-3}
 # What a kernel must support. Only the rest may be skipped, so that a kernel cannot opt out of the suite.
 DTYPES = {
     "xla": {"float32", "bfloat16", "float16"},
     "pallas_tpu": {"float32", "bfloat16"},
     "pallas_gpu": {"bfloat16", "float16"},
 }
+
+
+def shape_for(implementation, spans, heads=4, kv_heads=2, head_dim=64, page_size=16, dtype=None):
+    dtype = jnp.dtype(dtype or ("bfloat16" if implementation == "pallas_gpu" else "float32"))
+    max_pages = max(context for _, context in spans) // page_size + 2
+    return AttentionShape(heads, kv_heads, head_dim, page_size, dtype, len(spans) + 1, max_pages)
 
 
 def needs_interpreter(implementation):

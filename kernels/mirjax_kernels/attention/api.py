@@ -1,12 +1,21 @@
-"""`paged_attention`: checks its arguments, picks a back end and runs it under `jax.jit`."""
+"""The two attention ops. They check their arguments, pick a back end and run its one core under `jax.jit`."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
-from mirjax_kernels.attention.layout import AttentionShape, KeysOrValues, Pages, Queries, RaggedBatch, pages_dtype
+from mirjax_kernels.attention.layout import (
+    AttentionShape,
+    KeysOrValues,
+    Pages,
+    Queries,
+    RaggedBatch,
+    Sight,
+    pages_dtype,
+)
 from mirjax_kernels.attention.selection import backend, choose_implementation
 
 
@@ -45,7 +54,69 @@ def paged_attention(
         The output, which is zero for tokens of no request, and the updated pages. Whatever lies outside a
         request's own tokens and context, NaN included, has no effect on that request.
     """
-    shape = _shape_of(q, k, v, pages, batch)
+    return _attend(q, k, v, pages, batch, Sight(), scale, page_offset, max_query_len, implementation, interpret)
+
+
+@functools.partial(
+    jax.jit,
+    static_argnames=("window", "keep_tokens", "scale", "max_query_len", "implementation", "interpret"),
+    donate_argnames="pages",
+)
+def sink_attention(
+    q: Queries,
+    k: KeysOrValues,
+    v: KeysOrValues,
+    pages: Pages,
+    batch: RaggedBatch,
+    *,
+    sinks: Float[Array, " heads"] | None = None,
+    window: int | None = None,
+    keep_tokens: int = 0,
+    kept_q: Queries | None = None,
+    scale: float | None = None,
+    page_offset: int | Int[Array, ""] = 0,
+    max_query_len: int | None = None,
+    implementation: str = "auto",
+    interpret: bool = False,
+) -> tuple[Queries, Pages]:
+    """`paged_attention` with learned sinks, a sliding window and kept first tokens, in any combination.
+
+    A page that none of a request's queries can see is never fetched, so its table entry may name any page.
+
+    Args:
+        sinks: A logit for each head, which takes its share of the softmax and has no value. It is not scaled.
+        window: A query sees so many of the latest keys, its own included.
+        keep_tokens: So many first keys stay in view, whatever `window` and `batch.first_keys` say.
+        kept_q: The queries as the kept keys meet them, such as rotated to another position; `q` by default.
+    """
+    if (window is not None and window < 1) or keep_tokens < 0:
+        raise ValueError(f"window must be at least 1 and keep_tokens at least 0, but they are {window}, {keep_tokens}")
+    if sinks is not None and sinks.shape != q.shape[1:2]:
+        raise ValueError(f"sinks must have a logit for each head, {q.shape[1:2]}, but its shape is {sinks.shape}")
+    if kept_q is not None and (kept_q.shape, kept_q.dtype) != (q.shape, q.dtype):
+        raise ValueError(f"kept_q must be like q, {q.dtype}{list(q.shape)}, but is {kept_q.dtype}{list(kept_q.shape)}")
+    sight = Sight(
+        None if sinks is None else sinks.astype(jnp.float32), kept_q if keep_tokens else None, window, keep_tokens
+    )
+    return _attend(q, k, v, pages, batch, sight, scale, page_offset, max_query_len, implementation, interpret)
+
+
+def _attend(
+    q: Queries,
+    k: KeysOrValues,
+    v: KeysOrValues,
+    pages: Pages,
+    batch: RaggedBatch,
+    sight: Sight,
+    scale: float | None,
+    page_offset: int | Int[Array, ""],
+    max_query_len: int | None,
+    implementation: str,
+    interpret: bool,
+) -> tuple[Queries, Pages]:
+    options = sight.sinks, sight.window, sight.keep_tokens or None, batch.first_keys, batch.first_writes
+    plain = all(option is None for option in options)
+    shape = dataclasses.replace(_shape_of(q, k, v, pages, batch), sink_attention=not plain)
     choice = choose_implementation(implementation, shape, interpret=interpret)
     if pages.dtype != q.dtype and choice.name != "xla":
         raise ValueError(f"{choice.name} needs pages in {q.dtype}, but they are {pages.dtype}; use pages_dtype")
@@ -55,6 +126,7 @@ def paged_attention(
         v,
         pages,
         batch,
+        sight,
         page_offset=jnp.asarray(page_offset, jnp.int32),
         scale=shape.head_dim**-0.5 if scale is None else scale,
         max_query_len=min(max_query_len or len(q), len(q)),
@@ -81,6 +153,7 @@ def _shape_of(q: Queries, k: KeysOrValues, v: KeysOrValues, pages: Pages, batch:
         raise ValueError(
             f"q, k, v and pages must share a dtype, but have {q.dtype}, {k.dtype}, {v.dtype} and {pages.dtype}"
         )
-    if not batch.query_starts.shape == batch.query_lens.shape == batch.context_lens.shape == (requests,):
-        raise ValueError(f"query_starts, query_lens and context_lens must each have {requests} entries")
+    by_request = batch.query_starts, batch.query_lens, batch.context_lens, batch.first_keys, batch.first_writes
+    if any(field is not None and field.shape != (requests,) for field in by_request):
+        raise ValueError(f"beside its block_tables, the fields of the batch must each have {requests} entries")
     return AttentionShape(heads, kv_heads, dim, page_size, q.dtype, requests, max_pages)

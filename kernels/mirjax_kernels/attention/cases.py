@@ -14,6 +14,10 @@ def random_case(
     gap: int = 0,
     page_offset: int = 0,
     seed: int = 0,
+    window: int | None = None,
+    keep_tokens: int = 0,
+    first_keys: Sequence[int] | None = None,
+    first_writes: Sequence[int] | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, RaggedBatch]:
     """`(q, k, v, pages, batch)` for `spans` of `(queries, context)`, with `gap` spare tokens after each.
 
@@ -25,6 +29,10 @@ def random_case(
     lens, contexts = np.array([*spans, *[(0, 0)] * (shape.requests - len(spans))], np.int32).T
     strides = lens + gap * (np.arange(shape.requests) < len(spans))
     starts = (np.cumsum(strides) - strides).astype(np.int32)
+    hidden, read_only = (
+        np.array([*(each or ()), *[0] * shape.requests][: shape.requests], np.int32)
+        for each in (first_keys, first_writes)
+    )
     counts = np.where(lens > 0, -(-contexts // size), 0)
     spare, *order = rng.permutation(counts.sum() + 1)
 
@@ -33,10 +41,14 @@ def random_case(
     qkv = np.full((max(strides.sum(), 1), shape.heads + 2 * shape.kv_heads, dim), np.nan)
     for row in np.flatnonzero(lens):
         tables[row, : counts[row]], order = order[: counts[row]], order[counts[row] :]
-        past = np.arange(contexts[row] - lens[row])
+        first, keys = contexts[row] - lens[row], np.arange(contexts[row])
+        seen = keys[(keys < keep_tokens) | (keys >= max(first + 1 - (window or contexts[row]), hidden[row]))]
+        tables[row, np.setdiff1d(np.arange(counts[row]), seen // size)] = spare
+        past = seen[seen < max(first, read_only[row])]
         where = tables[row, past // size] + page_offset, slice(None), past % size
         pages[where] = rng.standard_normal((len(past), shape.kv_heads, 2 * dim))
         qkv[starts[row] : starts[row] + lens[row]] = rng.standard_normal((lens[row], *qkv.shape[1:]))
     q, k, v = np.split(qkv.astype(shape.dtype), [shape.heads, shape.heads + shape.kv_heads], axis=1)
-    batch = RaggedBatch(starts, lens, contexts, tables)  # type: ignore[arg-type]
+    optional = None if first_keys is None else hidden, None if first_writes is None else read_only
+    batch = RaggedBatch(starts, lens, contexts, tables, *optional)  # type: ignore[arg-type]
     return q, k, v, pages.astype(shape.dtype), batch

@@ -25,12 +25,39 @@ class RaggedBatch:
 
     Spans are in order and do not overlap, but may leave gaps. A row with no queries is ignored wherever it
     stands, as are table entries past a context. A page that one request writes is in no other's context.
+
+    Two fields may be left out. Keys before `first_keys[r]`, which is at most the first query's position, are
+    hidden. Positions before `first_writes[r]` are read-only: their pages supply K and V, even for this step's tokens.
     """
 
     query_starts: Int[Array, " requests"]
     query_lens: Int[Array, " requests"]
     context_lens: Int[Array, " requests"]
     block_tables: Int[Array, "requests max_pages"]
+    first_keys: Int[Array, " requests"] | None = None
+    first_writes: Int[Array, " requests"] | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Sight:
+    """What a query sees, beyond that it is causal. The default is plain attention.
+
+    The query at `t` sees the key at `p <= t` if `p < keep_tokens`, or if `p > t - window` and `first_keys` allows.
+    `kept_q` stands in for the queries against keys before `keep_tokens`. Each head's softmax also counts its
+    logit in `sinks`, which has no value.
+    """
+
+    sinks: Float[Array, " heads"] | None = None
+    kept_q: Queries | None = None
+    window: int | None = dataclasses.field(default=None, metadata={"static": True})
+    keep_tokens: int = dataclasses.field(default=0, metadata={"static": True})
+
+    def window_start(self, positions: Int[Array, "..."], first_keys: Int[Array, "..."] | None) -> Int[Array, "..."]:
+        """The first key past the kept ones that each query sees. It lies after a query that is itself kept."""
+        start = jnp.full_like(positions, self.keep_tokens)
+        start = start if self.window is None else jnp.maximum(start, positions - (self.window - 1))
+        return start if first_keys is None else jnp.maximum(start, first_keys)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +71,7 @@ class AttentionShape:
     dtype: jnp.dtype
     requests: int
     max_pages: int
+    sink_attention: bool = False
 
 
 def pages_shape(num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> tuple[int, int, int, int]:
@@ -73,9 +101,11 @@ def locate_tokens(
 def write_pages(
     k: KeysOrValues, v: KeysOrValues, pages: Pages, batch: RaggedBatch, page_offset: Int[Array, ""]
 ) -> Pages:
-    """Stores each token's K and V in its slot. Tokens of no request are dropped."""
+    """Stores each token's K and V in its slot. Tokens of no request are dropped, and so are read-only ones."""
     num_pages, kv_heads, page_size, width = pages.shape
     rows, positions, live = locate_tokens(batch, len(k))
+    if batch.first_writes is not None:
+        live &= positions >= batch.first_writes[rows]
     page = jnp.where(live, batch.block_tables[rows, positions // page_size] + page_offset, num_pages)
     # Whole rows of a 2-D view: with any other scatter, XLA transposes the pool and so copies it.
     slots = (page[:, None] * kv_heads + jnp.arange(kv_heads)) * page_size + (positions % page_size)[:, None]

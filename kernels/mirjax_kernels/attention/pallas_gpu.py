@@ -15,6 +15,7 @@ from mirjax_kernels.attention.layout import (
     Pages,
     Queries,
     RaggedBatch,
+    Sight,
     locate_tokens,
     write_pages,
 )
@@ -63,6 +64,7 @@ def attend(
     v: KeysOrValues,
     pages: Pages,
     batch: RaggedBatch,
+    sight: Sight,
     *,
     page_offset: Int[Array, ""],
     scale: float,

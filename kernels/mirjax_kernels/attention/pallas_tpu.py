@@ -18,6 +18,7 @@ from mirjax_kernels.attention.layout import (
     Pages,
     Queries,
     RaggedBatch,
+    Sight,
     locate_tokens,
 )
 from mirjax_kernels.attention.pallas_tpu_kernel import LANES, STRIP, SUBLANES, Task, Tiles, run_tasks
@@ -94,6 +95,7 @@ def attend(
     v: KeysOrValues,
     pages: Pages,
     batch: RaggedBatch,
+    sight: Sight,
     *,
     page_offset: Int[Array, ""],
     scale: float,

@@ -1,4 +1,4 @@
-"""The definition of paged attention as a dense formula in NumPy. It is slow, and is there to be compared with."""
+"""The definition of both ops as a dense formula in NumPy. It is slow, and is there to be compared with."""
 
 import numpy as np
 from jaxtyping import Float
@@ -15,23 +15,35 @@ def dense_reference(
     *,
     scale: float | None = None,
     page_offset: int = 0,
+    sinks: Float[np.ndarray, " heads"] | None = None,
+    window: int | None = None,
+    keep_tokens: int = 0,
+    kept_q: Queries | None = None,
 ) -> tuple[Float[np.ndarray, "tokens heads dim"], np.ndarray]:
-    """`softmax(scale * Q K^T + causal mask) V` for one request at a time, in float64, and the written pages."""
+    """`softmax(scale * Q K^T + mask) V` for one request at a time, in float64, and the written pages."""
     _, heads, dim = q.shape
     _, kv_heads, page_size, _ = pages.shape
-    queries = np.asarray(q).astype(np.float64) * (dim**-0.5 if scale is None else scale)
+    scale = dim**-0.5 if scale is None else scale
+    queries, kept_queries = (np.asarray(q if each is None else each).astype(np.float64) for each in (q, kept_q))
+    sink = np.full(heads, -np.inf) if sinks is None else np.asarray(sinks).astype(np.float64)
     new = np.concatenate([np.asarray(k), np.asarray(v)], axis=-1)
     written, out = np.array(pages), np.zeros(q.shape)
-    fields = batch.query_starts, batch.query_lens, batch.context_lens, batch.block_tables
-    for start, length, context, table in zip(*map(np.asarray, fields), strict=True):
+    fields = batch.query_starts, batch.query_lens, batch.context_lens, batch.first_keys, batch.first_writes
+    columns = (np.zeros(len(batch.query_lens), int) if field is None else np.asarray(field) for field in fields)
+    for table, start, length, context, first_key, first_write in zip(batch.block_tables, *columns, strict=True):
         if length == 0:
             continue
-        span, positions = slice(start, start + length), np.arange(context)
-        page, slot = table[positions // page_size] + page_offset, positions % page_size
-        written[page[-length:], :, slot[-length:]] = new[span]
-        kv = written[page, :, slot].astype(np.float64).repeat(heads // kv_heads, axis=1).transpose(1, 0, 2)
-        scores = queries[span].transpose(1, 0, 2) @ kv[..., :dim].transpose(0, 2, 1)
-        scores = np.where(positions <= positions[-length:, None], scores, -np.inf)
+        span, keys, own = slice(start, start + length), np.arange(context), np.arange(context - length, context)
+        page, slot = np.asarray(table)[keys // page_size] + page_offset, keys % page_size
+        fresh = own[own >= first_write]
+        written[page[fresh], :, slot[fresh]] = new[span][own >= first_write]
+        in_window = (keys > own[:, None] - (window or context)) & (keys >= first_key)
+        visible = (keys <= own[:, None]) & (in_window | (keys < keep_tokens))
+        keys, visible = keys[visible.any(0)], visible[:, visible.any(0)]
+        kv = written[page[keys], :, slot[keys]].astype(np.float64).repeat(heads // kv_heads, axis=1).transpose(1, 0, 2)
+        plain, kept = (each[span].transpose(1, 0, 2) @ kv[..., :dim].mT for each in (queries, kept_queries))
+        scores = np.where(visible, scale * np.where(keys < keep_tokens, kept, plain), -np.inf)
+        scores = np.concatenate([scores, np.broadcast_to(sink[:, None, None], (heads, length, 1))], axis=-1)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
-        out[span] = (weights / weights.sum(-1, keepdims=True) @ kv[..., dim:]).transpose(1, 0, 2)
+        out[span] = ((weights / weights.sum(-1, keepdims=True))[..., :-1] @ kv[..., dim:]).transpose(1, 0, 2)
     return out, written

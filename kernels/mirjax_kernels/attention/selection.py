@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from mirjax_kernels.attention.cases import random_case
-from mirjax_kernels.attention.layout import AttentionShape, KeysOrValues, Pages, Queries, RaggedBatch
+from mirjax_kernels.attention.layout import AttentionShape, KeysOrValues, Pages, Queries, RaggedBatch, Sight
 
 IMPLEMENTATIONS = ("xla", "pallas_tpu", "pallas_gpu")
 _PALLAS_FOR_PLATFORM = {"tpu": "pallas_tpu", "gpu": "pallas_gpu"}
@@ -35,13 +35,14 @@ class Backend(Protocol):
         v: KeysOrValues,
         pages: Pages,
         batch: RaggedBatch,
+        sight: Sight,
         *,
         page_offset: Int[Array, ""],
         scale: float,
         max_query_len: int,
         interpret: bool,
     ) -> tuple[Queries, Pages]:
-        """`paged_attention`, with its arguments checked and its defaults filled in."""
+        """Either op, with its arguments checked and its defaults filled in."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +104,7 @@ def _disagreement(name: str, shape: AttentionShape, device: jax.Device, interpre
     """Runs a mixed batch and a decode batch through `name` and `xla`, and says how they differ."""
     tolerance = max(1e-4, 8 * float(jnp.finfo(shape.dtype).eps))
     for spans in ([(1, 300), (70, 75), (0, 0), (19, 257)], [(1, 400), (1, 1), (1, 65)]):
-        case = jax.device_put(random_case(shape, spans, gap=1), device)
+        case = jax.device_put(_case(shape, spans), device)
         options = {"scale": shape.head_dim**-0.5, "max_query_len": max(spans)[0], "interpret": interpret}
         ours, theirs = (
             jax.jit(functools.partial(backend(each).attend, **options))(*case, page_offset=np.int32(0))
@@ -115,3 +116,12 @@ def _disagreement(name: str, shape: AttentionShape, device: jax.Device, interpre
         if not np.array_equal(np.asarray(ours[1], np.float32), np.asarray(theirs[1], np.float32), equal_nan=True):
             return "it writes other K and V than xla on a small case"
     return None
+
+
+def _case(shape: AttentionShape, spans: list[tuple[int, int]]) -> tuple[object, ...]:
+    """For `sink_attention`, it has every option at once."""
+    if not shape.sink_attention:
+        return *random_case(shape, spans, gap=1), Sight()
+    firsts = {"first_keys": [270, 0, 0, 0], "first_writes": [0, 20, 0, 0]}
+    q, *rest = random_case(shape, spans, gap=1, window=100, keep_tokens=4, **firsts)  # type: ignore[arg-type]
+    return q, *rest, Sight(jnp.linspace(-2, 4, shape.heads), -jnp.asarray(q), window=100, keep_tokens=4)

@@ -2,7 +2,7 @@
 
 Queries are cut into tiles, and a group of tiles walks its keys a block at a time with an online softmax
 (Milakov and Gimelshein, arXiv 1805.02867). Both loops take their length from the batch, so time follows the
-tokens present, and only one block of keys for each tile of a group is ever gathered.
+tokens in view, and only one block of keys for each tile of a group is ever gathered.
 """
 
 import functools
@@ -20,6 +20,7 @@ from mirjax_kernels.attention.layout import (
     Pages,
     Queries,
     RaggedBatch,
+    Sight,
     write_pages,
 )
 
@@ -48,6 +49,14 @@ class Tiles(NamedTuple):
     end: Int[Array, " tiles"]
 
 
+class Softmax(NamedTuple):
+    """For each query and head: the highest score so far, and the weights and weighted values, summed under it."""
+
+    peak: Float[Array, "tiles kv_heads rows 1"]
+    total: Float[Array, "tiles kv_heads rows 1"]
+    weighted: Float[Array, "tiles kv_heads rows dim"]
+
+
 def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
     """Every shape runs."""
     return None
@@ -64,6 +73,7 @@ def attend(
     v: KeysOrValues,
     pages: Pages,
     batch: RaggedBatch,
+    sight: Sight,
     *,
     page_offset: Int[Array, ""],
     scale: float,
@@ -74,7 +84,7 @@ def attend(
     pages = write_pages(k, v, pages, batch, page_offset)
 
     def both_passes(decode: Tiling, prefill: Tiling) -> Queries:
-        run = functools.partial(_attend_tiles, q, pages, batch, page_offset, scale)
+        run = functools.partial(_attend_tiles, q, pages, batch, sight, page_offset, scale)
         out = run(jnp.zeros_like(q), jnp.where(batch.query_lens == 1, 1, 0), decode)
         if max_query_len > 1:
             prefill = prefill._replace(queries=min(prefill.queries, max_query_len))
@@ -88,6 +98,7 @@ def _attend_tiles(
     q: Queries,
     pages: Pages,
     batch: RaggedBatch,
+    sight: Sight,
     page_offset: Int[Array, ""],
     scale: float,
     out: Queries,
@@ -96,7 +107,7 @@ def _attend_tiles(
 ) -> Queries:
     """Fills `out` for the requests whose `lens` are not zero."""
     most = len(lens) + (len(q) // tiling.queries if tiling.queries > 1 else 0)
-    size = min(tiling.tiles, most)
+    size, kv_heads = min(tiling.tiles, most), pages.shape[1]
     tiles, count = _cut_tiles(batch, lens, tiling.queries, -(-most // size) * size)
 
     def attend_group(index: Int[Array, ""], out: Queries) -> Queries:
@@ -104,8 +115,19 @@ def _attend_tiles(
         offsets = jnp.arange(tiling.queries)
         positions = group.position[:, None] + offsets
         tokens = jnp.where(positions < group.end[:, None], group.token[:, None] + offsets, len(q))
-        queries = q.at[tokens].get(mode="clip")
-        result = _walk_keys(queries, positions, group, pages, batch, page_offset, scale, tiling.keys)
+        walk = functools.partial(_walk_keys, pages, batch.block_tables, group.row, page_offset, scale)
+
+        def by_kv_head(x: Queries) -> Float[Array, "tiles kv_heads rows dim"]:
+            return einops.rearrange(x.at[tokens].get(mode="clip"), "t q (h g) d -> t h (q g) d", h=kv_heads)
+
+        queries, positions = by_kv_head(q), jnp.repeat(positions, q.shape[1] // kv_heads, axis=1)
+        softmax, ends = _start(queries, sight.sinks), jnp.minimum(positions + 1, group.end[:, None])
+        if keep := sight.keep_tokens:
+            kept_q = queries if sight.kept_q is None else by_kv_head(sight.kept_q)
+            softmax = walk(softmax, kept_q, positions * 0, jnp.minimum(ends, keep), min(tiling.keys, keep))
+        starts = sight.window_start(positions, None if batch.first_keys is None else batch.first_keys[group.row, None])
+        _, total, weighted = walk(softmax, queries, starts, ends, tiling.keys)
+        result = einops.rearrange(weighted / total, "t h (q g) d -> t q (h g) d", q=tiling.queries)
         return out.at[tokens].set(result.astype(out.dtype), mode="drop")
 
     return lax.fori_loop(0, -(-count // size), attend_group, out)
@@ -126,45 +148,54 @@ def _cut_tiles(
     return Tiles(row[order], (batch.query_starts[row] + offset)[order], position[order], end[order]), ends[-1]
 
 
+def _start(q: Float[Array, "tiles kv_heads rows dim"], sinks: Float[Array, " heads"] | None) -> Softmax:
+    """A sink is a key that has already been met, with no value."""
+    _, kv_heads, rows, _ = q.shape
+    column, weighted = jnp.zeros((*q.shape[:-1], 1), jnp.float32), jnp.zeros(q.shape, jnp.float32)
+    if sinks is None:
+        return Softmax(column + _MASKED, column, weighted)
+    by_row = jnp.tile(sinks.reshape(kv_heads, -1), (1, rows * kv_heads // len(sinks)))
+    return Softmax(column + jnp.maximum(by_row, _MASKED)[..., None], column + 1, weighted)
+
+
 def _walk_keys(
-    q: Float[Array, "tiles queries heads dim"],
-    positions: Int[Array, "tiles queries"],
-    group: Tiles,
     pages: Pages,
-    batch: RaggedBatch,
+    tables: Int[Array, "requests max_pages"],
+    request: Int[Array, " tiles"],
     page_offset: Int[Array, ""],
     scale: float,
+    softmax: Softmax,
+    q: Float[Array, "tiles kv_heads rows dim"],
+    starts: Int[Array, "tiles rows"],
+    ends: Int[Array, "tiles rows"],
     keys: int,
-) -> Float[Array, "tiles queries heads dim"]:
+) -> Softmax:
+    """Adds the keys from `starts` to `ends` to each row's softmax. Both rise along a tile."""
     _, kv_heads, page_size, _ = pages.shape
-    _, queries, heads, dim = q.shape
-    block_pages = max(keys // page_size, 1)
+    dim, block_pages = q.shape[-1], max(keys // page_size, 1)
     keys, by_head = block_pages * page_size, pages.reshape(-1, page_size, 2 * dim)
-    q = einops.rearrange(q, "t q (h g) d -> t h (q g) d", h=kv_heads)
-    positions = jnp.repeat(positions, heads // kv_heads, axis=1)
+    start, end = starts[:, :1], ends[:, -1:]
+    first_page, last_page = start // page_size, jnp.maximum(end - 1, 0) // page_size
     dot = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
 
-    def visit(block: Int[Array, ""], carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, total, weighted = carry
-        columns = block * block_pages + jnp.arange(block_pages)
-        ids = batch.block_tables.at[group.row[:, None], columns].get(mode="clip") + page_offset
+    def visit(block: Int[Array, ""], softmax: Softmax) -> Softmax:
+        columns = jnp.minimum(first_page + block * block_pages + jnp.arange(block_pages), last_page)
+        ids = tables.at[request[:, None], columns].get(mode="clip") + page_offset
         rows = ids[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
         # One gather for K and one for V, each straight into its matmul's layout, so that neither is copied again.
         k, v = (
             einops.rearrange(by_head.at[rows, :, half].get(mode="clip").view(q.dtype), "t h n p d -> t h (n p) d")
             for half in (slice(dim), slice(dim, None))
         )
-        key_positions = block * keys + jnp.arange(keys)
-        # A slot past the context may hold NaN, and a weight of zero would not hide it.
-        values = jnp.where((key_positions < group.end[:, None])[:, None, :, None], v, 0)
-        scores = dot("thqd,thkd->thqk", q, k) * scale
-        scores = jnp.where(key_positions <= positions[:, None, :, None], scores, _MASKED)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        weighted = weighted * decay + dot("thqk,thkd->thqd", weights.astype(values.dtype), values)
-        return new_peak, total * decay + weights.sum(-1, keepdims=True), weighted
+        positions = first_page * page_size + block * keys + jnp.arange(keys)
+        # A slot out of view may hold NaN, and a weight of zero would not hide it.
+        values = jnp.where(((positions >= start) & (positions < end))[:, None, :, None], v, 0)
+        visible = (positions[:, None] >= starts[..., None]) & (positions[:, None] < ends[..., None])
+        # A row that has seen no key yet weighs these as 1, and its first real score decays that to nothing.
+        scores = jnp.where(visible[:, None], dot("thqd,thkd->thqk", q, k) * scale, _MASKED)
+        peak = jnp.maximum(softmax.peak, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - peak), jnp.exp(softmax.peak - peak)
+        weighted = softmax.weighted * decay + dot("thqk,thkd->thqd", weights.astype(values.dtype), values)
+        return Softmax(peak, softmax.total * decay + weights.sum(-1, keepdims=True), weighted)
 
-    column = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
-    start = column + _MASKED, column, jnp.zeros(q.shape, jnp.float32)
-    _, total, weighted = lax.fori_loop(0, -(-group.end.max() // keys), visit, start)
-    return einops.rearrange(weighted / total, "t h (q g) d -> t q (h g) d", q=queries)
+    return lax.fori_loop(0, -(-(end - first_page * page_size).max() // keys), visit, softmax)
