@@ -14,6 +14,9 @@ from tqdm.auto import tqdm
 from mirjax.checkpoints.tensors import Tensors
 from mirjax.errors import CheckpointError
 from mirjax.models import Decoder, weights_of
+from mirjax.models.weight import join
+
+_PARAMETERS = (".weight", ".bias", ".sinks", "_proj", "_proj_bias", "_proj_blocks", "_proj_scales")
 
 
 def load_weights(model: Decoder, tensors: Tensors, sharding: Sharding, *, progress: bool) -> bytes:
@@ -22,9 +25,14 @@ def load_weights(model: Decoder, tensors: Tensors, sharding: Sharding, *, progre
     The host holds one weight of one layer at a time. The largest go first, while there is most room beside them.
     """
     weights = sorted(weights_of(model), key=lambda weight: -math.prod(weight.shape))
-    wanted = {name: shape for weight in weights for parts in weight.layout.tensors() for name, shape in parts.items()}
-    for name, shape in wanted.items():
-        tensors.require(name, shape)
+    wanted = {
+        name: (shape, weight.dtype == np.uint8)
+        for weight in weights
+        for parts in weight.layout.tensors().values()
+        for name, shape in parts.items()
+    }
+    for name, (shape, packed) in wanted.items():
+        tensors.require(name, shape, packed=packed)
     if extra := min((name for name in tensors.entries.keys() - wanted.keys() if _matters(name)), default=None):
         raise CheckpointError(
             f"{tensors.source.name} has the tensor {extra}, which its config.json gives no place; "
@@ -36,31 +44,30 @@ def load_weights(model: Decoder, tensors: Tensors, sharding: Sharding, *, progre
         for weight in weights:
             layout = weight.layout
             value = jnp.zeros(weight.shape, weight.dtype, device=sharding) if layout.stack else None
-            for layer, names in enumerate(layout.tensors()):
+            for index, names in layout.tensors().items():
                 parts = [tensors.read(name) for name in names]
                 digests |= {name: _digest(part) for name, part in zip(names, parts, strict=True)}
-                joined = _join(jax.device_put(parts, sharding), layout.transposed, weight.dtype)
-                value = jax.block_until_ready(_set_layer(value, layer, joined) if layout.stack else joined)
+                joined = _join(jax.device_put(parts, sharding), layout.pattern, weight.dtype)
+                value = jax.block_until_ready(_set_at(value, index, joined) if layout.stack else joined)
                 bar.update(len(parts))
             weight.set_value(value)
-    return hashlib.sha256(repr((model.config, weights[0].dtype.name, sorted(digests.items()))).encode()).digest()
+    return hashlib.sha256(repr((model.config, model.embedding.dtype.name, sorted(digests.items()))).encode()).digest()
 
 
 def _matters(name: str) -> bool:
     """Whether to leave the tensor out would change a layer. Old checkpoints also store RoPE's frequencies."""
-    return name.startswith("model.layers.") and name.endswith((".weight", ".bias"))
+    return name.startswith("model.layers.") and name.endswith(_PARAMETERS)
 
 
 def _digest(tensor: np.ndarray) -> tuple[str, str]:
     return tensor.dtype.name, hashlib.sha256(tensor.view(np.uint8).data).hexdigest()
 
 
-@functools.partial(jax.jit, static_argnames=("transposed", "dtype"))
-def _join(parts: list[Array], transposed: bool, dtype: np.dtype) -> Array:
-    joined = jnp.concatenate([part.astype(dtype) for part in parts])
-    return joined.T if transposed else joined
+@functools.partial(jax.jit, static_argnames=("pattern", "dtype"))
+def _join(parts: list[Array], pattern: str | None, dtype: np.dtype) -> Array:
+    return join([part.astype(dtype) for part in parts], pattern)
 
 
 @functools.partial(jax.jit, donate_argnames="stack")
-def _set_layer(stack: Array, layer: int, value: Array) -> Array:
-    return jax.lax.dynamic_update_index_in_dim(stack, value, layer, 0)
+def _set_at(stack: Array, index: tuple[int, ...], value: Array) -> Array:
+    return jax.lax.dynamic_update_slice(stack, value[(None,) * len(index)], (*index, *[0] * value.ndim))

@@ -1,6 +1,7 @@
 """The tensors of a single or sharded safetensors checkpoint, read one at a time."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -13,16 +14,22 @@ from mirjax.errors import CheckpointError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F32", "BF16", "F16", "F64")
+# Multimodal checkpoints nest the text model, in a way that differs with the version of transformers that wrote them.
+_NESTED = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
 
 class Entry(NamedTuple):
+    name: str
     path: Path
     shape: tuple[int, ...]
     dtype: str
 
 
 class Tensors:
-    """Reads every header at once, so that damage shows before any weight is loaded. An index decides alone."""
+    """Reads every header at once, so that damage shows before any weight is loaded. An index decides alone.
+
+    The text model's tensors go by the names that they would have in a checkpoint of their own.
+    """
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -37,21 +44,21 @@ class Tensors:
                     if name not in present:
                         raise CheckpointError(f"{_INDEX} puts {name} in {path}, which lacks it; download both again")
                     header = shard.get_slice(name)
-                    self.entries[name] = Entry(path, tuple(header.get_shape()), header.get_dtype())
+                    self.entries[_text_name(name)] = Entry(name, path, tuple(header.get_shape()), header.get_dtype())
 
-    def require(self, name: str, shape: tuple[int, ...]) -> None:
+    def require(self, name: str, shape: tuple[int, ...], *, packed: bool = False) -> None:
         if (entry := self.entries.get(name)) is None:
             raise CheckpointError(
                 f"{self.source.name} lacks the tensor {name}; check that config.json belongs to these weights"
             )
         if entry.shape != shape:
             raise CheckpointError(
-                f"the tensor {name} in {entry.path} has shape {entry.shape}, but config.json implies {shape}; "
+                f"the tensor {entry.name} in {entry.path} has shape {entry.shape}, but config.json implies {shape}; "
                 "check that they belong together"
             )
-        if entry.dtype not in _FLOATS:
+        if entry.dtype not in (dtypes := ("U8",) if packed else _FLOATS):
             raise CheckpointError(
-                f"the tensor {name} is {entry.dtype}, which is not supported; use weights in {', '.join(_FLOATS)}"
+                f"the tensor {entry.name} is {entry.dtype}, which is not supported; use weights in {', '.join(dtypes)}"
             )
 
     def has_own_head(self) -> bool:
@@ -60,8 +67,13 @@ class Tensors:
         return self.entries.keys() >= {head, embedding} and not np.array_equal(self.read(head), self.read(embedding))
 
     def read(self, name: str) -> np.ndarray:
-        with _opened(self.entries[name].path) as shard:
-            return shard.get_tensor(name)
+        entry = self.entries[name]
+        with _opened(entry.path) as shard:
+            return shard.get_tensor(entry.name)
+
+
+def _text_name(name: str) -> str:
+    return _NESTED.sub("model.", name).replace("model.lm_head.", "lm_head.")
 
 
 def _shards(source: Source) -> dict[str, list[str] | None]:

@@ -11,6 +11,7 @@ from mirjax.checks import is_integer
 from mirjax.errors import CheckpointError, ErrorCode, InvalidArgumentError
 from mirjax.frontend.detokenizer import Detokenizer
 from mirjax.frontend.prompts import Conversation
+from mirjax.models import Settings, model_config
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
 from mirjax.request import Outcome
@@ -45,10 +46,12 @@ class Frontend:
     """
 
     def __init__(self, folder: Path | None, generation: Mapping[str, Any], config: Mapping[str, Any]) -> None:
-        self._folder, self.vocab_size = folder, config["vocab_size"]
+        # A multimodal config nests the text model's, and may leave the vocabulary to its family's default.
+        settings = Settings(config)
+        self._folder, self.vocab_size = folder, model_config(settings).vocab_size
         self._tokenizer: Any = None
         self._loading = threading.Lock()
-        self._end_tokens = _end_tokens(generation) + _end_tokens(config)
+        self._end_tokens = sum(map(_end_tokens, (generation, config, settings.section("text_config").values)), ())
         self._generation = generation
 
     @property

@@ -1,57 +1,76 @@
 """A decoder-only transformer over packed tokens."""
 
-import dataclasses
+import collections
+import math
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.cache_spec import AttentionSpec
-from mirjax.models.layers import Block, Hidden, Linear, Memory, RMSNorm, matmul
+from mirjax.models.layers import Hidden, Linear, Memory, Place, RMSNorm, matmul
 from mirjax.models.rope import rotation
-from mirjax.models.settings import ModelConfig
-from mirjax.models.weight import Scope
+from mirjax.models.settings import Layer, ModelConfig
+from mirjax.models.stack import Stack, repeating_runs
+from mirjax.models.weight import Scope, weights_of
 
 
 class Decoder(nnx.Module):
-    """It is built with shapes in place of weights. With `scan_layers`, one block holds every layer's weights."""
+    """It is built with shapes in place of weights. With `scan_layers`, layers that repeat share their code."""
 
     def __init__(self, config: ModelConfig, dtype: np.dtype, *, scan_layers: bool) -> None:
-        self.config, self.scan_layers = config, scan_layers
-        scope = Scope(dtype)
+        self.config, scope = config, Scope(dtype)
         self.embedding = scope.weight({"model.embed_tokens.weight": (config.vocab_size, config.width)})
-        if scan_layers:
-            scopes = [dataclasses.replace(scope, stack=config.layers) / "model.layers.{}"]
-        else:
-            scopes = [scope / f"model.layers.{layer}" for layer in range(config.layers)]
-        self.blocks = nnx.List([Block(each, config) for each in scopes])
-        self.norm = RMSNorm(scope / "model.norm", config.width, config.norm_epsilon)
+        runs = repeating_runs(config.layers) if scan_layers else [(0, len(config.layers), 1)]
+        self.stacks = nnx.List([Stack(scope / "model.layers", config, *run) for run in runs])
+        self.norm = RMSNorm(scope / "model.norm", config.width, config)
         self.head = None if config.tied_head else Linear(scope, config.width, {"lm_head": config.vocab_size})
 
     @property
     def cache_specs(self) -> tuple[AttentionSpec, ...]:
-        return (AttentionSpec(self.config.layers, self.config.heads, self.config.kv_heads, self.config.head_dim),)
+        """One for each window, with full attention first."""
+        config, counts = self.config, collections.Counter(layer.window for layer in self.config.layers)
+        return tuple(
+            AttentionSpec(counts[window], config.heads, config.kv_heads, config.head_dim, window)
+            for window in sorted(counts, key=lambda window: window or 0)
+        )
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(math.prod(weight.shape) * weight.dtype.itemsize for weight in weights_of(self))
 
     def hidden(
-        self, tokens: Int[Array, " tokens"], positions: Int[Array, " tokens"], memory: Memory
+        self,
+        tokens: Int[Array, " tokens"],
+        positions: Int[Array, " tokens"],
+        memory: Memory,
+        kept_positions: Int[Array, " tokens"] | None = None,
+        *,
+        live: Bool[Array, " tokens"] | None = None,
     ) -> tuple[Hidden, Memory]:
-        """The last layer's output for each token."""
+        """The last layer's output for each token.
+
+        Args:
+            kept_positions: In a context that slides, where each query stands when it meets the kept keys. Positions
+                then have no bound, so all angles are exact.
+            live: False for padding, on which no expert need be spent.
+        """
+
+        def place(layer: Layer) -> Place:
+            turn = rotation(layer.rope, positions, exact=kept_positions is not None)
+            if kept_positions is None or layer.window is not None:
+                return Place(turn, None, live)
+            return Place(turn, rotation(layer.rope, kept_positions, exact=True), live)
+
         # Without the barrier, a CPU widens a whole bfloat16 table ahead of the decode loop.
         table, tokens = lax.optimization_barrier((self.embedding[...], tokens))
-        x, turn = table[tokens].astype(jnp.float32), rotation(self.config.rope, positions)
-        if not self.scan_layers:
-            for layer, block in enumerate(self.blocks):
-                x, memory = block(x, turn, memory, layer)
-            return x, memory
-        graph, stack = nnx.split(self.blocks[0])
-
-        def run(carry: tuple[Hidden, Memory], own: tuple[nnx.State, Array]) -> tuple[tuple[Hidden, Memory], None]:
-            (x, memory), (weights, layer) = carry, own
-            return nnx.merge(graph, weights)(x, turn, memory, layer), None
-
-        return lax.scan(run, (x, memory), (stack, jnp.arange(self.config.layers)))[0]
+        x = table[tokens].astype(jnp.float32) * self.config.embedding_scale
+        places = {layer: place(layer) for layer in dict.fromkeys(self.config.layers)}
+        for stack in self.stacks:
+            x, memory = stack(x, places, memory)
+        return x, memory
 
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
         x = self.norm(hidden)

@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from mirjax.models.activations import geglu, swiglu
 from mirjax.models.rope import Rotation, rotate
 from mirjax.models.settings import ModelConfig
-from mirjax.models.weight import Scope
+from mirjax.models.weight import TRANSPOSED, Scope
 
 Hidden = Float[Array, "tokens width"]
 Heads = Float[Array, "tokens heads dim"]
@@ -23,8 +23,39 @@ _STRIP = 64
 class Memory(Protocol):
     """What layers remember of earlier tokens. It is a pytree, and each call returns its next value."""
 
-    def attend(self, layer: LayerIndex, q: Heads, k: Heads, v: Heads, *, scale: float) -> tuple[Heads, Self]:
-        """Remembers `k` and `v`, and attends causally within each token's own sequence."""
+    def attend(
+        self,
+        layer: LayerIndex,
+        q: Heads,
+        k: Heads,
+        v: Heads,
+        *,
+        scale: float,
+        window: int | None = None,
+        sinks: Float[Array, " heads"] | None = None,
+        kept_q: Heads | None = None,
+    ) -> tuple[Heads, Self]:
+        """Remembers `k` and `v`, and attends causally within each token's own sequence.
+
+        Args:
+            layer: The index among the layers with this `window`.
+            window: A query sees so many of the latest keys, its own included. It names one of the model's cache specs.
+            sinks: A logit for each head, which takes its share of the softmax and has no value.
+            kept_q: The queries as they meet the first keys, which a sliding context keeps.
+        """
+
+
+class Place(NamedTuple):
+    """Where a layer's tokens are in their sequences, and where the layer is in the model.
+
+    Under `lax.scan`, `repeat` counts the trips, and so indexes any weights that the scan leaves stacked.
+    """
+
+    rotation: Rotation
+    kept_rotation: Rotation | None
+    live: Bool[Array, " tokens"] | None
+    index_in_memory: LayerIndex = 0
+    repeat: Int[Array, ""] | None = None
 
 
 def matmul(x: Float[Array, "tokens in"], weight: Array, *, axis: int = 0) -> Float[Array, "tokens out"]:
@@ -49,7 +80,7 @@ class Linear(nnx.Module):
     """One matmul for all the named projections of one input, with their outputs side by side."""
 
     def __init__(self, scope: Scope, width: int, outputs: Mapping[str, int], *, bias: bool = False) -> None:
-        self.kernel = scope.weight({f"{name}.weight": (n, width) for name, n in outputs.items()}, transposed=True)
+        self.kernel = scope.weight({f"{name}.weight": (n, width) for name, n in outputs.items()}, TRANSPOSED)
         self.bias = scope.weight({f"{name}.bias": (n,) for name, n in outputs.items()}) if bias else None
 
     def __call__(self, x: Hidden) -> Hidden:
@@ -58,54 +89,48 @@ class Linear(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, scope: Scope, width: int, epsilon: float) -> None:
-        self.scale, self.epsilon = scope.weight({"weight": (width,)}), epsilon
+    def __init__(self, scope: Scope, width: int, config: ModelConfig) -> None:
+        self.scale = scope.weight({"weight": (width,)})
+        self.epsilon, self.offset = config.norm_epsilon, config.norm_offset
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * self.scale[...]
+        scale = self.scale[...].astype(jnp.float32) + self.offset if self.offset else self.scale[...]
+        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * scale
 
 
 class Attention(nnx.Module):
-    def __init__(self, scope: Scope, config: ModelConfig) -> None:
+    def __init__(self, scope: Scope, config: ModelConfig, window: int | None) -> None:
         self.heads, self.kv_heads, self.dim = config.heads, config.kv_heads, config.head_dim
+        self.scale, self.window = config.attention_scale, window
         q, kv = self.heads * self.dim, self.kv_heads * self.dim
         self.qkv = Linear(scope, config.width, {"q_proj": q, "k_proj": kv, "v_proj": kv}, bias=config.qkv_bias)
         self.output = Linear(scope, q, {"o_proj": config.width}, bias=config.output_bias)
-        self.q_norm = RMSNorm(scope / "q_norm", self.dim, config.norm_epsilon) if config.qk_norm else None
-        self.k_norm = RMSNorm(scope / "k_norm", self.dim, config.norm_epsilon) if config.qk_norm else None
+        self.q_norm = RMSNorm(scope / "q_norm", self.dim, config) if config.qk_norm else None
+        self.k_norm = RMSNorm(scope / "k_norm", self.dim, config) if config.qk_norm else None
+        self.sinks = scope.weight({"sinks": (self.heads,)}) if config.sinks else None
 
-    def __call__(self, x: Hidden, rotation: Rotation, memory: Memory, layer: LayerIndex) -> tuple[Hidden, Memory]:
+    def __call__(self, x: Hidden, place: Place, memory: Memory) -> tuple[Hidden, Memory]:
         # Without the barrier, a TPU folds the reshape into the matmul, and copies every layer's kernel to do so.
         heads = lax.optimization_barrier(self.qkv(x)).reshape(len(x), -1, self.dim)
         q, k, v = jnp.split(heads, [self.heads, self.heads + self.kv_heads], axis=1)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k, v = (each.astype(self.qkv.kernel.dtype) for each in (rotate(q, rotation), rotate(k, rotation), v))
-        out, memory = memory.attend(layer, q, k, v, scale=self.dim**-0.5)
+        dtype = self.qkv.kernel.dtype
+        options: dict[str, Any] = {} if self.window is None else {"window": self.window}
+        if self.sinks is not None:
+            options["sinks"] = self.sinks[...]
+        if place.kept_rotation is not None:
+            options["kept_q"] = rotate(q, place.kept_rotation).astype(dtype)
+        q, k, v = (each.astype(dtype) for each in (rotate(q, place.rotation), rotate(k, place.rotation), v))
+        out, memory = memory.attend(place.index_in_memory, q, k, v, scale=self.scale, **options)
         return self.output(out.reshape(len(x), -1)), memory
 
 
 class GatedMLP(nnx.Module):
-    """SwiGLU (arXiv 2002.05202)."""
-
     def __init__(self, scope: Scope, config: ModelConfig) -> None:
-        inner = config.mlp_width
+        inner, self.activation = config.mlp_width, geglu if config.gelu else swiglu
         self.gate_up = Linear(scope, config.width, {"gate_proj": inner, "up_proj": inner}, bias=config.mlp_bias)
         self.down = Linear(scope, inner, {"down_proj": config.width}, bias=config.mlp_bias)
 
-    def __call__(self, x: Hidden) -> Hidden:
-        gate, up = jnp.split(self.gate_up(x), 2, axis=-1)
-        return self.down(jax.nn.silu(gate) * up)
-
-
-class Block(nnx.Module):
-    def __init__(self, scope: Scope, config: ModelConfig) -> None:
-        self.attention_norm = RMSNorm(scope / "input_layernorm", config.width, config.norm_epsilon)
-        self.attention = Attention(scope / "self_attn", config)
-        self.mlp_norm = RMSNorm(scope / "post_attention_layernorm", config.width, config.norm_epsilon)
-        self.mlp = GatedMLP(scope / "mlp", config)
-
-    def __call__(self, x: Hidden, rotation: Rotation, memory: Memory, layer: LayerIndex) -> tuple[Hidden, Memory]:
-        attended, memory = self.attention(self.attention_norm(x), rotation, memory, layer)
-        x = x + attended
-        return x + self.mlp(self.mlp_norm(x)), memory
+    def __call__(self, x: Hidden, place: Place) -> Hidden:
+        return self.down(self.activation(self.gate_up(x)))

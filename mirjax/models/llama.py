@@ -1,9 +1,13 @@
 """Llama, with SmolLM2 and Llama 3. Other families state how they differ from it."""
 
 import dataclasses
+from collections.abc import Callable
 
 from mirjax.models.rope import read_rope
-from mirjax.models.settings import ModelConfig, Settings
+from mirjax.models.settings import Layer, ModelConfig, Settings
+
+FULL, WINDOW = "full_attention", "sliding_attention"
+_MOST_LAYERS = 1024
 
 
 def read(settings: Settings) -> ModelConfig:
@@ -13,12 +17,13 @@ def read(settings: Settings) -> ModelConfig:
     )
 
 
-def read_shared(settings: Settings, *, context: int = 2048, head_dim: int | None = None) -> ModelConfig:
-    """The fields that every family names alike. The keywords are a family's own defaults."""
+def read_shared(settings: Settings) -> ModelConfig:
+    """The fields that every family names alike, with full attention in every layer."""
     width, heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
     kv_heads = settings.integer("num_key_value_heads", heads)
-    head_dim = settings.integer("head_dim", head_dim or width // heads)
-    context = settings.integer("max_position_embeddings", context)
+    head_dim = settings.integer("head_dim", width // heads)
+    context, layers = settings.integer("max_position_embeddings", 2048), settings.integer("num_hidden_layers")
+    settings.require("num_hidden_layers", layers <= _MOST_LAYERS, f"at most {_MOST_LAYERS}")
     settings.require("num_key_value_heads", heads % kv_heads == 0, f"a divisor of the {heads} attention heads")
     settings.require("head_dim", head_dim % 2 == 0, "even")
     settings.require("hidden_act", settings.get("hidden_act", "silu") in ("silu", "swish"), "silu")
@@ -26,12 +31,25 @@ def read_shared(settings: Settings, *, context: int = 2048, head_dim: int | None
         vocab_size=settings.integer("vocab_size"),
         width=width,
         mlp_width=settings.integer("intermediate_size"),
-        layers=settings.integer("num_hidden_layers"),
+        layers=(Layer(read_rope(settings, head_dim, context)),) * layers,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         context=context,
         norm_epsilon=settings.number("rms_norm_eps", 1e-6),
-        rope=read_rope(settings, head_dim, context),
         tied_head=settings.flag("tie_word_embeddings"),
+        attention_scale=head_dim**-0.5,
     )
+
+
+def with_windows(config: ModelConfig, settings: Settings, by_default: Callable[[int], bool]) -> ModelConfig:
+    """Gives `sliding_window` to the layers that `layer_types` names, or else to those that the family's rule does."""
+    count = len(config.layers)
+    kinds = settings.get("layer_types", [WINDOW if by_default(number) else FULL for number in range(count)])
+    valid = isinstance(kinds, list) and len(kinds) == count and all(kind in (FULL, WINDOW) for kind in kinds)
+    settings.require("layer_types", valid, f"a list with {FULL} or {WINDOW} for each of the {count} layers")
+    layers = (
+        dataclasses.replace(layer, window=settings.integer("sliding_window")) if kind == WINDOW else layer
+        for layer, kind in zip(config.layers, kinds, strict=True)
+    )
+    return dataclasses.replace(config, layers=tuple(layers))

@@ -1,22 +1,27 @@
-"""Qwen2 and Qwen2.5: Llama with a bias on Q, K and V."""
+"""Qwen2 and Qwen2.5: Llama with a bias on Q, K and V, and perhaps a window in the later layers."""
 
 import dataclasses
 
-from mirjax.models.llama import read_shared
+from mirjax.models.llama import read_shared, with_windows
 from mirjax.models.settings import ModelConfig, Settings
+
+DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
 
 
 def read(settings: Settings) -> ModelConfig:
-    require_full_attention(settings)
-    return dataclasses.replace(read_shared(settings, context=32768), qkv_bias=True)
+    return dataclasses.replace(read_windowed(settings.with_defaults(DEFAULTS)), qkv_bias=True)
 
 
-def require_full_attention(settings: Settings) -> None:
-    """Published Qwen configs name a window but switch it off. One that is on must not be ignored."""
-    windowed = settings.flag("use_sliding_window") and settings.values.get("sliding_window", 4096) is not None
-    if kinds := settings.get("layer_types"):
-        windowed = kinds != ["full_attention"] * settings.integer("num_hidden_layers")
-    elif settings.get("max_window_layers", 28) != 0:
-        windowed = windowed and settings.integer("max_window_layers", 28) < settings.integer("num_hidden_layers")
-    name = "layer_types" if kinds else "use_sliding_window"
-    settings.require(name, not windowed, "set to full attention in every layer, as window layers are not supported")
+def read_windowed(settings: Settings) -> ModelConfig:
+    """Published Qwen configs name a window but switch it off. `max_window_layers` counts the layers that have none."""
+    on = has_window(settings)
+    config = with_windows(
+        read_shared(settings), settings, lambda number: on and number >= settings.count("max_window_layers", 28)
+    )
+    agreed = settings.flag("use_sliding_window") or not any(layer.window for layer in config.layers)
+    settings.require("use_sliding_window", agreed, "true, since layer_types has window layers")
+    return config
+
+
+def has_window(settings: Settings) -> bool:
+    return settings.flag("use_sliding_window") and settings.get("sliding_window") is not None

@@ -1,14 +1,12 @@
-"""Qwen3: Llama with a norm on each head of Q and K."""
+"""Qwen3: Qwen2 with a norm on each head of Q and K in place of the biases."""
 
 import dataclasses
 
-from mirjax.models.llama import read_shared
-from mirjax.models.qwen2 import require_full_attention
+from mirjax.models.qwen2 import DEFAULTS, read_windowed
 from mirjax.models.settings import ModelConfig, Settings
 
 
 def read(settings: Settings) -> ModelConfig:
-    require_full_attention(settings)
     bias = settings.flag("attention_bias")
-    shared = read_shared(settings, context=32768, head_dim=128)
+    shared = read_windowed(settings.with_defaults(DEFAULTS | {"head_dim": 128}))
     return dataclasses.replace(shared, qkv_bias=bias, output_bias=bias, qk_norm=True)

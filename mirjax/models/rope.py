@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mirjax.errors import CheckpointError
@@ -17,8 +18,7 @@ Frequencies = Float[np.ndarray, " half"]
 def read_rope(settings: Settings, head_dim: int, context: int) -> Rope:
     """Reads `rope_parameters`, or the older `rope_scaling` and `rope_theta`."""
     name = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    own = settings.get(name, {})
-    settings.require(name, isinstance(own, dict), "an object")
+    own = settings.section(name).values
     shared = {key: settings.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     rope = Settings({"rope_theta": 1e4} | {k: v for k, v in (*shared.items(), *own.items()) if v is not None})
     kind = rope.get("rope_type", rope.get("type", "default"))
@@ -32,8 +32,10 @@ def read_rope(settings: Settings, head_dim: int, context: int) -> Rope:
     return Rope(tuple(frequencies.astype(np.float32).tolist()), scale)
 
 
-def rotation(rope: Rope, positions: Int[Array, " tokens"]) -> Rotation:
-    angles = positions.astype(jnp.float32)[:, None, None] * np.array(rope.frequencies, np.float32)
+def rotation(rope: Rope, positions: Int[Array, " tokens"], *, exact: bool = False) -> Rotation:
+    """Plain float32 rounds as in training, but is off by 0.03 radians at a million tokens, where `exact` is not."""
+    column, frequencies = positions[:, None, None], np.array(rope.frequencies)
+    angles = _reduced(column, frequencies) if exact else column.astype(jnp.float32) * frequencies.astype(np.float32)
     return jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale
 
 
@@ -41,6 +43,15 @@ def rotate(x: Float[Array, "tokens heads dim"], by: Rotation) -> Float[Array, "t
     """Channel `i` pairs with channel `i + dim / 2`."""
     (cos, sin), (first, second) = by, jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def _reduced(positions: Int[Array, "tokens 1 1"], frequencies: Frequencies) -> Float[Array, "tokens 1 half"]:
+    """Counts in 2**-32 of a turn, so that a uint32 product drops the whole turns. The rest is small for float32."""
+    unit = 2 * math.pi / 2**32
+    units = np.round(frequencies / unit)
+    turned = positions.astype(jnp.uint32) * (units % 2**32).astype(np.uint32)
+    rest = positions.astype(jnp.float32) * (frequencies - units * unit).astype(np.float32)
+    return lax.bitcast_convert_type(turned, jnp.int32).astype(jnp.float32) * unit + rest
 
 
 def _default(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:

@@ -1,32 +1,54 @@
 """A weight knows the checkpoint tensors that it is made of, so fusing and stacking stay private to the model."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Mapping
 
+import einops
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jaxtyping import Array
+
+TRANSPOSED = "outputs inputs -> inputs outputs"
+Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Checkpoint tensors, by name and shape, are joined on their first axis, and then perhaps transposed.
+    """Checkpoint tensors, by name and shape, are joined on their first axis, and then perhaps rearranged.
 
-    With a `stack`, that is done for each of so many layers, whose number replaces `{}` in the names.
+    The `pattern` is einops', and its axis `pair` has length 2. Each range in `stack` adds a leading axis, of layers
+    or of experts, whose numbers replace a `{}` in the names.
     """
 
-    parts: tuple[tuple[str, tuple[int, ...]], ...]
-    transposed: bool = False
-    stack: int | None = None
+    parts: tuple[tuple[str, Shape], ...]
+    pattern: str | None = None
+    stack: tuple[range, ...] = ()
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        joined = (sum(shape[0] for _, shape in self.parts), *self.parts[0][1][1:])
-        return (*([self.stack] if self.stack else []), *(joined[::-1] if self.transposed else joined))
+    def shape(self) -> Shape:
+        return (*map(len, self.stack), *_joined_shape(tuple(shape for _, shape in self.parts), self.pattern))
 
-    def tensors(self) -> list[dict[str, tuple[int, ...]]]:
-        """The parts of each layer, or of the one weight."""
-        return [{name.format(layer): shape for name, shape in self.parts} for layer in range(self.stack or 1)]
+    def tensors(self) -> dict[tuple[int, ...], dict[str, Shape]]:
+        """The parts at each index of the leading axes."""
+        return {
+            index: {name.format(*numbers): shape for name, shape in self.parts}
+            for index, numbers in zip(np.ndindex(*map(len, self.stack)), itertools.product(*self.stack), strict=True)
+        }
+
+
+def join(parts: list[Array], pattern: str | None) -> Array:
+    joined = jnp.concatenate(parts)
+    return einops.rearrange(joined, pattern, **({"pair": 2} if "pair" in pattern else {})) if pattern else joined
+
+
+@functools.cache
+def _joined_shape(shapes: tuple[Shape, ...], pattern: str | None) -> Shape:
+    parts = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in shapes]
+    return jax.eval_shape(functools.partial(join, pattern=pattern), parts).shape
 
 
 class Weight(nnx.Param):
@@ -39,14 +61,18 @@ class Scope:
 
     dtype: np.dtype
     prefix: str = ""
-    stack: int | None = None
+    stack: tuple[range, ...] = ()
 
-    def __truediv__(self, name: str) -> "Scope":
+    def __truediv__(self, name: str | int | range) -> "Scope":
+        """A range stacks the modules of those numbers."""
+        if isinstance(name, range):
+            return dataclasses.replace(self / "{}", stack=(*self.stack, name))
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
-    def weight(self, shapes: Mapping[str, tuple[int, ...]], *, transposed: bool = False) -> Weight:
-        layout = Layout(tuple((self.prefix + name, shape) for name, shape in shapes.items()), transposed, self.stack)
-        return Weight(jax.ShapeDtypeStruct(layout.shape, self.dtype), layout=layout)
+    def weight(self, shapes: Mapping[str, Shape], pattern: str | None = None, *, packed: bool = False) -> Weight:
+        """A `packed` weight keeps the checkpoint's bytes, whatever the model's dtype."""
+        layout = Layout(tuple((self.prefix + name, shape) for name, shape in shapes.items()), pattern, self.stack)
+        return Weight(jax.ShapeDtypeStruct(layout.shape, jnp.uint8 if packed else self.dtype), layout=layout)
 
 
 def weights_of(model: nnx.Module) -> list[Weight]:

@@ -96,7 +96,6 @@ def test_a_bad_tensor_is_named(folder, change, message):
         ({"eos_token_id": "2"}, "eos_token_id must be an integer"),
         ({"num_hidden_layers": 1}, r"model\.layers\.1\..*no place"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
-        ({"architectures": ["Qwen2ForCausalLM"], "use_sliding_window": True, "max_window_layers": 1}, "window layers"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(folder, settings, message):

@@ -1,8 +1,12 @@
 """Tiny checkpoints, made by transformers. Every parameter is random, at a scale where a wrong mask shows."""
 
+import copy
 import json
+import shutil
 
+import numpy as np
 import transformers
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from support.judge import needs_torch
@@ -25,24 +29,148 @@ SIZES = {
     "bos_token_id": START,
     "eos_token_id": END,
 }
+WINDOW = 8
+# gpt-oss alternates window and full layers, Gemma 3 here has two windows to a full layer, and the others only windows.
+WINDOW_FAMILIES = {
+    "gpt-oss": (
+        "GptOss",
+        {
+            "sliding_window": WINDOW,
+            "hidden_size": 64,
+            "intermediate_size": 96,
+            "head_dim": 16,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "swiglu_limit": 2.0,
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 500.0,
+                "factor": 4.0,
+                "truncate": False,
+                "original_max_position_embeddings": 64,
+            },
+        },
+    ),
+    "mistral": ("Mistral", {"sliding_window": WINDOW}),
+    "gemma3": (
+        "Gemma3",
+        {
+            "sliding_window": WINDOW,
+            "num_hidden_layers": 3,
+            "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+            "head_dim": 16,
+            "query_pre_attn_scalar": 24,
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+                "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0},
+            },
+        },
+    ),
+    "qwen3-moe": (
+        "Qwen3Moe",
+        {
+            "use_sliding_window": True,
+            "sliding_window": WINDOW,
+            "head_dim": 16,
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 24,
+            "norm_topk_prob": True,
+        },
+    ),
+}
+GPT_OSS_20B = {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "attention_bias": True,
+    "eos_token_id": 200002,
+    "experts_per_token": 4,
+    "head_dim": 64,
+    "hidden_act": "silu",
+    "hidden_size": 2880,
+    "initial_context_length": 4096,
+    "intermediate_size": 2880,
+    "layer_types": ["sliding_attention", "full_attention"] * 12,
+    "max_position_embeddings": 131072,
+    "num_attention_heads": 64,
+    "num_experts_per_tok": 4,
+    "num_hidden_layers": 24,
+    "num_key_value_heads": 8,
+    "num_local_experts": 32,
+    "pad_token_id": 199999,
+    "quantization_config": {
+        "modules_to_not_convert": [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ],
+        "quant_method": "mxfp4",
+    },
+    "rms_norm_eps": 1e-05,
+    "rope_scaling": {
+        "beta_fast": 32.0,
+        "beta_slow": 1.0,
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "rope_type": "yarn",
+        "truncate": False,
+    },
+    "rope_theta": 150000,
+    "sliding_window": 128,
+    "swiglu_limit": 7.0,
+    "tie_word_embeddings": False,
+    "vocab_size": 201088,
+}
 
 
 @needs_torch
 def make_checkpoint(folder, family="Llama", *, seed=0, dtype="float32", shard="1GB", tokenizer=True, **settings):
+    """A `vision_config` makes the checkpoint multimodal."""
     import torch
 
-    config = getattr(transformers, f"{family}Config")(**SIZES | settings)
-    model = getattr(transformers, f"{family}ForCausalLM")(config)
+    settings = copy.deepcopy(SIZES | settings)
+    vision, causal = settings.pop("vision_config", None), getattr(transformers, f"{family}ForCausalLM")
+    config = causal.config_class(**settings)
+    if vision is None:
+        model = causal(config)
+    else:
+        whole = getattr(transformers, f"{family}ForConditionalGeneration")
+        tied = config.tie_word_embeddings
+        model = whole(whole.config_class(text_config=config, vision_config=vision, tie_word_embeddings=tied))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            scale = 1.5 * parameter.shape[-1] ** -0.5 if parameter.ndim == 2 else 0.3
-            parameter.copy_(noise * scale + ("norm" in name))
+            scale = 1.5 * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 and "bias" not in name else 0.3
+            # Gemma's norms add the 1 themselves.
+            parameter.copy_(noise * scale + ("norm" in name and family != "Gemma3"))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+@needs_torch
+def make_mxfp4_checkpoints(folder, **settings):
+    """A gpt-oss with random MXFP4 experts as published, and its twin in floats by transformers' dequantisation."""
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    plain = make_checkpoint(folder / "plain", "GptOss", **WINDOW_FAMILIES["gpt-oss"][1] | settings)
+    packed = shutil.copytree(plain, folder / "packed")
+    floats, generator = load_file(plain / "model.safetensors"), np.random.default_rng(0)
+    tensors = dict(floats)
+    for name in sorted(name for name in floats if name.endswith("_proj")):
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = generator.integers(256, size=(experts, outputs, inputs // 32, 16), dtype=np.uint8)
+        scales = generator.integers(120, 124, size=blocks.shape[:-1], dtype=np.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        floats[name] = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales)).float().numpy()
+    save_file(floats, plain / "model.safetensors", {"format": "pt"})
+    save_file(tensors, packed / "model.safetensors", {"format": "pt"})
+    edit_json(packed / "config.json", quantization_config=GPT_OSS_20B["quantization_config"])
+    return packed, plain
 
 
 def byte_tokenizer():

@@ -26,6 +26,15 @@ def dense_logits(model, completion, dtype="float32"):
         return reference(model, dtype)(tokens, logits_to_keep=len(completion.token_ids)).logits[0].float().numpy()
 
 
+@needs_torch
+def sequence_logprobs(model, tokens, dtype="float32"):
+    """The distribution after each of the tokens."""
+    import torch
+
+    with torch.no_grad():
+        return reference(model, dtype)(torch.tensor([list(tokens)])).logits[0].float().log_softmax(-1).numpy()
+
+
 def dense_logprobs(model, completion, dtype="float32"):
     return log_softmax(dense_logits(model, completion, dtype), -1)
 

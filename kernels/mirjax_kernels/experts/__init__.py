@@ -1,0 +1,1 @@
+"""Routed experts as grouped matmuls, with weights in floats or in MXFP4."""

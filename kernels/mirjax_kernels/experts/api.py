@@ -1,0 +1,93 @@
+"""The experts op: a loop over tiles of tokens sorted by expert, since `lax.ragged_dot` is dense on a CPU."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mirjax_kernels.experts.weights import MXFP4_BLOCK, ExpertWeights, project
+
+
+@functools.partial(jax.jit, static_argnames="activation")
+def routed_experts(
+    x: Float[Array, "tokens width"],
+    choices: Int[Array, "tokens chosen"],
+    shares: Float[Array, "tokens chosen"],
+    up: ExpertWeights,
+    down: ExpertWeights,
+    *,
+    activation: Callable[[Array], Array],
+    layer: int | Int[Array, ""] | None = None,
+) -> Float[Array, "tokens width"]:
+    """Sums `share * down(activation(up(x)))` over each token's experts. One that no token chose is never read.
+
+    Args:
+        x: The tokens, in the dtype that the matmuls are to run in.
+        choices: Each token's experts. A negative one is none and costs nothing, which suits padding.
+        shares: The factor on each choice's output.
+        up, down: The two projections of every expert.
+        activation: Maps rows of float32 to rows, each on its own. It may narrow them, as a gate does.
+        layer: Indexes one more leading axis of the weights. A layer sliced out beforehand would be copied whole.
+
+    Returns:
+        The output in float32. No token has any effect on another, even if it is NaN.
+    """
+    _check(x, choices, shares, up, down, stacked=layer is not None)
+    (tokens, chosen), experts = choices.shape, up.kernel.shape[-3]
+    rows = tile_rows(tokens, chosen, experts)
+    routed = (choices >= 0) & (choices < experts)
+    groups = jnp.where(routed, choices, experts).ravel()
+    order = jnp.argsort(groups)
+    sorted_groups, sorted_tokens = (jnp.pad(each, (0, rows), mode="edge") for each in (groups[order], order // chosen))
+    ends = (groups[:, None] <= jnp.arange(experts)).sum(0)
+
+    def run_tile(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Rows past the expert's last belong to later tiles, which write over them."""
+        start, outputs = carry
+        expert = sorted_groups[start]
+        index = expert if layer is None else (layer, expert)
+        own_up, own_down = jax.tree.map(lambda each: each[index], (up, down))
+        inner = activation(project(x[lax.dynamic_slice_in_dim(sorted_tokens, start, rows)], own_up))
+        outputs = lax.dynamic_update_slice_in_dim(outputs, project(inner.astype(x.dtype), own_down), start, 0)
+        return jnp.minimum(start + rows, ends[expert]), outputs
+
+    first = jnp.zeros((), ends.dtype), jnp.zeros((len(sorted_tokens), down.outputs), jnp.float32)
+    _, outputs = lax.while_loop(lambda carry: carry[0] < ends[-1], run_tile, first)
+    places = jnp.argsort(order).reshape(tokens, chosen)
+    return jnp.where(routed.T[..., None], outputs[places.T] * shares.T[..., None], 0).sum(0)
+
+
+def tile_rows(tokens: int, chosen: int, experts: int) -> int:
+    """A little over an expert's even share: each further tile reads its weights again, and each spare row is work."""
+    share = tokens * chosen / experts
+    return min(tokens, 8 * math.ceil((share + 2 * math.sqrt(share)) / 8))
+
+
+def _check(x: Array, choices: Array, shares: Array, up: ExpertWeights, down: ExpertWeights, *, stacked: bool) -> None:
+    if x.ndim != 2 or choices.ndim != 2 or choices.shape != shares.shape or len(choices) != len(x) or not choices.size:
+        raise ValueError(
+            "x must be [tokens, width], and choices and shares [tokens, chosen] and not empty, "
+            f"but they are {x.shape}, {choices.shape} and {shares.shape}"
+        )
+    leading = up.kernel.shape[:-2]
+    if len(leading) != 1 + stacked or down.kernel.shape[:-2] != leading or up.inputs != x.shape[1]:
+        raise ValueError(
+            f"the kernels must be [{'layers, ' * stacked}experts, inputs, outputs], and up must take {x.shape[1]} "
+            f"inputs, but they are {up.kernel.shape} and {down.kernel.shape}"
+        )
+    for name, each in {"up": up, "down": down}.items():
+        dtype = x.dtype if each.scales is None else jnp.dtype("uint8")
+        if each.kernel.dtype != dtype:
+            raise ValueError(f"the kernel of {name} must be {dtype}, but is {each.kernel.dtype}")
+        blocks = (*leading, each.inputs / MXFP4_BLOCK, each.outputs)
+        if each.scales is not None and (each.scales.shape, each.scales.dtype) != (blocks, dtype):
+            raise ValueError(
+                f"{name} must have a uint8 scale for each {MXFP4_BLOCK} of its {each.inputs} inputs and each output, "
+                f"but has {each.scales.dtype}{list(each.scales.shape)}"
+            )
+        if each.bias is not None and each.bias.shape != (*leading, each.outputs):
+            raise ValueError(f"the bias of {name} must be {(*leading, each.outputs)}, but is {each.bias.shape}")

@@ -1,0 +1,64 @@
+"""Gemma 3's text model: five window layers to each full one, a RoPE for each kind, and norms around each branch."""
+
+import dataclasses
+
+from mirjax.models.llama import FULL, WINDOW, read_shared, with_windows
+from mirjax.models.rope import read_rope
+from mirjax.models.settings import ModelConfig, Settings
+
+# A multimodal checkpoint's `text_config` states only what differs from these.
+_DEFAULTS = {
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "sliding_window": 4096,
+}
+_GELU = "gelu_pytorch_tanh"
+
+
+def read(outer: Settings) -> ModelConfig:
+    settings = (outer.section("text_config") if "text_config" in outer.values else outer).with_defaults(_DEFAULTS)
+    settings.require("hidden_activation", settings.get("hidden_activation", _GELU) == _GELU, _GELU)
+    settings.require("use_bidirectional_attention", not settings.flag("use_bidirectional_attention"), "false")
+    for name in ("attn_logit_softcapping", "final_logit_softcapping"):
+        settings.require(name, settings.get(name) is None, "null, as in every published Gemma 3")
+
+    full, local = _rope_settings(settings)
+    period, bias = settings.integer("sliding_window_pattern", 6), settings.flag("attention_bias")
+    # Gemma 3 does not use `hidden_act`, which some of its configs still carry.
+    shared = with_windows(
+        read_shared(full.replace(hidden_act=None)), settings, lambda number: (number + 1) % period > 0
+    )
+    rope = read_rope(local, shared.head_dim, shared.context)
+    return dataclasses.replace(
+        shared,
+        layers=tuple(dataclasses.replace(layer, rope=rope) if layer.window else layer for layer in shared.layers),
+        tied_head=outer.flag("tie_word_embeddings", True),
+        attention_scale=settings.number("query_pre_attn_scalar", 256) ** -0.5,
+        embedding_scale=shared.width**0.5,
+        norm_offset=1.0,
+        qkv_bias=bias,
+        output_bias=bias,
+        qk_norm=True,
+        output_norms=True,
+        gelu=True,
+        overflows_float16=True,
+    )
+
+
+def _rope_settings(settings: Settings) -> tuple[Settings, Settings]:
+    """The settings as full layers and window layers see them. The older `rope_scaling` stretches only the first."""
+    kinds = settings.section("rope_parameters")
+    settings.require("rope_parameters", kinds.values.keys() <= {FULL, WINDOW}, f"split into {FULL} and {WINDOW}")
+    full = {**kinds.section(FULL).values, **settings.section("rope_scaling").values}
+    local = kinds.section(WINDOW).values
+    settings = settings.replace(rope_scaling=None)
+    return (
+        settings.replace(rope_parameters=full, rope_theta=settings.number("rope_theta", 1e6)),
+        settings.replace(rope_parameters=local, rope_theta=settings.number("rope_local_base_freq", 1e4)),
+    )

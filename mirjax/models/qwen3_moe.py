@@ -1,0 +1,32 @@
+"""Qwen3-MoE: Qwen3 with experts in some layers or all. A window, if it is on, is in every layer."""
+
+import dataclasses
+
+from mirjax.checks import is_integer
+from mirjax.models.llama import read_shared, with_windows
+from mirjax.models.qwen2 import DEFAULTS, has_window
+from mirjax.models.settings import Experts, ModelConfig, Settings
+
+_DEFAULTS = DEFAULTS | {"num_key_value_heads": 4, "intermediate_size": 6144}
+
+
+def read(settings: Settings) -> ModelConfig:
+    settings = settings.with_defaults(_DEFAULTS)
+    on, bias = has_window(settings), settings.flag("attention_bias")
+    shared = with_windows(read_shared(settings), settings, lambda _: on)
+    uniform = all(bool(layer.window) == on for layer in shared.layers)
+    settings.require("layer_types", uniform, "absent, since use_sliding_window decides for every layer")
+
+    step, dense = settings.integer("decoder_sparse_step", 1), settings.get("mlp_only_layers", [])
+    settings.require("mlp_only_layers", isinstance(dense, list) and all(map(is_integer, dense)), "a list of integers")
+    experts = Experts.read(
+        settings,
+        chosen=8,
+        width=settings.integer("moe_intermediate_size", 768),
+        renormalize=settings.flag("norm_topk_prob"),
+    )
+    layers = tuple(
+        layer if number in dense or (number + 1) % step else dataclasses.replace(layer, experts=experts)
+        for number, layer in enumerate(shared.layers)
+    )
+    return dataclasses.replace(shared, layers=layers, qkv_bias=bias, output_bias=bias, qk_norm=True)

@@ -1,0 +1,65 @@
+"""Layers in a repeating pattern, which run under one `lax.scan` and so compile once."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array
+
+from mirjax.models.block import Block
+from mirjax.models.layers import Hidden, Memory, Place
+from mirjax.models.settings import Layer, ModelConfig
+from mirjax.models.weight import Scope
+
+
+class Stack(nnx.Module):
+    """The `period` layers from `start` on, `repeats` times over. Each block holds the weights of all its repeats."""
+
+    def __init__(self, scope: Scope, config: ModelConfig, start: int, period: int, repeats: int) -> None:
+        numbers, windows = range(start, start + period), [layer.window for layer in config.layers]
+        self.layers, self.repeats = config.layers[start : start + period], repeats
+        # A block's first index among the layers with its window, and how far a repeat moves that.
+        self.indices = tuple(
+            (windows[:n].count(windows[n]), windows[start : start + period].count(windows[n])) for n in numbers
+        )
+        scopes = [scope / (range(n, n + period * repeats, period) if repeats > 1 else n) for n in numbers]
+        self.blocks = nnx.List([Block(own, config, layer) for own, layer in zip(scopes, self.layers, strict=True)])
+
+    def __call__(self, x: Hidden, places: Mapping[Layer, Place], memory: Memory) -> tuple[Hidden, Memory]:
+        if self.repeats == 1:
+            return self._run(x, places, memory, None)
+        # A slice of all of a layer's experts would be a copy, so the experts index their own stack.
+        graph, state = nnx.split(self)
+        experts, others = nnx.split_state(state, nnx.PathContains("projections"), ...)
+
+        def run(carry: tuple[Hidden, Memory], own: tuple[nnx.State, Array]) -> tuple[tuple[Hidden, Memory], None]:
+            (x, memory), (weights, repeat) = carry, own
+            return nnx.merge(graph, experts, weights)._run(x, places, memory, repeat), None
+
+        return lax.scan(run, (x, memory), (others, jnp.arange(self.repeats)))[0]
+
+    def _run(
+        self, x: Hidden, places: Mapping[Layer, Place], memory: Memory, repeat: Array | None
+    ) -> tuple[Hidden, Memory]:
+        for block, layer, (first, stride) in zip(self.blocks, self.layers, self.indices, strict=True):
+            index = first if repeat is None else first + stride * repeat
+            x, memory = block(x, places[layer]._replace(index_in_memory=index, repeat=repeat), memory)
+        return x, memory
+
+
+def repeating_runs(layers: Sequence[Layer]) -> Iterator[tuple[int, int, int]]:
+    """Splits the layers into runs, as `(start, period, repeats)`. Each takes the period that spares most code."""
+    start = 0
+    while rest := layers[start:]:
+        counts = {period: _repeats(rest, period) for period in range(1, len(rest) + 1)}
+        period = max(counts, key=lambda period: period * (counts[period] - 1))
+        yield start, period, counts[period]
+        start += period * counts[period]
+
+
+def _repeats(layers: Sequence[Layer], period: int) -> int:
+    count = 1
+    while layers[count * period : (count + 1) * period] == layers[:period]:
+        count += 1
+    return count

@@ -1,0 +1,82 @@
+"""Runs a model without an engine, on a dense memory, which compiles far sooner."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from mirjax.checkpoints import Source, Tensors, load_weights
+from mirjax.models import Decoder, Settings, model_config
+from mirjax.runtime import Placement
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DenseMemory:
+    """One sequence. `stores[window or 0]` is `[layers, 2, tokens, kv_heads, dim]`, and a chunk starts at `start`."""
+
+    stores: dict
+    start: jax.Array
+    keep_tokens: int = dataclasses.field(metadata={"static": True})
+
+    def attend(self, layer, q, k, v, *, scale, window=None, sinks=None, kept_q=None):
+        assert kept_q is None or window is None
+        store = self.stores[window or 0]
+        # Unlike a slice, this drops a layer that is out of range, which then shows.
+        store = store.at[layer, :, self.start + jnp.arange(len(q))].set(jnp.stack([k, v], 1).astype(store.dtype))
+        keys, values = jnp.repeat(store[layer], q.shape[1] // k.shape[1], axis=2)
+        columns = jnp.arange(len(keys))
+        scores = jnp.einsum("qhd,khd->hqk", q, keys, precision="highest")
+        if kept_q is not None:
+            kept = jnp.einsum("qhd,khd->hqk", kept_q, keys, precision="highest")
+            scores = jnp.where(columns < self.keep_tokens, kept, scores)
+        back = self.start + jnp.arange(len(q))[:, None] - columns
+        scores = jnp.where((back >= 0) & (back < (window or len(keys))), scores * scale, -jnp.inf)
+        total = jax.nn.logsumexp(scores, -1, keepdims=True)
+        total = total if sinks is None else jnp.logaddexp(total, sinks[:, None, None])
+        out = jnp.einsum("hqk,khd->qhd", jnp.exp(scores - total), values, precision="highest")
+        return out, dataclasses.replace(self, stores=self.stores | {window or 0: store})
+
+
+def _load(folder, *, dtype="float32", scan_layers=False):
+    source = Source.find(folder)
+    model = Decoder(model_config(Settings(source.read_json("config.json"))), jnp.dtype(dtype), scan_layers=scan_layers)
+    load_weights(model, Tensors(source), Placement.default().sharding, progress=False)
+    return model
+
+
+def _logprobs(model, tokens, positions=None, kept_positions=None, *, live=None, keep_tokens=0):
+    """In two chunks, so that the second reads what each layer left under its index."""
+    graph, weights = nnx.split(model)
+
+    @jax.jit
+    def run(weights, stores, start, tokens, positions, kept_positions, live):
+        model = nnx.merge(graph, weights)
+        memory = DenseMemory(stores, start, keep_tokens)
+        hidden, memory = model.hidden(tokens, positions, memory, kept_positions, live=live)
+        return jax.nn.log_softmax(model.logits(hidden)), memory.stores
+
+    stores = {
+        spec.window or 0: np.zeros((spec.layers, 2, len(tokens), spec.kv_heads, spec.head_dim), np.float32)
+        for spec in model.cache_specs
+    }
+    stores = jax.device_put(stores, Placement.default().sharding)
+    inputs = np.array(tokens), np.arange(len(tokens)) if positions is None else positions, kept_positions, live
+    outputs = []
+    for chunk in np.split(np.arange(len(tokens)), 2):
+        output, stores = run(weights, stores, chunk[0], *(None if each is None else each[chunk] for each in inputs))
+        outputs.append(output)
+    return np.concatenate(outputs)
+
+
+@pytest.fixture
+def load():
+    return _load
+
+
+@pytest.fixture
+def logprobs():
+    return _logprobs
