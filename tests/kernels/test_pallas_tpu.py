@@ -12,46 +12,54 @@ from jax import lax
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
-from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, paged_attention
+from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, sink_attention
 from mirjax_kernels.attention import pallas_tpu
 from mirjax_kernels.attention.cases import random_case
-from mirjax_kernels.attention.layout import pages_shape
+from mirjax_kernels.attention.layout import Sight, pages_shape
 from mirjax_kernels.attention.pallas_tpu_kernel import Tiles
+from mirjax_kernels.attention.pallas_tpu_tasks import Walk, plan_tasks
 from support.targets import compile_for, in_compiler_process, memory_of
 
 LLAMA_8B = AttentionShape(32, 8, 128, 128, jnp.dtype("bfloat16"), requests=128, max_pages=1024)
 like_llama = functools.partial(dataclasses.replace, LLAMA_8B)
 FLOAT32 = jnp.dtype("float32")
+GPT_OSS_20B = like_llama(heads=64, head_dim=64)
+GEMMA_4B, GEMMA_27B = like_llama(heads=8, kv_heads=4, head_dim=256), like_llama(kv_heads=16)
 TINY = AttentionShape(4, 2, 64, 32, FLOAT32, requests=8, max_pages=10)
 POOL_BYTES = 12 << 30
 LAYERS = 2
 
-# A shape, the tokens of a step, and the most that one request has.
+# A shape, the tokens of a step, the most that one request has, and the options of `sink_attention`.
 PROGRAMS = {
-    "llama-8b decode": (LLAMA_8B, 128, 1),
-    "llama-8b mixed": (LLAMA_8B, 2048, 2048),
-    "llama-3b one token": (like_llama(heads=24), 1, 1),
-    "llama-3b mixed": (like_llama(heads=24), 512, 512),
-    "smollm2 mixed": (like_llama(heads=9, kv_heads=3, head_dim=64, page_size=16), 256, 256),
-    "smollm2 float32": (like_llama(heads=9, kv_heads=3, head_dim=64, dtype=FLOAT32, max_pages=4), 8, 8),
-    "head size 256": (like_llama(heads=8, kv_heads=4, head_dim=256, page_size=256), 512, 512),
-    "largest tables": (like_llama(heads=7, kv_heads=1, max_pages=1792), 100, 100),
+    "llama-8b decode": (LLAMA_8B, 128, 1, {}),
+    "llama-8b mixed": (LLAMA_8B, 2048, 2048, {}),
+    "llama-3b one token": (like_llama(heads=24), 1, 1, {}),
+    "llama-3b mixed": (like_llama(heads=24), 512, 512, {}),
+    "smollm2 mixed": (like_llama(heads=9, kv_heads=3, head_dim=64, page_size=16), 256, 256, {}),
+    "smollm2 float32": (like_llama(heads=9, kv_heads=3, head_dim=64, dtype=FLOAT32, max_pages=4), 8, 8, {}),
+    "head size 256": (like_llama(heads=8, kv_heads=4, head_dim=256, page_size=256), 512, 512, {}),
+    "largest tables": (like_llama(heads=7, kv_heads=1, max_pages=1792), 100, 100, {}),
+    "gpt-oss-20b window": (GPT_OSS_20B, 1024, 1024, {"sinks": True, "window": 128, "first_keys": True}),
+    "gpt-oss-20b full": (GPT_OSS_20B, 128, 1, {"sinks": True, "first_writes": True}),
+    "gemma-3-4b": (GEMMA_4B, 512, 512, {"window": 1024}),
+    "gemma-3-27b": (GEMMA_27B, 512, 512, {"window": 1024, "first_keys": True, "first_writes": True}),
+    "llama-8b sliding": (LLAMA_8B, 1024, 1024, {"window": 8188, "keep_tokens": 4, "kept_q": True}),
 }
 
 
-def steps_of_layers(q, k, v, pages, batch, steps, **options):
+def steps_of_layers(q, k, v, pages, batch, steps, arrays=None, **options):
     """Calls the kernel as an engine does, with the pool in the carry of a scan inside a while loop."""
 
     def layer(carry, page_offset):
         q, pages = carry
-        call = functools.partial(paged_attention, implementation="pallas_tpu", **options)
+        call = functools.partial(sink_attention, implementation="pallas_tpu", **arrays or {}, **options)
         return call(q, k, v, pages, batch, page_offset=page_offset), None
 
     offsets = jnp.arange(LAYERS) * (len(pages) // LAYERS)
     return lax.fori_loop(0, steps, lambda _, carry: lax.scan(layer, carry, offsets)[0], (q, pages))
 
 
-def compile_program(target, shape, tokens, max_query_len):
+def compile_program(target, shape, tokens, max_query_len, options):
     def floats(*dims):
         return jax.ShapeDtypeStruct(dims, shape.dtype)
 
@@ -62,9 +70,12 @@ def compile_program(target, shape, tokens, max_query_len):
     page_bytes = int(np.prod(page)) * shape.dtype.itemsize
     pages = floats(POOL_BYTES // page_bytes, *page)
     q, k = (floats(tokens, heads, shape.head_dim) for heads in (shape.heads, shape.kv_heads))
-    batch = RaggedBatch(*[ints(shape.requests)] * 3, ints(shape.requests, shape.max_pages))
-    function = functools.partial(steps_of_layers, max_query_len=max_query_len)
-    compiled = compile_for(target, function, q, k, k, pages, batch, ints(), donate_argnums=3)
+    firsts = {name: ints(shape.requests) for name in ("first_keys", "first_writes") if name in options}
+    batch = RaggedBatch(*[ints(shape.requests)] * 3, ints(shape.requests, shape.max_pages), **firsts)
+    arrays = {name: array for name, array in [("sinks", floats(shape.heads)), ("kept_q", q)] if name in options}
+    static = {name: options[name] for name in options.keys() - firsts - arrays.keys()}
+    function = functools.partial(steps_of_layers, max_query_len=max_query_len, **static)
+    compiled = compile_for(target, function, q, k, k, pages, batch, ints(), arrays, donate_argnums=3)
     kernels = compiled.as_text().count('custom_call_target="tpu_custom_call"')
     return memory_of(compiled) | {"pool": len(pages) * page_bytes, "kernels": kernels}
 
@@ -77,7 +88,7 @@ def compile_programs(target):
 @pytest.mark.parametrize("target", ["v6e", "v5e"])
 def test_real_shapes_compile_and_update_the_pool_in_place(target):
     results, _ = in_compiler_process(target, compile_programs)
-    for name, (_, _, max_query_len) in PROGRAMS.items():
+    for name, (_, _, max_query_len, _) in PROGRAMS.items():
         result = results[name]
         assert result["aliased"] >= result["pool"], name
         assert result["temporary"] < 64 << 20, name
@@ -97,25 +108,66 @@ def race_detectors(monkeypatch):
     return detectors
 
 
-@pytest.mark.parametrize("dma_execution_mode", ["eager", "on_wait"])
-def test_copies_neither_race_nor_leave_their_context(monkeypatch, race_detectors, dma_execution_mode):
+@pytest.fixture(params=["eager", "on_wait"])
+def check_copies(request, monkeypatch, race_detectors):
+    """Runs a case in small tiles, under the race detector, with copies that end at once or as late as they may."""
     monkeypatch.setattr(pallas_tpu, "DECODE_TILES", Tiles(tokens=1, keys=128, kv_heads=2))
     monkeypatch.setattr(pallas_tpu, "PREFILL_TILES", Tiles(tokens=16, keys=128, kv_heads=1))
+
+    def check(q, k, v, pages, batch, **options):
+        expected, written = dense_reference(q, k, v, pages, batch, **options)
+        # Entries out of view all name one page, as the last does. The interpreter raises on a read out of bounds.
+        batch.block_tables[batch.block_tables == batch.block_tables[-1, -1]] = len(pages)
+        attend = functools.partial(pallas_tpu.attend, scale=64**-0.5, max_query_len=40, interpret=False)
+        params = pltpu.InterpretParams(detect_races=True, dma_execution_mode=request.param)
+        with pltpu.force_tpu_interpret_mode(params):
+            out, pages = jax.jit(attend)(q, k, v, pages, batch, Sight(**options), page_offset=np.int32(0))
+        np.testing.assert_allclose(out, expected, rtol=0, atol=2e-5, equal_nan=False)
+        np.testing.assert_array_equal(pages, written)
+        assert [detector.races_found for detector in race_detectors] == [False, False]
+
+    return check
+
+
+def test_copies_neither_race_nor_leave_their_context(check_copies):
     # Tiles that reread the block before, a chunk across two blocks, a shared tile, and odd and even blocks.
     spans = [(1, 129), (40, 43), (0, 9), (20, 263), (3, 130), (1, 300), (1, 128)]
-    q, k, v, pages, batch = case = random_case(TINY, spans, gap=1)
-    expected, written = dense_reference(*case)
-    # The interpreter raises on a read that is out of bounds.
-    used = np.where(batch.query_lens > 0, batch.context_lens, 0)
-    batch.block_tables[np.arange(TINY.max_pages) * TINY.page_size >= used[:, None]] = len(pages)
+    check_copies(*random_case(TINY, spans, gap=1))
 
-    attend = functools.partial(pallas_tpu.attend, scale=64**-0.5, max_query_len=40, interpret=False)
-    params = pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma_execution_mode)
-    with pltpu.force_tpu_interpret_mode(params):
-        out, pages = jax.jit(attend)(q, k, v, pages, batch, page_offset=np.int32(0))
-    np.testing.assert_allclose(out, expected, rtol=0, atol=2e-5, equal_nan=False)
-    np.testing.assert_array_equal(pages, written)
-    assert [detector.races_found for detector in race_detectors] == [False, False]
+
+def test_copies_neither_race_nor_touch_a_page_out_of_view(check_copies):
+    spans, first_keys, first_writes = zip(
+        ((20, 22), 0, 0),  # The kept keys and the window are written in one strip.
+        ((14, 590), 0, 580),  # A block needs no mask, and the writes begin inside a strip.
+        ((8, 495), 0, 0),  # The first token sees all of the second block, but the last does not.
+        ((5, 500), 490, 0),
+        ((1, 460), 0, 0),
+        ((1, 3), 0, 0),
+        ((1, 400), 384, 400),
+        strict=True,
+    )
+    shape, sight = dataclasses.replace(TINY, max_pages=20), {"window": 300, "keep_tokens": 4}
+    q, *rest = random_case(shape, spans, gap=1, first_keys=first_keys, first_writes=first_writes, **sight)
+    check_copies(q, *rest, sinks=np.float32([0, 5, 2, 3]), kept_q=-q, **sight)
+
+
+def test_a_read_only_page_is_not_even_written_back_unchanged(check_copies):
+    # Each pair shares a page, which the second request fetches while the first one runs.
+    *arrays, batch = random_case(TINY, [(3, 9), (4, 9), (1, 9), (1, 9)], first_writes=[9] * 4)
+    batch.block_tables[[1, 3]] = batch.block_tables[[0, 2]]
+    check_copies(*arrays, batch)
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "keep_tokens", "slots"),
+    [(GPT_OSS_20B, 128, 0, 256), (GEMMA_4B, 1024, 0, 1152), (LLAMA_8B, 4092, 4, 5120)],
+)
+def test_the_work_of_a_decode_follows_the_window_and_not_the_context(shape, window, keep_tokens, slots):
+    contexts = np.arange(2 * window, 1 << 17, 997)
+    batch = RaggedBatch(np.arange(len(contexts)), np.ones_like(contexts), contexts, None)
+    tasks, _ = plan_tasks(batch, Sight(window=window, keep_tokens=keep_tokens), len(contexts), tile_tokens=1)
+    keys = pallas_tpu.tiles_for(shape, 1, window).keys
+    assert Walk(tasks, keep_tokens, keys, shape.page_size).length().max() * keys == slots
 
 
 def test_the_interpreter_carries_the_pool_through_loops():
@@ -130,9 +182,9 @@ def test_the_interpreter_carries_the_pool_through_loops():
 
 def test_a_request_has_a_task_in_each_tile_that_it_touches():
     starts, lens, contexts = np.array([[3, 23, 23, 64], [20, 0, 9, 2], [20, 77, 109, 5]])
-    tasks, count = pallas_tpu.plan_tasks(RaggedBatch(starts, lens, contexts, None), tokens=80, tile_tokens=16)
+    tasks, count = plan_tasks(RaggedBatch(starts, lens, contexts, None), Sight(), tokens=80, tile_tokens=16)
     assert count == 4
-    assert np.stack(tasks, axis=1)[:5].tolist() == [
+    assert np.stack(jax.tree.leaves(tasks), axis=1)[:5].tolist() == [
         # request, tile, origin, start, stop
         [0, 0, -3, 0, 13],
         [0, 1, 13, 13, 20],

@@ -1,4 +1,4 @@
-"""Paged attention on a TPU: what it supports, its tile sizes, and how a batch becomes the kernel's tasks.
+"""Paged and sink attention on a TPU: what it supports, its tile sizes, and how arrays are laid out in tiles.
 
 Decodes and prefill chunks go through the same kernel, `pallas_tpu_kernel`, once each with their own tiles.
 """
@@ -21,7 +21,8 @@ from mirjax_kernels.attention.layout import (
     Sight,
     locate_tokens,
 )
-from mirjax_kernels.attention.pallas_tpu_kernel import LANES, STRIP, SUBLANES, Task, Tiles, run_tasks
+from mirjax_kernels.attention.pallas_tpu_kernel import LANES, STRIP, SUBLANES, Tiles, run_tasks
+from mirjax_kernels.attention.pallas_tpu_tasks import Task, plan_tasks
 
 DTYPES = ("float32", "bfloat16")
 HEAD_DIMS = (64, 128, 256)
@@ -73,7 +74,7 @@ def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
     return None
 
 
-def tiles_for(shape: AttentionShape, max_query_len: int) -> Tiles:
+def tiles_for(shape: AttentionShape, max_query_len: int, window: int | None = None) -> Tiles:
     """The tiles for requests of at most `max_query_len` queries."""
     largest = DECODE_TILES if max_query_len == 1 else PREFILL_TILES
     tokens = min(
@@ -81,12 +82,18 @@ def tiles_for(shape: AttentionShape, max_query_len: int) -> Tiles:
         ROWS_PER_KV_HEAD // (shape.heads // shape.kv_heads),
         TILE_ELEMENTS // (shape.heads * _width(shape)),
     )
-    keys = min(BLOCK_BYTES // _bytes_per_key(shape), pl.next_power_of_2(shape.max_pages * shape.page_size))
-    return Tiles(
-        tokens=min(largest.tokens, _power_of_two_up_to(max(tokens, STRIP))),
-        keys=_power_of_two_up_to(max(min(largest.keys, keys), shape.page_size, LANES)),
-        kv_heads=max(count for count in range(1, largest.kv_heads + 1) if shape.kv_heads % count == 0),
+    tokens = min(largest.tokens, _power_of_two_up_to(max(tokens, STRIP)))
+    fewest_keys = max(shape.page_size, LANES)
+    keys = min(
+        largest.keys, BLOCK_BYTES // _bytes_per_key(shape), pl.next_power_of_2(shape.max_pages * shape.page_size)
     )
+    keys = _power_of_two_up_to(max(keys, fewest_keys))
+    if window is not None:
+        # A block costs the same however little of it is in view, so the most that a task spans is split evenly.
+        span = (shape.page_size - 1) + (window - 1) + tokens
+        keys = _round_up(pl.cdiv(span, pl.cdiv(span, keys)), fewest_keys)
+    kv_heads = max(count for count in range(1, largest.kv_heads + 1) if shape.kv_heads % count == 0)
+    return Tiles(tokens, keys, kv_heads)
 
 
 def attend(
@@ -102,21 +109,21 @@ def attend(
     max_query_len: int,
     interpret: bool,
 ) -> tuple[Queries, Pages]:
-    """`paged_attention`, with its arguments checked and its defaults filled in."""
+    """Either op, with its arguments checked and its defaults filled in."""
     run = functools.partial(_attend_in_tiles, page_offset=page_offset, scale=scale, interpret=interpret)
     new = jnp.concatenate([k, v], axis=-1)
     if max_query_len == 1:
-        return run(q, new, pages, batch, max_query_len=1)
+        return run(q, new, pages, batch, sight, max_query_len=1)
 
     decoding = batch.query_lens == 1
     chunks = dataclasses.replace(batch, query_lens=jnp.where(decoding, 0, batch.query_lens))
-    out, pages = run(q, new, pages, chunks, max_query_len=max_query_len)
+    out, pages = run(q, new, pages, chunks, sight, max_query_len=max_query_len)
 
     # A tile of one token is mostly padding, so only one token of each request is laid out that way.
     tokens = jnp.where(decoding, batch.query_starts, len(q))
-    q, new = (array.at[tokens].get(mode="clip") for array in (q, new))
+    q, new, kept_q = jax.tree.map(lambda array: array.at[tokens].get(mode="clip"), (q, new, sight.kept_q))
     decodes = dataclasses.replace(batch, query_starts=jnp.arange(len(q)), query_lens=decoding.astype(int))
-    decoded, pages = run(q, new, pages, decodes, max_query_len=1)
+    decoded, pages = run(q, new, pages, decodes, dataclasses.replace(sight, kept_q=kept_q), max_query_len=1)
     return out.at[tokens].set(decoded, mode="drop"), pages
 
 
@@ -125,6 +132,7 @@ def _attend_in_tiles(
     new: Array,
     pages: Pages,
     batch: RaggedBatch,
+    sight: Sight,
     *,
     page_offset: Int[Array, ""],
     scale: float,
@@ -134,19 +142,30 @@ def _attend_in_tiles(
     """One run of the kernel, with the tiles that suit `max_query_len`."""
     tokens, heads, dim = q.shape
     _, kv_heads, page_size, _ = pages.shape
-    shape = AttentionShape(heads, kv_heads, dim, page_size, q.dtype, *batch.block_tables.shape)
-    tiles = tiles_for(shape, max_query_len)
+    has_arrays = sight.sinks is not None or sight.kept_q is not None
+    requests, max_pages = batch.block_tables.shape
+    shape = AttentionShape(heads, kv_heads, dim, page_size, q.dtype, requests, max_pages, sink_attention=has_arrays)
+    tiles = tiles_for(shape, max_query_len, sight.window)
 
     # A K/V head's queries are the rows of one matrix: all the tile's tokens for each head of its group.
     rows = heads // kv_heads * tiles.tokens
-    queries = _cut_into_tiles(q, tiles.tokens).reshape(-1, kv_heads, rows, dim)
-    queries = jnp.pad(queries, [(0, 0), (0, 0), (0, -rows % SUBLANES), (0, _width(shape) - dim)])
+
+    def tile_queries(array: Queries) -> Array:
+        array = _cut_into_tiles(array, tiles.tokens).reshape(-1, kv_heads, rows, dim)
+        return jnp.pad(array, [(0, 0), (0, 0), (0, -rows % SUBLANES), (0, _width(shape) - dim)])
+
+    def tile_sinks(sinks: Array) -> Array:
+        by_row = jnp.pad(sinks.repeat(tiles.tokens).reshape(kv_heads, rows), [(0, 0), (0, -rows % SUBLANES)])
+        return jnp.broadcast_to(by_row[..., None], (*by_row.shape, LANES))
+
+    sinks, kept_q = jax.tree.map(tile_sinks, sight.sinks), jax.tree.map(tile_queries, sight.kept_q)
     out, pages = run_tasks(
-        *plan_tasks(batch, tokens, tiles.tokens),
+        *plan_tasks(batch, sight, tokens, tiles.tokens),
         batch.block_tables,
         page_offset,
-        queries,
+        tile_queries(q),
         _cut_into_tiles(new, tiles.tokens),
+        dataclasses.replace(sight, sinks=sinks, kept_q=kept_q),
         pages,
         tiles=tiles,
         scale=scale,
@@ -156,32 +175,6 @@ def _attend_in_tiles(
     out = out[:, :, :rows, -dim:].reshape(-1, heads, tiles.tokens, dim).swapaxes(1, 2)
     *_, live = locate_tokens(batch, tokens)
     return jnp.where(live[:, None, None], out.reshape(-1, heads, dim)[:tokens], 0), pages
-
-
-def plan_tasks(batch: RaggedBatch, tokens: int, tile_tokens: int) -> tuple[Task, Int[Array, ""]]:
-    """A task for each tile that each request has tokens in, in order, and their number.
-
-    The rest of the list, one entry at least, is tasks of all zeros, which have nothing to do.
-    """
-    starts, lens, contexts = batch.query_starts, batch.query_lens, batch.context_lens
-    first_tiles = starts // tile_tokens
-    counts = jnp.where(lens > 0, (starts + lens - 1) // tile_tokens - first_tiles + 1, 0)
-
-    # Every task but the first begins a new tile or a new request.
-    most = min(tokens, pl.cdiv(tokens, tile_tokens) + len(lens) - 1)
-    nth = jnp.arange(most + 1)[:, None] - (jnp.cumsum(counts) - counts)
-    tile = first_tiles + nth
-    origin = tile * tile_tokens - starts + contexts - lens
-    candidates = Task(
-        request=jnp.arange(len(lens)),
-        tile=tile,
-        origin=origin,
-        start=jnp.maximum(origin, contexts - lens),
-        stop=jnp.minimum(origin + tile_tokens, contexts),
-    )
-    # A masked sum over the requests, since a gather is slow on a TPU.
-    owner = (nth >= 0) & (nth < counts)
-    return Task(*(jnp.where(owner, field, 0).sum(1) for field in candidates)), counts.sum()
 
 
 def _cut_into_tiles(array: Array, tile_tokens: int) -> Array:
@@ -194,6 +187,8 @@ def _vmem_bytes(shape: AttentionShape, tiles: Tiles) -> int:
     """Two buffers each of queries, outputs, K/V blocks and new K/V, and the running softmax in float32."""
     rows = shape.kv_heads * _round_up(shape.heads // shape.kv_heads * tiles.tokens, STRIP)
     row_bytes = 4 * _width(shape) * jnp.dtype(shape.dtype).itemsize + 4 * (_width(shape) + 2 * LANES)
+    if shape.sink_attention:  # Two buffers of kept queries, and the sinks.
+        row_bytes += 2 * _width(shape) * jnp.dtype(shape.dtype).itemsize + 4 * LANES
     return rows * row_bytes + 2 * (tiles.keys + _round_up(tiles.tokens, STRIP)) * _bytes_per_key(shape)
 
 

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
-from mirjax_kernels.attention.layout import Pages
+from mirjax_kernels.attention.layout import Pages, Sight
+from mirjax_kernels.attention.pallas_tpu_tasks import Block, Task, Walk, covering, share_a_page
 
 SUBLANES, LANES = 8, 128
 STRIP = 16  # The fewest slots of a page that can be written alone: a register holds 16 rows of bfloat16.
 
 _HIDDEN = -1e30  # The score of a masked key. It is finite, so that a row with no visible key gives no NaN.
+_LOG2_E = math.log2(math.e)
 _TEMPORARY_BYTES = 16 << 20  # Vector memory for the scores and whatever else does not fit in registers.
 
 Ref = Any
@@ -33,18 +35,8 @@ class Tiles:
     """How much the kernel takes at once."""
 
     tokens: int  # Packed tokens in a tile: 1, or a power of two from STRIP.
-    keys: int  # Positions in a block: a power of two, no less than a page or LANES.
+    keys: int  # Positions in a block: a multiple of a page and of LANES.
     kv_heads: int  # K/V heads whose work is unrolled together: a divisor of their number.
-
-
-class Task(NamedTuple):
-    """The tokens of one request in one tile. They have the positions `start:stop`."""
-
-    request: Array
-    tile: Array
-    origin: Array  # The position that the tile's first token would have, if it belonged to the request.
-    start: Array
-    stop: Array
 
 
 def run_tasks(
@@ -54,6 +46,7 @@ def run_tasks(
     page_offset: Int[Array, ""],
     queries: Float[Array, "tiles kv_heads rows width"],
     new: Float[Array, "tiles kv_heads tile_tokens two_dim"],
+    sight: Sight,
     pages: Pages,
     *,
     tiles: Tiles,
@@ -66,6 +59,7 @@ def run_tasks(
     Row `r` of a tile belongs to its token `r % tiles.tokens`. Queries meet the first `width` lanes of a page,
     and weights the last `width`. At head size 64 both are all 128 lanes, so nothing is shuffled: the second
     half of a query must then be zero, and only the second half of an output has a meaning.
+    In `sight`, `kept_q` is laid out as `queries` are, and `sinks` is `[kv_heads, rows, LANES]`.
     """
     _, kv_heads, rows, width = queries.shape
 
@@ -73,14 +67,20 @@ def run_tasks(
         return pl.BlockSpec((None, *array.shape[1:]), lambda index, tasks, *_: (tasks.tile[index], 0, 0, 0))
 
     scalars = tasks, block_tables, page_offset[None]
+    inputs = queries, new, sight, pages
     in_place = pl.BlockSpec(memory_space=pl.ANY)
+    sight_specs = dataclasses.replace(
+        sight,
+        sinks=jax.tree.map(lambda _: pl.BlockSpec(memory_space=pltpu.VMEM), sight.sinks),
+        kept_q=jax.tree.map(tile_of, sight.kept_q),
+    )
     return pl.pallas_call(
         lambda *refs: _Kernel(tiles, scale, *refs).run_task(pl.program_id(0)),
         out_shape=tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (queries, pages)),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(scalars),
             grid=(jnp.maximum(count, 1),),
-            in_specs=(tile_of(queries), tile_of(new), in_place),
+            in_specs=(tile_of(queries), tile_of(new), sight_specs, in_place),
             out_specs=(tile_of(queries), in_place),
             scratch_shapes=(
                 pltpu.VMEM((2, kv_heads, tiles.keys, pages.shape[-1]), pages.dtype),
@@ -92,13 +92,13 @@ def run_tasks(
                 pltpu.VMEM((kv_heads, rows, width), jnp.float32),
             ),
         ),
-        input_output_aliases={len(jax.tree.leaves(scalars)) + 2: 1},
+        input_output_aliases={len(jax.tree.leaves((scalars, inputs))) - 1: 1},
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("arbitrary",), vmem_limit_bytes=buffer_bytes + _TEMPORARY_BYTES
         ),
         interpret=pltpu.InterpretParams() if interpret else False,
         name="paged_decode" if tiles.tokens == 1 else "paged_prefill",
-    )(*scalars, queries, new, pages)
+    )(*scalars, *inputs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +113,7 @@ class _Kernel:
     page_offset: Ref
     queries: Ref
     new: Ref
+    sight: Sight
     aliased_pages: Ref  # The same memory as `pages`, through which all reads and writes go.
 
     out: Ref
@@ -127,69 +128,80 @@ class _Kernel:
     numerator: Ref
 
     def run_task(self, index: Array) -> None:
-        task, following = (Task(*(field[at] for field in self.tasks)) for at in (index, index + 1))
+        walk, following = self.walk_of(index), self.walk_of(index + 1)
 
         @pl.when(index == 0)
         def _() -> None:
             self.first_buffer[0] = 0
-            self.fetch(task, self.blocks_of(task)[0], 0, _start)
+            self.fetch(walk.block(0), 0, _start)
 
         self.begin_softmax()
-        run_block = functools.partial(self.run_block, task, following)
-        self.first_buffer[0] = lax.fori_loop(*self.blocks_of(task), run_block, self.first_buffer[0])
-        self.finish_softmax(task)
+        run_block = functools.partial(self.run_block, walk, following.block(0))
+        self.first_buffer[0] = lax.fori_loop(0, walk.length(), run_block, self.first_buffer[0])
+        self.finish_softmax(walk.task)
 
-    def run_block(self, task: Task, following: Task, block: Array, buffer: Array) -> Array:
+    def walk_of(self, index: Array) -> Walk:
+        task = jax.tree.map(lambda field: field[index], self.tasks)
+        return Walk(task, self.sight.keep_tokens, self.tiles.keys, self.page_size)
+
+    def run_block(self, walk: Walk, after_last: Block, index: Array, buffer: Array) -> Array:
         """Attends to a block that is on its way into `buffer`, and sends for the next one."""
-        last = block + 1 == self.blocks_of(task)[1]
-        next_task = Task(*(lax.select(last, *pair) for pair in zip(following, task, strict=True)))
-        next_block = lax.select(last, self.blocks_of(following)[0], block + 1)
-        fetch_next = functools.partial(self.fetch, next_task, next_block, 1 - buffer, _start)
-        # A request's next tile can begin with this very block, and must then see what is written to it here.
-        rereads = (next_task.request == task.request) & (next_block == block)
-
-        def attend_to_past() -> None:
-            self.accumulate(task, block, buffer, masked=False)
+        task, block, last = walk.task, walk.block(index), index + 1 == walk.length()
+        next_block = jax.tree.map(functools.partial(lax.select, last), after_last, walk.block(index + 1))
+        fetch_next = functools.partial(self.fetch, next_block, 1 - buffer, _start)
+        accumulate = functools.partial(self.accumulate, task, block, buffer)
+        # A request's next tile, or the window after its kept keys, can begin in a page that is written here.
+        written = walk.written_in(block)
+        rereads = share_a_page(written, next_block, self.page_size)
 
         def write_and_attend() -> None:
-            self.for_new_strips(task, block, functools.partial(self.write_strip, task, buffer))
-            self.accumulate(task, block, buffer, masked=True)
+            _for_pieces(written, STRIP, functools.partial(self.write_strip, task, written, buffer))
+            if self.sight.keep_tokens:
+                lax.cond(index < walk.kept_length(), lambda: accumulate(kept=True), accumulate)
+            else:
+                accumulate()
             # The writes read this buffer, so they must end before the next block sends for its successor.
-            self.for_new_strips(task, block, lambda first: self.strip_copy(task, buffer, first).wait())
+            _for_pieces(written, STRIP, lambda first: self.strip_copy(block, buffer, first).wait())
             pl.when(rereads)(fetch_next)
 
         pl.when(~rereads)(fetch_next)
-        self.fetch(task, block, buffer, _wait)
-        lax.cond((block + 1) * self.tiles.keys <= task.start, attend_to_past, write_and_attend)
+        self.fetch(block, buffer, _wait)
+        if self.sight.window is not None and self.sight.window <= self.tiles.keys:
+            write_and_attend()  # No block lies wholly inside so short a window.
+        else:
+            lax.cond(self.needs_no_mask(task, block), lambda: accumulate(masked=False), write_and_attend)
         return 1 - buffer
+
+    def needs_no_mask(self, task: Task, block: Block) -> Array:
+        """Whether the whole buffer lies before every token of the task, and inside the window of each."""
+        past = block.origin + self.tiles.keys <= task.start
+        if task.first_key is None:
+            return past
+        return past & (block.origin >= self.sight.window_start(task.stop - 1, task.first_key))
 
     # Moving pages.
 
-    def visible_keys(self, task: Task) -> tuple[Array, Array]:
-        """The range of positions that any token of the task attends to. No page outside it is fetched."""
-        return jnp.int32(0), task.stop
+    @property
+    def page_size(self) -> int:
+        return self.pages.shape[2]
 
-    def blocks_of(self, task: Task) -> tuple[Array, Array]:
-        return _covering(*self.visible_keys(task), self.tiles.keys)
-
-    def fetch(self, task: Task, block: Array, buffer: Array | int, action: Callable[[Any], None]) -> None:
-        """Starts, or waits for, the copy of each page of `block` that the task can see."""
-        page_size = self.pages.shape[2]
+    def fetch(self, block: Block, buffer: Array | int, action: Callable[[Any], None]) -> None:
+        """Starts, or waits for, the copy of each page that holds a key of `block`."""
 
         def copy_page(first: Array) -> None:
-            target = self.buffers.at[buffer, :, _aligned(first, page_size, within=self.tiles.keys)]
-            action(pltpu.make_async_copy(self.page_at(task, first), target, self.fetched.at[buffer]))
+            target = self.buffers.at[buffer, :, _aligned(first - block.origin, self.page_size)]
+            action(pltpu.make_async_copy(self.page_at(block, first), target, self.fetched.at[buffer]))
 
-        self.for_pieces(block, *self.visible_keys(task), page_size, copy_page)
+        _for_pieces(block, self.page_size, copy_page)
 
-    def write_strip(self, task: Task, buffer: Array, first: Array) -> None:
+    def write_strip(self, task: Task, written: Block, buffer: Array, first: Array) -> None:
         """Merges new K/V into the buffered strip at position `first`, and starts its copy to the page."""
-        strip = buffer, slice(None), _aligned(first, STRIP, within=self.tiles.keys)
+        strip = buffer, slice(None), _aligned(first - written.origin, STRIP)
         old = self.buffers[strip]
         positions = first + lax.broadcasted_iota(jnp.int32, old.shape, 1)
-        is_new = (positions >= task.start) & (positions < task.stop)
+        is_new = (positions >= written.start) & (positions < written.stop)
         self.buffers[strip] = jnp.where(is_new, self.new_strip(first - task.origin), old)
-        self.strip_copy(task, buffer, first).start()
+        self.strip_copy(written, buffer, first).start()
 
     def new_strip(self, token: Array) -> Array:
         """The new K/V of STRIP tokens from `token`, which may be negative. Any outside the tile are junk."""
@@ -199,62 +211,69 @@ class _Kernel:
             return jnp.broadcast_to(self.new[...], shape)
         # Loads must be aligned, so it is pieced together from two strips. Only 32-bit rows can be rotated.
         low, high = (
-            self.new[:, _aligned(at & -STRIP, STRIP, within=tokens)].astype(jnp.float32)
-            for at in (token, token + STRIP)
+            self.new[:, _aligned(at & (tokens - STRIP), STRIP)].astype(jnp.float32) for at in (token, token + STRIP)
         )
         rotated = jnp.where(lax.broadcasted_iota(jnp.int32, shape, 1) >= (token & (STRIP - 1)), low, high)
         return pltpu.roll(rotated, -token & (STRIP - 1), axis=1).astype(self.new.dtype)
 
-    def strip_copy(self, task: Task, buffer: Array, first: Array) -> Any:
-        source = self.buffers.at[buffer, :, _aligned(first, STRIP, within=self.tiles.keys)]
-        target = self.page_at(task, first).at[:, _aligned(first, STRIP, within=self.pages.shape[2])]
+    def strip_copy(self, block: Block, buffer: Array, first: Array) -> Any:
+        source = self.buffers.at[buffer, :, _aligned(first - block.origin, STRIP)]
+        target = self.page_at(block, first).at[:, _aligned(first & (self.page_size - 1), STRIP)]
         return pltpu.make_async_copy(source, target, self.written)
 
-    def page_at(self, task: Task, position: Array) -> Ref:
-        entry = lax.div(position, self.pages.shape[2])
-        return self.pages.at[self.block_tables[task.request, entry] + self.page_offset[0]]
-
-    def for_new_strips(self, task: Task, block: Array, body: Callable[[Array], None]) -> None:
-        self.for_pieces(block, task.start, task.stop, STRIP, body)
-
-    def for_pieces(self, block: Array, start: Array, stop: Array, size: int, body: Callable[[Array], None]) -> None:
-        """Calls `body` with the first position of each piece of `block` that overlaps `start:stop`."""
-        start = jnp.maximum(start, block * self.tiles.keys)
-        stop = jnp.minimum(stop, (block + 1) * self.tiles.keys)
-        pl.loop(*_covering(start, stop, size))(lambda piece: body(piece * size))
+    def page_at(self, block: Block, position: Array) -> Ref:
+        entry = lax.div(position, self.page_size)
+        return self.pages.at[self.block_tables[block.request, entry] + self.page_offset[0]]
 
     # The online softmax.
 
     def begin_softmax(self) -> None:
-        for ref, value in (self.maximum, _HIDDEN), (self.denominator, 0), (self.numerator, 0):
+        """A sink counts as a key that has been met, and whose value is zero."""
+        maximum, denominator = _HIDDEN, 0
+        if self.sight.sinks is not None:
+            maximum, denominator = jnp.maximum(self.sight.sinks[...] * _LOG2_E, _HIDDEN), 1
+        for ref, value in (self.maximum, maximum), (self.denominator, denominator), (self.numerator, 0):
             ref[...] = jnp.full(ref.shape, value, ref.dtype)
 
-    def accumulate(self, task: Task, block: Array, buffer: Array, *, masked: bool) -> None:
-        """Folds a block into the running softmax. Unless it is `masked`, every query must see all of it."""
+    def accumulate(self, task: Task, block: Block, buffer: Array, *, masked: bool = True, kept: bool = False) -> None:
+        """Folds a block of the window, or of `kept` keys, into the running softmax."""
         kv_heads, width = self.queries.shape[0], self.queries.shape[-1]
-        first_key = block * self.tiles.keys
+        queries = self.sight.kept_q if kept and self.sight.kept_q is not None else self.queries
+        slots = min(self.tiles.keys, pl.cdiv(self.sight.keep_tokens, LANES) * LANES) if kept else self.tiles.keys
 
         @pl.loop(0, kv_heads // self.tiles.kv_heads)
         def _(step: Array) -> None:
             heads = pl.ds(step * self.tiles.kv_heads, self.tiles.kv_heads)
-            keys = self.buffers[buffer, heads, :, :width]
-            values = self.buffers[buffer, heads, :, self.buffers.shape[-1] - width :]
-            scores = _matmul("hrd,hkd->hrk", self.queries[heads], keys) * (self.scale * math.log2(math.e))
+            keys = self.buffers[buffer, heads, :slots, :width]
+            values = self.buffers[buffer, heads, :slots, self.buffers.shape[-1] - width :]
+            scores = _matmul("hrd,hkd->hrk", queries[heads], keys) * (self.scale * _LOG2_E)
             if masked:
-                key_positions = first_key + lax.broadcasted_iota(jnp.int32, scores.shape, 2)
-                scores = jnp.where(key_positions <= self.positions_of(task, scores.shape), scores, _HIDDEN)
-                # A weight of zero does not cancel the NaN that an unused slot or a stale buffer may hold.
-                live = lax.broadcasted_iota(jnp.int32, values.shape, 1) < task.stop - first_key
-                values = jnp.where(live, values, 0)
+                scores, values = self.mask(task, block, scores, values, kept=kept)
 
             previous = self.maximum[heads]
             maximum = jnp.maximum(previous, scores.max(-1, keepdims=True))
-            weights = jnp.exp2(scores - _widen(maximum, self.tiles.keys))
+            weights = jnp.exp2(scores - _widen(maximum, slots))
             decay = jnp.exp2(previous - maximum)
             weighted = _matmul("hrk,hkd->hrd", weights.astype(values.dtype), values)
             self.maximum[heads] = maximum
             self.denominator[heads] = decay * self.denominator[heads] + weights.sum(-1, keepdims=True)
             self.numerator[heads] = _widen(decay, width) * self.numerator[heads] + weighted
+
+    def mask(self, task: Task, block: Block, scores: Array, values: Array, *, kept: bool) -> tuple[Array, Array]:
+        """Hides each key from the rows that cannot see it, and clears the values that none can.
+
+        A weight of zero would not cancel the NaN that a slot out of view or a stale buffer may hold.
+        """
+        rows = self.positions_of(task, scores.shape)
+        keys = block.origin + lax.broadcasted_iota(jnp.int32, scores.shape, 2)
+        slots = lax.broadcasted_iota(jnp.int32, values.shape, 1)
+        visible, live = keys <= rows, slots < block.stop - block.origin
+        if kept:
+            visible &= keys < block.stop
+        elif task.first_key is not None:
+            visible &= keys >= self.sight.window_start(rows, task.first_key)
+            live &= slots >= block.start - block.origin
+        return jnp.where(visible, scores, _HIDDEN), jnp.where(live, values, 0)
 
     def finish_softmax(self, task: Task) -> None:
         out = self.numerator[...] * _widen(1 / self.denominator[...], self.out.shape[-1])
@@ -275,14 +294,14 @@ def _wait(copy: Any) -> None:
     copy.wait()
 
 
-def _covering(start: Array, stop: Array, size: int) -> tuple[Array, Array]:
-    """The range of pieces of `size` that covers `start:stop`."""
-    return lax.div(start, size), lax.div(stop + size - 1, size)
+def _for_pieces(block: Block, size: int, body: Callable[[Array], None]) -> None:
+    """Calls `body` with the first position of each piece of `size` that holds a key of `block`."""
+    pl.loop(*covering(block.start, block.stop, size))(lambda piece: body(piece * size))
 
 
-def _aligned(first: Array, size: int, *, within: int) -> pl.Slice | slice:
-    """`size` rows from `first % within`, where `size` divides `first` and `within` is a power of two."""
-    return pl.ds(pl.multiple_of(first & (within - 1), size), size)
+def _aligned(first: Array, size: int) -> pl.Slice | slice:
+    """`size` rows from `first`, which is a multiple of it."""
+    return pl.ds(pl.multiple_of(first, size), size)
 
 
 def _widen(lanes: Array, width: int) -> Array:
