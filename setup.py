@@ -43,6 +43,7 @@ setup(
         "test": ["torch>=2.6", *RUNNER],
         "runner": RUNNER,
         "lint": ["ruff", "mypy", "import-linter", "types-psutil", "types-tqdm"],
+        "plot": ["matplotlib>=3.8"],
         "peers": ["torch>=2.6", "llama-cpp-python", "gguf"],
     },
     entry_points={"console_scripts": ["mirjax = mirjax.cli.main:main"]},

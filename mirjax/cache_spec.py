@@ -1,18 +1,17 @@
-"""What a model's layers remember, and the pools of pages that an engine keeps it in."""
+"""What a model's layers remember. The engine groups them into pools of pages."""
 
 import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionSpec:
-    """`layers` attention layers that each see the latest `window` tokens, or all, and the first `keep_tokens`."""
+    """`layers` attention layers that each see the latest `window` tokens, or all."""
 
     layers: int
     heads: int
     kv_heads: int
     head_dim: int
     window: int | None = None
-    keep_tokens: int = 0
 
     @property
     def values_per_token(self) -> int:

@@ -28,6 +28,7 @@ class Completion:
         finish_reason: `stop`, `length`, `cancelled`, `timeout` or `error`.
         error: The cause and the fix, unless the reason is `stop` or `length`.
         error_code: The same, for programs.
+        prompt_logprobs: On request, the log-probability of each prompt token; the first has None.
         logits: With `return_logits`, the model's logits for each of `token_ids`.
         cached_tokens: The prompt tokens that the cache held at first admission.
         cache_source: Where they were: `device`, `host`, `conversation`, or None with no hit.
@@ -43,6 +44,7 @@ class Completion:
     error: str | None = None
     error_code: ErrorCode | None = None
     prompt_token_ids: list[int] = dataclasses.field(repr=False)
+    prompt_logprobs: list[float | None] | None = dataclasses.field(default=None, repr=False)
     prompt_index: int
     sample_index: int
     logits: Float[np.ndarray, "tokens vocab"] | None = dataclasses.field(default=None, repr=False, compare=False)

@@ -1,13 +1,15 @@
 """The engine's settings. `docs/configuration.md` explains each, and the defaults that depend on the device."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from mirjax.cache_spec import AttentionSpec
 from mirjax.checks import Checks, NamedFields
 from mirjax.errors import InvalidArgumentError
+from mirjax.pools import MOST_POSITIONS, Load, PoolSpec, Sizes, group_layers, size_pools
 
 DTYPES = ("float32", "bfloat16", "float16")
 POLICIES = ("balanced", "latency", "throughput", "prefill_first", "priority", "cache_aware")
@@ -26,13 +28,17 @@ class EngineConfig(NamedFields):
     dtype: str = "auto"
     seed: int | None = None
     max_model_len: int | None = None
+    context_overflow: str = "error"
+    keep_tokens: int = 4
 
     page_size: int | None = None
     num_pages: int | None = None
+    window_pages: int | None = None
     cache_bytes: int | None = None
 
     enable_prefix_caching: bool = True
     max_cached_pages: int | None = None
+    max_checkpoints: int | None = None
     host_pages: int = 0
     enable_conversations: bool = True
     max_conversations: int = 64
@@ -59,6 +65,7 @@ class EngineConfig(NamedFields):
         if isinstance(self.dtype, np.dtype | type):
             check.store("dtype", np.dtype(self.dtype).name)
         check.choice("dtype", ("auto", *DTYPES))
+        check.choice("context_overflow", ("error", "slide"))
         check.choice("preemption", ("whole", "partial", "off"))
         check.choice("attention", ("auto", "xla", "pallas_tpu", "pallas_gpu"))
         if isinstance(self.policy, str):
@@ -71,14 +78,16 @@ class EngineConfig(NamedFields):
         for name in (
             "page_size",
             "num_pages",
+            "window_pages",
             "cache_bytes",
             "max_num_seqs",
             "max_num_batched_tokens",
             "max_waiting",
         ):
             check.integer(name, 1, optional=True)
-        check.integer("max_cached_pages", 0, optional=True)
-        for name in ("host_pages", "decode_headroom"):
+        for name in ("max_cached_pages", "max_checkpoints"):
+            check.integer(name, 0, optional=True)
+        for name in ("host_pages", "decode_headroom", "keep_tokens"):
             check.integer(name, 0)
         for name in ("max_conversations", "starvation_limit", "decode_steps"):
             check.integer(name, 1)
@@ -99,41 +108,51 @@ class EngineConfig(NamedFields):
     def replace(self, **fields: Any) -> "EngineConfig":
         """A copy with these fields changed. A new size of pool replaces the old one, however that was given."""
         pool = {"num_pages": None, "cache_bytes": None} if fields.keys() & {"num_pages", "cache_bytes"} else {}
-        values: dict[str, Any] = vars(self) | pool | fields
+        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(EngineConfig)}
+        values: dict[str, Any] = own | pool | fields
         return EngineConfig(**values)
 
-    def resolve(self, platform: str, *, context: int, token_bytes: int, spare_bytes: int) -> "ResolvedConfig":
+    def resolve(
+        self, platform: str, *, context: int, token_bytes: int, spare_bytes: int, specs: Sequence[AttentionSpec] = ()
+    ) -> "ResolvedConfig":
         """Fills in every size.
 
         Args:
             platform: `cpu`, `gpu` or `tpu`.
             context: The most positions that the model knows.
-            token_bytes: What one token takes in the pool.
-            spare_bytes: The memory for a pool whose size is not given.
+            token_bytes: What one token takes in all layers.
+            spare_bytes: The memory for pools whose size is not given.
+            specs: The model's layers; by default all are full.
         """
         page_size, max_num_seqs, budget = _PLATFORM_DEFAULTS.get(platform, _PLATFORM_DEFAULTS["cpu"])
         page_size, max_num_seqs = self.page_size or page_size, self.max_num_seqs or max_num_seqs
-        max_model_len = self.max_model_len or context
+        max_model_len, slides = self.max_model_len or context, self.context_overflow == "slide"
         if max_model_len > context:
             raise InvalidArgumentError(
                 f"max_model_len is {max_model_len}, but the model knows {context} positions; lower it"
             )
-        page_bytes = page_size * token_bytes
-        if self.cache_bytes is not None and self.cache_bytes < page_bytes:
+        if slides and self.keep_tokens >= max_model_len:
             raise InvalidArgumentError(
-                f"cache_bytes is {self.cache_bytes}, but one page takes {page_bytes}; raise it or lower page_size"
+                f"keep_tokens is {self.keep_tokens}, which leaves no window in a context of {max_model_len}; lower it"
             )
-        default_pages = max(1, min(spare_bytes // page_bytes, max_num_seqs * -(-max_model_len // page_size)))
-        num_pages = self.num_pages or (self.cache_bytes or 0) // page_bytes or default_pages
-        if not self.enable_chunked_prefill:
-            budget = min(max_model_len, num_pages * page_size)
+        budget = self.max_num_batched_tokens or (budget if self.enable_chunked_prefill else max_model_len)
+        specs, keep = specs or [AttentionSpec(1, 1, 1, 1)], self.keep_tokens if slides else None
+        pools = size_pools(
+            group_layers(specs, page_size, token_bytes, max_model_len, keep),
+            Load(max_num_seqs, MOST_POSITIONS if slides else max_model_len, budget),
+            Sizes(self.num_pages, self.window_pages, self.host_pages, self.cache_bytes, spare_bytes),
+        )
+        if not self.enable_chunked_prefill and self.max_num_batched_tokens is None:
+            budget = min(budget, pools[0].max_tokens)
         sizes: dict[str, Any] = {
             "max_model_len": max_model_len,
             "page_size": page_size,
-            "num_pages": num_pages,
+            "num_pages": pools[0].pages,
+            "window_pages": pools[-1].pages if len(pools) > 1 else None,
             "cache_bytes": None,
             "max_num_seqs": max_num_seqs,
-            "max_num_batched_tokens": self.max_num_batched_tokens or budget,
+            "max_num_batched_tokens": budget,
+            "pools": pools,
         }
         return ResolvedConfig(**vars(self) | sizes)
 
@@ -147,6 +166,17 @@ class ResolvedConfig(EngineConfig):
     num_pages: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    pools: tuple[PoolSpec, ...] = dataclasses.field(repr=False)
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a prompt and its output."""
+        return MOST_POSITIONS if self.context_overflow == "slide" else self.max_model_len
+
+    def width(self, pool: PoolSpec) -> int:
+        """The most pages that one request holds in a pool."""
+        chunk = max(self.max_num_batched_tokens, self.decode_steps)
+        return min(pool.pages, pool.pages_for(self.max_length), pool.peak(chunk))
 
 
 def config_of(config: Any) -> EngineConfig:

@@ -16,7 +16,7 @@ class SamplingParams(NamedFields):
     """Logits pass through the bias, the penalties, `min_tokens`, the temperature, top-k, top-p and min-p.
 
     Attributes:
-        max_tokens: The most tokens to generate; None goes on to the end of the context.
+        max_tokens: The most tokens to generate; None goes on to the end of the context, or for one if it slides.
         min_tokens: Nothing stops the output before it has this many tokens.
         temperature: Divides the logits; 0 is greedy.
         top_k: Keeps the k likeliest tokens and any that tie with them; 0 or -1 keeps all.
@@ -35,6 +35,7 @@ class SamplingParams(NamedFields):
         skip_special_tokens: Leaves special tokens out of the text.
         logprobs_mode: `raw` is the model's own distribution; `processed` is the one that was sampled.
         return_logits: Keeps the model's logits for each generated token, at one token a step.
+        prompt_logprobs: Scores the prompt too, which is then computed even if it is cached.
     """
 
     FIELD = "sampling parameter"
@@ -58,6 +59,7 @@ class SamplingParams(NamedFields):
     skip_special_tokens: bool = True
     logprobs_mode: str = "raw"
     return_logits: bool = False
+    prompt_logprobs: bool = False
 
     def __post_init__(self) -> None:
         check = Checks(self)
@@ -76,7 +78,7 @@ class SamplingParams(NamedFields):
         check.integer("seed", optional=True)
         check.integer("n", 1)
         check.choice("logprobs_mode", ("raw", "processed"))
-        for name in ("ignore_eos", "skip_special_tokens", "return_logits"):
+        for name in ("ignore_eos", "skip_special_tokens", "return_logits", "prompt_logprobs"):
             check.flag(name)
 
         stop, stop_ids = _as_tuple(self.stop), _as_tuple(self.stop_token_ids)

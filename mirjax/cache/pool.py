@@ -7,6 +7,7 @@ any target. So a page may be evicted, reused and copied from within one plan, an
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from rpds import HashTrieMap
@@ -14,13 +15,15 @@ from rpds import HashTrieMap
 from mirjax.cache.conversations import Conversations
 from mirjax.cache.index import PrefixIndex
 from mirjax.cache.tier import Age, Tier
+from mirjax.config import EngineConfig
 
 
 class Move(NamedTuple):
-    """Copy a page's contents."""
+    """Copy a page's contents, within one of the config's `pools`."""
 
     source: int
     target: int
+    pool: int = 0
 
 
 class PagePool(NamedTuple):
@@ -29,15 +32,21 @@ class PagePool(NamedTuple):
     device: Tier
     host: Tier
     max_cached: int
+    shared: bool
+    max_conversations: int
     prefixes: PrefixIndex = PrefixIndex()
     conversations: Conversations = Conversations()
     sources: HashTrieMap[int, int] = HashTrieMap()
     clock: int = 0
 
     @staticmethod
-    def empty(device_pages: int, host_pages: int = 0, max_cached: int | None = None) -> PagePool:
-        limit = device_pages if max_cached is None else max_cached
-        return PagePool(Tier.empty(0, device_pages), Tier.empty(device_pages, host_pages), limit)
+    def empty(config: EngineConfig, pages: int, host_pages: int = 0, max_cached: int | None = None) -> PagePool:
+        tiers, limit = (
+            (Tier.empty(0, pages), Tier.empty(pages, host_pages)),
+            pages if max_cached is None else max_cached,
+        )
+        conversations = config.max_conversations if config.enable_conversations else 0
+        return PagePool(*tiers, limit, config.enable_prefix_caching, conversations)
 
     @property
     def available(self) -> int:
@@ -57,8 +66,19 @@ class PagePool(NamedTuple):
         device, page = pool.device.take()
         return pool._replace(device=device, sources=pool._recorded(source, page)), page
 
-    def hold(self, page: int) -> PagePool:
-        return self._replace(device=self.device.hold(page))
+    def adopt(self, found: list[int]) -> tuple[PagePool, list[int]]:
+        """Holds these cached pages, and brings back those that are on the host."""
+        pool, pages = self, []
+        # Claim all before taking any page, since taking one may evict.
+        for page in found:
+            pool = pool.forget(page) if self.on_host(page) else pool._replace(device=pool.device.hold(page))
+        for page in found:
+            if self.on_host(page):
+                address = self.prefixes.addresses[page]
+                pool, page = pool.take(self.source_of(page))
+                pool = pool.publish(address, page)
+            pages.append(page)
+        return pool, pages
 
     def release(self, page: int) -> PagePool:
         """After its last holder, a published page becomes the most recently used, and any other is free."""
@@ -81,6 +101,13 @@ class PagePool(NamedTuple):
         """Takes a page that is held or idle out of the index, which frees it if it is idle."""
         return self._set_age(page, None)._replace(prefixes=self.prefixes.discard(page))
 
+    def forget_addresses(self, addresses: Iterable[bytes]) -> PagePool:
+        pool = self
+        for address in addresses:
+            if (page := pool.prefixes.pages.get(address)) is not None:
+                pool = pool.forget(page)
+        return pool
+
     def forget_all(self) -> PagePool:
         pool = self._replace(conversations=Conversations())
         for page in self.prefixes.pages.values():
@@ -93,23 +120,36 @@ class PagePool(NamedTuple):
             pool = pool._evict()
         return pool
 
-    def set_conversation(self, context_key: str, addresses: tuple[bytes, ...]) -> PagePool:
-        """Makes these held pages the ones that a conversation keeps. With none, it is released."""
+    def keeps(self, context_key: str | None, address: bytes) -> bool:
+        """Whether the conversation's pages start with this one."""
+        return context_key is not None and address in self.conversations.addresses(context_key)[:1]
+
+    def keep_conversation(self, context_key: str, addresses: tuple[bytes, ...]) -> PagePool:
+        """Makes these the conversation's pages. If nothing is shared, those that it drops are of no use to anyone."""
         before = self.conversations
         after = before.keep(context_key, addresses) if addresses else before.release(context_key)
         pool = self._replace(conversations=after)
-        for address in before.addresses(context_key):
+        for address in (*before.addresses(context_key), *addresses):
             page = pool.prefixes.pages.get(address)
             if page is not None and page not in pool.device.holders:
                 _, last_used = (pool.host if pool.on_host(page) else pool.device).ages[page]
                 pool = pool._set_age(page, pool._age(page, last_used))
+        if not self.shared:
+            pool = pool.forget_addresses(each for each in before.addresses(context_key) if each not in after.keepers)
+        return pool.release_conversation(after.order.first()[1]) if len(after.order) > self.max_conversations else pool
+
+    def release_conversation(self, context_key: str | None) -> PagePool:
+        pool = self
+        for key in self.conversations.order.values() if context_key is None else [context_key]:
+            pool = pool.keep_conversation(key, ())
         return pool
 
-    def drain_moves(self) -> tuple[PagePool, tuple[Move, ...]]:
-        if not self.sources:
-            return self, ()
-        moves = sorted(Move(source, target) for target, source in self.sources.items())
-        return self._replace(sources=HashTrieMap()), tuple(moves)
+    def moves(self, number: int) -> tuple[Move, ...]:
+        """The recorded moves, for the pool of that number."""
+        return tuple(sorted(Move(source, target, number) for target, source in self.sources.items()))
+
+    def moved(self) -> PagePool:
+        return self._replace(sources=HashTrieMap())
 
     def _evict(self) -> PagePool:
         """Frees the device page that is first in line. Its contents go to the host unless all there are dearer."""

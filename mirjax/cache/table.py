@@ -5,14 +5,34 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from mirjax.request import frozen_ints
+from mirjax.cache.index import address_of, key_of
+from mirjax.cache.pool import PagePool
+from mirjax.request import Tokens, frozen_ints
+
+
+class Windows(NamedTuple):
+    """A running request's share of the window layers.
+
+    Attributes:
+        pages: In each window pool, its kept pages and then its latest ones.
+        reach: The positions that it has been promised room for.
+        read_only: The positions that the full layers had when it was admitted.
+        first_key: Where its replay began, if it had one. The window layers have nothing before that.
+        due: The page boundaries at which it leaves a checkpoint in passing.
+    """
+
+    pages: tuple[Int[np.ndarray, " pages"], ...] = ()
+    reach: int = 0
+    read_only: int = 0
+    first_key: int = 0
+    due: tuple[int, ...] = ()
 
 
 class BlockTable(NamedTuple):
     """A request's pages, in the order of its tokens.
 
     Attributes:
-        pages: Position `p` lives in `pages[p // page_size]`.
+        pages: In the full layers, position `p` lives in `pages[p // page_size]`.
         written: The positions whose K and V a committed step wrote, or the cache supplied.
         keys: The root key, then the key of each whole page written. Empty if the request is not cached.
         context_key: The conversation that keeps these pages afterwards.
@@ -22,6 +42,31 @@ class BlockTable(NamedTuple):
     written: int = 0
     keys: tuple[bytes, ...] = ()
     context_key: str | None = None
+    windows: Windows = Windows()
+
+    @staticmethod
+    def new(pool: PagePool, fingerprint: bytes, context_key: str | None) -> "BlockTable":
+        """With the shared cache off, each conversation has a root of its own, and other requests have none."""
+        context_key = context_key if pool.max_conversations else None
+        if not pool.shared and context_key is None:
+            return BlockTable()
+        salt = "" if pool.shared else f"conversation {context_key!a}"
+        return BlockTable(keys=(key_of(fingerprint + salt.encode()),), context_key=context_key)
+
+    def address(self, tokens: Tokens, index: int, page_size: int) -> bytes:
+        return address_of(self.keys[index], tokens[index * page_size : (index + 1) * page_size])
+
+    def next_page(self, tokens: Tokens, page_size: int) -> tuple[bytes, ...]:
+        """The address of the first page that has no key yet, if the request is cached."""
+        return (self.address(tokens, len(self.keys) - 1, page_size),) if self.keys else ()
+
+
+class Resume(NamedTuple):
+    """How far the full layers `matched`, each window pool's cached `pages`, and the checkpoints that will be `due`."""
+
+    matched: int
+    pages: tuple[tuple[int, ...], ...]
+    due: tuple[int, ...]
 
 
 class Match(NamedTuple):
@@ -33,7 +78,8 @@ class Match(NamedTuple):
         pages: Whole pages that it adds.
         keys: Their keys.
         partial: A page that starts with the rest of it.
-        next_page: The address of the whole page that would lengthen it.
+        awaits: What would lengthen it, if another request published that.
+        method: `checkpoint` or `replay`, if window layers start from one.
     """
 
     tokens: int
@@ -41,4 +87,6 @@ class Match(NamedTuple):
     pages: tuple[int, ...] = ()
     keys: tuple[bytes, ...] = ()
     partial: int | None = None
-    next_page: bytes | None = None
+    awaits: tuple[bytes, ...] = ()
+    method: str | None = None
+    resume: Resume | None = None

@@ -41,7 +41,10 @@ def run(values: flags.FlagValues) -> int:
     design = blueprint(Settings(source.read_json("config.json", required=True)), config, placement)
     config = design.config
     _row("model", f"{source.name}, {design.weight_bytes / GIB:.2f} GiB in {config.dtype}")
-    _row("pool", f"{config.num_pages} pages of {config.page_size} tokens, {design.pool_bytes / GIB:.2f} GiB")
+    for pool in config.pools:
+        layers = f"{pool.layers} layers" + (f" with a window of {pool.window}" if pool.window else "")
+        size = f"{pool.pages * pool.page_bytes / GIB:.2f} GiB"
+        _row("pool", f"{pool.pages} pages of {pool.page_size} tokens, {size}, for {layers}")
     _row("step", f"{config.max_num_seqs} requests and {config.max_num_batched_tokens} tokens at most")
     _row("attention", f"{design.kernel.name}, as {design.kernel.reason}")
     return 0

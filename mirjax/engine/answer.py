@@ -28,6 +28,7 @@ class Answer:
         self._prompt_index, self._sample_index = index
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
+        self._scores: list[float | None] = [None]
         self._logits: list[np.ndarray] = []
         self._arrival = 0.0
         self._first_token_at: float | None = None
@@ -58,6 +59,7 @@ class Answer:
                 break
             if stopped := self._text.add(token, may_stop=len(self._logprobs) > self._source.params.min_tokens):
                 break
+        self._scores += output.scores
         if output.logits is not None:
             self._logits.append(output.logits)
         return Result(tuple(tokens), output.finite, stopped)
@@ -94,6 +96,7 @@ class Answer:
             error=outcome.message,
             error_code=outcome.code,
             prompt_token_ids=list(self._source.token_ids),
+            prompt_logprobs=self._scores if self._source.params.prompt_logprobs else None,
             prompt_index=self._prompt_index,
             sample_index=self._sample_index,
             logits=np.stack(self._logits[:count]) if self._logits and count else None,

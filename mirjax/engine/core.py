@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from mirjax import scheduler
-from mirjax.cache.full import FullCache
+from mirjax.cache.interface import Cache
 from mirjax.config import ResolvedConfig
 from mirjax.engine.answer import Answer
 from mirjax.engine.interrupts import interrupts_deferred
@@ -73,7 +73,7 @@ class Core:
             self._execute(plan)
             return plan
 
-    def change_cache(self, change: Callable[[FullCache], FullCache]) -> None:
+    def change_cache(self, change: Callable[[Cache], Cache]) -> None:
         """Applies a pure change between steps, and runs the page moves that it asks for."""
         with self._turn():
             with self._edit():

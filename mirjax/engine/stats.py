@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mirjax.config import ResolvedConfig
 from mirjax.scheduler import SchedulerState
 
 
@@ -17,11 +18,14 @@ class Stats(Mapping[str, Any]):
         preempted: Requests that have run, and wait to resume.
         pages_in_use: Device pages that requests hold. With the cached and the free ones, they make the pool.
         pages_on_host: Cached pages in the host tier.
+        window_pages_in_use: The same as `pages_in_use`, in the pool of a model's window layers if it has both kinds.
+        bytes_in_use: The K and V that requests hold, in all pools.
         computed_tokens: Positions that went through the model, counting each time that one did.
         prompt_tokens: Tokens of the prompts that were admitted.
         cached_tokens: Those of them that the cache supplied.
         hits: Requests with a cache hit, by its source.
         hit_tokens: `cached_tokens`, by source.
+        restored_checkpoints, replays: Admissions at which window layers began in that way.
         failed: Requests that ended with an error, a timeout or a cancel.
         compilations: Programs that this engine has compiled, or read from a cache.
         last_step_s: How long the device took over the last step, with any compilation.
@@ -34,6 +38,8 @@ class Stats(Mapping[str, Any]):
     pages_cached: int
     pages_free: int
     pages_on_host: int
+    window_pages_in_use: int
+    bytes_in_use: int
     steps: int
     failed_steps: int
     computed_tokens: int
@@ -43,14 +49,17 @@ class Stats(Mapping[str, Any]):
     hits: dict[str, int]
     hit_tokens: dict[str, int]
     preemptions: int
+    restored_checkpoints: int
+    replays: int
     completed: int
     failed: int
     compilations: int
     last_step_s: float
 
     @staticmethod
-    def of(state: SchedulerState, compilations: int, last_step_s: float) -> "Stats":
-        counters, pool = state.counters, state.cache.pool
+    def of(config: ResolvedConfig, state: SchedulerState, compilations: int, last_step_s: float) -> "Stats":
+        counters, pool = state.counters, state.cache.pools[0]
+        held = [len(each.device.holders) for each in state.cache.pools]
         by_source = {
             name: {source: counts.get(source, 0) for source in ("device", "host", "conversation")}
             for name, counts in (("hits", counters.hits), ("hit_tokens", counters.hit_tokens))
@@ -60,10 +69,12 @@ class Stats(Mapping[str, Any]):
             waiting=len(state.requests) - len(state.running) - state.preempted,
             running=len(state.running),
             preempted=state.preempted,
-            pages_in_use=len(pool.device.holders),
+            pages_in_use=held[0],
             pages_cached=len(pool.device.idle),
             pages_free=pool.device.free,
             pages_on_host=len(pool.host.idle),
+            window_pages_in_use=sum(held[1:]),
+            bytes_in_use=sum(pages * spec.page_bytes for pages, spec in zip(held, config.pools, strict=True)),
             cached_tokens=sum(counters.hit_tokens.values()),
             compilations=compilations,
             last_step_s=last_step_s,

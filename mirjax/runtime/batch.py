@@ -1,4 +1,4 @@
-"""A plan's spans as three arrays, padded to one of a few shapes."""
+"""A plan's spans as a few arrays, padded to one of a few shapes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,13 +16,19 @@ _FEWEST_TOKENS = 32
 
 
 class Rows(NamedTuple):
-    """Each span's place among the packed tokens, its context's length after it, its samples and its slot."""
+    """Each span's place among the packed tokens, its context's length after it, its samples and its slot.
+
+    The last three are those of its block table, for window layers.
+    """
 
     start: Int[Array, " rows"]
     length: Int[Array, " rows"]
     context: Int[Array, " rows"]
     samples: Int[Array, " rows"]
     slot: Int[Array, " rows"]
+    written: Int[Array, " rows"]
+    first_key: Int[Array, " rows"]
+    read_only: Int[Array, " rows"]
 
 
 _RECORD = np.dtype([*((name, np.int32) for name in Rows._fields), *OPTIONS.descr])
@@ -41,7 +47,7 @@ class Batch(NamedTuple):
 
     tokens: Int[Array | np.ndarray, " tokens"]
     records: Int[Array | np.ndarray, "rows words"]
-    tables: Int[Array | np.ndarray, "rows max_pages"]
+    tables: tuple[Int[Array | np.ndarray, "rows max_pages"], ...]
 
     def unpack(self) -> tuple[Rows, Options]:
         fields: dict[str, Any] = {}
@@ -67,34 +73,42 @@ def bucket_for(choices: Sequence[Bucket], spans: Sequence[Span]) -> Bucket:
 
 
 def max_positions(config: ResolvedConfig) -> int:
-    """The most that one request can hold."""
-    return min(config.max_model_len, config.num_pages * config.page_size)
+    """The most that one request can reach."""
+    return min(config.max_length, config.pools[0].max_tokens)
 
 
-def max_pages(config: ResolvedConfig) -> int:
-    return -(-max_positions(config) // config.page_size)
+def history_length(config: ResolvedConfig) -> int:
+    """The tokens of a request that penalties can count."""
+    return min(max_positions(config), config.max_model_len)
 
 
 def batch_shapes(config: ResolvedConfig, bucket: Bucket) -> Batch:
-    shapes = (bucket.tokens,), (bucket.rows, _RECORD.itemsize // 4), (bucket.rows, max_pages(config))
-    return Batch._make(jax.ShapeDtypeStruct(shape, np.int32) for shape in shapes)
+    def ints(*shape: int) -> Any:
+        return jax.ShapeDtypeStruct(shape, np.int32)
+
+    tables = tuple(ints(bucket.rows, config.width(pool)) for pool in config.pools)
+    return Batch(ints(bucket.tokens), ints(bucket.rows, _RECORD.itemsize // 4), tables)
 
 
 def pack(config: ResolvedConfig, bucket: Bucket, spans: Sequence[Span]) -> Batch:
     """The arrays are new each time, since a CPU device reads them in place while the step runs."""
-    tokens, words, tables = (np.zeros(shape.shape, np.int32) for shape in batch_shapes(config, bucket))
+    tokens, words, tables = jax.tree.map(lambda each: np.zeros(each.shape, np.int32), batch_shapes(config, bucket))
     records, start = [], 0
     for row, (state, position, length, samples) in enumerate(spans):
         tokens[start : start + length] = state.tokens[position : position + length]
-        tables[row, : len(state.table.pages)] = state.table.pages
-        records.append((start, length, position + length, samples, state.slot, *options_row(state.request)))
+        table, windows = state.table, state.table.windows
+        for whole, pages in zip(tables, (table.pages, *windows.pages)[-len(tables) :], strict=True):
+            whole[row, : len(pages)] = pages
+        span, view = (start, length, position + length, samples), (table.written, windows.first_key, windows.read_only)
+        records.append((*span, state.slot, *view, *options_row(state.request, config.max_model_len)))
         start += length
     padded = words.view(_RECORD)[:, 0]
     padded["start"] = np.minimum(np.arange(start, start + bucket.rows) - len(spans), bucket.tokens - 1)
     padded[: len(spans)] = records
-    if tables.min() < 0 or tables.max() >= config.num_pages:
-        # The device would clamp the entry, or reach into the next layer's pages, with no error.
-        raise IndexError(f"a block table names a page outside the pool of {config.num_pages}")
+    for whole, pool in zip(tables, config.pools, strict=True):
+        if whole.min() < 0 or whole.max() >= pool.pages:
+            # The device would clamp the entry, or reach into the next layer's pages, with no error.
+            raise IndexError(f"a block table names a page outside the pool of {pool.pages}")
     return Batch(tokens, words, tables)
 
 

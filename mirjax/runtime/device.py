@@ -44,12 +44,14 @@ class Placement:
         stats = self.device.memory_stats() or {}
         return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else free_host_bytes()
 
-    def default_dtype(self, stored: object, values: int) -> str:
-        """The dtype for a model of so many `values`, whose checkpoint says that it is `stored` in that dtype."""
+    def default_dtype(self, stored: object, float32_bytes: int, *, overflows_float16: bool = False) -> str:
+        """The dtype for a model of this size, whose checkpoint says that it is `stored` in that dtype."""
         if self.platform == "cpu":
-            return "float32" if 4 * values <= 0.75 * self.free_bytes() else "bfloat16"
+            return "float32" if float32_bytes <= 0.75 * self.free_bytes() else "bfloat16"
         major = str(getattr(self.device, "compute_capability", "")).partition(".")[0]
         slow_bfloat16 = major.isdigit() and int(major) < 8
+        if overflows_float16:
+            return "float32" if slow_bfloat16 else "bfloat16"
         return "float16" if self.platform == "gpu" and (slow_bfloat16 or stored == "float16") else "bfloat16"
 
     def pool_bytes(self, spare: int, context_bytes: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mirjax.cache.pool import Move
-from mirjax.config import ResolvedConfig
+from mirjax.pools import PoolSpec
 from mirjax.runtime.programs import Programs, Recipe
 from mirjax_kernels.attention.layout import Pages
 
@@ -19,12 +19,12 @@ _BATCHES = (8, 1)
 
 
 class Mover:
-    """Owns the host tier, whose pages are numbered after the device's."""
+    """Serves one pool, and owns its host tier, whose pages are numbered after the device's."""
 
-    def __init__(self, config: ResolvedConfig, pages: Any) -> None:
-        self._pages, self._num_pages = pages, config.num_pages
-        self._page = (pages.shape[0] // config.num_pages, *pages.shape[1:])
-        self._host = np.empty((config.host_pages, *self._page), pages.dtype)
+    def __init__(self, pool: PoolSpec, pages: Any) -> None:
+        self._pages, self._num_pages = pages, pool.pages
+        self._page = (pool.layers, *pages.shape[1:])
+        self._host = np.empty((pool.host_pages, *self._page), pages.dtype)
 
     def recipes(self) -> dict[Hashable, Recipe]:
         def arguments(count: int, contents: bool) -> tuple[Any, ...]:
@@ -32,7 +32,7 @@ class Mover:
             return self._pages, jax.ShapeDtypeStruct((count, self._page[0]), np.int32), *data
 
         return {
-            (function, count): (function, functools.partial(arguments, count, function is _write))
+            (self, function, count): (function, functools.partial(arguments, count, function is _write))
             for function in (_read, _write)
             for count in _BATCHES
         }
@@ -40,13 +40,13 @@ class Mover:
     def run(self, programs: Programs, pages: Pages, moves: Sequence[Move]) -> Pages:
         """Reads every source before it writes any target. `pages` is donated."""
         first_host = self._num_pages
-        if max(map(max, moves)) >= first_host + len(self._host) or min(map(min, moves)) < 0:
+        if not all(0 <= page < first_host + len(self._host) for move in moves for page in move[:2]):
             raise IndexError(f"a move names a page outside the pool of {first_host} and its host tier")
 
         def read(sources: np.ndarray) -> Any:
             if sources[0] >= first_host:
                 return self._host[sources - first_host]
-            return programs[_read, len(sources)](pages, self._rows(sources))
+            return programs[self, _read, len(sources)](pages, self._rows(sources))
 
         from_host = [(targets, read(sources)) for sources, targets in self._batches(moves, from_host=True)]
         within = []
@@ -60,7 +60,7 @@ class Mover:
             if targets[0] >= first_host:
                 self._host[targets - first_host] = contents
             else:
-                pages = programs[_write, len(targets)](pages, self._rows(targets), contents)
+                pages = programs[self, _write, len(targets)](pages, self._rows(targets), contents)
         return pages
 
     def close(self) -> None:
@@ -74,7 +74,7 @@ class Mover:
             ]
             while left:
                 count = next(size for size in _BATCHES if size <= len(left))
-                sources, targets = np.array(left[:count], np.int32).T
+                sources, targets, _ = np.array(left[:count], np.int32).T
                 left = left[count:]
                 yield sources, targets
 

@@ -16,20 +16,25 @@ from mirjax.runtime.batch import bucket_for, buckets, pack
 from mirjax.runtime.device import Placement
 from mirjax.runtime.moves import Mover
 from mirjax.runtime.programs import Programs, Recipe
+from mirjax.runtime.scores import score, score_recipe
 from mirjax.runtime.step import DeviceState, step, step_signature
 from mirjax.sampling import Slots, needs_slot, slot_contents
-from mirjax.scheduler import Plan, RequestState
+from mirjax.scheduler import Plan, RequestState, Span
 
 _fill_slot = jax.jit(Slots.fill, donate_argnums=0)
 
 
 class Output(NamedTuple):
-    """What one span sampled. `finite` is False if the model then gave NaN or infinity."""
+    """What one span sampled. `finite` is False if the model then gave NaN or infinity.
+
+    `scores` are the log-probabilities of the next prompt tokens that were asked for.
+    """
 
     tokens: list[int]
     logprobs: list[float]
     finite: bool
     logits: Float[np.ndarray, " vocab"] | None
+    scores: list[float]
 
 
 class Runner:
@@ -42,7 +47,7 @@ class Runner:
         self._tenants: dict[int, tuple[int, int]] = {}
 
         shapes = DeviceState.shapes(config, model, placement.platform)
-        self._mover = Mover(config, shapes.pages)
+        self._movers = tuple(map(Mover, config.pools, shapes.pages))
         row = jax.tree.map(lambda whole: jax.ShapeDtypeStruct((1, whole.shape[1]), whole.dtype), shapes.slots)
         zeros = jax.jit(
             lambda: jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes),
@@ -50,8 +55,9 @@ class Runner:
         )
         recipes: dict[Hashable, Recipe] = {
             "zeros": (zeros, tuple),
+            "score": score_recipe(model),
             "fill": (_fill_slot, lambda: (shapes.slots, jax.ShapeDtypeStruct((), np.int32), row)),
-            **self._mover.recipes(),
+            **{name: recipe for mover in self._movers for name, recipe in mover.recipes().items()},
             **{
                 bucket: (step, functools.partial(step_signature, config, model, shapes, bucket))
                 for bucket in self._buckets
@@ -70,7 +76,10 @@ class Runner:
         """One output for each span. If it raises, the caches' contents are lost: call `drop_caches`."""
         pages, slots = self.allocate()
         if plan.moves:
-            pages = self._mover.run(self.programs, pages, plan.moves)
+            pages = tuple(
+                mover.run(self.programs, pages[number], [move for move in plan.moves if move.pool == number])
+                for number, mover in enumerate(self._movers)
+            )
         for span in plan.spans:
             slots = self._move_in(slots, span.state)
         self._state = DeviceState(pages, slots)
@@ -82,12 +91,14 @@ class Runner:
             # Its decode too, or that would stall a stream after one token, and draw a bar over the text.
             self.programs.prepare(dict.fromkeys([bucket, self._buckets[0]]))
         batch = pack(self._config, bucket, plan.spans)
-        self._state, sampled, logits = self.programs[bucket](self._weights, self._state, batch)
+        self._state, sampled, logits, hidden = self.programs[bucket](self._weights, self._state, batch)
         tokens, logprobs, counts, finite = (field.T.tolist() for field in jax.device_get(sampled))
-        outputs = []
+        outputs, start = [], 0
         for row, span in enumerate(plan.spans):
             kept = np.asarray(logits)[row].copy() if counts[row] and span.state.request.params.return_logits else None
-            outputs.append(Output(tokens[row][: counts[row]], logprobs[row][: counts[row]], finite[row], kept))
+            scores = self._scores(span, hidden, start) if finite[row] else []
+            outputs.append(Output(tokens[row][: counts[row]], logprobs[row][: counts[row]], finite[row], kept, scores))
+            start += span.length
         return outputs
 
     def drop_caches(self) -> None:
@@ -98,7 +109,17 @@ class Runner:
         """Frees the device's memory now, whoever still refers to the engine."""
         self.drop_caches()
         _delete(self._weights)
-        self._mover.close()
+        for mover in self._movers:
+            mover.close()
+
+    def _scores(self, span: Span, hidden: jax.Array, start: int) -> list[float]:
+        """The span's tokens lie at `start` in `hidden`."""
+        wanted = span.state.unscored
+        first, stop = max(wanted.start, span.start), min(wanted.stop, span.start + span.length)
+        if first >= stop:
+            return []
+        own = np.asarray(hidden)[start + first - span.start : start + stop - span.start]
+        return score(self.programs, self._weights, own, span.state.tokens[first + 1 : stop + 1])
 
     def _move_in(self, slots: Slots, state: RequestState) -> Slots:
         """Fills a request's slot once for each stay in it. The step keeps the history from there on."""

@@ -56,8 +56,8 @@ def needs_slot(request: Request) -> bool:
     return bool(params.has_penalties or params.logit_bias or params.min_tokens)
 
 
-def options_row(request: Request) -> tuple[Any, ...]:
-    """The values for one record of `OPTIONS`."""
+def options_row(request: Request, context: int = _MOST) -> tuple[Any, ...]:
+    """The values for one record of `OPTIONS`. Penalties see no more than the latest `context` tokens."""
     params, prompt_length = request.params, len(request.prompt)
     return (
         request.key,
@@ -69,7 +69,7 @@ def options_row(request: Request) -> tuple[Any, ...]:
         bounded(params.presence_penalty),
         bounded(params.frequency_penalty),
         min(max(params.top_k, 0), _MOST),
-        min(params.penalty_window or _MOST, _MOST),
+        min(params.penalty_window or context, context),
         prompt_length,
         min(prompt_length + params.min_tokens, _MOST),
         needs_slot(request),

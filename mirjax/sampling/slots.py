@@ -17,7 +17,7 @@ _HISTORY_BLOCK = 256
 
 
 class Slots(NamedTuple):
-    """Each request's tokens by position, its logit bias, and which tokens stop it."""
+    """Each request's latest tokens in a ring by position, its logit bias, and which tokens stop it."""
 
     history: Int[Array, "slots positions"]
     bias: Float[Array, "slots vocab"]
@@ -34,13 +34,14 @@ class Slots(NamedTuple):
 
     def append(self, slot: Int[Array, " rows"], position: Int[Array, " rows"], token: Int[Array, " rows"]) -> "Slots":
         """Rows whose slot is past the last are dropped."""
-        return self._replace(history=self.history.at[slot, position].set(token, mode="drop"))
+        return self._replace(history=self.history.at[slot, position % self.history.shape[1]].set(token, mode="drop"))
 
 
 def slot_contents(request: Request, tokens: Tokens, like: Slots) -> Slots:
     """One slot's arrays, on the host."""
     history, bias, stops = (np.zeros((1, whole.shape[1]), whole.dtype) for whole in like)
-    history[0, : len(tokens)] = tokens
+    latest = np.arange(max(len(tokens) - history.shape[1], 0), len(tokens))
+    history[0, latest % history.shape[1]] = tokens[latest]
     for token, value in (request.params.logit_bias or {}).items():
         bias[0, token] = value if value == -math.inf else bounded(value)
     stops[0, list(request.stop_tokens)] = True
@@ -72,7 +73,7 @@ def _count(
 
     def add_block(block: Int[Array, ""], counts: Array) -> Array:
         positions = start[:, None] + block * _HISTORY_BLOCK + jnp.arange(_HISTORY_BLOCK)
-        tokens = slots.history.at[slot[:, None], positions].get(mode="clip")
+        tokens = slots.history.at[slot[:, None], positions % slots.history.shape[1]].get(mode="clip")
         columns = tokens + vocab * (positions >= options.prompt_length[:, None])
         return counts.at[jnp.arange(rows)[:, None], columns].add((positions < end[:, None]).astype(jnp.int32))
 

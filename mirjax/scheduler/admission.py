@@ -3,6 +3,7 @@
 import copy
 import itertools
 
+from mirjax.cache.interface import Need
 from mirjax.cache.table import Match
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.preemption import victims
@@ -46,25 +47,25 @@ def _admit_in_order(edit: Edit, now: float) -> None:
     left = edit.policy.split_budget(budget, decodes, budget)[1] - (sum(s.uncomputed for s in running) - decodes)
     if left <= 0:
         return
-    coming = {edit.cache.next_page(s.table, s.tokens) for s in running if s.table.written < len(s.tokens) - 1}
+    prefilling = (state for state in running if state.table.written < len(state.tokens) - 1)
+    coming = {each for state in prefilling for each in edit.cache.coming(state.table, state.tokens)}
     waiting = (edit.requests[request_id] for request_id in itertools.islice(edit.queue.values(), seats + _WINDOW))
     overtakes = edit.policy.overtakes
 
     def prefill_tokens(state: RequestState) -> int:
-        return len(state.tokens) - edit.cache.match(state.table, state.tokens).tokens
+        return len(state.tokens) - edit.cache.match(state.table, state.reusable).tokens
 
     for offered in edit.policy.order_admission(waiting, prefill_tokens):
         state = edit.requests[offered.id]
         if state.phase is Phase.RUNNING:
             continue
-        match = edit.cache.match(state.table, state.tokens)
+        match = edit.cache.match(state.table, state.reusable)
         gated = state.phase is Phase.WAITING and edit.running
-        reserve = int(config.admission_reserve * config.num_pages) if gated else 0
-        if match.next_page is not None and match.next_page in coming:
+        if not coming.isdisjoint(match.awaits):
             seats -= 1  # Another request is computing its prefix. It keeps its seat, and waits for the hit.
-        elif _need(edit, state, match) + reserve <= edit.cache.available:
+        elif edit.cache.fits(_need(edit, state, match), config.admission_reserve if gated else 0):
             state = _admit(edit, state, match, now)
-            coming.add(edit.cache.next_page(state.table, state.tokens))
+            coming.update(edit.cache.coming(state.table, state.tokens))
             seats, left = seats - 1, left - state.uncomputed
         else:
             overtakes -= 1
@@ -76,15 +77,14 @@ def _admit_by_force(edit: Edit, state: RequestState, now: float) -> None:
     """Takes pages and a slot from later arrivals, or from any waiter if nothing runs, but only if that is enough."""
     trial = copy.copy(edit)
     while True:
-        match = trial.cache.match(state.table, state.tokens)
+        match = trial.cache.match(state.table, state.reusable)
         need = _need(trial, state, match)
-        short_of_pages = need > trial.cache.available
-        if not short_of_pages and len(trial.running) < edit.config.max_num_seqs:
+        if trial.cache.fits(need) and len(trial.running) < edit.config.max_num_seqs:
             _admit(trial, state, match, now)
             vars(edit).update(vars(trial))
             return
-        candidates = victims(trial, after=state.id if edit.running else -1)
-        victim = next((v for v in candidates if v.id != state.id and (short_of_pages or v.slot >= 0)), None)
+        candidates = victims(trial, need, after=state.id if edit.running else -1)
+        victim = next((v for v in candidates if v.id != state.id), None)
         if victim is None:
             return
         trial.preempt(victim, wanted=need)
@@ -96,13 +96,15 @@ def _reach(edit: Edit, state: RequestState) -> int:
     return most if edit.config.preemption == "off" else min(most, len(state.tokens) + edit.config.decode_headroom)
 
 
-def _need(edit: Edit, state: RequestState, match: Match) -> int:
+def _need(edit: Edit, state: RequestState, match: Match) -> Need:
     return edit.cache.need(state.table, _reach(edit, state), match)
 
 
 def _admit(edit: Edit, state: RequestState, match: Match, now: float) -> RequestState:
     edit.cache, table = edit.cache.allocate(state.table, _reach(edit, state), match)
     history = state.history
+    if match.method is not None:
+        edit.count(restored_checkpoints=match.method == "checkpoint", replays=match.method == "replay")
     if history.admitted_at is None:
         history = history._replace(admitted_at=now, cached_tokens=match.tokens, cache_source=match.source)
         edit.count(prompt_tokens=len(state.tokens))

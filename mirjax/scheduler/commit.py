@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mirjax.cache.full import FullCache
+from mirjax.cache.kinds import empty_cache
 from mirjax.config import ResolvedConfig
 from mirjax.errors import ErrorCode
 from mirjax.request import Outcome, frozen_ints
@@ -40,7 +40,7 @@ def recover(
     Every request keeps its tokens and waits to be recomputed. One fails only if it keeps failing, at last alone.
     """
     edit = Edit(config, state)
-    edit.cache = FullCache.empty(config, state.cache.fingerprint)
+    edit.cache = empty_cache(config, state.cache.fingerprint)
     edit.count(failed_steps=1)
     blamed = {span.state.id for span in plan.spans}
     for request_id in state.running + state.holding:
@@ -62,7 +62,7 @@ def _commit_span(edit: Edit, state: RequestState, span: Span, result: Result) ->
     new, outcome = _judge(edit, state, span, result)
     tokens = frozen_ints(state.tokens, new) if new else state.tokens
     if outcome is not None and outcome.code is ErrorCode.NOT_FINITE:
-        edit.cache, table = edit.cache.retract(state.table, trusted=state.history.cached_tokens)
+        edit.cache, table = edit.cache.retract(state.table, tokens, trusted=state.history.cached_tokens)
     else:
         written = len(tokens) - 1 if span.samples else span.start + span.length
         # A decode leaves its partial page for later: listing it anew at every token would double a step's cost.
@@ -78,6 +78,7 @@ def _commit_span(edit: Edit, state: RequestState, span: Span, result: Result) ->
         in_flight=in_flight,
         pending=pending,
         planned=planned,
+        scored=max(state.scored, table.written),
         failures=0 if new else state.failures,
     )
     if outcome is not None:

@@ -19,7 +19,7 @@ def submit(
     edit = Edit(config, state)
     most = len(request.prompt) + (request.params.max_tokens or config.max_model_len)
     table = state.cache.new_table(request.context_key)
-    new = RequestState(request, request.prompt, table, min(most, config.max_model_len), edit.policy.rank(request))
+    new = RequestState(request, request.prompt, table, min(most, config.max_length), edit.policy.rank(request))
     if refusal := refusal or _refusal(config, state, len(request.prompt)):
         edit.report_end(new, refusal)
     else:
@@ -45,11 +45,12 @@ def cancel(
 def _refusal(config: ResolvedConfig, state: SchedulerState, length: int) -> Outcome | None:
     if length == 0:
         return Outcome.failure(ErrorCode.INVALID_PROMPT, "the prompt is empty; give at least one token")
-    if length >= config.max_model_len:
+    if length >= config.max_length:
         return Outcome.failure(
             ErrorCode.TOO_LONG_FOR_MODEL,
             f"the prompt has {length} tokens, which leaves no room for output in a context of "
-            f"{config.max_model_len}; shorten the prompt, or raise max_model_len if the model allows",
+            f"{config.max_model_len}; shorten it, raise max_model_len if the model allows, or set "
+            "context_overflow='slide'",
         )
     if length > state.cache.max_tokens:
         return Outcome.failure(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from rpds import List
 
+from mirjax.cache.interface import Need
 from mirjax.config import ResolvedConfig
 from mirjax.persistent import SortedMap
 from mirjax.request import Outcome
@@ -78,8 +79,8 @@ class Edit:
         self.cache, table = self.cache.allocate(state.table, tokens)
         return self.store(state._replace(table=table))
 
-    def preempt(self, state: RequestState, wanted: int) -> None:
-        """Takes a request's slot, and its pages: all, or under partial preemption until `wanted` are available."""
+    def preempt(self, state: RequestState, wanted: Need) -> None:
+        """Takes a request's slot, and its pages: all, or under partial preemption until `wanted` fits."""
         if state.phase is Phase.RUNNING:
             self.victims += (state,)
             self.count(preemptions=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from mirjax.cache.interface import Need
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.state import Phase, RequestState
 
@@ -14,21 +15,22 @@ def grow_running(edit: Edit) -> None:
             _grow(edit, state)
 
 
-def victims(edit: Edit, *, after: int = -1) -> Iterator[RequestState]:
+def victims(edit: Edit, need: Need, *, after: int = -1) -> Iterator[RequestState]:
     """Requests with ids past `after`, in the order that they lose pages: waiters that hold some, then the running."""
-    yield from _in_order(edit, (edit.requests[request_id] for request_id in edit.holding if request_id > after))
+    if edit.cache.waiters_help(need):
+        yield from _in_order(edit, (edit.requests[request_id] for request_id in edit.holding if request_id > after))
     if edit.config.preemption != "off":
         yield from _in_order(edit, (state for state in edit.each_running() if state.id > after))
 
 
 def _grow(edit: Edit, state: RequestState) -> None:
     need = edit.cache.need(state.table, state.length)
-    while edit.cache.available < need:
+    while not edit.cache.fits(need):
         if any(edit.requests[request_id].phase is Phase.ENDED for request_id in edit.running):
             return  # Its pages come back with the next commit, so sit this step out.
-        victim = next(victims(edit))
+        victim = next(victims(edit, need))
         if victim.id == state.id:
-            edit.preempt(victim, wanted=0)
+            edit.preempt(victim, wanted=())
             return
         edit.preempt(victim, wanted=need)
     edit.grow(state, state.length)

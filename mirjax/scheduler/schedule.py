@@ -44,6 +44,7 @@ def _split_budget(edit: Edit) -> list[tuple[RequestState, int]]:
     """How many tokens each running request computes."""
     budget, cache = edit.config.max_num_batched_tokens, edit.cache
     ready = [s for s in edit.each_running() if s.planned < s.length < s.limit and s.length <= cache.room(s.table)]
+    ready = [s for s in ready if s.planned < cache.horizon(s.table)]
     ready = [s for s in ready if s.failures >= FAILURES_BEFORE_ISOLATION][:1] or ready
     decodes, prefills = [s for s in ready if s.decoding], [s for s in ready if not s.decoding]
     for_decode, for_prefill = edit.policy.split_budget(budget, len(decodes), sum(s.uncomputed for s in prefills))
@@ -57,6 +58,7 @@ def _split_budget(edit: Edit) -> list[tuple[RequestState, int]]:
         if length > 0 and not edit.config.enable_chunked_prefill:
             # Only a resumed request can be longer than a whole step, and that one is still cut.
             length = min(state.uncomputed, budget)
+        length = min(length, cache.horizon(state.table) - state.planned)
         if not 0 < length <= left:
             break
         shares.append((state, length))
@@ -96,6 +98,6 @@ def _place(edit: Edit, shares: list[tuple[RequestState, int]]) -> tuple[Span, ..
 def _look_ahead(edit: Edit, state: RequestState, samples: int) -> tuple[RequestState, int]:
     """Finds slots for up to `samples` tokens in one step. They are a luxury: nothing is preempted for them."""
     end = state.length + samples - 1
-    if end > edit.cache.room(state.table) and edit.cache.need(state.table, end) <= edit.cache.available:
+    if end > edit.cache.room(state.table) and edit.cache.fits(edit.cache.need(state.table, end)):
         state = edit.grow(state, end)
-    return state, min(end, edit.cache.room(state.table)) - state.length + 1
+    return state, min(end, edit.cache.horizon(state.table)) - state.length + 1

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import jax
 from rpds import HashTrieMap
 
-from mirjax.cache.full import FullCache
+from mirjax.cache.interface import Cache
+from mirjax.cache.kinds import empty_cache
 from mirjax.cache.table import BlockTable
 from mirjax.config import ResolvedConfig
 from mirjax.persistent import SortedMap
@@ -46,6 +47,7 @@ class RequestState(NamedTuple):
         rank: Its place in the queue, from the policy.
         slot: While it runs, its row in the device's per-request arrays.
         planned: The positions that plans cover, committed or not.
+        scored: The most positions that were ever committed.
         pending: The tokens that uncommitted plans will sample.
         in_flight: The uncommitted plans that it is in.
         last_step: The step in which it last ran or was admitted.
@@ -61,6 +63,7 @@ class RequestState(NamedTuple):
     phase: Phase = Phase.WAITING
     slot: int = -1
     planned: int = 0
+    scored: int = 0
     pending: int = 0
     in_flight: int = 0
     last_step: int = 0
@@ -84,6 +87,16 @@ class RequestState(NamedTuple):
         return len(self.tokens) + self.pending - self.planned
 
     @property
+    def unscored(self) -> range:
+        """The prompt's positions whose logits are still wanted, for the log-probability of the next token."""
+        return range(self.scored, len(self.request.prompt) - 1 if self.request.params.prompt_logprobs else 0)
+
+    @property
+    def reusable(self) -> Tokens:
+        """Its tokens, as far as the first whose logits are needed."""
+        return self.tokens[: self.scored + 1] if self.unscored else self.tokens
+
+    @property
     def decoding(self) -> bool:
         return len(self.tokens) + self.pending - 1 == self.planned >= len(self.request.prompt)
 
@@ -97,6 +110,8 @@ class Counters(NamedTuple):
     generated_tokens: int = 0
     prompt_tokens: int = 0
     preemptions: int = 0
+    restored_checkpoints: int = 0
+    replays: int = 0
     completed: int = 0
     failed: int = 0
     hits: HashTrieMap[str, int] = HashTrieMap()
@@ -120,7 +135,7 @@ class SchedulerState:
         passed_over: The longest waiter, and the number of steps in which later arrivals ran instead.
     """
 
-    cache: FullCache
+    cache: Cache
     requests: HashTrieMap[int, RequestState] = dataclasses.field(default_factory=HashTrieMap)
     running: tuple[int, ...] = ()
     queue: SortedMap[tuple[float, int], int] = dataclasses.field(default_factory=SortedMap)
@@ -135,10 +150,10 @@ class SchedulerState:
     def __repr__(self) -> str:
         return (
             f"SchedulerState(step={self.counters.steps}, running={list(self.running)}, "
-            f"waiting={len(self.requests) - len(self.running)}, pages_available={self.cache.available})"
+            f"waiting={len(self.requests) - len(self.running)}, pages_available={self.cache.pools[0].available})"
         )
 
 
 def initial_state(config: ResolvedConfig, fingerprint: bytes = b"") -> SchedulerState:
     """An idle scheduler. `fingerprint` stands for the weights, and enters every prefix key."""
-    return SchedulerState(FullCache.empty(config, fingerprint))
+    return SchedulerState(empty_cache(config, fingerprint))

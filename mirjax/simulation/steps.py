@@ -53,11 +53,18 @@ class Step(NamedTuple):
             tokens += count
             samples += sampled
             # A position attends to all up to itself, and each pass reads one more than the pass before it.
-            attended += count * (2 * end - count + 1) // 2
-            read += passes * (2 * end - passes + 1) // 2
-        host = sum(max(move) >= config.num_pages for move in plan.moves)
+            attended += _keys_seen(end, count, config.max_model_len)
+            read += _keys_seen(end, passes, config.max_model_len)
+        host = sum(max(move.source, move.target) >= config.num_pages for move in plan.moves)
         copied = len(plan.moves) - host
         return Step(trips, tokens, samples, attended, read, copied * config.page_size, host * config.page_size, seconds)
+
+
+def _keys_seen(end: int, count: int, context: int) -> int:
+    """By the last `count` positions before `end`, in all. Past a context that slides, each sees just that many."""
+    past = min(max(end - context, 0), count)
+    end, count = end - past, count - past
+    return past * context + count * (2 * end - count + 1) // 2
 
 
 def write_steps(path: FilePath, steps: Iterable[Step]) -> None:

@@ -70,7 +70,7 @@ def test_the_device_limit_evicts_nothing_until_it_is_passed():
 def test_evicted_pages_go_to_the_host_in_one_plan_and_come_back_on_a_hit():
     machine = Machine(num_pages=3, host_pages=8)
     fill(machine, 0, 1, length=12)
-    assert sorted(target for _, target in machine.plans[-1].moves) == [3, 4, 5]
+    assert sorted(target for _, target, _ in machine.plans[-1].moves) == [3, 4, 5]
     assert hit(machine.complete(prompt(0, 12), 1)) == (11, "host")
     assert machine.paths["from_host"] == 3
     assert [cached(machine, prompt(name, 12)) for name in (0, 1)] == [(12, "device"), (12, "host")]
@@ -80,7 +80,7 @@ def test_a_full_device_and_a_full_host_swap_pages_within_one_plan():
     machine = Machine(num_pages=3, host_pages=3)
     fill(machine, 0, 1, length=10)
     assert hit(machine.complete(prompt(0, 11), 1)) == (10, "host")
-    sources, targets = zip(*machine.plans[-1].moves, strict=True)
+    sources, targets, _ = zip(*machine.plans[-1].moves, strict=True)
     assert sorted(sources) == sorted(targets) == list(range(6))
     assert hit(machine.complete(prompt(1, 11), 1)) == (10, "host")
 

@@ -88,7 +88,7 @@ def test_two_requests_that_continue_one_partial_page_get_a_page_each():
     machine.submit([*prompt(0, 6), 2])
     plan = machine.step()
     in_place, copied = (span.state.table.pages.tolist() for span in plan.spans)
-    assert in_place == first and copied[0] == first[0] and plan.moves == ((first[1], copied[1]),)
+    assert in_place == first and copied[0] == first[0] and plan.moves == ((first[1], copied[1], 0),)
     machine.drain()
     assert hit(machine.ended[1]) == hit(machine.ended[2]) == (6, "device")
 

@@ -27,7 +27,7 @@ def test_moves_read_every_source_before_they_write(tiny):
     runner = llm._core.runner
 
     def contents():
-        pages = np.array(runner.allocate().pages)
+        pages = np.array(runner.allocate().pages[0])
         return np.concatenate([pages.reshape(2, 20, *pages.shape[1:]).swapaxes(0, 1), runner._mover._host])
 
     runner.run(Plan(moves=tuple(Move(page, 20 + page) for page in range(20))))

@@ -80,7 +80,7 @@ def test_running_requests_may_grow_into_the_reserve():
     machine = Machine(num_pages=4, admission_reserve=0.5)
     machine.submit(prompt(0, 4), 5)
     machine.submit(prompt(1, 4), 5)
-    step_until(machine, lambda: machine.state.cache.available == 0)
+    step_until(machine, lambda: machine.state.cache.pool.available == 0)
     machine.drain()
     assert machine.state.counters.preemptions == 0
 
@@ -182,7 +182,7 @@ def test_a_starving_request_that_older_ones_keep_out_evicts_nobody_and_lets_nobo
         machine.step()
     machine.submit(prompt(3, 1))
     assert lengths(machine.step()) == {0: 1, 2: 1}
-    assert machine.state.cache.available > 0 and machine.state.counters.preemptions == 0
+    assert machine.state.cache.pool.available > 0 and machine.state.counters.preemptions == 0
     machine.drain()
     assert start_order(machine) == [0, 2, 1, 3]
 

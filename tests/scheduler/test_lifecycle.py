@@ -62,9 +62,9 @@ def test_cancel_all_frees_pages_at_once_but_for_those_of_a_plan_in_flight():
     outputs = [list(output) for output in machine.outputs]
     machine.cancel()
     assert endings(machine) == ["cancelled"] * 5
-    assert phases(machine) == [Phase.ENDED] * 2 and machine.state.cache.available == 1
+    assert phases(machine) == [Phase.ENDED] * 2 and machine.state.cache.pool.available == 1
     machine.commit()
-    assert not machine.state.requests and machine.state.cache.available == 12
+    assert not machine.state.requests and machine.state.cache.pool.available == 12
     assert machine.outputs == outputs
 
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from mirjax.cache.full import FullCache
 from mirjax.cache.index import PrefixIndex
+from mirjax.cache.windowed import WindowedCache
 from mirjax.scheduler.lifecycle import Edit
 from support import machine_actions as actions
-from support.machine import Machine
 
 
 def one_of_each(choices):
@@ -26,7 +26,7 @@ def explore(seed, paths, fixed, **settings):
     class Scheduler(stateful.RuleBasedStateMachine):
         @stateful.initialize(fields=one_of_each(actions.CONFIG))
         def start(self, fields):
-            self.machine = Machine(paths, **fields | fixed)
+            self.machine = actions.machine_for(paths, **fields | fixed)
 
         # Hypothesis turns rules off at random, so one rule both brings requests and runs them.
         @stateful.rule(
@@ -79,9 +79,16 @@ def test_every_request_gets_its_cold_answer_or_a_true_error(policy, preemption):
     assert paths["length"] and paths["overlap"] and paths["device_hit"]
 
 
+@pytest.mark.parametrize("model", list(actions.MODELS)[1:])
+def test_window_layers_give_the_cold_answer_too(model):
+    paths = collections.Counter()
+    explore(model, paths, {"model": model}, max_examples=15)
+    assert paths["length"] and paths["checkpoint"]
+
+
 def test_seeded_walks_take_every_path():
     paths = collections.Counter()
-    for seed in range(30):
+    for seed in range(40):
         actions.run_episode(seed, 60, paths)
     assert [path for path in actions.PATHS if not paths[path]] == []
 
@@ -140,6 +147,21 @@ def wipe_an_old_table_in_place(patch):
     patch.setattr(Edit, "grow", faulty)
 
 
+def replay_a_token_too_few(patch):
+    whole = WindowedCache.replay_tokens
+    patch.setattr(WindowedCache, "replay_tokens", property(lambda cache: whole.fget(cache) - 1))
+
+
+def checkpoint_in_the_middle_of_a_replay(patch):
+    leave = WindowedCache._leave
+
+    def faulty(cache, table, tokens):
+        return leave(cache, table._replace(windows=table.windows._replace(first_key=0)), tokens)
+
+    patch.setattr(WindowedCache, "_leave", faulty)
+
+
+WINDOW_FAULTS = replay_a_token_too_few, checkpoint_in_the_middle_of_a_replay
 FAULTS = {
     share_a_partial_page_without_copying: "a shared page is written|a published slot is written",
     publish_the_last_token_though_it_never_ran: "a published page does not hold its tokens",
@@ -156,7 +178,15 @@ def test_a_planted_fault_is_caught(plant, monkeypatch):
         explore(
             0,
             collections.Counter(),
-            {"page_size": 8, "num_pages": 8},
+            {"page_size": 8, "num_pages": 8, "model": "full"},
             max_examples=500,
             phases=[hypothesis.Phase.generate],
         )
+
+
+@pytest.mark.parametrize("plant", WINDOW_FAULTS)
+def test_a_planted_fault_in_the_window_kind_is_caught(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match="a published page does not hold its tokens"):
+        for seed in range(300):
+            actions.run_episode(seed, 60, collections.Counter())

@@ -43,5 +43,5 @@ def run_by_hand(llm, prompts, params):
 
 def assert_idle(llm):
     stats = llm.stats()
-    assert (stats.waiting, stats.running, stats.preempted, stats.pages_in_use) == (0, 0, 0, 0)
+    assert (stats.waiting, stats.running, stats.preempted, stats.pages_in_use, stats.bytes_in_use) == (0,) * 5
     assert stats.pages_free + stats.pages_cached == llm.config.num_pages

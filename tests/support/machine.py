@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mirjax import scheduler
 from mirjax.cache.index import address_of, key_of, tokens_at
+from mirjax.cache_spec import AttentionSpec
 from mirjax.config import EngineConfig
 from mirjax.errors import ErrorCode
 from mirjax.params import SamplingParams
@@ -17,11 +18,12 @@ from support.machine_device import CRASH_TOKEN, EMPTY, NAN, NAN_TOKEN, Device, D
 _SIZES = {"page_size": 4, "num_pages": 64, "max_num_seqs": 8, "max_num_batched_tokens": 64, "max_model_len": 128}
 
 
-def make_config(**fields):
-    """Small, with one token a step and no slack, so that a test can count pages."""
+def make_config(layers=(None,), **fields):
+    """Small, with one token a step and no slack, so that a test can count pages. `layers` has each one's window."""
     plain = {"decode_steps": 1, "decode_headroom": 0, "admission_reserve": 0.0}
     config = EngineConfig(**_SIZES | plain | fields)
-    return config.resolve("cpu", context=config.max_model_len, token_bytes=1, spare_bytes=0)
+    specs = [AttentionSpec(count, 1, 1, 1, window) for window, count in collections.Counter(layers).items()]
+    return config.resolve("cpu", context=config.max_model_len, token_bytes=1, spare_bytes=0, specs=specs)
 
 
 class Flight(NamedTuple):
@@ -63,11 +65,11 @@ class Machine:
             deadline=None if timeout is None else self.now + timeout,
             **fields,
         )
-        longest = self.config.max_model_len
+        most = len(prompt) + (max_tokens or self.config.max_model_len)
         self.requests.append(request)
         self.outputs.append([])
         self._stop_strings.append(stop_string)
-        self._cold.append(cold_tokens(request, min(len(prompt) + (max_tokens or longest), longest)))
+        self._cold.append(cold_tokens(request, min(most, self.config.max_length)))
         self._hashes.append(hashes(self._cold[-1]))
         self._learn_keys(request)
         self._take(*scheduler.submit(self.config, self.state, request))
@@ -132,7 +134,7 @@ class Machine:
         counters = self.state.counters
         assert len(self.ended) == len(self.requests) == counters.completed + counters.failed
         assert counters.generated_tokens == sum(map(len, self.outputs))
-        assert self.state.cache.available == self.config.num_pages, "a page has leaked"
+        assert not any(pool.device.holders for pool in self.state.cache.pools), "a page has leaked"
 
     def complete(self, prompt, max_tokens=4, **fields):
         """The last state of a request, after it and all others have ended."""
@@ -175,12 +177,14 @@ class Machine:
             if event.state.outcome is not None:
                 self.ended[request_id] = event.state
                 self._check_outcome(event.state)
-        checks.check_counts(state)
-        if state.cache.pool is not before.cache.pool:
-            checks.check_pool(self.config, state.cache.pool)
+        checks.check_counts(self.config, state)
+        for spec, pool, old in zip(self.config.pools, state.cache.pools, before.cache.pools, strict=True):
+            if pool is not old:
+                checks.check_pool(self.config, spec, pool)
         checks.check_queues(self.config, state, [flight.plan for flight in self.flights])
         if all(flight.results is not None for flight in self.flights):
-            self._check_contents()
+            for pool, memory in zip(state.cache.pools, self.device.memories, strict=True):
+                self._check_contents(pool, memory)
 
     def _check_outcome(self, state):
         """A request ends as it would alone, or earlier for a cause that is true."""
@@ -201,10 +205,12 @@ class Machine:
 
     def _cold_ending(self, request):
         tokens, start, config = self._cold[request.id], len(request.prompt), self.config
+        slides = (config.pools[0].window or 10**6) - 1 + config.page_size
         pool = config.num_pages * config.page_size
+        pool = 10**6 if config.context_overflow == "slide" or pool >= slides else pool
         if not start:
             return start, ErrorCode.INVALID_PROMPT
-        if start >= config.max_model_len:
+        if start >= config.max_length:
             return start, ErrorCode.TOO_LONG_FOR_MODEL
         if start <= pool and start > config.max_num_batched_tokens and not config.enable_chunked_prefill:
             return start, ErrorCode.TOO_LONG_FOR_STEP
@@ -228,29 +234,33 @@ class Machine:
                 key = key_of(address_of(key, tokens[end - size : end]))
                 self._prefix_at_key[key] = self._hashes[request.id][end - 1]
 
-    def _check_contents(self):
+    def _check_contents(self, pool, memory):
         """Every page in the index holds what its address says, or will once the recorded moves have run."""
-        pool = self.state.cache.pool
         for address, page in pool.prefixes.pages.items():
             if (expected := self._contents.get(address)) is None:
                 tokens = tokens_at(address)
                 parent = self._prefix_at_key[address[: -tokens.nbytes]]
                 expected = self._contents[address] = hashes(tokens.tolist(), parent)
                 assert NAN not in expected, "values that are not finite are cached"
-            found = self.device.memory[pool.source_of(page)][: len(expected)]
+            found = memory[pool.source_of(page)][: len(expected)]
             assert found == expected, "a published page does not hold its tokens"
 
     def _note_paths(self, before, after, plan):
-        paths, on_host = self.paths, after.cache.pool.on_host
+        paths = self.paths
         paths["steps"] += bool(plan.spans)
         paths[f"{self.config.preemption}_preemption"] += after.counters.preemptions - before.counters.preemptions
         paths["preemption_put_off"] += after is before
         paths["blocked_turn"] += any(len(turns) > 1 for turns in after.turns.values())
-        for source, target in plan.moves:
-            paths["to_host" if on_host(target) else "from_host" if on_host(source) else "copy_on_write"] += 1
+        paths["checkpoint"] += after.counters.restored_checkpoints - before.counters.restored_checkpoints
+        paths["replay"] += after.counters.replays - before.counters.replays
+        for source, target, number in plan.moves:
+            on_host, kind = after.cache.pools[number].on_host, "window_" * bool(self.config.pools[number].window)
+            paths[kind + ("to_host" if on_host(target) else "from_host" if on_host(source) else "copy_on_write")] += 1
         for span in plan.spans:
             paths["chunk"] += not span.samples
             paths["multi_step_decode"] += span.samples > 1
+            paths["read_only_span"] += span.start < min(span.state.table.windows.read_only, len(span.state.table.pages))
+            paths["past_the_context"] += span.start >= self.config.max_model_len
             paths["isolation"] += span.state.failures >= 2
         for request_id in after.running:
             old, new = before.requests[request_id], after.requests[request_id]

@@ -8,7 +8,7 @@ import random
 
 from mirjax.config import POLICIES
 from mirjax.scheduler import Policy
-from support.machine import Machine
+from support.machine import Machine, make_config
 from support.machine_device import CRASH_TOKEN, NAN_TOKEN, VOCAB
 
 
@@ -35,6 +35,17 @@ class Hostile(Policy):
 
 ALL_POLICIES = [*POLICIES, Hostile()]
 
+# Each layer's window, with None for a full layer.
+MODELS = {
+    "full": {},
+    "alternating": {"layers": (None, 4)},
+    "two window layers": {"layers": (None, 3, 3)},
+    "two windows": {"layers": (None, 1, 6)},
+    "windows alone": {"layers": (5,)},
+    "sliding": {"context_overflow": "slide", "max_model_len": 6, "keep_tokens": 2},
+    "sliding with a window": {"context_overflow": "slide", "max_model_len": 5, "keep_tokens": 1, "layers": (None, 2)},
+}
+
 CONFIG = {
     "page_size": [4, 1, 2, 3, 4, 8],
     "num_pages": [8, 1, 3, 5, 6, 8, 10, 12, 12, 20],
@@ -53,7 +64,23 @@ CONFIG = {
     "enable_prefix_caching": [True, True, True, False],
     "enable_conversations": [True, True, True, False],
     "enable_chunked_prefill": [True, True, True, False],
+    "model": ["full", "full", "full", *MODELS],
+    "window_pages": [None, None, 1, 6],
+    "max_checkpoints": [None, None, None, 0, 1],
 }
+
+
+def machine_for(paths, model, window_pages, **fields):
+    """`window_pages` counts from the fewest with which a window can slide."""
+    fields |= MODELS[model]
+    pools = make_config(**fields | {"num_pages": 1000}).pools
+    fewest = [pool.checkpoint_pages + 1 for pool in pools if pool.window]
+    if "context_overflow" in fields:
+        fields["num_pages"] += fewest[0] - 1
+    if fewest and (window_pages or "context_overflow" in fields):
+        fields["window_pages"] = max(fewest) + (window_pages or 12) - 1
+    return Machine(paths, **fields)
+
 
 _TAILS = [(), (1,), (2, 0), (3, 3, 1), (4, 2, 0, 1, 2), (0,), (1, 4), (2,)] * 2 + [(NAN_TOKEN, 1), (CRASH_TOKEN,)]
 
@@ -127,6 +154,7 @@ PATHS = (
     *("whole_preemption", "partial_preemption", "resume_from_kept_pages", "preemption_put_off", "forced_admission"),
     *("device_hit", "host_hit", "conversation_hit", "copy_on_write", "to_host", "from_host", "blocked_turn"),
     *("chunk", "multi_step_decode", "overlap", "void_span", "cut_by_stop_string", "isolation"),
+    *("checkpoint", "replay", "read_only_span", "window_to_host", "window_from_host", "past_the_context"),
 )
 
 _WEIGHTS = {arrive: 6, step: 12, falter: 1, cancel: 1, edit_cache: 1}
@@ -140,7 +168,7 @@ def run_episode(seed, length, paths):
     """Takes `length` random actions under a random config, and then lets every request end."""
     rng = random.Random(seed)
     fields = draw(rng, CONFIG | {"policy": ALL_POLICIES})
-    machine = Machine(paths, **fields)
+    machine = machine_for(paths, **fields)
     try:
         for action in rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=length):
             action(machine, **draw(rng, ACTIONS[action]))

@@ -7,20 +7,27 @@ import numpy as np
 
 from mirjax.cache.index import tokens_at
 from mirjax.scheduler import Phase
-from support.machine_device import written_positions
+from support.machine_device import pages_by_pool, written_positions
 
 
 def snapshot(state):
     return [leaf.tobytes() if type(leaf) is np.ndarray else leaf for leaf in jax.tree.leaves(state)]
 
 
-def check_counts(state):
-    """A page's count is the number of tables that name it."""
-    named = collections.Counter([page for each in state.requests.values() for page in each.table.pages.tolist()])
-    assert dict(state.cache.pool.device.holders.items()) == named, "reference counts do not match the tables"
+def check_counts(config, state):
+    """A page's count is the number of tables that name it, and a window's table is no longer than it has to be."""
+    tables = [pages_by_pool(config.pools, each.table) for each in state.requests.values()]
+    chunk = max(config.max_num_batched_tokens, config.decode_steps)
+    for number, (spec, pool) in enumerate(zip(config.pools, state.cache.pools, strict=True)):
+        named = collections.Counter([page for each in tables for page in each[number].values()])
+        assert dict(pool.device.holders.items()) == named, "reference counts do not match the tables"
+        if spec.window is not None:
+            most = spec.keep_tokens + spec.window + chunk + 4 * config.page_size
+            assert all(len(each[number]) * config.page_size <= most for each in tables), "a window holds too much"
+            assert state.cache.windows[number - len(config.pools)].reserved == named.total() <= spec.pages
 
 
-def check_pool(config, pool):
+def check_pool(config, spec, pool):
     """Each page is free, held or idle, and just one of them."""
     assert not pool.host.holders, "a request holds a host page"
     listed = {page: address for address, page in pool.prefixes.pages.items()}
@@ -34,7 +41,10 @@ def check_pool(config, pool):
             assert page in listed, "an idle page cannot be found"
             assert kept == (listed.pop(page) in pool.conversations.keepers), "a page's place in line is stale"
     assert listed.keys() <= set(pool.device.holders.keys()), "a free page is in the index"
-    assert config.max_cached_pages is None or len(pool.device.idle) <= config.max_cached_pages
+    if spec is config.pools[0] and config.max_cached_pages is not None:
+        assert len(pool.device.idle) <= config.max_cached_pages
+    if spec.window is not None and config.max_checkpoints is not None:
+        assert len(pool.device.idle) <= config.max_checkpoints * spec.checkpoint_pages
     kept = [addresses for _, addresses in pool.conversations.latest.values()]
     assert dict(pool.conversations.keepers.items()) == collections.Counter(a for each in kept for a in each)
     assert len(kept) == len(pool.conversations.order) <= config.max_conversations
@@ -68,22 +78,19 @@ def check_queues(config, state, plans):
 
 def check_plan(config, before, after, plan):
     """The plan keeps the limits, and writes only where nobody else can read."""
-    pool, size = after.cache.pool, config.page_size
     assert sum(span.length for span in plan.spans) <= config.max_num_batched_tokens, "the step is over budget"
     assert len({span.state.id for span in plan.spans}) == len(plan.spans)
-    assert len({move.target for move in plan.moves}) == len(plan.moves)
-    assert all(0 <= page < config.num_pages + config.host_pages for move in plan.moves for page in move)
+    assert len({move[1:] for move in plan.moves}) == len(plan.moves)
+    assert all(0 <= page < after.cache.pools[move.pool].host.stop for move in plan.moves for page in move[:2])
     for span in plan.spans:
-        state, positions, pages = span.state, written_positions(span), span.state.table.pages.tolist()
+        state, positions = span.state, written_positions(span)
         assert span.length > 0 and span.samples <= config.decode_steps and positions.stop < state.limit
-        assert all(0 <= page < config.num_pages for page in pages), "a table entry is past the pool"
         assert state.failures < 2 or len(plan.spans) == 1, "a suspect does not run alone"
         if not config.enable_chunked_prefill and state.length <= config.max_num_batched_tokens:
-            assert span.samples, "a prompt was cut with chunked prefill off"
-        for index in range(positions.start // size, (positions.stop - 1) // size + 1):
-            assert pool.device.holders[pages[index]] == 1, "a shared page is written"
-            if (address := pool.prefixes.addresses.get(pages[index])) is not None:
-                assert index * size + len(tokens_at(address)) <= positions.start, "a published slot is written"
+            cramped = any(each.window and each.pages < each.peak(state.length) for each in config.pools)
+            assert span.samples or cramped, "a prompt was cut with chunked prefill off"
+        for each in zip(config.pools, after.cache.pools, pages_by_pool(config.pools, state.table), strict=True):
+            _check_writes(*each, positions, state.table.windows.read_only)
     for request_id in before.running:
         old, new = before.requests[request_id], after.requests.get(request_id)
         if new is not None and new.history.preemptions > old.history.preemptions:
@@ -92,3 +99,12 @@ def check_plan(config, before, after, plan):
     longest, steps = before.passed_over
     if steps >= config.starvation_limit and after.arrivals and after.arrivals.first()[0] == longest:
         assert all(each in before.running or each < longest for each in after.running), "a starving request was passed"
+
+
+def _check_writes(spec, pool, pages, positions, read_only):
+    assert all(0 <= page < spec.pages for page in pages.values()), "a table entry is past the pool"
+    start = positions.start if spec.window else max(positions.start, read_only)
+    for index in {position // spec.page_size for position in range(start, positions.stop)}:
+        assert pool.device.holders[pages[index]] == 1, "a shared page is written"
+        if (address := pool.prefixes.addresses.get(pages[index])) is not None:
+            assert index * spec.page_size + len(tokens_at(address)) <= start, "a published slot is written"

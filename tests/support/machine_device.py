@@ -8,7 +8,7 @@ from mirjax.scheduler import Result
 VOCAB = 5
 NAN_TOKEN = 100  # Its slot, and every later one, is not finite.
 CRASH_TOKEN = 101  # A step that runs it throws.
-EMPTY, NAN, GARBAGE = 0, -1, -2
+EMPTY, NAN, GARBAGE, INEXACT = 0, -1, -2, -3
 
 
 class DeviceError(Exception):
@@ -41,18 +41,23 @@ def cold_tokens(request, length):
 
 
 class Device:
-    """Runs plans as the runtime does, and checks every slot that a span reads."""
+    """Runs plans as the runtime does, and checks every slot that a span reads.
+
+    After a replay's start, a window pool's slots are INEXACT for as long as its layers' would be if they came last.
+    """
 
     def __init__(self, config):
-        self.page_size = config.page_size
-        self.memory = [[GARBAGE] * config.page_size for _ in range(config.num_pages + config.host_pages)]
-        self.last_token = {}
+        self.pools, self.page_size, self.last_token = config.pools, config.page_size, {}
+        self.memories = [
+            [[GARBAGE] * config.page_size for _ in range(pool.pages + pool.host_pages)] for pool in config.pools
+        ]
+        self.spread = sum(pool.layers * (pool.window - 1) for pool in self.pools if pool.window)
 
     def run(self, plan, expected, void=(), most=None):
         """`expected` has each request's cold hashes. Spans of `void` requests follow a step that ended early."""
-        contents = [list(self.memory[move.source]) for move in plan.moves]
+        contents = [list(self.memories[move.pool][move.source]) for move in plan.moves]
         for move, content in zip(plan.moves, contents, strict=True):
-            self.memory[move.target] = content
+            self.memories[move.pool][move.target] = content
         return [
             self._scribble(span) if span.state.id in void else self._run_span(span, expected[span.state.id], most)
             for span in plan.spans
@@ -60,30 +65,64 @@ class Device:
 
     def _run_span(self, span, expected, most):
         state, position = span.state, span.start
-        pages = [self.memory[page] for page in state.table.pages.tolist()]
-        read = list(itertools.chain.from_iterable(pages))[:position]
-        assert read == expected[:position], f"request {state.id} read a slot that does not hold its prefix"
         inputs = state.tokens[position : position + span.length].tolist() or [self.last_token[state.slot]]
         assert len(inputs) == span.length, f"request {state.id} runs a token that does not exist yet"
+        self._check_reads(state, position, position + span.length, expected)
         if CRASH_TOKEN in inputs:
             raise DeviceError
-        prefix, tokens = read[-1] if read else EMPTY, []
+        prefix, tokens = expected[position - 1] if position else EMPTY, []
         samples = span.samples if most is None else min(span.samples, most)
         while True:
             for token in inputs:
-                prefix = pages[position // self.page_size][position % self.page_size] = absorb(prefix, token)
+                prefix = absorb(prefix, token)
+                self._write(state.table, position, prefix)
                 position += 1
             if prefix == NAN or not samples:
                 return Result(tuple(tokens), finite=prefix != NAN)
+            assert self._exact(state.table, position - 1), f"request {state.id} samples during its replay"
             tokens.append(sample(state.request, prefix, position))
             self.last_token[state.slot], inputs = tokens[-1], tokens[-1:]
             if len(tokens) == samples or tokens[-1] in state.request.stop_tokens:
                 return Result(tuple(tokens))
 
+    def _check_reads(self, state, start, end, expected):
+        table, size = state.table, self.page_size
+        for pool, memory, pages in zip(self.pools, self.memories, pages_by_pool(self.pools, table), strict=True):
+            if pool.window is None:
+                seen = range(max(start, min(table.windows.read_only, end)))
+            else:
+                first = max(start - pool.window + 1, table.windows.first_key, 0)
+                seen = [*range(min(pool.keep_tokens, start)), *range(first, start)]
+            read = [memory[pages[each // size]][each % size] for each in seen]
+            wanted = [expected[each] if self._exact(table, each, pool) else INEXACT for each in seen]
+            assert read == wanted, f"request {state.id} read a slot that does not hold its prefix"
+
+    def _exact(self, table, position, pool=None):
+        """Whether a pool's K and V there are exact, or with no pool the model's output."""
+        start = table.windows.first_key
+        if pool is not None and pool.window is None:
+            return position < table.windows.read_only or self._exact(table, position)
+        return not start or position < start or position >= start + self.spread - (pool.window - 1 if pool else 0)
+
+    def _write(self, table, position, value):
+        for pool, memory, pages in zip(self.pools, self.memories, pages_by_pool(self.pools, table), strict=True):
+            if pool.window or position >= table.windows.read_only:
+                page = memory[pages[position // self.page_size]]
+                page[position % self.page_size] = value if self._exact(table, position, pool) else INEXACT
+
     def _scribble(self, span):
         for position in written_positions(span):
-            self.memory[span.state.table.pages[position // self.page_size]][position % self.page_size] = GARBAGE
+            self._write(span.state.table, position, GARBAGE)
         return Result((VOCAB,) * span.samples)
+
+
+def pages_by_pool(pools, table):
+    """For each pool, the table's pages by their index in the request."""
+    indexed = [dict(enumerate(table.pages.tolist()))] if pools[0].window is None else []
+    for pool, pages in itertools.zip_longest(pools[len(indexed) :], table.windows.pages, fillvalue=()):
+        gap = pool.dropped(table.written)
+        indexed.append({index + gap * (index >= pool.kept_pages): int(page) for index, page in enumerate(pages)})
+    return indexed
 
 
 def written_positions(span):
