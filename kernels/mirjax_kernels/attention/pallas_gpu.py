@@ -1,8 +1,10 @@
-"""Paged attention for Hopper GPUs: what it supports, its tile sizes, and the packing around its kernel.
+"""Both attention ops for Hopper GPUs: what they support, the tile sizes, and the packing around the kernel.
 
 The query heads that share a K/V head are rows of one matrix, a row for each token and head, so a page is read
 once for all of them. A request's rows are cut into tiles, and a decode is just a tile with few live rows.
 """
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +21,8 @@ from mirjax_kernels.attention.layout import (
     locate_tokens,
     write_pages,
 )
-from mirjax_kernels.attention.pallas_gpu_kernel import ROW_ALIGNMENT, Tiles, TileSizes, attend_tiles
+from mirjax_kernels.attention.pallas_gpu_kernel import ROW_ALIGNMENT, Rows, TileSizes, attend_tiles
+from mirjax_kernels.attention.pallas_gpu_keys import Tiles
 
 # By head size. Up to 128, two blocks fit in a core's shared memory and registers, so that one's softmax can
 # overlap the other's matmuls. Prefill has as many rows as the registers hold, to read each page less often.
@@ -71,7 +74,7 @@ def attend(
     max_query_len: int,
     interpret: bool,
 ) -> tuple[Queries, Pages]:
-    """`paged_attention`, with its arguments checked and its defaults filled in."""
+    """Either op, with its arguments checked and its defaults filled in."""
     tokens, heads, dim = q.shape
     kv_heads = pages.shape[1]
     group = heads // kv_heads
@@ -88,14 +91,18 @@ def attend(
 
     pages = write_pages(k, v, pages, batch, page_offset)
     rows = _rows_of_tokens(batch, tokens, group, nowhere=num_rows)
-    by_row = q.reshape(tokens, kv_heads, group, dim).swapaxes(1, 2)
-    packed = jnp.zeros((num_rows, kv_heads, dim), q.dtype).at[rows].set(by_row, mode="drop")
+
+    def pack(queries: Queries) -> Rows:
+        by_row = queries.reshape(tokens, kv_heads, group, dim).swapaxes(1, 2)
+        return jnp.zeros((num_rows, kv_heads, dim), q.dtype).at[rows].set(by_row, mode="drop")
+
     packed = attend_tiles(
-        packed,
+        pack(q),
         pages,
         batch.block_tables,
         page_offset,
-        _cut_into_tiles(batch, num_tiles, group, sizes.rows),
+        _cut_into_tiles(batch, sight, num_tiles, group, sizes.rows),
+        sight if sight.kept_q is None else dataclasses.replace(sight, kept_q=pack(sight.kept_q)),
         sizes=sizes,
         group=group,
         scale=scale,
@@ -119,7 +126,7 @@ def _rows_of_tokens(batch: RaggedBatch, tokens: int, group: int, nowhere: int) -
     return jnp.where(live[:, None], rows, nowhere)
 
 
-def _cut_into_tiles(batch: RaggedBatch, num_tiles: int, group: int, tile_rows: int) -> Tiles:
+def _cut_into_tiles(batch: RaggedBatch, sight: Sight, num_tiles: int, group: int, tile_rows: int) -> Tiles:
     """Lists each request's tiles, last first: those see the most keys, so they should start the soonest."""
     ends = jnp.cumsum(pl.cdiv(batch.query_lens * group, tile_rows))
     tile = jnp.arange(num_tiles)
@@ -127,11 +134,14 @@ def _cut_into_tiles(batch: RaggedBatch, num_tiles: int, group: int, tile_rows: i
     rows_before = (ends[request] - 1 - tile) * tile_rows
     live_rows = jnp.minimum(batch.query_lens[request] * group - rows_before, tile_rows)
     rank = (batch.context_lens - batch.query_lens)[request] * group + rows_before
+    first_keys = None if batch.first_keys is None else batch.first_keys[request]
+    from_zero = sight.window is None and first_keys is None and not sight.keep_tokens
     tiles = Tiles(
         request=request,
         first_band=_first_bands(batch, group)[request] + rows_before // ROW_ALIGNMENT,
         bands=pl.cdiv(live_rows, ROW_ALIGNMENT),
         rank=rank,
+        key_start=None if from_zero else sight.window_start(rank // group, first_keys),
         key_end=jnp.where(tile < ends[-1], pl.cdiv(rank + live_rows, group), 0),
     )
     return jax.tree.map(lambda field: field.astype(jnp.int32), tiles)

@@ -18,15 +18,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from mirjax_kernels.attention.layout import Pages
+from mirjax_kernels.attention.layout import Pages, Sight
+from mirjax_kernels.attention.pallas_gpu_keys import Ref, Ring, Scalar, Span, Tiles, Walk, divide
 
 # Shared memory is swizzled in pieces of 8 rows by 128 bytes, and a copy moves whole pieces.
 # So rows are addressed in bands of 8.
 ROW_ALIGNMENT = 8
 _SWIZZLE_COLUMNS = 64
+_TO_BASE_2 = math.log2(math.e)
 
-Ref = Any
-Scalar = Int[Array, ""]
 Rows = Float[Array, "rows kv_heads dim"]
 Scores = Float[Array, "rows keys"]
 
@@ -38,19 +38,6 @@ class TileSizes:
     rows: int
     keys: int
     stages: int
-
-
-class Tiles(NamedTuple):
-    """The work list. A tile is consecutive rows of one request; one with `key_end` 0 is unused."""
-
-    request: Int[Array, " tiles"]
-    first_band: Int[Array, " tiles"]
-    # How many bands hold rows of this request. The rest of the tile is computed and dropped.
-    bands: Int[Array, " tiles"]
-    # Row `i` of the tile is a query at position `(rank + i) // group`.
-    rank: Int[Array, " tiles"]
-    # One past the last key that any live row sees.
-    key_end: Int[Array, " tiles"]
 
 
 class _Softmax(NamedTuple):
@@ -67,13 +54,17 @@ def attend_tiles(
     block_tables: Int[Array, "requests max_pages"],
     page_offset: Scalar,
     tiles: Tiles,
+    sight: Sight,
     *,
     sizes: TileSizes,
     group: int,
     scale: float,
     interpret: bool,
 ) -> Rows:
-    """Runs a block for each tile and K/V head. Rows of no request come back undefined."""
+    """Runs a block for each tile and K/V head. `sight.kept_q` is laid out as `q` is.
+
+    Rows of no request come back undefined.
+    """
     _, kv_heads, page_size, width = pages.shape
     swizzled = plgpu.TilingTransform((ROW_ALIGNMENT, _SWIZZLE_COLUMNS)), plgpu.SwizzleTransform(128)
     copies = sizes.keys // math.gcd(sizes.keys, page_size)
@@ -99,7 +90,7 @@ def attend_tiles(
     )
     # A TMA descriptor has five axes at most, and tiling adds two. Its strides are 64-bit, so any pool fits.
     by_head = pages.reshape(-1, page_size, width)
-    return kernel(q, by_head, block_tables.astype(jnp.int32), page_offset[None], tiles)
+    return kernel(q, by_head, block_tables.astype(jnp.int32), page_offset[None], tiles, sight)
 
 
 def _interpreter() -> Any:
@@ -115,6 +106,7 @@ def _block(
     block_tables: Ref,
     page_offset: Ref,
     tiles: Tiles,
+    sight: Sight,
     out: Ref,
     q_buffer: Ref,
     kv_buffers: Ref,
@@ -126,91 +118,62 @@ def _block(
     scale: float,
 ) -> None:
     _, kv_heads, dim = q.shape
-    index, head = _divmod(lax.axis_index("block"), kv_heads)
-    tile = Tiles(*(field[index] for field in tiles))
-    steps = pl.cdiv(tile.key_end, sizes.keys)
-    ring = _Ring(pages, block_tables, kv_buffers, kv_arrived, tile, page_offset[0] * kv_heads + head, kv_heads)
+    index, head = divide(lax.axis_index("block"), kv_heads)
+    tile = Tiles(*(None if field is None else field[index] for field in tiles))
+    walk = Walk(tile, sight, sizes.keys, pages.shape[1])
+    ring = Ring(pages, block_tables, kv_buffers, kv_arrived, walk, page_offset[0] * kv_heads + head, kv_heads)
+
+    def fetch_queries(source: Ref) -> None:
+        rows = pl.ds(tile.first_band * ROW_ALIGNMENT, sizes.rows)
+        plgpu.copy_gmem_to_smem(source.at[rows, head], q_buffer, q_arrived)
 
     def attend_step(step: Scalar, softmax: _Softmax) -> _Softmax:
-        first_key = step * sizes.keys
+        span = walk.span(step)
+        # `q` takes over the buffer of `kept_q`, as a second buffer would leave room for only one block in a core.
+        when_queries_change = pl.when(sight.kept_q is not None and step == walk.kept_steps - 1)
         # The table is read a step's work before the copy that needs it, which hides the latency.
         refill = ring.locate(step + sizes.stages)
         keys, values = ring.wait(step)
-        pl.when(first_key + sizes.keys > tile.key_end)(lambda: _clear_from(values, tile.key_end - first_key))
-        scores = _scores(q_buffer, keys) * (scale * math.log2(math.e))
-        scores = _mask_future(scores, first_key, tile.rank, group)
-        softmax = _accumulate(softmax, scores, values)
+        pl.when(span.overhangs(sizes.keys))(lambda: _clear_outside(values, span))
+        scores = _scores(q_buffer, keys) * (scale * _TO_BASE_2)
+        # Each warp has awaited the last matmul of `kept_q`, and the warps join before the copy. So the buffer has
+        # no reader, and every warp has seen the barrier's first phase before its second can end.
+        when_queries_change(lambda: fetch_queries(q))
+        softmax = _accumulate(softmax, _mask(scores, span, tile, group), values)
         # Each warp has awaited both matmuls, and the warps join before the copy: the buffer has no reader.
-        pl.when(step + sizes.stages < steps)(lambda: ring.fetch(step + sizes.stages, refill))
+        pl.when(step + sizes.stages < walk.steps)(lambda: ring.fetch(step + sizes.stages, refill))
+        # Awaited in the step that began the copy, since `_store` writes to this buffer if no step follows.
+        when_queries_change(lambda: plgpu.barrier_wait(q_arrived))
         return softmax
 
-    @pl.when(steps > 0)
+    @pl.when(walk.steps > 0)
     def attend_tile() -> None:
-        rows = pl.ds(tile.first_band * ROW_ALIGNMENT, sizes.rows)
-        plgpu.copy_gmem_to_smem(q.at[rows, head], q_buffer, q_arrived)
-        pl.loop(0, jnp.minimum(steps, sizes.stages))(lambda step: ring.fetch(step, ring.locate(step)))
+        # Every row sees key 0 if it is kept, so with `kept_q` the first step is always over kept keys.
+        fetch_queries(q if sight.kept_q is None else sight.kept_q)
+        pl.loop(0, jnp.minimum(walk.steps, sizes.stages))(lambda step: ring.fetch(step, ring.locate(step)))
+        softmax = _empty_softmax(sizes.rows, dim)
+        if sight.sinks is not None:
+            softmax = _meet_sinks(softmax, [sight.sinks[head * group + i] for i in range(group)], tile.rank)
         plgpu.barrier_wait(q_arrived)
-        # Exactly the steps below `steps` are fetched and awaited, so no copy outlives the block.
-        softmax = lax.fori_loop(0, steps, attend_step, _empty_softmax(sizes.rows, dim))
+        # Exactly the steps below `walk.steps` are fetched and awaited, so no copy outlives the block.
+        softmax = lax.fori_loop(0, walk.steps, attend_step, softmax)
         result = softmax.numerator * _along_rows(1 / softmax.denominator, dim)
         _store(result, q_buffer, out, tile, head)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Ring:
-    """Streams a tile's K and V through shared memory. Step `s` uses buffer and barrier `s % stages`.
-
-    A step is copied in equal pieces, each within one page. Its barrier completes a phase when all have
-    landed, and is awaited before the buffer's next fetch, so no phase is skipped.
-    """
-
-    pages: Ref
-    block_tables: Ref
-    buffers: Ref
-    arrived: Ref
-    tile: Tiles
-    # Page `p` of the table is `pages[origin + p * kv_heads]`, for this layer and K/V head.
-    origin: Scalar
-    kv_heads: int
-
-    @property
-    def piece(self) -> int:
-        return math.gcd(self.buffers.shape[1], self.pages.shape[1])
-
-    def locate(self, step: Scalar) -> list[tuple[Scalar, Scalar]]:
-        """The page of each of a step's pieces, and which piece of that page it is."""
-        per_step, per_page = self.buffers.shape[1] // self.piece, self.pages.shape[1] // self.piece
-        # Pieces past the end repeat the last: the barrier gets its count, and no dead table entry is read.
-        last = pl.cdiv(self.tile.key_end, self.piece) - 1
-        places = [_divmod(jnp.minimum(step * per_step + i, last), per_page) for i in range(per_step)]
-        return [(self.block_tables[self.tile.request, entry], part) for entry, part in places]
-
-    def fetch(self, step: Scalar, pieces: list[tuple[Scalar, Scalar]]) -> None:
-        _, stage = _divmod(step, self.buffers.shape[0])
-        for i, (page, part) in enumerate(pieces):
-            plgpu.copy_gmem_to_smem(
-                self.pages.at[self.origin + page * self.kv_heads, pl.ds(part * self.piece, self.piece)],
-                self.buffers.at[stage, pl.ds(i * self.piece, self.piece)],
-                self.arrived.at[stage],
-            )
-
-    def wait(self, step: Scalar) -> tuple[Ref, Ref]:
-        """A step's keys and values, once they have landed."""
-        stages, _, width = self.buffers.shape
-        _, stage = _divmod(step, stages)
-        plgpu.barrier_wait(self.arrived.at[stage])
-        return self.buffers.at[stage, :, : width // 2], self.buffers.at[stage, :, width // 2 :]
-
-
-def _clear_from(values: Ref, end: Scalar) -> None:
-    """Zeroes the values from key `end` on. They may be NaN, which a weight of zero would not hide."""
+def _clear_outside(values: Ref, span: Span) -> None:
+    """Zeroes the values that do not count. They may be NaN, which a weight of zero would not hide."""
     keys, dim = values.shape
-    live = _iota((keys, _SWIZZLE_COLUMNS), 0) < end
+    slots = _iota((keys, _SWIZZLE_COLUMNS), 0)
+    live = slots < span.end - span.first
+    if span.start is not None:
+        live &= slots >= span.start - span.first
     # A strip at a time, since the numerator leaves few registers.
     for column in range(0, dim, _SWIZZLE_COLUMNS):
         strip = slice(column, column + _SWIZZLE_COLUMNS)
         values[:, strip] = jnp.where(live, values[:, strip], 0)
-    # wgmma reads through the async proxy, and sees plain stores only after this fence.
+    # This fence puts the stores before what follows in the async proxy: wgmma's reads, and the copy that
+    # refills the buffer.
     plgpu.commit_smem()
 
 
@@ -222,14 +185,26 @@ def _scores(queries: Ref, keys: Ref) -> Scores:
     return pl.run_scoped(multiply, plgpu.ACC((queries.shape[0], keys.shape[0]), jnp.float32))
 
 
-def _mask_future(scores: Scores, first_key: Scalar, rank: Scalar, group: int) -> Scores:
-    """Keeps key `j` for row `i` where `j <= (rank + i) // group`. Steps before the diagonal skip the work."""
+def _mask(scores: Scores, span: Span, tile: Tiles, group: int) -> Scores:
+    """Hides the keys that each row does not see. A step that every live row sees whole skips the work."""
+    keys = scores.shape[1]
 
     def mask() -> Scores:
-        keys, ranks = first_key + _iota(scores.shape, 1), rank + _iota(scores.shape, 0)
-        return jnp.where(keys * group <= ranks, scores, -jnp.inf)
+        # Key `j` is compared as rank `j * group`, the first of its position, which saves a division for each row.
+        key_ranks, ranks = (span.first + _iota(scores.shape, 1)) * group, tile.rank + _iota(scores.shape, 0)
+        if span.start is None:
+            return jnp.where(key_ranks <= ranks, scores, -jnp.inf)
+        oldest, newest = span.start * group, jnp.minimum(ranks, (span.end - 1) * group)
+        if span.window is not None:
+            oldest = jnp.maximum(oldest, ranks - (span.window * group - 1))
+        return jnp.where((key_ranks >= oldest) & (key_ranks <= newest), scores, -jnp.inf)
 
-    return lax.cond((first_key + scores.shape[1] - 1) * group > rank, mask, lambda: scores)
+    needed = (span.first + keys - 1) * group > tile.rank
+    if span.start is not None:
+        needed |= span.overhangs(keys)
+    if span.window is not None:
+        needed |= span.first < tile.key_end - span.window
+    return lax.cond(needed, mask, lambda: scores)
 
 
 def _empty_softmax(rows: int, dim: int) -> _Softmax:
@@ -239,6 +214,15 @@ def _empty_softmax(rows: int, dim: int) -> _Softmax:
         denominator=jnp.zeros(rows, jnp.float32),
         numerator=plgpu.layout_cast(jnp.zeros((rows, dim), jnp.float32), plgpu.Layout.WGMMA),
     )
+
+
+def _meet_sinks(empty: _Softmax, logits: list[Float[Array, ""]], rank: Scalar) -> _Softmax:
+    """A sink is a key that has already been met, with no value. `logits` has one for each head of the group."""
+    _, heads = divide(rank + _count(len(empty.maximum), 0), len(logits))
+    maximum = empty.maximum
+    for head, logit in enumerate(logits):
+        maximum = jnp.where(heads == head, logit * _TO_BASE_2, maximum)
+    return _Softmax(jnp.maximum(maximum, empty.maximum), empty.denominator + 1, empty.numerator)
 
 
 def _accumulate(softmax: _Softmax, scores: Scores, values: Ref) -> _Softmax:
@@ -271,13 +255,12 @@ def _store(result: Float[Array, "rows dim"], buffer: Ref, out: Ref, tile: Tiles,
     plgpu.wait_smem_to_gmem(0)
 
 
-def _divmod(x: Scalar, divisor: int) -> tuple[Scalar, Scalar]:
-    """For `x >= 0`, without the sign corrections of `//` and `%`."""
-    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
-
-
 def _iota(shape: tuple[int, ...], axis: int) -> Int[Array, "rows columns"]:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+    return lax.broadcast_in_dim(_count(shape[axis], axis), shape, [axis])
+
+
+def _count(length: int, axis: int) -> Int[Array, " length"]:
+    return plgpu.broadcasted_iota(jnp.int32, (length,), 0, layout=plgpu.Layout.WGMMA.reduce(1 - axis))
 
 
 def _along_rows(x: Float[Array, " rows"], columns: int) -> Float[Array, "rows columns"]:

@@ -1,0 +1,128 @@
+"""Which keys a tile of the Mosaic GPU kernel visits, and the ring of buffers that brings them in."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Bool, Int
+
+from mirjax_kernels.attention.layout import Sight
+
+Ref = Any
+Scalar = Int[Array, ""]
+
+
+class Tiles(NamedTuple):
+    """The work list. A tile is consecutive rows of one request; one with `key_end` 0 is unused."""
+
+    request: Int[Array, " tiles"]
+    first_band: Int[Array, " tiles"]
+    # How many bands hold rows of this request. The rest of the tile is computed and dropped.
+    bands: Int[Array, " tiles"]
+    # Row `i` of the tile is a query at position `(rank + i) // group`.
+    rank: Int[Array, " tiles"]
+    # The first key past the kept ones that any row sees, or None if no option can move it from 0.
+    key_start: Int[Array, " tiles"] | None
+    # One past the last key that any live row sees.
+    key_end: Int[Array, " tiles"]
+
+
+class Span(NamedTuple):
+    """A step's keys begin at `first`, and only those from `start` to `end` count. None is no limit."""
+
+    first: Scalar
+    start: Scalar | None
+    end: Scalar
+    window: Scalar | None
+
+    def overhangs(self, keys: int) -> Bool[Array, ""]:
+        """Whether a step of so many keys has any that do not count."""
+        past_end = self.first + keys > self.end
+        return past_end if self.start is None else past_end | (self.first < self.start)
+
+
+class Walk:
+    """A tile's steps of `keys` keys: those over the kept keys, then those from `key_start` on.
+
+    A step is made of pieces, each within one page, and begins at the edge of one. A page that holds keys of both
+    kinds is visited by both kinds of step.
+    """
+
+    def __init__(self, tile: Tiles, sight: Sight, keys: int, page_size: int) -> None:
+        self.tile, self.keys, self.piece = tile, keys, math.gcd(keys, page_size)
+        # Capped, so that a huge window cannot overflow when it is counted in rows.
+        self.window = None if sight.window is None else jnp.minimum(sight.window, tile.key_end)
+        self.kept_end = jnp.minimum(sight.keep_tokens, tile.key_end) if sight.keep_tokens else None
+        self.kept_steps = 0 if self.kept_end is None else pl.cdiv(self.kept_end, keys)
+        if tile.key_start is None:
+            self.origin, self.steps = 0, pl.cdiv(tile.key_end, keys)
+        else:
+            self.origin = divide(tile.key_start, self.piece)[0] * self.piece
+            length = jnp.where(tile.key_start < tile.key_end, tile.key_end - self.origin, 0)
+            self.steps = self.kept_steps + pl.cdiv(length, keys)
+
+    def span(self, step: Scalar) -> Span:
+        """The keys of a step. One past the walk's end has none that count."""
+        later = Span(
+            self.origin + (step - self.kept_steps) * self.keys, self.tile.key_start, self.tile.key_end, self.window
+        )
+        if self.kept_end is None:
+            return later
+        # A window as long as the context hides nothing.
+        kept = step * self.keys, 0, self.kept_end, None if self.window is None else self.tile.key_end
+        return jax.tree.map(functools.partial(jnp.where, step < self.kept_steps), Span._make(kept), later)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Streams a tile's K and V through shared memory. Step `s` uses buffer and barrier `s % stages`.
+
+    A step is copied in equal pieces, each within one page. Its barrier completes a phase when all have
+    landed, and is awaited before the buffer's next fetch, so no phase is skipped.
+    """
+
+    pages: Ref
+    block_tables: Ref
+    buffers: Ref
+    arrived: Ref
+    walk: Walk
+    # Page `p` of the table is `pages[origin + p * kv_heads]`, for this layer and K/V head.
+    origin: Scalar
+    kv_heads: int
+
+    def locate(self, step: Scalar) -> list[tuple[Scalar, Scalar]]:
+        """The page of each of a step's pieces, and which piece of that page it is."""
+        span, piece = self.walk.span(step), self.walk.piece
+        # Pieces past the end repeat the last: the barrier gets its count, and no dead table entry is read.
+        first, last = divide(span.first, piece)[0], pl.cdiv(span.end, piece) - 1
+        pieces = [jnp.minimum(first + i, last) for i in range(self.walk.keys // piece)]
+        places = [divide(each, self.pages.shape[1] // piece) for each in pieces]
+        return [(self.block_tables[self.walk.tile.request, entry], part) for entry, part in places]
+
+    def fetch(self, step: Scalar, pieces: list[tuple[Scalar, Scalar]]) -> None:
+        _, stage = divide(step, self.buffers.shape[0])
+        piece = self.walk.piece
+        for i, (page, part) in enumerate(pieces):
+            plgpu.copy_gmem_to_smem(
+                self.pages.at[self.origin + page * self.kv_heads, pl.ds(part * piece, piece)],
+                self.buffers.at[stage, pl.ds(i * piece, piece)],
+                self.arrived.at[stage],
+            )
+
+    def wait(self, step: Scalar) -> tuple[Ref, Ref]:
+        """A step's keys and values, once they have landed."""
+        stages, _, width = self.buffers.shape
+        _, stage = divide(step, stages)
+        plgpu.barrier_wait(self.arrived.at[stage])
+        return self.buffers.at[stage, :, : width // 2], self.buffers.at[stage, :, width // 2 :]
+
+
+def divide(x: Scalar, divisor: int) -> tuple[Scalar, Scalar]:
+    """`divmod` for `x >= 0`, without the sign corrections of `//` and `%`."""
+    return lax.div(x, jnp.int32(divisor)), lax.rem(x, jnp.int32(divisor))
