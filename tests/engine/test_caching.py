@@ -1,5 +1,7 @@
 """The cache's faults, with real K and V in the pages."""
 
+import dataclasses
+
 import pytest
 
 import mirjax
@@ -61,3 +63,12 @@ def test_a_conversation_runs_in_order_and_can_be_released(tiny):
     assert_same_answer(tiny, completions)
     llm.release_conversation("a")
     assert llm.generate(turns[2], greedy(1))[0].cached_tokens == 0
+
+
+def test_a_cached_prompt_is_scored_at_every_position_even_if_it_is_preempted(tiny):
+    llm, (short, long) = engine(tiny, num_pages=20, admission_reserve=0, decode_headroom=0), random_prompts(8, 69)
+    llm.generate(long, greedy(1))
+    _, scored = llm.generate([short, long], [greedy(40), greedy(2, prompt_logprobs=True)])
+    assert scored.preemptions and scored.cached_tokens == 0 and scored.prompt_logprobs[0] is None
+    as_output = {"prompt_token_ids": long[:1], "token_ids": long[1:], "logprobs": scored.prompt_logprobs[1:]}
+    assert_same_answer(tiny, [scored, dataclasses.replace(scored, **as_output)], greedy=False)
