@@ -21,16 +21,18 @@ class Layout:
     """Checkpoint tensors, by name and shape, are joined on their first axis, and then perhaps rearranged.
 
     The `pattern` is einops', and its axis `pair` has length 2. Each range in `stack` adds a leading axis, of layers
-    or of experts, whose numbers replace a `{}` in the names.
+    or of experts, whose numbers replace a `{}` in the names. Last, `spare_rows` of zeros end the last axis but one.
     """
 
     parts: tuple[tuple[str, Shape], ...]
     pattern: str | None = None
     stack: tuple[range, ...] = ()
+    spare_rows: int = 0
 
     @property
     def shape(self) -> Shape:
-        return (*map(len, self.stack), *_joined_shape(tuple(shape for _, shape in self.parts), self.pattern))
+        shapes = tuple(shape for _, shape in self.parts)
+        return (*map(len, self.stack), *_joined_shape(shapes, self.pattern, self.spare_rows))
 
     def tensors(self) -> dict[tuple[int, ...], dict[str, Shape]]:
         """The parts at each index of the leading axes."""
@@ -40,15 +42,17 @@ class Layout:
         }
 
 
-def join(parts: list[Array], pattern: str | None) -> Array:
+def join(parts: list[Array], pattern: str | None, spare_rows: int) -> Array:
     joined = jnp.concatenate(parts)
-    return einops.rearrange(joined, pattern, **({"pair": 2} if "pair" in pattern else {})) if pattern else joined
+    if pattern:
+        joined = einops.rearrange(joined, pattern, **({"pair": 2} if "pair" in pattern else {}))
+    return jnp.pad(joined, [*[(0, 0)] * (joined.ndim - 2), (0, spare_rows), (0, 0)]) if spare_rows else joined
 
 
 @functools.cache
-def _joined_shape(shapes: tuple[Shape, ...], pattern: str | None) -> Shape:
+def _joined_shape(shapes: tuple[Shape, ...], pattern: str | None, spare_rows: int) -> Shape:
     parts = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in shapes]
-    return jax.eval_shape(functools.partial(join, pattern=pattern), parts).shape
+    return jax.eval_shape(functools.partial(join, pattern=pattern, spare_rows=spare_rows), parts).shape
 
 
 class Weight(nnx.Param):
@@ -69,9 +73,13 @@ class Scope:
             return dataclasses.replace(self / "{}", stack=(*self.stack, name))
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
-    def weight(self, shapes: Mapping[str, Shape], pattern: str | None = None, *, packed: bool = False) -> Weight:
+    def weight(
+        self, shapes: Mapping[str, Shape], pattern: str | None = None, *, packed: bool = False, spare_rows: int = 0
+    ) -> Weight:
         """A `packed` weight keeps the checkpoint's bytes, whatever the model's dtype."""
-        layout = Layout(tuple((self.prefix + name, shape) for name, shape in shapes.items()), pattern, self.stack)
+        layout = Layout(
+            tuple((self.prefix + name, shape) for name, shape in shapes.items()), pattern, self.stack, spare_rows
+        )
         return Weight(jax.ShapeDtypeStruct(layout.shape, jnp.uint8 if packed else self.dtype), layout=layout)
 
 

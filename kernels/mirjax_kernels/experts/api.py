@@ -49,8 +49,9 @@ def routed_experts(
         """Rows past the expert's last belong to later tiles, which write over them."""
         start, outputs = carry
         expert = sorted_groups[start]
-        index = expert if layer is None else (layer, expert)
-        own_up, own_down = jax.tree.map(lambda each: each[index], (up, down))
+        # Without the barrier, a CPU widens all bfloat16 experts ahead of the loop.
+        weights, index = lax.optimization_barrier(((up, down), expert if layer is None else (layer, expert)))
+        own_up, own_down = jax.tree.map(lambda each: each[index], weights)
         inner = activation(project(x[lax.dynamic_slice_in_dim(sorted_tokens, start, rows)], own_up))
         outputs = lax.dynamic_update_slice_in_dim(outputs, project(inner.astype(x.dtype), own_down), start, 0)
         return jnp.minimum(start + rows, ends[expert]), outputs
@@ -83,11 +84,17 @@ def _check(x: Array, choices: Array, shares: Array, up: ExpertWeights, down: Exp
         dtype = x.dtype if each.scales is None else jnp.dtype("uint8")
         if each.kernel.dtype != dtype:
             raise ValueError(f"the kernel of {name} must be {dtype}, but is {each.kernel.dtype}")
-        blocks = (*leading, each.inputs / MXFP4_BLOCK, each.outputs)
-        if each.scales is not None and (each.scales.shape, each.scales.dtype) != (blocks, dtype):
+        if each.scales is not None and not _scales_fit(each, each.scales):
             raise ValueError(
                 f"{name} must have a uint8 scale for each {MXFP4_BLOCK} of its {each.inputs} inputs and each output, "
                 f"but has {each.scales.dtype}{list(each.scales.shape)}"
             )
         if each.bias is not None and each.bias.shape != (*leading, each.outputs):
             raise ValueError(f"the bias of {name} must be {(*leading, each.outputs)}, but is {each.bias.shape}")
+
+
+def _scales_fit(weights: ExpertWeights, scales: Array) -> bool:
+    blocks, rest = divmod(weights.inputs, MXFP4_BLOCK)
+    others = (*weights.kernel.shape[:-2], weights.outputs)
+    shaped = scales.shape[:-2] + scales.shape[-1:] == others and scales.shape[-2] >= blocks
+    return shaped and not rest and scales.dtype == jnp.uint8

@@ -1,19 +1,23 @@
 """One projection of every expert, in floats or packed as MXFP4, and the product with one expert's matrix."""
 
-import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float, UInt8, UInt32
 
 MXFP4_BLOCK = 32
+Rows = Float[Array, "rows in"]
+Products = Float[Array, "rows out"]
+Bytes = UInt8[Array, "_ out"]
+Halves = Float[Array, "blocks 16 out"]
 
 
 class ExpertWeights(NamedTuple):
     """With `scales`, the kernel is MXFP4: its row `i` has input `2 * i` in the low four bits, and the next above.
 
-    Outputs lie last, since a TPU would pad the 16 bytes of a block to its 128 lanes.
+    Outputs lie last, since a TPU would pad the 16 bytes of a block to its 128 lanes. Spare rows of `scales` are
+    ignored: pad them to a multiple of 32, or a TPU stores them in another order and copies them in every call.
     """
 
     kernel: Float[Array, "*experts in out"] | UInt8[Array, "*experts in/2 out"]
@@ -29,30 +33,47 @@ class ExpertWeights(NamedTuple):
         return self.kernel.shape[-1]
 
 
-def project(x: Float[Array, "rows in"], expert: ExpertWeights) -> Float[Array, "rows out"]:
+def project(x: Rows, expert: ExpertWeights) -> Products:
     """Multiplies in the dtype of `x`, and sums in float32."""
-    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    dot = functools.partial(jnp.dot, precision=precision, preferred_element_type=jnp.float32)
     if expert.scales is None:
-        y = dot(x, expert.kernel)
+        y = _dot(x, expert.kernel)
+    elif len(x) == 1:
+        y = lax.platform_dependent(x, expert.kernel, expert.scales, cuda=sum_packed, default=dot_packed)
     else:
-        # A product for each half of the bytes, so that it is the small `x` that gets shuffled.
-        even, odd = (
-            _unpack(codes, expert.scales).astype(x.dtype) for codes in (expert.kernel & 15, expert.kernel >> 4)
-        )
-        y = dot(x[:, 0::2], even) + dot(x[:, 1::2], odd)
+        y = dot_packed(x, expert.kernel, expert.scales)
     return y if expert.bias is None else y + expert.bias
 
 
-def _unpack(codes: UInt8[Array, "half out"], scales: UInt8[Array, "blocks out"]) -> Float[Array, "half out"]:
-    """A code is a sign, two bits of exponent and one of fraction; a scale is a bare float32 exponent.
+def dot_packed(x: Rows, kernel: Bytes, scales: Bytes) -> Products:
+    """A product for each half of the bytes, so that it is the small `x` that gets shuffled."""
+    *halves, powers = _unpack(kernel, scales)
+    even, odd = ((half * powers[:, None]).reshape(kernel.shape).astype(x.dtype) for half in halves)
+    return _dot(x[:, 0::2], even) + _dot(x[:, 1::2], odd)
 
-    Moving the bits into place fuses with the work around it, where a table of the 16 values would be a gather.
-    """
-    bits = codes.astype(jnp.uint32).reshape(len(scales), -1, codes.shape[1])
-    size = bits & 7
-    # The code 1 is subnormal, and stands for a half.
+
+def sum_packed(row: Rows, kernel: Bytes, scales: Bytes) -> Products:
+    """The same for one row, as a sum over each block. A GPU then never writes the unpacked matrix to memory."""
+    even, odd, powers = _unpack(kernel, scales)
+    pairs = row.astype(jnp.float32).reshape(len(powers), -1, 2)
+    return ((pairs[..., :1] * even + pairs[..., 1:] * odd).sum(1) * powers).sum(0, keepdims=True)
+
+
+def _dot(x: Rows, kernel: Float[Array, "in out"]) -> Products:
+    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    return jnp.dot(x, kernel, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _unpack(kernel: Bytes, scales: Bytes) -> tuple[Halves, Halves, Float[Array, "blocks out"]]:
+    """The unscaled weights of the even inputs and of the odd ones, and each block's factor."""
+    codes = kernel.reshape(-1, MXFP4_BLOCK // 2, kernel.shape[1]).astype(jnp.uint32)
+    # A scale is a bare float32 exponent. Without the barrier, a TPU copies every expert's scales to drop spare rows.
+    powers = lax.optimization_barrier(lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32))
+    return _values(codes), _values(codes >> 4), powers[: len(codes)]
+
+
+def _values(codes: UInt32[Array, "blocks 16 out"]) -> Halves:
+    """The low four bits are a sign, two of exponent and one of fraction. A table of the 16 would be a gather."""
+    size = codes & 7
+    # The exponent's bias moves from 1 to 127. The code 1 is subnormal, and stands for a half.
     size = jnp.where(size < 2, size * 252, size + 252)
-    values = lax.bitcast_convert_type(size << 22 | (bits & 8) << 28, jnp.float32)
-    powers = lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
-    return (values * powers[:, None]).reshape(codes.shape)
+    return lax.bitcast_convert_type(size << 22 | (codes & 8) << 28, jnp.float32)
