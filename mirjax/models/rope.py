@@ -21,7 +21,8 @@ def read_rope(settings: Settings, head_dim: int, context: int) -> Rope:
     own = settings.section(name).values
     shared = {key: settings.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     rope = Settings({"rope_theta": 1e4} | {k: v for k, v in (*shared.items(), *own.items()) if v is not None})
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    kind = rope.get("rope_type", rope.get("type", "default" if rope.get("factor") is None else None))
+    rope.require("rope_type", kind is not None, "given with a factor")
     if not isinstance(kind, str) or kind not in _STRETCHES:
         raise CheckpointError(f"RoPE type {kind!r} is not supported; the supported ones are {', '.join(_STRETCHES)}")
     rope.require("partial_rotary_factor", rope.number("partial_rotary_factor", 1) == 1, "1 in this family")

@@ -63,6 +63,7 @@ def test_cache_specs_count_the_layers_of_each_window(model_type, settings, specs
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping must be null"),
         ("gemma3_text", {"hidden_activation": "relu"}, "hidden_activation must be gelu_pytorch_tanh"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters must be split"),
+        ("gemma3_text", {"rope_scaling": {"factor": 8.0}}, "rope_type must be given with a factor"),
         ("gemma3", {"text_config": "small"}, "text_config must be an object"),
         ("gpt_oss", {"layer_types": ["full_attention"]}, "layer_types must be .* each of the 2 layers"),
         ("gpt_oss", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types must be"),
