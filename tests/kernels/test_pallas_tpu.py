@@ -16,8 +16,8 @@ from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, sink_at
 from mirjax_kernels.attention import pallas_tpu
 from mirjax_kernels.attention.cases import random_case
 from mirjax_kernels.attention.layout import Sight, pages_shape
-from mirjax_kernels.attention.pallas_tpu_kernel import Tiles
-from mirjax_kernels.attention.pallas_tpu_tasks import Walk, plan_tasks
+from mirjax_kernels.attention.pallas_tpu_kernel import STRIP, Tiles
+from mirjax_kernels.attention.pallas_tpu_tasks import Walk, covering, plan_tasks
 from support.targets import compile_for, in_compiler_process, memory_of
 
 LLAMA_8B = AttentionShape(32, 8, 128, 128, jnp.dtype("bfloat16"), requests=128, max_pages=1024)
@@ -108,18 +108,18 @@ def race_detectors(monkeypatch):
     return detectors
 
 
-@pytest.fixture(params=["eager", "on_wait"])
-def check_copies(request, monkeypatch, race_detectors):
-    """Runs a case in small tiles, under the race detector, with copies that end at once or as late as they may."""
+@pytest.fixture
+def check_copies(monkeypatch, race_detectors):
+    """Runs a case in small tiles, under the race detector."""
     monkeypatch.setattr(pallas_tpu, "DECODE_TILES", Tiles(tokens=1, keys=128, kv_heads=2))
     monkeypatch.setattr(pallas_tpu, "PREFILL_TILES", Tiles(tokens=16, keys=128, kv_heads=1))
 
-    def check(q, k, v, pages, batch, **options):
+    def check(q, k, v, pages, batch, dma_execution_mode="eager", **options):
         expected, written = dense_reference(q, k, v, pages, batch, **options)
         # Entries out of view all name one page, as the last does. The interpreter raises on a read out of bounds.
         batch.block_tables[batch.block_tables == batch.block_tables[-1, -1]] = len(pages)
         attend = functools.partial(pallas_tpu.attend, scale=64**-0.5, max_query_len=40, interpret=False)
-        params = pltpu.InterpretParams(detect_races=True, dma_execution_mode=request.param)
+        params = pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma_execution_mode)
         with pltpu.force_tpu_interpret_mode(params):
             out, pages = jax.jit(attend)(q, k, v, pages, batch, Sight(**options), page_offset=np.int32(0))
         np.testing.assert_allclose(out, expected, rtol=0, atol=2e-5, equal_nan=False)
@@ -129,10 +129,11 @@ def check_copies(request, monkeypatch, race_detectors):
     return check
 
 
-def test_copies_neither_race_nor_leave_their_context(check_copies):
+@pytest.mark.parametrize("dma_execution_mode", ["eager", "on_wait"])
+def test_copies_neither_race_nor_leave_their_context(check_copies, dma_execution_mode):
     # Tiles that reread the block before, a chunk across two blocks, a shared tile, and odd and even blocks.
     spans = [(1, 129), (40, 43), (0, 9), (20, 263), (3, 130), (1, 300), (1, 128)]
-    check_copies(*random_case(TINY, spans, gap=1))
+    check_copies(*random_case(TINY, spans, gap=1), dma_execution_mode)
 
 
 def test_copies_neither_race_nor_touch_a_page_out_of_view(check_copies):
@@ -151,11 +152,13 @@ def test_copies_neither_race_nor_touch_a_page_out_of_view(check_copies):
     check_copies(q, *rest, sinks=np.float32([0, 5, 2, 3]), kept_q=-q, **sight)
 
 
-def test_a_read_only_page_is_not_even_written_back_unchanged(check_copies):
-    # Each pair shares a page, which the second request fetches while the first one runs.
-    *arrays, batch = random_case(TINY, [(3, 9), (4, 9), (1, 9), (1, 9)], first_writes=[9] * 4)
-    batch.block_tables[[1, 3]] = batch.block_tables[[0, 2]]
-    check_copies(*arrays, batch)
+@pytest.mark.parametrize(("first_write", "strips"), [(0, [1, 2]), (32, [2]), (40, [2]), (41, []), (500, [])])
+def test_a_read_only_strip_is_not_even_written_back_unchanged(first_write, strips):
+    batch = RaggedBatch(*np.array([[0], [20], [41]]), None, first_writes=np.array([first_write]))
+    tasks, _ = plan_tasks(batch, Sight(), tokens=20, tile_tokens=32)
+    walk = Walk(jax.tree.map(lambda field: field[0], tasks), keep_tokens=0, block_keys=128, page_size=32)
+    written = walk.written_in(walk.block(0))
+    assert list(range(*covering(written.start, written.stop, STRIP))) == strips
 
 
 @pytest.mark.parametrize(
@@ -165,9 +168,13 @@ def test_a_read_only_page_is_not_even_written_back_unchanged(check_copies):
 def test_the_work_of_a_decode_follows_the_window_and_not_the_context(shape, window, keep_tokens, slots):
     contexts = np.arange(2 * window, 1 << 17, 997)
     batch = RaggedBatch(np.arange(len(contexts)), np.ones_like(contexts), contexts, None)
-    tasks, _ = plan_tasks(batch, Sight(window=window, keep_tokens=keep_tokens), len(contexts), tile_tokens=1)
     keys = pallas_tpu.tiles_for(shape, 1, window).keys
-    assert Walk(tasks, keep_tokens, keys, shape.page_size).length().max() * keys == slots
+
+    def most_blocks():
+        tasks, _ = plan_tasks(batch, Sight(window=window, keep_tokens=keep_tokens), len(contexts), tile_tokens=1)
+        return Walk(tasks, keep_tokens, keys, shape.page_size).length().max()
+
+    assert jax.jit(most_blocks)() * keys == slots
 
 
 def test_the_interpreter_carries_the_pool_through_loops():

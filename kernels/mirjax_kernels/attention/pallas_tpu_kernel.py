@@ -229,7 +229,7 @@ class _Kernel:
 
     def begin_softmax(self) -> None:
         """A sink counts as a key that has been met, and whose value is zero."""
-        maximum, denominator = _HIDDEN, 0
+        maximum, denominator = jnp.float32(_HIDDEN), 0
         if self.sight.sinks is not None:
             maximum, denominator = jnp.maximum(self.sight.sinks[...] * _LOG2_E, _HIDDEN), 1
         for ref, value in (self.maximum, maximum), (self.denominator, denominator), (self.numerator, 0):
