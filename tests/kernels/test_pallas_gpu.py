@@ -4,14 +4,16 @@ import dataclasses
 import functools
 import math
 import types
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import pallas as pl
 
-from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, paged_attention
+from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, sink_attention
 from mirjax_kernels.attention import pallas_gpu, pallas_gpu_kernel
 from mirjax_kernels.attention.cases import random_case
 from mirjax_kernels.attention.layout import pages_shape
@@ -23,30 +25,50 @@ LLAMA_8B = AttentionShape(32, 8, 128, page_size=64, dtype=BFLOAT16, requests=256
 SMOLLM2 = dataclasses.replace(LLAMA_8B, heads=9, kv_heads=3, head_dim=64)
 QWEN2_7B = dataclasses.replace(LLAMA_8B, heads=28, kv_heads=4)
 GEMMA3_4B = dataclasses.replace(LLAMA_8B, heads=8, kv_heads=4, head_dim=256)
+GEMMA3_27B = dataclasses.replace(LLAMA_8B, kv_heads=16)
+GPT_OSS_20B = dataclasses.replace(LLAMA_8B, heads=64, head_dim=64)
 SMALL = AttentionShape(4, 2, 64, page_size=16, dtype=BFLOAT16, requests=3, max_pages=40)
 LAYERS = 32
 POOL_BYTES = 55 * 10**9
 
-# The shape, the tokens in a step and the longest query.
+
+class Build(NamedTuple):
+    """A step to compile. `arrays` names the options that are arrays, and "firsts" is both of the batch's."""
+
+    shape: AttentionShape
+    tokens: int
+    max_query_len: int
+    window: int | None = None
+    keep_tokens: int = 0
+    arrays: tuple[str, ...] = ()
+
+
 COMPILED = {
-    "llama one decode": (LLAMA_8B, 1, 1),
-    "llama decode": (LLAMA_8B, 256, 1),
-    "llama mixed": (LLAMA_8B, 2048, 2048),
-    "llama float16": (dataclasses.replace(LLAMA_8B, dtype=jnp.dtype("float16")), 512, 512),
-    "llama small pages": (dataclasses.replace(LLAMA_8B, page_size=16), 512, 512),
-    "qwen2 large pages": (dataclasses.replace(QWEN2_7B, page_size=256), 512, 512),
-    "smollm2 decode": (SMOLLM2, 8, 1),
-    "smollm2 mixed": (SMOLLM2, 512, 512),
-    "gemma decode": (GEMMA3_4B, 64, 1),
-    "gemma mixed": (GEMMA3_4B, 512, 512),
+    "llama one decode": Build(LLAMA_8B, 1, 1),
+    "llama decode": Build(LLAMA_8B, 256, 1),
+    "llama mixed": Build(LLAMA_8B, 2048, 2048),
+    "llama float16": Build(dataclasses.replace(LLAMA_8B, dtype=jnp.dtype("float16")), 512, 512),
+    "llama small pages": Build(dataclasses.replace(LLAMA_8B, page_size=16), 512, 512),
+    "qwen2 large pages": Build(dataclasses.replace(QWEN2_7B, page_size=256), 512, 512),
+    "smollm2 decode": Build(SMOLLM2, 8, 1),
+    "smollm2 mixed": Build(SMOLLM2, 512, 512),
+    "gemma decode": Build(GEMMA3_4B, 64, 1),
+    "gemma mixed": Build(GEMMA3_4B, 512, 512),
+    "gpt-oss decode": Build(GPT_OSS_20B, 256, 1, window=128, arrays=("sinks",)),
+    "gpt-oss mixed": Build(GPT_OSS_20B, 2048, 2048, window=128, arrays=("sinks", "firsts")),
+    "gemma window": Build(GEMMA3_4B, 512, 512, window=1024, arrays=("firsts",)),
+    "large gemma window": Build(GEMMA3_27B, 512, 512, window=1024, arrays=("firsts",)),
+    "llama sliding decode": Build(LLAMA_8B, 256, 1, window=8188, keep_tokens=4, arrays=("kept_q",)),
+    # Prefill at head size 128 has the fewest registers to spare, so it gets every option.
+    "llama sliding": Build(LLAMA_8B, 2048, 2048, window=8188, keep_tokens=4, arrays=("kept_q", "sinks", "firsts")),
 }
 
 
-def run_layers(q, k, v, pages, batch, steps, *, layers, **options):
+def run_layers(q, k, v, pages, batch, steps, arrays, *, layers, **options):
     """Calls the kernel as an engine does: the pool is carried through a scan, inside a while loop."""
 
     def layer(carry, page_offset):
-        return paged_attention(carry[0], k, v, carry[1], batch, page_offset=page_offset, **options), None
+        return sink_attention(carry[0], k, v, carry[1], batch, page_offset=page_offset, **arrays, **options), None
 
     offsets = jnp.arange(layers) * (len(pages) // layers)
     return lax.fori_loop(0, steps, lambda _, carry: lax.scan(layer, carry, offsets)[0], (q, pages))
@@ -55,14 +77,18 @@ def run_layers(q, k, v, pages, batch, steps, *, layers, **options):
 def compile_all(target):
     array = jax.ShapeDtypeStruct
     memory = {}
-    for name, (shape, tokens, max_query_len) in COMPILED.items():
+    for name, (shape, tokens, max_query_len, window, keep_tokens, given) in COMPILED.items():
         page = pages_shape(1, shape.page_size, shape.kv_heads, shape.head_dim)
         pool = array((POOL_BYTES // (2 * math.prod(page)), *page[1:]), shape.dtype)
         q, kv = (array((tokens, n, shape.head_dim), shape.dtype) for n in (shape.heads, shape.kv_heads))
         lens = array((shape.requests,), jnp.int32)
-        batch = RaggedBatch(lens, lens, lens, array((shape.requests, shape.max_pages), jnp.int32))
-        step = functools.partial(run_layers, layers=LAYERS, max_query_len=max_query_len, implementation="pallas_gpu")
-        compiled = compile_for(target, step, q, kv, kv, pool, batch, array((), jnp.int32), donate_argnums=3)
+        firsts = (lens, lens) if "firsts" in given else ()
+        batch = RaggedBatch(lens, lens, lens, array((shape.requests, shape.max_pages), jnp.int32), *firsts)
+        arrays = {"sinks": array((shape.heads,), jnp.float32), "kept_q": q}
+        arrays = {option: value for option, value in arrays.items() if option in given}
+        options = {"max_query_len": max_query_len, "window": window, "keep_tokens": keep_tokens}
+        step = functools.partial(run_layers, layers=LAYERS, implementation="pallas_gpu", **options)
+        compiled = compile_for(target, step, q, kv, kv, pool, batch, array((), jnp.int32), arrays, donate_argnums=3)
         memory[name] = memory_of(compiled) | {"pool": 2 * pool.size, "queries": 2 * q.size}
     return memory
 
@@ -87,10 +113,14 @@ def test_a_pool_carried_through_loops_is_updated_in_place_on_an_h100(compiled_fo
     assert memory["temporary"] <= 8 * memory["queries"] + 2**20
 
 
-def check(shape, spans, **options):
-    case = random_case(shape, spans, gap=1)
-    out, _ = paged_attention(*jax.device_put(case), **options, **options_for("pallas_gpu", shape))
-    np.testing.assert_allclose(np.asarray(out, np.float32), dense_reference(*case)[0], rtol=0, atol=2e-2)
+def check(shape, spans, *, max_query_len=None, first_keys=None, sinks=None, **sight):
+    """Returns the batch. The kept keys meet the queries negated."""
+    case = random_case(shape, spans, gap=1, first_keys=first_keys, **sight)
+    sight |= {"sinks": sinks, "kept_q": -case[0]}
+    options = options_for("pallas_gpu", shape)
+    out, _ = sink_attention(*jax.device_put(case), max_query_len=max_query_len, **sight, **options)
+    np.testing.assert_allclose(np.asarray(out, np.float32), dense_reference(*case, **sight)[0], rtol=0, atol=2e-2)
+    return case[-1]
 
 
 @pytest.mark.parametrize("page_size", [32, 48, 256])
@@ -111,20 +141,53 @@ def test_the_kernel_runs_in_a_scan_inside_a_while_loop():
     q, k, v, layer, batch = random_case(SMALL, [(1, 70), (5, 20)], gap=1)
     pages = np.concatenate([layer, -layer])
     step = functools.partial(run_layers, layers=2, **options_for("pallas_gpu", SMALL))
-    out, written = jax.jit(step, donate_argnums=3)(q, k, v, jnp.array(pages), batch, 2)
+    out, written = jax.jit(step, donate_argnums=3)(q, k, v, jnp.array(pages), batch, 2, {})
     for page_offset in [0, len(layer)] * 2:
         q, pages = dense_reference(q, k, v, pages, batch, page_offset=page_offset)
     np.testing.assert_allclose(np.asarray(out, np.float32), q, rtol=0, atol=2e-2)
     np.testing.assert_array_equal(np.asarray(written, np.float32), pages.astype(np.float32))
 
 
-def test_the_interpreter_finds_no_race_between_copies_and_stores(monkeypatch):
+@pytest.mark.parametrize(
+    "sight",
+    # Later steps reuse buffers that were cleared, and some lie inside a tile's view but not inside every row's.
+    # The last request ends among the kept keys, so its result is stored right after its queries change.
+    [{}, {"window": 200, "keep_tokens": 70, "sinks": np.float32([1, 3, 5])}],
+    ids=["plain", "sink"],
+)
+def test_the_interpreter_finds_no_race_between_copies_and_stores(monkeypatch, sight):
     if not needs_interpreter("pallas_gpu"):
         pytest.skip("only the interpreter detects races")
     watchful = dataclasses.replace(pallas_gpu_kernel._interpreter(), detect_races=True, on_race="raise")
     monkeypatch.setattr(pallas_gpu_kernel, "_interpreter", lambda: watchful)
     # No other test has this shape, so it is traced afresh.
-    check(dataclasses.replace(SMALL, heads=3, kv_heads=1), [(1, 300), (50, 270), (3, 3)])
+    check(dataclasses.replace(SMALL, heads=3, kv_heads=1), [(1, 300), (50, 325), (3, 3)], **sight)
+
+
+def test_only_pages_in_view_are_fetched_however_long_the_context(monkeypatch):
+    if not needs_interpreter("pallas_gpu"):
+        pytest.skip("only the interpreter shows its copies")
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    copy, fetched = gpu_callbacks.copy_gmem_to_smem, []
+
+    def watched_copy(*, src_transforms, **arguments):
+        # With one K/V head, a page is one index on the first axis. Queries are a slice of it.
+        if not isinstance(page := src_transforms[0].indices[0], pl.Slice):
+            fetched.append(int(page))
+        return copy(src_transforms=src_transforms, **arguments)
+
+    monkeypatch.setattr(gpu_callbacks, "copy_gmem_to_smem", watched_copy)
+    # No other test has this shape, so it is traced afresh.
+    shape = dataclasses.replace(SMALL, heads=2, kv_heads=1, requests=5, max_pages=260)
+    spans = [(1, 250), (1, 4090), (30, 600), (2, 500), (2, 10)]
+    batch = check(shape, spans, window=40, keep_tokens=20, first_keys=[0, 0, 0, 496, 0])
+
+    entries = [[0, 1, 13, 14, 15], [0, 1, 253, 254, 255], [0, 1, 33, 34, 35, 36, 37], [0, 1, 31], [0]]
+    in_view = [set(table[seen]) for table, seen in zip(batch.block_tables, entries, strict=True)]
+    assert set(fetched) == set.union(*in_view)
+    # A step copies four pages, and the kept keys take one step.
+    assert [sum(page in pages for page in fetched) / 4 for pages in in_view] == [2, 2, 3, 2, 1]
 
 
 @pytest.mark.parametrize(

@@ -82,12 +82,12 @@ def attend(
 
     # Shapes are static, so they allow for the worst batch: every request ends just past an edge.
     requests = min(len(batch.query_lens), tokens)
-    num_tiles = min(
-        (tokens * group + requests * (sizes.rows - 1)) // sizes.rows,
-        requests * pl.cdiv(max_query_len * group, sizes.rows),
+    num_tiles, num_bands = (
+        min((tokens * group + requests * (unit - 1)) // unit, requests * pl.cdiv(max_query_len * group, unit))
+        for unit in (sizes.rows, ROW_ALIGNMENT)
     )
     # A tile is loaded whole, so there is room for one past the last request.
-    num_rows = (tokens * group // ROW_ALIGNMENT + requests) * ROW_ALIGNMENT + sizes.rows
+    num_rows = num_bands * ROW_ALIGNMENT + sizes.rows
 
     pages = write_pages(k, v, pages, batch, page_offset)
     rows = _rows_of_tokens(batch, tokens, group, nowhere=num_rows)

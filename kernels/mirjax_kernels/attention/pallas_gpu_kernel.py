@@ -119,7 +119,7 @@ def _block(
 ) -> None:
     _, kv_heads, dim = q.shape
     index, head = divide(lax.axis_index("block"), kv_heads)
-    tile = Tiles(*(None if field is None else field[index] for field in tiles))
+    tile = jax.tree.map(lambda field: field[index], tiles)
     walk = Walk(tile, sight, sizes.keys, pages.shape[1])
     ring = Ring(pages, block_tables, kv_buffers, kv_arrived, walk, page_offset[0] * kv_heads + head, kv_heads)
 
@@ -256,10 +256,12 @@ def _store(result: Float[Array, "rows dim"], buffer: Ref, out: Ref, tile: Tiles,
 
 
 def _iota(shape: tuple[int, ...], axis: int) -> Int[Array, "rows columns"]:
+    """Broadcast from one axis. In a 2-D iota LLVM misses that entries repeat, and holds so many that some spill."""
     return lax.broadcast_in_dim(_count(shape[axis], axis), shape, [axis])
 
 
 def _count(length: int, axis: int) -> Int[Array, " length"]:
+    """`arange(length)`, spread over the threads as that axis of a matmul's result is."""
     return plgpu.broadcasted_iota(jnp.int32, (length,), 0, layout=plgpu.Layout.WGMMA.reduce(1 - axis))
 
 

@@ -60,15 +60,14 @@ class Walk:
         self.window = None if sight.window is None else jnp.minimum(sight.window, tile.key_end)
         self.kept_end = jnp.minimum(sight.keep_tokens, tile.key_end) if sight.keep_tokens else None
         self.kept_steps = 0 if self.kept_end is None else pl.cdiv(self.kept_end, keys)
-        if tile.key_start is None:
-            self.origin, self.steps = 0, pl.cdiv(tile.key_end, keys)
-        else:
-            self.origin = divide(tile.key_start, self.piece)[0] * self.piece
-            length = jnp.where(tile.key_start < tile.key_end, tile.key_end - self.origin, 0)
-            self.steps = self.kept_steps + pl.cdiv(length, keys)
+        self.origin = 0 if tile.key_start is None else divide(tile.key_start, self.piece)[0] * self.piece
+        length = tile.key_end - self.origin
+        if tile.key_start is not None:
+            length = jnp.where(tile.key_start < tile.key_end, length, 0)
+        self.steps = self.kept_steps + pl.cdiv(length, keys)
 
     def span(self, step: Scalar) -> Span:
-        """The keys of a step. One past the walk's end has none that count."""
+        """The keys of a step, which may lie past the last step."""
         later = Span(
             self.origin + (step - self.kept_steps) * self.keys, self.tile.key_start, self.tile.key_end, self.window
         )
