@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from mirjax.checkpoints.tensors import Tensors
 from mirjax.errors import CheckpointError
 from mirjax.models import Decoder, weights_of
-from mirjax.models.weight import join
+from mirjax.models.weight import Shape, join
 
 _PARAMETERS = (".weight", ".bias", ".sinks", "_proj", "_proj_bias", "_proj_blocks", "_proj_scales")
 
@@ -47,7 +47,7 @@ def load_weights(model: Decoder, tensors: Tensors, sharding: Sharding, *, progre
             for index, names in layout.tensors().items():
                 parts = [tensors.read(name) for name in names]
                 digests |= {name: _digest(part) for name, part in zip(names, parts, strict=True)}
-                joined = _join(jax.device_put(parts, sharding), layout.pattern, layout.spare_rows, weight.dtype)
+                joined = _join(jax.device_put(parts, sharding), layout.pattern, layout.padding, weight.dtype)
                 value = jax.block_until_ready(_set_at(value, index, joined) if layout.stack else joined)
                 bar.update(len(parts))
             weight.set_value(value)
@@ -63,9 +63,9 @@ def _digest(tensor: np.ndarray) -> tuple[str, str]:
     return tensor.dtype.name, hashlib.sha256(tensor.view(np.uint8).data).hexdigest()
 
 
-@functools.partial(jax.jit, static_argnames=("pattern", "spare_rows", "dtype"))
-def _join(parts: list[Array], pattern: str | None, spare_rows: int, dtype: np.dtype) -> Array:
-    return join([part.astype(dtype) for part in parts], pattern, spare_rows)
+@functools.partial(jax.jit, static_argnames=("pattern", "padding", "dtype"))
+def _join(parts: list[Array], pattern: str | None, padding: Shape, dtype: np.dtype) -> Array:
+    return join([part.astype(dtype) for part in parts], pattern, padding)
 
 
 @functools.partial(jax.jit, donate_argnames="stack")

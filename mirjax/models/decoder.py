@@ -14,7 +14,7 @@ from mirjax.models.layers import Hidden, Linear, Memory, Place, RMSNorm, matmul
 from mirjax.models.rope import rotation
 from mirjax.models.settings import Layer, ModelConfig
 from mirjax.models.stack import Stack, repeating_runs
-from mirjax.models.weight import Scope, weights_of
+from mirjax.models.weight import TILE_COLUMNS, Scope, weights_of
 
 
 class Decoder(nnx.Module):
@@ -22,7 +22,9 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: ModelConfig, dtype: np.dtype, *, scan_layers: bool) -> None:
         self.config, scope = config, Scope(dtype)
-        self.embedding = scope.weight({"model.embed_tokens.weight": (config.vocab_size, config.width)})
+        # A tied table is also a matmul's operand, where padding would be work.
+        padding = () if config.tied_head else (-config.width % TILE_COLUMNS,)
+        self.embedding = scope.weight({"model.embed_tokens.weight": (config.vocab_size, config.width)}, padding=padding)
         runs = repeating_runs(config.layers) if scan_layers else [(0, len(config.layers), 1)]
         self.stacks = nnx.List([Stack(scope / "model.layers", config, *run) for run in runs])
         self.norm = RMSNorm(scope / "model.norm", config.width, config)
@@ -66,7 +68,7 @@ class Decoder(nnx.Module):
 
         # Without the barrier, a CPU widens a whole bfloat16 table ahead of the decode loop.
         table, tokens = lax.optimization_barrier((self.embedding[...], tokens))
-        x = table[tokens].astype(jnp.float32) * self.config.embedding_scale
+        x = table[tokens][:, : self.config.width].astype(jnp.float32) * self.config.embedding_scale
         places = {layer: place(layer) for layer in dict.fromkeys(self.config.layers)}
         for stack in self.stacks:
             x, memory = stack(x, places, memory)

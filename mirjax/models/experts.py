@@ -11,11 +11,8 @@ from jaxtyping import Array
 from mirjax.models.activations import swiglu
 from mirjax.models.layers import Hidden, Linear, Place
 from mirjax.models.settings import Experts
-from mirjax.models.weight import TRANSPOSED, Scope, Weight
+from mirjax.models.weight import TILE_BYTE_ROWS, TRANSPOSED, Scope, Weight
 from mirjax_kernels import MXFP4_BLOCK, ExpertWeights, routed_experts
-
-# The rows of bytes in a TPU's tile. Scales that do not fill theirs get copied in every step.
-_SCALE_ROWS = 32
 
 
 class Projection(nnx.Module):
@@ -75,8 +72,8 @@ class ClampedExperts(Mixture):
             blocks = count, outputs, inputs // MXFP4_BLOCK
             codes = {f"{name}_blocks": (*blocks, MXFP4_BLOCK // 2)}
             kernel = own.weight(codes, f"e {stored} block byte -> e (block byte) {wanted}", packed=True)
-            pattern, spare = f"e {stored} block -> e block {wanted}", -blocks[-1] % _SCALE_ROWS
-            scales = own.weight({f"{name}_scales": blocks}, pattern, packed=True, spare_rows=spare)
+            pattern, spare = f"e {stored} block -> e block {wanted}", -blocks[-1] % TILE_BYTE_ROWS
+            scales = own.weight({f"{name}_scales": blocks}, pattern, packed=True, padding=(spare, 0))
             return Projection(kernel, scales, bias)
 
         up = projection("gate_up_proj", width, 2 * experts.width, "(o pair)", "(pair o)")

@@ -14,6 +14,8 @@ from jaxtyping import Array
 
 TRANSPOSED = "outputs inputs -> inputs outputs"
 Shape = tuple[int, ...]
+# A TPU stores an array that does not fill its tiles in another order, and a step that indexes it then copies it whole.
+TILE_BYTE_ROWS, TILE_COLUMNS = 32, 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,18 +23,18 @@ class Layout:
     """Checkpoint tensors, by name and shape, are joined on their first axis, and then perhaps rearranged.
 
     The `pattern` is einops', and its axis `pair` has length 2. Each range in `stack` adds a leading axis, of layers
-    or of experts, whose numbers replace a `{}` in the names. Last, `spare_rows` of zeros end the last axis but one.
+    or of experts, whose numbers replace a `{}` in the names. `padding` adds zeros to the ends of the last axes.
     """
 
     parts: tuple[tuple[str, Shape], ...]
     pattern: str | None = None
     stack: tuple[range, ...] = ()
-    spare_rows: int = 0
+    padding: Shape = ()
 
     @property
     def shape(self) -> Shape:
         shapes = tuple(shape for _, shape in self.parts)
-        return (*map(len, self.stack), *_joined_shape(shapes, self.pattern, self.spare_rows))
+        return (*map(len, self.stack), *_joined_shape(shapes, self.pattern, self.padding))
 
     def tensors(self) -> dict[tuple[int, ...], dict[str, Shape]]:
         """The parts at each index of the leading axes."""
@@ -42,17 +44,17 @@ class Layout:
         }
 
 
-def join(parts: list[Array], pattern: str | None, spare_rows: int) -> Array:
+def join(parts: list[Array], pattern: str | None, padding: Shape) -> Array:
     joined = jnp.concatenate(parts)
     if pattern:
         joined = einops.rearrange(joined, pattern, **({"pair": 2} if "pair" in pattern else {}))
-    return jnp.pad(joined, [*[(0, 0)] * (joined.ndim - 2), (0, spare_rows), (0, 0)]) if spare_rows else joined
+    return jnp.pad(joined, [(0, 0)] * (joined.ndim - len(padding)) + [(0, zeros) for zeros in padding])
 
 
 @functools.cache
-def _joined_shape(shapes: tuple[Shape, ...], pattern: str | None, spare_rows: int) -> Shape:
+def _joined_shape(shapes: tuple[Shape, ...], pattern: str | None, padding: Shape) -> Shape:
     parts = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in shapes]
-    return jax.eval_shape(functools.partial(join, pattern=pattern, spare_rows=spare_rows), parts).shape
+    return jax.eval_shape(functools.partial(join, pattern=pattern, padding=padding), parts).shape
 
 
 class Weight(nnx.Param):
@@ -74,11 +76,11 @@ class Scope:
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
     def weight(
-        self, shapes: Mapping[str, Shape], pattern: str | None = None, *, packed: bool = False, spare_rows: int = 0
+        self, shapes: Mapping[str, Shape], pattern: str | None = None, *, packed: bool = False, padding: Shape = ()
     ) -> Weight:
         """A `packed` weight keeps the checkpoint's bytes, whatever the model's dtype."""
         layout = Layout(
-            tuple((self.prefix + name, shape) for name, shape in shapes.items()), pattern, self.stack, spare_rows
+            tuple((self.prefix + name, shape) for name, shape in shapes.items()), pattern, self.stack, padding
         )
         return Weight(jax.ShapeDtypeStruct(layout.shape, jnp.uint8 if packed else self.dtype), layout=layout)
 
