@@ -88,7 +88,7 @@ def step(
         batches = batches_of(program.pools, spans, rows, tables)
         memory = PagedMemory(trip.state.pages, batches, program.pools, program.kernel)
         kept = None if program.last_position is None else jnp.minimum(positions, program.last_position)
-        hidden, memory = model.hidden(trip.tokens, positions, memory, kept)
+        hidden, memory = model.hidden(trip.tokens, positions, memory, kept, live=owned)
         logits = model.logits(hidden[spans.query_starts + jnp.maximum(spans.query_lens - 1, 0)])
         new = sample(logits, options, trip.state.slots, rows.slot, spans.context_lens)
 

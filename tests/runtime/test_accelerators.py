@@ -13,6 +13,7 @@ from mirjax.runtime.batch import buckets
 from mirjax.runtime.moves import Mover
 from mirjax.runtime.programs import compile_on
 from mirjax.runtime.step import DeviceState, step, step_signature
+from support.checkpoints import GPT_OSS_20B
 from support.targets import device_of, in_compiler_process, memory_of
 
 LLAMA_3 = {
@@ -33,45 +34,53 @@ LLAMA_3 = {
 LARGE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
 SMALL = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28, "num_attention_heads": 24}
 SMALL |= {"tie_word_embeddings": True}
-# The model, the kernel, the default dtype, and the GiB that JAX may use.
+MODELS = {"llama-8b": LLAMA_3 | LARGE, "llama-3b": LLAMA_3 | SMALL, "gpt-oss-20b": GPT_OSS_20B}
+# The kernel, the default dtype, and the GiB that JAX may use.
 TARGETS = {
-    "v6e": (LARGE, "pallas_tpu", "bfloat16", 31.2),
-    "h100": (LARGE, "pallas_gpu", "bfloat16", 59),
-    "v5e": (SMALL, "pallas_tpu", "bfloat16", 15.7),
-    "t4": (SMALL, "xla", "float16", 11),
+    "v6e": ("pallas_tpu", "bfloat16", 31.2),
+    "h100": ("pallas_gpu", "bfloat16", 59),
+    "v5e": ("pallas_tpu", "bfloat16", 15.7),
+    "t4": ("xla", "float16", 11),
 }
+BUILDS = [(target, model) for target in ("v6e", "h100") for model in ("llama-8b", "gpt-oss-20b")]
+BUILDS += [("v5e", "llama-3b"), ("t4", "llama-3b")]
 
 
-def compile_engine(target):
-    sizes, attention, dtype, gib = TARGETS[target]
+def compile_engine(target, name):
+    attention, dtype, gib = TARGETS[target]
 
     class Absent(Placement):
         def free_bytes(self):
             return int(gib * 2**30)
 
     placement, config = Absent(device_of(target)), mirjax.EngineConfig(attention=attention, dtype=dtype)
-    config, model, *_, pool = blueprint(Settings(LLAMA_3 | sizes), config, placement)
+    config, model, *_, pool = blueprint(Settings(MODELS[name]), config, placement)
     shapes, choices = DeviceState.shapes(config, model, placement.platform), buckets(config)
-    report = {"pool": pool, "state": sum(math.prod(s.shape) * s.dtype.itemsize for s in jax.tree.leaves(shapes))}
-    for name, bucket in {"decode": [b for b in choices if b.decode][-1], "mixed": choices[-1]}.items():
+    report = {"pool": pool, "tokens": config.num_pages * config.page_size}
+    report |= {"logits": 4 * config.max_num_seqs * model.config.vocab_size}
+    report |= {"state": sum(math.prod(s.shape) * s.dtype.itemsize for s in jax.tree.leaves(shapes))}
+    for kind, bucket in {"decode": [b for b in choices if b.decode][-1], "mixed": choices[-1]}.items():
         compiled = compile_on(placement.sharding, step, step_signature(config, model, shapes, bucket))
-        report[name] = memory_of(compiled) | {
+        report[kind] = memory_of(compiled) | {
             "kernel": "tpu_custom_call" in (t := compiled.as_text()) or "mosaic_gpu" in t
         }
-    recipes = Mover(config, shapes.pages).recipes().values()
+    recipes = Mover(config.pools[0], shapes.pages[0]).recipes().values()
     report["moves"] = max(memory_of(compile_on(placement.sharding, f, shapes()))["temporary"] for f, shapes in recipes)
     return report
 
 
 @pytest.mark.offline_compile
-@pytest.mark.parametrize("target", TARGETS)
-def test_the_step_compiles_fits_and_never_copies_the_cache(target):
-    _, attention, _, gib = TARGETS[target]
-    report, spills = in_compiler_process(target, compile_engine)
+@pytest.mark.parametrize(("target", "model"), BUILDS)
+def test_the_step_compiles_fits_and_never_copies_the_cache(target, model):
+    attention, _, gib = TARGETS[target]
+    report, spills = in_compiler_process(target, compile_engine, model)
     assert report["pool"] > 2**31 and report["moves"] < report["pool"] / 8
+    assert model != "gpt-oss-20b" or report["tokens"] > 4 * 131072  # Four whole contexts.
+    print(report)
     for memory in (report["decode"], report["mixed"]):
         assert memory["kernel"] == (attention != "xla")
         assert memory["aliased"] >= report["state"]
-        assert memory["temporary"] < 0.75 * 2**30  # Less than the pool, and than any stack of weights.
+        # The sampler's copies of the logits, and less than the pool or any stack of weights.
+        assert memory["temporary"] < 5 * report["logits"] + 2**27
         assert memory["arguments"] + memory["temporary"] < gib * 2**30
     assert bool(spills) == (attention == "pallas_gpu") and not any(spills)

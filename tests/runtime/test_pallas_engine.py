@@ -4,7 +4,7 @@ import jax
 import pytest
 
 import mirjax
-from support.checkpoints import make_checkpoint
+from support.checkpoints import WINDOW_FAMILIES, make_checkpoint
 from support.devices import needs_interpreter
 from support.engines import engine, greedy, random_prompts
 from support.oracle import assert_same_answer, sixteen_bit_errors
@@ -36,6 +36,24 @@ def test_the_gpu_kernel_keeps_to_the_bound_of_sixteen_bits(model):
     completions = run(model, "pallas_gpu", greedy(7, return_logits=True), dtype="bfloat16")
     ours, theirs = sixteen_bit_errors(model, completions, "bfloat16")
     assert 0 < ours <= 1.5 * theirs
+
+
+@pytest.mark.parametrize(("attention", "dtype"), [("pallas_tpu", "float32"), ("pallas_gpu", "float16")])
+def test_sinks_windows_and_a_replay_run_on_each_kernel(tmp_path, attention, dtype):
+    family, settings = WINDOW_FAMILIES["gpt-oss"]
+    model = make_checkpoint(tmp_path, family, tokenizer=False, **settings | {"head_dim": 64, "num_experts_per_tok": 6})
+    sizes = {"page_size": 16, "num_pages": 8, "max_num_seqs": 2, "scan_layers": True, "dtype": dtype}
+    llm, (long, own) = (
+        engine(model, attention=attention, interpret=needs_interpreter(attention), **sizes),
+        random_prompts(70, 6),
+    )
+    completions = [llm.generate(prompt, greedy(2, return_logits=True))[0] for prompt in (long, long[:50] + own)]
+    assert (llm.stats().replays, llm.stats().failed_steps) == (1, 0)
+    if dtype == "float32":
+        assert_same_answer(model, completions)
+    else:
+        ours, theirs = sixteen_bit_errors(model, completions, dtype)
+        assert 0 < ours <= 1.5 * theirs
 
 
 def test_a_kernel_that_is_named_never_falls_back(model):
