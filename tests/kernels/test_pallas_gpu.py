@@ -161,7 +161,7 @@ def test_the_interpreter_finds_no_race_between_copies_and_stores(monkeypatch, si
     watchful = dataclasses.replace(pallas_gpu_kernel._interpreter(), detect_races=True, on_race="raise")
     monkeypatch.setattr(pallas_gpu_kernel, "_interpreter", lambda: watchful)
     # No other test has this shape, so it is traced afresh.
-    check(dataclasses.replace(SMALL, heads=3, kv_heads=1), [(1, 300), (50, 325), (3, 3)], **sight)
+    check(dataclasses.replace(SMALL, heads=3, kv_heads=1), [(1, 300), (50, 329), (3, 3)], **sight)
 
 
 def test_only_pages_in_view_are_fetched_however_long_the_context(monkeypatch):
