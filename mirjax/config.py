@@ -108,9 +108,11 @@ class EngineConfig(NamedFields):
     def replace(self, **fields: Any) -> "EngineConfig":
         """A copy with these fields changed. A new size of pool replaces the old one, however that was given."""
         pool = {"num_pages": None, "cache_bytes": None} if fields.keys() & {"num_pages", "cache_bytes"} else {}
-        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(EngineConfig)}
-        values: dict[str, Any] = own | pool | fields
-        return EngineConfig(**values)
+        return EngineConfig(**self.to_dict() | pool | fields)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields that a user can set."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(EngineConfig)}
 
     def resolve(
         self, platform: str, *, context: int, token_bytes: int, spare_bytes: int, specs: Sequence[AttentionSpec] = ()

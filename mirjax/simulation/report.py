@@ -138,7 +138,7 @@ class Report:
         """Every field but `requests`, as one strict JSON object."""
         fields = {name: value._asdict() if isinstance(value, Latency) else value for name, value in vars(self).items()}
         del fields["requests"]
-        fields["config"] = vars(self.config) | {"policy": self._policy}
+        fields["config"] = self.config.to_dict() | {"policy": self._policy}
         return json.dumps({"format_version": FORMAT_VERSION, "simulated": True, **fields}, indent=2, allow_nan=False)
 
     def table(self) -> str:

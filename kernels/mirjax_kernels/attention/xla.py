@@ -115,7 +115,9 @@ def _attend_tiles(
         offsets = jnp.arange(tiling.queries)
         positions = group.position[:, None] + offsets
         tokens = jnp.where(positions < group.end[:, None], group.token[:, None] + offsets, len(q))
-        walk = functools.partial(_walk_keys, pages, batch.block_tables, group.row, page_offset, scale)
+        walk = functools.partial(
+            _walk_keys, pages, batch.block_tables, group.row, page_offset, scale, whole_slots=tiling.queries == 1
+        )
 
         def by_kv_head(x: Queries) -> Float[Array, "tiles kv_heads rows dim"]:
             return einops.rearrange(x.at[tokens].get(mode="clip"), "t q (h g) d -> t h (q g) d", h=kv_heads)
@@ -169,33 +171,44 @@ def _walk_keys(
     starts: Int[Array, "tiles rows"],
     ends: Int[Array, "tiles rows"],
     keys: int,
+    *,
+    whole_slots: bool,
 ) -> Softmax:
-    """Adds the keys from `starts` to `ends` to each row's softmax. Both rise along a tile."""
+    """Adds the keys from `starts` to `ends` to each row's softmax. Both rise along a tile.
+
+    With `whole_slots`, both matmuls take K and V side by side, and zeros in the queries cancel V. That doubles their
+    work, but reads each page once and in order, which is all that counts in a decode.
+    """
     _, kv_heads, page_size, _ = pages.shape
     dim, block_pages = q.shape[-1], max(keys // page_size, 1)
     keys, by_head = block_pages * page_size, pages.reshape(-1, page_size, 2 * dim)
     start, end = starts[:, :1], ends[:, -1:]
     first_page, last_page = start // page_size, jnp.maximum(end - 1, 0) // page_size
     dot = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
+    q = jnp.concatenate([q, jnp.zeros_like(q)], axis=-1) if whole_slots else q
 
     def visit(block: Int[Array, ""], softmax: Softmax) -> Softmax:
         columns = jnp.minimum(first_page + block * block_pages + jnp.arange(block_pages), last_page)
         ids = tables.at[request[:, None], columns].get(mode="clip") + page_offset
         rows = ids[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
-        # One gather for K and one for V, each straight into its matmul's layout, so that neither is copied again.
-        k, v = (
-            einops.rearrange(by_head.at[rows, :, half].get(mode="clip").view(q.dtype), "t h n p d -> t h (n p) d")
-            for half in (slice(dim), slice(dim, None))
-        )
         positions = first_page * page_size + block * keys + jnp.arange(keys)
-        # A slot out of view may hold NaN, and a weight of zero would not hide it.
-        values = jnp.where(((positions >= start) & (positions < end))[:, None, :, None], v, 0)
+        in_view = ((positions >= start) & (positions < end)).reshape(-1, 1, block_pages, page_size, 1)
+
+        def gather(channels: slice, *, clean: bool) -> Float[Array, "tiles kv_heads keys channels"]:
+            """A slot out of view may hold NaN, and a weight of zero would not hide it."""
+            found = by_head.at[rows, :, channels].get(mode="clip").view(q.dtype)
+            return einops.rearrange(jnp.where(in_view, found, 0) if clean else found, "t h n p d -> t h (n p) d")
+
+        if whole_slots:
+            k = values = gather(slice(None), clean=True)
+        else:
+            k, values = gather(slice(dim), clean=False), gather(slice(dim, None), clean=True)
         visible = (positions[:, None] >= starts[..., None]) & (positions[:, None] < ends[..., None])
         # A row that has seen no key yet weighs these as 1, and its first real score decays that to nothing.
         scores = jnp.where(visible[:, None], dot("thqd,thkd->thqk", q, k) * scale, _MASKED)
         peak = jnp.maximum(softmax.peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - peak), jnp.exp(softmax.peak - peak)
-        weighted = softmax.weighted * decay + dot("thqk,thkd->thqd", weights.astype(values.dtype), values)
+        weighted = softmax.weighted * decay + dot("thqk,thkd->thqd", weights.astype(q.dtype), values)[..., -dim:]
         return Softmax(peak, softmax.total * decay + weights.sum(-1, keepdims=True), weighted)
 
     return lax.fori_loop(0, -(-(end - first_page * page_size).max() // keys), visit, softmax)
