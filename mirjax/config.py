@@ -107,7 +107,9 @@ class EngineConfig(NamedFields):
 
     def replace(self, **fields: Any) -> "EngineConfig":
         """A copy with these fields changed. A new size of pool replaces the old one, however that was given."""
-        pool = {"num_pages": None, "cache_bytes": None} if fields.keys() & {"num_pages", "cache_bytes"} else {}
+        pool: dict[str, Any] = {"num_pages": None, "cache_bytes": None} if fields.keys() & {"num_pages", "cache_bytes"} else {}
+        if pool and isinstance(self, ResolvedConfig):
+            pool["window_pages"] = None
         return EngineConfig(**self.to_dict() | pool | fields)
 
     def to_dict(self) -> dict[str, Any]:
@@ -145,7 +147,7 @@ class EngineConfig(NamedFields):
             Sizes(self.num_pages, self.window_pages, self.host_pages, self.cache_bytes, spare_bytes),
         )
         if not self.enable_chunked_prefill and self.max_num_batched_tokens is None:
-            budget = min(budget, pools[0].max_tokens)
+            budget = min(budget, *(pool.max_tokens for pool in pools))
         sizes: dict[str, Any] = {
             "max_model_len": max_model_len,
             "page_size": page_size,

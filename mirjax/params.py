@@ -16,7 +16,7 @@ class SamplingParams(NamedFields):
     """Logits pass through the bias, the penalties, `min_tokens`, the temperature, top-k, top-p and min-p.
 
     Attributes:
-        max_tokens: The most tokens to generate; None goes on to the end of the context, or for one if it slides.
+        max_tokens: The most tokens to generate; None fills the context, or if that slides is `max_model_len`.
         min_tokens: Nothing stops the output before it has this many tokens.
         temperature: Divides the logits; 0 is greedy.
         top_k: Keeps the k likeliest tokens and any that tie with them; 0 or -1 keeps all.

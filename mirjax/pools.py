@@ -1,7 +1,6 @@
 """An engine's pools of pages: which layers share each, what a request holds in it, and how memory is split."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -96,35 +95,67 @@ class Sizes(NamedTuple):
 
 
 def size_pools(pools: Sequence[PoolSpec], load: Load, sizes: Sizes) -> tuple[PoolSpec, ...]:
-    """The pools after the first take their share of the memory, and the first has the rest."""
-    memory, one_each = sizes.cache_bytes or sizes.spare_bytes, sum(pool.page_bytes for pool in pools)
-    if sizes.cache_bytes is not None and memory < one_each:
+    """`num_pages` is the first pool's, and `window_pages` is each other's."""
+    memory = sizes.cache_bytes or sizes.spare_bytes
+    if sizes.cache_bytes is not None and memory < (one_each := _bytes(pools, [1] * len(pools))):
         raise InvalidArgumentError(
             f"cache_bytes is {memory}, but one page takes {one_each}; raise it or lower page_size"
         )
-    typical = load._replace(length=min(load.length, _TYPICAL_LENGTH))
-    scale = memory / sum(_useful_pages(pool, typical) * pool.page_bytes for pool in pools)
+    if sizes.window_pages is not None:
+        others = [sizes.window_pages] * (len(pools) - 1)
+    elif sizes.num_pages is not None:
+        others = _beside(sizes.num_pages, pools, load)
+    else:
+        others = _split(memory, pools, load)
 
-    def share(pool: PoolSpec) -> int:
-        """All pools fill at the same number of typical requests, but first one request must be able to run."""
-        fair = max(int(scale * _useful_pages(pool, typical)), min(pool.peak(load.chunk), memory // one_each), 1)
-        return min(sizes.num_pages or fair, _useful_pages(pool, load))
+    first = sizes.num_pages or (memory - _bytes(pools[1:], others)) // pools[0].page_bytes
+    if first < 1 and others and sizes.window_pages is not None:
+        raise InvalidArgumentError(
+            f"window_pages={sizes.window_pages} takes {_bytes(pools[1:], others)} bytes, which leaves none of {memory} "
+            "for the full layers; lower it, raise cache_bytes, or give num_pages"
+        )
+    if sizes.num_pages is None and sizes.cache_bytes is None:
+        first = max(min(first, _useful_pages(pools[0], load)), 1)
+    sized = [dataclasses.replace(pools[0], pages=first, host_pages=sizes.host_pages)]
+    for pool, pages in zip(pools[1:], others, strict=True):
+        host = max(sizes.host_pages * pages // first, pool.checkpoint_pages) if sizes.host_pages else 0
+        sized.append(dataclasses.replace(pool, pages=pages, host_pages=host))
+    _require_room(sized, load, sizes)
+    return tuple(sized)
 
-    first, others = pools[0], [dataclasses.replace(pool, pages=sizes.window_pages or share(pool)) for pool in pools[1:]]
-    rest = (memory - sum(pool.pages * pool.page_bytes for pool in others)) // first.page_bytes
-    if sizes.cache_bytes is None:
-        rest = min(rest, _useful_pages(first, load))
-    if sizes.window_pages is None:
-        # Where memory is too small even for the window, no request could use more.
-        rest = min([rest, *(pool.pages for pool in others if pool.max_tokens < load.length)])
-    first = dataclasses.replace(first, pages=sizes.num_pages or max(rest, 1), host_pages=sizes.host_pages)
 
-    def with_host(pool: PoolSpec) -> PoolSpec:
-        pages = max(first.host_pages * pool.pages // first.pages, pool.checkpoint_pages)
-        return dataclasses.replace(pool, host_pages=pages if first.host_pages else 0)
+def _split(memory: int, pools: Sequence[PoolSpec], load: Load) -> list[int]:
+    """The pages of the pools after the first, so that all fill at the same number of typical requests.
 
-    _require_room([first, *others], load)
-    return first, *map(with_host, others)
+    But if the longest request can fit, it does, and in any case a window gets its share of one request.
+    """
+    if len(pools) == 1:
+        return []
+    least = [min(pool.peak(load.chunk), pool.pages_for(load.length)) for pool in pools]
+    typical = [_useful_pages(pool, load._replace(length=min(load.length, _TYPICAL_LENGTH))) for pool in pools]
+    spare, even = memory - _bytes(pools, least), memory // sum(pool.page_bytes for pool in pools)
+    room = spare // sum(pool.page_bytes for pool in pools[1:]) if spare >= 0 else MOST_POSITIONS
+    shares = []
+    for pool, floor, weight in zip(pools[1:], least[1:], typical[1:], strict=True):
+        fair = min(weight * memory // _bytes(pools, typical), _useful_pages(pool, load), floor + room)
+        shares.append(max(fair, min(floor, even), 1))
+    return shares
+
+
+def _beside(num_pages: int, pools: Sequence[PoolSpec], load: Load) -> list[int]:
+    """The same beside a first pool of `num_pages`: at least a prefill, a decode and a checkpoint, at most as many."""
+    typical = load._replace(length=min(load.length, _TYPICAL_LENGTH, num_pages * pools[0].page_size))
+    shares = []
+    for pool in pools[1:]:
+        fair = num_pages * _useful_pages(pool, typical) // _useful_pages(pools[0], typical)
+        floor = pool.peak(load.chunk) + pool.peak(1) + pool.checkpoint_pages
+        most = num_pages if pools[0].window is None else MOST_POSITIONS
+        shares.append(min(max(fair, floor), _useful_pages(pool, load), most))
+    return shares
+
+
+def _bytes(pools: Sequence[PoolSpec], pages: Sequence[int]) -> int:
+    return sum(count * pool.page_bytes for pool, count in zip(pools, pages, strict=True))
 
 
 def _useful_pages(pool: PoolSpec, load: Load) -> int:
@@ -136,12 +167,14 @@ def _useful_pages(pool: PoolSpec, load: Load) -> int:
     return min(windows, load.requests * whole)
 
 
-def _require_room(pools: Sequence[PoolSpec], load: Load) -> None:
-    """A context that slides must fit every pool. Otherwise only the first may limit a request's length."""
+def _require_room(pools: Sequence[PoolSpec], load: Load, sizes: Sizes) -> None:
+    """A context that slides must fit every pool. Otherwise a window pool may be too small only if memory is."""
     longest = load.length if load.length == MOST_POSITIONS else min(load.length, pools[0].max_tokens)
-    for pool, name in zip(pools, itertools.chain(["num_pages"], itertools.repeat("window_pages")), strict=False):
+    for pool in pools if load.length == MOST_POSITIONS or sizes.window_pages else ():
         if pool.max_tokens < longest:
+            field, given = ("num_pages", sizes.num_pages) if pool is pools[0] else ("window_pages", sizes.window_pages)
+            shorter = ", or lower max_model_len" if pool.specs[0].window is None else ""
             raise InvalidArgumentError(
                 f"a window of {pool.window} tokens needs {pool.checkpoint_pages + 1} pages to slide, but its pool has "
-                f"{pool.pages}; raise {name} or cache_bytes, or lower max_model_len"
+                f"{pool.pages}; raise {field if given else 'cache_bytes'}{shorter}"
             )

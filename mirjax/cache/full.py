@@ -59,8 +59,8 @@ class FullCache(NamedTuple):
             table = table._replace(written=match.tokens, keys=table.keys + match.keys)
         return self._replace(pool=pool), table._replace(pages=frozen_ints(table.pages, pages))
 
-    def match(self, table: BlockTable, tokens: Tokens) -> Match:
-        size, start, usable = self.page_size, table.written, len(tokens) - 1
+    def match(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
+        size, start, usable = self.page_size, table.written, len(tokens) - 1 if usable is None else usable
         if not table.keys or start != self.room(table):
             return Match(start)
         prefixes, pages, keys = self.pool.prefixes, [], [table.keys[-1]]
@@ -80,11 +80,10 @@ class FullCache(NamedTuple):
         return table.next_page(tokens, self.page_size)
 
     def publish(self, table: BlockTable, tokens: Tokens, written: int, tail: bool) -> tuple["FullCache", BlockTable]:
-        table, pool = BlockTable(table.pages, written, table.keys, table.context_key, table.windows), self.pool
-        while 0 < len(table.keys) <= written // self.page_size:
-            (address,) = table.next_page(tokens, self.page_size)
-            pool = pool.publish(address, int(table.pages[len(table.keys) - 1]))
-            table = table._replace(keys=(*table.keys, key_of(address)))
+        pool, first = self.pool, len(table.keys) - 1
+        table, addresses = table.extended(tokens, written, self.page_size)
+        for index, address in enumerate(addresses, first):
+            pool = pool.publish(address, int(table.pages[index]))
         if tail and table.keys and written % self.page_size:
             last = written // self.page_size
             pool = pool.publish(table.address(tokens[:written], last, self.page_size), int(table.pages[last]))

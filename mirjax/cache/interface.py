@@ -45,14 +45,17 @@ class Cache(Protocol):
     def allocate(self, table: BlockTable, tokens: int, match: Match | None = None) -> tuple[Self, BlockTable]:
         """Extends the table by `match`, which admission gives, and then until it has room for `tokens` positions."""
 
-    def match(self, table: BlockTable, tokens: Tokens) -> Match:
-        """The most that a waiter can skip. It never takes in the last token, whose logits are needed."""
+    def match(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
+        """The most that a waiter can skip of `usable` tokens: by default all but the last, whose logits are needed."""
 
     def coming(self, table: BlockTable, tokens: Tokens) -> tuple[bytes, ...]:
         """What the table publishes next, to compare with `Match.awaits`."""
 
     def publish(self, table: BlockTable, tokens: Tokens, written: int, tail: bool) -> tuple[Self, BlockTable]:
-        """Records that `written` positions are committed. Whole pages become reusable, and with `tail` the rest."""
+        """Records that `written` positions are committed. Whole pages become reusable, and with `tail` the rest.
+
+        The table may come back with more, if the request can now skip ahead.
+        """
 
     def retract(self, table: BlockTable, tokens: Tokens, trusted: int) -> tuple[Self, BlockTable]:
         """Unpublishes all after the last page boundary within `trusted` positions, for a request that is ending."""

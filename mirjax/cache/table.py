@@ -16,15 +16,21 @@ class Windows(NamedTuple):
     Attributes:
         pages: In each window pool, its kept pages and then its latest ones.
         reach: The positions that it has been promised room for.
+        prefill_end: Its tokens when it was admitted.
         read_only: The positions that the full layers had when it was admitted.
         first_key: Where its replay began, if it had one. The window layers have nothing before that.
+        jump: Where its replay will begin, once it has computed its kept pages.
+        exact_from: The first page boundary at which it may leave a checkpoint.
         due: The page boundaries at which it leaves a checkpoint in passing.
     """
 
     pages: tuple[Int[np.ndarray, " pages"], ...] = ()
     reach: int = 0
+    prefill_end: int = 0
     read_only: int = 0
     first_key: int = 0
+    jump: int = 0
+    exact_from: int = 0
     due: tuple[int, ...] = ()
 
 
@@ -60,20 +66,28 @@ class BlockTable(NamedTuple):
         """The address of the first page that has no key yet, if the request is cached."""
         return (self.address(tokens, len(self.keys) - 1, page_size),) if self.keys else ()
 
+    def extended(self, tokens: Tokens, written: int, page_size: int) -> tuple["BlockTable", list[bytes]]:
+        """The table with `written` positions and a key for each whole page, and the addresses of the new ones."""
+        addresses, keys = [], [*self.keys[-1:]]
+        for index in range(len(self.keys) - 1, written // page_size) if keys else ():
+            addresses.append(address_of(keys[-1], tokens[index * page_size : (index + 1) * page_size]))
+            keys.append(key_of(addresses[-1]))
+        return BlockTable(self.pages, written, self.keys + tuple(keys[1:]), self.context_key, self.windows), addresses
+
 
 class Resume(NamedTuple):
-    """How far the full layers `matched`, each window pool's cached `pages`, and the checkpoints that will be `due`."""
+    """How window layers begin: the `position`, the request's share of them, and each pool's cached `pages`."""
 
-    matched: int
+    position: int
+    windows: Windows
     pages: tuple[tuple[int, ...], ...]
-    due: tuple[int, ...]
 
 
 class Match(NamedTuple):
     """The longest prefix that a request need not compute. It is valid only for the cache that gave it.
 
     Attributes:
-        tokens: Its length, with what the request's table already holds.
+        tokens: The positions that it skips, with what its table already holds.
         source: `device`, `host` or `conversation`; None if it adds nothing to the table.
         pages: Whole pages that it adds.
         keys: Their keys.

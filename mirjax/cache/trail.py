@@ -5,7 +5,6 @@ That tells how far a prompt matches, and so where to look for a checkpoint, to r
 
 from typing import NamedTuple
 
-from mirjax.cache.index import address_of, key_of
 from mirjax.cache.interface import Need
 from mirjax.cache.pool import Move, PagePool
 from mirjax.cache.table import BlockTable, Match
@@ -54,38 +53,31 @@ class Trail(NamedTuple):
         return False
 
     def allocate(self, table: BlockTable, tokens: int, match: Match | None = None) -> tuple["Trail", BlockTable]:
+        """A match's one page is the name that it ends at."""
         if match is None or not match.keys:
             return self, table
         table = table._replace(written=match.tokens, keys=table.keys + match.keys)
-        return self._replace(names=self.names.touch(match.pages[0])), table
+        return self._replace(names=self.names.touch(*match.pages)), table
 
-    def match(self, table: BlockTable, tokens: Tokens) -> Match:
-        if not table.keys:
-            return Match(table.written)
-        size, first, found = self.page_size, len(table.keys) - 1, 0
-        addresses, keys = list[bytes](), [table.keys[-1]]
-        for start in range(first * size, len(tokens) - size, size):
-            addresses.append(address_of(keys[-1], tokens[start : start + size]))
-            keys.append(key_of(addresses[-1]))
-            found = len(addresses) if self.names.prefixes.pages.get(addresses[-1]) is not None else found
-        awaits = tuple(addresses[found : found + 1])
-        if not found:
-            return Match(table.written, awaits=awaits)
-        source = "conversation" if self.names.keeps(table.context_key, addresses[0]) else "device"
-        name = self.names.prefixes.pages.get(addresses[found - 1]) or 0
-        return Match((first + found) * size, source, (name,), tuple(keys[1 : found + 1]), awaits=awaits)
+    def match(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
+        whole, addresses = table.extended(tokens, len(tokens) - 1 if usable is None else usable, self.page_size)
+        for count in range(len(addresses), 0, -1):
+            if (name := self.names.prefixes.pages.get(addresses[count - 1])) is not None:
+                source = "conversation" if self.names.keeps(table.context_key, addresses[0]) else "device"
+                keys = whole.keys[len(table.keys) : len(table.keys) + count]
+                end = (len(table.keys) - 1 + count) * self.page_size
+                return Match(end, source, (name,), keys, awaits=tuple(addresses[count : count + 1]))
+        return Match(table.written, awaits=tuple(addresses[:1]))
 
     def coming(self, table: BlockTable, tokens: Tokens) -> tuple[bytes, ...]:
         return table.next_page(tokens, self.page_size)
 
     def publish(self, table: BlockTable, tokens: Tokens, written: int, tail: bool) -> tuple["Trail", BlockTable]:
-        names = self.names
-        while 0 < len(table.keys) <= written // self.page_size:
-            (address,) = table.next_page(tokens, self.page_size)
+        names, (table, addresses) = self.names, table.extended(tokens, written, self.page_size)
+        for address in addresses:
             names, name = names.take()
             names = names.publish(address, name).release(name)
-            table = table._replace(keys=(*table.keys, key_of(address)))
-        return self._replace(names=names), table._replace(written=written)
+        return self._replace(names=names), table
 
     def retract(self, table: BlockTable, tokens: Tokens, trusted: int) -> tuple["Trail", BlockTable]:
         """A name holds no values, and each was committed as finite."""
@@ -98,7 +90,8 @@ class Trail(NamedTuple):
         return self._replace(names=self.names.keep_conversation(table.context_key, addresses)), table
 
     def release(self, table: BlockTable, tokens: Tokens) -> tuple["Trail", BlockTable]:
-        return self.shrink(table, tokens, ())[0], table._replace(written=0, keys=table.keys[:1])
+        """A preempted request still knows how far it came, so it can replay to there."""
+        return self.shrink(table, tokens, ())
 
     def release_conversation(self, context_key: str | None = None) -> "Trail":
         return self._replace(names=self.names.release_conversation(context_key))

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Int
 
 from mirjax.cache.pool import PagePool
+from mirjax.cache.table import Windows
 from mirjax.config import ResolvedConfig
 from mirjax.pools import PoolSpec
 from mirjax.request import frozen_ints
@@ -21,7 +22,7 @@ Addresses = Callable[[int], bytes]
 
 
 class WindowPool(NamedTuple):
-    """A request holds its kept pages, and then a run of at most `peak` in all that moves with each commit.
+    """A request holds its kept pages, and then a run that moves with each commit: `peak` in all, or `steady` to decode.
 
     `reserved` counts a shared page once for each holder. So when a request gives one back, there is another to take.
     """
@@ -29,6 +30,7 @@ class WindowPool(NamedTuple):
     pool: PagePool
     spec: PoolSpec
     peak: int
+    steady: int
     reserved: int = 0
 
     @staticmethod
@@ -36,11 +38,14 @@ class WindowPool(NamedTuple):
         limits = [spec.pages if config.max_checkpoints is None else config.max_checkpoints * spec.checkpoint_pages]
         if spec is config.pools[0] and config.max_cached_pages is not None:
             limits.append(config.max_cached_pages)
-        return WindowPool(PagePool.empty(config, spec.pages, spec.host_pages, min(limits)), spec, config.width(spec))
+        pool = PagePool.empty(config, spec.pages, spec.host_pages, min(limits))
+        return WindowPool(pool, spec, config.width(spec), spec.peak(config.decode_steps))
 
-    def size(self, written: int, reach: int) -> int:
-        """The pages that a request holds on its way from `written` to `reach`."""
-        return min(self.spec.pages_for(reach) - self.spec.dropped(written), self.peak)
+    def size(self, written: int, own: Windows) -> int:
+        """The pages that a request holds once it has `written` positions. Only a further reach makes it more."""
+        spec, dropped = self.spec, self.spec.dropped(written)
+        wanted = max(spec.pages_for(own.prefill_end) - dropped, self.steady)
+        return min(wanted, spec.pages_for(own.reach) - dropped, self.peak)
 
     def horizon(self, pages: Pages, written: int) -> int:
         return (self.spec.dropped(written) + len(pages)) * self.spec.page_size
@@ -55,25 +60,34 @@ class WindowPool(NamedTuple):
         pool, pages = self.pool.adopt(list(found))
         return self._replace(pool=pool, reserved=self.reserved + len(pages)), frozen_ints(pages)
 
-    def save(self, pages: Pages, written: int, boundary: int, address: Addresses) -> "WindowPool":
-        """Publishes the checkpoint at `boundary`, from the pages that a request had at `written`."""
+    def save(self, pages: Pages, written: int, boundary: int, address: Addresses, since: int | None) -> "WindowPool":
+        """Publishes the checkpoint at `boundary`, from the pages that a request had at `written`.
+
+        With `since`, decoding moves its checkpoint on from there. That never displaces a twin, which may outlast it.
+        """
         pool, kept, dropped = self.pool, self.spec.kept_pages, self.spec.dropped(written)
         for index in self.checkpoint(boundary):
-            pool = pool.publish(address(index), int(pages[index if index < kept else index - dropped]))
+            if since is None or (index >= since // self.spec.page_size and not self._has(address(index))):
+                pool = pool.publish(address(index), int(pages[index if index < kept else index - dropped]))
         return self._replace(pool=pool)
 
-    def slide(self, pages: Pages, before: int, written: int, reach: int) -> tuple["WindowPool", Pages]:
-        """Gives back what left the window since `before`, and takes new pages towards `reach`."""
-        kept, gone = self.spec.kept_pages, self.spec.dropped(written) - self.spec.dropped(before)
-        size = self.size(written, reach)
-        if not gone and size == len(pages):
+    def slide(self, pages: Pages, before: int, written: int, own: Windows) -> tuple["WindowPool", Pages]:
+        """Gives back what left the window since `before`, and takes new pages ahead."""
+        kept, dropped, size = self.spec.kept_pages, self.spec.dropped(before), self.size(written, own)
+        gone = pages[kept : kept + self.spec.dropped(written) - dropped]
+        if not len(gone) and size == len(pages):
             return self, pages
-        pool, new = self.release(pages[kept : kept + gone]).pool, []
-        for _ in range(size - len(pages) + gone):
+        pool, new, first_decoded = self.pool, [], (own.prefill_end - 1) // self.spec.page_size
+        for page in gone[max(first_decoded - kept - dropped, 0) :].tolist():
+            # Only the moving checkpoint listed it, unless another request has restored that.
+            if pool.device.holders[page] == 1 and pool.prefixes.addresses.get(page) not in pool.conversations.keepers:
+                pool = pool.forget(page)
+        pool = self._replace(pool=pool).release(gone).pool
+        for _ in range(size - len(pages) + len(gone)):
             pool, page = pool.take()
             new.append(page)
         reserved = self.reserved + size - len(pages)
-        return self._replace(pool=pool, reserved=reserved), frozen_ints(pages[:kept], pages[kept + gone :], new)
+        return self._replace(pool=pool, reserved=reserved), frozen_ints(pages[:kept], pages[kept + len(gone) :], new)
 
     def release(self, pages: Pages) -> "WindowPool":
         """Tails age first: without its tail, a checkpoint may still hold an earlier one."""
@@ -92,3 +106,6 @@ class WindowPool(NamedTuple):
         first = trusted // self.spec.page_size
         indices = (index for boundary in boundaries for index in self.checkpoint(boundary) if index >= first)
         return self._replace(pool=self.pool.forget_addresses(map(address, indices)))
+
+    def _has(self, address: bytes) -> bool:
+        return self.pool.prefixes.pages.get(address) is not None

@@ -5,24 +5,17 @@ that they can: a checkpoint, a replay, or the beginning. Until they have, the fu
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from mirjax.cache.interface import Cache, Need
 from mirjax.cache.pool import Move, PagePool
+from mirjax.cache.resume import cheapest_start, kept_tokens
 from mirjax.cache.table import BlockTable, Match, Resume, Windows
 from mirjax.cache.window import Addresses, WindowPool
+from mirjax.pools import MOST_POSITIONS
 from mirjax.request import Tokens
-
-_Found = tuple[tuple[int, ...], ...]
-
-
-class _Start(NamedTuple):
-    """Where the window layers can begin, how, and with which cached pages of each pool."""
-
-    position: int
-    method: str | None
-    pages: _Found
 
 
 class WindowedCache(NamedTuple):
@@ -48,13 +41,6 @@ class WindowedCache(NamedTuple):
     def page_size(self) -> int:
         return self.windows[0].spec.page_size
 
-    @property
-    def replay_tokens(self) -> int:
-        """After so many, a whole checkpoint is exact. Each window layer carries an error W - 1 tokens further."""
-        reaches = [((window.spec.window or 1) - 1, window.spec) for window in self.windows]
-        rounding = max(spec.past_pages * spec.page_size - reach for reach, spec in reaches)
-        return max(rounding, 1) + sum(reach * spec.layers for reach, spec in reaches)
-
     def new_table(self, context_key: str | None) -> BlockTable:
         return self.base.new_table(context_key)
 
@@ -63,13 +49,15 @@ class WindowedCache(NamedTuple):
 
     def horizon(self, table: BlockTable) -> int:
         pairs = zip(self.windows, table.windows.pages, strict=True)
-        return min(self.base.room(table), *(window.horizon(pages, table.written) for window, pages in pairs))
+        limit = kept_tokens(self.windows) if table.windows.jump else self.base.room(table)
+        return min(limit, *(window.horizon(pages, table.written) for window, pages in pairs))
 
     def need(self, table: BlockTable, tokens: int, match: Match | None = None) -> Need:
-        written = match.tokens if match else table.written
-        held = [len(pages) for pages in table.windows.pages] or [0] * len(self.windows)
-        own = (window.size(written, tokens) - count for window, count in zip(self.windows, held, strict=True))
-        return *self.base.need(table, tokens, match), *own
+        """The base's need comes first, and then each window pool's."""
+        written, own = match.resume[:2] if match and match.resume else (table.written, table.windows)
+        sizes = (window.size(written, own._replace(reach=tokens)) for window in self.windows)
+        more = itertools.zip_longest(sizes, map(len, table.windows.pages), fillvalue=0)
+        return *self.base.need(table, tokens, match), *(size - held for size, held in more)
 
     def fits(self, need: Need, reserve: float = 0) -> bool:
         return self.base.fits(need[:1], reserve) and all(
@@ -83,35 +71,42 @@ class WindowedCache(NamedTuple):
     def allocate(
         self, table: BlockTable, tokens: int, match: Match | None = None
     ) -> tuple["WindowedCache", BlockTable]:
-        reach, written, cache = -(-tokens // self.page_size) * self.page_size, table.written, self
-        if match is None or match.resume is None:
-            base, table = self.base.allocate(table, tokens)
-            own = table.windows._replace(reach=reach)
-        else:
-            resume, written = match.resume, match.tokens
-            base, table = self.base.allocate(table, tokens, match._replace(tokens=resume.matched))
-            windows, pages = zip(*map(WindowPool.restore, self.windows, resume.pages), strict=True)
-            cache = self._replace(windows=windows)
-            own = Windows(pages, reach, resume.matched, written if match.method == "replay" else 0, resume.due)
+        cache, written, own = self, table.written, table.windows
+        if match is not None and match.resume is not None:
+            written, own, found = match.resume
+            windows, pages = zip(*map(WindowPool.restore, self.windows, found), strict=True)
+            cache, own, match = (
+                self._replace(windows=windows),
+                own._replace(pages=pages),
+                match._replace(tokens=own.read_only),
+            )
+        base, table = self.base.allocate(table, tokens, match)
+        own = own._replace(reach=-(-tokens // self.page_size) * self.page_size)
         return cache._replace(base=base)._slide(table._replace(written=written, windows=own), written)
 
-    def match(self, table: BlockTable, tokens: Tokens) -> Match:
-        match, size = self.base.match(table, tokens), self.page_size
+    def match(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
+        match, size = self.base.match(table, tokens, usable), self.page_size
         keys, end = table.keys + match.keys, match.tokens // size * size
-        address = self._addresses(table._replace(keys=keys), tokens) if keys else None
-        start = self._replay(address, end) or _Start(0, None, ((),) * len(self.windows))
-        start = self._latest_checkpoint(address, max(start.position, 1), end) or start
-
+        start = cheapest_start(self.windows, self._addresses(table._replace(keys=keys), tokens) if keys else None, end)
+        skipped = start.jump - kept_tokens(self.windows) if start.jump else start.position
         # Where this prompt leaves what was seen, and where its own repeat would start.
         boundaries = {end, (len(tokens) - 1) // size * size} if keys and self.checkpoints else set()
-        due = tuple(sorted(each for each in boundaries if each > start.position))
-        on_host = any(any(map(each.pool.on_host, own)) for each, own in zip(self.windows, start.pages, strict=True))
+        replays = start.method == "replay"
+        own = Windows(
+            prefill_end=len(tokens),
+            read_only=match.tokens,
+            first_key=start.position if replays else 0,
+            jump=start.jump,
+            exact_from=end if replays else size,
+            due=tuple(sorted(each for each in boundaries if each > start.position)),
+        )
+        on_host = any(any(map(each.pool.on_host, pages)) for each, pages in zip(self.windows, start.pages, strict=True))
         return match._replace(
-            tokens=start.position,
-            source=None if not start.position else "host" if on_host else match.source,
-            awaits=match.awaits + ((keys[end // size],) if end in due else ()),
+            tokens=skipped,
+            source=None if not skipped else "host" if on_host else match.source,
+            awaits=match.awaits + ((keys[end // size],) if end in own.due else ()),
             method=start.method,
-            resume=Resume(match.tokens, start.pages, due),
+            resume=Resume(start.position, own, start.pages),
         )
 
     def coming(self, table: BlockTable, tokens: Tokens) -> tuple[bytes, ...]:
@@ -122,22 +117,27 @@ class WindowedCache(NamedTuple):
     def publish(
         self, table: BlockTable, tokens: Tokens, written: int, tail: bool
     ) -> tuple["WindowedCache", BlockTable]:
-        cache, before = self, table.written
-        if written > table.windows.read_only:
+        cache, before, own = self, table.written, table.windows
+        if written > own.read_only:
             base, table = self.base.publish(table, tokens, written, tail)
             cache, table = self._replace(base=base), table._replace(written=before)
-        for boundary in table.windows.due:
+        for boundary in own.due:
             if before < boundary <= written:
                 cache = cache._save(table, tokens, boundary)
+        last = written // self.page_size * self.page_size
+        if self.checkpoints and table.keys and last > before and last >= own.prefill_end:
+            cache = cache._save(table, tokens, last, since=before)
+        if own.jump and written == kept_tokens(self.windows):
+            table, written = table._replace(windows=own._replace(first_key=own.jump, jump=0)), own.jump
         return cache._slide(table, written)
 
     def retract(self, table: BlockTable, tokens: Tokens, trusted: int) -> tuple["WindowedCache", BlockTable]:
         own, address = table.windows, self._addresses(table, tokens)
-        saved = [each for each in own.due if each <= table.written]
+        saved = [each for each in (*own.due, table.written) if table.keys and each <= table.written]
         windows = tuple(window.forget(saved, trusted, address) for window in self.windows)
         base, table = self.base.retract(_of_base(table), tokens, max(trusted, own.read_only))
-        own = own._replace(read_only=table.written, due=())
-        return self._replace(base=base, windows=windows), table._replace(written=0, windows=own)
+        own = own._replace(read_only=table.written, exact_from=MOST_POSITIONS)
+        return self._replace(base=base, windows=windows), table._replace(windows=own)
 
     def shrink(self, table: BlockTable, tokens: Tokens, wanted: Need) -> tuple["WindowedCache", BlockTable]:
         base, own = self.base.shrink(_of_base(table), tokens, wanted[:1])
@@ -169,57 +169,27 @@ class WindowedCache(NamedTuple):
     def _addresses(self, table: BlockTable, tokens: Tokens) -> Addresses:
         return functools.partial(table.address, tokens, page_size=self.page_size)
 
-    def _replay(self, address: Addresses | None, end: int) -> _Start | None:
-        """It needs nothing but the kept pages, which it must not write."""
-        start, kept = end - self.replay_tokens, [range(window.spec.kept_pages) for window in self.windows]
-        pages, missing = self._find(address, kept)
-        usable = missing is None and start > max(map(len, kept)) * self.page_size
-        return _Start(start, "replay", pages) if usable else None
-
-    def _latest_checkpoint(self, address: Addresses | None, first: int, last: int) -> _Start | None:
-        while last >= first:
-            pages, missing = self._find(address, [window.checkpoint(last) for window in self.windows])
-            if missing is None:
-                return _Start(last, "checkpoint", pages)
-            last = missing * self.page_size  # Every boundary between needs that page too.
-        return None
-
-    def _find(self, address: Addresses | None, indices: Sequence[Sequence[int]]) -> tuple[_Found, int | None]:
-        """Each pool's cached pages for its indices, or else an index whose page is missing."""
-        found = []
-        for window, own in zip(self.windows, indices, strict=True):
-            pages = []
-            for index in own:
-                if address is None or (page := window.pool.prefixes.pages.get(address(index))) is None:
-                    return (), index
-                pages.append(page)
-            found.append(tuple(pages))
-        return tuple(found), None
-
-    def _save(self, table: BlockTable, tokens: Tokens, boundary: int) -> "WindowedCache":
+    def _save(self, table: BlockTable, tokens: Tokens, boundary: int, since: int | None = None) -> "WindowedCache":
         pairs, address = zip(self.windows, table.windows.pages, strict=True), self._addresses(table, tokens)
-        return self._replace(windows=tuple(each.save(own, table.written, boundary, address) for each, own in pairs))
+        windows = tuple(each.save(pages, table.written, boundary, address, since) for each, pages in pairs)
+        return self._replace(windows=windows)
 
     def _slide(self, table: BlockTable, written: int) -> tuple["WindowedCache", BlockTable]:
         own = table.windows
         pairs = zip(self.windows, own.pages, strict=True)
-        windows, pages = zip(
-            *(each.slide(held, table.written, written, own.reach) for each, held in pairs), strict=True
-        )
+        windows, pages = zip(*(each.slide(held, table.written, written, own) for each, held in pairs), strict=True)
         return self._replace(windows=windows), table._replace(written=written, windows=own._replace(pages=pages))
 
     def _leave(self, table: BlockTable, tokens: Tokens) -> "WindowedCache":
-        """Gives back the window pages, as a checkpoint at the last boundary unless a replay is still inexact there."""
+        """Gives back the window pages, as a checkpoint at the last boundary if they are exact there."""
         cache, own, last = self, table.windows, table.written // self.page_size * self.page_size
         if not own.pages:
             return self
-        exact_from = own.first_key + self.replay_tokens if own.first_key else 1
-        if self.checkpoints and table.keys and last >= exact_from:
+        if self.checkpoints and table.keys and last >= own.exact_from:
             cache, address = self._save(table, tokens, last), self._addresses(table, tokens)
             if (key := table.context_key) is not None:
                 saved = [*(each for each in own.due if each < last), last]
-                windows = tuple(window.keep(key, saved, address) for window in cache.windows)
-                cache = cache._replace(windows=windows)
+                cache = cache._replace(windows=tuple(window.keep(key, saved, address) for window in cache.windows))
         return cache._replace(windows=tuple(map(WindowPool.release, cache.windows, own.pages)))
 
 

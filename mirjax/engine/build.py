@@ -51,10 +51,14 @@ def blueprint(settings: Settings, config: EngineConfig, placement: Placement) ->
     ample = resolve(free)
     spare = free - weight_bytes - _working_bytes(ample, model)
     placement.require("a step", free - spare, free, "lower max_num_seqs, max_num_batched_tokens or max_model_len")
-    resolved = resolve(placement.pool_bytes(spare, ample.max_model_len * token_bytes))
+    longest = sum(ample.width(pool) * pool.page_bytes for pool in ample.pools)
+    resolved = resolve(placement.pool_bytes(spare, longest))
     pool_bytes = sum(pool.pages * pool.page_bytes for pool in resolved.pools)
     host_bytes = sum(pool.host_pages * pool.page_bytes for pool in resolved.pools)
-    placement.require(f"{resolved.num_pages} pages", pool_bytes, spare, "lower num_pages or cache_bytes")
+    pages, fields = f"{resolved.num_pages} pages", "num_pages"
+    if resolved.window_pages:
+        pages, fields = f"{pages} and {resolved.window_pages} window pages", "num_pages, window_pages"
+    placement.require(pages, pool_bytes, spare, f"lower {fields} or cache_bytes")
     host_free = spare - pool_bytes if placement.platform == "cpu" else free_host_bytes()
     placement.require("the host tier", host_bytes, host_free, "lower host_pages")
 

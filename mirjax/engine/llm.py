@@ -65,6 +65,8 @@ class LLM:
             design = blueprint(Settings({**settings.values, "tie_word_embeddings": False}), config, placement)
         with placement.allocating("the weights", "use a smaller model or a larger device"):
             fingerprint = load_weights(design.model, tensors, placement.sharding, progress=config.progress)
+        if config.context_overflow == "slide":
+            fingerprint += f"slide {design.config.max_model_len} {config.keep_tokens}".encode()
         runner = Runner(design.config, design.model, placement)
         if placement.platform != "cpu":
             # Before anything else can take the memory. A CPU's is only claimed when the first step needs it.

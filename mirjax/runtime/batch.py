@@ -74,7 +74,7 @@ def bucket_for(choices: Sequence[Bucket], spans: Sequence[Span]) -> Bucket:
 
 def max_positions(config: ResolvedConfig) -> int:
     """The most that one request can reach."""
-    return min(config.max_length, config.pools[0].max_tokens)
+    return min(config.max_length, *(pool.max_tokens for pool in config.pools))
 
 
 def history_length(config: ResolvedConfig) -> int:

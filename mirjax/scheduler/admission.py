@@ -53,13 +53,13 @@ def _admit_in_order(edit: Edit, now: float) -> None:
     overtakes = edit.policy.overtakes
 
     def prefill_tokens(state: RequestState) -> int:
-        return len(state.tokens) - edit.cache.match(state.table, state.reusable).tokens
+        return len(state.tokens) - edit.cache.match(state.table, state.tokens, state.reusable).tokens
 
     for offered in edit.policy.order_admission(waiting, prefill_tokens):
         state = edit.requests[offered.id]
         if state.phase is Phase.RUNNING:
             continue
-        match = edit.cache.match(state.table, state.reusable)
+        match = edit.cache.match(state.table, state.tokens, state.reusable)
         gated = state.phase is Phase.WAITING and edit.running
         if not coming.isdisjoint(match.awaits):
             seats -= 1  # Another request is computing its prefix. It keeps its seat, and waits for the hit.
@@ -77,7 +77,7 @@ def _admit_by_force(edit: Edit, state: RequestState, now: float) -> None:
     """Takes pages and a slot from later arrivals, or from any waiter if nothing runs, but only if that is enough."""
     trial = copy.copy(edit)
     while True:
-        match = trial.cache.match(state.table, state.reusable)
+        match = trial.cache.match(state.table, state.tokens, state.reusable)
         need = _need(trial, state, match)
         if trial.cache.fits(need) and len(trial.running) < edit.config.max_num_seqs:
             _admit(trial, state, match, now)

@@ -68,7 +68,7 @@ def _commit_span(edit: Edit, state: RequestState, span: Span, result: Result) ->
         # A decode leaves its partial page for later: listing it anew at every token would double a step's cost.
         edit.cache, table = edit.cache.publish(state.table, tokens, written, tail=not span.state.decoding)
 
-    in_flight, pending, planned = state.in_flight - 1, state.pending - span.samples, state.planned
+    in_flight, pending, planned = state.in_flight - 1, state.pending - span.samples, max(state.planned, table.written)
     if len(new) < span.samples:
         # Any later plan is void, and until it is committed the request must look as if it had nothing to run.
         pending, planned = 0, len(tokens) if in_flight else table.written
@@ -106,9 +106,6 @@ def _judge(edit: Edit, state: RequestState, span: Span, result: Result) -> tuple
     if length >= state.limit:
         return new, Outcome("length")
     if length > edit.cache.max_tokens:
-        message = (
-            f"the prompt and its output outgrew the pool of {edit.config.num_pages} pages at {length} tokens; "
-            "raise num_pages or lower max_tokens"
-        )
+        message = f"the prompt and its output outgrew the pool at {length} tokens; raise num_pages or lower max_tokens"
         return new, Outcome.failure(ErrorCode.TOO_LARGE_FOR_POOL, message)
     return new, None

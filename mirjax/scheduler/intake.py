@@ -55,7 +55,8 @@ def _refusal(config: ResolvedConfig, state: SchedulerState, length: int) -> Outc
     if length > state.cache.max_tokens:
         return Outcome.failure(
             ErrorCode.TOO_LARGE_FOR_POOL,
-            f"the prompt needs {-(-length // config.page_size)} pages, but the pool has {config.num_pages}; "
+            f"the prompt needs {-(-length // config.page_size)} pages, but the pool has "
+            f"{state.cache.max_tokens // config.page_size}; "
             "raise num_pages or shorten the prompt",
         )
     if not config.enable_chunked_prefill and length > config.max_num_batched_tokens:

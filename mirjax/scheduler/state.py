@@ -92,9 +92,9 @@ class RequestState(NamedTuple):
         return range(self.scored, len(self.request.prompt) - 1 if self.request.params.prompt_logprobs else 0)
 
     @property
-    def reusable(self) -> Tokens:
-        """Its tokens, as far as the first whose logits are needed."""
-        return self.tokens[: self.scored + 1] if self.unscored else self.tokens
+    def reusable(self) -> int:
+        """The positions before the first whose logits are needed."""
+        return self.scored if self.unscored else len(self.tokens) - 1
 
     @property
     def decoding(self) -> bool:

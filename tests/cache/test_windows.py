@@ -60,6 +60,29 @@ def test_a_continuation_restores_the_last_boundary_that_decoding_passed(layers):
     assert hit(machine.complete([*first.tokens.tolist(), 1, 2])) == (36, "device") and methods(machine) == (1, 0)
 
 
+def test_a_running_request_has_one_checkpoint_that_moves_with_it(layers):
+    machine = Machine(layers=layers)
+    machine.submit(prompt(0, 10), 60)
+    step_until(machine, lambda: len(machine.outputs[0]) == 41)
+    assert len(machine.state.cache.pools[-1].prefixes.pages) == 2 + 2  # And the prompt's.
+    assert hit(machine.complete(prompt(0, 10) + machine.outputs[0])) == (48, "device") and methods(machine) == (1, 0)
+
+
+def test_a_scored_prompt_is_all_computed_and_leaves_its_checkpoint(layers):
+    machine = Machine(layers=layers)
+    assert [hit(machine.complete(prompt(0, 41), 30, prompt_logprobs=each))[0] for each in (True, True, False)] == [
+        0,
+        0,
+        40,
+    ]
+
+
+def test_with_preemption_off_a_decode_reserves_no_chunk():
+    machine = Machine(layers=MIXED, preemption="off")
+    machine.complete(prompt(0, 5), 100)
+    assert most_held(machine) == 8 // 4 + 2
+
+
 def test_a_prompt_that_diverges_replays_and_leaves_a_checkpoint_there(layers):
     machine = Machine(layers=layers)
     machine.complete(prompt(0, 90))
@@ -183,6 +206,18 @@ def test_a_sliding_context_is_reused_at_a_checkpoint_and_by_replay():
     assert [hit(machine.complete(prompt(0, n) + prompt(n, 9)))[0] for n in (101, 60)] == [100, 60 - 8]
 
 
+def test_a_replay_whose_kept_pages_are_gone_computes_them_and_jumps():
+    machine = Machine(**SLIDE, max_checkpoints=0)
+    machine.complete(prompt(0, 101), 1)
+    assert hit(machine.complete(prompt(0, 101), 1))[0] == 100 - 8 - 4 and methods(machine) == (0, 1)
+    assert [plan.spans[0][1:3] for plan in machine.plans[-2:]] == [(0, 4), (92, 9)]
+
+
+def test_a_match_may_end_within_the_kept_pages():
+    machine = Machine(**SLIDE | {"keep_tokens": 9})
+    assert [hit(machine.complete(prompt(0, 4)))[0] for _ in range(2)] == [0, 0]
+
+
 def gpt_oss_20b(**fields):
     specs = [AttentionSpec(12, 64, 8, 64), AttentionSpec(12, 64, 8, 64, 128)]
     sizes = {"context": 131072, "token_bytes": 24 * 2 * 8 * 64 * 2, "spare_bytes": 16 * 2**30, "specs": specs}
@@ -195,6 +230,25 @@ def test_the_default_split_fills_both_pools_at_about_the_same_load(fields):
     assert 0.99 < sum(pool.pages * pool.page_bytes for pool in (full, window)) / 2**34 <= 1
     requests = full.pages // (8192 // 64)
     assert 1 <= window.pages / (requests * window.peak(1)) <= 2
+
+
+def gemma_4b(spare_bytes, **fields):
+    specs = [AttentionSpec(5, 8, 4, 256), AttentionSpec(29, 8, 4, 256, 1024)]
+    sizes = {"context": 131072, "token_bytes": 34 * 2 * 4 * 256 * 2, "spare_bytes": spare_bytes, "specs": specs}
+    return mirjax.EngineConfig(**fields).resolve("gpu", **sizes)
+
+
+@pytest.mark.parametrize("overflow", ["error", "slide"])
+def test_a_whole_context_fits_if_it_can(overflow):
+    pools = gemma_4b(3 * 2**30, context_overflow=overflow).pools
+    assert all(pool.max_tokens >= 131072 for pool in pools)
+    assert sum(pool.pages * pool.page_bytes for pool in pools) <= 3 * 2**30
+
+
+def test_the_window_pool_follows_num_pages_in_proportion():
+    default = gemma_4b(40 * 2**30)
+    assert abs(gemma_4b(0, num_pages=default.num_pages).window_pages - default.window_pages) <= 2
+    assert default.replace(cache_bytes=2**30).window_pages is None
 
 
 @pytest.mark.parametrize("page_size", [16, 64, 128])
@@ -212,6 +266,7 @@ def test_at_the_shapes_of_gpt_oss_a_decode_holds_about_half_the_bytes(page_size)
         ({"window_pages": 2}, "a window of 128 tokens needs 3 pages to slide, but its pool has 2; raise window_pages"),
         ({"context_overflow": "slide", "max_model_len": 512, "num_pages": 8}, "needs 10 pages.*raise num_pages"),
         ({"context_overflow": "slide", "max_model_len": 4}, "keep_tokens is 4, which leaves no window"),
+        ({"window_pages": 1000, "cache_bytes": 2**30}, "window_pages=1000 takes .* leaves none"),
         ({"context_overflow": "wrap"}, "context_overflow must be"),
     ],
 )

@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 import mirjax
 from mirjax.errors import ErrorCode
-from support.checkpoints import WINDOW_FAMILIES, make_checkpoint
+from support.checkpoints import WINDOW_FAMILIES, make_checkpoint, make_mxfp4_checkpoints
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand
 from support.oracle import assert_same_answer
 
@@ -16,6 +16,9 @@ SIZES = {"num_pages": 36, "max_num_seqs": 2, "decode_headroom": 0, "admission_re
 
 def checkpoint_of(name, folder):
     family, settings = WINDOW_FAMILIES[name]
+    if name == "gemma3":
+        # A replay's error must also pass through a full layer to a later window.
+        settings = settings | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
     return make_checkpoint(folder, family, tokenizer=False, **settings)
 
 
@@ -74,6 +77,7 @@ def test_by_replay_over_pages_that_another_request_is_reading(model):
         return pages.reshape(pool.layers, pool.pages, -1)[:, table.pages[: len(long) // 4]]
 
     before = full_pages()
+    assert before.any() == (pool.window is None)
     replayed = llm.generate(long[:62] + own, greedy(2))[0]
     np.testing.assert_array_equal(full_pages(), before)
     window_layers = sum(each.layers for each in llm.config.pools if each.window)
@@ -92,6 +96,11 @@ def test_five_turns_and_then_back_to_the_first(model):
     back = llm.generate(turns[0].prompt_token_ids + turns[0].token_ids + [1, 2], greedy())
     assert [each.cache_source for each in turns[1:]] == ["conversation"] * 4 and back[0].cached_tokens == 16
     assert_same_answer(model, turns + back)
+
+
+def test_mxfp4_gives_the_answer_of_its_dequantised_twin(tmp_path):
+    packed, plain = make_mxfp4_checkpoints(tmp_path, tokenizer=False)
+    assert_same_answer(plain, engine(packed, **SIZES).generate(random_prompts(20, 9), greedy(1)))
 
 
 def test_a_nan_that_no_window_carries_to_the_end_still_fails_its_request(tmp_path):

@@ -76,7 +76,6 @@ def test_the_step_compiles_fits_and_never_copies_the_cache(target, model):
     report, spills = in_compiler_process(target, compile_engine, model)
     assert report["pool"] > 2**31 and report["moves"] < report["pool"] / 8
     assert model != "gpt-oss-20b" or report["tokens"] > 4 * 131072  # Four whole contexts.
-    print(report)
     for memory in (report["decode"], report["mixed"]):
         assert memory["kernel"] == (attention != "xla")
         assert memory["aliased"] >= report["state"]

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import stateful
 from hypothesis import strategies as st
 
+from mirjax.cache import resume
 from mirjax.cache.full import FullCache
 from mirjax.cache.index import PrefixIndex
 from mirjax.cache.windowed import WindowedCache
@@ -148,15 +149,15 @@ def wipe_an_old_table_in_place(patch):
 
 
 def replay_a_token_too_few(patch):
-    whole = WindowedCache.replay_tokens
-    patch.setattr(WindowedCache, "replay_tokens", property(lambda cache: whole.fget(cache) - 1))
+    whole = resume.replay_tokens
+    patch.setattr(resume, "replay_tokens", lambda windows: whole(windows) - 1)
 
 
 def checkpoint_in_the_middle_of_a_replay(patch):
     leave = WindowedCache._leave
 
     def faulty(cache, table, tokens):
-        return leave(cache, table._replace(windows=table.windows._replace(first_key=0)), tokens)
+        return leave(cache, table._replace(windows=table.windows._replace(exact_from=1)), tokens)
 
     patch.setattr(WindowedCache, "_leave", faulty)
 

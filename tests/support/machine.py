@@ -56,10 +56,11 @@ class Machine:
 
     def submit(self, prompt, max_tokens=4, *, seed=0, nan_after=None, timeout=None, stop_string=None, **fields):
         """`stop_string` is a pair of tokens, and the output's token `nan_after` makes the model overflow."""
+        wanted = {name: fields.pop(name, False) for name in ("return_logits", "prompt_logprobs")}
         request = Request(
             id=len(self.requests),
             prompt=frozen_ints(list(prompt)),
-            params=SamplingParams(max_tokens=max_tokens, return_logits=fields.pop("return_logits", False)),
+            params=SamplingParams(max_tokens=max_tokens, **wanted),
             key=(seed, -1 if nan_after is None else len(prompt) + nan_after),
             arrival=self.now,
             deadline=None if timeout is None else self.now + timeout,
@@ -261,6 +262,7 @@ class Machine:
             paths["multi_step_decode"] += span.samples > 1
             paths["read_only_span"] += span.start < min(span.state.table.windows.read_only, len(span.state.table.pages))
             paths["past_the_context"] += span.start >= self.config.max_model_len
+            paths["jump"] += span.state.table.windows.jump > 0
             paths["isolation"] += span.state.failures >= 2
         for request_id in after.running:
             old, new = before.requests[request_id], after.requests[request_id]

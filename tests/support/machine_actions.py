@@ -43,6 +43,7 @@ MODELS = {
     "two windows": {"layers": (None, 1, 6)},
     "windows alone": {"layers": (5,)},
     "sliding": {"context_overflow": "slide", "max_model_len": 6, "keep_tokens": 2},
+    "many kept tokens": {"context_overflow": "slide", "max_model_len": 12, "keep_tokens": 9},
     "sliding with a window": {"context_overflow": "slide", "max_model_len": 5, "keep_tokens": 1, "layers": (None, 2)},
 }
 
@@ -138,6 +139,7 @@ ACTIONS = {
         "stop_string": [None, None, (1, 2), (0, 0)],
         "nan_after": [None] * 16 + [0, 3],
         "return_logits": [False] * 7 + [True],
+        "prompt_logprobs": [False] * 7 + [True],
     },
     step: {"count": [1, 2, 4, 8], "overlap": [False, True]},
     falter: {"count": [1, 1, 3], "fail": [False, False, True], "most": [1, 0, 2]},
@@ -155,6 +157,7 @@ PATHS = (
     *("device_hit", "host_hit", "conversation_hit", "copy_on_write", "to_host", "from_host", "blocked_turn"),
     *("chunk", "multi_step_decode", "overlap", "void_span", "cut_by_stop_string", "isolation"),
     *("checkpoint", "replay", "read_only_span", "window_to_host", "window_from_host", "past_the_context"),
+    "jump",
 )
 
 _WEIGHTS = {arrive: 6, step: 12, falter: 1, cancel: 1, edit_cache: 1}

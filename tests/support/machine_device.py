@@ -68,6 +68,9 @@ class Device:
         inputs = state.tokens[position : position + span.length].tolist() or [self.last_token[state.slot]]
         assert len(inputs) == span.length, f"request {state.id} runs a token that does not exist yet"
         self._check_reads(state, position, position + span.length, expected)
+        if wanted := state.unscored:
+            assert position <= wanted.start or state.in_flight, f"request {state.id} skips a token that it must score"
+            assert self._exact(state.table, wanted.start), f"request {state.id} scores a token during its replay"
         if CRASH_TOKEN in inputs:
             raise DeviceError
         prefix, tokens = expected[position - 1] if position else EMPTY, []
