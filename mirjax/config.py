@@ -107,7 +107,9 @@ class EngineConfig(NamedFields):
 
     def replace(self, **fields: Any) -> "EngineConfig":
         """A copy with these fields changed. A new size of pool replaces the old one, however that was given."""
-        pool: dict[str, Any] = {"num_pages": None, "cache_bytes": None} if fields.keys() & {"num_pages", "cache_bytes"} else {}
+        pool: dict[str, Any] = (
+            {"num_pages": None, "cache_bytes": None} if fields.keys() & {"num_pages", "cache_bytes"} else {}
+        )
         if pool and isinstance(self, ResolvedConfig):
             pool["window_pages"] = None
         return EngineConfig(**self.to_dict() | pool | fields)

@@ -10,6 +10,19 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 pytest.register_assert_rewrite("support")
 
 
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    """Tiny models take far longer to compile than to run, so LLVM does not optimise them. XLA's own passes all run."""
+    import jax
+
+    from mirjax.runtime.programs import crowded_with_code
+
+    if crowded_with_code():
+        jax.clear_caches()
+    tiny = jax.default_backend() == "cpu" and not request.node.get_closest_marker("real_model")
+    jax.config.update("jax_disable_most_optimizations", tiny)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny Llama with a tokenizer."""

@@ -168,7 +168,7 @@ class LLM:
         self._core.cancel()
 
     def stats(self) -> Stats:
-        return Stats.of(self.config, self.state, len(self._core.runner.programs), self._core.last_step_s)
+        return Stats.of(self.config, self.state, self._core.runner.programs.count, self._core.last_step_s)
 
     def warmup(self) -> None:
         """Compiles every program that the engine can ever need."""

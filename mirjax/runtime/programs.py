@@ -1,5 +1,6 @@
 """Compiles ahead of time, so that the engine knows every program that it runs and can prepare them all."""
 
+import gc
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from tqdm.auto import tqdm
 
 # A jitted function, and a function that gives its arguments with shapes for arrays.
 Recipe = tuple[Any, Callable[[], tuple[Any, ...]]]
+_MOST_MAPS = Path("/proc/sys/vm/max_map_count")
 
 
 class Programs:
@@ -20,9 +22,7 @@ class Programs:
     def __init__(self, recipes: Mapping[Hashable, Recipe], sharding: NamedSharding, *, progress: bool) -> None:
         self._recipes, self._sharding, self._progress = recipes, sharding, progress
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
-
-    def __len__(self) -> int:
-        return len(self._compiled)
+        self.count = 0
 
     def __getitem__(self, name: Hashable) -> jax.stages.Compiled:
         self.prepare([name])
@@ -34,8 +34,25 @@ class Programs:
         if not missing:
             return
         for name in tqdm(missing, "Compiling", unit="program", leave=False, disable=not self._progress):
+            if crowded_with_code():
+                # JAX keeps the programs of engines that are gone, for the next with equal shapes.
+                for function, _ in self._recipes.values():
+                    function.clear_cache()
+                gc.collect()
             function, arguments = self._recipes[name]
             self._compiled[name] = compile_on(self._sharding, function, arguments())
+            self.count += 1
+
+    def close(self) -> None:
+        self._compiled.clear()
+
+
+def crowded_with_code() -> bool:
+    """A CPU program takes about a thousand memory maps, and XLA crashes when Linux allows the process no more."""
+    try:
+        return Path("/proc/self/maps").read_bytes().count(b"\n") > int(_MOST_MAPS.read_text()) // 2
+    except (OSError, ValueError):
+        return False
 
 
 def compile_on(sharding: NamedSharding, function: Any, arguments: tuple[Any, ...]) -> jax.stages.Compiled:

@@ -109,6 +109,7 @@ class Runner:
         """Frees the device's memory now, whoever still refers to the engine."""
         self.drop_caches()
         _delete(self._weights)
+        self.programs.close()
         for mover in self._movers:
             mover.close()
 

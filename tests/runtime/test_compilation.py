@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import pytest
 
 from mirjax import SamplingParams
+from mirjax.runtime import programs
 from mirjax.runtime.batch import buckets
 from support.engines import engine, greedy, random_prompts
 
@@ -73,3 +75,17 @@ def test_no_program_copies_the_pool_on_this_device(tiny, dtype):
     runner = llm._core.runner
     for name in (buckets(llm.config)[-1], *runner._mover.recipes()):
         assert runner.programs[name].memory_analysis().temp_size_in_bytes < runner.allocate().pages[0].nbytes / 8, name
+
+
+@pytest.mark.skipif(sys.platform != "linux" or jax.default_backend() != "cpu", reason="the limit is Linux's, on a CPU")
+def test_a_sweep_lets_go_of_old_programs_before_memory_maps_run_out(tiny, tmp_path, monkeypatch):
+    def maps_after(num_pages):
+        with engine(tiny, num_pages=num_pages) as llm:
+            llm.generate([1], greedy(1))
+        return Path("/proc/self/maps").read_text().count("\n")
+
+    jax.clear_caches()
+    first, second = maps_after(11), maps_after(12)
+    (tmp_path / "limit").write_text(str(2 * first))
+    monkeypatch.setattr(programs, "_MOST_MAPS", tmp_path / "limit")
+    assert maps_after(13) < second

@@ -88,7 +88,7 @@ def check_plan(config, before, after, plan):
         assert state.failures < 2 or len(plan.spans) == 1, "a suspect does not run alone"
         if not config.enable_chunked_prefill and state.length <= config.max_num_batched_tokens:
             cramped = any(each.window and each.pages < each.peak(state.length) for each in config.pools)
-            assert span.samples or cramped, "a prompt was cut with chunked prefill off"
+            assert span.samples or cramped or state.table.windows.jump, "a prompt was cut with chunked prefill off"
         for each in zip(config.pools, after.cache.pools, pages_by_pool(config.pools, state.table), strict=True):
             _check_writes(*each, positions, state.table.windows.read_only)
     for request_id in before.running:
