@@ -28,10 +28,10 @@ def test_moves_read_every_source_before_they_write(tiny):
 
     def contents():
         pages = np.array(runner.allocate().pages[0])
-        return np.concatenate([pages.reshape(2, 20, *pages.shape[1:]).swapaxes(0, 1), runner._mover._host])
+        return np.concatenate([pages.reshape(2, 20, *pages.shape[1:]).swapaxes(0, 1), runner._movers[0]._host])
 
     runner.run(Plan(moves=tuple(Move(page, 20 + page) for page in range(20))))
-    runner._mover._host += 1
+    runner._movers[0]._host += 1
     before, order = contents(), np.random.default_rng(0).permutation(40)
     assert len({page.tobytes() for page in before}) == 40
     runner.run(Plan(moves=tuple(Move(source, target) for target, source in enumerate(order.tolist()))))
@@ -39,10 +39,10 @@ def test_moves_read_every_source_before_they_write(tiny):
 
 
 @pytest.mark.parametrize(
-    ("platform", "capability", "stored", "values", "dtype"),
+    ("platform", "capability", "stored", "float32_bytes", "dtype"),
     [
         ("cpu", None, "bfloat16", 10, "float32"),
-        ("cpu", None, "bfloat16", 400, "bfloat16"),
+        ("cpu", None, "bfloat16", 1600, "bfloat16"),
         ("tpu", None, "float16", 10, "bfloat16"),
         ("gpu", "7.5", "bfloat16", 10, "float16"),
         ("gpu", "9.0", "float32", 10, "bfloat16"),
@@ -50,10 +50,16 @@ def test_moves_read_every_source_before_they_write(tiny):
         ("gpu", "9.0", "float16", 10, "float16"),
     ],
 )
-def test_the_default_dtype_suits_the_device_and_the_model(platform, capability, stored, values, dtype):
+def test_the_default_dtype_suits_the_device_and_the_model(platform, capability, stored, float32_bytes, dtype):
     stats = {"bytes_limit": 1000, "bytes_in_use": 0}
     device = types.SimpleNamespace(platform=platform, compute_capability=capability, memory_stats=lambda: stats)
-    assert Placement(device).default_dtype(stored, values) == dtype
+    assert Placement(device).default_dtype(stored, float32_bytes) == dtype
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [("7.5", "float32"), ("9.0", "bfloat16")])
+def test_a_model_that_overflows_float16_never_gets_it_by_default(capability, dtype):
+    device = types.SimpleNamespace(platform="gpu", compute_capability=capability)
+    assert Placement(device).default_dtype("float16", 10, overflows_float16=True) == dtype
 
 
 def test_a_cpus_default_pool_is_modest_and_does_not_follow_small_changes_in_free_memory():

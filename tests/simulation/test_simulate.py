@@ -99,7 +99,7 @@ def test_the_table_is_labelled_simulated(report):
 
 def test_the_json_is_labelled_simulated_and_has_a_version(report):
     stored = json.loads(report.to_json())
-    assert EngineConfig(**stored.pop("config")) == EngineConfig(**vars(report.config))
+    assert EngineConfig(**stored.pop("config")) == EngineConfig(**report.config.to_dict())
     assert stored == {
         "format_version": 1,
         "simulated": True,
