@@ -37,7 +37,7 @@ lint: .venv/.test
 test-accelerators: .venv/.test $(ACCELERATOR_VENV)/.ready
 	JAX_PLATFORMS=$(if $(TPU),tpu$(COMMA),$(if $(HARDWARE),cuda$(COMMA)))cpu \
 	PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(JUDGE) \
-	$(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2) $(PYTEST_ARGS) \
+	$(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2 --dist loadgroup) $(PYTEST_ARGS) \
 		tests/kernels tests/runtime/test_accelerators.py tests/runtime/test_pallas_engine.py
 
 accelerator-venv: $(ACCELERATOR_VENV)/.ready

@@ -35,7 +35,7 @@ def test_alone_and_in_a_mixed_batch():
 
 
 def test_in_chunks_of_seven():
-    with real(max_num_batched_tokens=7) as llm:
+    with real(max_num_batched_tokens=7, scan_layers=True) as llm:
         completions, plans = run_by_hand(llm, PROMPTS, greedy(6))
     assert [plan.spans[0].length for plan in plans[:3]] == [7, 7, 7]
     assert_same_answer(REAL_MODEL, completions)

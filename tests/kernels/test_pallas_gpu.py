@@ -99,6 +99,7 @@ def compiled_for_h100():
 
 
 @pytest.mark.offline_compile
+@pytest.mark.xdist_group("compiled_for_h100")
 def test_no_kernel_spills_registers_on_an_h100(compiled_for_h100):
     _, spills = compiled_for_h100
     assert len(spills) >= len(COMPILED), "ptxas did not report on every kernel"
@@ -106,6 +107,7 @@ def test_no_kernel_spills_registers_on_an_h100(compiled_for_h100):
 
 
 @pytest.mark.offline_compile
+@pytest.mark.xdist_group("compiled_for_h100")
 @pytest.mark.parametrize("name", COMPILED)
 def test_a_pool_carried_through_loops_is_updated_in_place_on_an_h100(compiled_for_h100, name):
     memory = compiled_for_h100[0][name]
