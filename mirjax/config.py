@@ -105,13 +105,11 @@ class EngineConfig(NamedFields):
         if self.num_pages is not None and self.cache_bytes is not None:
             raise InvalidArgumentError("num_pages and cache_bytes both size the pool; give only one")
 
+    _OLD_POOL = frozenset({"num_pages", "cache_bytes"})
+
     def replace(self, **fields: Any) -> "EngineConfig":
         """A copy with these fields changed. A new size of pool replaces the old one, however that was given."""
-        pool: dict[str, Any] = (
-            {"num_pages": None, "cache_bytes": None} if fields.keys() & {"num_pages", "cache_bytes"} else {}
-        )
-        if pool and isinstance(self, ResolvedConfig):
-            pool["window_pages"] = None
+        pool: dict[str, Any] = dict.fromkeys(self._OLD_POOL if fields.keys() & EngineConfig._OLD_POOL else ())
         return EngineConfig(**self.to_dict() | pool | fields)
 
     def to_dict(self) -> dict[str, Any]:
@@ -173,6 +171,8 @@ class ResolvedConfig(EngineConfig):
     max_num_seqs: int
     max_num_batched_tokens: int
     pools: tuple[PoolSpec, ...] = dataclasses.field(repr=False)
+
+    _OLD_POOL = EngineConfig._OLD_POOL | {"window_pages"}  # Here it may have followed from the others.
 
     @property
     def max_length(self) -> int:

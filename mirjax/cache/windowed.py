@@ -75,11 +75,8 @@ class WindowedCache(NamedTuple):
         if match is not None and match.resume is not None:
             written, own, found = match.resume
             windows, pages = zip(*map(WindowPool.restore, self.windows, found), strict=True)
-            cache, own, match = (
-                self._replace(windows=windows),
-                own._replace(pages=pages),
-                match._replace(tokens=own.read_only),
-            )
+            cache, own = self._replace(windows=windows), own._replace(pages=pages)
+            match = match._replace(tokens=own.read_only)
         base, table = self.base.allocate(table, tokens, match)
         own = own._replace(reach=-(-tokens // self.page_size) * self.page_size)
         return cache._replace(base=base)._slide(table._replace(written=written, windows=own), written)
