@@ -4,15 +4,13 @@ The baseline runs on weights in floats, as batched matmuls or as a loop over the
 """
 
 import functools
-import statistics
-import time
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
 from jax import Array
+from timing import median_seconds
 
 from mirjax.models.activations import swiglu
 from mirjax_kernels import MXFP4_BLOCK, ExpertWeights, routed_experts
@@ -39,17 +37,6 @@ def all_experts(x: Array, choices: Array, shares: Array, up: Array, down: Array,
     return jax.lax.scan(lambda total, own: (total + expert(*own), None), jnp.zeros(x.shape), each)[0]
 
 
-def median_seconds(runs: dict[str, Callable[[], Array]]) -> dict[str, float]:
-    """The runs take turns, so that a change in the machine's load meets them all."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(1 + REPEATS.value):
-        for name, run in runs.items():
-            start = time.perf_counter()
-            run().block_until_ready()
-            times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each[1:]) for name, each in times.items()}
-
-
 def main(_: list[str]) -> None:
     generator, experts, width = np.random.default_rng(0), EXPERTS.value, WIDTH.value
     if width % MXFP4_BLOCK or not 0 < CHOSEN.value <= experts:
@@ -74,7 +61,7 @@ def main(_: list[str]) -> None:
         runs |= {name: lambda own=own: routed_experts(*inputs, *own, activation=swiglu) for name, own in forms.items()}
         expected = runs["loop"]()
         np.testing.assert_allclose(runs["floats"](), expected, atol=0.02 * float(abs(expected).max()))
-        times = median_seconds(runs)
+        times = median_seconds(runs, REPEATS.value)
         return times | {"all": min(times[name] for name in _BASELINES)}
 
     print(f"Measured on {jax.devices()[0].device_kind}: {CHOSEN.value} of {experts} experts of width {width}")

@@ -3,14 +3,14 @@
 The shapes are gpt-oss-20b's. Every table lists its whole context, so the kernel itself must skip what is out of view.
 """
 
-import statistics
-import time
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
+from timing import median_seconds
 
 from mirjax_kernels import RaggedBatch, pages_shape, sink_attention
 
@@ -23,8 +23,8 @@ REPEATS = flags.DEFINE_integer("repeats", 30, "Turns to take the median of.")
 HEADS, KV_HEADS, DIM, CALLS = 64, 8, 64, 10
 
 
-def timer(context: int) -> Callable[[int | None], float]:
-    """Gives the seconds that a call with this window takes."""
+def decoder(context: int) -> Callable[[int | None], jax.Array]:
+    """Gives a function that calls the kernel `CALLS` times with a window."""
     rows, width, key = REQUESTS.value, -(-context // PAGE_SIZE.value), jax.random.key(0)
     q, k, v = (jax.random.normal(key, (rows, heads, DIM), DTYPE.value) for heads in (HEADS, KV_HEADS, KV_HEADS))
     pages = jax.random.normal(key, pages_shape(rows * width, PAGE_SIZE.value, KV_HEADS, DIM), DTYPE.value)
@@ -32,26 +32,23 @@ def timer(context: int) -> Callable[[int | None], float]:
     batch = RaggedBatch(jnp.arange(rows), jnp.ones(rows, int), jnp.full(rows, context), jnp.asarray(tables))
     sinks = jnp.zeros(HEADS)
 
-    def run(window: int | None) -> float:
+    def run(window: int | None) -> jax.Array:
         nonlocal pages
-        started = time.perf_counter()
         for _ in range(CALLS):
             out, pages = sink_attention(q, k, v, pages, batch, sinks=sinks, window=window, max_query_len=1)
-        out.block_until_ready()
-        return (time.perf_counter() - started) / CALLS
+        return out
 
     return run
 
 
 def main(_: list[str]) -> None:
-    timers = {int(context): timer(int(context)) for context in CONTEXTS.value}
+    decoders = {int(context): decoder(int(context)) for context in CONTEXTS.value}
     print(f"Measured on {jax.devices()[0].device_kind}\n{'window':>8}{'context':>9}{'ms':>9}{'ratio':>7}")
     for window, repeats in ((WINDOW.value, REPEATS.value), (None, 2)):
-        # The lengths take turns, so that noise slows all alike. The first turn compiles.
-        turns = [[run(window) for run in timers.values()] for _ in range(1 + repeats)][1:]
-        medians = [statistics.median(times) for times in zip(*turns, strict=True)]
-        for context, seconds in zip(timers, medians, strict=True):
-            print(f"{window!s:>8}{context:9}{1e3 * seconds:9.2f}{seconds / medians[0]:7.2f}")
+        times = median_seconds({context: functools.partial(run, window) for context, run in decoders.items()}, repeats)
+        first = next(iter(times.values()))
+        for context, seconds in times.items():
+            print(f"{window!s:>8}{context:9}{1e3 * seconds / CALLS:9.2f}{seconds / first:7.2f}")
 
 
 if __name__ == "__main__":
