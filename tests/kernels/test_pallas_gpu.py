@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 from jax.experimental import pallas as pl
 
 from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, sink_attention
@@ -18,6 +17,7 @@ from mirjax_kernels.attention import pallas_gpu, pallas_gpu_kernel
 from mirjax_kernels.attention.cases import random_case
 from mirjax_kernels.attention.layout import pages_shape
 from support.devices import needs_interpreter, options_for
+from support.layers import run_layers
 from support.targets import compile_for, in_compiler_process, memory_of
 
 BFLOAT16 = jnp.dtype("bfloat16")
@@ -62,16 +62,6 @@ COMPILED = {
     # Prefill at head size 128 has the fewest registers to spare, so it gets every option.
     "llama sliding": Build(LLAMA_8B, 2048, 2048, window=8188, keep_tokens=4, arrays=("kept_q", "sinks", "firsts")),
 }
-
-
-def run_layers(q, k, v, pages, batch, steps, arrays, *, layers, **options):
-    """Calls the kernel as an engine does: the pool is carried through a scan, inside a while loop."""
-
-    def layer(carry, page_offset):
-        return sink_attention(carry[0], k, v, carry[1], batch, page_offset=page_offset, **arrays, **options), None
-
-    offsets = jnp.arange(layers) * (len(pages) // layers)
-    return lax.fori_loop(0, steps, lambda _, carry: lax.scan(layer, carry, offsets)[0], (q, pages))
 
 
 def compile_all(target):

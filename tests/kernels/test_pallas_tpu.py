@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
-from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, sink_attention
+from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference
 from mirjax_kernels.attention import pallas_tpu
 from mirjax_kernels.attention.cases import random_case
 from mirjax_kernels.attention.layout import Sight, pages_shape
 from mirjax_kernels.attention.pallas_tpu_kernel import STRIP, Tiles
 from mirjax_kernels.attention.pallas_tpu_tasks import Walk, covering, plan_tasks
+from support.layers import run_layers
 from support.targets import compile_for, in_compiler_process, memory_of
 
 LLAMA_8B = AttentionShape(32, 8, 128, 128, jnp.dtype("bfloat16"), requests=128, max_pages=1024)
@@ -28,6 +28,7 @@ GEMMA_4B, GEMMA_27B = like_llama(heads=8, kv_heads=4, head_dim=256), like_llama(
 TINY = AttentionShape(4, 2, 64, 32, FLOAT32, requests=8, max_pages=10)
 POOL_BYTES = 12 << 30
 LAYERS = 2
+steps_of_layers = functools.partial(run_layers, layers=LAYERS, implementation="pallas_tpu")
 
 # A shape, the tokens of a step, the most that one request has, and the options of `sink_attention`.
 PROGRAMS = {
@@ -45,18 +46,6 @@ PROGRAMS = {
     "gemma-3-27b": (GEMMA_27B, 512, 512, {"window": 1024, "first_keys": True, "first_writes": True}),
     "llama-8b sliding": (LLAMA_8B, 1024, 1024, {"window": 8188, "keep_tokens": 4, "kept_q": True}),
 }
-
-
-def steps_of_layers(q, k, v, pages, batch, steps, arrays=None, **options):
-    """Calls the kernel as an engine does, with the pool in the carry of a scan inside a while loop."""
-
-    def layer(carry, page_offset):
-        q, pages = carry
-        call = functools.partial(sink_attention, implementation="pallas_tpu", **arrays or {}, **options)
-        return call(q, k, v, pages, batch, page_offset=page_offset), None
-
-    offsets = jnp.arange(LAYERS) * (len(pages) // LAYERS)
-    return lax.fori_loop(0, steps, lambda _, carry: lax.scan(layer, carry, offsets)[0], (q, pages))
 
 
 def compile_program(target, shape, tokens, max_query_len, options):
@@ -108,18 +97,18 @@ def race_detectors(monkeypatch):
     return detectors
 
 
-@pytest.fixture
-def check_copies(monkeypatch, race_detectors):
-    """Runs a case in small tiles, under the race detector."""
+@pytest.fixture(params=["eager", "on_wait"])
+def check_copies(request, monkeypatch, race_detectors):
+    """Runs a case in small tiles, under the race detector, with copies that end at once or as late as they may."""
     monkeypatch.setattr(pallas_tpu, "DECODE_TILES", Tiles(tokens=1, keys=128, kv_heads=2))
     monkeypatch.setattr(pallas_tpu, "PREFILL_TILES", Tiles(tokens=16, keys=128, kv_heads=1))
 
-    def check(q, k, v, pages, batch, dma_execution_mode="eager", **options):
+    def check(q, k, v, pages, batch, **options):
         expected, written = dense_reference(q, k, v, pages, batch, **options)
         # Entries out of view all name one page, as the last does. The interpreter raises on a read out of bounds.
         batch.block_tables[batch.block_tables == batch.block_tables[-1, -1]] = len(pages)
         attend = functools.partial(pallas_tpu.attend, scale=64**-0.5, max_query_len=40, interpret=False)
-        params = pltpu.InterpretParams(detect_races=True, dma_execution_mode=dma_execution_mode)
+        params = pltpu.InterpretParams(detect_races=True, dma_execution_mode=request.param)
         with pltpu.force_tpu_interpret_mode(params):
             out, pages = jax.jit(attend)(q, k, v, pages, batch, Sight(**options), page_offset=np.int32(0))
         np.testing.assert_allclose(out, expected, rtol=0, atol=2e-5, equal_nan=False)
@@ -129,11 +118,10 @@ def check_copies(monkeypatch, race_detectors):
     return check
 
 
-@pytest.mark.parametrize("dma_execution_mode", ["eager", "on_wait"])
-def test_copies_neither_race_nor_leave_their_context(check_copies, dma_execution_mode):
+def test_copies_neither_race_nor_leave_their_context(check_copies):
     # Tiles that reread the block before, a chunk across two blocks, a shared tile, and odd and even blocks.
     spans = [(1, 129), (40, 43), (0, 9), (20, 263), (3, 130), (1, 300), (1, 128)]
-    check_copies(*random_case(TINY, spans, gap=1), dma_execution_mode)
+    check_copies(*random_case(TINY, spans, gap=1))
 
 
 def test_copies_neither_race_nor_touch_a_page_out_of_view(check_copies):
@@ -180,7 +168,7 @@ def test_the_work_of_a_decode_follows_the_window_and_not_the_context(shape, wind
 def test_the_interpreter_carries_the_pool_through_loops():
     q, k, v, pages, batch = random_case(TINY, [(1, 40), (5, 7)])
     pool = np.concatenate([pages] * LAYERS)
-    out, written = jax.jit(functools.partial(steps_of_layers, interpret=True))(q, k, v, pool, batch, 2)
+    out, written = jax.jit(functools.partial(steps_of_layers, interpret=True))(q, k, v, pool, batch, 2, {})
     for layer in [*range(LAYERS)] * 2:
         q, pool = dense_reference(q, k, v, pool, batch, page_offset=layer * len(pages))
     np.testing.assert_allclose(out, q, rtol=0, atol=2e-5, equal_nan=False)

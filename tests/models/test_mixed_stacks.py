@@ -103,7 +103,9 @@ def test_mxfp4_that_does_not_fit_its_config_is_named(mxfp4, tmp_path, load, chan
 
 def test_gpt_oss_20b_has_its_published_size():
     model = Decoder(model_config(Settings(GPT_OSS_20B)), jnp.dtype("bfloat16"), scan_layers=True)
-    assert model.weight_bytes / 2**30 == pytest.approx(12.8, rel=0.01)
+    # The scales of each expert get 6 rows of padding, and the embedding 64 columns.
+    padding = 24 * 32 * 6 * 3 * 2880 + 2 * 201088 * 64
+    assert (model.weight_bytes - padding) / 2**30 == pytest.approx(12.8, abs=0.05)
     assert [(spec.window, spec.layers) for spec in model.cache_specs] == [(None, 12), (128, 12)]
 
 
