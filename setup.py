@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 
 JAX = ">=0.10.2"
 # What the tests need beside torch, for environments that borrow it from another.
-RUNNER = ["pytest>=8", "pytest-xdist>=3.6", "hypothesis>=6.100"]
+RUNNER = ["pytest>=8", "pytest-xdist>=3.6", "hypothesis>=6.100", "jsonschema>=4", "pydantic>=2"]
 
 setup(
     name="mirjax",
@@ -27,8 +27,10 @@ setup(
         "huggingface_hub>=1.0",
         "jaxtyping>=0.3",
         "jinja2>=3.1",
+        "llguidance>=1.0",
         "ml_collections>=1.0",
         "numpy>=2.0",
+        "pillow>=10.1",
         "psutil>=5.9",
         "rpds-py>=0.25",
         "safetensors>=0.8",

@@ -16,3 +16,56 @@ class AttentionSpec:
     @property
     def values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
+
+
+@dataclasses.dataclass(frozen=True)
+class RecurrentSpec:
+    """`layers` Gated DeltaNet layers, each after a convolution over `taps` tokens. Their state is float32."""
+
+    layers: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        """The width of Q, K and V side by side, as the convolution takes them."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.layers * (self.value_heads * self.key_dim * self.value_dim + (self.taps - 1) * self.channels)
+
+
+@dataclasses.dataclass(frozen=True)
+class FeatureSpec:
+    """An image encoder's outputs, which stand in for the embeddings of placeholder tokens."""
+
+    width: int
+
+    @property
+    def layers(self) -> int:
+        return 1
+
+    @property
+    def values_per_token(self) -> int:
+        return self.width
+
+
+@dataclasses.dataclass(frozen=True)
+class CrossSpec:
+    """`layers` cross-attention layers, which see the K and V of every token of an encoder's source."""
+
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+    @property
+    def values_per_token(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_dim
+
+
+CacheSpec = AttentionSpec | RecurrentSpec | FeatureSpec | CrossSpec
