@@ -53,17 +53,27 @@ def packed_attention(
 
     def run(sizes: tuple[int, ...]) -> Queries:
         sizes = tuple(sorted({min(size, longest) for size in sizes}))
-        by_head = [jnp.pad(x, ((0, sizes[-1]), (0, 0), (0, 0))).swapaxes(0, 1) for x in (q, k, v)]
-        out = jnp.zeros_like(by_head[0])
+        queries, keys, values = (jnp.pad(x, ((0, sizes[-1]), (0, 0), (0, 0))).swapaxes(0, 1) for x in (q, k, v))
+        out = jnp.zeros_like(queries)
         for above, size in zip((0, *sizes), sizes, strict=False):
             served = (lens > above) & ((lens <= size) | (size == sizes[-1]))
-            out = _attend(*by_head, out, starts, jnp.where(served, lens, 0), bias, scale, size)
+            out = _attend(queries, keys, values, out, starts, jnp.where(served, lens, 0), bias, scale, size)
         return out[:, : len(q)].swapaxes(0, 1)
 
     return lax.platform_dependent(cpu=lambda: run(_CPU), default=lambda: run(_ACCELERATOR))
 
 
-def _attend(q, k, v, out, starts, lens, bias, scale, size):  # type: ignore[no-untyped-def]
+def _attend(
+    q: _ByHead,
+    k: _ByHead,
+    v: _ByHead,
+    out: _ByHead,
+    starts: Int[Array, " segments"],
+    lens: Int[Array, " segments"],
+    bias: Float[Array, "heads distances"] | None,
+    scale: float,
+    size: int,
+) -> _ByHead:
     counts = -(-lens // size)
     ends = jnp.cumsum(counts)
     dot = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
