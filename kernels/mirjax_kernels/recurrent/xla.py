@@ -1,0 +1,106 @@
+"""Walks a ragged batch through the delta rule, a group of requests at a time and a chunk at a time.
+
+Both loops take their length from the batch, so time follows the tokens present, and only one group's slots are
+ever out of the pool.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from mirjax_kernels.attention.layout import RaggedBatch
+from mirjax_kernels.recurrent.layout import DeltaState
+from mirjax_kernels.recurrent.rule import advance
+
+Outputs = Float[Array, "tokens value_heads value_dim"]
+
+
+class Tiling(NamedTuple):
+    """The most requests in a group, and the most tokens in a chunk and in all of a group's chunks."""
+
+    requests: int
+    chunk: int
+    tokens: int
+
+
+# A CPU wants a slot to stay in its cache. A GPU wants few trips, since the host reads the loop's condition on each.
+_CPU = Tiling(1, 32, 32)
+_ACCELERATOR = Tiling(16, 128, 144)
+
+
+def run(
+    inputs: tuple[Array, Array, Array],
+    conv_weight: Float[Array, "taps channels"],
+    state: DeltaState,
+    batch: RaggedBatch,
+    slots: Int[Array, " requests"],
+    *,
+    max_query_len: int,
+    write: bool,
+) -> tuple[Outputs, DeltaState]:
+    """Serves the requests with one token, then the longer ones. `inputs` are each token's x, log decay and beta."""
+    _, heads, _, value_dim = state.recurrent.shape
+    serve = functools.partial(_serve, inputs, conv_weight, batch, slots, write=write)
+
+    def both_passes(tiling: Tiling) -> tuple[Outputs, DeltaState]:
+        lens, zeros = batch.query_lens, jnp.zeros((len(inputs[0]), heads, value_dim), jnp.float32)
+        out, pool = serve(zeros, state, jnp.where(lens == 1, lens, 0), tiling.requests, 1, 1)
+        if max_query_len == 1:
+            return out, pool
+        chunk = min(tiling.chunk, max_query_len)
+        size = min(tiling.requests, tiling.tokens // chunk)
+        return serve(out, pool, jnp.where(lens > 1, lens, 0), size, chunk, max_query_len)
+
+    out, pool = lax.platform_dependent(cpu=lambda: both_passes(_CPU), default=lambda: both_passes(_ACCELERATOR))
+    return out, pool if write else state
+
+
+def _serve(
+    inputs: tuple[Array, Array, Array],
+    conv_weight: Float[Array, "taps channels"],
+    batch: RaggedBatch,
+    slots: Int[Array, " requests"],
+    out: Outputs,
+    state: DeltaState,
+    lens: Int[Array, " requests"],
+    size: int,
+    chunk: int,
+    longest: int,
+    *,
+    write: bool,
+) -> tuple[Outputs, DeltaState]:
+    """Fills `out` and moves the state on for the requests whose `lens` are not zero, `size` of them at a time."""
+    size, ranks = min(size, len(lens)), jnp.cumsum(lens > 0)
+
+    def serve_group(index: Int[Array, ""], carry: tuple[Outputs, DeltaState]) -> tuple[Outputs, DeltaState]:
+        out, pool = carry
+        wanted = index * size + jnp.arange(size)
+        rows = jnp.minimum((ranks <= wanted[:, None]).sum(1), len(lens) - 1)
+        counts, starts = jnp.where(wanted < ranks[-1], lens[rows], 0), batch.query_starts[rows]
+        own_slots = jnp.where(counts > 0, slots[rows], len(pool.conv))
+
+        def load(array: Array) -> Array:
+            resumed = jnp.expand_dims(batch.context_lens[rows] > counts, range(1, array.ndim))
+            return jnp.where(resumed, array.at[own_slots].get(mode="clip"), 0)
+
+        def serve_chunk(step: Int[Array, ""] | int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            out, history, memory = carry
+            offsets = step * chunk + jnp.arange(chunk)
+            live = offsets < counts[:, None]
+            tokens = jnp.where(live, starts[:, None] + offsets, len(out))
+            own = (each.at[tokens].get(mode="fill", fill_value=0).astype(jnp.float32) for each in inputs)
+            result, *after = jax.vmap(functools.partial(advance, conv_weight))(history, memory, *own, live.sum(1))
+            return out.at[tokens].set(result, mode="drop"), *after
+
+        first = out, *map(load, pool)
+        steps = -(-counts.max() // chunk)
+        out, *after = serve_chunk(0, first) if longest <= chunk else lax.fori_loop(0, steps, serve_chunk, first)
+        if write:
+            pool = jax.tree.map(lambda old, new: old.at[own_slots].set(new, mode="drop"), pool, DeltaState(*after))
+        return out, pool
+
+    return lax.fori_loop(0, -(-ranks[-1] // size), serve_group, (out, state))
