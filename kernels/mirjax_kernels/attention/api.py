@@ -1,4 +1,4 @@
-"""The two attention ops. They check their arguments, pick a back end and run its one core under `jax.jit`."""
+"""The attention ops over pages. They check their arguments, pick a back end and run its one core under `jax.jit`."""
 
 import dataclasses
 import functools
@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from mirjax_kernels.attention import xla
 from mirjax_kernels.attention.layout import (
     AttentionShape,
     KeysOrValues,
     Pages,
     Queries,
     RaggedBatch,
+    RelativeBias,
     Sight,
+    check_bias,
     pages_dtype,
 )
 from mirjax_kernels.attention.selection import backend, choose_implementation
@@ -32,6 +35,7 @@ def paged_attention(
     batch: RaggedBatch,
     *,
     scale: float | None = None,
+    bias: RelativeBias | None = None,
     page_offset: int | Int[Array, ""] = 0,
     max_query_len: int | None = None,
     implementation: str = "auto",
@@ -45,6 +49,7 @@ def paged_attention(
         pages: The pool, made with `pages_shape` and `pages_dtype`. It is donated: go on with the one that is returned.
         batch: Which tokens and pages belong to each request.
         scale: Multiplies the scores; `dim ** -0.5` by default.
+        bias: `[heads, 2 * R + 1]`. Entry `clip(key - query, -R, R) + R` is added to the scaled score, by `xla` only.
         page_offset: Is added to every table entry, so that all layers can share one array and one table.
         max_query_len: A promise that no request has more queries. With 1, no prefill code is compiled.
         implementation: `auto`, `xla`, `pallas_tpu` or `pallas_gpu`. Only `auto` ever falls back.
@@ -54,7 +59,8 @@ def paged_attention(
         The output, which is zero for tokens of no request, and the updated pages. Whatever lies outside a
         request's own tokens and context, NaN included, has no effect on that request.
     """
-    return _attend(q, k, v, pages, batch, Sight(), scale, page_offset, max_query_len, implementation, interpret)
+    sight = Sight(bias=bias)
+    return _attend(q, k, v, pages, batch, sight, scale, page_offset, max_query_len, implementation, interpret)
 
 
 @functools.partial(
@@ -101,6 +107,34 @@ def sink_attention(
     return _attend(q, k, v, pages, batch, sight, scale, page_offset, max_query_len, implementation, interpret)
 
 
+@functools.partial(jax.jit, static_argnames=("scale", "max_query_len"))
+def cross_attention(
+    q: Queries,
+    pages: Pages,
+    batch: RaggedBatch,
+    *,
+    scale: float | None = None,
+    page_offset: int | Int[Array, ""] = 0,
+    max_query_len: int | None = None,
+) -> Queries:
+    """Each of a request's queries, however many, attends to all `batch.context_lens` keys of its table.
+
+    Nothing is written, so requests may share pages; `write_pages` fills them. A request with no keys gives zeros.
+    The other arguments are those of `paged_attention`, and the back end is always `xla`.
+    """
+    shape = _shape_of(q, pages, batch)
+    if batch.first_keys is not None:
+        raise ValueError("cross_attention sees every key, so the batch must have no first_keys")
+    return xla.attend_across(
+        q,
+        pages,
+        batch,
+        page_offset=jnp.asarray(page_offset, jnp.int32),
+        scale=shape.head_dim**-0.5 if scale is None else scale,
+        max_query_len=min(max_query_len or len(q), len(q)),
+    )
+
+
 def _attend(
     q: Queries,
     k: KeysOrValues,
@@ -116,7 +150,14 @@ def _attend(
 ) -> tuple[Queries, Pages]:
     options = sight.sinks, sight.window, sight.keep_tokens or None, batch.first_keys, batch.first_writes
     plain = all(option is None for option in options)
-    shape = dataclasses.replace(_shape_of(q, k, v, pages, batch), sink_attention=not plain)
+    shape = _shape_of(q, pages, batch)
+    wanted = len(q), shape.kv_heads, shape.head_dim
+    if not k.shape == v.shape == wanted:
+        raise ValueError(f"k and v must be {wanted}, but they are {k.shape} and {v.shape}")
+    if not q.dtype == k.dtype == v.dtype:
+        raise ValueError(f"q, k and v must share a dtype, but have {q.dtype}, {k.dtype} and {v.dtype}")
+    check_bias(sight.bias, shape.heads)
+    shape = dataclasses.replace(shape, sink_attention=not plain, relative_bias=sight.bias is not None)
     choice = choose_implementation(implementation, shape, interpret=interpret)
     if pages.dtype != q.dtype and choice.name != "xla":
         raise ValueError(f"{choice.name} needs pages in {q.dtype}, but they are {pages.dtype}; use pages_dtype")
@@ -134,25 +175,21 @@ def _attend(
     )
 
 
-def _shape_of(q: Queries, k: KeysOrValues, v: KeysOrValues, pages: Pages, batch: RaggedBatch) -> AttentionShape:
+def _shape_of(q: Queries, pages: Pages, batch: RaggedBatch) -> AttentionShape:
     if q.ndim != 3 or pages.ndim != 4 or batch.block_tables.ndim != 2:
         raise ValueError(
             "q must be [tokens, heads, dim], pages [pages, kv_heads, page_size, 2 * dim] and block_tables "
             f"[requests, max_pages], but they are {q.shape}, {pages.shape} and {batch.block_tables.shape}"
         )
-    tokens, heads, dim = q.shape
+    _, heads, dim = q.shape
     _, kv_heads, page_size, width = pages.shape
     requests, max_pages = batch.block_tables.shape
     if width != 2 * dim:
         raise ValueError(f"pages are {width} wide, but head size {dim} needs {2 * dim}; use pages_shape")
-    if not k.shape == v.shape == (tokens, kv_heads, dim):
-        raise ValueError(f"k and v must be {(tokens, kv_heads, dim)}, but they are {k.shape} and {v.shape}")
     if heads % kv_heads:
         raise ValueError(f"{heads} query heads do not divide among {kv_heads} K/V heads")
-    if not q.dtype == k.dtype == v.dtype or pages.dtype not in (q.dtype, pages_dtype(q.dtype, "xla", "cpu")):
-        raise ValueError(
-            f"q, k, v and pages must share a dtype, but have {q.dtype}, {k.dtype}, {v.dtype} and {pages.dtype}"
-        )
+    if pages.dtype not in (q.dtype, pages_dtype(q.dtype, "xla", "cpu")):
+        raise ValueError(f"q and pages must share a dtype, but have {q.dtype} and {pages.dtype}")
     by_request = batch.query_starts, batch.query_lens, batch.context_lens, batch.first_keys, batch.first_writes
     if any(field is not None and field.shape != (requests,) for field in by_request):
         raise ValueError(f"beside its block_tables, the fields of the batch must each have {requests} entries")

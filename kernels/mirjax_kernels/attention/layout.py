@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 Queries = Float[Array, "tokens heads dim"]
 KeysOrValues = Float[Array, "tokens kv_heads dim"]
 Pages = Shaped[Array, "pages kv_heads page_size two_dim"]
+RelativeBias = Float[Array, "heads distances"]
 
 
 @jax.tree_util.register_dataclass
@@ -45,13 +46,14 @@ class Sight:
 
     The query at `t` sees the key at `p <= t` if `p < keep_tokens`, or if `p > t - window` and `first_keys` allows.
     `kept_q` stands in for the queries against keys before `keep_tokens`. Each head's softmax also counts its
-    logit in `sinks`, which has no value.
+    logit in `sinks`, which has no value. `bias` is added to the scaled scores, as `bias_at` reads it.
     """
 
     sinks: Float[Array, " heads"] | None = None
     kept_q: Queries | None = None
     window: int | None = dataclasses.field(default=None, metadata={"static": True})
     keep_tokens: int = dataclasses.field(default=0, metadata={"static": True})
+    bias: RelativeBias | None = None
 
     def window_start(self, positions: Int[Array, "..."], first_keys: Int[Array, "..."] | None) -> Int[Array, "..."]:
         """The first key past the kept ones that each query sees. It lies after a query that is itself kept."""
@@ -72,6 +74,24 @@ class AttentionShape:
     requests: int
     max_pages: int
     sink_attention: bool = False
+    relative_bias: bool = False
+    cross_attention: bool = False
+
+    @property
+    def beyond_pallas(self) -> str | None:
+        """Why neither Pallas kernel can run the call, if it needs what only `xla` has."""
+        needs = {"relative position bias": self.relative_bias, "cross-attention": self.cross_attention}
+        return next((f"it has no {name}" for name, needed in needs.items() if needed), None)
+
+
+def check_bias(bias: RelativeBias | None, heads: int) -> None:
+    if bias is not None and (bias.ndim != 2 or len(bias) != heads or bias.shape[1] % 2 == 0):
+        raise ValueError(f"bias must be [{heads} heads, 2 * R + 1], but its shape is {bias.shape}")
+
+
+def bias_at(bias: RelativeBias, distances: Int[Array, "..."]) -> Float[Array, "heads ..."]:
+    """The bias of keys that lie `distances` after their queries. The table's ends serve all that lie further off."""
+    return jnp.take(bias.astype(jnp.float32), distances + bias.shape[1] // 2, axis=1, mode="clip")
 
 
 def pages_shape(num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> tuple[int, int, int, int]:

@@ -40,6 +40,8 @@ PREFILL_SIZES = {
 
 def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
     """Why the kernel cannot run this shape with the installed jax, or None if it can."""
+    if shape.beyond_pallas:
+        return shape.beyond_pallas
     if shape.dtype not in (jnp.bfloat16, jnp.float16):
         return f"it needs bfloat16 or float16, but the dtype is {jnp.dtype(shape.dtype).name}"
     if shape.head_dim not in DECODE_SIZES:

@@ -51,6 +51,8 @@ def unsupported_device(device: jax.Device) -> str | None:
 
 def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
     """Why the kernel cannot run this shape, or None if it can. The interpreter keeps to the same limits."""
+    if shape.beyond_pallas:
+        return shape.beyond_pallas
     dtype = jnp.dtype(shape.dtype).name
     if dtype not in DTYPES:
         return f"a TPU computes in {' or '.join(DTYPES)}, not {dtype}"

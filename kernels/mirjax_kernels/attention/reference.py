@@ -19,6 +19,7 @@ def dense_reference(
     window: int | None = None,
     keep_tokens: int = 0,
     kept_q: Queries | None = None,
+    bias: Float[np.ndarray, "heads distances"] | None = None,
 ) -> tuple[Float[np.ndarray, "tokens heads dim"], np.ndarray]:
     """`softmax(scale * Q K^T + mask) V` for one request at a time, in float64, and the written pages."""
     _, heads, dim = q.shape
@@ -43,6 +44,9 @@ def dense_reference(
         kv = written[page[keys], :, slot[keys]].astype(np.float64).repeat(heads // kv_heads, axis=1).transpose(1, 0, 2)
         plain, kept = (each[span].transpose(1, 0, 2) @ kv[..., :dim].mT for each in (queries, kept_queries))
         scores = np.where(visible, scale * np.where(keys < keep_tokens, kept, plain), -np.inf)
+        if bias is not None:
+            reach = bias.shape[1] // 2
+            scores += np.asarray(bias, np.float64)[:, np.clip(keys - own[:, None], -reach, reach) + reach]
         scores = np.concatenate([scores, np.broadcast_to(sink[:, None, None], (heads, length, 1))], axis=-1)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         out[span] = ((weights / weights.sum(-1, keepdims=True))[..., :-1] @ kv[..., dim:]).transpose(1, 0, 2)

@@ -5,7 +5,9 @@ Queries are cut into tiles, and a group of tiles walks its keys a block at a tim
 tokens in view, and only one block of keys for each tile of a group is ever gathered.
 """
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import einops
@@ -20,7 +22,9 @@ from mirjax_kernels.attention.layout import (
     Pages,
     Queries,
     RaggedBatch,
+    RelativeBias,
     Sight,
+    bias_at,
     write_pages,
 )
 
@@ -80,18 +84,41 @@ def attend(
     max_query_len: int,
     interpret: bool,
 ) -> tuple[Queries, Pages]:
-    """Writes K and V, then serves the requests with one query and the longer ones, each with its own tiling."""
+    """Writes K and V, then attends causally."""
     pages = write_pages(k, v, pages, batch, page_offset)
+    return _read(q, pages, batch, sight, None, page_offset, scale, max_query_len), pages
+
+
+def attend_across(
+    q: Queries, pages: Pages, batch: RaggedBatch, *, page_offset: Int[Array, ""], scale: float, max_query_len: int
+) -> Queries:
+    """The queries are placed after their context, so that tiles are cut and ordered as they are for causal ones."""
+    lens = jnp.where(batch.context_lens > 0, batch.query_lens, 0)
+    placed = dataclasses.replace(batch, query_lens=lens, context_lens=batch.context_lens + lens)
+    return _read(q, pages, placed, Sight(), batch.context_lens, page_offset, scale, max_query_len)
+
+
+def _read(
+    q: Queries,
+    pages: Pages,
+    batch: RaggedBatch,
+    sight: Sight,
+    key_lens: Int[Array, " requests"] | None,
+    page_offset: Int[Array, ""],
+    scale: float,
+    max_query_len: int,
+) -> Queries:
+    """Serves the requests with one query and the longer ones, each with its own tiling. No key lies past `key_lens`."""
 
     def both_passes(decode: Tiling, prefill: Tiling) -> Queries:
-        run = functools.partial(_attend_tiles, q, pages, batch, sight, page_offset, scale)
+        run = functools.partial(_attend_tiles, q, pages, batch, sight, key_lens, page_offset, scale)
         out = run(jnp.zeros_like(q), jnp.where(batch.query_lens == 1, 1, 0), decode)
         if max_query_len > 1:
             prefill = prefill._replace(queries=min(prefill.queries, max_query_len))
             out = run(out, jnp.where(batch.query_lens > 1, batch.query_lens, 0), prefill)
         return out
 
-    return lax.platform_dependent(cpu=lambda: both_passes(*_CPU), default=lambda: both_passes(*_ACCELERATOR)), pages
+    return lax.platform_dependent(cpu=lambda: both_passes(*_CPU), default=lambda: both_passes(*_ACCELERATOR))
 
 
 def _attend_tiles(
@@ -99,6 +126,7 @@ def _attend_tiles(
     pages: Pages,
     batch: RaggedBatch,
     sight: Sight,
+    key_lens: Int[Array, " requests"] | None,
     page_offset: Int[Array, ""],
     scale: float,
     out: Queries,
@@ -124,6 +152,10 @@ def _attend_tiles(
 
         queries, positions = by_kv_head(q), jnp.repeat(positions, q.shape[1] // kv_heads, axis=1)
         softmax, ends = _start(queries, sight.sinks), jnp.minimum(positions + 1, group.end[:, None])
+        if key_lens is not None:
+            ends = jnp.minimum(ends, key_lens[group.row, None])
+        if (bias := sight.bias) is not None:
+            walk = functools.partial(walk, bias=functools.partial(_tile_bias, bias, group, offsets, kv_heads))
         if keep := sight.keep_tokens:
             kept_q = queries if sight.kept_q is None else by_kv_head(sight.kept_q)
             softmax = walk(softmax, kept_q, positions * 0, jnp.minimum(ends, keep), min(tiling.keys, keep))
@@ -133,6 +165,13 @@ def _attend_tiles(
         return out.at[tokens].set(result.astype(out.dtype), mode="drop")
 
     return lax.fori_loop(0, -(-count // size), attend_group, out)
+
+
+def _tile_bias(
+    bias: RelativeBias, tiles: Tiles, offsets: Int[Array, " queries"], kv_heads: int, keys: Int[Array, "tiles keys"]
+) -> Float[Array, "tiles kv_heads rows keys"]:
+    distances = keys[:, None, :] - (tiles.position[:, None] + offsets)[..., None]
+    return einops.rearrange(bias_at(bias, distances), "(h g) t q k -> t h (q g) k", h=kv_heads)
 
 
 def _cut_tiles(
@@ -173,6 +212,7 @@ def _walk_keys(
     keys: int,
     *,
     whole_slots: bool,
+    bias: Callable[[Int[Array, "tiles keys"]], Float[Array, "tiles kv_heads rows keys"]] | None = None,
 ) -> Softmax:
     """Adds the keys from `starts` to `ends` to each row's softmax. Both rise along a tile.
 
@@ -204,8 +244,9 @@ def _walk_keys(
         else:
             k, values = gather(slice(dim), clean=False), gather(slice(dim, None), clean=True)
         visible = (positions[:, None] >= starts[..., None]) & (positions[:, None] < ends[..., None])
+        scores = dot("thqd,thkd->thqk", q, k) * scale
         # A row that has seen no key yet weighs these as 1, and its first real score decays that to nothing.
-        scores = jnp.where(visible[:, None], dot("thqd,thkd->thqk", q, k) * scale, _MASKED)
+        scores = jnp.where(visible[:, None], scores if bias is None else scores + bias(positions), _MASKED)
         peak = jnp.maximum(softmax.peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - peak), jnp.exp(softmax.peak - peak)
         weighted = softmax.weighted * decay + dot("thqk,thkd->thqd", weights.astype(q.dtype), values)[..., -dim:]
