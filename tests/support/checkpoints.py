@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import shutil
 
 import numpy as np
@@ -79,6 +80,41 @@ WINDOW_FAMILIES = {
         },
     ),
 }
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5},
+}
+_THREE_AXES = {"rope_parameters": _HYBRID["rope_parameters"] | {"mrope_section": [4, 3, 1], "mrope_interleaved": True}}
+_SHARED_EXPERT = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 40,
+}
+HYBRID_FAMILIES = {
+    "qwen3-next": ("Qwen3Next", _HYBRID | _SHARED_EXPERT),
+    "qwen3.5": ("Qwen3_5", _HYBRID | _THREE_AXES),
+    "qwen3.5-moe": ("Qwen3_5Moe", _HYBRID | _THREE_AXES | _SHARED_EXPERT),
+}
+_PIXELS = {"image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5]}
+_QWEN_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{% if 'image' in part or 'image_url' in part or part.type == 'image' %}"
+    "<|vision_start|><|image_pad|><|vision_end|>{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}"
+    "{{ '<|im_end|>\\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+_SMOLVLM_TEMPLATE = (
+    "<|im_start|>{% for m in messages %}{{ m.role | capitalize }}:{% if m.content is string %} {{ m.content }}"
+    "{% else %}{{ '' if m.content[0].type == 'image' else ' ' }}{% for part in m.content %}"
+    "{% if part.type == 'image' %}<image>{% elif part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %}"
+    "{% endif %}{{ '<end_of_utterance>\\n' }}{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+)
 GPT_OSS_20B = {
     "architectures": ["GptOssForCausalLM"],
     "model_type": "gpt_oss",
@@ -138,17 +174,83 @@ def make_checkpoint(folder, family="Llama", *, seed=0, dtype="float32", shard="1
         whole = getattr(transformers, f"{family}ForConditionalGeneration")
         tied = config.tie_word_embeddings
         model = whole(whole.config_class(text_config=config, vision_config=vision, tie_word_embeddings=tied))
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator)
-            scale = 1.5 * parameter.shape[-1] ** -0.5 if parameter.ndim > 1 and "bias" not in name else 0.3
-            # Gemma's norms add the 1 themselves.
-            parameter.copy_(noise * scale + ("norm" in name and family != "Gemma3"))
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    randomize(model, seed).to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
     if tokenizer:
         byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def randomize(model, seed):
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        inputs = math.prod(parameter.shape[1:]) if parameter.ndim > 3 else parameter.shape[-1]
+        scale = 1.5 * inputs**-0.5 if parameter.ndim > 1 and "bias" not in name else 0.3
+        # Some norms start at 0, and add the 1 themselves. A recurrent state loses about 2% a token.
+        mean = -4 if "A_log" in name else "norm" in name and bool(parameter.any())
+        parameter.data.copy_(noise * scale + mean)
+    return model
+
+
+@needs_torch
+def make_vision_checkpoint(folder, name, *, seed=0, **text):
+    """A "qwen3.5", "qwen3.5-moe" or "smolvlm". Its own special tokens start at `VOCAB`, and `text` sets the rest.
+
+    An image of 40 by 60 pixels makes 15 tokens in Qwen3.5, and 7 tiles of 4 tokens in SmolVLM.
+    """
+    tokenizer, text = byte_tokenizer(), SIZES | HYBRID_FAMILIES.get(name, (None, {}))[1] | text
+    model, files = _smolvlm(tokenizer, text) if name == "smolvlm" else _qwen(tokenizer, text, HYBRID_FAMILIES[name][0])
+    randomize(model, seed).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    for file, values in files.items():
+        edit_json(folder / file, **values)
+    return folder
+
+
+def _qwen(tokenizer, text, family):
+    marks = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    tokenizer.add_tokens([f"<|{mark}|>" for mark in ("im_start", "im_end", *marks.values())], special_tokens=True)
+    tokenizer.chat_template = _QWEN_TEMPLATE
+    ids = {f"{role}_token_id": tokenizer.convert_tokens_to_ids(f"<|{mark}|>") for role, mark in marks.items()}
+    patches = {"patch_size": 6, "temporal_patch_size": 2}
+    vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "num_position_embeddings": 25}
+    vision |= patches | {"out_hidden_size": text["hidden_size"]}
+    whole, text = getattr(transformers, f"{family}ForConditionalGeneration"), text | {"vocab_size": len(tokenizer)}
+    images = {
+        "image_processor_type": "Qwen2VLImageProcessorFast",
+        "processor_class": "Qwen3VLProcessor",
+        "size": {"shortest_edge": 24**2, "longest_edge": 96**2},
+        "merge_size": 2,
+    }
+    model = whole(whole.config_class(text_config=copy.deepcopy(text), vision_config=vision, **ids))
+    return model, {"preprocessor_config.json": images | patches | _PIXELS}
+
+
+def _smolvlm(tokenizer, text):
+    marks = ["|im_start|", "end_of_utterance", "fake_token_around_image", "image", "global-img"]
+    marks += [f"row_{row}_col_{column}" for row in range(1, 7) for column in range(1, 7)]
+    tokenizer.add_tokens([f"<{mark}>" for mark in marks], special_tokens=True)
+    vision = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 2}
+    config = transformers.Idefics3Config(
+        text_config=text | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        vision_config=vision | {"image_size": 16, "patch_size": 4},
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    tokenizer.chat_template, processor = _SMOLVLM_TEMPLATE, {"processor_class": "Idefics3Processor"}
+    steps = ("convert_rgb", "image_splitting", "normalize", "pad", "rescale", "resize")
+    images = {f"do_{step}": True for step in steps} | {
+        "image_processor_type": "Idefics3ImageProcessor",
+        "max_image_size": {"longest_edge": 16},
+        "size": {"longest_edge": 48},
+        "resample": 1,
+        "rescale_factor": 1 / 255,
+    }
+    return transformers.Idefics3ForConditionalGeneration(config), {
+        "preprocessor_config.json": images | processor | _PIXELS,
+        "processor_config.json": processor | {"image_seq_len": 4},
+    }
 
 
 @needs_torch
