@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import math
+import re
+from collections.abc import Set
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,18 @@ from mirjax.errors import CheckpointError
 from mirjax.models import Decoder, weights_of
 from mirjax.models.weight import Shape, join
 
-_PARAMETERS = (".weight", ".bias", ".sinks", "_proj", "_proj_bias", "_proj_blocks", "_proj_scales")
+_STACK = re.compile(r".*?\.(?=\d+\.)")
+_PARAMETERS = (
+    ".weight",
+    ".bias",
+    ".sinks",
+    ".A_log",
+    ".dt_bias",
+    "_proj",
+    "_proj_bias",
+    "_proj_blocks",
+    "_proj_scales",
+)
 
 
 def load_weights(model: Decoder, tensors: Tensors, sharding: Sharding, *, progress: bool) -> bytes:
@@ -31,9 +44,10 @@ def load_weights(model: Decoder, tensors: Tensors, sharding: Sharding, *, progre
         for parts in weight.layout.tensors().values()
         for name, shape in parts.items()
     }
+    tensors.split_experts(wanted)
     for name, (shape, packed) in wanted.items():
         tensors.require(name, shape, packed=packed)
-    if extra := min((name for name in tensors.entries.keys() - wanted.keys() if _matters(name)), default=None):
+    if extra := _misplaced(tensors.entries.keys(), wanted.keys()):
         raise CheckpointError(
             f"{tensors.source.name} has the tensor {extra}, which its config.json gives no place; "
             "check that they belong together"
@@ -54,9 +68,12 @@ def load_weights(model: Decoder, tensors: Tensors, sharding: Sharding, *, progre
     return hashlib.sha256(repr((model.config, model.embedding.dtype.name, sorted(digests.items()))).encode()).digest()
 
 
-def _matters(name: str) -> bool:
-    """Whether to leave the tensor out would change a layer. Old checkpoints also store RoPE's frequencies."""
-    return name.startswith("model.layers.") and name.endswith(_PARAMETERS)
+def _misplaced(stored: Set[str], wanted: Set[str]) -> str | None:
+    """A parameter that is left out of a stack of layers that is loaded. Old checkpoints also store RoPE's tables."""
+    stacks = tuple({match[0] for name in wanted if (match := _STACK.match(name))})
+    return min(
+        (name for name in stored - wanted if name.startswith(stacks) and name.endswith(_PARAMETERS)), default=None
+    )
 
 
 def _digest(tensor: np.ndarray) -> tuple[str, str]:

@@ -2,9 +2,9 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import safetensors
@@ -15,14 +15,18 @@ from mirjax.errors import CheckpointError
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F32", "BF16", "F16", "F64")
 # Multimodal checkpoints nest the text model, in a way that differs with the version of transformers that wrote them.
-_NESTED = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_NESTED = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?")
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class Entry(NamedTuple):
+    """A stored tensor, or the `part` of one."""
+
     name: str
     path: Path
     shape: tuple[int, ...]
     dtype: str
+    part: tuple[int, slice] | None = None
 
 
 class Tensors:
@@ -46,14 +50,33 @@ class Tensors:
                     header = shard.get_slice(name)
                     self.entries[_text_name(name)] = Entry(name, path, tuple(header.get_shape()), header.get_dtype())
 
+    def split_experts(self, wanted: Container[str]) -> None:
+        """Where each expert's own tensors are wanted, cuts them from any that hold all of a layer's experts."""
+        for name, entry in list(self.entries.items()):
+            prefix, _, last = name.rpartition(".")
+            if last not in _FUSED or f"{prefix}.0.down_proj.weight" not in wanted:
+                continue
+            parts = _FUSED[last]
+            if len(entry.shape) != 3 or entry.shape[1] % len(parts):
+                raise CheckpointError(
+                    f"the tensor {entry.name} in {entry.path} has shape {entry.shape}, which does not split into "
+                    f"each expert's {' and '.join(parts)}; download it again"
+                )
+            del self.entries[name]
+            experts, rows, columns = entry.shape[0], entry.shape[1] // len(parts), entry.shape[2]
+            for expert, index in np.ndindex(experts, len(parts)):
+                own = entry._replace(shape=(rows, columns), part=(expert, slice(index * rows, (index + 1) * rows)))
+                self.entries[f"{prefix}.{expert}.{parts[index]}.weight"] = own
+
     def require(self, name: str, shape: tuple[int, ...], *, packed: bool = False) -> None:
         if (entry := self.entries.get(name)) is None:
             raise CheckpointError(
                 f"{self.source.name} lacks the tensor {name}; check that config.json belongs to these weights"
             )
         if entry.shape != shape:
+            what = "the tensor" if entry.part is None else "an expert's matrix in the tensor"
             raise CheckpointError(
-                f"the tensor {entry.name} in {entry.path} has shape {entry.shape}, but config.json implies {shape}; "
+                f"{what} {entry.name} in {entry.path} has shape {entry.shape}, but config.json implies {shape}; "
                 "check that they belong together"
             )
         if entry.dtype not in (dtypes := ("U8",) if packed else _FLOATS):
@@ -68,8 +91,12 @@ class Tensors:
 
     def read(self, name: str) -> np.ndarray:
         entry = self.entries[name]
-        with _opened(entry.path) as shard:
-            return shard.get_tensor(entry.name)
+        if entry.part is None:
+            with _opened(entry.path) as shard:
+                return shard.get_tensor(entry.name)
+        # Without a memory map, safetensors reads the whole tensor for each slice.
+        with _opened(entry.path, "mmap") as shard:
+            return shard.get_slice(entry.name)[entry.part]
 
 
 def _text_name(name: str) -> str:
@@ -92,10 +119,10 @@ def _shards(source: Source) -> dict[str, list[str] | None]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, backend: Literal["pread", "mmap"] = "pread") -> Iterator[Any]:
     try:
-        # A memory map would keep the whole file resident beside the weights.
-        with safetensors.safe_open(path, framework="numpy", backend="pread") as shard:
+        # While it is open, a memory map keeps what was read resident beside the weights.
+        with safetensors.safe_open(path, framework="numpy", backend=backend) as shard:
             yield shard
     except (safetensors.SafetensorError, OSError) as error:
         raise CheckpointError(f"{path} is damaged or cut off ({error}); delete it and download it again") from error

@@ -3,7 +3,19 @@
 from mirjax.models.decoder import Decoder
 from mirjax.models.layers import Memory
 from mirjax.models.registry import model_config
-from mirjax.models.settings import ModelConfig, Settings
+from mirjax.models.settings import ModelConfig, Settings, VisionConfig
+from mirjax.models.vision import ImageEncoder
 from mirjax.models.weight import Layout, Weight, weights_of
 
-__all__ = ["Decoder", "Layout", "Memory", "ModelConfig", "Settings", "Weight", "model_config", "weights_of"]
+__all__ = [
+    "Decoder",
+    "ImageEncoder",
+    "Layout",
+    "Memory",
+    "ModelConfig",
+    "Settings",
+    "VisionConfig",
+    "Weight",
+    "model_config",
+    "weights_of",
+]

@@ -1,10 +1,11 @@
-"""One layer of a decoder: attention, then an MLP or experts."""
+"""One layer of a decoder: attention or a recurrence, then an MLP or experts."""
 
 import functools
 
 from flax import nnx
 
-from mirjax.models.experts import ClampedExperts, GatedExperts
+from mirjax.models.delta_net import DeltaNet
+from mirjax.models.experts import ClampedExperts, GatedExperts, SharedExperts
 from mirjax.models.layers import Attention, GatedMLP, Hidden, Memory, Place, RMSNorm
 from mirjax.models.settings import Layer, ModelConfig
 from mirjax.models.weight import Scope
@@ -14,7 +15,11 @@ class Block(nnx.Module):
     def __init__(self, scope: Scope, config: ModelConfig, layer: Layer) -> None:
         norm, sandwich = functools.partial(RMSNorm, width=config.width, config=config), config.output_norms
         self.attention_norm = norm(scope / "input_layernorm")
-        self.attention = Attention(scope / "self_attn", config, layer.window)
+        self.attention = (
+            Attention(scope / "self_attn", config, layer.window)
+            if layer.recurrence is None
+            else DeltaNet(scope / "linear_attn", config, layer.recurrence)
+        )
         # Checkpoints give one name to the norm after attention, whether it ends that branch or starts the next.
         self.attended_norm = norm(scope / "post_attention_layernorm") if sandwich else None
         self.mlp_norm = norm(scope / ("pre_feedforward_layernorm" if sandwich else "post_attention_layernorm"))
@@ -28,7 +33,9 @@ class Block(nnx.Module):
         return x + (output if self.output_norm is None else self.output_norm(output)), memory
 
 
-def _mlp(scope: Scope, config: ModelConfig, layer: Layer) -> GatedMLP | GatedExperts | ClampedExperts:
+def _mlp(scope: Scope, config: ModelConfig, layer: Layer) -> GatedMLP | GatedExperts | SharedExperts | ClampedExperts:
     if layer.experts is None:
-        return GatedMLP(scope, config)
+        return GatedMLP(scope, config, config.mlp_width)
+    if layer.experts.shared_width:
+        return SharedExperts(scope, config, layer.experts)
     return (ClampedExperts if layer.experts.clamp else GatedExperts)(scope, config.width, layer.experts)

@@ -1,6 +1,7 @@
 """A decoder-only transformer over packed tokens."""
 
 import collections
+import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -9,11 +10,12 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mirjax.cache_spec import AttentionSpec
+from mirjax.cache_spec import AttentionSpec, CacheSpec, FeatureSpec
 from mirjax.models.layers import Hidden, Linear, Memory, Place, RMSNorm, matmul
 from mirjax.models.rope import rotation
 from mirjax.models.settings import Layer, ModelConfig
 from mirjax.models.stack import Stack, repeating_runs
+from mirjax.models.vision import GridEncoder, TileEncoder
 from mirjax.models.weight import TILE_COLUMNS, Scope, weights_of
 
 
@@ -29,14 +31,22 @@ class Decoder(nnx.Module):
         self.stacks = nnx.List([Stack(scope / "model.layers", config, *run) for run in runs])
         self.norm = RMSNorm(scope / "model.norm", config.width, config)
         self.head = None if config.tied_head else Linear(scope, config.width, {"lm_head": config.vocab_size})
+        kind = GridEncoder if config.vision and config.vision.rotates_by_grid else TileEncoder
+        self.encoder = kind(scope, config.vision, config.width) if config.vision else None
 
     @property
-    def cache_specs(self) -> tuple[AttentionSpec, ...]:
-        """One for each window, with full attention first."""
-        config, counts = self.config, collections.Counter(layer.window for layer in self.config.layers)
-        return tuple(
-            AttentionSpec(counts[window], config.heads, config.kv_heads, config.head_dim, window)
-            for window in sorted(counts, key=lambda window: window or 0)
+    def cache_specs(self) -> tuple[CacheSpec, ...]:
+        """One for each window, with full attention first; then any recurrent state; then any encoder's outputs."""
+        config = self.config
+        windows = collections.Counter(layer.window for layer in config.layers if not layer.recurrence)
+        states = collections.Counter(layer.recurrence.spec for layer in config.layers if layer.recurrence)
+        return (
+            *(
+                AttentionSpec(windows[window], config.heads, config.kv_heads, config.head_dim, window)
+                for window in sorted(windows, key=lambda window: window or 0)
+            ),
+            *(dataclasses.replace(spec, layers=count) for spec, count in states.items()),
+            *([FeatureSpec(config.width)] if config.vision else []),
         )
 
     @property
@@ -46,18 +56,21 @@ class Decoder(nnx.Module):
     def hidden(
         self,
         tokens: Int[Array, " tokens"],
-        positions: Int[Array, " tokens"],
+        positions: Int[Array, "*axes tokens"],
         memory: Memory,
         kept_positions: Int[Array, " tokens"] | None = None,
         *,
         live: Bool[Array, " tokens"] | None = None,
+        features: Hidden | None = None,
     ) -> tuple[Hidden, Memory]:
         """The last layer's output for each token.
 
         Args:
+            positions: Where the encoder `rotates_by_grid`, they may be on three axes: time, row and column.
             kept_positions: In a context that slides, where each query stands when it meets the kept keys. Positions
                 then have no bound, so all angles are exact.
             live: False for padding, on which no expert need be spent.
+            features: A negative token takes its row of these in place of an embedding. The other rows are not read.
         """
 
         def place(layer: Layer) -> Place:
@@ -69,6 +82,8 @@ class Decoder(nnx.Module):
         # Without the barrier, a CPU widens a whole bfloat16 table ahead of the decode loop.
         table, tokens = lax.optimization_barrier((self.embedding[...], tokens))
         x = table[tokens][:, : self.config.width].astype(jnp.float32) * self.config.embedding_scale
+        if features is not None:
+            x = jnp.where(tokens[:, None] < 0, features.astype(x.dtype), x)
         places = {layer: place(layer) for layer in dict.fromkeys(self.config.layers)}
         for stack in self.stacks:
             x, memory = stack(x, places, memory)

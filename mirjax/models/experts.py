@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array
 
 from mirjax.models.activations import swiglu
-from mirjax.models.layers import Hidden, Linear, Place
-from mirjax.models.settings import Experts
+from mirjax.models.layers import GatedMLP, Hidden, Linear, Place
+from mirjax.models.settings import Experts, ModelConfig
 from mirjax.models.weight import TILE_BYTE_ROWS, TRANSPOSED, Scope, Weight
 from mirjax_kernels import MXFP4_BLOCK, ExpertWeights, routed_experts
 
@@ -55,6 +55,18 @@ class GatedExperts(Mixture):
         down = each.weight({"down_proj.weight": (width, inner)}, TRANSPOSED)
         router = Linear(scope, width, {"gate": experts.count})
         super().__init__(experts, router, Projection(up), Projection(down), swiglu)
+
+
+class SharedExperts(nnx.Module):
+    """SwiGLU experts, and one more that every token takes as far as its gate says."""
+
+    def __init__(self, scope: Scope, config: ModelConfig, experts: Experts) -> None:
+        self.routed = GatedExperts(scope, config.width, experts)
+        self.shared = GatedMLP(scope / "shared_expert", config, experts.shared_width)
+        self.gate = Linear(scope, config.width, {"shared_expert_gate": 1})
+
+    def __call__(self, x: Hidden, place: Place) -> Hidden:
+        return self.routed(x, place) + jax.nn.sigmoid(self.gate(x)) * self.shared(x, place)
 
 
 class ClampedExperts(Mixture):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, Self
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
@@ -42,6 +43,23 @@ class Memory(Protocol):
             window: A query sees so many of the latest keys, its own included. It names one of the model's cache specs.
             sinks: A logit for each head, which takes its share of the softmax and has no value.
             kept_q: The queries as they meet the first keys, which a sliding context keeps.
+        """
+
+    def recur(
+        self,
+        layer: LayerIndex,
+        x: Float[Array, "tokens channels"],
+        log_decay: Float[Array, "tokens heads"],
+        beta: Float[Array, "tokens heads"],
+        conv_weight: Float[Array, "taps channels"],
+    ) -> tuple[Heads, Self]:
+        """Runs a causal convolution and then the gated delta rule, from the state of each token's own sequence.
+
+        Args:
+            layer: The index among the recurrent layers.
+            x: Q, K and V side by side, before the convolution.
+            log_decay: The log of the share of its state that each value head keeps.
+            beta: How far the state moves to the token's value.
         """
 
 
@@ -89,21 +107,32 @@ class Linear(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, scope: Scope, width: int, config: ModelConfig) -> None:
+    def __init__(self, scope: Scope, width: int, config: ModelConfig, *, offset: bool = True) -> None:
         self.scale = scope.weight({"weight": (width,)})
-        self.epsilon, self.offset = config.norm_epsilon, config.norm_offset
+        self.epsilon, self.offset = config.norm_epsilon, config.norm_offset if offset else 0.0
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         scale = self.scale[...].astype(jnp.float32) + self.offset if self.offset else self.scale[...]
         return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * scale
 
 
+class LayerNorm(nnx.Module):
+    def __init__(self, scope: Scope, width: int, epsilon: float) -> None:
+        self.scale, self.bias = scope.weight({"weight": (width,)}), scope.weight({"bias": (width,)})
+        self.epsilon = epsilon
+
+    def __call__(self, x: Hidden) -> Hidden:
+        x = x - jnp.mean(x, axis=-1, keepdims=True)
+        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * self.scale[...] + self.bias[...]
+
+
 class Attention(nnx.Module):
     def __init__(self, scope: Scope, config: ModelConfig, window: int | None) -> None:
         self.heads, self.kv_heads, self.dim = config.heads, config.kv_heads, config.head_dim
-        self.scale, self.window = config.attention_scale, window
+        self.scale, self.window, self.gated = config.attention_scale, window, config.gated_attention
         q, kv = self.heads * self.dim, self.kv_heads * self.dim
-        self.qkv = Linear(scope, config.width, {"q_proj": q, "k_proj": kv, "v_proj": kv}, bias=config.qkv_bias)
+        outputs = {"q_proj": 2 * q if self.gated else q, "k_proj": kv, "v_proj": kv}
+        self.qkv = Linear(scope, config.width, outputs, bias=config.qkv_bias)
         self.output = Linear(scope, q, {"o_proj": config.width}, bias=config.output_bias)
         self.q_norm = RMSNorm(scope / "q_norm", self.dim, config) if config.qk_norm else None
         self.k_norm = RMSNorm(scope / "k_norm", self.dim, config) if config.qk_norm else None
@@ -112,7 +141,8 @@ class Attention(nnx.Module):
     def __call__(self, x: Hidden, place: Place, memory: Memory) -> tuple[Hidden, Memory]:
         # Without the barrier, a TPU folds the reshape into the matmul, and copies every layer's kernel to do so.
         heads = lax.optimization_barrier(self.qkv(x)).reshape(len(x), -1, self.dim)
-        q, k, v = jnp.split(heads, [self.heads, self.heads + self.kv_heads], axis=1)
+        q, k, v = jnp.split(heads, [heads.shape[1] - 2 * self.kv_heads, heads.shape[1] - self.kv_heads], axis=1)
+        q, gate = (q[:, ::2], q[:, 1::2]) if self.gated else (q, None)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         dtype = self.qkv.kernel.dtype
@@ -123,12 +153,13 @@ class Attention(nnx.Module):
             options["kept_q"] = rotate(q, place.kept_rotation).astype(dtype)
         q, k, v = (each.astype(dtype) for each in (rotate(q, place.rotation), rotate(k, place.rotation), v))
         out, memory = memory.attend(place.index_in_memory, q, k, v, scale=self.scale, **options)
+        out = out if gate is None else out * jax.nn.sigmoid(gate)
         return self.output(out.reshape(len(x), -1)), memory
 
 
 class GatedMLP(nnx.Module):
-    def __init__(self, scope: Scope, config: ModelConfig) -> None:
-        inner, self.activation = config.mlp_width, geglu if config.gelu else swiglu
+    def __init__(self, scope: Scope, config: ModelConfig, inner: int) -> None:
+        self.activation = geglu if config.gelu else swiglu
         self.gate_up = Linear(scope, config.width, {"gate_proj": inner, "up_proj": inner}, bias=config.mlp_bias)
         self.down = Linear(scope, inner, {"down_proj": config.width}, bias=config.mlp_bias)
 

@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Callable
 
 from mirjax.models.rope import read_rope
-from mirjax.models.settings import Layer, ModelConfig, Settings
+from mirjax.models.settings import MOST_LAYERS, Layer, ModelConfig, Settings
 
 FULL, WINDOW = "full_attention", "sliding_attention"
-_MOST_LAYERS = 1024
 
 
 def read(settings: Settings) -> ModelConfig:
@@ -17,13 +16,13 @@ def read(settings: Settings) -> ModelConfig:
     )
 
 
-def read_shared(settings: Settings) -> ModelConfig:
+def read_shared(settings: Settings, *, partial_rope: bool = False) -> ModelConfig:
     """The fields that every family names alike, with full attention in every layer."""
     width, heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
     kv_heads = settings.integer("num_key_value_heads", heads)
     head_dim = settings.integer("head_dim", width // heads)
     context, layers = settings.integer("max_position_embeddings", 2048), settings.integer("num_hidden_layers")
-    settings.require("num_hidden_layers", layers <= _MOST_LAYERS, f"at most {_MOST_LAYERS}")
+    settings.require("num_hidden_layers", layers <= MOST_LAYERS, f"at most {MOST_LAYERS}")
     settings.require("num_key_value_heads", heads % kv_heads == 0, f"a divisor of the {heads} attention heads")
     settings.require("head_dim", head_dim % 2 == 0, "even")
     settings.require("hidden_act", settings.get("hidden_act", "silu") in ("silu", "swish"), "silu")
@@ -31,7 +30,7 @@ def read_shared(settings: Settings) -> ModelConfig:
         vocab_size=settings.integer("vocab_size"),
         width=width,
         mlp_width=settings.integer("intermediate_size"),
-        layers=(Layer(read_rope(settings, head_dim, context)),) * layers,
+        layers=(Layer(read_rope(settings, head_dim, context, partial=partial_rope)),) * layers,
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -44,12 +43,17 @@ def read_shared(settings: Settings) -> ModelConfig:
 
 def with_windows(config: ModelConfig, settings: Settings, by_default: Callable[[int], bool]) -> ModelConfig:
     """Gives `sliding_window` to the layers that `layer_types` names, or else to those that the family's rule does."""
-    count = len(config.layers)
-    kinds = settings.get("layer_types", [WINDOW if by_default(number) else FULL for number in range(count)])
-    valid = isinstance(kinds, list) and len(kinds) == count and all(kind in (FULL, WINDOW) for kind in kinds)
-    settings.require("layer_types", valid, f"a list with {FULL} or {WINDOW} for each of the {count} layers")
+    kinds = layer_types(settings, len(config.layers), WINDOW, by_default)
     layers = (
         dataclasses.replace(layer, window=settings.integer("sliding_window")) if kind == WINDOW else layer
         for layer, kind in zip(config.layers, kinds, strict=True)
     )
     return dataclasses.replace(config, layers=tuple(layers))
+
+
+def layer_types(settings: Settings, count: int, other: str, by_default: Callable[[int], bool]) -> list[str]:
+    """Each layer has full attention, or is of the family's `other` kind."""
+    kinds = settings.get("layer_types", [other if by_default(number) else FULL for number in range(count)])
+    valid = isinstance(kinds, list) and len(kinds) == count and all(kind in (FULL, other) for kind in kinds)
+    settings.require("layer_types", valid, f"a list with {FULL} or {other} for each of the {count} layers")
+    return kinds

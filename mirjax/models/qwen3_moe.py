@@ -17,16 +17,22 @@ def read(settings: Settings) -> ModelConfig:
     uniform = all(bool(layer.window) == on for layer in shared.layers)
     settings.require("layer_types", uniform, "absent, since use_sliding_window decides for every layer")
 
-    step, dense = settings.integer("decoder_sparse_step", 1), settings.get("mlp_only_layers", [])
-    settings.require("mlp_only_layers", isinstance(dense, list) and all(map(is_integer, dense)), "a list of integers")
     experts = Experts.read(
         settings,
         chosen=8,
         width=settings.integer("moe_intermediate_size", 768),
         renormalize=settings.flag("norm_topk_prob"),
     )
+    shared = with_experts(shared, settings, experts)
+    return dataclasses.replace(shared, qkv_bias=bias, output_bias=bias, qk_norm=True)
+
+
+def with_experts(config: ModelConfig, settings: Settings, experts: Experts) -> ModelConfig:
+    """Gives them to the layers that the config does not keep dense."""
+    step, dense = settings.integer("decoder_sparse_step", 1), settings.get("mlp_only_layers", [])
+    settings.require("mlp_only_layers", isinstance(dense, list) and all(map(is_integer, dense)), "a list of integers")
     layers = tuple(
         layer if number in dense or (number + 1) % step else dataclasses.replace(layer, experts=experts)
-        for number, layer in enumerate(shared.layers)
+        for number, layer in enumerate(config.layers)
     )
-    return dataclasses.replace(shared, layers=layers, qkv_bias=bias, output_bias=bias, qk_norm=True)
+    return dataclasses.replace(config, layers=layers)

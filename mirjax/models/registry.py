@@ -1,9 +1,10 @@
 """The model families, by the architecture that `config.json` names."""
 
+import functools
 from collections.abc import Callable
 
 from mirjax.errors import CheckpointError
-from mirjax.models import gemma3, gpt_oss, llama, mistral, qwen2, qwen3, qwen3_moe
+from mirjax.models import gemma3, gpt_oss, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_moe, qwen3_next, smolvlm
 from mirjax.models.settings import ModelConfig, Settings
 
 FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
@@ -15,12 +16,18 @@ FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
     "Gemma3ForCausalLM": gemma3.read,
     "Gemma3ForConditionalGeneration": gemma3.read,
     "GptOssForCausalLM": gpt_oss.read,
+    "Qwen3NextForCausalLM": qwen3_next.read,
+    "Qwen3_5ForCausalLM": functools.partial(qwen3_5.read, experts=False, images=False),
+    "Qwen3_5MoeForCausalLM": functools.partial(qwen3_5.read, experts=True, images=False),
+    "Qwen3_5ForConditionalGeneration": functools.partial(qwen3_5.read, experts=False, images=True),
+    "Qwen3_5MoeForConditionalGeneration": functools.partial(qwen3_5.read, experts=True, images=True),
+    "Idefics3ForConditionalGeneration": smolvlm.read,
+    "SmolVLMForConditionalGeneration": smolvlm.read,
 }
 
 
 def model_config(settings: Settings) -> ModelConfig:
-    family = str(settings.get("model_type", "Unnamed")).removesuffix("_text").title().replace("_", "")
-    names = settings.get("architectures") or [f"{family}ForCausalLM"]
+    names = settings.get("architectures") or [_implied_architecture(settings)]
     settings.require("architectures", isinstance(names, list) and isinstance(names[0], str), "a list of names")
     if names[0] not in FAMILIES:
         raise CheckpointError(f"architecture {names[0]} is not supported; the supported ones are {', '.join(FAMILIES)}")
@@ -30,3 +37,9 @@ def model_config(settings: Settings) -> ModelConfig:
             "use the model's 16-bit or 32-bit release"
         )
     return FAMILIES[names[0]](settings)
+
+
+def _implied_architecture(settings: Settings) -> str:
+    family = str(settings.get("model_type", "Unnamed")).removesuffix("_text").title().replace("_", "")
+    name = family + ("ForConditionalGeneration" if "text_config" in settings.values else "ForCausalLM")
+    return next((known for known in FAMILIES if known.replace("_", "").lower() == name.lower()), name)

@@ -15,38 +15,50 @@ Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
 Frequencies = Float[np.ndarray, " half"]
 
 
-def read_rope(settings: Settings, head_dim: int, context: int) -> Rope:
+def rope_settings(settings: Settings) -> Settings:
     """Reads `rope_parameters`, or the older `rope_scaling` and `rope_theta`."""
     name = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     own = settings.section(name).values
     shared = {key: settings.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    rope = Settings({"rope_theta": 1e4} | {k: v for k, v in (*shared.items(), *own.items()) if v is not None})
+    given = {key: value for key, value in (*shared.items(), *own.items()) if value is not None}
+    return Settings({"rope_theta": 1e4} | given, settings.path)
+
+
+def read_rope(settings: Settings, head_dim: int, context: int, *, partial: bool = False) -> Rope:
+    """A `partial` family may turn only the first of a head's channels."""
+    rope = rope_settings(settings)
     kind = rope.get("rope_type", rope.get("type", "default" if rope.get("factor") is None else None))
     rope.require("rope_type", kind is not None, "given with a factor")
     if not isinstance(kind, str) or kind not in _STRETCHES:
         raise CheckpointError(f"RoPE type {kind!r} is not supported; the supported ones are {', '.join(_STRETCHES)}")
-    rope.require("partial_rotary_factor", rope.number("partial_rotary_factor", 1) == 1, "1 in this family")
+    share = rope.number("partial_rotary_factor", 1)
+    rope.require("partial_rotary_factor", partial or share == 1, "1 in this family")
+    turning = int(head_dim * min(share, 1))
+    valid = share <= 1 and turning > 0 and turning % 2 == 0
+    rope.require("partial_rotary_factor", valid, f"a share of a head's {head_dim} channels that makes whole pairs")
     # In float32, as models are trained: late positions magnify the last bit.
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    exponents = np.arange(0, turning, 2, dtype=np.float32) / np.float32(turning)
     periods = (rope.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
     frequencies, scale = _STRETCHES[kind](rope, 1 / periods, context)
     return Rope(tuple(frequencies.astype(np.float32).tolist()), scale)
 
 
-def rotation(rope: Rope, positions: Int[Array, " tokens"], *, exact: bool = False) -> Rotation:
+def rotation(rope: Rope, positions: Int[Array, "*axes tokens"], *, exact: bool = False) -> Rotation:
     """Plain float32 rounds as in training, but is off by 0.03 radians at a million tokens, where `exact` is not."""
-    column, frequencies = positions[:, None, None], np.array(rope.frequencies)
+    column = positions[:, None, None] if positions.ndim == 1 else positions[np.array(rope.axes)].T[:, None]
+    frequencies = np.array(rope.frequencies)
     angles = _reduced(column, frequencies) if exact else column.astype(jnp.float32) * frequencies.astype(np.float32)
     return jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale
 
 
 def rotate(x: Float[Array, "tokens heads dim"], by: Rotation) -> Float[Array, "tokens heads dim"]:
-    """Channel `i` pairs with channel `i + dim / 2`."""
-    (cos, sin), (first, second) = by, jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    """Channel `i` pairs with channel `i + half`. Any channels past those stay as they are."""
+    (cos, sin), half = by, by[0].shape[-1]
+    first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
-def _reduced(positions: Int[Array, "tokens 1 1"], frequencies: Frequencies) -> Float[Array, "tokens 1 half"]:
+def _reduced(positions: Int[Array, "tokens 1 #half"], frequencies: Frequencies) -> Float[Array, "tokens 1 half"]:
     """Counts in 2**-32 of a turn, so that a uint32 product drops the whole turns. The rest is small for float32."""
     unit = 2 * math.pi / 2**32
     units = np.round(frequencies / unit)

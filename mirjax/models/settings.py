@@ -5,9 +5,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from mirjax.cache_spec import RecurrentSpec
 from mirjax.checks import as_float, is_integer
 from mirjax.errors import CheckpointError
 from mirjax.models.activations import ClampedSwiGLU
+
+MOST_LAYERS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +18,7 @@ class Settings:
     """Typed reads of a JSON object. A null counts as absent, and a value with no default is required."""
 
     values: Mapping[str, Any]
+    path: str = ""
 
     def get(self, name: str, default: Any = None) -> Any:
         return default if self.values.get(name) is None else self.values[name]
@@ -39,17 +43,27 @@ class Settings:
         self.require(name, isinstance(value, bool), "true or false")
         return value
 
+    def token(self, name: str, default: int, vocab_size: int) -> int:
+        value = self.count(name, default)
+        self.require(name, value < vocab_size, f"one of the {vocab_size} token ids")
+        return value
+
+    def choice(self, name: str, default: str, *others: str) -> str:
+        value = self.get(name, default)
+        self.require(name, value in (default, *others), " or ".join((default, *others)))
+        return value
+
     def section(self, name: str) -> "Settings":
         value = self.get(name, {})
         self.require(name, isinstance(value, dict), "an object")
-        return Settings(value)
+        return Settings(value, f"{self.path}{name}.")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
         """A family's own defaults. They do not replace a null, which is how a config switches its window off."""
-        return Settings({**defaults, **self.values})
+        return Settings({**defaults, **self.values}, self.path)
 
     def replace(self, **values: Any) -> "Settings":
-        return Settings({**self.values, **values})
+        return Settings({**self.values, **values}, self.path)
 
     @property
     def quantization(self) -> str | None:
@@ -59,35 +73,51 @@ class Settings:
     def require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
             found = f"is {self.values[name]!r:.80}" if name in self.values else "is missing"
-            raise CheckpointError(f"in config.json, {name} must be {wanted}, but {found}")
+            raise CheckpointError(f"in config.json, {self.path}{name} must be {wanted}, but {found}")
 
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """Radians a position for each pair of a head's channels, and a factor on the rotated vectors."""
+    """Radians a position for each pair of a head's channels, and a factor on the rotated vectors.
+
+    Channels past those pairs do not turn. Where positions have several axes, `axes` names the one of each pair.
+    """
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
+    axes: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experts:
-    """Each token takes `chosen` of `count` experts. With `renormalize`, its shares of those alone sum to 1."""
+    """Each token takes `chosen` of `count` experts. With `renormalize`, its shares of those alone sum to 1.
+
+    With a `shared_width`, every token also takes one more expert of that width, under a gate of its own.
+    """
 
     count: int
     chosen: int
     width: int
     renormalize: bool
+    shared_width: int = 0
     clamp: ClampedSwiGLU | None = None
     mxfp4: bool = False
 
     @staticmethod
-    def read(settings: Settings, *, chosen: int, **fields: Any) -> "Experts":
-        """`chosen` is the family's default. transformers writes the count under either of two names."""
-        count = settings.integer("num_local_experts" if settings.get("num_experts") is None else "num_experts", 128)
+    def read(settings: Settings, *, count: int = 128, chosen: int, **fields: Any) -> "Experts":
+        """`count` and `chosen` are the family's defaults. transformers writes the count under either of two names."""
+        count = settings.integer("num_local_experts" if settings.get("num_experts") is None else "num_experts", count)
         chosen = settings.integer("num_experts_per_tok", chosen)
         settings.require("num_experts_per_tok", chosen <= count, f"at most the {count} experts")
         return Experts(count=count, chosen=chosen, **fields)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrence:
+    """One Gated DeltaNet layer, in place of attention. If `interleaved`, its projections are stored by key head."""
+
+    spec: RecurrentSpec
+    interleaved: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +127,54 @@ class Layer:
     rope: Rope
     window: int | None = None
     experts: Experts | None = None
+    recurrence: Recurrence | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VisionConfig:
+    """All that decides an image encoder's function, apart from its weights.
+
+    Attributes:
+        image_token: The placeholder for one of its outputs.
+        patch_shape: A patch's channels, perhaps its frames, and its rows and columns of pixels.
+        merge: A square with so many patches on a side makes one output.
+        side: The learned positions cover a square with so many patches on a side.
+        rope: Turns a patch by its row and by its column, in images of any size. Without it, the encoder reads tiles.
+    """
+
+    image_token: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    norm_epsilon: float
+    patch_shape: tuple[int, ...]
+    merge: int
+    side: int
+    rope: Rope | None = None
+
+    @property
+    def merged(self) -> int:
+        return self.merge**2
+
+    @property
+    def patch_values(self) -> int:
+        return math.prod(self.patch_shape)
+
+    @property
+    def rotates_by_grid(self) -> bool:
+        """Whether the decoder, too, places an image's tokens by their rows and columns."""
+        return self.rope is not None
+
+    @property
+    def fixed_rows(self) -> int | None:
+        """The patches in a tile."""
+        return None if self.rotates_by_grid else self.side**2
+
+    @property
+    def activation_width(self) -> int:
+        """About how many float32 values a patch needs at once."""
+        return self.patch_values + 2 * self.width + max(6 * self.width, 2 * self.mlp_width)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,6 +184,7 @@ class ModelConfig:
     Attributes:
         norm_offset: Is added to the stored scale of every norm.
         output_norms: Attention and the MLP each have a norm after them, as well as before.
+        gated_attention: Each head's output passes a gate, which is projected beside its query.
         sinks: Each head has a learned logit that takes a share of its softmax.
         overflows_float16: The published weights give activations past float16's range.
     """
@@ -129,15 +208,18 @@ class ModelConfig:
     qk_norm: bool = False
     output_norms: bool = False
     gelu: bool = False
+    gated_attention: bool = False
     sinks: bool = False
     overflows_float16: bool = False
+    vision: VisionConfig | None = None
 
     @property
     def activation_width(self) -> int:
         """About how many float32 values a token needs at once in the widest layer."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        attention = ((2 + self.gated_attention) * self.heads + 2 * self.kv_heads) * self.head_dim
+        recurrences = (6 * layer.recurrence.spec.channels for layer in self.layers if layer.recurrence)
         mlps = (
             2 * layer.experts.chosen * self.width + 3 * layer.experts.width if layer.experts else 3 * self.mlp_width
             for layer in self.layers
         )
-        return max(attention, *mlps) + 2 * self.width
+        return max(attention, *recurrences, *mlps) + 2 * self.width

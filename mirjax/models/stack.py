@@ -17,11 +17,11 @@ class Stack(nnx.Module):
     """The `period` layers from `start` on, `repeats` times over. Each block holds the weights of all its repeats."""
 
     def __init__(self, scope: Scope, config: ModelConfig, start: int, period: int, repeats: int) -> None:
-        numbers, windows = range(start, start + period), [layer.window for layer in config.layers]
+        numbers, kinds = range(start, start + period), [layer.recurrence or layer.window for layer in config.layers]
         self.layers, self.repeats = config.layers[start : start + period], repeats
-        # A block's first index among the layers with its window, and how far a repeat moves that.
+        # A block's first index among the layers with its kind of memory, and how far a repeat moves that.
         self.indices = tuple(
-            (windows[:n].count(windows[n]), windows[start : start + period].count(windows[n])) for n in numbers
+            (kinds[:n].count(kinds[n]), kinds[start : start + period].count(kinds[n])) for n in numbers
         )
         scopes = [scope / (range(n, n + period * repeats, period) if repeats > 1 else n) for n in numbers]
         self.blocks = nnx.List([Block(own, config, layer) for own, layer in zip(scopes, self.layers, strict=True)])

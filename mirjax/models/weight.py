@@ -75,6 +75,11 @@ class Scope:
             return dataclasses.replace(self / "{}", stack=(*self.stack, name))
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
+    @property
+    def in_float32(self) -> "Scope":
+        """For small weights whose rounding would matter, whatever the model's dtype."""
+        return dataclasses.replace(self, dtype=np.dtype(np.float32))
+
     def weight(
         self, shapes: Mapping[str, Shape], pattern: str | None = None, *, packed: bool = False, padding: Shape = ()
     ) -> Weight:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from mirjax.cache_spec import AttentionSpec, RecurrentSpec
 from mirjax.checkpoints import Source, Tensors, load_weights
 from mirjax.models import Decoder, Settings, model_config
 from mirjax.runtime import Placement
@@ -16,9 +17,13 @@ from mirjax.runtime import Placement
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DenseMemory:
-    """One sequence. `stores[window or 0]` is `[layers, 2, tokens, kv_heads, dim]`, and a chunk starts at `start`."""
+    """One sequence. `stores[window or 0]` is `[layers, 2, tokens, kv_heads, dim]`, and a chunk starts at `start`.
+
+    `states` holds each recurrent layer's matrices, and the latest inputs of its convolution.
+    """
 
     stores: dict
+    states: tuple
     start: jax.Array
     keep_tokens: int = dataclasses.field(metadata={"static": True})
 
@@ -40,6 +45,22 @@ class DenseMemory:
         out = jnp.einsum("hqk,khd->qhd", jnp.exp(scores - total), values, precision="highest")
         return out, dataclasses.replace(self, stores=self.stores | {window or 0: store})
 
+    def recur(self, layer, x, log_decay, beta, conv_weight):
+        def step(carry, token):
+            (matrix, earlier), (x, log_decay, beta) = carry, token
+            heads, key_dim, value_dim = matrix.shape
+            inputs = jnp.concatenate([earlier, x[None]])
+            qk, v = jnp.split(jax.nn.silu((inputs * conv_weight).sum(0)), [len(x) - heads * value_dim])
+            qk = qk.reshape(2, -1, key_dim, 1)
+            q, k = jnp.repeat(qk / jnp.sqrt((qk**2).sum(2, keepdims=True) + 1e-6), heads // qk.shape[1], axis=1)
+            matrix *= jnp.exp(log_decay)[:, None, None]
+            matrix += k * (beta[:, None] * (v.reshape(heads, -1) - (k * matrix).sum(1)))[:, None]
+            return (matrix, inputs[1:]), (q * matrix).sum(1) * key_dim**-0.5
+
+        last, out = jax.lax.scan(step, tuple(each[layer] for each in self.states), (x, log_decay, beta))
+        states = tuple(each.at[layer].set(own) for each, own in zip(self.states, last, strict=True))
+        return out, dataclasses.replace(self, states=states)
+
 
 def _load(folder, *, dtype="float32", scan_layers=False):
     source = Source.find(folder)
@@ -48,23 +69,31 @@ def _load(folder, *, dtype="float32", scan_layers=False):
     return model
 
 
-def _logprobs(model, tokens, positions=None, kept_positions=None, *, live=None, keep_tokens=0):
+def _logprobs(model, tokens, positions=None, kept_positions=None, *, live=None, features=None, keep_tokens=0):
     """In two chunks, so that the second reads what each layer left under its index."""
     graph, weights = nnx.split(model)
 
     @jax.jit
-    def run(weights, stores, start, tokens, positions, kept_positions, live):
+    def run(weights, stores, start, tokens, positions, kept_positions, live, features):
         model = nnx.merge(graph, weights)
-        memory = DenseMemory(stores, start, keep_tokens)
-        hidden, memory = model.hidden(tokens, positions, memory, kept_positions, live=live)
-        return jax.nn.log_softmax(model.logits(hidden)), memory.stores
+        memory = DenseMemory(*stores, start, keep_tokens)
+        hidden, memory = model.hidden(tokens, positions.T, memory, kept_positions, live=live, features=features)
+        return jax.nn.log_softmax(model.logits(hidden)), (memory.stores, memory.states)
 
     stores = {
         spec.window or 0: np.zeros((spec.layers, 2, len(tokens), spec.kv_heads, spec.head_dim), np.float32)
         for spec in model.cache_specs
+        if isinstance(spec, AttentionSpec)
     }
-    stores = jax.device_put(stores, Placement.default().sharding)
-    inputs = np.array(tokens), np.arange(len(tokens)) if positions is None else positions, kept_positions, live
+    states = tuple(
+        np.zeros((spec.layers, *shape), np.float32)
+        for spec in model.cache_specs
+        if isinstance(spec, RecurrentSpec)
+        for shape in [(spec.value_heads, spec.key_dim, spec.value_dim), (spec.taps - 1, spec.channels)]
+    )
+    stores = jax.device_put((stores, states), Placement.default().sharding)
+    positions = np.arange(len(tokens)) if positions is None else positions
+    inputs = np.array(tokens), positions.T, kept_positions, live, features
     outputs = []
     for chunk in np.split(np.arange(len(tokens)), 2):
         output, stores = run(weights, stores, chunk[0], *(None if each is None else each[chunk] for each in inputs))

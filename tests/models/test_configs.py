@@ -1,5 +1,7 @@
 """What a config leaves out takes transformers' default, and what cannot be honoured is refused by name."""
 
+import copy
+
 import jax.numpy as jnp
 import pytest
 import transformers
@@ -16,6 +18,7 @@ GEMMA_3_4B = {
     "sliding_window": 1024,
 }
 BARE = {name: value for name, value in SIZES.items() if name != "max_position_embeddings"}
+TOWER = {"depth": 1, "out_hidden_size": 48}
 
 
 def read(model_type, **settings):
@@ -38,6 +41,32 @@ def test_omitted_settings_take_the_defaults_of_transformers(model_type, settings
     config = read(model_type, **settings)
     assert any(layer.window for layer in config.layers)
     assert config == read(**transformers.AutoConfig.for_model(model_type, **settings).to_dict())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("qwen3_next", {}),
+        ("qwen3_next", {"rope_theta": 1e7, "partial_rotary_factor": 0.5, "full_attention_interval": 3}),
+        ("qwen3_5_text", {}),
+        ("qwen3_5_moe_text", {}),
+        ("qwen3_5", {"text_config": {"tie_word_embeddings": True}, "vision_config": {"out_hidden_size": 4096}}),
+        ("qwen3_5_moe", {"text_config": {}, "vision_config": {"out_hidden_size": 2048}}),
+        ("idefics3", {"text_config": {"tie_word_embeddings": True, "vocab_size": 130000}, "scale_factor": 7}),
+        ("smolvlm", {"text_config": {}, "vision_config": {"image_size": 64}, "image_token_id": 5}),
+    ],
+)
+def test_hybrid_and_image_models_take_the_defaults_of_transformers(model_type, settings):
+    config = read(model_type, **settings)
+    theirs = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
+    assert config == read(**theirs.to_dict())
+    assert (config.tied_head, config.vision is not None) == (theirs.tie_word_embeddings, "text_config" in settings)
+
+
+@pytest.mark.parametrize(("architecture", "vision"), [("ForCausalLM", TOWER), ("ForConditionalGeneration", None)])
+def test_qwen3_5_may_be_for_text_alone(architecture, vision):
+    config = read("qwen3_5", architectures=[f"Qwen3_5{architecture}"], text_config={}, vision_config=vision)
+    assert Decoder(config, jnp.dtype("float32"), scan_layers=True).encoder is None
 
 
 @pytest.mark.parametrize(
@@ -76,8 +105,42 @@ def test_cache_specs_count_the_layers_of_each_window(model_type, settings, specs
         ("qwen3_moe", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types must be absent"),
         ("qwen2", {"layer_types": ["sliding_attention"] * 2}, "use_sliding_window must be true"),
         ("mistral", {"num_hidden_layers": 10**9}, "num_hidden_layers must be at most"),
+        ("mistral", {"partial_rotary_factor": 0.5}, "partial_rotary_factor must be 1"),
+        ("qwen3_next", {}, "layer_types must be a list with at least one full_attention layer"),
+        ("qwen3_next", {"layer_types": ["full_attention", "sliding_attention"]}, "must be .* or linear_attention"),
+        ("qwen3_next", {"linear_num_key_heads": 5}, "linear_num_key_heads must be a divisor of the 32"),
+        ("qwen3_next", {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim must be at least 2"),
+        ("qwen3_next", {"head_dim": 12}, "partial_rotary_factor must be .* whole pairs"),
+        ("qwen3_next", {"partial_rotary_factor": 2}, "partial_rotary_factor must be a share"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(model_type, settings, message):
     with pytest.raises(mirjax.CheckpointError, match=message):
         read(model_type, **SIZES | settings)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "section", "settings", "message"),
+    [
+        ("qwen3_5", "text_config", {"rope_parameters": {"mrope_section": [1, 2]}}, "mrope_section must be a list"),
+        ("qwen3_5", "text_config", {"rope_parameters": {"mrope_interleaved": False}}, "mrope_interleaved must be true"),
+        ("qwen3_5", "vision_config", {"out_hidden_size": 50}, "out_hidden_size must be 48"),
+        ("qwen3_5", "vision_config", {"num_heads": 64}, "num_heads must be .* a multiple of 4"),
+        ("qwen3_5", "vision_config", {"num_position_embeddings": 24}, "num_position_embeddings must be a square"),
+        ("qwen3_5", "vision_config", {"deepstack_visual_indexes": [0]}, "deepstack_visual_indexes must be empty"),
+        ("qwen3_5", "vision_config", {"hidden_act": "silu"}, "hidden_act must be gelu_pytorch_tanh"),
+        ("qwen3_5", "vision_config", {"patch_size": [4, 8]}, "patch_size must be a positive integer"),
+        ("qwen3_5", "vision_config", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type must be axial"),
+        ("qwen3_5", None, {"image_token_id": 300}, "image_token_id must be one of the 300 token ids"),
+        ("smolvlm", "text_config", {"model_type": "qwen2"}, "model_type must be llama"),
+        ("smolvlm", "vision_config", {"num_attention_heads": 5}, "num_attention_heads must be a divisor"),
+        ("smolvlm", "vision_config", {"num_channels": 1}, "num_channels must be 3"),
+        ("smolvlm", "vision_config", {"image_size": 16}, "image_size must be at least a patch"),
+        ("smolvlm", None, {"scale_factor": 2}, "scale_factor must be a divisor of the 7 patches"),
+    ],
+)
+def test_a_bad_setting_of_an_image_model_is_named_with_its_section(model_type, section, settings, message):
+    text = SIZES | {"num_hidden_layers": 4}
+    good = {"text_config": text, "vision_config": TOWER, "image_token_id": 5, "scale_factor": 1}
+    with pytest.raises(mirjax.CheckpointError, match=f"json, {section}.{message}" if section else f"json, {message}"):
+        read(model_type, **good | ({section: good[section] | settings} if section else settings))

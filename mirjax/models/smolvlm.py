@@ -1,0 +1,47 @@
+"""SmolVLM and Idefics3: Llama, behind a SigLIP encoder that reads an image in square tiles."""
+
+import dataclasses
+
+from mirjax.models import llama
+from mirjax.models.settings import MOST_LAYERS, ModelConfig, Settings, VisionConfig
+
+# `text_config` may state only what differs from these.
+_DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+
+
+def read(outer: Settings) -> ModelConfig:
+    outer.require("text_config", outer.get("text_config") is not None, "an object")
+    settings = outer.section("text_config").with_defaults(_DEFAULTS)
+    settings.choice("model_type", "llama")
+    text = llama.read(settings)
+    return dataclasses.replace(text, tied_head=outer.flag("tie_word_embeddings"), vision=_read_vision(outer, text))
+
+
+def _read_vision(outer: Settings, text: ModelConfig) -> VisionConfig:
+    settings, merge = outer.section("vision_config"), outer.integer("scale_factor", 2)
+    width, heads = settings.integer("hidden_size", 1152), settings.integer("num_attention_heads", 16)
+    layers, patch = settings.integer("num_hidden_layers", 12), settings.integer("patch_size", 32)
+    side = settings.integer("image_size", 224) // patch
+    settings.require("num_hidden_layers", layers <= MOST_LAYERS, f"at most {MOST_LAYERS}")
+    settings.require("num_attention_heads", width % heads == 0, f"a divisor of the width, {width}")
+    settings.require("image_size", side > 0, f"at least a patch of {patch}")
+    settings.require("num_channels", settings.integer("num_channels", 3) == 3, "3")
+    settings.choice("hidden_act", "gelu_pytorch_tanh")
+    outer.require("scale_factor", side % merge == 0, f"a divisor of the {side} patches on a tile's side")
+    return VisionConfig(
+        image_token=outer.token("image_token_id", 128257, text.vocab_size),
+        width=width,
+        mlp_width=settings.integer("intermediate_size", 3072),
+        layers=layers,
+        heads=heads,
+        norm_epsilon=settings.number("layer_norm_eps", 1e-6),
+        patch_shape=(3, patch, patch),
+        merge=merge,
+        side=side,
+    )
