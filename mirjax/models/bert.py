@@ -1,0 +1,126 @@
+"""BERT (arXiv 1810.04805) over packed texts, with RoBERTa and XLM-R, which only number their positions otherwise."""
+
+import dataclasses
+import functools
+import math
+import re
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Int
+
+from mirjax.models.bert_stack import Repeated
+from mirjax.models.layers import Hidden, LayerIndex, LayerNorm, Linear
+from mirjax.models.settings import MOST_LAYERS, Settings
+from mirjax.models.weight import Scope, weights_of
+from mirjax_kernels.attention.packed import packed_attention
+
+Segments = Int[Array, " segments"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BertConfig:
+    """With a `pad_token`, as in RoBERTa, positions start after its id and do not count it."""
+
+    vocab_size: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    positions: int
+    token_types: int
+    norm_epsilon: float
+    pad_token: int | None = None
+    overflows_float16: bool = False
+
+    @property
+    def context(self) -> int:
+        return self.positions - (0 if self.pad_token is None else self.pad_token + 1)
+
+    @property
+    def activation_width(self) -> int:
+        """About how many float32 values a token needs at once."""
+        return max(7 * self.width, 2 * self.mlp_width) + 2 * self.width
+
+
+def read(settings: Settings) -> BertConfig:
+    width, heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
+    layers, positions = settings.integer("num_hidden_layers"), settings.integer("max_position_embeddings", 512)
+    settings.require("num_hidden_layers", layers <= MOST_LAYERS, f"at most {MOST_LAYERS}")
+    settings.require("num_attention_heads", width % heads == 0, f"a divisor of the hidden_size, {width}")
+    settings.require("is_decoder", not settings.flag("is_decoder"), "false")
+    settings.choice("hidden_act", "gelu")
+    settings.choice("position_embedding_type", "absolute")
+    roberta = settings.choice("model_type", "bert", "roberta", "xlm-roberta") != "bert"
+    config = BertConfig(
+        vocab_size=settings.integer("vocab_size"),
+        width=width,
+        mlp_width=settings.integer("intermediate_size"),
+        layers=layers,
+        heads=heads,
+        positions=positions,
+        token_types=settings.integer("type_vocab_size", 2),
+        norm_epsilon=settings.number("layer_norm_eps", 1e-12),
+        pad_token=settings.count("pad_token_id", 1) if roberta else None,
+    )
+    settings.require("max_position_embeddings", config.context > 0, "more than pad_token_id + 1")
+    return config
+
+
+def stored_name(name: str) -> str:
+    """A checkpoint with a task's head nests the encoder, and an old one has other names for its norms' weights."""
+    name = re.sub(r"^(bert|roberta)\.", "", name)
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+
+class BertBlock(nnx.Module):
+    def __init__(self, scope: Scope, config: BertConfig) -> None:
+        width, linear = config.width, functools.partial(Linear, bias=True)
+        self.heads, self.context = config.heads, config.context
+        self.qkv = linear(scope / "attention.self", width, dict.fromkeys(("query", "key", "value"), width))
+        self.output = linear(scope / "attention.output", width, {"dense": width})
+        self.attention_norm = LayerNorm(scope / "attention.output.LayerNorm", width, config.norm_epsilon)
+        self.up = linear(scope / "intermediate", width, {"dense": config.mlp_width})
+        self.down = linear(scope / "output", config.mlp_width, {"dense": width})
+        self.mlp_norm = LayerNorm(scope / "output.LayerNorm", width, config.norm_epsilon)
+
+    def __call__(self, x: Hidden, index: LayerIndex, starts: Segments, lens: Segments) -> Hidden:
+        q, k, v = jnp.split(self.qkv(x).astype(self.qkv.kernel.dtype).reshape(len(x), 3 * self.heads, -1), 3, axis=1)
+        attended = packed_attention(q, k, v, starts, lens, max_len=self.context)
+        x = self.attention_norm(x + self.output(attended.reshape(x.shape)))
+        inner = self.up(x)
+        # jax.nn.gelu goes through erfc, which takes a CPU twice as long.
+        return self.mlp_norm(x + self.down(inner * (0.5 + 0.5 * lax.erf(inner * 0.5**0.5))))
+
+
+class Bert(nnx.Module):
+    """It is built with shapes in place of weights. It remembers nothing, and has no head."""
+
+    cache_specs: tuple[()] = ()
+
+    def __init__(self, config: BertConfig, dtype: np.dtype, *, scan_layers: bool) -> None:
+        self.config, scope = config, Scope(dtype)
+        tables = scope / "embeddings"
+        self.embedding = tables.weight({"word_embeddings.weight": (config.vocab_size, config.width)})
+        self.positions = tables.weight({"position_embeddings.weight": (config.positions, config.width)})
+        self.token_types = tables.weight({"token_type_embeddings.weight": (config.token_types, config.width)})
+        self.norm = LayerNorm(tables / "LayerNorm", config.width, config.norm_epsilon)
+        block = functools.partial(BertBlock, config=config)
+        self.stack = Repeated(scope / "encoder.layer", config.layers, block, scan_layers=scan_layers)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(math.prod(weight.shape) * weight.dtype.itemsize for weight in weights_of(self))
+
+    def encode(
+        self, tokens: Int[Array, " tokens"], positions: Int[Array, " tokens"], starts: Segments, lens: Segments
+    ) -> Hidden:
+        """The last hidden state of texts that each count `positions` from 0. The rows of padding mean nothing."""
+        if (pad := self.config.pad_token) is not None:
+            pads = jnp.cumsum(tokens == pad) - (tokens == pad)
+            skipped = pads - pads[jnp.arange(len(tokens)) - positions]
+            positions = jnp.where(tokens == pad, pad, pad + 1 + positions - skipped)
+        x = self.embedding[...][tokens].astype(jnp.float32) + self.token_types[0] + self.positions[...][positions]
+        return self.stack(self.norm(x), starts, lens)

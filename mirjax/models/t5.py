@@ -1,0 +1,96 @@
+"""T5 (arXiv 1910.10683) and Flan-T5: an encoder that runs once for a source, and a decoder over packed tokens."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from mirjax.cache_spec import AttentionSpec, CrossSpec
+from mirjax.models.bert_stack import Repeated
+from mirjax.models.layers import Hidden, Linear, matmul
+from mirjax.models.t5_config import EMBEDDING, T5Config, read, stored_name
+from mirjax.models.t5_layers import CrossMemory, DecoderBlock, EncoderBlock, Norm, RelativeBias, Segments
+from mirjax.models.weight import Scope, Weight, weights_of
+
+__all__ = ["T5", "T5Config", "read", "stored_name"]
+
+LayerHeads = Float[Array, "layers rows heads dim"]
+
+
+class SourceEncoder(nnx.Module):
+    """It also holds the decoder's cross K and V projections, since they too run once for a source."""
+
+    def __init__(self, config: T5Config, dtype: np.dtype, *, scan_layers: bool) -> None:
+        self.config, scope, inner = config, Scope(dtype), config.heads * config.head_dim
+        self.embedding = scope.weight({EMBEDDING: (config.vocab_size, config.width)})
+        self.bias = RelativeBias(scope / "encoder", config, causal=False)
+        block = functools.partial(EncoderBlock, config=config)
+        self.stack = Repeated(scope / "encoder.block", config.encoder_layers, block, scan_layers=scan_layers)
+        self.norm = Norm(scope / "encoder.final_layer_norm", config)
+        cross = scope / "decoder.block" / range(config.decoder_layers) / "layer.1.EncDecAttention"
+        self.keys, self.values = Linear(cross, config.width, {"k": inner}), Linear(cross, config.width, {"v": inner})
+
+    def input_shapes(self, rows: int) -> tuple[jax.ShapeDtypeStruct]:
+        return (jax.ShapeDtypeStruct((rows,), jnp.int32),)
+
+    def __call__(
+        self, inputs: tuple[Int[Array, " rows"]], starts: Segments, lens: Segments
+    ) -> tuple[LayerHeads, LayerHeads]:
+        """Every decoder layer's K and V for packed sources. The rows of padding mean nothing."""
+        (tokens,) = inputs
+        x = self.norm(self.stack(self.embedding[...][tokens].astype(jnp.float32), starts, lens, self.bias()))
+
+        def project(kernel: Float[Array, "width inner"]) -> Float[Array, "rows heads dim"]:
+            return matmul(x, kernel).astype(kernel.dtype).reshape(len(x), self.config.heads, -1)
+
+        return lax.map(project, self.keys.kernel[...]), lax.map(project, self.values.kernel[...])
+
+
+class T5(nnx.Module):
+    """It is built with shapes in place of weights. With `scan_layers`, the layers of a stack share their code."""
+
+    def __init__(self, config: T5Config, dtype: np.dtype, *, scan_layers: bool) -> None:
+        self.config, scope = config, Scope(dtype)
+        self.encoder = SourceEncoder(config, dtype, scan_layers=scan_layers)
+        self.bias = RelativeBias(scope / "decoder", config, causal=True)
+        block = functools.partial(DecoderBlock, config=config)
+        self.stack = Repeated(scope / "decoder.block", config.decoder_layers, block, scan_layers=scan_layers)
+        self.norm = Norm(scope / "decoder.final_layer_norm", config)
+        self.head = None if config.tied_head else Linear(scope, config.width, {"lm_head": config.vocab_size})
+
+    @property
+    def embedding(self) -> Weight:
+        return self.encoder.embedding
+
+    @property
+    def cache_specs(self) -> tuple[AttentionSpec, CrossSpec]:
+        sizes = self.config.decoder_layers, self.config.heads, self.config.kv_heads, self.config.head_dim
+        return AttentionSpec(*sizes), CrossSpec(*sizes)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(math.prod(weight.shape) * weight.dtype.itemsize for weight in weights_of(self))
+
+    def hidden(
+        self,
+        tokens: Int[Array, " tokens"],
+        positions: Int[Array, " tokens"],
+        memory: CrossMemory,
+        kept_positions: Int[Array, " tokens"] | None = None,
+        *,
+        live: Bool[Array, " tokens"] | None = None,
+        features: object = None,
+    ) -> tuple[Hidden, CrossMemory]:
+        """The last layer's output. It takes a `Decoder`'s arguments, but only the memory's distances place a token."""
+        # Without the barrier, a CPU widens a whole bfloat16 table ahead of the decode loop.
+        table, tokens = lax.optimization_barrier((self.embedding[...], tokens))
+        return self.stack((table[tokens].astype(jnp.float32), memory), self.bias())
+
+    def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
+        x = self.norm(hidden) * self.config.head_scale
+        return matmul(x, self.embedding[...], axis=1) if self.head is None else self.head(x)
