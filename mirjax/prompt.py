@@ -1,7 +1,8 @@
 """A prompt, with the options that concern its place in the queue."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,8 @@ class Prompt(NamedFields):
             last to be evicted.
         priority: Under the `priority` policy, a lower number runs sooner and is preempted later.
         timeout_s: The request ends with `timeout` this long after it was submitted.
+        images: One for each placeholder, in order: a path, a file's bytes, a PIL image or an array. One image
+            needs no list.
     """
 
     FIELD = "prompt option"
@@ -29,6 +32,7 @@ class Prompt(NamedFields):
     context_key: str | None = None
     priority: int = 0
     timeout_s: float | None = None
+    images: Any = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if (self.text is None) == (self.token_ids is None):
@@ -38,6 +42,8 @@ class Prompt(NamedFields):
         check.require("context_key", isinstance(self.context_key, str | None), "a string")
         check.integer("priority")
         check.number("timeout_s", 0, optional=True)
+        images = () if self.images is None else self.images
+        check.store("images", tuple(images) if isinstance(images, list | tuple | Iterator) else (images,))
         if self.token_ids is not None:
             ids = self.token_ids.tolist() if hasattr(self.token_ids, "tolist") else self.token_ids
             is_list = isinstance(ids, Sequence) and not isinstance(ids, str | bytes)

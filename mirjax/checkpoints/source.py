@@ -84,6 +84,13 @@ class Source:
             self.fetch(name)
         return self.folder
 
+    def read_processor(self) -> dict[str, Any]:
+        """A vision model's `image_processor` settings, and its `chat_template` if the tokenizer would miss that."""
+        nested = self.read_json("processor_config.json").get("image_processor")
+        settings = nested if isinstance(nested, dict) else self.read_json("preprocessor_config.json")
+        older = {} if self.fetch("chat_template.jinja") else self.read_json("chat_template.json")
+        return {"image_processor": settings, "chat_template": older.get("chat_template")}
+
     def _known_absent(self, name: str, error: Exception) -> bool:
         """A mirror of the hub may answer with a bare 404, and the cache remembers what the hub itself lacked."""
         status = getattr(getattr(error.__cause__, "response", None), "status_code", None)

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from absl import flags
 
 from mirjax.cli.config_flags import define_model, load_engine
-from mirjax.cli.generate import show
+from mirjax.cli.generate import show, user_turn
 from mirjax.cli.sampling_flags import check_sampling, define_sampling, read_sampling
 
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("prompt", None, "A turn; may be repeated. Else a line of stdin each.", flag_values=values)
+    flags.DEFINE_multi_string("image", [], "An image file for the first turn; may be repeated.", flag_values=values)
     flags.DEFINE_string("system", None, "The system message.", flag_values=values)
     define_sampling(values)
     define_model(values)
@@ -21,16 +22,16 @@ def run(values: flags.FlagValues) -> int:
     check_sampling(values)
     messages, failed = [] if values.system is None else [{"role": "system", "content": values.system}], False
     with load_engine(values) as llm:
-        params = read_sampling(values, llm.default_params)
+        params, images = read_sampling(values, llm.default_params), values.image
         for turn in values.prompt or _lines():
             if not turn.strip():
                 print("mirjax: the prompt is empty; give some text", file=sys.stderr)
                 failed = True
                 continue
-            asked = [*messages, {"role": "user", "content": turn}]
+            asked = [*messages, user_turn(turn, images)]
             reply = show(llm.stream(asked, params, context_key="chat"))
             if reply.error is None:
-                messages = [*asked, {"role": "assistant", "content": reply.text}]
+                messages, images = [*asked, {"role": "assistant", "content": reply.text}], []
             failed |= reply.error is not None
     return int(failed)
 

@@ -59,7 +59,14 @@ class LLM:
         source, placement = Source.find(model, revision), Placement.default()
         settings = Settings(source.read_json("config.json", required=True))
         design = blueprint(settings, config, placement)
-        self._frontend = Frontend(source.fetch_tokenizer(), source.read_json("generation_config.json"), settings.values)
+        self._frontend = Frontend(
+            source.fetch_tokenizer(),
+            source.read_json("generation_config.json"),
+            settings.values,
+            processor=source.read_processor,
+            image_options=config.image_options,
+            max_image_pixels=config.max_image_pixels,
+        )
         tensors = Tensors(source)
         if design.model.config.tied_head and tensors.has_own_head():
             design = blueprint(Settings({**settings.values, "tie_word_embeddings": False}), config, placement)

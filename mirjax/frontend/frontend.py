@@ -1,15 +1,21 @@
 """A checkpoint's tokenizer, chat template and generation config."""
 
+import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mirjax.checks import is_integer
+from mirjax.config import EngineConfig
+from mirjax.encoding import Encoding
 from mirjax.errors import CheckpointError, ErrorCode, InvalidArgumentError
 from mirjax.frontend.detokenizer import Detokenizer
+from mirjax.frontend.images import ImageReader, name_of
+from mirjax.frontend.messages import split_images, with_parts, with_strings
+from mirjax.frontend.pictures import ImageError
 from mirjax.frontend.prompts import Conversation
 from mirjax.models import Settings, model_config
 from mirjax.params import SamplingParams
@@ -27,13 +33,17 @@ _SAMPLING_DEFAULTS = {
 
 
 class Input(NamedTuple):
-    """A prompt that is ready for the queue, or one with the reason that it can never run."""
+    """A prompt that is ready for the queue, or one with the reason that it can never run.
+
+    `prompt` has no images: `encodings` has its own copies, in the order of their placeholders in `token_ids`.
+    """
 
     prompt: Prompt
     params: SamplingParams
     token_ids: list[int]
     stop_tokens: tuple[int, ...] = ()
     refusal: Outcome | None = None
+    encodings: tuple[Encoding, ...] = ()
 
 
 class Frontend:
@@ -43,12 +53,33 @@ class Frontend:
         folder: Holds the tokenizer's files; None if there are none.
         generation: `generation_config.json`.
         config: `config.json`.
+        processor: Gives the `image_processor` settings and any `chat_template`. Only a vision model calls it.
+        image_options: Override those settings.
+        max_image_pixels: A larger image is refused before it is decoded.
     """
 
-    def __init__(self, folder: Path | None, generation: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        generation: Mapping[str, Any],
+        config: Mapping[str, Any],
+        *,
+        processor: Callable[[], Mapping[str, Any]] = dict,
+        image_options: Mapping[str, Any] | None = None,
+        max_image_pixels: int = EngineConfig.max_image_pixels,
+    ) -> None:
         # A multimodal config nests the text model's, and may leave the vocabulary to its family's default.
         settings = Settings(config)
-        self._folder, self.vocab_size = folder, model_config(settings).vocab_size
+        model = model_config(settings)
+        self._folder, self.vocab_size = folder, model.vocab_size
+        self._images: ImageReader | None = None
+        self._template: str | None = None
+        if (vision := model.vision) is not None:
+            files = processor()
+            self._images = ImageReader(vision, files.get("image_processor", {}), image_options or {}, max_image_pixels)
+            self._template = files.get("chat_template")
+        elif image_options:
+            raise InvalidArgumentError("this model reads text alone, so it has no image_options; leave them out")
         self._tokenizer: Any = None
         self._loading = threading.Lock()
         self._end_tokens = sum(map(_end_tokens, (generation, config, settings.section("text_config").values)), ())
@@ -58,8 +89,13 @@ class Frontend:
     def tokenizer(self) -> Any:
         with self._loading:
             if self._tokenizer is None and self._folder is not None:
-                self._tokenizer = _load_tokenizer(self._folder)
+                self._tokenizer = _load_tokenizer(self._folder, self._template)
             return self._tokenizer
+
+    @property
+    def most_image_rows(self) -> int:
+        """The most rows that one `Encoding` can have; 0 if the model takes no images."""
+        return self._images.most_rows if self._images else 0
 
     @property
     def default_params(self) -> SamplingParams:
@@ -73,7 +109,7 @@ class Frontend:
 
     def read(self, prompt: Prompt, params: SamplingParams) -> Input:
         if prompt.text is None:
-            return self._checked(prompt, params, list(prompt.token_ids or ()))
+            return self._expanded(prompt, params, list(prompt.token_ids or ()))
         if not prompt.text:
             return _refused(prompt, params, "the prompt is empty; give some text")
         return self._encode(prompt, params, prompt.text, add_special_tokens=True)
@@ -101,7 +137,21 @@ class Frontend:
         if not messages:
             return _refused(prompt, params, "the conversation is empty; give at least one message")
         try:
-            text = tokenizer.apply_chat_template([_plain(message) for message in messages], tokenize=False, **options)
+            marked, images = split_images(messages)
+        except ValueError as error:
+            return _refused(prompt, params, str(error))
+        prompt = dataclasses.replace(prompt, images=images)
+        if self._images is None:
+            if images:
+                return _refused(prompt, params, _text_alone(images))
+            marked = list(map(with_strings, marked))
+        elif (typed := self._images.placeholder(tokenizer)) in str(marked):
+            fix = "take it out, and give each image as a part {'type': 'image', 'image': ...}"
+            return _refused(prompt, params, f"a message's text has the image placeholder {typed}; {fix}")
+        elif self._images.tiled:
+            marked = list(map(with_parts, marked))
+        try:
+            text = tokenizer.apply_chat_template(marked, tokenize=False, **options)
         except Exception as error:  # A template is a program, and raises what it likes.
             return _refused(prompt, params, f"the chat template failed on these messages: {error}")
         return self._encode(prompt, params, text, add_special_tokens=False)
@@ -124,7 +174,19 @@ class Frontend:
         ids = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         # A text that was rendered from a template has its start token already.
         doubled = add_special_tokens and ids[:2] == [tokenizer.bos_token_id] * 2 and tokenizer.encode("")[:1] == ids[:1]
-        return self._checked(prompt, params, ids[doubled:])
+        return self._expanded(prompt, params, ids[doubled:])
+
+    def _expanded(self, prompt: Prompt, params: SamplingParams, ids: list[int]) -> Input:
+        if not prompt.images and (self._images is None or self._images.token not in ids):
+            return self._checked(prompt, params, ids)
+        if self._images is None:
+            return _refused(prompt, params, _text_alone(prompt.images))
+        try:
+            ids, encodings = self._images.expand(ids, prompt.images, self.tokenizer)
+        except ImageError as error:
+            return _refused(prompt, params, str(error))
+        checked = self._checked(dataclasses.replace(prompt, images=()), params, ids)
+        return checked if checked.refusal else checked._replace(encodings=encodings)
 
     def _checked(self, prompt: Prompt, params: SamplingParams, ids: list[int]) -> Input:
         size, bias = self.vocab_size, params.logit_bias or {}
@@ -154,7 +216,12 @@ class Frontend:
 
 
 def _refused(prompt: Prompt, params: SamplingParams, message: str) -> Input:
-    return Input(prompt, params, [], (), Outcome.failure(ErrorCode.INVALID_PROMPT, message))
+    refusal = Outcome.failure(ErrorCode.INVALID_PROMPT, message)
+    return Input(dataclasses.replace(prompt, images=()), params, [], (), refusal)
+
+
+def _text_alone(images: Sequence[Any]) -> str:
+    return f"this model reads text alone, but was given {name_of(images[0], 1)}; use SmolVLM or Qwen3.5, or no images"
 
 
 def _end_tokens(values: Mapping[str, Any]) -> tuple[int, ...]:
@@ -167,16 +234,7 @@ def _end_tokens(values: Mapping[str, Any]) -> tuple[int, ...]:
     return tokens
 
 
-def _plain(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Content that comes as a list of text parts is joined, since the templates of text models want a string."""
-    if not isinstance(parts := message.get("content"), list):
-        return dict(message)
-    if other := next((part for part in parts if not isinstance(part, Mapping) or "text" not in part), None):
-        raise ValueError(f"the model reads text alone, but a message has the part {other!r:.80}")
-    return {**message, "content": "\n".join(part["text"] for part in parts)}
-
-
-def _load_tokenizer(folder: Path) -> Any:
+def _load_tokenizer(folder: Path, template: str | None) -> Any:
     from transformers import AutoTokenizer
 
     try:
@@ -185,4 +243,5 @@ def _load_tokenizer(folder: Path) -> Any:
         tokenizer.encode("")
     except Exception as error:  # The tokenizers library raises plain `Exception`.
         raise CheckpointError(f"the tokenizer in {folder} cannot be loaded ({error}); download it again") from error
+    tokenizer.chat_template = template or tokenizer.chat_template
     return tokenizer
