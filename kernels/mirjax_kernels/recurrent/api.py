@@ -85,7 +85,7 @@ def _check_state(state: DeltaState, conv_weight: Array, heads: int) -> None:
             f"a state of {conv.shape} and {recurrent.shape} does not suit {heads} value heads and {taps} taps of "
             f"{channels} channels; use delta_state_shapes"
         )
-    key_dim, value_dim = recurrent.shape[2:]
+    value_dim, key_dim = recurrent.shape[2:]
     key_heads, rest = divmod(channels - heads * value_dim, 2 * key_dim)
     if rest or key_heads < 1 or heads % key_heads:
         raise ValueError(

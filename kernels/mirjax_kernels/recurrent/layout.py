@@ -15,7 +15,7 @@ class DeltaState(NamedTuple):
     """
 
     conv: Float32[Array, "slots history"]
-    recurrent: Float32[Array, "slots value_heads key_dim value_dim"]
+    recurrent: Float32[Array, "slots value_heads value_dim key_dim"]
 
 
 def delta_state_shapes(
@@ -23,5 +23,5 @@ def delta_state_shapes(
 ) -> DeltaState:
     """The shapes and dtypes of a pool of `slots` slots."""
     channels = 2 * key_heads * key_dim + value_heads * value_dim
-    shapes = (slots, (taps - 1) * channels), (slots, value_heads, key_dim, value_dim)
+    shapes = (slots, (taps - 1) * channels), (slots, value_heads, value_dim, key_dim)
     return DeltaState._make(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)

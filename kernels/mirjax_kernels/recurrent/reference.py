@@ -21,7 +21,7 @@ def delta_reference(
     inputs, log_decays, betas, weight, conv, recurrent = (
         np.array(each, np.float64) for each in (x, log_decay, beta, conv_weight, *state)
     )
-    _, heads, key_dim, value_dim = recurrent.shape
+    _, heads, value_dim, key_dim = recurrent.shape
     out = np.zeros((len(inputs), heads, value_dim))
     slots = np.asarray(batch.block_tables)[:, 0] + slot_offset
     spans = map(np.asarray, (batch.query_starts, batch.query_lens, batch.context_lens))
@@ -36,7 +36,7 @@ def delta_reference(
             qk = qk.reshape(2, -1, key_dim)
             q, k = np.repeat(qk / np.sqrt((qk**2).sum(-1, keepdims=True) + 1e-6), heads // qk.shape[1], axis=1)
             memory = recurrent[slot] * np.exp(log_decays[token])[:, None, None]
-            error = v.reshape(heads, value_dim) - np.einsum("hk,hkv->hv", k, memory)
-            recurrent[slot] = memory + np.einsum("h,hk,hv->hkv", betas[token], k, error)
-            out[token] = np.einsum("hk,hkv->hv", q, recurrent[slot]) / np.sqrt(key_dim)
+            error = v.reshape(heads, value_dim) - np.einsum("hk,hvk->hv", k, memory)
+            recurrent[slot] = memory + np.einsum("h,hk,hv->hvk", betas[token], k, error)
+            out[token] = np.einsum("hk,hvk->hv", q, recurrent[slot]) / np.sqrt(key_dim)
     return out, DeltaState._make((conv, recurrent))

@@ -1,7 +1,8 @@
-"""One request's next tokens through the convolution and the gated delta rule (Yang et al., arXiv 2412.06464).
+"""Takes a chunk of each request's tokens through the convolution and the gated delta rule.
 
-A token decays the memory `S`, then corrects what it recalls for its key: `S += k u'` with `u = beta (v - S' k)`.
-Within a chunk each `u` depends on the earlier ones, which is a unit triangular system. The rest is matmuls.
+A token decays the memory `S`, then corrects what it recalls for its key: `S += u k'` with `u = beta (v - S k)`.
+Within a chunk each `u` depends on the earlier ones, which is a unit triangular system, and the rest is matmuls
+(Yang et al., arXiv 2412.06464). Values run along the rows of those, since a CPU shares out only tall matmuls.
 """
 
 import functools
@@ -12,10 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-Memory = Float[Array, "value_heads key_dim value_dim"]
-Keys = Float[Array, "key_heads chunk key_dim"]
-Values = Float[Array, "value_heads chunk value_dim"]
+from mirjax_kernels.recurrent.layout import DeltaState
+
+Keys = Float[Array, "key_heads queries_then_keys key_dim"]
+Values = Float[Array, "value_heads value_dim chunk"]
 Gates = Float[Array, "value_heads chunk"]
+Written = Float[Array, "key_heads values_of_a_key_head key_dim"]
 
 _NORM_EPSILON = 1e-6
 # Its exponential is already zero in float32, and unlike -inf it can be multiplied by zero.
@@ -25,48 +28,63 @@ _dot = functools.partial(jnp.einsum, precision="highest")
 
 def advance(
     conv_weight: Float[Array, "taps channels"],
-    history: Float[Array, " history"],
-    memory: Memory,
-    x: Float[Array, "chunk channels"],
-    log_decay: Float[Array, "chunk value_heads"],
-    beta: Float[Array, "chunk value_heads"],
-    count: Int[Array, ""],
-) -> tuple[Float[Array, "chunk value_heads value_dim"], Array, Memory]:
-    """The outputs, history and memory after the first `count` tokens. The inputs of the others must be zero."""
-    (taps, channels), (heads, key_dim, value_dim) = conv_weight.shape, memory.shape
-    window = jnp.concatenate([history.reshape(taps - 1, channels), x])
-    mixed = jax.nn.silu(functools.reduce(jnp.add, (window[i : i + len(x)] * conv_weight[i] for i in range(taps))))
-    qk = einops.rearrange(mixed[:, : -heads * value_dim], "c (two h d) -> two h c d", two=2, d=key_dim)
-    q, k = qk * lax.rsqrt((qk * qk).sum(-1, keepdims=True) + _NORM_EPSILON)
-    v = einops.rearrange(mixed[:, -heads * value_dim :], "c (h d) -> h c d", h=heads)
-    out, memory = (_one_token if len(x) == 1 else _chunk)(memory, q, k, v, log_decay.T, beta.T)
-    return out.swapaxes(0, 1) * key_dim**-0.5, lax.dynamic_slice_in_dim(window, count, taps - 1).ravel(), memory
+    state: DeltaState,
+    x: Float[Array, "requests chunk channels"],
+    log_decay: Float[Array, "requests chunk value_heads"],
+    beta: Float[Array, "requests chunk value_heads"],
+    counts: Int[Array, " requests"],
+) -> tuple[Float[Array, "requests chunk value_heads value_dim"], DeltaState]:
+    """The outputs and the state after each request's first `counts` tokens. The inputs of the others must be zero."""
+    (requests, chunk, channels), (_, heads, value_dim, key_dim) = x.shape, state.recurrent.shape
+    window = jnp.concatenate([state.conv.reshape(requests, -1, channels), x], axis=1)
+    mixed = functools.reduce(jnp.add, (window[:, i : i + chunk] * tap for i, tap in enumerate(conv_weight)))
+    qk, v = jnp.split(jax.nn.silu(mixed), [channels - heads * value_dim], axis=-1)
+    history = jax.vmap(lambda own, count: lax.dynamic_slice_in_dim(own, count, len(conv_weight) - 1))(window, counts)
+
+    # From here on, the heads of all requests lie on one axis.
+    qk = einops.rearrange(qk, "r c (two h d) -> (r h) (two c) d", two=2, d=key_dim)
+    qk *= lax.rsqrt((qk * qk).sum(-1, keepdims=True) + _NORM_EPSILON)
+    log_decay, beta = (einops.rearrange(each, "r c h -> (r h) c") for each in (log_decay, beta))
+    # These matmuls only transpose, which a CPU does several times faster that way.
+    identity = jnp.broadcast_to(jnp.eye(chunk, dtype=x.dtype), (requests, chunk, chunk))
+    v = _dot("rjv,rji->rvi", v, identity).reshape(-1, value_dim, chunk)
+    # The value heads of a key head share one matmul.
+    found = _dot("hvk,hck->hvc", state.recurrent.reshape(len(qk), -1, key_dim), qk).reshape(len(v), value_dim, -1)
+    out, written = (_one_token if chunk == 1 else _chunk)(*jnp.split(found, 2, axis=-1), qk, v, log_decay, beta)
+    out = _dot("rij,rvj->riv", identity * key_dim**-0.5, out.reshape(requests, -1, chunk))
+    kept = jnp.exp(log_decay.sum(-1)).reshape(requests, heads, 1, 1) * state.recurrent
+    after = DeltaState(history.reshape(state.conv.shape), kept + written.reshape(kept.shape))
+    return out.reshape(requests, chunk, heads, value_dim), after
 
 
-def _one_token(memory: Memory, q: Keys, k: Keys, v: Values, log_decay: Gates, beta: Gates) -> tuple[Values, Memory]:
-    q, k = (jnp.repeat(each, len(v) // len(k), axis=0) for each in (q, k))
-    decay = jnp.exp(log_decay)[..., None]
-    recalled, read = jnp.split(decay * _dot("hck,hkv->hcv", jnp.concatenate([k, q], axis=1), memory), 2, axis=1)
-    update = beta[..., None] * (v - recalled)
-    return read + (q * k).sum(-1, keepdims=True) * update, decay * memory + k.swapaxes(1, 2) * update
+def _one_token(
+    read: Values, recalled: Values, qk: Keys, v: Values, log_decay: Gates, beta: Gates
+) -> tuple[Values, Written]:
+    """One recurrent update, with the arguments and results of `_chunk`."""
+    decay = jnp.exp(log_decay)[:, None]
+    update = (beta[:, None] * (v - decay * recalled)).reshape(len(qk), -1, 1)
+    score = (qk[:, :1] * qk[:, 1:]).sum(-1, keepdims=True)
+    # A CPU does not vectorise a plain outer product. The query, weighted by zero, makes it a matmul.
+    written = _dot("hvc,hck->hvk", update * jnp.array([0, 1], v.dtype), qk)
+    return decay * read + (score * update).reshape(v.shape), written
 
 
-def _chunk(memory: Memory, q: Keys, k: Keys, v: Values, log_decay: Gates, beta: Gates) -> tuple[Values, Memory]:
-    by_value_head = functools.partial(jnp.repeat, repeats=len(v) // len(k), axis=0)
-    causal = jnp.tri(v.shape[1], dtype=bool)
+def _chunk(
+    read: Values, recalled: Values, qk: Keys, v: Values, log_decay: Gates, beta: Gates
+) -> tuple[Values, Written]:
+    """The outputs and what the chunk adds to the memory, given what the old memory holds for its queries and keys."""
+    heads, _, chunk = v.shape
+    k, causal = qk[:, chunk:], jnp.tri(chunk, dtype=bool)
     # Each span's decay is summed on its own. A difference of running sums would lose it behind one strong decay.
     so_far = jnp.where(causal, jnp.maximum(log_decay, _FULL_DECAY)[:, None], 0)
     between = jnp.where(causal, jnp.exp(_dot("him,mj->hij", so_far, (~causal.T).astype(v.dtype))), 0)
-    from_start = jnp.exp(so_far.sum(-1, keepdims=True))
+    from_start = jnp.exp(so_far.sum(-1))[:, None]
 
-    kq = jnp.concatenate([k, q], axis=1)
-    kk, qk = jnp.split(by_value_head(_dot("hik,hjk->hij", kq, k)), 2, axis=1)
-    recalled, read = jnp.split(_dot("hck,hkv->hcv", by_value_head(kq), memory), 2, axis=1)
-    inverse = _invert_unit_lower(beta[..., None] * kk * between)
-    update = _dot("hij,hjv->hiv", inverse, beta[..., None] * (v - from_start * recalled))
-    out = from_start * read + _dot("hij,hjv->hiv", qk * between, update)
-    written = _dot("hkc,hcv->hkv", by_value_head(k).swapaxes(1, 2) * between[:, -1:], update)
-    return out, from_start[:, -1:] * memory + written
+    scores, overlaps = jnp.split(jnp.repeat(_dot("hik,hjk->hij", qk, k), heads // len(k), axis=0), 2, axis=1)
+    inverse = _invert_unit_lower(beta[..., None] * overlaps * between)
+    update = _dot("hvj,hij->hvi", beta[:, None] * (v - from_start * recalled), inverse)
+    out = from_start * read + _dot("hvj,hij->hvi", update, scores * between)
+    return out, _dot("hvc,hck->hvk", (update * between[:, -1:]).reshape(len(k), -1, chunk), k)
 
 
 def _invert_unit_lower(lower: Float[Array, "heads chunk chunk"]) -> Float[Array, "heads chunk chunk"]:

@@ -43,17 +43,17 @@ def run(
     write: bool,
 ) -> tuple[Outputs, DeltaState]:
     """Serves the requests with one token, then the longer ones. `inputs` are each token's x, log decay and beta."""
-    _, heads, _, value_dim = state.recurrent.shape
+    _, heads, value_dim, _ = state.recurrent.shape
     serve = functools.partial(_serve, inputs, conv_weight, batch, slots, write=write)
 
     def both_passes(tiling: Tiling) -> tuple[Outputs, DeltaState]:
         lens, zeros = batch.query_lens, jnp.zeros((len(inputs[0]), heads, value_dim), jnp.float32)
-        out, pool = serve(zeros, state, jnp.where(lens == 1, lens, 0), tiling.requests, 1, 1)
+        out, pool = serve(zeros, state, jnp.where(lens == 1, lens, 0), tiling.requests, 1)
         if max_query_len == 1:
             return out, pool
         chunk = min(tiling.chunk, max_query_len)
         size = min(tiling.requests, tiling.tokens // chunk)
-        return serve(out, pool, jnp.where(lens > 1, lens, 0), size, chunk, max_query_len)
+        return serve(out, pool, jnp.where(lens > 1, lens, 0), size, chunk)
 
     out, pool = lax.platform_dependent(cpu=lambda: both_passes(_CPU), default=lambda: both_passes(_ACCELERATOR))
     return out, pool if write else state
@@ -69,7 +69,6 @@ def _serve(
     lens: Int[Array, " requests"],
     size: int,
     chunk: int,
-    longest: int,
     *,
     write: bool,
 ) -> tuple[Outputs, DeltaState]:
@@ -87,20 +86,19 @@ def _serve(
             resumed = jnp.expand_dims(batch.context_lens[rows] > counts, range(1, array.ndim))
             return jnp.where(resumed, array.at[own_slots].get(mode="clip"), 0)
 
-        def serve_chunk(step: Int[Array, ""] | int, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            out, history, memory = carry
+        def serve_chunk(step: Int[Array, ""], carry: tuple[Outputs, DeltaState]) -> tuple[Outputs, DeltaState]:
+            out, own = carry
             offsets = step * chunk + jnp.arange(chunk)
             live = offsets < counts[:, None]
             tokens = jnp.where(live, starts[:, None] + offsets, len(out))
-            own = (each.at[tokens].get(mode="fill", fill_value=0).astype(jnp.float32) for each in inputs)
-            result, *after = jax.vmap(functools.partial(advance, conv_weight))(history, memory, *own, live.sum(1))
-            return out.at[tokens].set(result, mode="drop"), *after
+            x, log_decay, beta = (each.at[tokens].get(mode="fill", fill_value=0).astype(out.dtype) for each in inputs)
+            result, own = advance(conv_weight, own, x, log_decay, beta, live.sum(1))
+            return out.at[tokens].set(result, mode="drop"), own
 
-        first = out, *map(load, pool)
-        steps = -(-counts.max() // chunk)
-        out, *after = serve_chunk(0, first) if longest <= chunk else lax.fori_loop(0, steps, serve_chunk, first)
+        # A loop even for one chunk: a CPU would fuse the arithmetic with the store, run it slowly and copy the pool.
+        out, own = lax.fori_loop(0, -(-counts.max() // chunk), serve_chunk, (out, jax.tree.map(load, pool)))
         if write:
-            pool = jax.tree.map(lambda old, new: old.at[own_slots].set(new, mode="drop"), pool, DeltaState(*after))
+            pool = jax.tree.map(lambda old, new: old.at[own_slots].set(new, mode="drop"), pool, own)
         return out, pool
 
     return lax.fori_loop(0, -(-ranks[-1] // size), serve_group, (out, state))
