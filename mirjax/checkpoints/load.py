@@ -19,17 +19,7 @@ from mirjax.models import Decoder, weights_of
 from mirjax.models.weight import Shape, join
 
 _STACK = re.compile(r".*?\.(?=\d+\.)")
-_PARAMETERS = (
-    ".weight",
-    ".bias",
-    ".sinks",
-    ".A_log",
-    ".dt_bias",
-    "_proj",
-    "_proj_bias",
-    "_proj_blocks",
-    "_proj_scales",
-)
+_PARAMETER = re.compile(r"(\.(weight|bias|sinks|A_log|dt_bias)|_proj(_bias|_blocks|_scales)?)$")
 
 
 def load_weights(model: Decoder, tensors: Tensors, sharding: Sharding, *, progress: bool) -> bytes:
@@ -71,9 +61,7 @@ def load_weights(model: Decoder, tensors: Tensors, sharding: Sharding, *, progre
 def _misplaced(stored: Set[str], wanted: Set[str]) -> str | None:
     """A parameter that is left out of a stack of layers that is loaded. Old checkpoints also store RoPE's tables."""
     stacks = tuple({match[0] for name in wanted if (match := _STACK.match(name))})
-    return min(
-        (name for name in stored - wanted if name.startswith(stacks) and name.endswith(_PARAMETERS)), default=None
-    )
+    return min((name for name in stored - wanted if name.startswith(stacks) and _PARAMETER.search(name)), default=None)
 
 
 def _digest(tensor: np.ndarray) -> tuple[str, str]:

@@ -15,7 +15,8 @@ class DeltaNet(nnx.Module):
     def __init__(self, scope: Scope, config: ModelConfig, recurrence: Recurrence) -> None:
         spec, heads = recurrence.spec, recurrence.spec.value_heads
         keys, values = spec.key_heads * spec.key_dim, heads * spec.value_dim
-        self.groups, self.widths = spec.key_heads if recurrence.interleaved else 1, (keys, keys, values, values)
+        self.heads, self.widths = heads, (keys, keys, values, values)
+        self.groups = spec.key_heads if recurrence.interleaved else 1
         if recurrence.interleaved:
             wide, narrow = {"in_proj_qkvz": sum(self.widths)}, {"in_proj_ba": 2 * heads}
         else:
@@ -30,7 +31,7 @@ class DeltaNet(nnx.Module):
 
     def __call__(self, x: Hidden, place: Place, memory: Memory) -> tuple[Hidden, Memory]:
         *qkv, gate = self._parts(self.qkvz(x), self.widths)
-        beta, step = self._parts(self.rates(x), self.log_rate.shape[-1:] * 2)
+        beta, step = self._parts(self.rates(x), (self.heads, self.heads))
         log_decay = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(step + self.step_bias[...])
         mixed, beta = jnp.concatenate(qkv, axis=-1), jax.nn.sigmoid(beta)
         out, memory = memory.recur(place.index_in_memory, mixed, log_decay, beta, self.conv[...])
