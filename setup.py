@@ -27,7 +27,7 @@ setup(
         "huggingface_hub>=1.0",
         "jaxtyping>=0.3",
         "jinja2>=3.1",
-        "llguidance>=1.0",
+        "llguidance>=1.9",
         "ml_collections>=1.0",
         "numpy>=2.0",
         "pillow>=10.1",

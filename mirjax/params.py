@@ -8,6 +8,10 @@ from typing import Any
 import jax
 
 from mirjax.checks import Checks, NamedFields, as_float, is_integer
+from mirjax.constraints import KINDS, checked
+from mirjax.errors import InvalidArgumentError
+
+MOST_TOP_LOGPROBS = 20
 
 
 @jax.tree_util.register_static
@@ -35,7 +39,12 @@ class SamplingParams(NamedFields):
         skip_special_tokens: Leaves special tokens out of the text.
         logprobs_mode: `raw` is the model's own distribution; `processed` is the one that was sampled.
         return_logits: Keeps the model's logits for each generated token, at one token a step.
+        top_logprobs: Reports so many of the likeliest tokens at each position, up to 20.
         prompt_logprobs: Scores the prompt too, which is then computed even if it is cached.
+        json_schema: The output is JSON that meets this dict, JSON text or pydantic model class. It is kept as text.
+        regex: The whole output matches this.
+        grammar: The output is a sentence of this Lark or GBNF grammar.
+        choices: The output is one of these strings.
     """
 
     FIELD = "sampling parameter"
@@ -60,6 +69,11 @@ class SamplingParams(NamedFields):
     logprobs_mode: str = "raw"
     return_logits: bool = False
     prompt_logprobs: bool = False
+    top_logprobs: int = 0
+    json_schema: Mapping[str, Any] | str | type | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    choices: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         check = Checks(self)
@@ -77,6 +91,8 @@ class SamplingParams(NamedFields):
         check.integer("penalty_window", 1, optional=True)
         check.integer("seed", optional=True)
         check.integer("n", 1)
+        check.integer("top_logprobs", 0)
+        check.require("top_logprobs", self.top_logprobs <= MOST_TOP_LOGPROBS, f"at most {MOST_TOP_LOGPROBS}")
         check.choice("logprobs_mode", ("raw", "processed"))
         for name in ("ignore_eos", "skip_special_tokens", "return_logits", "prompt_logprobs"):
             check.flag(name)
@@ -90,6 +106,16 @@ class SamplingParams(NamedFields):
             valid = isinstance(bias, Mapping) and all(_is_token(k) and as_float(v) < math.inf for k, v in bias.items())
             check.require("logit_bias", valid, "a dict from token ids to finite numbers or -inf")
             check.store("logit_bias", {int(token): float(value) for token, value in bias.items()})
+
+        given = [kind for kind in KINDS if getattr(self, kind) is not None]
+        if len(given) > 1:
+            raise InvalidArgumentError(f"{' and '.join(given)} each constrain the output; give one of them")
+        for kind in given:
+            check.store(kind, checked(kind, getattr(self, kind)))
+
+    @property
+    def constrained(self) -> bool:
+        return not (self.json_schema is None and self.regex is None and self.grammar is None and self.choices is None)
 
     @property
     def has_penalties(self) -> bool:

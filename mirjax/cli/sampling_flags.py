@@ -1,12 +1,15 @@
 """A flag for each field of `SamplingParams` that makes sense on a command line."""
 
 import dataclasses
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from mirjax.cli.config_flags import literal
+from mirjax.errors import InvalidArgumentError
 from mirjax.params import SamplingParams
 
 _FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
@@ -26,6 +29,10 @@ _FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
     "stop_token_ids": (flags.DEFINE_multi_integer, "A token that ends the output; may be repeated."),
     "ignore_eos": (flags.DEFINE_boolean, "Goes on past the checkpoint's end tokens."),
     "skip_special_tokens": (flags.DEFINE_boolean, "Leaves special tokens out of the text."),
+    "json_schema": (flags.DEFINE_string, "The output meets this JSON schema: its text, or a file."),
+    "regex": (flags.DEFINE_string, "The whole output matches this."),
+    "grammar": (flags.DEFINE_string, "The output follows this Lark or GBNF grammar: its text, or a file."),
+    "choices": (flags.DEFINE_multi_string, "A string that the output may be; repeat it for each."),
 }
 
 
@@ -40,7 +47,22 @@ def check_sampling(values: flags.FlagValues) -> None:
 
 
 def read_sampling(values: flags.FlagValues, defaults: SamplingParams) -> SamplingParams:
-    given = {name: literal(values[name].value) for name in (*_FLAGS, "n") if name in values and values[name].present}
+    present = (name for name in (*_FLAGS, "n") if name in values and values[name].present)
+    given = {name: _read(name, values[name].value) for name in present}
     if "max_tokens" not in given and defaults.max_tokens is not None:
         given["max_tokens"] = max(defaults.max_tokens, given.get("min_tokens", 0))
     return dataclasses.replace(defaults, **given)
+
+
+def _read(name: str, value: Any) -> Any:
+    if name == "regex":
+        return value
+    if name not in ("json_schema", "grammar"):
+        return literal(value)
+    # Every schema has a brace, and every grammar a colon.
+    if not os.path.isfile(value) and ("{" in value or ":" in value):
+        return value
+    try:
+        return Path(value).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InvalidArgumentError(f"--{name} takes its text or a file, which cannot be read: {error}") from error

@@ -1,0 +1,184 @@
+"""Which tokens a constrained output may take next."""
+
+import dataclasses
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mirjax.constraints import KINDS, Source, brief, grammar_of, refusal
+from mirjax.frontend.detokenizer import Detokenizer
+from mirjax.frontend.grammar_tokens import Vocabulary
+from mirjax.params import SamplingParams
+
+_DEAD_END = "no token can go on, as the tokenizer lacks a character, a stop token is needed as text, or nothing matches"
+
+
+class Grammars:
+    """Compiles the constraints of one engine, and keeps the `capacity` latest. Any thread may call it."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, capacity: int = 64) -> None:
+        self.compilations = 0
+        self._tokenizer, self._vocab_size, self._capacity = tokenizer, vocab_size, capacity
+        self._vocabularies: dict[bool, Vocabulary] = {}
+        self._compiled: OrderedDict[tuple[str, Source, bool], Any] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def compile(
+        self, params: SamplingParams, stop_tokens: tuple[int, ...], context: Sequence[int] | None = None
+    ) -> "Constraint":
+        """`context` is what the `Detokenizer` reads the output behind; None stands for any text.
+
+        Behind no text, SentencePiece drops the first token's space, so that `▁yes` spells `yes`.
+        """
+        kind = next(kind for kind in KINDS if getattr(params, kind) is not None)
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            raise refusal(kind, "the checkpoint has no tokenizer.json; add it")
+        with self._lock:
+            opening = context is not None and self._drops_space(context, params.skip_special_tokens)
+            if opening not in self._vocabularies:
+                self._vocabularies[opening] = Vocabulary(self._tokenizer, self._vocab_size, opening=opening)
+            vocabulary = self._vocabularies[opening]
+            parser = self._parser(kind, getattr(params, kind), opening)
+        constraint = Constraint(kind, vocabulary, parser, frozenset(stop_tokens), vocabulary.row(stop_tokens))
+        trial = constraint.start()
+        trial.masks()
+        if trial.reason is not None:
+            raise refusal(kind, trial.reason)
+        return constraint
+
+    def _parser(self, kind: str, source: Source, opening: bool) -> Any:
+        from llguidance import LLMatcher, LLParserLimits
+
+        if (key := (kind, source, opening)) not in self._compiled:
+            self.compilations += 1
+            limits = LLParserLimits(verbose_errors=False)
+            inner = self._vocabularies[opening].inner
+            self._compiled[key] = LLMatcher(inner, grammar_of(kind, source), log_level=0, limits=limits)
+        self._compiled.move_to_end(key)
+        if len(self._compiled) > self._capacity:
+            self._compiled.popitem(last=False)
+        return self._compiled[key]
+
+    def _drops_space(self, context: Sequence[int], skip_special_tokens: bool) -> bool:
+        decode = functools.partial(
+            self._tokenizer.decode, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+        probe = self._tokenizer.encode(" a", add_special_tokens=False)
+        texts = [Detokenizer(decode, before, ()) for before in (context, probe)]
+        for text in texts:
+            for token in probe:
+                text.add(token)
+        return texts[0].text != texts[1].text
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Constraint:
+    """A compiled grammar, with one request's stop tokens. `parser` is only ever copied."""
+
+    kind: str
+    vocabulary: Vocabulary
+    parser: Any
+    stop_tokens: frozenset[int]
+    stop_row: np.ndarray
+
+    def start(self) -> "Matcher":
+        return Matcher(self)
+
+
+class Matcher:
+    """One sample's place in a grammar. In a mask, bit `t % 32` of word `t // 32` allows token `t`.
+
+    Attributes:
+        reason: Why the output cannot go on. From then on, masks allow any text and the output is never complete.
+    """
+
+    def __init__(self, constraint: Constraint) -> None:
+        self.reason: str | None = None
+        self._constraint, self._vocabulary = constraint, constraint.vocabulary
+        self._parser = constraint.parser.deep_copy()
+        self._not_stops = ~constraint.stop_row
+        self._tokens: list[int] = []
+        self._next: np.ndarray | None = None
+
+    @property
+    def error(self) -> str | None:
+        return self.reason and f"{self._constraint.kind} cannot be met: {self.reason}"
+
+    def masks(self, drafts: Sequence[int] = ()) -> np.ndarray:
+        """Row i is the mask after `drafts[:i]`, up to the first draft that is not allowed or that ends the output."""
+        if self.reason is not None or not (self._text_row().any() or self._may_stop()):
+            if not self._parser.is_accepting() or not self._tokens:
+                self._fail(_DEAD_END)
+            return (self._vocabulary.text_row & self._not_stops)[None]
+        text, count = self._text_row(), len(self._tokens)
+        rows = [self._with_stops(text)]
+        for draft in drafts:
+            if not self._allows(text, draft) or not self._consume(draft) or not (text := self._compute()).any():
+                break
+            rows.append(self._with_stops(text))
+        self._rewind(count)
+        return np.stack(rows)
+
+    def add(self, token: int) -> bool:
+        """Returns whether the output is complete, and nothing can follow."""
+        if self.reason is not None:
+            return False
+        if token in self._constraint.stop_tokens:
+            if self._may_stop():
+                return True
+        elif self._allows(self._vocabulary.text_row, token) and self._consume(token):
+            self._next = None
+            return self._parser.is_accepting() and not self._text_row().any() and self.reason is None
+        self._fail(f"token {token} is not allowed here")
+        return False
+
+    def _text_row(self) -> np.ndarray:
+        if self._next is None:
+            self._next = self._compute()
+            if self._parser.is_error():
+                self._fail(_DEAD_END)
+        return self._next
+
+    def _compute(self) -> np.ndarray:
+        """The tokens that go on with the text. Stop tokens never do, since the engine ends at them."""
+        vocabulary, first = self._vocabulary, not self._tokens
+        bits = np.frombuffer(self._parser.compute_bitmask(), np.uint32)
+        start = vocabulary.first_offset // 32 * first
+        row = bits[start : start + vocabulary.words]
+        if first and bits[: vocabulary.words].any():
+            row = row | vocabulary.silent_row
+        return row & self._not_stops
+
+    def _may_stop(self) -> bool:
+        return bool(self._constraint.stop_tokens) and self._parser.is_accepting()
+
+    def _with_stops(self, text: np.ndarray) -> np.ndarray:
+        return text | self._constraint.stop_row if self._may_stop() else text
+
+    def _allows(self, row: np.ndarray, token: int) -> bool:
+        return 0 <= token < self._vocabulary.size and bool(int(row[token // 32]) >> int(token % 32) & 1)
+
+    def _consume(self, token: int) -> bool:
+        self._tokens.append(int(token))
+        if len(self._tokens) > 1:
+            return self._parser.consume_token(int(token))
+        return token in self._vocabulary.silent or self._parser.consume_token(self._vocabulary.first_offset + token)
+
+    def _rewind(self, count: int) -> None:
+        kept, extra = self._tokens[:count], len(self._tokens) - count
+        if not extra or (count and self._parser.rollback(extra)):
+            self._tokens = kept
+            return
+        # A parser that a draft drove past a limit stays broken, and some grammars cannot be rolled back.
+        self._parser, self._tokens = self._constraint.parser.deep_copy(), []
+        for token in kept:
+            self._consume(token)
+
+    def _fail(self, reason: str) -> None:
+        if self.reason is None:
+            theirs = brief(self._parser.get_error())
+            self.reason = reason if not theirs or theirs.startswith("NoExtension") else theirs
