@@ -1,4 +1,6 @@
+import jax
 import numpy as np
+import pytest
 
 from mirjax_kernels.attention.packed import packed_attention
 
@@ -28,15 +30,44 @@ def case(lens, dim, gap):
     return q, k, v, starts, np.array(lens)
 
 
-EDGES = [0, 1, 600, 15, 16, 17, 0, 32, 33, 64, 65, 127, 128, 129, 256, 257, 5]
+EDGES = [0, 1, 600, 31, 0, 32, 33, 128, 129, 256, 257, 5]
 
 
 def test_segments_of_every_length_match_the_formula():
     arguments = case(EDGES, 72, gap=2)
-    np.testing.assert_allclose(packed_attention(*arguments), dense(*arguments, 72**-0.5), atol=1e-5)
+    np.testing.assert_allclose(packed_attention(*arguments), dense(*arguments, 72**-0.5), rtol=0, atol=1e-5)
 
 
 def test_the_bias_is_added_after_the_scale():
-    arguments, bias = case(EDGES, 8, gap=1), np.random.default_rng(1).normal(size=(2, 41)).astype(np.float32)
-    out = packed_attention(*arguments, scale=0.7, bias=bias)
-    np.testing.assert_allclose(out, dense(*arguments, 0.7, bias), atol=1e-5)
+    bias = np.random.default_rng(1).normal(size=(2, 41)).astype(np.float32)
+    for lens in (EDGES, [*reversed(EDGES[3:]), 0, 1, 600]):
+        arguments = case(lens, 8, gap=1)
+        out = packed_attention(*arguments, scale=0.7, bias=bias)
+        np.testing.assert_allclose(out, dense(*arguments, 0.7, bias), rtol=0, atol=1e-5)
+
+
+def test_nan_in_one_segment_stays_there():
+    q, k, v, starts, lens = case([7, 3, 9], 8, gap=0)
+    q, k, v = (x.astype(jax.numpy.bfloat16) for x in (q, k, v))
+    k[8], v[9] = np.nan, np.inf
+    out = packed_attention(q, k, v, starts, lens, max_len=9)
+    assert out.dtype == q.dtype
+    others = np.r_[:7, 10:19]
+    expected = dense(q, k, v, starts[::2], lens[::2], 8**-0.5)
+    np.testing.assert_allclose(np.asarray(out, float)[others], expected[others], rtol=0, atol=2e-2, equal_nan=False)
+
+
+def test_memory_follows_the_tokens_and_not_their_square():
+    x, segments = jax.ShapeDtypeStruct((65536, 12, 64), np.float32), jax.ShapeDtypeStruct((4,), np.int32)
+    memory = packed_attention.lower(x, x, x, segments, segments).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * memory.output_size_in_bytes
+
+
+def test_arguments_that_do_not_fit_are_named():
+    q, k, v, starts, lens = case([3, 4], 8, gap=0)
+    with pytest.raises(ValueError, match="q, k and v must be"):
+        packed_attention(q, k[:, :1], v, starts, lens)
+    with pytest.raises(ValueError, match="starts and lens must"):
+        packed_attention(q, k, v, starts, lens[:1])
+    with pytest.raises(ValueError, match="bias must be"):
+        packed_attention(q, k, v, starts, lens, bias=np.zeros((2, 4)))

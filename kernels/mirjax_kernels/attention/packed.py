@@ -5,19 +5,32 @@ their lengths from the segments, so time follows the sum of their squares, and o
 """
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mirjax_kernels.attention.layout import Queries
+from mirjax_kernels.attention.layout import Queries, RelativeBias, bias_at, check_bias
 
-_ByHead = Float[Array, "heads tokens dim"]
+Segments = Int[Array, " segments"]
+Softmax = tuple[Float[Array, "heads queries 1"], Float[Array, "heads queries 1"], Float[Array, "heads queries dim"]]
+
+
+class Tiling(NamedTuple):
+    """Segments of up to `longest` tokens take so many queries in a tile and keys in a block."""
+
+    longest: int
+    queries: int
+    keys: int
+
+
+_ANY = 2**31 - 1
+# Small tiles waste least on a CPU, but only large ones use several cores. An accelerator wants few trips.
+_CPU = Tiling(256, 32, 32), Tiling(_ANY, 256, 256)
+_ACCELERATOR = Tiling(128, 128, 128), Tiling(_ANY, 512, 512)
 _MASKED = -1e30
-# Each segment is served by the first tile that holds it whole, or else by the last.
-_CPU = 32, 128
-_ACCELERATOR = 128, 512
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "max_len"))
@@ -25,12 +38,12 @@ def packed_attention(
     q: Queries,
     k: Queries,
     v: Queries,
-    starts: Int[Array, " segments"],
-    lens: Int[Array, " segments"],
+    starts: Segments,
+    lens: Segments,
     *,
     scale: float | None = None,
     max_len: int | None = None,
-    bias: Float[Array, "heads distances"] | None = None,
+    bias: RelativeBias | None = None,
 ) -> Queries:
     """Each token of the segment `starts[s] : starts[s] + lens[s]` attends to all of that segment.
 
@@ -48,61 +61,75 @@ def packed_attention(
         raise ValueError(f"q, k and v must be [tokens, heads, dim] and alike, but they are {found}")
     if starts.ndim != 1 or starts.shape != lens.shape:
         raise ValueError(f"starts and lens must both be [segments], but they are {starts.shape} and {lens.shape}")
+    check_bias(bias, q.shape[1])
     longest = min(max_len or len(q), len(q))
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    attend = functools.partial(_attend, q, k, v, starts, bias, q.shape[-1] ** -0.5 if scale is None else scale)
 
-    def run(sizes: tuple[int, ...]) -> Queries:
-        sizes = tuple(sorted({min(size, longest) for size in sizes}))
-        queries, keys, values = (jnp.pad(x, ((0, sizes[-1]), (0, 0), (0, 0))).swapaxes(0, 1) for x in (q, k, v))
-        out = jnp.zeros_like(queries)
-        for above, size in zip((0, *sizes), sizes, strict=False):
-            served = (lens > above) & ((lens <= size) | (size == sizes[-1]))
-            out = _attend(queries, keys, values, out, starts, jnp.where(served, lens, 0), bias, scale, size)
-        return out[:, : len(q)].swapaxes(0, 1)
+    def run(tilings: tuple[Tiling, ...]) -> Queries:
+        out, served = jnp.zeros_like(q), 0
+        for tiling in tilings:
+            if served < longest:
+                own = jnp.where((lens > served) & (lens <= tiling.longest), lens, 0)
+                out, served = attend(out, own, Tiling(*(min(size, longest) for size in tiling))), tiling.longest
+        return out
 
     return lax.platform_dependent(cpu=lambda: run(_CPU), default=lambda: run(_ACCELERATOR))
 
 
 def _attend(
-    q: _ByHead,
-    k: _ByHead,
-    v: _ByHead,
-    out: _ByHead,
-    starts: Int[Array, " segments"],
-    lens: Int[Array, " segments"],
-    bias: Float[Array, "heads distances"] | None,
+    q: Queries,
+    k: Queries,
+    v: Queries,
+    starts: Segments,
+    bias: RelativeBias | None,
     scale: float,
-    size: int,
-) -> _ByHead:
-    counts = -(-lens // size)
+    out: Queries,
+    lens: Segments,
+    tiling: Tiling,
+) -> Queries:
+    """Fills `out` for the segments whose `lens` are not zero."""
+    counts = -(-lens // tiling.queries)
     ends = jnp.cumsum(counts)
     dot = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
-    offsets = jnp.arange(size)
 
-    def tile(index: Int[Array, ""], out: _ByHead) -> _ByHead:
+    def span(first: Int[Array, ""], end: Int[Array, ""], size: int) -> tuple[Array, Array]:
+        """Where a slice of `size` rows starts so as to stay inside the array, and which of its rows are wanted."""
+        start = jnp.minimum(first, len(q) - size)
+        rows = start + jnp.arange(size)
+        return start, (rows >= first) & (rows < end)
+
+    def attend_tile(index: Int[Array, ""], out: Queries) -> Queries:
         segment = (index >= ends).sum()
-        start, length = starts[segment], lens[segment]
-        position = (index - ends[segment] + counts[segment]) * size
-        queries = lax.dynamic_slice_in_dim(q, start + position, size, 1)
+        first, length = starts[segment], lens[segment]
+        row, wanted = span(first + (index - (ends - counts)[segment]) * tiling.queries, first + length, tiling.queries)
+        queries = lax.dynamic_slice_in_dim(q, row, tiling.queries).swapaxes(0, 1)
 
-        def visit(block: Int[Array, ""], state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            keys, values = (lax.dynamic_slice_in_dim(x, start + block * size, size, 1) for x in (k, v))
-            at = block * size + offsets
-            scores = dot("hqd,hkd->hqk", queries, keys) * scale
+        def visit(block: int | Int[Array, ""], before: Softmax | None) -> Softmax:
+            column, visible = span(first + block * tiling.keys, first + length, tiling.keys)
+            # A row out of view may hold NaN, and neither a weight of zero nor an added mask would hide it.
+            keys, values = (
+                jnp.where(visible[:, None], lax.dynamic_slice_in_dim(x, column, tiling.keys).swapaxes(0, 1), 0)
+                for x in (k, v)
+            )
+            scores = dot("hqd,hkd->hqk", queries, keys) * scale + jnp.where(visible, 0, _MASKED)
             if bias is not None:
-                reach = bias.shape[1] // 2
-                scores += bias[:, jnp.clip(at - (position + offsets)[:, None], -reach, reach) + reach]
-            scores = jnp.where(at < length, scores, _MASKED)
-            peak = jnp.maximum(state[0], scores.max(-1, keepdims=True))
-            weights, decay = jnp.exp(scores - peak), jnp.exp(state[0] - peak)
-            new = dot("hqk,hkd->hqd", weights.astype(v.dtype), jnp.where((at < length)[:, None], values, 0))
-            return peak, state[1] * decay + weights.sum(-1, keepdims=True), state[2] * decay + new
+                scores += bias_at(bias, column - row + jnp.arange(tiling.keys) - jnp.arange(tiling.queries)[:, None])
+            peak = scores.max(-1, keepdims=True)
+            peak = peak if before is None else jnp.maximum(peak, before[0])
+            weights = jnp.exp(scores - peak)
+            total, weighted = weights.sum(-1, keepdims=True), dot("hqk,hkd->hqd", weights.astype(v.dtype), values)
+            if before is None:
+                return peak, total, weighted
+            decay = jnp.exp(before[0] - peak)
+            return peak, before[1] * decay + total, before[2] * decay + weighted
 
-        column = jnp.zeros((len(q), size, 1), jnp.float32)
-        first = column + _MASKED, column, jnp.zeros(queries.shape, jnp.float32)
-        _, total, weighted = lax.fori_loop(0, counts[segment], visit, first)
-        old = lax.dynamic_slice_in_dim(out, start + position, size, 1)
-        new = jnp.where((position + offsets < length)[:, None], (weighted / total).astype(out.dtype), old)
-        return lax.dynamic_update_slice_in_dim(out, new, start + position, 1)
+        if tiling.longest <= tiling.keys:
+            _, total, weighted = visit(0, None)
+        else:
+            zeros = jnp.zeros((*queries.shape[:2], 1), jnp.float32)
+            empty = zeros + _MASKED, zeros, jnp.zeros(queries.shape, jnp.float32)
+            _, total, weighted = lax.fori_loop(0, -(-length // tiling.keys), visit, empty)
+        new, old = (weighted / total).swapaxes(0, 1), lax.dynamic_slice_in_dim(out, row, tiling.queries)
+        return lax.dynamic_update_slice_in_dim(out, jnp.where(wanted[:, None, None], new.astype(q.dtype), old), row, 0)
 
-    return lax.fori_loop(0, ends[-1], tile, out)
+    return lax.fori_loop(0, ends[-1], attend_tile, out)
