@@ -1,1 +1,1 @@
-"""Attention over paged K and V: one API, a dense reference and a module for each back end."""
+"""Attention over paged K and V, with a dense reference and a module for each back end, and within packed segments."""
