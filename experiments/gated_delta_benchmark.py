@@ -1,7 +1,7 @@
 """Measures how much sooner a prompt passes through `gated_delta` than through a scan over its tokens.
 
 The baseline convolves all tokens at once and scans only the recurrence. It reads its memory by matmuls or by sums
-of products, whichever is faster.
+of products, and the faster of the two is the one to beat.
 """
 
 import functools
@@ -62,12 +62,10 @@ def main(_: list[str]) -> None:
     scans = {name: functools.partial(token_scan, *inputs, matmuls=name == "matmuls") for name in ("matmuls", "sums")}
     np.testing.assert_allclose(chunked(), scans["matmuls"](), atol=1e-5)
     times = median_seconds({"chunked": chunked, **scans}, REPEATS.value)
-    scan = min(times[name] for name in scans)
     print(f"Measured on {jax.devices()[0].device_kind}: {KEY_HEADS} key and {VALUE_HEADS} value heads of size {DIM}")
-    print(
-        f"{tokens} tokens: token scan {1e3 * scan:.1f} ms; gated_delta {1e3 * times['chunked']:.1f} ms, "
-        f"{scan / times['chunked']:.1f} times faster"
-    )
+    print(f"{tokens} tokens: gated_delta {1e3 * times['chunked']:.1f} ms")
+    for name in sorted(scans, key=times.__getitem__):
+        print(f"token scan by {name} {1e3 * times[name]:.1f} ms, {times[name] / times['chunked']:.1f} times as long")
 
 
 if __name__ == "__main__":

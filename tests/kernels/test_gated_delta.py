@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +48,13 @@ def make_batch(*rows):
 def run(inputs, state, batch, op=gated_delta, **options):
     result = op(*inputs, WEIGHT, jax.tree.map(np.copy, state), batch, slot_offset=OFFSET, **options)
     return jax.tree.map(np.array, result)
+
+
+@jax.jit
+def as_on_an_accelerator(*args, slot_offset):
+    """Several requests to a group, and long chunks."""
+    with mock.patch.object(xla, "_CPU", xla.Tiling(requests=3, chunk=100, tokens=300)):
+        return gated_delta.__wrapped__(*args, slot_offset=slot_offset)
 
 
 def assert_same_state(state, expected):
@@ -111,11 +119,13 @@ def test_strong_decays_among_weak_ones(strong):
     assert_splits_equal_reference((x, log_decay, beta), TOKENS, [(), (7, 8, 9)])
 
 
+@pytest.mark.parametrize("op", [gated_delta, as_on_an_accelerator], ids=["short chunks", "long chunks"])
 @pytest.mark.parametrize("beta", [0.999, 1])
-def test_one_key_repeated_with_no_decay(beta):
+def test_one_key_repeated_with_no_decay(beta, op):
     x, log_decay, _ = make_inputs()
     x[:, : -HEADS * VALUE_DIM] = x[0, : -HEADS * VALUE_DIM]
-    assert_splits_equal_reference((x, 0 * log_decay, np.full_like(log_decay, beta)), TOKENS, [()])
+    inputs = x, 0 * log_decay, np.full_like(log_decay, beta)
+    assert_equals_reference(inputs, nan_state(), make_batch((0, TOKENS, TOKENS, 0)), op)
 
 
 @pytest.mark.parametrize("lens", [MIXED, SHORT])
@@ -128,17 +138,15 @@ def test_a_batch_with_no_tokens_changes_nothing():
     assert_equals_reference(inputs, state, make_batch((0, 0, 0, 1)))
 
 
-def test_groups_of_requests_share_nothing(monkeypatch):
-    """An accelerator's path: groups that are partly empty, whose requests end after different numbers of chunks."""
-    monkeypatch.setattr(xla, "_CPU", xla.Tiling(requests=3, chunk=12, tokens=48))
-    op = jax.jit(lambda *args, **options: gated_delta.__wrapped__(*args, **options))
-    inputs, state, batch = ragged_case(MIXED)
-    assert_equals_reference(inputs, state, batch, op)
-    clean, _ = run(inputs, state, batch, op)
+def test_groups_of_requests_share_nothing():
+    """Some groups are partly empty, and their requests end after different numbers of chunks."""
+    inputs, state, batch = ragged_case([*MIXED, 130])
+    assert_equals_reference(inputs, state, batch, as_on_an_accelerator)
+    clean, _ = run(inputs, state, batch, as_on_an_accelerator)
     for row in (3, 5):
         span = slice(batch.query_starts[row], batch.query_starts[row] + batch.query_lens[row])
         inputs[0][span] = clean[span] = np.nan
-    np.testing.assert_array_equal(run(inputs, state, batch, op)[0], clean)
+    np.testing.assert_array_equal(run(inputs, state, batch, as_on_an_accelerator)[0], clean)
 
 
 def test_without_write_the_state_stays():

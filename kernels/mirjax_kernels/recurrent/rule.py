@@ -50,7 +50,8 @@ def advance(
     v = _dot("rjv,rji->rvi", v, identity).reshape(-1, value_dim, chunk)
     # The value heads of a key head share one matmul.
     found = _dot("hvk,hck->hvc", state.recurrent.reshape(len(qk), -1, key_dim), qk).reshape(len(v), value_dim, -1)
-    out, written = (_one_token if chunk == 1 else _chunk)(*jnp.split(found, 2, axis=-1), qk, v, log_decay, beta)
+    read, recalled = jnp.split(found, 2, axis=-1)
+    out, written = (_one_token if chunk == 1 else _chunk)(read, recalled, qk, v, log_decay, beta)
     out = _dot("rij,rvj->riv", identity * key_dim**-0.5, out.reshape(requests, -1, chunk))
     kept = jnp.exp(log_decay.sum(-1)).reshape(requests, heads, 1, 1) * state.recurrent
     after = DeltaState(history.reshape(state.conv.shape), kept + written.reshape(kept.shape))

@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
 
 
 # A CPU wants a slot to stay in its cache. A GPU wants few trips, since the host reads the loop's condition on each.
-_CPU = Tiling(1, 32, 32)
+_CPU = Tiling(1, 16, 16)
 _ACCELERATOR = Tiling(16, 128, 144)
 
 
