@@ -1,6 +1,6 @@
 """A fast, small and exact LLM inference engine for JAX."""
 
-from mirjax.completion import Completion, Piece, Timings
+from mirjax.completion import Completion, Embedding, Piece, Score, Timings
 from mirjax.config import EngineConfig
 from mirjax.engine import LLM, Handle, Stats
 from mirjax.errors import (
@@ -21,6 +21,7 @@ __all__ = [
     "LLM",
     "CheckpointError",
     "Completion",
+    "Embedding",
     "EngineClosedError",
     "EngineConfig",
     "ErrorCode",
@@ -34,6 +35,7 @@ __all__ = [
     "Prompt",
     "SamplingParams",
     "SchedulerState",
+    "Score",
     "Stats",
     "Timings",
     "simulate",

@@ -41,7 +41,7 @@ class RecurrentSpec:
 
 @dataclasses.dataclass(frozen=True)
 class FeatureSpec:
-    """An image encoder's outputs, which stand in for the embeddings of placeholder tokens."""
+    """An image encoder's outputs, which stand in for the embeddings of placeholder tokens. They are float32."""
 
     width: int
 
@@ -50,8 +50,8 @@ class FeatureSpec:
         return 1
 
     @property
-    def values_per_token(self) -> int:
-        return self.width
+    def token_bytes(self) -> int:
+        return 4 * self.width
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Completion:
         error: The cause and the fix, unless the reason is `stop` or `length`.
         error_code: The same, for programs.
         prompt_logprobs: On request, the log-probability of each prompt token; the first has None.
+        top_logprobs, prompt_top_logprobs: On request, the likeliest tokens at each of those positions, in order.
         logits: With `return_logits`, the model's logits for each of `token_ids`.
         cached_tokens: The prompt tokens that the cache held at first admission.
         cache_source: Where they were: `device`, `host`, `conversation`, or None with no hit.
@@ -45,6 +46,8 @@ class Completion:
     error_code: ErrorCode | None = None
     prompt_token_ids: list[int] = dataclasses.field(repr=False)
     prompt_logprobs: list[float | None] | None = dataclasses.field(default=None, repr=False)
+    top_logprobs: list[dict[int, float]] | None = dataclasses.field(default=None, repr=False)
+    prompt_top_logprobs: list[dict[int, float] | None] | None = dataclasses.field(default=None, repr=False)
     prompt_index: int
     sample_index: int
     logits: Float[np.ndarray, "tokens vocab"] | None = dataclasses.field(default=None, repr=False, compare=False)
@@ -65,3 +68,34 @@ class Piece:
     logprobs: list[float]
     sample_index: int
     completion: Completion | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """How likely a continuation is. One that fails has an `error`, and its `total` is NaN.
+
+    Attributes:
+        total: The sum of `token_logprobs`.
+        is_greedy: Each of its tokens is the likeliest in its place.
+        token_ids: The tokens that were scored.
+        cached_tokens: The tokens of its context that the cache held.
+    """
+
+    total: float
+    token_logprobs: list[float]
+    is_greedy: bool
+    token_ids: list[int] = dataclasses.field(default_factory=list)
+    cached_tokens: int = 0
+    error: str | None = None
+    error_code: ErrorCode | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Embedding:
+    """A text's `vector`, from so many `tokens`, with `truncated_tokens` more cut off. With an `error`, it is NaN."""
+
+    vector: Float[np.ndarray, " width"] = dataclasses.field(repr=False)
+    tokens: int
+    truncated_tokens: int = 0
+    error: str | None = None
+    error_code: ErrorCode | None = None

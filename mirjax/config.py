@@ -1,15 +1,17 @@
 """The engine's settings. `docs/configuration.md` explains each, and the defaults that depend on the device."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from mirjax.cache_spec import AttentionSpec
+from mirjax.cache_spec import AttentionSpec, CacheSpec
 from mirjax.checks import Checks, NamedFields
 from mirjax.errors import InvalidArgumentError
-from mirjax.pools import MOST_POSITIONS, Load, PoolSpec, Sizes, group_layers, size_pools
+from mirjax.pool_sizes import Load, Sizes, size_pools
+from mirjax.pools import MOST_POSITIONS, Kind, PoolSpec, group_layers
 
 DTYPES = ("float32", "bfloat16", "float16")
 POLICIES = ("balanced", "latency", "throughput", "prefill_first", "priority", "cache_aware")
@@ -17,6 +19,7 @@ _POLICY_MEMBERS = ("overtakes", "rank", "order_admission", "order_victims", "spl
 
 # Page size, running requests and tokens a step. A TPU's pages are large so that its tables fit in scalar memory.
 _PLATFORM_DEFAULTS = {"cpu": (16, 64, 512), "gpu": (64, 256, 2048), "tpu": (128, 128, 2048)}
+_FEWEST_CHECK_TOKENS = 32
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,8 @@ class EngineConfig(NamedFields):
     page_size: int | None = None
     num_pages: int | None = None
     window_pages: int | None = None
+    state_slots: int | None = None
+    encoder_pages: int | None = None
     cache_bytes: int | None = None
 
     enable_prefix_caching: bool = True
@@ -53,6 +58,12 @@ class EngineConfig(NamedFields):
     decode_headroom: int = 16
     starvation_limit: int = 64
     decode_steps: int = 8
+
+    speculation: str | None = None
+    draft_tokens: int | None = None
+
+    max_image_pixels: int = 64_000_000
+    image_options: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
 
     attention: str = "auto"
     interpret: bool = False
@@ -79,17 +90,20 @@ class EngineConfig(NamedFields):
             "page_size",
             "num_pages",
             "window_pages",
+            "state_slots",
+            "encoder_pages",
             "cache_bytes",
             "max_num_seqs",
             "max_num_batched_tokens",
             "max_waiting",
+            "draft_tokens",
         ):
             check.integer(name, 1, optional=True)
         for name in ("max_cached_pages", "max_checkpoints"):
             check.integer(name, 0, optional=True)
         for name in ("host_pages", "decode_headroom", "keep_tokens"):
             check.integer(name, 0)
-        for name in ("max_conversations", "starvation_limit", "decode_steps"):
+        for name in ("max_conversations", "starvation_limit", "decode_steps", "max_image_pixels"):
             check.integer(name, 1)
         check.number("admission_reserve", 0, 1)
         for name in (
@@ -101,6 +115,11 @@ class EngineConfig(NamedFields):
         ):
             check.flag(name)
         check.flag("scan_layers", optional=True)
+        if isinstance(self.speculation, os.PathLike):
+            check.store("speculation", os.fspath(self.speculation))
+        named = self.speculation is None or (isinstance(self.speculation, str) and bool(self.speculation))
+        check.require("speculation", named, "'ngram', a draft model's hub id or folder, or None")
+        check.require("image_options", isinstance(self.image_options, Mapping | None), "a dict of settings")
         check.require("compilation_cache", isinstance(self.compilation_cache, bool | str), "True, False or a folder")
         if self.num_pages is not None and self.cache_bytes is not None:
             raise InvalidArgumentError("num_pages and cache_bytes both size the pool; give only one")
@@ -117,16 +136,26 @@ class EngineConfig(NamedFields):
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(EngineConfig)}
 
     def resolve(
-        self, platform: str, *, context: int, token_bytes: int, spare_bytes: int, specs: Sequence[AttentionSpec] = ()
+        self,
+        platform: str,
+        *,
+        context: int,
+        token_bytes: int,
+        spare_bytes: int,
+        specs: Sequence[CacheSpec] = (),
+        draft_bytes: int = 0,
+        whole_spans: bool = False,
     ) -> "ResolvedConfig":
         """Fills in every size.
 
         Args:
             platform: `cpu`, `gpu` or `tpu`.
             context: The most positions that the model knows.
-            token_bytes: What one token takes in all layers.
+            token_bytes: What one token takes in all attention layers.
             spare_bytes: The memory for pools whose size is not given.
             specs: The model's layers; by default all are full.
+            draft_bytes: What one token takes in a draft model, whose pages are numbered as the first pool's.
+            whole_spans: The model is an encoder, so no prompt can be cut over steps.
         """
         page_size, max_num_seqs, budget = _PLATFORM_DEFAULTS.get(platform, _PLATFORM_DEFAULTS["cpu"])
         page_size, max_num_seqs = self.page_size or page_size, self.max_num_seqs or max_num_seqs
@@ -139,20 +168,25 @@ class EngineConfig(NamedFields):
             raise InvalidArgumentError(
                 f"keep_tokens is {self.keep_tokens}, which leaves no window in a context of {max_model_len}; lower it"
             )
+        budget = max(budget, max_model_len) if whole_spans else budget
         budget = self.max_num_batched_tokens or (budget if self.enable_chunked_prefill else max_model_len)
         specs, keep = specs or [AttentionSpec(1, 1, 1, 1)], self.keep_tokens if slides else None
+        first, *others = group_layers(specs, page_size, token_bytes, max_model_len, keep)
         pools = size_pools(
-            group_layers(specs, page_size, token_bytes, max_model_len, keep),
+            [dataclasses.replace(first, page_bytes=first.page_bytes + page_size * draft_bytes), *others],
             Load(max_num_seqs, MOST_POSITIONS if slides else max_model_len, budget),
-            Sizes(self.num_pages, self.window_pages, self.host_pages, self.cache_bytes, spare_bytes),
+            Sizes(spare_bytes=spare_bytes, **{n: getattr(self, n) for n in Sizes._fields if n != "spare_bytes"}),
         )
+        pages = {pool.kind: pool.pages for pool in pools[1:]}
         if not self.enable_chunked_prefill and self.max_num_batched_tokens is None:
             budget = min(budget, *(pool.max_tokens for pool in pools))
         sizes: dict[str, Any] = {
             "max_model_len": max_model_len,
             "page_size": page_size,
             "num_pages": pools[0].pages,
-            "window_pages": pools[-1].pages if len(pools) > 1 else None,
+            "window_pages": pages.get(Kind.WINDOW),
+            "state_slots": pages.get(Kind.RECURRENT),
+            "encoder_pages": pages.get(Kind.FEATURES, pages.get(Kind.CROSS)),
             "cache_bytes": None,
             "max_num_seqs": max_num_seqs,
             "max_num_batched_tokens": budget,
@@ -172,16 +206,41 @@ class ResolvedConfig(EngineConfig):
     max_num_batched_tokens: int
     pools: tuple[PoolSpec, ...] = dataclasses.field(repr=False)
 
-    _OLD_POOL = EngineConfig._OLD_POOL | {"window_pages"}  # Here it may have followed from the others.
+    # Here these may have followed from the others.
+    _OLD_POOL = EngineConfig._OLD_POOL | {"window_pages", "state_slots", "encoder_pages"}
 
     @property
     def max_length(self) -> int:
         """The most tokens in a prompt and its output."""
         return MOST_POSITIONS if self.context_overflow == "slide" else self.max_model_len
 
+    @property
+    def can_slide(self) -> bool:
+        return not self.pools_of(Kind.RECURRENT, Kind.CROSS)
+
+    @property
+    def most_drafts(self) -> int:
+        """A lookup's drafts cost nothing to make, so by default it makes more."""
+        return 0 if self.speculation is None else self.draft_tokens or (7 if self.speculation == "ngram" else 3)
+
+    @property
+    def check_tokens(self) -> int:
+        """The most tokens in a step that checks drafts."""
+        return min(max(self.max_num_seqs, _FEWEST_CHECK_TOKENS, self.most_drafts + 1), self.max_num_batched_tokens)
+
+    @property
+    def lookahead(self) -> int:
+        """The most positions that a decode writes in one step."""
+        return max(self.decode_steps, self.most_drafts + 1)
+
+    def pools_of(self, *kinds: Kind) -> tuple[PoolSpec, ...]:
+        return tuple(pool for pool in self.pools if pool.kind in kinds)
+
     def width(self, pool: PoolSpec) -> int:
         """The most pages that one request holds in a pool."""
-        chunk = max(self.max_num_batched_tokens, self.decode_steps)
+        if pool.kind is Kind.RECURRENT:
+            return 1
+        chunk = max(self.max_num_batched_tokens, self.lookahead)
         return min(pool.pages, pool.pages_for(self.max_length), pool.peak(chunk))
 
 

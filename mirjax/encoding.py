@@ -1,8 +1,12 @@
 """A part of a prompt that an encoder reads whole: an image, a tile of one, or an encoder-decoder's source."""
 
+import hashlib
+import sys
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from jaxtyping import Int
 
 
 class Content(Protocol):
@@ -32,3 +36,27 @@ class Encoding(NamedTuple):
     length: int
     start: int | None = None
     grid: tuple[int, int] | None = None
+
+    @property
+    def readers(self) -> range:
+        """The positions that need its outputs."""
+        return range(sys.maxsize) if self.start is None else range(self.start, self.start + self.length)
+
+    def is_read(self, start: int, stop: int) -> bool:
+        """Whether any position from `start` to `stop` needs its outputs."""
+        return max(start, self.readers.start) < min(stop, self.readers.stop)
+
+
+def with_names(token_ids: Sequence[int], encodings: Sequence[Encoding]) -> Int[np.ndarray, " tokens"]:
+    """The tokens, read-only, with a negative name in place of each placeholder.
+
+    A name is 63 bits of a hash of its image and its place there. So an image's content enters the keys of just the
+    pages that it overlaps, and a match is still exact to the token.
+    """
+    tokens = np.array(token_ids, np.int64 if encodings else np.int32)
+    for each in encodings:
+        if each.start is not None:
+            bits = np.frombuffer(hashlib.shake_256(each.digest).digest(8 * each.length), "<i8")
+            tokens[each.start : each.start + each.length] = bits | np.int64(-(2**63))
+    tokens.setflags(write=False)
+    return tokens

@@ -5,22 +5,44 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
+from numpy.typing import DTypeLike
 
+from mirjax.encoding import Encoding
 from mirjax.errors import ErrorCode
 from mirjax.params import SamplingParams
 
 Tokens = Int[np.ndarray, " tokens"]
 
 
-def frozen_ints(*parts: Sequence[int] | np.ndarray) -> np.ndarray:
-    """The parts, end to end, in a new read-only int32 array."""
-    array = np.concatenate(parts, dtype=np.int32, casting="unsafe")
+def frozen_ints(*parts: Sequence[int] | np.ndarray, dtype: DTypeLike = np.int32) -> np.ndarray:
+    """The parts, end to end, in a new read-only array."""
+    array = np.concatenate(parts, dtype=dtype, casting="unsafe")
     array.setflags(write=False)
     return array
 
 
+class Reading(NamedTuple):
+    """A result that is read from a prompt's positions, from `first` to `stop`.
+
+    With `pooled`, it is the mean of their hidden states, and the prefix cache is bypassed. Otherwise it is the
+    log-probability that each gives the next token, at a `temperature`.
+    """
+
+    first: int
+    stop: int
+    pooled: bool = False
+    temperature: float = 1.0
+
+
 class Request(NamedTuple):
-    """One sample of one prompt. Ids rise in the order of arrival, so a lower id is an older request."""
+    """One sample of one prompt. Ids rise in the order of arrival, so a lower id is an older request.
+
+    Attributes:
+        prompt: Where one of the `encodings` stands in for placeholders, it has their names.
+        causal: If not, every token sees the whole prompt, which must then be one span.
+        reading: What is read from the prompt as it is computed.
+        samples: If not, it ends once the prompt is computed.
+    """
 
     id: int
     prompt: Tokens
@@ -31,6 +53,15 @@ class Request(NamedTuple):
     deadline: float | None = None
     priority: int = 0
     context_key: str | None = None
+    encodings: tuple[Encoding, ...] = ()
+    causal: bool = True
+    reading: Reading | None = None
+    samples: bool = True
+
+    @property
+    def source_length(self) -> int:
+        """The tokens that an encoder reads in place of the decoder."""
+        return sum(each.length for each in self.encodings if each.start is None)
 
 
 class Outcome(NamedTuple):

@@ -1,21 +1,31 @@
 """Pure, jitted array functions for LLM inference. They know nothing of the engine."""
 
-from mirjax_kernels.attention.api import paged_attention, sink_attention
+from mirjax_kernels.attention.api import cross_attention, paged_attention, sink_attention
 from mirjax_kernels.attention.layout import AttentionShape, RaggedBatch, pages_dtype, pages_shape
+from mirjax_kernels.attention.packed import packed_attention
 from mirjax_kernels.attention.reference import dense_reference
 from mirjax_kernels.attention.selection import IMPLEMENTATIONS, Choice, choose_implementation
 from mirjax_kernels.experts.api import routed_experts
 from mirjax_kernels.experts.weights import MXFP4_BLOCK, ExpertWeights
+from mirjax_kernels.recurrent.api import gated_delta
+from mirjax_kernels.recurrent.layout import DeltaState, delta_state_shapes
+from mirjax_kernels.recurrent.reference import delta_reference
 
 __all__ = [
     "IMPLEMENTATIONS",
     "MXFP4_BLOCK",
     "AttentionShape",
     "Choice",
+    "DeltaState",
     "ExpertWeights",
     "RaggedBatch",
     "choose_implementation",
+    "cross_attention",
+    "delta_reference",
+    "delta_state_shapes",
     "dense_reference",
+    "gated_delta",
+    "packed_attention",
     "paged_attention",
     "pages_dtype",
     "pages_shape",

@@ -7,6 +7,7 @@ from mirjax.cache.interface import Need
 from mirjax.cache.pool import Move, PagePool
 from mirjax.cache.table import BlockTable, Match
 from mirjax.config import ResolvedConfig
+from mirjax.encoding import Encoding
 from mirjax.request import Tokens, frozen_ints
 
 
@@ -30,8 +31,12 @@ class FullCache(NamedTuple):
     def max_tokens(self) -> int:
         return self.pool.device.stop * self.page_size
 
-    def new_table(self, context_key: str | None) -> BlockTable:
-        return BlockTable.new(self.pool, self.fingerprint, context_key)
+    @property
+    def rewinds(self) -> bool:
+        return True
+
+    def new_table(self, context_key: str | None, encodings: tuple[Encoding, ...] = ()) -> BlockTable:
+        return BlockTable.new(self.pool, self.fingerprint, context_key, encodings)
 
     def room(self, table: BlockTable) -> int:
         return len(table.pages) * self.page_size

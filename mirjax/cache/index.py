@@ -17,7 +17,7 @@ from mirjax.persistent import SortedMap
 from mirjax.request import Tokens
 
 _KEY_BYTES = 32
-_TOKEN = np.dtype("<i4")
+_TOKEN = np.dtype("<i8")
 
 
 def address_of(parent: bytes, tokens: Tokens) -> bytes:

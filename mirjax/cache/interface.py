@@ -4,6 +4,7 @@ from typing import Protocol, Self
 
 from mirjax.cache.pool import Move, PagePool
 from mirjax.cache.table import BlockTable, Match
+from mirjax.encoding import Encoding
 from mirjax.request import Tokens
 
 # A number of pages for each kind of layer. Only the cache that gave it reads it; the empty one asks for nothing.
@@ -25,7 +26,11 @@ class Cache(Protocol):
     def max_tokens(self) -> int:
         """The longest that one request can grow, alone."""
 
-    def new_table(self, context_key: str | None) -> BlockTable: ...
+    @property
+    def rewinds(self) -> bool:
+        """Whether a request can go on from its committed tokens after a step has run past them."""
+
+    def new_table(self, context_key: str | None, encodings: tuple[Encoding, ...] = ()) -> BlockTable: ...
 
     def room(self, table: BlockTable) -> int:
         """The positions that are allocated to the table."""

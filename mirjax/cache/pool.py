@@ -17,6 +17,8 @@ from mirjax.cache.index import PrefixIndex
 from mirjax.cache.tier import Age, Tier
 from mirjax.config import EngineConfig
 
+_LONG_AGO = 2**60
+
 
 class Move(NamedTuple):
     """Copy a page's contents, within one of the config's `pools`."""
@@ -89,6 +91,10 @@ class PagePool(NamedTuple):
         """Counts as a use of a published page."""
         return self._set_age(page, self._age(page, self.clock))._replace(clock=self.clock + 1)
 
+    def demote(self, page: int) -> PagePool:
+        """Puts a published page in line before all that were not demoted. It is not worth a move to the host."""
+        return self._set_age(page, self._age(page, self.clock - _LONG_AGO))._replace(clock=self.clock + 1)
+
     def publish(self, address: bytes, page: int) -> PagePool:
         """Lists a held page. Of two with equal contents, the index names one that is held: it cannot be evicted."""
         twin = self.prefixes.pages.get(address)
@@ -155,6 +161,8 @@ class PagePool(NamedTuple):
         """Frees the device page that is first in line. Its contents go to the host unless all there are dearer."""
         age, page = self.device.idle.first()
         pool = self.forget(page)
+        if age < (False, 0):
+            return pool
         if not pool.host.free and pool.host.idle and pool.host.idle.first()[0] < age:
             pool = pool.forget(pool.host.idle.first()[1])
         if not pool.host.free:

@@ -7,6 +7,7 @@ from jaxtyping import Int
 
 from mirjax.cache.index import address_of, key_of
 from mirjax.cache.pool import PagePool
+from mirjax.encoding import Encoding
 from mirjax.request import Tokens, frozen_ints
 
 
@@ -34,6 +35,34 @@ class Windows(NamedTuple):
     due: tuple[int, ...] = ()
 
 
+class Recurrence(NamedTuple):
+    """A running request's share of the recurrent layers.
+
+    Attributes:
+        slot: Holds its state.
+        prefill_end, read_only, due: As in `Windows`.
+        restored: The position of the checkpoint that it began at.
+        moving: That of its latest checkpoint.
+        owns_moving: It took that one only in passing, so the next supersedes it.
+    """
+
+    slot: int | None = None
+    prefill_end: int = 0
+    read_only: int = 0
+    due: tuple[int, ...] = ()
+    restored: int = 0
+    moving: int = 0
+    owns_moving: bool = False
+
+
+class Encoded(NamedTuple):
+    """The pages for an encoding's outputs. They are `ready` once a committed step, or the cache, has filled them."""
+
+    encoding: Encoding
+    pages: Int[np.ndarray, " pages"]
+    ready: bool
+
+
 class BlockTable(NamedTuple):
     """A request's pages, in the order of its tokens.
 
@@ -42,6 +71,8 @@ class BlockTable(NamedTuple):
         written: The positions whose K and V a committed step wrote, or the cache supplied.
         keys: The root key, then the key of each whole page written. Empty if the request is not cached.
         context_key: The conversation that keeps these pages afterwards.
+        encodings: All that the request has.
+        encoded: While it runs, those of them that it has yet to read.
     """
 
     pages: Int[np.ndarray, " pages"] = frozen_ints(())
@@ -49,15 +80,35 @@ class BlockTable(NamedTuple):
     keys: tuple[bytes, ...] = ()
     context_key: str | None = None
     windows: Windows = Windows()
+    recurrence: Recurrence = Recurrence()
+    encodings: tuple[Encoding, ...] = ()
+    encoded: tuple[Encoded, ...] = ()
 
     @staticmethod
-    def new(pool: PagePool, fingerprint: bytes, context_key: str | None) -> "BlockTable":
-        """With the shared cache off, each conversation has a root of its own, and other requests have none."""
+    def new(
+        pool: PagePool, fingerprint: bytes, context_key: str | None, encodings: tuple[Encoding, ...]
+    ) -> "BlockTable":
+        """With the shared cache off, each conversation has a root of its own, and other requests have none.
+
+        A source that every position attends to enters the root, so nothing is shared between different sources.
+        """
         context_key = context_key if pool.max_conversations else None
         if not pool.shared and context_key is None:
-            return BlockTable()
+            return BlockTable(encodings=encodings)
         salt = "" if pool.shared else f"conversation {context_key!a}"
-        return BlockTable(keys=(key_of(fingerprint + salt.encode()),), context_key=context_key)
+        sources = b"".join(each.digest for each in encodings if each.start is None)
+        root = key_of(fingerprint + sources + salt.encode())
+        return BlockTable(keys=(root,), context_key=context_key, encodings=encodings)
+
+    @property
+    def read_only(self) -> int:
+        """The positions that the full layers must not write, while other layers catch up with them."""
+        return max(self.windows.read_only, self.recurrence.read_only)
+
+    def unencoded(self, planned: int) -> list[Encoded]:
+        """What the encoder has yet to do, if plans cover so many positions."""
+        waiting = (each for each in self.encoded if not each.ready)
+        return [each for each in waiting if not each.encoding.is_read(self.written, planned)]
 
     def address(self, tokens: Tokens, index: int, page_size: int) -> bytes:
         return address_of(self.keys[index], tokens[index * page_size : (index + 1) * page_size])
@@ -72,7 +123,7 @@ class BlockTable(NamedTuple):
         for index in range(len(self.keys) - 1, written // page_size) if keys else ():
             addresses.append(address_of(keys[-1], tokens[index * page_size : (index + 1) * page_size]))
             keys.append(key_of(addresses[-1]))
-        return BlockTable(self.pages, written, self.keys + tuple(keys[1:]), self.context_key, self.windows), addresses
+        return BlockTable(self.pages, written, self.keys + tuple(keys[1:]), *self[3:]), addresses
 
 
 class Resume(NamedTuple):
@@ -93,7 +144,8 @@ class Match(NamedTuple):
         keys: Their keys.
         partial: A page that starts with the rest of it.
         awaits: What would lengthen it, if another request published that.
-        method: `checkpoint` or `replay`, if window layers start from one.
+        method: `checkpoint` or `replay`, if window or recurrent layers start from one.
+        resume, recurrence: How those layers begin.
     """
 
     tokens: int
@@ -104,3 +156,9 @@ class Match(NamedTuple):
     awaits: tuple[bytes, ...] = ()
     method: str | None = None
     resume: Resume | None = None
+    recurrence: Recurrence | None = None
+
+    @property
+    def position(self) -> int:
+        """The first that the request computes."""
+        return self.tokens if self.resume is None else self.resume.position

@@ -9,6 +9,7 @@ from mirjax.cache.interface import Need
 from mirjax.cache.pool import Move, PagePool
 from mirjax.cache.table import BlockTable, Match
 from mirjax.config import ResolvedConfig
+from mirjax.encoding import Encoding
 from mirjax.pools import MOST_POSITIONS
 from mirjax.request import Tokens
 
@@ -34,8 +35,12 @@ class Trail(NamedTuple):
     def max_tokens(self) -> int:
         return MOST_POSITIONS
 
-    def new_table(self, context_key: str | None) -> BlockTable:
-        return BlockTable.new(self.names, self.fingerprint, context_key)
+    @property
+    def rewinds(self) -> bool:
+        return True
+
+    def new_table(self, context_key: str | None, encodings: tuple[Encoding, ...] = ()) -> BlockTable:
+        return BlockTable.new(self.names, self.fingerprint, context_key, encodings)
 
     def room(self, table: BlockTable) -> int:
         return MOST_POSITIONS

@@ -39,7 +39,7 @@ class WindowPool(NamedTuple):
         if spec is config.pools[0] and config.max_cached_pages is not None:
             limits.append(config.max_cached_pages)
         pool = PagePool.empty(config, spec.pages, spec.host_pages, min(limits))
-        return WindowPool(pool, spec, config.width(spec), spec.peak(config.decode_steps))
+        return WindowPool(pool, spec, config.width(spec), spec.peak(config.lookahead))
 
     def size(self, written: int, own: Windows) -> int:
         """The pages that a request holds once it has `written` positions. Only a further reach makes it more."""

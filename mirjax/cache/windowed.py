@@ -14,6 +14,7 @@ from mirjax.cache.pool import Move, PagePool
 from mirjax.cache.resume import cheapest_start, kept_tokens
 from mirjax.cache.table import BlockTable, Match, Resume, Windows
 from mirjax.cache.window import Addresses, WindowPool
+from mirjax.encoding import Encoding
 from mirjax.pools import MOST_POSITIONS
 from mirjax.request import Tokens
 
@@ -41,8 +42,12 @@ class WindowedCache(NamedTuple):
     def page_size(self) -> int:
         return self.windows[0].spec.page_size
 
-    def new_table(self, context_key: str | None) -> BlockTable:
-        return self.base.new_table(context_key)
+    @property
+    def rewinds(self) -> bool:
+        return True
+
+    def new_table(self, context_key: str | None, encodings: tuple[Encoding, ...] = ()) -> BlockTable:
+        return self.base.new_table(context_key, encodings)
 
     def room(self, table: BlockTable) -> int:
         return min(self.base.room(table), table.windows.reach)

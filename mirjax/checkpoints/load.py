@@ -15,14 +15,14 @@ from tqdm.auto import tqdm
 
 from mirjax.checkpoints.tensors import Tensors
 from mirjax.errors import CheckpointError
-from mirjax.models import Decoder, weights_of
+from mirjax.models import Model, weights_of
 from mirjax.models.weight import Shape, join
 
 _STACK = re.compile(r".*?\.(?=\d+\.)")
 _PARAMETER = re.compile(r"(\.(weight|bias|sinks|A_log|dt_bias)|_proj(_bias|_blocks|_scales)?)$")
 
 
-def load_weights(model: Decoder, tensors: Tensors, sharding: Sharding, *, progress: bool) -> bytes:
+def load_weights(model: Model, tensors: Tensors, sharding: Sharding, *, progress: bool) -> bytes:
     """Loads in place, and returns a fingerprint of all that decides the model's output.
 
     The host holds one weight of one layer at a time. The largest go first, while there is most room beside them.

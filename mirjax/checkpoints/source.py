@@ -14,7 +14,7 @@ from mirjax.errors import CheckpointError, InvalidArgumentError
 
 logger = logging.getLogger("mirjax")
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "vocab.txt", "spiece.model")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,18 +62,19 @@ class Source:
                 raise CheckpointError(f"downloading {name} of {self.name} failed: {error}; try again") from error
         return self.folder / name if (self.folder / name).is_file() else None
 
-    def read_json(self, name: str, *, required: bool = False) -> dict[str, Any]:
-        """A file's object. An absent file that is not required gives an empty one."""
+    def read_json(self, name: str, *, required: bool = False, kind: type = dict) -> Any:
+        """A file's object, or list. An absent file that is not required gives an empty one."""
         if (path := self.fetch(name)) is None:
             if required:
                 raise CheckpointError(f"{self.name} has no {name}; give the folder of a Hugging Face checkpoint")
-            return {}
+            return kind()
         try:
             values = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
             raise CheckpointError(f"{path} cannot be read as JSON ({error}); repair it or download it again") from error
-        if not isinstance(values, dict):
-            raise CheckpointError(f"{path} holds no JSON object; repair it or download it again")
+        if not isinstance(values, kind):
+            wanted = "object" if kind is dict else "list"
+            raise CheckpointError(f"{path} holds no JSON {wanted}; repair it or download it again")
         return values
 
     def fetch_tokenizer(self) -> Path | None:

@@ -1,8 +1,7 @@
 """The tensors of a single or sharded safetensors checkpoint, read one at a time."""
 
 import contextlib
-import re
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path, PurePath
 from typing import Any, Literal, NamedTuple
 
@@ -11,11 +10,10 @@ import safetensors
 
 from mirjax.checkpoints.source import Source
 from mirjax.errors import CheckpointError
+from mirjax.models.decoder import stored_name
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F32", "BF16", "F16", "F64")
-# Multimodal checkpoints nest the text model, in a way that differs with the version of transformers that wrote them.
-_NESTED = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?")
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
@@ -32,10 +30,10 @@ class Entry(NamedTuple):
 class Tensors:
     """Reads every header at once, so that damage shows before any weight is loaded. An index decides alone.
 
-    The text model's tensors go by the names that they would have in a checkpoint of their own.
+    `rename` gives the name that the model knows a stored tensor by.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, rename: Callable[[str], str] = stored_name) -> None:
         self.source = source
         self.entries: dict[str, Entry] = {}
         for file, names in _shards(source).items():
@@ -48,7 +46,7 @@ class Tensors:
                     if name not in present:
                         raise CheckpointError(f"{_INDEX} puts {name} in {path}, which lacks it; download both again")
                     header = shard.get_slice(name)
-                    self.entries[_text_name(name)] = Entry(name, path, tuple(header.get_shape()), header.get_dtype())
+                    self.entries[rename(name)] = Entry(name, path, tuple(header.get_shape()), header.get_dtype())
 
     def split_experts(self, wanted: Container[str]) -> None:
         """Where each expert's own tensors are wanted, cuts them from any that hold all of a layer's experts."""
@@ -97,10 +95,6 @@ class Tensors:
         # Without a memory map, safetensors reads the whole tensor for each slice.
         with _opened(entry.path, "mmap") as shard:
             return shard.get_slice(entry.name)[entry.part]
-
-
-def _text_name(name: str) -> str:
-    return _NESTED.sub("model.", name).replace("model.lm_head.", "lm_head.")
 
 
 def _shards(source: Source) -> dict[str, list[str] | None]:

@@ -12,6 +12,7 @@ from mirjax.checkpoints import Source
 from mirjax.cli.config_flags import define_model, read_config
 from mirjax.engine.build import blueprint
 from mirjax.models import Settings
+from mirjax.pools import Kind
 from mirjax.runtime import Placement
 from mirjax.runtime.device import GIB
 
@@ -43,8 +44,10 @@ def run(values: flags.FlagValues) -> int:
     _row("model", f"{source.name}, {design.weight_bytes / GIB:.2f} GiB in {config.dtype}")
     for pool in config.pools:
         layers = f"{pool.layers} layers" + (f" with a window of {pool.window}" if pool.window else "")
+        purpose = {Kind.FEATURES: "image features", Kind.CROSS: f"cross-attention in {layers}"}.get(pool.kind, layers)
+        unit = "slots of state" if pool.kind is Kind.RECURRENT else f"pages of {pool.page_size} tokens"
         size = f"{pool.pages * pool.page_bytes / GIB:.2f} GiB"
-        _row("pool", f"{pool.pages} pages of {pool.page_size} tokens, {size}, for {layers}")
+        _row("pool", f"{pool.pages} {unit}, {size}, for {purpose}")
     _row("step", f"{config.max_num_seqs} requests and {config.max_num_batched_tokens} tokens at most")
     _row("attention", f"{design.kernel.name}, as {design.kernel.reason}")
     return 0

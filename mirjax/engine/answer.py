@@ -7,10 +7,11 @@ from collections.abc import Callable
 import numpy as np
 
 from mirjax.completion import Completion, Piece, Timings
+from mirjax.encoding import with_names
 from mirjax.errors import ErrorCode
 from mirjax.frontend import Detokenizer, Input
-from mirjax.request import Outcome, Request, frozen_ints
-from mirjax.runtime import Output
+from mirjax.request import Outcome, Request
+from mirjax.runtime.output import Output, Readout, Top
 from mirjax.scheduler import Event, Result
 from mirjax.scheduler.state import History
 
@@ -24,22 +25,28 @@ class Answer:
         self, source: Input, text: Detokenizer, seed: int, index: tuple[int, int], deliver: Callable[[Piece], None]
     ) -> None:
         self.id, self.refusal = -1, source.refusal
+        self.matcher = None if source.constraint is None else source.constraint.start()
         self._source, self._text, self._seed, self._deliver = source, text, seed, deliver
         self._prompt_index, self._sample_index = index
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
-        self._scores: list[float | None] = [None]
+        self._top: list[Top] = []
+        self._readouts: list[Readout] = []
         self._logits: list[np.ndarray] = []
         self._arrival = 0.0
         self._first_token_at: float | None = None
         self._ended = False
+
+    @property
+    def readout(self) -> Readout:
+        return Readout.joined(self._readouts)
 
     def request(self, request_id: int, now: float) -> Request:
         prompt, self._arrival = self._source.prompt, now
         digest = hashlib.sha256(f"{self._seed:x} {self._sample_index}".encode()).digest()
         return Request(
             request_id,
-            frozen_ints(() if self.refusal else self._source.token_ids),
+            with_names((), ()) if self.refusal else with_names(self._source.sequence, self._source.encodings),
             self._source.params,
             self._source.stop_tokens,
             key=(int.from_bytes(digest[:4]), int.from_bytes(digest[4:8])),
@@ -47,22 +54,32 @@ class Answer:
             deadline=None if prompt.timeout_s is None else now + prompt.timeout_s,
             priority=prompt.priority,
             context_key=prompt.context_key,
+            encodings=self._source.encodings,
+            causal=self._source.causal,
+            reading=self._source.reading,
+            samples=self._source.samples,
         )
 
     def accept(self, output: Output) -> Result:
         """Cuts the output after the first token that stops it."""
-        tokens, stopped = [], False
+        tokens, stopped, matcher = [], False, self.matcher
         for token, logprob in zip(output.tokens, output.logprobs, strict=True):
+            if matcher is not None and matcher.error:
+                break
             tokens.append(token)
             self._logprobs.append(logprob)
             if token in self._source.stop_tokens:
                 break
-            if stopped := self._text.add(token, may_stop=len(self._logprobs) > self._source.params.min_tokens):
+            stopped = self._text.add(token, may_stop=len(self._logprobs) > self._source.params.min_tokens)
+            if stopped := stopped or (matcher is not None and matcher.add(token)):
                 break
-        self._scores += output.scores
+        self._top += output.top[: len(tokens)]
+        if output.readout is not None:
+            self._readouts.append(output.readout)
         if output.logits is not None:
             self._logits.append(output.logits)
-        return Result(tuple(tokens), output.finite, stopped)
+        failure = Outcome.failure(ErrorCode.INVALID_PARAMS, matcher.error) if matcher and matcher.error else None
+        return Result(tuple(tokens), output.finite, stopped, output.drafted, failure)
 
     def report(self, event: Event, now: float) -> None:
         self._report(list(event.tokens), event.state.outcome, event.state.history, now)
@@ -84,7 +101,8 @@ class Answer:
     def _complete(self, outcome: Outcome, history: History, now: float) -> Completion:
         if outcome.code not in (None, ErrorCode.CANCELLED):
             logger.warning("prompt %d failed: %s", self._prompt_index, outcome.message)
-        count = len(self._tokens)
+        count, params = len(self._tokens), self._source.params
+        scores = self.readout if params.prompt_logprobs else None
         admitted, first = (
             at if at is None else at - self._arrival for at in (history.admitted_at, self._first_token_at)
         )
@@ -96,7 +114,9 @@ class Answer:
             error=outcome.message,
             error_code=outcome.code,
             prompt_token_ids=list(self._source.token_ids),
-            prompt_logprobs=self._scores if self._source.params.prompt_logprobs else None,
+            prompt_logprobs=None if scores is None else [None, *scores.logprobs],
+            top_logprobs=self._top[:count] if params.top_logprobs else None,
+            prompt_top_logprobs=[None, *scores.top] if scores is not None and params.top_logprobs else None,
             prompt_index=self._prompt_index,
             sample_index=self._sample_index,
             logits=np.stack(self._logits[:count]) if self._logits and count else None,

@@ -19,7 +19,7 @@ from mirjax.engine.answer import Answer
 from mirjax.engine.interrupts import interrupts_deferred
 from mirjax.errors import EngineClosedError, ErrorCode
 from mirjax.request import Outcome
-from mirjax.runtime import Runner
+from mirjax.runtime import AnyRunner
 from mirjax.scheduler import Event, Plan, Result, SchedulerState
 
 logger = logging.getLogger("mirjax")
@@ -28,7 +28,7 @@ logger = logging.getLogger("mirjax")
 class Core:
     """Every method is safe to call from any thread."""
 
-    def __init__(self, config: ResolvedConfig, runner: Runner, fingerprint: bytes) -> None:
+    def __init__(self, config: ResolvedConfig, runner: AnyRunner, fingerprint: bytes) -> None:
         self.config, self.runner = config, runner
         self.state = scheduler.initial_state(config, fingerprint)
         self.last_step_s = 0.0
@@ -84,7 +84,7 @@ class Core:
 
     def warmup(self) -> None:
         self.require_open()
-        self.runner.programs.prepare()
+        self.runner.compile()
         with self._turn():
             self.require_open()
             self.runner.allocate()
@@ -128,8 +128,11 @@ class Core:
         if not plan.has_work:
             return
         started = time.perf_counter()
+        with self._changed:
+            asking = (self._answers.get(span.state.id) for span in plan.spans if span.samples)
+            guides = {answer.id: answer.matcher for answer in asking if answer and answer.matcher}
         try:
-            outputs = self.runner.run(plan)
+            outputs = self.runner.run(plan, guides)
         except BaseException as error:
             cause = f"{type(error).__name__}: {error}"
             logger.warning("a device step failed, so the caches are rebuilt and its requests run again (%s)", cause)

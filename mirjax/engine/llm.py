@@ -1,38 +1,46 @@
 """`LLM`: the engine as its users meet it."""
 
 import contextlib
+import functools
+import logging
+import math
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 from tqdm.auto import tqdm
 
-from mirjax.checkpoints import Source, Tensors, load_weights
-from mirjax.completion import Completion, Piece
+from mirjax.checks import as_float
+from mirjax.completion import Completion, Piece, Score
 from mirjax.config import EngineConfig, ResolvedConfig, config_of
 from mirjax.engine.answer import Answer
-from mirjax.engine.build import blueprint
 from mirjax.engine.core import Core
 from mirjax.engine.handle import Feed, Handle
+from mirjax.engine.load import load
+from mirjax.engine.results import embedding_of, score_of
 from mirjax.engine.stats import Stats
 from mirjax.errors import InvalidArgumentError
 from mirjax.frontend import (
     Conversation,
-    Frontend,
     Input,
     PromptLike,
     conversations_of,
     is_conversation,
+    pairs_of,
     prompt_of,
     prompts_of,
+    read_embedding,
+    read_pooling,
+    read_score,
 )
-from mirjax.models import Settings
 from mirjax.params import SamplingParams
-from mirjax.runtime import Placement, Runner
-from mirjax.runtime.programs import use_persistent_cache
+from mirjax.runtime.output import Readout
 from mirjax.scheduler import Plan, SchedulerState
 
+logger = logging.getLogger("mirjax")
+Prompts = PromptLike | Iterable[PromptLike]
 Params = SamplingParams | Sequence[SamplingParams | None] | None
 
 
@@ -54,32 +62,11 @@ class LLM:
         revision: str | None = None,
         **fields: Any,
     ) -> None:
-        config = config_of(config).replace(**fields)
-        use_persistent_cache(config.compilation_cache)
-        source, placement = Source.find(model, revision), Placement.default()
-        settings = Settings(source.read_json("config.json", required=True))
-        design = blueprint(settings, config, placement)
-        self._frontend = Frontend(
-            source.fetch_tokenizer(),
-            source.read_json("generation_config.json"),
-            settings.values,
-            processor=source.read_processor,
-            image_options=config.image_options,
-            max_image_pixels=config.max_image_pixels,
-        )
-        tensors = Tensors(source)
-        if design.model.config.tied_head and tensors.has_own_head():
-            design = blueprint(Settings({**settings.values, "tie_word_embeddings": False}), config, placement)
-        with placement.allocating("the weights", "use a smaller model or a larger device"):
-            fingerprint = load_weights(design.model, tensors, placement.sharding, progress=config.progress)
-        if config.context_overflow == "slide":
-            fingerprint += f"slide {design.config.max_model_len} {config.keep_tokens}".encode()
-        runner = Runner(design.config, design.model, placement)
-        if placement.platform != "cpu":
-            # Before anything else can take the memory. A CPU's is only claimed when the first step needs it.
-            runner.allocate()
-        self._name, self._core = source.name, Core(design.config, runner, fingerprint)
-        self._seeds, self._started = random.Random(config.seed), False
+        parts = load(model, config_of(config).replace(**fields), revision)
+        self._source, self._frontend = parts.source, parts.frontend
+        self._core = Core(parts.config, parts.runner, parts.fingerprint)
+        self._seeds, self._started = random.Random(parts.config.seed), False
+        self._read_json = functools.cache(parts.source.read_json)
 
     @property
     def config(self) -> ResolvedConfig:
@@ -106,7 +93,7 @@ class LLM:
         """The scheduler's immutable pytree. Later steps leave this one as it is."""
         return self._core.state
 
-    def generate(self, prompts: PromptLike | Iterable[PromptLike], params: Params = None) -> list[Completion]:
+    def generate(self, prompts: Prompts, params: Params = None) -> list[Completion]:
         """`n` completions for each prompt, in input order. `params` is one for all, or one for each prompt.
 
         A prompt that cannot run gives a completion with `finish_reason="error"`, and the others go on.
@@ -161,6 +148,46 @@ class LLM:
         self._submit([handle])
         return handle
 
+    def embed(
+        self,
+        prompts: Prompts,
+        *,
+        pooling: str | None = None,
+        normalize: bool | None = None,
+        truncate: bool | int | None = None,
+        prefix: str | None = None,
+        details: bool = False,
+    ) -> Any:
+        """An array `[n, width]`. An option left at None follows the checkpoint's sentence-transformers files.
+
+        A prompt that cannot run gives a row of NaN and a logged warning, and the others go on.
+
+        Args:
+            pooling: `mean`, `first` or `last`, of the tokens' last hidden states.
+            normalize: Scales each vector to length 1.
+            truncate: Cuts texts to so many tokens, or with True to the model's limit. With False, longer ones fail.
+            prefix: Comes before each text, as some models expect.
+            details: Gives an `Embedding` for each prompt instead, which says what was cut and what failed.
+        """
+        frontend = self._frontend
+        frontend.require_ability("embed")
+        options = {"pooling": pooling, "normalize": normalize, "truncate": truncate, "prefix": prefix}
+        how = read_pooling(self._read_json, causal=frontend.causal, **options)
+        sources = [read_embedding(frontend, each, how, self.config.max_length) for each in prompts_of(prompts)]
+        if cut := [index for index, source in enumerate(sources) if source.truncated]:
+            length = len(sources[cut[0]].token_ids)
+            logger.warning("%d texts were cut to %d tokens, first of them text %d", len(cut), length, cut[0])
+        each = [embedding_of(*own, frontend.width, normalize=how.normalize) for own in self._read(sources, "Embedding")]
+        return each if details else np.array([own.vector for own in each], np.float32).reshape(-1, frontend.width)
+
+    def score(self, contexts: Prompts, continuations: Prompts, temperature: float = 1.0) -> list[Score]:
+        """How likely each continuation is after its context. One of either kind pairs with each of the other."""
+        self._frontend.require_ability("score")
+        if not 0 < as_float(temperature) < math.inf:
+            raise InvalidArgumentError(f"temperature must be a finite number above 0, but is {temperature!r:.80}")
+        sources = [read_score(self._frontend, *pair, float(temperature)) for pair in pairs_of(contexts, continuations)]
+        return [score_of(*own) for own in self._read(sources, "Scoring")]
+
     def step(self) -> Plan:
         """Runs one step by hand, and returns its plan. On an idle engine the plan is empty."""
         return self._core.step()
@@ -175,7 +202,7 @@ class LLM:
         self._core.cancel()
 
     def stats(self) -> Stats:
-        return Stats.of(self.config, self.state, self._core.runner.programs.count, self._core.last_step_s)
+        return Stats.of(self.config, self.state, self._core.runner.compilations, self._core.last_step_s)
 
     def warmup(self) -> None:
         """Compiles every program that the engine can ever need."""
@@ -206,10 +233,8 @@ class LLM:
         self.close()
 
     def __repr__(self) -> str:
-        config = self.config
-        return (
-            f"LLM({self._name!r}, dtype={config.dtype!r}, attention={config.attention!r}, num_pages={config.num_pages})"
-        )
+        shown = (f"{name}={getattr(self.config, name)!r}" for name in ("dtype", "attention", "num_pages"))
+        return f"LLM({self._source.name!r}, {', '.join(shown)})"
 
     def _params_for(self, count: int, params: Params) -> list[SamplingParams]:
         each: list[Any] = list(params) if isinstance(params, list | tuple) else [params] * count
@@ -255,7 +280,17 @@ class LLM:
             self._core.cancel([request_id for handle in handles if not handle.done() for request_id in handle.ids])
 
     def _complete(self, sources: list[Input]) -> list[Completion]:
+        return [completion for handle in self._run(sources, "Generating") for completion in handle.completions()]
+
+    def _run(self, sources: list[Input], doing: str) -> list[Handle]:
+        """Returns once all have ended."""
         handles = [self._handle(source, index, keep_pieces=False) for index, source in enumerate(sources)]
         shown = self.config.progress and len(handles) > 1
-        with self._submitted(handles), tqdm(handles, "Generating", unit="prompt", delay=2, disable=not shown) as bar:
-            return [completion for handle in bar for completion in handle.completions()]
+        with self._submitted(handles), tqdm(handles, doing, unit="prompt", delay=2, disable=not shown) as bar:
+            for handle in bar:
+                handle.completions()
+        return handles
+
+    def _read(self, sources: list[Input], doing: str) -> Iterator[tuple[Input, Completion, Readout]]:
+        for source, handle in zip(sources, self._run(sources, doing), strict=True):
+            yield source, handle.result(), handle.answers[0].readout

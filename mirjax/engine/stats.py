@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mirjax.config import ResolvedConfig
+from mirjax.pools import Kind
 from mirjax.scheduler import SchedulerState
 
 
@@ -19,13 +20,17 @@ class Stats(Mapping[str, Any]):
         pages_in_use: Device pages that requests hold. With the cached and the free ones, they make the pool.
         pages_on_host: Cached pages in the host tier.
         window_pages_in_use: The same as `pages_in_use`, in the pool of a model's window layers if it has both kinds.
-        bytes_in_use: The K and V that requests hold, in all pools.
+        state_slots_in_use: The slots of recurrent state that requests hold.
+        encoder_pages_in_use: The pages of image features, or of cross K and V, that they hold.
+        bytes_in_use: What requests hold, in all pools.
         computed_tokens: Positions that went through the model, counting each time that one did.
         prompt_tokens: Tokens of the prompts that were admitted.
         cached_tokens: Those of them that the cache supplied.
         hits: Requests with a cache hit, by its source.
         hit_tokens: `cached_tokens`, by source.
-        restored_checkpoints, replays: Admissions at which window layers began in that way.
+        restored_checkpoints, replays: Admissions at which window or recurrent layers began in that way.
+        drafts, accepted_drafts: The draft tokens that were checked, and those that became output.
+        encodings, encoded_rows: The images, tiles or sources that the encoder read, and their patches or tokens.
         failed: Requests that ended with an error, a timeout or a cancel.
         compilations: Programs that this engine has compiled, or read from a cache.
         last_step_s: How long the device took over the last step, with any compilation.
@@ -39,6 +44,8 @@ class Stats(Mapping[str, Any]):
     pages_free: int
     pages_on_host: int
     window_pages_in_use: int
+    state_slots_in_use: int
+    encoder_pages_in_use: int
     bytes_in_use: int
     steps: int
     failed_steps: int
@@ -51,6 +58,10 @@ class Stats(Mapping[str, Any]):
     preemptions: int
     restored_checkpoints: int
     replays: int
+    drafts: int
+    accepted_drafts: int
+    encodings: int
+    encoded_rows: int
     completed: int
     failed: int
     compilations: int
@@ -60,6 +71,10 @@ class Stats(Mapping[str, Any]):
     def of(config: ResolvedConfig, state: SchedulerState, compilations: int, last_step_s: float) -> "Stats":
         counters, pool = state.counters, state.cache.pools[0]
         held = [len(each.device.holders) for each in state.cache.pools]
+
+        def beside(*kinds: Kind) -> int:
+            return sum(pages for pages, spec in zip(held[1:], config.pools[1:], strict=True) if spec.kind in kinds)
+
         by_source = {
             name: {source: counts.get(source, 0) for source in ("device", "host", "conversation")}
             for name, counts in (("hits", counters.hits), ("hit_tokens", counters.hit_tokens))
@@ -73,7 +88,9 @@ class Stats(Mapping[str, Any]):
             pages_cached=len(pool.device.idle),
             pages_free=pool.device.free,
             pages_on_host=len(pool.host.idle),
-            window_pages_in_use=sum(held[1:]),
+            window_pages_in_use=beside(Kind.WINDOW),
+            state_slots_in_use=beside(Kind.RECURRENT),
+            encoder_pages_in_use=beside(Kind.FEATURES, Kind.CROSS),
             bytes_in_use=sum(pages * spec.page_bytes for pages, spec in zip(held, config.pools, strict=True)),
             cached_tokens=sum(counters.hit_tokens.values()),
             compilations=compilations,

@@ -1,9 +1,20 @@
 """Text in and out: tokenizing, chat templates, incremental detokenizing and stop strings; and images in."""
 
 from mirjax.frontend.detokenizer import Detokenizer
-from mirjax.frontend.frontend import Frontend, Input
+from mirjax.frontend.frontend import Frontend
 from mirjax.frontend.images import PLACEHOLDERS
-from mirjax.frontend.prompts import Conversation, PromptLike, conversations_of, is_conversation, prompt_of, prompts_of
+from mirjax.frontend.inputs import Input
+from mirjax.frontend.pooling import read_pooling
+from mirjax.frontend.prompts import (
+    Conversation,
+    PromptLike,
+    conversations_of,
+    is_conversation,
+    pairs_of,
+    prompt_of,
+    prompts_of,
+)
+from mirjax.frontend.readings import read_embedding, read_score
 
 __all__ = [
     "PLACEHOLDERS",
@@ -14,6 +25,10 @@ __all__ = [
     "PromptLike",
     "conversations_of",
     "is_conversation",
+    "pairs_of",
     "prompt_of",
     "prompts_of",
+    "read_embedding",
+    "read_pooling",
+    "read_score",
 ]

@@ -6,21 +6,22 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mirjax.checks import is_integer
 from mirjax.config import EngineConfig
-from mirjax.encoding import Encoding
 from mirjax.errors import CheckpointError, ErrorCode, InvalidArgumentError
 from mirjax.frontend.detokenizer import Detokenizer
+from mirjax.frontend.grammar import Grammars
 from mirjax.frontend.images import ImageReader, name_of
+from mirjax.frontend.inputs import Input, invalid_unicode, outside_vocabulary
 from mirjax.frontend.messages import split_images, with_parts, with_strings
 from mirjax.frontend.pictures import ImageError
 from mirjax.frontend.prompts import Conversation
-from mirjax.models import Settings, model_config
+from mirjax.models import BertConfig, Settings, T5Config, family_of, model_config
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
-from mirjax.request import Outcome
+from mirjax.request import Reading
 
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",
@@ -30,20 +31,6 @@ _SAMPLING_DEFAULTS = {
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_tokens",
 }
-
-
-class Input(NamedTuple):
-    """A prompt that is ready for the queue, or one with the reason that it can never run.
-
-    `prompt` has no images: `encodings` has its own copies, in the order of their placeholders in `token_ids`.
-    """
-
-    prompt: Prompt
-    params: SamplingParams
-    token_ids: list[int]
-    stop_tokens: tuple[int, ...] = ()
-    refusal: Outcome | None = None
-    encodings: tuple[Encoding, ...] = ()
 
 
 class Frontend:
@@ -71,7 +58,9 @@ class Frontend:
         # A multimodal config nests the text model's, and may leave the vocabulary to its family's default.
         settings = Settings(config)
         model = model_config(settings)
-        self._folder, self.vocab_size = folder, model.vocab_size
+        self._folder, self._abilities = folder, family_of(settings).abilities
+        self.vocab_size, self.width, self.causal = model.vocab_size, model.width, not isinstance(model, BertConfig)
+        self.start_token = model.start_token if isinstance(model, T5Config) else None
         self._images: ImageReader | None = None
         self._template: str | None = None
         if (vision := model.vision) is not None:
@@ -92,6 +81,16 @@ class Frontend:
                 self._tokenizer = _load_tokenizer(self._folder, self._template)
             return self._tokenizer
 
+    @functools.cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.vocab_size)
+
+    @functools.cached_property
+    def special_ends(self) -> tuple[int, int]:
+        """How many tokens the tokenizer adds before a text, and after it."""
+        added = self.tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+        return added.index(0), added[::-1].index(0)
+
     @property
     def most_image_rows(self) -> int:
         """The most rows that one `Encoding` can have; 0 if the model takes no images."""
@@ -108,10 +107,11 @@ class Frontend:
             raise CheckpointError(f"in generation_config.json, {error}; repair it, or give SamplingParams") from error
 
     def read(self, prompt: Prompt, params: SamplingParams) -> Input:
+        self.require_ability("generate")
         if prompt.text is None:
-            return self._expanded(prompt, params, list(prompt.token_ids or ()))
+            return self._for_sampling(self.read_tokens(prompt, params, list(prompt.token_ids or ())))
         if not prompt.text:
-            return _refused(prompt, params, "the prompt is empty; give some text")
+            return Input.refused(prompt, params, "the prompt is empty; give some text")
         return self._encode(prompt, params, prompt.text, add_special_tokens=True)
 
     def read_chat(
@@ -125,7 +125,8 @@ class Frontend:
         **queueing: Any,
     ) -> Input:
         """The template writes any start token itself, so none is added."""
-        tokenizer, prompt = self._require_tokenizer("a chat"), Prompt("", **queueing)
+        self.require_ability("generate")
+        tokenizer, prompt = self.require_tokenizer("a chat"), Prompt("", **queueing)
         options = {
             "tools": tools,
             "add_generation_prompt": not continue_final_message,
@@ -135,89 +136,99 @@ class Frontend:
         if not tokenizer.chat_template and not options.get("chat_template"):
             raise InvalidArgumentError("the checkpoint has no chat template; use generate, or an instruct model")
         if not messages:
-            return _refused(prompt, params, "the conversation is empty; give at least one message")
+            return Input.refused(prompt, params, "the conversation is empty; give at least one message")
         try:
             marked, images = split_images(messages)
         except ValueError as error:
-            return _refused(prompt, params, str(error))
+            return Input.refused(prompt, params, str(error))
         prompt = dataclasses.replace(prompt, images=images)
         if self._images is None:
             if images:
-                return _refused(prompt, params, _text_alone(images))
+                return Input.refused(prompt, params, _text_alone(images))
             marked = list(map(with_strings, marked))
         elif (typed := self._images.placeholder(tokenizer)) in str(marked):
             fix = "take it out, and give each image as a part {'type': 'image', 'image': ...}"
-            return _refused(prompt, params, f"a message's text has the image placeholder {typed}; {fix}")
+            return Input.refused(prompt, params, f"a message's text has the image placeholder {typed}; {fix}")
         elif self._images.tiled:
             marked = list(map(with_parts, marked))
         try:
             text = tokenizer.apply_chat_template(marked, tokenize=False, **options)
         except Exception as error:  # A template is a program, and raises what it likes.
-            return _refused(prompt, params, f"the chat template failed on these messages: {error}")
+            return Input.refused(prompt, params, f"the chat template failed on these messages: {error}")
         return self._encode(prompt, params, text, add_special_tokens=False)
+
+    def read_tokens(self, prompt: Prompt, params: SamplingParams, ids: list[int]) -> Input:
+        """Checks the ids, and expands the placeholders of the prompt's images."""
+        source = Input(prompt, params, ids)
+        if prompt.images or (self._images is not None and self._images.token in ids):
+            if self._images is None:
+                return Input.refused(prompt, params, _text_alone(prompt.images))
+            try:
+                ids, encodings = self._images.expand(ids, prompt.images, self.tokenizer)
+            except ImageError as error:
+                return Input.refused(prompt, params, str(error))
+            source = Input(dataclasses.replace(prompt, images=()), params, ids, encodings=encodings)
+        problem = outside_vocabulary("the prompt", ids, self.vocab_size)
+        return source if problem is None else source.refuse(ErrorCode.INVALID_PROMPT, problem)
+
+    def require_ability(self, call: str) -> None:
+        if call not in self._abilities:
+            raise InvalidArgumentError(f"this kind of model cannot {call}; use {' or '.join(self._abilities)}")
 
     def detokenizer(self, source: Input) -> Detokenizer:
         """With no tokenizer, every text is empty."""
-        if (tokenizer := self.tokenizer) is None or source.refusal:
+        if (tokenizer := self.tokenizer) is None or source.refusal or not source.samples:
             return Detokenizer(lambda tokens: "", (), ())
         decode = functools.partial(
             tokenizer.decode, skip_special_tokens=source.params.skip_special_tokens, clean_up_tokenization_spaces=False
         )
-        return Detokenizer(decode, source.token_ids, source.params.stop)
+        return Detokenizer(decode, source.sequence, source.params.stop)
 
     def _encode(self, prompt: Prompt, params: SamplingParams, text: str, *, add_special_tokens: bool) -> Input:
-        tokenizer = self._require_tokenizer("a text prompt")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            return _refused(prompt, params, f"the prompt is not valid Unicode at character {error.start}; repair it")
+        tokenizer = self.require_tokenizer("a text prompt")
+        if problem := invalid_unicode(text):
+            return Input.refused(prompt, params, problem)
         ids = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         # A text that was rendered from a template has its start token already.
         doubled = add_special_tokens and ids[:2] == [tokenizer.bos_token_id] * 2 and tokenizer.encode("")[:1] == ids[:1]
-        return self._expanded(prompt, params, ids[doubled:])
+        return self._for_sampling(self.read_tokens(prompt, params, ids[doubled:]))
 
-    def _expanded(self, prompt: Prompt, params: SamplingParams, ids: list[int]) -> Input:
-        if not prompt.images and (self._images is None or self._images.token not in ids):
-            return self._checked(prompt, params, ids)
-        if self._images is None:
-            return _refused(prompt, params, _text_alone(prompt.images))
-        try:
-            ids, encodings = self._images.expand(ids, prompt.images, self.tokenizer)
-        except ImageError as error:
-            return _refused(prompt, params, str(error))
-        checked = self._checked(dataclasses.replace(prompt, images=()), params, ids)
-        return checked if checked.refusal else checked._replace(encodings=encodings)
-
-    def _checked(self, prompt: Prompt, params: SamplingParams, ids: list[int]) -> Input:
-        size, bias = self.vocab_size, params.logit_bias or {}
+    def _for_sampling(self, source: Input) -> Input:
+        params, size, bias = source.params, self.vocab_size, source.params.logit_bias or {}
         if params.stop:
-            self._require_tokenizer("a stop string")
+            self.require_tokenizer("a stop string")
+        if source.refusal:
+            return source
+        if not source.token_ids:
+            return source.refuse(ErrorCode.INVALID_PROMPT, "the prompt is empty; give at least one token")
         ends = () if params.ignore_eos else (*self._end_tokens, getattr(self.tokenizer, "eos_token_id", None))
         stops = tuple(dict.fromkeys([*(t for t in ends if t is not None and 0 <= t < size), *params.stop_token_ids]))
-        named = {"the prompt": ids, "logit_bias": bias, "stop_token_ids": params.stop_token_ids}
-        for name, tokens in named.items():
-            if tokens and not 0 <= min(tokens) <= max(tokens) < size:
-                token = min(tokens) if min(tokens) < 0 else max(tokens)
-                message = f"{name} has the token id {token}, outside the vocabulary; use ids from 0 to {size - 1}"
-                code = ErrorCode.INVALID_PROMPT if tokens is ids else ErrorCode.INVALID_PARAMS
-                return Input(prompt, params, ids, (), Outcome.failure(code, message))
+        for name, tokens in {"logit_bias": list(bias), "stop_token_ids": params.stop_token_ids}.items():
+            if problem := outside_vocabulary(name, tokens, size):
+                return source.refuse(ErrorCode.INVALID_PARAMS, problem)
         banned = {token for token, value in bias.items() if value == -math.inf}
         if len(banned.union(stops if params.min_tokens else ())) == size:
             message = "logit_bias and min_tokens ban every token; allow at least one"
-            return Input(prompt, params, ids, (), Outcome.failure(ErrorCode.INVALID_PARAMS, message))
-        return Input(prompt, params, ids, stops)
+            return source.refuse(ErrorCode.INVALID_PARAMS, message)
+        if self.start_token is not None:
+            if params.prompt_logprobs:
+                message = "an encoder's source has no log-probabilities; use score for a target's"
+                return source.refuse(ErrorCode.INVALID_PARAMS, message)
+            source = source.as_source([self.start_token])
+        if params.prompt_logprobs:
+            source = source._replace(reading=Reading(0, len(source.token_ids) - 1))
+        try:
+            constraint = self.grammars.compile(params, stops, source.sequence) if params.constrained else None
+        except InvalidArgumentError as error:
+            return source.refuse(ErrorCode.INVALID_PARAMS, str(error))
+        return source._replace(stop_tokens=stops, constraint=constraint)
 
-    def _require_tokenizer(self, what: str) -> Any:
+    def require_tokenizer(self, what: str) -> Any:
         if self.tokenizer is None:
             raise InvalidArgumentError(
                 f"{what} needs a tokenizer, but the checkpoint has none; add its tokenizer.json, or use token ids alone"
             )
         return self.tokenizer
-
-
-def _refused(prompt: Prompt, params: SamplingParams, message: str) -> Input:
-    refusal = Outcome.failure(ErrorCode.INVALID_PROMPT, message)
-    return Input(dataclasses.replace(prompt, images=()), params, [], (), refusal)
 
 
 def _text_alone(images: Sequence[Any]) -> str:

@@ -32,6 +32,16 @@ def prompts_of(prompts: Any) -> list[Prompt]:
     return [prompt_of(prompts)] if prompts and is_integer(prompts[0]) else [prompt_of(each) for each in prompts]
 
 
+def pairs_of(contexts: Any, continuations: Any) -> list[tuple[Prompt, Prompt]]:
+    firsts, seconds = prompts_of(contexts), prompts_of(continuations)
+    if len(firsts) != len(seconds) and 1 not in (len(firsts), len(seconds)):
+        raise InvalidArgumentError(
+            f"there are {len(firsts)} contexts but {len(seconds)} continuations; give as many of each, or one of either"
+        )
+    firsts = firsts * len(seconds) if len(firsts) == 1 else firsts
+    return list(zip(firsts, seconds * len(firsts) if len(seconds) == 1 else seconds, strict=True))
+
+
 def is_conversation(value: object) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 

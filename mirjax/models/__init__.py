@@ -1,21 +1,30 @@
 """Flax NNX models. They know nothing of pages: each layer calls the `Memory` that it is handed."""
 
+from mirjax.models.bert import Bert, BertConfig
 from mirjax.models.decoder import Decoder
 from mirjax.models.layers import Memory
-from mirjax.models.registry import model_config
+from mirjax.models.registry import Generator, Model, family_of, model_config
 from mirjax.models.settings import ModelConfig, Settings, VisionConfig
+from mirjax.models.t5 import T5, T5Config
 from mirjax.models.vision import ImageEncoder
 from mirjax.models.weight import Layout, Weight, weights_of
 
 __all__ = [
+    "T5",
+    "Bert",
+    "BertConfig",
     "Decoder",
+    "Generator",
     "ImageEncoder",
     "Layout",
     "Memory",
+    "Model",
     "ModelConfig",
     "Settings",
+    "T5Config",
     "VisionConfig",
     "Weight",
+    "family_of",
     "model_config",
     "weights_of",
 ]

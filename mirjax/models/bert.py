@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import re
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,6 +35,8 @@ class BertConfig:
     norm_epsilon: float
     pad_token: int | None = None
     overflows_float16: bool = False
+    vision: ClassVar[None] = None
+    tied_head: ClassVar[bool] = False
 
     @property
     def context(self) -> int:

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import re
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +18,15 @@ from mirjax.models.settings import Layer, ModelConfig
 from mirjax.models.stack import Stack, repeating_runs
 from mirjax.models.vision import GridEncoder, TileEncoder
 from mirjax.models.weight import TILE_COLUMNS, Scope, weights_of
+
+# Multimodal checkpoints nest the text model, in a way that differs with the version of transformers that wrote them.
+# One with no head has no prefix at all.
+_PREFIX = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?|^(?=layers\.|embed_tokens\.|norm\.)")
+
+
+def stored_name(name: str) -> str:
+    """The text model's tensors go by the names that they would have in a checkpoint of their own."""
+    return _PREFIX.sub("model.", name).replace("model.lm_head.", "lm_head.")
 
 
 class Decoder(nnx.Module):

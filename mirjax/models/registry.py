@@ -2,12 +2,48 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from mirjax.errors import CheckpointError
-from mirjax.models import gemma3, gpt_oss, llama, mistral, qwen2, qwen3, qwen3_5, qwen3_moe, qwen3_next, smolvlm
+from mirjax.models import (
+    bert,
+    gemma3,
+    gpt_oss,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    qwen3_next,
+    smolvlm,
+    t5_config,
+)
+from mirjax.models.bert import Bert, BertConfig
+from mirjax.models.decoder import Decoder, stored_name
 from mirjax.models.settings import ModelConfig, Settings
+from mirjax.models.t5 import T5
+from mirjax.models.t5_config import T5Config
 
-FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
+Generator = Decoder | T5
+Model = Decoder | T5 | Bert
+
+
+class Family(NamedTuple):
+    """How to `read` a config, `build` the model from that, and find its tensors; and the calls that it serves."""
+
+    read: Callable[[Settings], Any]
+    build: Callable[..., Model] = Decoder
+    stored_name: Callable[[str], str] = stored_name
+    abilities: tuple[str, ...] = ("generate", "score", "embed")
+
+
+def _headless(read: Callable[[Settings], ModelConfig]) -> Family:
+    """A decoder that is stored with no head, for embeddings."""
+    return Family(lambda settings: read(settings.replace(tie_word_embeddings=True)), abilities=("embed",))
+
+
+_DECODERS: dict[str, Callable[[Settings], ModelConfig]] = {
     "LlamaForCausalLM": llama.read,
     "Qwen2ForCausalLM": qwen2.read,
     "Qwen3ForCausalLM": qwen3.read,
@@ -24,9 +60,20 @@ FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
     "Idefics3ForConditionalGeneration": smolvlm.read,
     "SmolVLMForConditionalGeneration": smolvlm.read,
 }
+_ENCODER = Family(bert.read, Bert, bert.stored_name, ("embed",))
+FAMILIES = {
+    **{name: Family(read) for name, read in _DECODERS.items()},
+    **{f"{name}Model": _headless(_DECODERS[f"{name}ForCausalLM"]) for name in ("Llama", "Mistral", "Qwen2", "Qwen3")},
+    **{name + head: _ENCODER for name in ("Bert", "Roberta", "XLMRoberta") for head in ("Model", "ForMaskedLM")},
+    "T5ForConditionalGeneration": Family(t5_config.read, T5, t5_config.stored_name, ("generate", "score")),
+}
 
 
-def model_config(settings: Settings) -> ModelConfig:
+def model_config(settings: Settings) -> ModelConfig | T5Config | BertConfig:
+    return family_of(settings).read(settings)
+
+
+def family_of(settings: Settings) -> Family:
     names = settings.get("architectures") or [_implied_architecture(settings)]
     settings.require("architectures", isinstance(names, list) and isinstance(names[0], str), "a list of names")
     if names[0] not in FAMILIES:
@@ -36,10 +83,12 @@ def model_config(settings: Settings) -> ModelConfig:
             f"the checkpoint is quantized with {settings.quantization:.40}, but only gpt-oss in mxfp4 is supported; "
             "use the model's 16-bit or 32-bit release"
         )
-    return FAMILIES[names[0]](settings)
+    return FAMILIES[names[0]]
 
 
 def _implied_architecture(settings: Settings) -> str:
     family = str(settings.get("model_type", "Unnamed")).removesuffix("_text").title().replace("_", "")
     name = family + ("ForConditionalGeneration" if "text_config" in settings.values else "ForCausalLM")
-    return next((known for known in FAMILIES if known.replace("_", "").lower() == name.lower()), name)
+    spelt = {known.replace("_", "").lower(): known for known in FAMILIES}
+    guesses = (each.replace("-", "").lower() for each in (name, f"{family}Model", f"{family}ForConditionalGeneration"))
+    return next((spelt[guess] for guess in guesses if guess in spelt), name)

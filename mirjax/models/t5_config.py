@@ -1,6 +1,7 @@
 """What a T5 checkpoint's `config.json` says, and what its tensors are called."""
 
 import dataclasses
+from typing import ClassVar
 
 from mirjax.models.settings import MOST_LAYERS, Settings
 
@@ -37,6 +38,7 @@ class T5Config:
     tied_head: bool
     head_scale: float
     overflows_float16: bool = True
+    vision: ClassVar[None] = None
 
     @property
     def kv_heads(self) -> int:

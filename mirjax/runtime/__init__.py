@@ -1,6 +1,12 @@
 """Turns plans into arrays and runs them on the device."""
 
 from mirjax.runtime.device import Placement
-from mirjax.runtime.runner import Output, Runner
+from mirjax.runtime.drafts import DraftModelRunner, LookupRunner
+from mirjax.runtime.encoder_only import EncoderOnlyRunner
+from mirjax.runtime.output import Output
+from mirjax.runtime.runner import Runner
 
-__all__ = ["Output", "Placement", "Runner"]
+# Each has `run`, `compile`, `compilations`, `allocate`, `drop_caches` and `close`.
+AnyRunner = Runner | LookupRunner | EncoderOnlyRunner
+
+__all__ = ["AnyRunner", "DraftModelRunner", "EncoderOnlyRunner", "LookupRunner", "Output", "Placement", "Runner"]

@@ -6,19 +6,25 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, UInt32
 
+from mirjax.cache.table import BlockTable
 from mirjax.config import ResolvedConfig
+from mirjax.models import ModelConfig, T5Config
+from mirjax.pools import Kind
+from mirjax.runtime.images import feature_tokens, position_shifts
 from mirjax.sampling import OPTIONS, Options, options_row
 from mirjax.scheduler import Span
 
 _FEWEST_TOKENS = 32
+_FEWEST_CHECKED = 4
+_FINE_FROM = 256
 
 
 class Rows(NamedTuple):
     """Each span's place among the packed tokens, its context's length after it, its samples and its slot.
 
-    The last three are those of its block table, for window layers.
+    `written`, `first_key` and `read_only` are those of its block table. `source` counts its cross K and V.
     """
 
     start: Int[Array, " rows"]
@@ -29,25 +35,37 @@ class Rows(NamedTuple):
     written: Int[Array, " rows"]
     first_key: Int[Array, " rows"]
     read_only: Int[Array, " rows"]
+    source: Int[Array, " rows"]
 
 
 _RECORD = np.dtype([*((name, np.int32) for name in Rows._fields), *OPTIONS.descr])
 
 
 class Bucket(NamedTuple):
-    """The shapes of one compiled step. With `decode`, every span is one token."""
+    """The shapes of one compiled step. No span is longer than `longest`. With `checks`, spans end in drafts."""
 
     tokens: int
     rows: int
-    decode: bool
+    longest: int
+    checks: bool = False
+
+    @property
+    def decode(self) -> bool:
+        return self.longest == 1
 
 
 class Batch(NamedTuple):
-    """`records` holds each row's `Rows` and `Options` as words, since every array costs a transfer of its own."""
+    """`records` holds each row's `Rows` and `Options` as words, since every array costs a transfer of its own.
+
+    Features have no table, as their tokens name them. `shifts` is there if the model rotates an image by its grid.
+    `masks` has a row of bits for each token that is sampled from.
+    """
 
     tokens: Int[Array | np.ndarray, " tokens"]
     records: Int[Array | np.ndarray, "rows words"]
     tables: tuple[Int[Array | np.ndarray, "rows max_pages"], ...]
+    shifts: Int[Array | np.ndarray, "3 tokens"] | None
+    masks: UInt32[Array | np.ndarray, "picks words"]
 
     def unpack(self) -> tuple[Rows, Options]:
         fields: dict[str, Any] = {}
@@ -63,13 +81,17 @@ def buckets(config: ResolvedConfig) -> list[Bucket]:
     # On a CPU, one row is nearly twice as fast as two in float32, and can be ten times slower in 16 bits.
     fewest = 1 if config.dtype == "float32" else 2
     rows = max(min(config.max_num_seqs, budget), fewest)
-    decode = [Bucket(size, size, True) for size in _doublings(fewest, rows)]
-    return decode + [Bucket(size, min(size, rows), False) for size in _doublings(_FEWEST_TOKENS, max(budget, 2))]
+    decode = [Bucket(size, size, 1) for size in _doublings(fewest, rows)]
+    longest, sizes = config.most_drafts + 1, _doublings(_FEWEST_CHECKED, max(config.check_tokens, 2))
+    checks = [Bucket(size, min(size, rows), min(size, longest), True) for size in sizes if config.most_drafts]
+    mixed = [Bucket(size, min(size, rows), size) for size in _doublings(_FEWEST_TOKENS, max(budget, 2))]
+    return decode + checks + mixed
 
 
-def bucket_for(choices: Sequence[Bucket], spans: Sequence[Span]) -> Bucket:
+def bucket_for(choices: Sequence[Bucket], spans: Sequence[Span], *, checks: bool = False) -> Bucket:
     tokens = sum(span.length for span in spans)
-    return next(each for each in choices if each.tokens >= tokens and each.decode == (tokens == len(spans)))
+    kind = tokens == len(spans), checks
+    return next(each for each in choices if each.tokens >= tokens and (each.decode, each.checks) == kind)
 
 
 def max_positions(config: ResolvedConfig) -> int:
@@ -78,38 +100,64 @@ def max_positions(config: ResolvedConfig) -> int:
 
 
 def history_length(config: ResolvedConfig) -> int:
-    """The tokens of a request that penalties can count."""
-    return min(max_positions(config), config.max_model_len)
+    """The tokens of a request that penalties can count, and any drafts after them."""
+    return min(max_positions(config), config.max_model_len) + config.most_drafts
 
 
-def batch_shapes(config: ResolvedConfig, bucket: Bucket) -> Batch:
+def ladder(unit: int, most: int) -> list[int]:
+    """Sizes for an encoder's rows, in multiples of `unit`. Its padding is all work, so large ones rise by halves."""
+    counts = _doublings(-(-2 * _FEWEST_TOKENS // unit), last := -(-most // unit))
+    between = (count * 3 // 2 for count in counts if count * unit >= _FINE_FROM and count * 3 // 2 < last)
+    return sorted({count * unit for count in (*counts, *between)})
+
+
+def batch_shapes(config: ResolvedConfig, model: ModelConfig | T5Config, bucket: Bucket) -> Batch:
     def ints(*shape: int) -> Any:
         return jax.ShapeDtypeStruct(shape, np.int32)
 
-    tables = tuple(ints(bucket.rows, config.width(pool)) for pool in config.pools)
-    return Batch(ints(bucket.tokens), ints(bucket.rows, _RECORD.itemsize // 4), tables)
+    tables = tuple(ints(bucket.rows, config.width(pool)) for pool in config.pools if pool.kind is not Kind.FEATURES)
+    records = ints(bucket.rows, _RECORD.itemsize // 4)
+    shifts = ints(3, bucket.tokens) if model.vision and model.vision.rotates_by_grid else None
+    masks = bucket.tokens if bucket.checks else bucket.rows, -(-model.vocab_size // 32)
+    return Batch._make((ints(bucket.tokens), records, tables, shifts, jax.ShapeDtypeStruct(masks, np.uint32)))
 
 
-def pack(config: ResolvedConfig, bucket: Bucket, spans: Sequence[Span]) -> Batch:
+def pack(
+    config: ResolvedConfig, model: ModelConfig | T5Config, bucket: Bucket, spans: Sequence[Span], masks: Any
+) -> Batch:
     """The arrays are new each time, since a CPU device reads them in place while the step runs."""
-    tokens, words, tables = jax.tree.map(lambda each: np.zeros(each.shape, np.int32), batch_shapes(config, bucket))
-    records, start = [], 0
-    for row, (state, position, length, samples) in enumerate(spans):
-        tokens[start : start + length] = state.tokens[position : position + length]
-        table, windows = state.table, state.table.windows
-        for whole, pages in zip(tables, (table.pages, *windows.pages)[-len(tables) :], strict=True):
+    shapes = batch_shapes(config, model, bucket)[:-1]
+    tokens, words, tables, shifts = jax.tree.map(lambda each: np.zeros(each.shape, np.int32), shapes)
+    kinds, records, start = [pool.kind for pool in config.pools], [], 0
+    for row, span in enumerate(spans):
+        state, table, own = span.state, span.state.table, slice(start, start + span.length)
+        end = span.start + span.length
+        tokens[own] = feature_tokens(span, config.page_size) if table.encoded else state.tokens[span.start : end]
+        if shifts is not None and table.encodings:
+            shifts[:, own] = position_shifts(span)
+        for whole, pages in zip(tables, _pages_by_pool(kinds, table), strict=True):
             whole[row, : len(pages)] = pages
-        span, view = (start, length, position + length, samples), (table.written, windows.first_key, windows.read_only)
-        records.append((*span, state.slot, *view, *options_row(state.request, config.max_model_len)))
-        start += length
+        view = table.written, table.windows.first_key, table.read_only, state.request.source_length
+        options = options_row(state.request, config.max_model_len)
+        records.append((start, span.length, end, span.samples, state.slot, *view, *options))
+        start += span.length
     padded = words.view(_RECORD)[:, 0]
     padded["start"] = np.minimum(np.arange(start, start + bucket.rows) - len(spans), bucket.tokens - 1)
     padded[: len(spans)] = records
-    for whole, pool in zip(tables, config.pools, strict=True):
+    for whole, pool in zip(tables, config.pools, strict=False):
         if whole.min() < 0 or whole.max() >= pool.pages:
             # The device would clamp the entry, or reach into the next layer's pages, with no error.
             raise IndexError(f"a block table names a page outside the pool of {pool.pages}")
-    return Batch(tokens, words, tables)
+    return Batch(tokens, words, tables, shifts, masks)
+
+
+def _pages_by_pool(kinds: Sequence[Kind], table: BlockTable) -> list[Any]:
+    pages: list[Any] = [table.pages, *table.windows.pages] if kinds[0] is Kind.FULL else [*table.windows.pages]
+    if Kind.RECURRENT in kinds:
+        pages.append([table.recurrence.slot])
+    if Kind.CROSS in kinds:
+        pages.append(table.encoded[0].pages)
+    return pages
 
 
 def _doublings(first: int, last: int) -> list[int]:

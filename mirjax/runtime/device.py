@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -77,6 +78,13 @@ class Placement:
             if type(error) is not MemoryError and "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             raise OutOfMemoryError(f"too little memory on {self.device.device_kind} for {what}; {fix}") from error
+
+
+def delete(arrays: Any) -> None:
+    """Frees them now, whoever still refers to them."""
+    for array in jax.tree.leaves(arrays):
+        if not array.is_deleted():
+            array.delete()
 
 
 def free_host_bytes() -> int:

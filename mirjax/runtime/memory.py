@@ -1,17 +1,25 @@
-"""The engine's `Memory`: every layer's K and V, in the pools of pages."""
+"""The engine's `Memory`: what every layer remembers, in the pools."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mirjax.models.layers import Heads, LayerIndex
-from mirjax.pools import PoolSpec
+from mirjax.pools import Kind, PoolSpec
 from mirjax.runtime.batch import Rows
-from mirjax_kernels import RaggedBatch, sink_attention
-from mirjax_kernels.attention.layout import Pages
+from mirjax_kernels import (
+    RaggedBatch,
+    cross_attention,
+    delta_state_shapes,
+    gated_delta,
+    paged_attention,
+    pages_shape,
+    sink_attention,
+)
 
 
 class Kernel(NamedTuple):
@@ -25,12 +33,16 @@ class Kernel(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PagedMemory:
-    """In each pool, layer `l` keeps page `p` at `pages[l * pool.pages + p]`."""
+    """In each pool, layer `l` keeps page `p` at `pages[l * pool.pages + p]`.
 
-    pages: tuple[Pages, ...]
+    While there are `notes`, recurrent layers leave their state as it is, and put their arguments there instead.
+    """
+
+    pages: tuple[Any, ...]
     batches: tuple[RaggedBatch, ...]
     pools: tuple[PoolSpec, ...] = dataclasses.field(metadata={"static": True})
     kernel: Kernel = dataclasses.field(metadata={"static": True})
+    notes: tuple[Array, ...] = ()
 
     def attend(
         self,
@@ -43,24 +55,82 @@ class PagedMemory:
         window: int | None = None,
         sinks: Float[Array, " heads"] | None = None,
         kept_q: Heads | None = None,
+        bias: Float[Array, "heads distances"] | None = None,
     ) -> tuple[Heads, "PagedMemory"]:
         number, first = self._place(window)
-        pool = self.pools[number]
-        out, pages = sink_attention(
-            q,
-            k,
-            v,
+        pool, arguments = self.pools[number], (q, k, v, self.pages[number], self.batches[number])
+        options = {"scale": scale, "page_offset": (first + layer) * pool.pages, **self.kernel._asdict()}
+        if bias is not None:
+            out, pages = paged_attention(*arguments, bias=bias, **options)
+        else:
+            # A draft model's layers all share one pool, whatever their windows.
+            seen = min(filter(None, (pool.window, window)), default=None)
+            keep = pool.keep_tokens if window is None else 0
+            out, pages = sink_attention(
+                *arguments, sinks=sinks, window=seen, keep_tokens=keep, kept_q=kept_q, **options
+            )
+        return out, self._with(number, pages)
+
+    def cross(self, layer: LayerIndex, q: Heads, *, scale: float) -> Heads:
+        offset, longest = layer * self.pools[-1].pages, self.kernel.max_query_len
+        return cross_attention(
+            q, self.pages[-1], self.batches[-1], scale=scale, page_offset=offset, max_query_len=longest
+        )
+
+    def recur(
+        self,
+        layer: LayerIndex,
+        x: Float[Array, "tokens channels"],
+        log_decay: Float[Array, "tokens heads"],
+        beta: Float[Array, "tokens heads"],
+        conv_weight: Float[Array, "taps channels"],
+    ) -> tuple[Heads, "PagedMemory"]:
+        number, arguments = self._number(Kind.RECURRENT), (x, log_decay, beta, conv_weight)
+        out, state = gated_delta(
+            *arguments,
             self.pages[number],
             self.batches[number],
-            sinks=sinks,
-            window=pool.window,
-            keep_tokens=pool.keep_tokens,
-            kept_q=kept_q,
-            scale=scale,
-            page_offset=(first + layer) * pool.pages,
-            **self.kernel._asdict(),
+            slot_offset=layer * self.pools[number].pages,
+            max_query_len=self.kernel.max_query_len,
+            write=not self.notes,
         )
-        return out, dataclasses.replace(self, pages=(*self.pages[:number], pages, *self.pages[number + 1 :]))
+        notes = tuple(
+            note.at[layer].set(new.astype(note.dtype)) for note, new in zip(self.notes, arguments, strict=False)
+        )
+        return out, dataclasses.replace(self._with(number, state), notes=notes)
+
+    def tentative(self, tokens: int) -> "PagedMemory":
+        """For spans that end in drafts. A rejected one's K and V are just overwritten, but a state cannot go back."""
+        specs = (pool.specs[0] for pool in self.pools if pool.kind is Kind.RECURRENT)
+        if (spec := next(specs, None)) is None:
+            return self
+        shapes = (tokens, spec.channels), *[(tokens, spec.value_heads)] * 2, (spec.taps, spec.channels)
+        return dataclasses.replace(self, notes=tuple(jnp.zeros((spec.layers, *each), jnp.float32) for each in shapes))
+
+    def settle(self, lengths: Int[Array, " rows"]) -> "PagedMemory":
+        """Advances each row's state by its first `lengths` tokens, from the notes."""
+        if not self.notes:
+            return self
+        number = self._number(Kind.RECURRENT)
+        whole = self.batches[number]
+        ends = whole.context_lens - whole.query_lens + lengths
+        batch = dataclasses.replace(whole, query_lens=lengths, context_lens=ends)
+        batches = (*self.batches[:number], batch, *self.batches[number + 1 :])
+
+        def advance(layer: Array, memory: PagedMemory) -> PagedMemory:
+            return memory.recur(layer, *(note[layer] for note in self.notes))[1]
+
+        return lax.fori_loop(0, len(self.notes[0]), advance, dataclasses.replace(self, batches=batches, notes=()))
+
+    def features(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens width"] | None:
+        """The row of the pool that each negative token names."""
+        return self.pages[-1][jnp.maximum(~tokens, 0)] if self.pools[-1].kind is Kind.FEATURES else None
+
+    def _with(self, number: int, pages: Any) -> "PagedMemory":
+        return dataclasses.replace(self, pages=(*self.pages[:number], pages, *self.pages[number + 1 :]))
+
+    def _number(self, kind: Kind) -> int:
+        return [pool.kind for pool in self.pools].index(kind)
 
     def _place(self, window: int | None) -> tuple[int, int]:
         """The pool of the model's layers with this window, and how many other layers come before them there."""
@@ -72,6 +142,16 @@ class PagedMemory:
         )
 
 
+def pool_shapes(pool: PoolSpec, dtype: Any) -> Any:
+    """The pool's array, or a pytree of them. K and V are stored in `dtype`."""
+    spec, size = pool.specs[0], pool.layers * pool.pages
+    if pool.kind is Kind.RECURRENT:
+        return delta_state_shapes(size, spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim, spec.taps)
+    if pool.kind is Kind.FEATURES:
+        return jax.ShapeDtypeStruct((size * pool.page_size, spec.width), jnp.float32)
+    return jax.ShapeDtypeStruct(pages_shape(size, pool.page_size, spec.kv_heads, spec.head_dim), dtype)
+
+
 def batches_of(
     pools: tuple[PoolSpec, ...], spans: RaggedBatch, rows: Rows, tables: tuple[Int[Array, "rows pages"], ...]
 ) -> tuple[RaggedBatch, ...]:
@@ -80,14 +160,16 @@ def batches_of(
     A window's table leaves out the pages that were given back, and its positions close the gap. Attention cannot
     tell, since keys were rotated before they were stored.
     """
-    batches = []
-    for pool, table in zip(pools, tables, strict=True):
+    batches, lagging = [], any(pool.kind in (Kind.WINDOW, Kind.RECURRENT) for pool in pools)
+    for pool, table in zip(pools, tables, strict=False):
         batch = dataclasses.replace(spans, block_tables=table)
         if pool.window is not None:
             gap = pool.dropped(rows.written) * pool.page_size
             first_keys = jnp.maximum(rows.first_key - gap, 0)
             batch = dataclasses.replace(batch, context_lens=spans.context_lens - gap, first_keys=first_keys)
-        elif len(pools) > 1:
+        elif pool.kind is Kind.CROSS:
+            batch = dataclasses.replace(batch, context_lens=rows.source)
+        elif pool.kind is Kind.FULL and lagging:
             batch = dataclasses.replace(batch, first_writes=rows.read_only)
         batches.append(batch)
     return tuple(batches)

@@ -12,35 +12,35 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.config import ResolvedConfig
-from mirjax.models import Decoder
+from mirjax.models import Generator, Model
 from mirjax.pools import PoolSpec
-from mirjax.runtime.batch import Batch, Bucket, batch_shapes, history_length, max_positions
-from mirjax.runtime.memory import Kernel, PagedMemory, batches_of
-from mirjax.sampling import Slots, sample
-from mirjax_kernels import RaggedBatch, pages_dtype, pages_shape
-from mirjax_kernels.attention.layout import Pages, locate_tokens
+from mirjax.runtime.batch import Batch, Bucket, Rows, batch_shapes, history_length, max_positions
+from mirjax.runtime.memory import Kernel, PagedMemory, batches_of, pool_shapes
+from mirjax.sampling import Options, Sample, Slots, no_sample, sample
+from mirjax_kernels import RaggedBatch, pages_dtype
+from mirjax_kernels.attention.layout import locate_tokens
 
 
 class DeviceState(NamedTuple):
-    """All that steps change, in place: an array for each pool, and the slots."""
+    """All that steps change, in place: the arrays of each pool, and the slots."""
 
-    pages: tuple[Pages, ...]
+    pages: tuple[Any, ...]
     slots: Slots
 
     @staticmethod
-    def shapes(config: ResolvedConfig, model: Decoder, platform: str) -> "DeviceState":
-        shape, sizes = model.config, (pool.layers * pool.pages for pool in config.pools)
-        pages = (pages_shape(size, config.page_size, shape.kv_heads, shape.head_dim) for size in sizes)
-        slots = Slots.shapes(config.max_num_seqs, history_length(config), shape.vocab_size)
+    def shapes(config: ResolvedConfig, model: Generator, platform: str) -> "DeviceState":
+        slots = Slots.shapes(config.max_num_seqs, history_length(config), model.config.vocab_size)
         dtype = pages_dtype(jnp.dtype(config.dtype), config.attention, platform)
-        return DeviceState._make((tuple(jax.ShapeDtypeStruct(each, dtype) for each in pages), slots))
+        return DeviceState._make((tuple(pool_shapes(pool, dtype) for pool in config.pools), slots))
 
 
 class Sampled(NamedTuple):
-    """Each row's first `length` tokens. `finite` is False if the trip after them met NaN or infinity."""
+    """Each row's first `length` samples, which lie on the axes `[samples, rows]`.
 
-    tokens: Int[Array, "trips rows"]
-    logprobs: Float[Array, "trips rows"]
+    `finite` is False if the position after them met NaN or infinity.
+    """
+
+    samples: Sample
     length: Int[Array, " rows"]
     finite: Bool[Array, " rows"]
 
@@ -49,14 +49,18 @@ class Sampled(NamedTuple):
 class Program:
     """What is fixed when a step is compiled, beside its shapes. Engines with equal programs share the code.
 
-    Where the context slides, queries meet the kept keys from no later than `last_position`.
+    Attributes:
+        last_position: Where the context slides, queries meet the kept keys from no later than this.
+        samples: The most for one row.
+        checks: A span's later tokens are drafts, so every token is sampled from, and there is one trip.
     """
 
     model: Any
     width: int
     pools: tuple[PoolSpec, ...]
     last_position: int | None
-    trips: int
+    samples: int
+    checks: bool
     kernel: Kernel
 
 
@@ -66,70 +70,106 @@ class _Trip(NamedTuple):
     spans: RaggedBatch
     state: DeviceState
     sampled: Sampled
-    logits: Float[Array, "rows vocab"]
+    logits: Float[Array, "picks vocab"]
     hidden: Float[Array, "tokens width"]
 
 
 @functools.partial(jax.jit, static_argnames="program", donate_argnames="state")
 def step(
     program: Program, weights: list[Array], state: DeviceState, batch: Batch
-) -> tuple[DeviceState, Sampled, Float[Array, "rows vocab"], Float[Array, "tokens width"]]:
+) -> tuple[DeviceState, Sampled, Float[Array, "picks vocab"], Float[Array, "tokens width"]]:
     """Runs every span, and then each sampled token in its turn until every row has stopped.
 
     Returns the next state, the samples, and the logits and hidden states of the last trip.
     """
     rows, options = batch.unpack()
     graph, structure = program.model
-    tables = tuple(map(jnp.asarray, batch.tables))
+    tables, masks, picks = tuple(map(jnp.asarray, batch.tables)), jnp.asarray(batch.masks), len(batch.masks)
 
     def run(trip: _Trip) -> _Trip:
         model, spans = nnx.merge(graph, structure.unflatten(weights)), trip.spans
         owners, positions, owned = locate_tokens(spans, len(trip.tokens))
         batches = batches_of(program.pools, spans, rows, tables)
         memory = PagedMemory(trip.state.pages, batches, program.pools, program.kernel)
+        memory = memory.tentative(len(trip.tokens)) if program.checks else memory
         kept = None if program.last_position is None else jnp.minimum(positions, program.last_position)
-        hidden, memory = model.hidden(trip.tokens, positions, memory, kept, live=owned)
-        logits = model.logits(hidden[spans.query_starts + jnp.maximum(spans.query_lens - 1, 0)])
-        new = sample(logits, options, trip.state.slots, rows.slot, spans.context_lens)
+        turned = positions if batch.shifts is None else positions + batch.shifts
+        features = memory.features(trip.tokens)
+        hidden, memory = model.hidden(trip.tokens, turned, memory, kept, live=owned, features=features)
 
-        live, finite = spans.query_lens > 0, new.finite
-        if program.kernel.max_query_len > 1:
+        # The tokens to sample from, and the row of each.
+        if program.checks:
+            pick, row, wanted = jnp.arange(picks), owners, owned
+        else:
+            pick, row = spans.query_starts + jnp.maximum(spans.query_lens - 1, 0), jnp.arange(picks)
+            wanted = (spans.query_lens > 0) & (rows.samples > 0)
+        slot = jnp.where(wanted & (trip.tokens[pick] >= 0), rows.slot[row], len(trip.state.slots.history))
+        slots = trip.state.slots.append(slot, positions[pick], trip.tokens[pick])
+
+        def draw() -> tuple[Sample, Array]:
+            logits, own = model.logits(hidden[pick]), jax.tree.map(lambda field: field[row], options)
+            return sample(logits, own, slots, rows.slot[row], positions[pick] + 1, masks), logits
+
+        if program.checks or program.kernel.max_query_len == 1:
+            new, logits = draw()
+        else:
+            new, logits = lax.cond(wanted.any(), draw, lambda: (no_sample((picks,)), trip.logits))
+        if program.checks:
+            sampled, going = _accept(program.samples, trip.tokens, new, rows, options), spans.query_lens * 0
+            memory = memory.settle(sampled.length)
+        else:
             # Through windows, a NaN early in a chunk may never reach the chunk's last token.
-            finite = finite.at[owners].min(jnp.isfinite(hidden).all(1) | ~owned)
-        taken = live & finite & (trip.number < rows.samples)
-        stopped = (new.token[:, None] == options.stop_tokens).any(1)
-        going = (taken & ~stopped & (trip.number + 1 < rows.samples)).astype(jnp.int32)
-        slot = jnp.where(taken, rows.slot, len(trip.state.slots.history))
+            finite = (new.finite | ~wanted).at[owners].min(jnp.isfinite(hidden).all(1) | ~owned)
+            sampled, going = _take(trip, new, wanted & finite, finite, rows, options)
         return _Trip(
             trip.number + 1,
-            trip.tokens.at[jnp.where(going, spans.query_starts, len(trip.tokens))].set(new.token, mode="drop"),
+            trip.tokens.at[jnp.where(going[row], pick, len(trip.tokens))].set(new.token, mode="drop"),
             dataclasses.replace(spans, query_lens=going, context_lens=spans.context_lens + going),
-            DeviceState(memory.pages, trip.state.slots.append(slot, spans.context_lens, new.token)),
-            Sampled(
-                trip.sampled.tokens.at[trip.number].set(new.token),
-                trip.sampled.logprobs.at[trip.number].set(new.logprob),
-                trip.sampled.length + taken,
-                trip.sampled.finite & (finite | ~live),
-            ),
+            DeviceState(memory.pages, slots),
+            sampled,
             logits,
             hidden,
         )
 
-    size = program.trips, len(rows.start)
     first = _Trip(
         jnp.int32(0),
         jnp.asarray(batch.tokens),
         RaggedBatch(rows.start, rows.length, rows.context, tables[0]),
         state,
-        Sampled(jnp.zeros(size, jnp.int32), jnp.zeros(size, jnp.float32), rows.start * 0, rows.start >= 0),
-        jnp.zeros((len(rows.start), state.slots.bias.shape[1]), jnp.float32),
+        Sampled(no_sample((program.samples, len(rows.start))), rows.start * 0, rows.start >= 0),
+        jnp.zeros((picks, state.slots.bias.shape[1]), jnp.float32),
         jnp.zeros((len(batch.tokens), program.width), jnp.float32),
     )
     last = lax.while_loop(lambda trip: trip.spans.query_lens.any(), run, first)
     return last.state, last.sampled, last.logits, last.hidden
 
 
-def model_signature(model: Decoder) -> tuple[Any, list[Any]]:
+def _take(
+    trip: _Trip, new: Sample, taken: Bool[Array, " rows"], finite: Bool[Array, " rows"], rows: Rows, options: Options
+) -> tuple[Sampled, Int[Array, " rows"]]:
+    """Adds a trip's samples, and says which rows go on."""
+    samples = jax.tree.map(lambda whole, own: whole.at[trip.number].set(own), trip.sampled.samples, new)
+    going = taken & ~_stops(new.token, options) & (trip.number + 1 < rows.samples)
+    return Sampled(samples, trip.sampled.length + taken, trip.sampled.finite & finite), going.astype(jnp.int32)
+
+
+def _accept(most: int, tokens: Int[Array, " tokens"], new: Sample, rows: Rows, options: Options) -> Sampled:
+    """A row takes samples for as long as each equals the draft that was run in its place."""
+    offsets = jnp.arange(most)[:, None]
+    index = jnp.minimum(rows.start + offsets, len(tokens) - 1)
+    samples = jax.tree.map(lambda field: field[index], new)
+    follows = (samples.token[:-1] == tokens[index[1:]]) & ~_stops(samples.token[:-1], options)
+    valid = (offsets < rows.length) & samples.finite & jnp.pad(follows, ((1, 0), (0, 0)), constant_values=True)
+    length = jnp.cumprod(valid.astype(jnp.int32), 0).sum(0)
+    # A wrong draft's NaN can spread to the tokens before it. So only a row with no draft is blamed.
+    return Sampled(samples, length, (length > 0) | (rows.length != 1))
+
+
+def _stops(tokens: Int[Array, "*samples rows"], options: Options) -> Bool[Array, "*samples rows"]:
+    return (tokens[..., None] == options.stop_tokens).any(-1)
+
+
+def model_signature(model: Model) -> tuple[Any, list[Any]]:
     """The model as a static argument, and the shapes of its weights."""
     graph, variables = nnx.split(model)
     weights, structure = jax.tree.flatten(variables)
@@ -137,16 +177,18 @@ def model_signature(model: Decoder) -> tuple[Any, list[Any]]:
 
 
 def step_signature(
-    config: ResolvedConfig, model: Decoder, state: DeviceState, bucket: Bucket
+    config: ResolvedConfig, model: Generator, state: DeviceState, bucket: Bucket
 ) -> tuple[Program, Any, DeviceState, Batch]:
     """The arguments of `step`, with shapes for arrays. The model's weights need not be loaded."""
     definition, shapes = model_signature(model)
+    trips = min(config.decode_steps, max_positions(config)) if bucket.longest == 1 else 1
     program = Program(
         definition,
         model.config.width,
-        tuple(dataclasses.replace(pool, host_pages=0) for pool in config.pools),
+        tuple(dataclasses.replace(pool, host_pages=0, page_bytes=0) for pool in config.pools),
         last_position=config.max_model_len - 1 if config.context_overflow == "slide" else None,
-        trips=min(config.decode_steps, max_positions(config)) if bucket.decode else 1,
-        kernel=Kernel(1 if bucket.decode else bucket.tokens, config.attention, config.interpret),
+        samples=bucket.longest if bucket.checks else trips,
+        checks=bucket.checks,
+        kernel=Kernel(bucket.longest, config.attention, config.interpret),
     )
-    return program, shapes, state, batch_shapes(config, bucket)
+    return program, shapes, state, batch_shapes(config, model.config, bucket)

@@ -21,6 +21,8 @@ class Options(NamedTuple):
         adjusted: Its slot holds a bias, stop tokens and a history, and they apply.
         first_stop: The first position at which a stop token may be sampled.
         processed: It reports the log-probability in the distribution that it sampled.
+        top: It reports the likeliest tokens too.
+        constrained: Its mask applies.
     """
 
     key: UInt32[Array, "rows 2"]
@@ -37,6 +39,8 @@ class Options(NamedTuple):
     first_stop: Int[Array, " rows"]
     adjusted: Int[Array, " rows"]
     processed: Int[Array, " rows"]
+    top: Int[Array, " rows"]
+    constrained: Int[Array, " rows"]
 
 
 OPTIONS = np.dtype(
@@ -46,7 +50,7 @@ OPTIONS = np.dtype(
         *((name, np.float32) for name in ("temperature", "top_p", "min_p")),
         *((name, np.float32) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")),
         *((name, np.int32) for name in ("top_k", "penalty_window", "prompt_length", "first_stop")),
-        *((name, np.int32) for name in ("adjusted", "processed")),
+        *((name, np.int32) for name in ("adjusted", "processed", "top", "constrained")),
     ]
 )
 
@@ -74,6 +78,8 @@ def options_row(request: Request, context: int = _MOST) -> tuple[Any, ...]:
         min(prompt_length + params.min_tokens, _MOST),
         needs_slot(request),
         params.logprobs_mode == "processed",
+        params.top_logprobs,
+        params.constrained,
     )
 
 

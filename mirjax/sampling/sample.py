@@ -6,8 +6,9 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from mirjax.params import MOST_TOP_LOGPROBS
 from mirjax.sampling.options import Options
 from mirjax.sampling.slots import Logits, Slots, adjust
 
@@ -21,24 +22,72 @@ class Sample(NamedTuple):
     token: Int[Array, " rows"]
     logprob: Float[Array, " rows"]
     finite: Bool[Array, " rows"]
+    top_tokens: Int[Array, "rows most"]
+    top_logprobs: Float[Array, "rows most"]
+
+
+def no_sample(shape: tuple[int, ...]) -> Sample:
+    token, logprob = jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
+    return Sample(token, logprob, token == 0, *_no_top(shape))
 
 
 def sample(
-    logits: Logits, options: Options, slots: Slots, slot: Int[Array, " rows"], position: Int[Array, " rows"]
+    logits: Logits,
+    options: Options,
+    slots: Slots,
+    slot: Int[Array, " rows"],
+    position: Int[Array, " rows"],
+    masks: UInt32[Array, "rows words"] | None = None,
 ) -> Sample:
     """The token for `position`. Its randomness depends on the row's key and that position alone."""
     normalizer = jax.nn.logsumexp(logits, axis=-1)
     x = _if_any(options.adjusted > 0, lambda x: adjust(x, options, slots, slot, position), logits)
-    greedy = _argmax(x), jnp.zeros_like(normalizer)
-    random = options.temperature > 0
+    if masks is not None:
+        x = _if_any(options.constrained > 0, lambda x: _constrain(x, masks), x)
+    random, processed, best = options.temperature > 0, options.processed > 0, _argmax(x)
 
-    def draw(greedy: tuple[Array, Array]) -> tuple[Array, Array]:
-        drawn = _draw(distribution(x, options), options.key, position)
+    def draw(greedy: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        weights = distribution(x, options)
+        drawn = *_draw(weights, options.key, position), jnp.where(weights > 0, x, jnp.inf).min(-1)
         return jax.tree.map(lambda a, b: jnp.where(random, a, b), drawn, greedy)
 
-    token, processed = _if_any(random, draw, greedy)
-    logprob = jnp.where(options.processed > 0, processed, _pick(logits, token) - normalizer)
-    return Sample(token, logprob, jnp.isfinite(normalizer))
+    token, logprob, least = _if_any(random, draw, (best, jnp.zeros_like(normalizer), _pick(x, best)))
+
+    def all_logprobs() -> Logits:
+        """What was sampled from is the logits down to the `least` that was kept, so the token's own gives the rest."""
+        scaled = (x - _pick(x, token)[:, None]) / jnp.where(random, options.temperature, 1)[:, None] + logprob[:, None]
+        kept = jnp.where(random[:, None], x >= least[:, None], jnp.arange(x.shape[1]) == token[:, None])
+        return jnp.where(processed[:, None], jnp.where(kept, scaled, -jnp.inf), logits - normalizer[:, None])
+
+    reported = jnp.where(processed, logprob, _pick(logits, token) - normalizer)
+    return Sample(token, reported, jnp.isfinite(normalizer), *likeliest(all_logprobs, options.top > 0))
+
+
+def likeliest(logprobs: Callable[[], Logits], wanted: Bool[Array, " rows"]) -> tuple[Array, Array]:
+    """Each row's likeliest tokens and their log-probabilities, in order, if any row wants them.
+
+    They lie in as many of the blocks with the highest maxima, so only those are sorted.
+    """
+
+    def find() -> tuple[Array, Array]:
+        blocks = _in_blocks(logprobs(), -jnp.inf)
+        _, best = lax.top_k(blocks.max(-1), min(MOST_TOP_LOGPROBS, blocks.shape[1]))
+        candidates = jnp.take_along_axis(blocks, best[..., None], 1).reshape(len(blocks), -1)
+        values, index = lax.top_k(candidates, MOST_TOP_LOGPROBS)
+        return jnp.take_along_axis(best, index // _BLOCK, 1) * _BLOCK + index % _BLOCK, values
+
+    return lax.cond(wanted.any(), find, lambda: _no_top(wanted.shape))
+
+
+def _no_top(shape: tuple[int, ...]) -> tuple[Array, Array]:
+    return jnp.zeros((*shape, MOST_TOP_LOGPROBS), jnp.int32), jnp.zeros((*shape, MOST_TOP_LOGPROBS), jnp.float32)
+
+
+def _constrain(x: Logits, masks: UInt32[Array, "rows words"]) -> Logits:
+    """Bit `t % 32` of word `t // 32` allows token `t`. If all that a mask allows are banned, the bans give way."""
+    allowed = (masks[..., None] >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(len(x), -1)[:, : x.shape[1]] > 0
+    x = jnp.where(allowed, x, -jnp.inf)
+    return jnp.where(allowed & (x.max(-1, keepdims=True) == -jnp.inf), 0, x)
 
 
 def distribution(logits: Logits, options: Options) -> Float[Array, "rows vocab"]:

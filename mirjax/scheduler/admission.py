@@ -44,10 +44,10 @@ def _admit_in_order(edit: Edit, now: float) -> None:
         return
     running = list(edit.each_running())
     decodes = sum(state.decoding for state in running)
-    left = edit.policy.split_budget(budget, decodes, budget)[1] - (sum(s.uncomputed for s in running) - decodes)
+    left = edit.policy.split_budget(budget, decodes, budget)[1] - (sum(s.work for s in running) - decodes)
     if left <= 0:
         return
-    prefilling = (state for state in running if state.table.written < len(state.tokens) - 1)
+    prefilling = (s for s in running if s.table.written < len(s.tokens) - 1 or s.table.unencoded(s.table.written))
     coming = {each for state in prefilling for each in edit.cache.coming(state.table, state.tokens)}
     waiting = (edit.requests[request_id] for request_id in itertools.islice(edit.queue.values(), seats + _WINDOW))
     overtakes = edit.policy.overtakes
@@ -66,7 +66,7 @@ def _admit_in_order(edit: Edit, now: float) -> None:
         elif edit.cache.fits(_need(edit, state, match), config.admission_reserve if gated else 0):
             state = _admit(edit, state, match, now)
             coming.update(edit.cache.coming(state.table, state.tokens))
-            seats, left = seats - 1, left - state.uncomputed
+            seats, left = seats - 1, left - state.work
         else:
             overtakes -= 1
         if not seats or left <= 0 or overtakes < 0:
@@ -107,7 +107,7 @@ def _admit(edit: Edit, state: RequestState, match: Match, now: float) -> Request
         edit.count(restored_checkpoints=match.method == "checkpoint", replays=match.method == "replay")
     if history.admitted_at is None:
         history = history._replace(admitted_at=now, cached_tokens=match.tokens, cache_source=match.source)
-        edit.count(prompt_tokens=len(state.tokens))
+        edit.count(prompt_tokens=len(state.tokens) + state.request.source_length)
         if match.source is not None:
             hits, tokens = edit.counters.hits, edit.counters.hit_tokens
             edit.counters = edit.counters._replace(

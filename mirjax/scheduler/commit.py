@@ -6,10 +6,10 @@ from mirjax.cache.kinds import empty_cache
 from mirjax.config import ResolvedConfig
 from mirjax.errors import ErrorCode
 from mirjax.request import Outcome, frozen_ints
+from mirjax.scheduler.budget import FAILURES_BEFORE_ISOLATION
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.plan import Event, Plan, Result, Span
-from mirjax.scheduler.schedule import FAILURES_BEFORE_ISOLATION
-from mirjax.scheduler.state import Phase, RequestState, SchedulerState
+from mirjax.scheduler.state import Phase, RequestState, SchedulerState, new_table
 
 
 def commit(
@@ -20,12 +20,14 @@ def commit(
     computed = generated = 0
     for span, result in zip(plan.spans, results, strict=True):
         request = edit.requests[span.state.id]
-        computed += span.length + max(len(result.tokens) - 1, 0)
+        computed += span.length + max(len(result.tokens) - 1, result.drafted, 0)
+        if span.encodes:
+            edit.count(encodings=len(span.encodes), encoded_rows=sum(each.encoding.rows for each in span.encodes))
         if request.phase is Phase.ENDED:
             edit.retire(request._replace(in_flight=request.in_flight - 1))
         elif span.start != request.table.written:
             # It was planned on tokens that the step before did not give.
-            edit.store(request._replace(in_flight=0, pending=0, planned=request.table.written))
+            _rewind(edit, request._replace(in_flight=0, pending=0, planned=request.table.written))
         else:
             generated += _commit_span(edit, request, span, result)
     edit.count(computed_tokens=computed, generated_tokens=generated)
@@ -45,7 +47,7 @@ def recover(
     blamed = {span.state.id for span in plan.spans}
     for request_id in state.running + state.holding:
         request = edit.requests[request_id]
-        table = edit.cache.new_table(request.table.context_key)
+        table = new_table(edit.cache, request.request)
         request = request._replace(table=table, in_flight=0, failures=request.failures + (request_id in blamed))
         if request.phase is Phase.ENDED:
             edit.retire(request)
@@ -60,7 +62,7 @@ def recover(
 def _commit_span(edit: Edit, state: RequestState, span: Span, result: Result) -> int:
     """Returns the number of tokens that the request took."""
     new, outcome = _judge(edit, state, span, result)
-    tokens = frozen_ints(state.tokens, new) if new else state.tokens
+    tokens = frozen_ints(state.tokens, new, dtype=state.tokens.dtype) if new else state.tokens
     if outcome is not None and outcome.code is ErrorCode.NOT_FINITE:
         edit.cache, table = edit.cache.retract(state.table, tokens, trusted=state.history.cached_tokens)
     else:
@@ -72,7 +74,11 @@ def _commit_span(edit: Edit, state: RequestState, span: Span, result: Result) ->
     if len(new) < span.samples:
         # Any later plan is void, and until it is committed the request must look as if it had nothing to run.
         pending, planned = 0, len(tokens) if in_flight else table.written
+    accepted = max(len(new) - 1, 0)
+    if result.drafted:
+        edit.count(drafts=result.drafted, accepted_drafts=accepted)
     state = state._replace(
+        drafting=state.drafting.after(result.drafted, accepted, len(tokens)),
         tokens=tokens,
         table=table,
         in_flight=in_flight,
@@ -83,11 +89,21 @@ def _commit_span(edit: Edit, state: RequestState, span: Span, result: Result) ->
     )
     if outcome is not None:
         edit.finish(state, outcome, new)
+    elif span.samples and not new and not in_flight:
+        _rewind(edit, state)
     else:
         edit.store(state)
         if new:
             edit.report(state, new)
     return len(new)
+
+
+def _rewind(edit: Edit, state: RequestState) -> None:
+    """A step ran past the request's committed tokens. If that cannot be undone, it starts again from the cache."""
+    if edit.cache.rewinds:
+        edit.store(state)
+    else:
+        edit.preempt(state, wanted=())
 
 
 def _judge(edit: Edit, state: RequestState, span: Span, result: Result) -> tuple[tuple[int, ...], Outcome | None]:
@@ -97,12 +113,16 @@ def _judge(edit: Edit, state: RequestState, span: Span, result: Result) -> tuple
         if token in state.request.stop_tokens:
             return new[: index + 1], Outcome("stop")
     length = len(state.tokens) + len(new)
+    if result.failure is not None:
+        return new, result.failure
     if result.stopped:
         return new, Outcome("stop")
     if not result.finite:
         fix = "try dtype='bfloat16' or 'float32'" if edit.config.dtype == "float16" else "check the weights"
         message = f"the model gave values that are not finite (NaN or infinity) in {edit.config.dtype}; {fix}"
         return new, Outcome.failure(ErrorCode.NOT_FINITE, message)
+    if not state.request.samples and span.start + span.length == length:
+        return new, Outcome("stop")
     if length >= state.limit:
         return new, Outcome("length")
     if length > edit.cache.max_tokens:

@@ -7,7 +7,7 @@ from mirjax.errors import ErrorCode
 from mirjax.request import Outcome, Request
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.plan import Event
-from mirjax.scheduler.state import Phase, RequestState, SchedulerState
+from mirjax.scheduler.state import Phase, RequestState, SchedulerState, new_table
 
 CANCELLED = Outcome.failure(ErrorCode.CANCELLED, "the request was cancelled")
 
@@ -17,10 +17,10 @@ def submit(
 ) -> tuple[SchedulerState, tuple[Event, ...]]:
     """Queues a request. One that can never run, or that the caller has a `refusal` for, ends at once."""
     edit = Edit(config, state)
-    most = len(request.prompt) + (request.params.max_tokens or config.max_model_len)
-    table = state.cache.new_table(request.context_key)
-    new = RequestState(request, request.prompt, table, min(most, config.max_length), edit.policy.rank(request))
-    if refusal := refusal or _refusal(config, state, len(request.prompt)):
+    most = min(len(request.prompt) + (request.params.max_tokens or config.max_model_len), config.max_length)
+    limit = most if request.samples else len(request.prompt) + 1
+    new = RequestState(request, request.prompt, new_table(state.cache, request), limit, edit.policy.rank(request))
+    if refusal := refusal or _refusal(config, state, request):
         edit.report_end(new, refusal)
     else:
         edit.arrive(new)
@@ -42,15 +42,17 @@ def cancel(
     return edit.state(), edit.events
 
 
-def _refusal(config: ResolvedConfig, state: SchedulerState, length: int) -> Outcome | None:
+def _refusal(config: ResolvedConfig, state: SchedulerState, request: Request) -> Outcome | None:
+    length = len(request.prompt)
     if length == 0:
         return Outcome.failure(ErrorCode.INVALID_PROMPT, "the prompt is empty; give at least one token")
-    if length >= config.max_length:
+    if max(length + request.samples, request.source_length) > config.max_length:
+        why = "which leaves no room for output in" if request.samples and not request.source_length else "more than"
+        slide = ", or set context_overflow='slide'" if config.can_slide and request.causal else ""
         return Outcome.failure(
             ErrorCode.TOO_LONG_FOR_MODEL,
-            f"the prompt has {length} tokens, which leaves no room for output in a context of "
-            f"{config.max_model_len}; shorten it, raise max_model_len if the model allows, or set "
-            "context_overflow='slide'",
+            f"the prompt has {max(length, request.source_length)} tokens, {why} a context of {config.max_model_len}; "
+            f"shorten it, or raise max_model_len if the model allows{slide}",
         )
     if length > state.cache.max_tokens:
         return Outcome.failure(
@@ -59,11 +61,23 @@ def _refusal(config: ResolvedConfig, state: SchedulerState, length: int) -> Outc
             f"{state.cache.max_tokens // config.page_size}; "
             "raise num_pages or shorten the prompt",
         )
+    if (pages := sum(-(-each.length // config.page_size) for each in request.encodings)) > (config.encoder_pages or 0):
+        return Outcome.failure(
+            ErrorCode.TOO_LARGE_FOR_POOL,
+            f"the encoder's outputs for the prompt need {pages} pages, but their pool has {config.encoder_pages}; "
+            f"raise encoder_pages, or {'shorten the prompt' if request.source_length else 'give smaller images'}",
+        )
     if not config.enable_chunked_prefill and length > config.max_num_batched_tokens:
         return Outcome.failure(
             ErrorCode.TOO_LONG_FOR_STEP,
             f"the prompt has {length} tokens, but a step takes {config.max_num_batched_tokens} and chunked prefill "
             "is off; raise max_num_batched_tokens or set enable_chunked_prefill",
+        )
+    if not request.causal and length > config.max_num_batched_tokens:
+        return Outcome.failure(
+            ErrorCode.TOO_LONG_FOR_STEP,
+            f"the prompt has {length} tokens, which an encoder reads at once, but a step takes "
+            f"{config.max_num_batched_tokens}; raise max_num_batched_tokens",
         )
     if config.max_waiting is not None and len(state.requests) - len(state.running) >= config.max_waiting:
         return Outcome.failure(

@@ -95,6 +95,7 @@ class Edit:
         """Puts a request that has run in the queue, with whatever its table still holds."""
         self._dequeue(state)
         self.running = tuple(other for other in self.running if other != state.id)
+        state = state._replace(drafting=state.drafting._replace(checking=False))
         self._enqueue(state._replace(phase=Phase.PREEMPTED, slot=-1, planned=0, pending=0, in_flight=0))
 
     def finish(self, state: RequestState, outcome: Outcome, tokens: tuple[int, ...] = ()) -> None:

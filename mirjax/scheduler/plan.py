@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from mirjax.cache.pool import Move
+from mirjax.cache.table import Encoded
+from mirjax.request import Outcome
 from mirjax.scheduler.state import RequestState
 
 
@@ -10,13 +12,17 @@ class Span(NamedTuple):
     """Run positions `start` to `start + length` of a request, then sample up to `samples` tokens.
 
     Each sample but the last is run in its turn. A chunk that ends inside a prompt has none. A position past
-    the request's `tokens` is the token that the plan before this one left on the device.
+    the request's `tokens` is the token that the plan before this one left on the device. The encoder
+    first fills the pages of `encodes`. The runtime may instead get the samples in one trip, by checking up to
+    `drafts` guesses at them.
     """
 
     state: RequestState
     start: int
     length: int
     samples: int
+    encodes: tuple[Encoded, ...] = ()
+    drafts: int = 0
 
 
 class Event(NamedTuple):
@@ -27,11 +33,15 @@ class Event(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """One step: first the `moves`, as if all at once, then the `spans`. `events` are the timeouts just found."""
+    """One step: first the `moves`, as if all at once, then the `spans`. `events` are the timeouts just found.
+
+    No span runs more than `trips` times.
+    """
 
     spans: tuple[Span, ...] = ()
     moves: tuple[Move, ...] = ()
     events: tuple[Event, ...] = ()
+    trips: int = 1
 
     @property
     def has_work(self) -> bool:
@@ -44,9 +54,13 @@ class Result(NamedTuple):
     Attributes:
         tokens: From none to `samples` new tokens.
         finite: False if the step after these tokens met NaN or infinity.
-        stopped: The last of them completes a stop string.
+        stopped: The last of them completes a stop string or a grammar.
+        drafted: The drafts that were checked. Those accepted are all the tokens but the last.
+        failure: Why the request cannot go on after these tokens, if the host found that it cannot.
     """
 
     tokens: tuple[int, ...] = ()
     finite: bool = True
     stopped: bool = False
+    drafted: int = 0
+    failure: Outcome | None = None

@@ -8,13 +8,12 @@ from mirjax.config import ResolvedConfig
 from mirjax.errors import ErrorCode
 from mirjax.request import Outcome
 from mirjax.scheduler.admission import admit_waiting
+from mirjax.scheduler.budget import Share, split_budget
+from mirjax.scheduler.drafting import drafts_each
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.plan import Plan, Span
 from mirjax.scheduler.preemption import grow_running
 from mirjax.scheduler.state import RequestState, SchedulerState
-
-# A request that has been in this many failed steps runs alone, so that the next failure is its own.
-FAILURES_BEFORE_ISOLATION = 2
 
 
 def schedule(config: ResolvedConfig, state: SchedulerState, now: float) -> tuple[SchedulerState, Plan]:
@@ -26,9 +25,11 @@ def schedule(config: ResolvedConfig, state: SchedulerState, now: float) -> tuple
     if any(victim.in_flight for victim in edit.victims):
         # Its pages are still in use. Plan nothing, and preempt once that plan is committed.
         return state, Plan()
-    spans = _place(edit, _split_budget(edit))
+    shares = split_budget(edit)
+    trips, drafts = _pace(config, shares)
+    spans = _place(edit, shares, trips, drafts)
     edit.cache, moves = edit.cache.drain_moves()
-    return edit.state(), Plan(spans, moves, edit.events)
+    return edit.state(), Plan(spans, moves, edit.events, trips)
 
 
 def _expire(edit: Edit, now: float) -> None:
@@ -40,55 +41,39 @@ def _expire(edit: Edit, now: float) -> None:
         edit.finish(state, Outcome.failure(ErrorCode.TIMED_OUT, message))
 
 
-def _split_budget(edit: Edit) -> list[tuple[RequestState, int]]:
-    """How many tokens each running request computes."""
-    budget, cache = edit.config.max_num_batched_tokens, edit.cache
-    ready = [s for s in edit.each_running() if s.planned < s.length < s.limit and s.length <= cache.room(s.table)]
-    ready = [s for s in ready if s.planned < cache.horizon(s.table)]
-    ready = [s for s in ready if s.failures >= FAILURES_BEFORE_ISOLATION][:1] or ready
-    decodes, prefills = [s for s in ready if s.decoding], [s for s in ready if not s.decoding]
-    for_decode, for_prefill = edit.policy.split_budget(budget, len(decodes), sum(s.uncomputed for s in prefills))
-
-    shares = [(state, 1) for state in decodes[: max(min(for_decode, budget), 0)]]
-    left = budget - len(shares)
-    # Whatever the policy says, a step with something to run runs something.
-    for_prefill = for_prefill if shares else max(for_prefill, 1)
-    for state in prefills:
-        length = min(state.uncomputed, for_prefill, left)
-        if length > 0 and not edit.config.enable_chunked_prefill:
-            # Only a resumed request can be longer than a whole step, and that one is still cut.
-            length = min(state.uncomputed, budget)
-        length = min(length, cache.horizon(state.table) - state.planned)
-        if not 0 < length <= left:
-            break
-        shares.append((state, length))
-        left, for_prefill = left - length, for_prefill - length
-    return shares or [(state, 1) for state in decodes[:1]]
+def _pace(config: ResolvedConfig, shares: list[Share]) -> tuple[int, int]:
+    """A step's trips, and the drafts for each request. A grammar needs the host between one trip and the next."""
+    if not shares or not all(share.state.decoding and not share.state.request.params.return_logits for share in shares):
+        return 1, 0
+    guided = any(share.state.request.params.constrained for share in shares)
+    return 1 if guided else config.decode_steps, drafts_each(config, len(shares))
 
 
-def _place(edit: Edit, shares: list[tuple[RequestState, int]]) -> tuple[Span, ...]:
+def _place(edit: Edit, shares: list[Share], trips: int, most_drafts: int) -> tuple[Span, ...]:
     """Turns shares into spans, and advances each request as if its span had run."""
-    prefills = sum(not state.decoding for state, _ in shares)
-    one_trip = prefills or any(state.request.params.return_logits for state, _ in shares)
-    trips = 1 if one_trip else edit.config.decode_steps
+    prefills = sum(not share.state.decoding for share in shares)
     edit.count(steps=bool(shares))
     spans = []
-    for state, length in shares:
-        samples = int(length == state.uncomputed)
-        if samples and trips > 1:
-            state, samples = _look_ahead(edit, state, min(trips, state.limit - state.length))
+    for state, length, encodes in shares:
+        samples = int(length == state.uncomputed and state.request.samples)
+        # A draft follows tokens that the host knows.
+        drafts = most_drafts if not state.pending and state.length >= state.drafting.resume_at else 0
+        if (wanted := max(trips, drafts + 1)) > 1:
+            state, samples = _look_ahead(edit, state, min(wanted, state.limit - state.length))
+            drafts = min(drafts, samples - 1)
         history = state.history
         if prefills > (not state.decoding):
             history = history._replace(
                 shared_steps=history.shared_steps + 1, shared_tokens=history.shared_tokens + length
             )
-        spans.append(Span(state, state.planned, length, samples))
+        spans.append(Span(state, state.planned, length, samples, encodes, drafts))
         edit.store(
             state._replace(
                 planned=state.planned + length + max(samples - 1, 0),
                 pending=state.pending + samples,
                 in_flight=state.in_flight + 1,
                 last_step=edit.counters.steps,
+                drafting=state.drafting._replace(checking=True) if drafts else state.drafting,
                 history=history,
             )
         )

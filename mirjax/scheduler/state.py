@@ -15,6 +15,7 @@ from mirjax.cache.table import BlockTable
 from mirjax.config import ResolvedConfig
 from mirjax.persistent import SortedMap
 from mirjax.request import Outcome, Request, Tokens
+from mirjax.scheduler.drafting import Drafting
 
 
 class Phase(enum.StrEnum):
@@ -69,6 +70,7 @@ class RequestState(NamedTuple):
     last_step: int = 0
     failures: int = 0
     starved: bool = False
+    drafting: Drafting = Drafting()
     history: History = History()
     outcome: Outcome | None = None
 
@@ -87,18 +89,26 @@ class RequestState(NamedTuple):
         return len(self.tokens) + self.pending - self.planned
 
     @property
+    def work(self) -> int:
+        """The budget that it would take to get there, with the rows that the encoder has yet to read."""
+        return self.uncomputed + sum(each.encoding.rows for each in self.table.unencoded(self.planned))
+
+    @property
     def unscored(self) -> range:
-        """The prompt's positions whose logits are still wanted, for the log-probability of the next token."""
-        return range(self.scored, len(self.request.prompt) - 1 if self.request.params.prompt_logprobs else 0)
+        """The prompt's positions that have yet to be read."""
+        reading = self.request.reading
+        return range(0) if reading is None else range(max(self.scored, reading.first), reading.stop)
 
     @property
     def reusable(self) -> int:
-        """The positions before the first whose logits are needed."""
-        return self.scored if self.unscored else len(self.tokens) - 1
+        """The positions before the first whose output is needed."""
+        return self.unscored.start if self.unscored else len(self.tokens) - 1
 
     @property
     def decoding(self) -> bool:
-        return len(self.tokens) + self.pending - 1 == self.planned >= len(self.request.prompt)
+        """Its next token is all that it has to compute."""
+        alone = len(self.tokens) + self.pending - 1 == self.planned >= len(self.request.prompt)
+        return alone and not (self.table.encoded and self.table.unencoded(self.planned))
 
 
 class Counters(NamedTuple):
@@ -112,6 +122,10 @@ class Counters(NamedTuple):
     preemptions: int = 0
     restored_checkpoints: int = 0
     replays: int = 0
+    drafts: int = 0
+    accepted_drafts: int = 0
+    encodings: int = 0
+    encoded_rows: int = 0
     completed: int = 0
     failed: int = 0
     hits: HashTrieMap[str, int] = HashTrieMap()
@@ -152,6 +166,12 @@ class SchedulerState:
             f"SchedulerState(step={self.counters.steps}, running={list(self.running)}, "
             f"waiting={len(self.requests) - len(self.running)}, pages_available={self.cache.pools[0].available})"
         )
+
+
+def new_table(cache: Cache, request: Request) -> BlockTable:
+    if request.reading is not None and request.reading.pooled:
+        return BlockTable(encodings=request.encodings)
+    return cache.new_table(request.context_key, request.encodings)
 
 
 def initial_state(config: ResolvedConfig, fingerprint: bytes = b"") -> SchedulerState:

@@ -22,8 +22,8 @@ def after_each_run(llm, action):
     runner = llm._core.runner
     run, plans = runner.run, []
 
-    def wrapped(plan):
-        outputs = run(plan)
+    def wrapped(plan, guides):
+        outputs = run(plan, guides)
         plans.append(plan)
         action(len(plans), plan)
         return outputs

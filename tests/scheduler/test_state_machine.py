@@ -81,10 +81,11 @@ def test_every_request_gets_its_cold_answer_or_a_true_error(policy, preemption):
 
 
 @pytest.mark.parametrize("model", list(actions.MODELS)[1:])
-def test_window_layers_give_the_cold_answer_too(model):
-    paths = collections.Counter()
-    explore(model, paths, {"model": model}, max_examples=15)
-    assert paths["length"] and paths["checkpoint"]
+def test_the_other_kinds_of_cache_give_the_cold_answer_too(model):
+    paths, others = collections.Counter(), actions.MODELS[model].get("others", ())
+    explore(model, paths, {"model": model}, max_examples=10)
+    own = ["state_checkpoint" if each is actions.STATE else "encoding" for each in others] or ["checkpoint"]
+    assert [path for path in ("length", *own) if not paths[path]] == []
 
 
 def test_seeded_walks_take_every_path():

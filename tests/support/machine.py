@@ -8,22 +8,37 @@ from mirjax import scheduler
 from mirjax.cache.index import address_of, key_of, tokens_at
 from mirjax.cache_spec import AttentionSpec
 from mirjax.config import EngineConfig
+from mirjax.encoding import with_names
 from mirjax.errors import ErrorCode
 from mirjax.params import SamplingParams
-from mirjax.request import Request, frozen_ints
+from mirjax.pools import Kind
+from mirjax.request import Reading, Request, frozen_ints
 from mirjax.scheduler import Phase, Plan, Result
 from support import machine_checks as checks
-from support.machine_device import CRASH_TOKEN, EMPTY, NAN, NAN_TOKEN, Device, DeviceError, cold_tokens, hashes
+from support.machine_device import (
+    CRASH_TOKEN,
+    NAN,
+    NAN_TOKEN,
+    Device,
+    DeviceError,
+    cold_tokens,
+    hashes,
+    outputs_of,
+    root_of,
+)
 
 _SIZES = {"page_size": 4, "num_pages": 64, "max_num_seqs": 8, "max_num_batched_tokens": 64, "max_model_len": 128}
 
 
-def make_config(layers=(None,), **fields):
-    """Small, with one token a step and no slack, so that a test can count pages. `layers` has each one's window."""
+def make_config(layers=(None,), others=(), **fields):
+    """Small, with one token a step and no slack, so that a test can count pages.
+
+    `layers` has each attention layer's window, and `others` the model's other cache specs.
+    """
     plain = {"decode_steps": 1, "decode_headroom": 0, "admission_reserve": 0.0}
     config = EngineConfig(**_SIZES | plain | fields)
     specs = [AttentionSpec(count, 1, 1, 1, window) for window, count in collections.Counter(layers).items()]
-    return config.resolve("cpu", context=config.max_model_len, token_bytes=1, spare_bytes=0, specs=specs)
+    return config.resolve("cpu", context=config.max_model_len, token_bytes=1, spare_bytes=0, specs=[*specs, *others])
 
 
 class Flight(NamedTuple):
@@ -56,22 +71,23 @@ class Machine:
 
     def submit(self, prompt, max_tokens=4, *, seed=0, nan_after=None, timeout=None, stop_string=None, **fields):
         """`stop_string` is a pair of tokens, and the output's token `nan_after` makes the model overflow."""
-        wanted = {name: fields.pop(name, False) for name in ("return_logits", "prompt_logprobs")}
+        if fields.pop("prompt_logprobs", False):
+            fields.setdefault("reading", Reading(0, len(prompt) - 1))
         request = Request(
             id=len(self.requests),
-            prompt=frozen_ints(list(prompt)),
-            params=SamplingParams(max_tokens=max_tokens, **wanted),
+            prompt=with_names(list(prompt), fields.get("encodings", ())),
+            params=SamplingParams(max_tokens=max_tokens, return_logits=fields.pop("return_logits", False)),
             key=(seed, -1 if nan_after is None else len(prompt) + nan_after),
             arrival=self.now,
             deadline=None if timeout is None else self.now + timeout,
             **fields,
         )
-        most = len(prompt) + (max_tokens or self.config.max_model_len)
+        most = len(prompt) + (max_tokens or self.config.max_model_len) * request.samples
         self.requests.append(request)
         self.outputs.append([])
         self._stop_strings.append(stop_string)
         self._cold.append(cold_tokens(request, min(most, self.config.max_length)))
-        self._hashes.append(hashes(self._cold[-1]))
+        self._hashes.append(hashes(self._cold[-1], root_of(request)))
         self._learn_keys(request)
         self._take(*scheduler.submit(self.config, self.state, request))
         return request.id
@@ -106,12 +122,18 @@ class Machine:
         plan, results = self.flights.popleft()
         if results is None:
             self.flights.clear()
-            self.device = Device(self.config)
+            self.device = Device(self.config, self.device.read)
             self._failures.update(span.state.id for span in plan.spans)
             self._take(*scheduler.recover(self.config, self.state, plan, "it threw"))
         else:
             results = [self._cut(span.state.id, result) for span, result in zip(plan.spans, results, strict=True)]
+            for result in (each for each in results if each.drafted):
+                self.paths.update(
+                    accepted_draft=len(result.tokens) > 1, rejected_draft=len(result.tokens) <= result.drafted
+                )
+            running = set(self.state.running)
             self._take(*scheduler.commit(self.config, self.state, plan, results))
+            self.paths["lost_state"] += len(running.intersection(self.state.queue.values()))
 
     def step(self, overlap=False, **faults):
         """One step and one tick of the clock. With `overlap`, its plan is left uncommitted."""
@@ -184,12 +206,14 @@ class Machine:
                 checks.check_pool(self.config, spec, pool)
         checks.check_queues(self.config, state, [flight.plan for flight in self.flights])
         if all(flight.results is not None for flight in self.flights):
-            for pool, memory in zip(state.cache.pools, self.device.memories, strict=True):
-                self._check_contents(pool, memory)
+            for spec, pool, memory in zip(self.config.pools, state.cache.pools, self.device.memories, strict=True):
+                self._check_contents(spec, pool, memory)
 
     def _check_outcome(self, state):
         """A request ends as it would alone, or earlier for a cause that is true."""
         request, outcome, config = state.request, state.outcome, self.config
+        self.paths["reading"] += not request.samples and outcome.code is None
+        assert outcome.code or self.device.has_read(request), "a position was not read"
         self.paths[str(outcome.code or outcome.finish_reason)] += 1
         assert (outcome.code is None) == (outcome.message is None)
         length, ending = self._cold_ending(request)
@@ -211,10 +235,15 @@ class Machine:
         pool = 10**6 if config.context_overflow == "slide" or pool >= slides else pool
         if not start:
             return start, ErrorCode.INVALID_PROMPT
-        if start >= config.max_length:
+        if start + request.samples > config.max_length or request.source_length > config.max_length:
             return start, ErrorCode.TOO_LONG_FOR_MODEL
-        if start <= pool and start > config.max_num_batched_tokens and not config.enable_chunked_prefill:
+        encoded = sum(-(-each.length // config.page_size) for each in request.encodings)
+        if start > pool or encoded > (config.encoder_pages or 0):
+            return start, ErrorCode.TOO_LARGE_FOR_POOL
+        if start > config.max_num_batched_tokens and not (config.enable_chunked_prefill and request.causal):
             return start, ErrorCode.TOO_LONG_FOR_STEP
+        if not request.samples:
+            return start, ErrorCode.NOT_FINITE if NAN_TOKEN in tokens else None if CRASH_TOKEN in tokens else "stop"
         for length in range(start, len(tokens)):
             if length > pool:
                 return length, ErrorCode.TOO_LARGE_FOR_POOL
@@ -228,17 +257,23 @@ class Machine:
         return len(tokens), "length"
 
     def _learn_keys(self, request):
-        tokens, size = frozen_ints(self._cold[request.id]), self.config.page_size
-        for key in self.state.cache.new_table(request.context_key).keys:
-            self._prefix_at_key[key] = EMPTY
+        tokens, size = frozen_ints(self._cold[request.id], dtype="int64"), self.config.page_size
+        for key in self.state.cache.new_table(request.context_key, request.encodings).keys:
+            self._prefix_at_key[key] = root_of(request)
+            for each in request.encodings:
+                for index, start in enumerate(range(0, each.length, size)):
+                    self._contents[key + each.digest + index.to_bytes(4)] = outputs_of(each)[start : start + size]
             for end in range(size, len(tokens) + 1, size):
                 key = key_of(address_of(key, tokens[end - size : end]))
                 self._prefix_at_key[key] = self._hashes[request.id][end - 1]
 
-    def _check_contents(self, pool, memory):
+    def _check_contents(self, spec, pool, memory):
         """Every page in the index holds what its address says, or will once the recorded moves have run."""
         for address, page in pool.prefixes.pages.items():
-            if (expected := self._contents.get(address)) is None:
+            if spec.kind is Kind.RECURRENT:
+                expected = [self._prefix_at_key[address]]
+                assert expected != [NAN], "values that are not finite are cached"
+            elif (expected := self._contents.get(address)) is None:
                 tokens = tokens_at(address)
                 parent = self._prefix_at_key[address[: -tokens.nbytes]]
                 expected = self._contents[address] = hashes(tokens.tolist(), parent)
@@ -252,15 +287,25 @@ class Machine:
         paths[f"{self.config.preemption}_preemption"] += after.counters.preemptions - before.counters.preemptions
         paths["preemption_put_off"] += after is before
         paths["blocked_turn"] += any(len(turns) > 1 for turns in after.turns.values())
-        paths["checkpoint"] += after.counters.restored_checkpoints - before.counters.restored_checkpoints
+        paths["state_" * bool(self.config.state_slots) + "checkpoint"] += (
+            after.counters.restored_checkpoints - before.counters.restored_checkpoints
+        )
         paths["replay"] += after.counters.replays - before.counters.replays
         for source, target, number in plan.moves:
-            on_host, kind = after.cache.pools[number].on_host, "window_" * bool(self.config.pools[number].window)
+            on_host, kind = (
+                after.cache.pools[number].on_host,
+                f"{self.config.pools[number].kind}_".removeprefix("full_"),
+            )
             paths[kind + ("to_host" if on_host(target) else "from_host" if on_host(source) else "copy_on_write")] += 1
         for span in plan.spans:
             paths["chunk"] += not span.samples
             paths["multi_step_decode"] += span.samples > 1
-            paths["read_only_span"] += span.start < min(span.state.table.windows.read_only, len(span.state.table.pages))
+            paths["read_only_span"] += span.start < min(span.state.table.read_only, len(span.state.table.pages))
+            paths["encoding"] += len(span.encodes)
+            end = span.start + span.length
+            paths["chunk_in_an_image"] += any(
+                0 < end - (e.start or end) < e.length for e in span.state.request.encodings
+            )
             paths["past_the_context"] += span.start >= self.config.max_model_len
             paths["jump"] += span.state.table.windows.jump > 0
             paths["isolation"] += span.state.failures >= 2
@@ -268,5 +313,6 @@ class Machine:
             old, new = before.requests[request_id], after.requests[request_id]
             if old.phase is not Phase.RUNNING and new.phase is Phase.RUNNING:
                 paths["forced_admission"] += new.starved and not old.starved
+                paths[f"{self.config.pools[-1].kind}_hit"] += any(each.ready for each in new.table.encoded)
                 paths["resume_from_kept_pages"] += old.table.written > 0
                 paths[f"{new.history.cache_source}_hit"] += old.history.admitted_at is None

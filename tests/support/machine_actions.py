@@ -6,10 +6,13 @@ Each argument has a list of choices. The first is the plainest, since hypothesis
 import itertools
 import random
 
+from mirjax.cache_spec import CrossSpec, FeatureSpec, RecurrentSpec
 from mirjax.config import POLICIES
+from mirjax.request import Reading
 from mirjax.scheduler import Policy
 from support.machine import Machine, make_config
 from support.machine_device import CRASH_TOKEN, NAN_TOKEN, VOCAB
+from support.machine_views import encoding
 
 
 class Hostile(Policy):
@@ -35,6 +38,7 @@ class Hostile(Policy):
 
 ALL_POLICIES = [*POLICIES, Hostile()]
 
+STATE, IMAGES, CROSS = RecurrentSpec(1, 1, 1, 1, 1, 1), FeatureSpec(1), CrossSpec(1, 1, 1, 1)
 # Each layer's window, with None for a full layer.
 MODELS = {
     "full": {},
@@ -45,6 +49,11 @@ MODELS = {
     "sliding": {"context_overflow": "slide", "max_model_len": 6, "keep_tokens": 2},
     "many kept tokens": {"context_overflow": "slide", "max_model_len": 12, "keep_tokens": 9},
     "sliding with a window": {"context_overflow": "slide", "max_model_len": 5, "keep_tokens": 1, "layers": (None, 2)},
+    "recurrent": {"others": (STATE,)},
+    "images": {"others": (IMAGES,)},
+    "recurrent with images": {"others": (STATE, IMAGES)},
+    "sliding with images": {"context_overflow": "slide", "max_model_len": 6, "keep_tokens": 2, "others": (IMAGES,)},
+    "encoder-decoder": {"others": (CROSS,)},
 }
 
 CONFIG = {
@@ -68,6 +77,10 @@ CONFIG = {
     "model": ["full", "full", "full", *MODELS],
     "window_pages": [None, None, 1, 6],
     "max_checkpoints": [None, None, None, 0, 1],
+    "state_slots": [8, 1, 2, 3, 5, 16],
+    "encoder_pages": [12, 2, 4, 6],
+    "speculation": [None, None, "ngram"],
+    "draft_tokens": [3, 1, 9],
 }
 
 
@@ -86,14 +99,28 @@ def machine_for(paths, model, window_pages, **fields):
 _TAILS = [(), (1,), (2, 0), (3, 3, 1), (4, 2, 0, 1, 2), (0,), (1, 4), (2,)] * 2 + [(NAN_TOKEN, 1), (CRASH_TOKEN,)]
 
 
-def arrive(machine, stem, length, tail, n, context_key, follows, **fields):
-    """`n` equal prompts: the start of one of a few stems, or all of an earlier request, and then a tail."""
+def arrive(machine, stem, length, tail, n, context_key, follows, pictures, ending, **fields):
+    """`n` equal prompts: the start of one of a few stems, or all of an earlier request, and then a tail.
+
+    Where the model has an encoder, it reads those of `pictures` that fit, or the first of them as its source.
+    """
+    kind, encodings = machine.config.pools[-1].kind, ()
     prompt = [(position * position + stem * (position > 2 * stem)) % VOCAB for position in range(length)]
     earlier = [each for each in machine.requests[-8:] if each.context_key == context_key]
     if follows and earlier:
         prompt = earlier[-1].prompt.tolist() + machine.outputs[earlier[-1].id]
+        encodings = earlier[-1].encodings
+    elif kind == "features":
+        encodings = tuple(encoding(*each) for each in pictures if each[1] + each[2] <= length)
+    elif kind == "cross":
+        name, _, size, _ = (*pictures, ("d", 0, 2, 0))[0]
+        prompt, encodings = prompt[:2], (encoding(name, None, size, size),)
+    size = len(prompt) + len(tail)
+    if ending != "sample":
+        reading = Reading(size // 2, size - 1) if ending == "score" else Reading(0, size, pooled=True)
+        fields |= {"reading": reading, "samples": False, "causal": ending != "encode"}
     for seed in range(n):
-        machine.submit([*prompt, *tail], seed=seed, context_key=context_key, **fields)
+        machine.submit([*prompt, *tail], seed=seed, context_key=context_key, encodings=encodings, **fields)
 
 
 def step(machine, count, overlap):
@@ -132,6 +159,15 @@ ACTIONS = {
         "n": [1, 1, 2, 3],
         "context_key": [None, None, None, "a", "b", "c"],
         "follows": [False, False, True],
+        # A name, a start, a length and the encoder's rows.
+        "pictures": [
+            (),
+            (("a", 1, 3, 2),),
+            (("b", 1, 3, 2),),
+            (("a", 1, 3, 2), ("c", 5, 6, 20)),
+            (("c", 0, 6, 20), ("a", 6, 3, 2), ("a", 9, 3, 2)),
+        ],
+        "ending": ["sample"] * 9 + ["score", "embed", "encode"],
         "max_tokens": [4, 1, 2, 9, 14, 14, 20, None],
         "priority": [0, 1, -1],
         "timeout": [None] * 8 + [0, 3, 10],
@@ -157,7 +193,8 @@ PATHS = (
     *("device_hit", "host_hit", "conversation_hit", "copy_on_write", "to_host", "from_host", "blocked_turn"),
     *("chunk", "multi_step_decode", "overlap", "void_span", "cut_by_stop_string", "isolation"),
     *("checkpoint", "replay", "read_only_span", "window_to_host", "window_from_host", "past_the_context"),
-    "jump",
+    *("jump", "state_checkpoint", "recurrent_to_host", "recurrent_from_host", "lost_state"),
+    *("encoding", "chunk_in_an_image", "features_hit", "cross_hit", "accepted_draft", "rejected_draft", "reading"),
 )
 
 _WEIGHTS = {arrive: 6, step: 12, falter: 1, cancel: 1, edit_cache: 1}

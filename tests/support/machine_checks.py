@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from mirjax.cache.index import tokens_at
+from mirjax.pools import Kind
 from mirjax.scheduler import Phase
 from support.machine_device import pages_by_pool, written_positions
 
@@ -17,14 +18,19 @@ def snapshot(state):
 def check_counts(config, state):
     """A page's count is the number of tables that name it, and a window's table is no longer than it has to be."""
     tables = [pages_by_pool(config.pools, each.table) for each in state.requests.values()]
-    chunk = max(config.max_num_batched_tokens, config.decode_steps)
+    chunk = max(config.max_num_batched_tokens, config.lookahead)
+    windows = iter(_windows(state.cache))
     for number, (spec, pool) in enumerate(zip(config.pools, state.cache.pools, strict=True)):
         named = collections.Counter([page for each in tables for page in each[number].values()])
         assert dict(pool.device.holders.items()) == named, "reference counts do not match the tables"
         if spec.window is not None:
             most = spec.keep_tokens + spec.window + chunk + 4 * config.page_size
             assert all(len(each[number]) * config.page_size <= most for each in tables), "a window holds too much"
-            assert state.cache.windows[number - len(config.pools)].reserved == named.total() <= spec.pages
+            assert next(windows).reserved == named.total() <= spec.pages
+
+
+def _windows(cache):
+    return cache.windows if hasattr(cache, "windows") else _windows(cache.base) if hasattr(cache, "base") else ()
 
 
 def check_pool(config, spec, pool):
@@ -45,6 +51,9 @@ def check_pool(config, spec, pool):
         assert len(pool.device.idle) <= config.max_cached_pages
     if spec.window is not None and config.max_checkpoints is not None:
         assert len(pool.device.idle) <= config.max_checkpoints * spec.checkpoint_pages
+    if spec.kind is Kind.RECURRENT:
+        assert not listed, "a state that changes is in the index"
+        assert config.max_checkpoints is None or len(pool.device.idle) <= config.max_checkpoints
     kept = [addresses for _, addresses in pool.conversations.latest.values()]
     assert dict(pool.conversations.keepers.items()) == collections.Counter(a for each in kept for a in each)
     assert len(kept) == len(pool.conversations.order) <= config.max_conversations
@@ -69,7 +78,8 @@ def check_queues(config, state, plans):
     for each in requests:
         assert each.in_flight == flying.count(each.id)
         assert each.in_flight or each.phase is not Phase.ENDED, "an ended request lingers"
-        key = each.request.context_key if config.enable_conversations else None
+        pooled = each.request.reading is not None and each.request.reading.pooled
+        key = each.request.context_key if config.enable_conversations and not pooled else None
         assert (each.phase is Phase.BLOCKED) == (key in turns), "a conversation's turns are out of order"
         if key is not None:
             turns.setdefault(key, []).append(each.id)
@@ -78,19 +88,30 @@ def check_queues(config, state, plans):
 
 def check_plan(config, before, after, plan):
     """The plan keeps the limits, and writes only where nobody else can read."""
-    assert sum(span.length for span in plan.spans) <= config.max_num_batched_tokens, "the step is over budget"
+    tokens = sum(span.length + span.drafts for span in plan.spans)
+    rows = [each.encoding.rows for span in plan.spans for each in span.encodes]
+    assert tokens <= config.max_num_batched_tokens, "the step is over budget"
+    if tokens + sum(rows) > config.max_num_batched_tokens:
+        assert sum(not span.state.decoding for span in plan.spans) == 1, "the encoder's work is over budget"
+        assert len(rows) == 1 or not config.enable_chunked_prefill, "the encoder's work is over budget"
     assert len({span.state.id for span in plan.spans}) == len(plan.spans)
     assert len({move[1:] for move in plan.moves}) == len(plan.moves)
     assert all(0 <= page < after.cache.pools[move.pool].host.stop for move in plan.moves for page in move[:2])
     for span in plan.spans:
         state, positions = span.state, written_positions(span)
-        assert span.length > 0 and span.samples <= config.decode_steps and positions.stop < state.limit
+        assert span.length > 0 and span.samples <= max(plan.trips, span.drafts + 1) and positions.stop < state.limit
         assert state.failures < 2 or len(plan.spans) == 1, "a suspect does not run alone"
-        if not config.enable_chunked_prefill and state.length <= config.max_num_batched_tokens:
+        chunked = config.enable_chunked_prefill and state.request.causal
+        if not chunked and state.length <= config.max_num_batched_tokens and positions.stop < state.length:
             cramped = any(each.window and each.pages < each.peak(state.length) for each in config.pools)
-            assert span.samples or cramped or state.table.windows.jump, "a prompt was cut with chunked prefill off"
+            saves = config.state_slots and positions.stop % config.page_size == 0
+            assert cramped or saves or state.table.windows.jump, "a prompt was cut with chunked prefill off"
         for each in zip(config.pools, after.cache.pools, pages_by_pool(config.pools, state.table), strict=True):
-            _check_writes(*each, positions, state.table.windows.read_only)
+            if each[0].kind in (Kind.FULL, Kind.WINDOW):
+                _check_writes(*each, positions, state.table.read_only)
+        for page in (page for each in span.encodes for page in each.pages.tolist()):
+            pool = after.cache.pools[-1]
+            assert pool.device.holders[page] == 1 and page not in pool.prefixes.addresses, "a shared page is encoded"
     for request_id in before.running:
         old, new = before.requests[request_id], after.requests.get(request_id)
         if new is not None and new.history.preemptions > old.history.preemptions:

@@ -1,11 +1,19 @@
 """Prompts for direct tests of a `Machine`, and short views of what it did."""
 
+import hashlib
+
+from mirjax.encoding import Encoding
 from mirjax.request import frozen_ints
 
 
 def prompt(name, length):
     """Prompts with different names share no token, and a longer one of the same name continues a shorter."""
     return list(range(1000 * (name + 1), 1000 * (name + 1) + length))
+
+
+def encoding(name, start, length, rows):
+    """An image at `start`, or with None an encoder-decoder's source."""
+    return Encoding(None, hashlib.sha256(name.encode()).digest(), rows, length, start)
 
 
 def lengths(plan):

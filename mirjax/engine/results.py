@@ -1,0 +1,28 @@
+"""Turns what was read from a prompt into an embedding or a score."""
+
+import math
+
+import numpy as np
+
+from mirjax.completion import Completion, Embedding, Score
+from mirjax.frontend import Input
+from mirjax.runtime.output import Readout
+
+
+def embedding_of(source: Input, completion: Completion, readout: Readout, width: int, *, normalize: bool) -> Embedding:
+    if completion.error is not None or source.reading is None or readout.total is None:
+        vector = np.full(width, np.nan)
+    elif normalize:
+        vector = readout.total / max(float(np.linalg.norm(readout.total)), 1e-12)
+    else:
+        vector = readout.total / (source.reading.stop - source.reading.first)
+    return Embedding(
+        vector.astype(np.float32), len(source.token_ids), source.truncated, completion.error, completion.error_code
+    )
+
+
+def score_of(source: Input, completion: Completion, readout: Readout) -> Score:
+    if completion.error is not None or source.reading is None:
+        return Score(math.nan, [], False, error=completion.error, error_code=completion.error_code)
+    logprobs, tokens = list(readout.logprobs), source.sequence[source.reading.first + 1 :]
+    return Score(math.fsum(logprobs), logprobs, all(readout.greedy), tokens, completion.cached_tokens)

@@ -1,0 +1,83 @@
+"""A prompt as the frontend hands it to the engine."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from mirjax.encoding import Encoding
+from mirjax.errors import ErrorCode
+from mirjax.frontend.grammar import Constraint
+from mirjax.params import SamplingParams
+from mirjax.prompt import Prompt
+from mirjax.request import Outcome, Reading
+
+
+class Input(NamedTuple):
+    """A prompt that is ready for the queue, or one with the reason that it can never run.
+
+    Attributes:
+        prompt: Has no images: `encodings` has its own copies, in the order of their placeholders in `token_ids`.
+        decoder_ids: What the decoder starts with, if `token_ids` are an encoder's source.
+        causal, reading, samples: As in `Request`.
+        truncated: The tokens that were cut from it.
+    """
+
+    prompt: Prompt
+    params: SamplingParams
+    token_ids: list[int]
+    stop_tokens: tuple[int, ...] = ()
+    refusal: Outcome | None = None
+    encodings: tuple[Encoding, ...] = ()
+    constraint: Constraint | None = None
+    decoder_ids: list[int] | None = None
+    causal: bool = True
+    reading: Reading | None = None
+    samples: bool = True
+    truncated: int = 0
+
+    @staticmethod
+    def refused(prompt: Prompt, params: SamplingParams, message: str) -> "Input":
+        return Input(dataclasses.replace(prompt, images=()), params, []).refuse(ErrorCode.INVALID_PROMPT, message)
+
+    @property
+    def sequence(self) -> list[int]:
+        """The tokens that the output follows."""
+        return self.token_ids if self.decoder_ids is None else self.decoder_ids
+
+    def refuse(self, code: ErrorCode, message: str) -> "Input":
+        return Input(self.prompt, self.params, self.token_ids, refusal=Outcome.failure(code, message))
+
+    def as_source(self, decoder_ids: list[int]) -> "Input":
+        content = SourceTokens(np.array(self.token_ids, "<i4").tobytes())
+        source = Encoding(content, hashlib.sha256(content.data).digest(), len(self.token_ids), len(self.token_ids))
+        return self._replace(encodings=(source,), decoder_ids=decoder_ids)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class SourceTokens:
+    """The `Content` of an encoder-decoder's source."""
+
+    data: bytes = dataclasses.field(repr=False)
+
+    def inputs(self) -> tuple[np.ndarray, ...]:
+        return (np.frombuffer(self.data, "<i4"),)
+
+
+def outside_vocabulary(name: str, tokens: Sequence[int], size: int) -> str | None:
+    if not tokens or 0 <= min(tokens) <= max(tokens) < size:
+        return None
+    token = min(tokens) if min(tokens) < 0 else max(tokens)
+    return f"{name} has the token id {token}, outside the vocabulary; use ids from 0 to {size - 1}"
+
+
+def invalid_unicode(text: str) -> str | None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        return f"the prompt is not valid Unicode at character {error.start}; repair it"
+    return None

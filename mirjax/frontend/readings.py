@@ -1,0 +1,83 @@
+"""Inputs that end in a result read from the prompt: an embedding, or a continuation's score."""
+
+import dataclasses
+from typing import Any
+
+from mirjax.errors import ErrorCode
+from mirjax.frontend.frontend import Frontend
+from mirjax.frontend.inputs import Input, invalid_unicode, outside_vocabulary
+from mirjax.frontend.pooling import Pooling
+from mirjax.params import SamplingParams
+from mirjax.prompt import Prompt
+from mirjax.request import Reading
+
+_PLAIN = SamplingParams()
+
+
+def read_embedding(frontend: Frontend, prompt: Prompt, how: Pooling, context: int) -> Input:
+    """A text keeps its special tokens when it is cut. `context` is the engine's limit."""
+    ids, kept = list(prompt.token_ids or ()), (0, 0)
+    if prompt.text is not None:
+        tokenizer, text = frontend.require_tokenizer("a text prompt"), how.prefix + prompt.text
+        if problem := invalid_unicode(text):
+            return Input.refused(prompt, _PLAIN, problem)
+        ids, kept = tokenizer.encode(text.lower() if how.lower_case else text, verbose=False), frontend.special_ends
+    limit = context if how.truncate is True else min(how.truncate, context)
+    if cut := max(len(ids) - max(limit, sum(kept) + 1), 0) if how.truncate else 0:
+        from_left = prompt.text is not None and frontend.tokenizer.truncation_side == "left"
+        start = kept[0] if from_left else len(ids) - kept[1] - cut
+        ids = ids[:start] + ids[start + cut :]
+    source = frontend.read_tokens(prompt, _PLAIN, ids)
+    if source.refusal is None and (length := len(source.token_ids)) > context:
+        message = f"the text has {length} tokens, but the model reads {context}; shorten it, or give truncate=True"
+        return source.refuse(ErrorCode.TOO_LONG_FOR_MODEL, message)
+    length = len(source.token_ids)
+    first, stop = {"mean": (0, length), "first": (0, 1), "last": (length - 1, length)}[how.pooling]
+    reading = Reading(first, stop, pooled=True)
+    return source._replace(causal=frontend.causal, reading=reading, samples=False, truncated=cut)
+
+
+def read_score(frontend: Frontend, context: Prompt, continuation: Prompt, temperature: float) -> Input:
+    """The continuation is the input's last `reading.stop - reading.first` tokens."""
+    if continuation.images:
+        return Input.refused(context, _PLAIN, "a continuation cannot have images; give them with the context")
+    if problem := invalid_unicode((context.text or "") + (continuation.text or "")):
+        return Input.refused(context, _PLAIN, problem)
+    if frontend.start_token is not None:
+        source, ids = frontend.read(context, _PLAIN), _bare(frontend, continuation)
+        if problem := outside_vocabulary("the continuation", ids, frontend.vocab_size):
+            return source.refuse(ErrorCode.INVALID_PROMPT, problem)
+        source = source._replace(decoder_ids=[frontend.start_token, *ids])
+    else:
+        before, ids = _split(frontend, context, continuation)
+        if not before:
+            return Input.refused(context, _PLAIN, "the context is empty, and there is no start token; give a context")
+        source = frontend.read_tokens(context, _PLAIN, before + ids)
+    stop = len(source.sequence) - 1
+    return source._replace(reading=Reading(stop - len(ids), stop, temperature=temperature), samples=False)
+
+
+def _split(frontend: Frontend, context: Prompt, continuation: Prompt) -> tuple[list[int], list[int]]:
+    """Two texts are tokenized as one. A token that spans their seam belongs to the continuation."""
+    before = _bare(frontend, context)
+    if context.text is None or continuation.text is None:
+        after = _bare(frontend, continuation)
+    else:
+        whole = _bare(frontend, dataclasses.replace(context, text=context.text + continuation.text))
+        pairs = enumerate(zip(before, whole, strict=False))
+        before = whole[: next((index for index, (one, other) in pairs if one != other), len(before))]
+        after = whole[len(before) :]
+    tokenizer: Any = frontend.tokenizer
+    if (
+        context.text is not None
+        and (start := tokenizer.encode("a")[: frontend.special_ends[0]]) != before[: len(start)]
+    ):
+        before = start + before
+    stand_ins = (getattr(tokenizer, name, None) for name in ("bos_token_id", "eos_token_id"))
+    return before or [token for token in stand_ins if token is not None][:1], after
+
+
+def _bare(frontend: Frontend, prompt: Prompt) -> list[int]:
+    if prompt.text is None:
+        return list(prompt.token_ids or ())
+    return frontend.require_tokenizer("a text").encode(prompt.text, add_special_tokens=False, verbose=False)

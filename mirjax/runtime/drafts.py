@@ -1,0 +1,119 @@
+"""Guesses at a request's next tokens, from its own text or from a smaller model.
+
+The step takes only its own samples, so nothing here can change an answer. A poor guess just costs time.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from mirjax.cache.table import BlockTable
+from mirjax.pools import Kind
+from mirjax.request import Tokens, frozen_ints
+from mirjax.runtime.output import Output
+from mirjax.runtime.runner import Guide, Runner
+from mirjax.scheduler import Plan, Span
+
+_SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
+
+
+def look_up(tokens: Tokens, most: int) -> list[int]:
+    """What followed the longest earlier match of the latest tokens, and the latest of those that tie.
+
+    A short match is weak evidence, and earns few drafts.
+    """
+    ends, length = np.arange(len(tokens) - 1), 0
+    while length < _LONGEST_MATCH and length < len(tokens):
+        longer = ends[ends >= length]
+        if not len(longer := longer[tokens[longer - length] == tokens[-1 - length]]):
+            break
+        ends, length = longer, length + 1
+    if length < _SHORTEST_MATCH:
+        return []
+    # Where the match overlaps the end, the text repeats itself.
+    drafts = np.resize(tokens[ends[-1] + 1 :][:most], min(most, 2 * length - 1))
+    return drafts[np.cumprod(drafts >= 0, dtype=bool)].tolist()
+
+
+class LookupRunner:
+    """Runs plans on the `target`, with drafts by n-gram lookup."""
+
+    def __init__(self, target: Runner) -> None:
+        self.target, self.runners = target, [target]
+
+    @property
+    def compilations(self) -> int:
+        return sum(runner.compilations for runner in self.runners)
+
+    def compile(self) -> None:
+        for runner in self.runners:
+            runner.compile()
+
+    def allocate(self) -> None:
+        for runner in self.runners:
+            runner.allocate()
+
+    def run(self, plan: Plan, guides: Mapping[int, Guide] = {}) -> list[Output]:
+        drafts = {span.state.id: look_up(span.state.tokens, span.drafts) for span in plan.spans if span.drafts}
+        # With no match yet, look again soon.
+        return self.target.run(plan._replace(trips=-(-plan.trips // 2)) if drafts else plan, guides, drafts)
+
+    def drop_caches(self) -> None:
+        for runner in self.runners:
+            runner.drop_caches()
+
+    def close(self) -> None:
+        for runner in self.runners:
+            runner.close()
+
+
+class DraftModelRunner(LookupRunner):
+    """The `draft` model has pages of its own under the numbers of the target's first pool.
+
+    It runs every position that the target keeps, so its pages are cached, moved and freed with the target's. It
+    samples with each request's own options and noise, so it picks the target's token wherever the two agree enough.
+    """
+
+    def __init__(self, target: Runner, draft: Runner) -> None:
+        super().__init__(target)
+        self.draft = draft
+        self.runners.append(draft)
+
+    def run(self, plan: Plan, guides: Mapping[int, Guide] = {}) -> list[Output]:
+        asking = tuple(self._own(span)._replace(samples=span.drafts) for span in plan.spans if span.drafts)
+        moves = tuple(move for move in plan.moves if move.pool == 0)
+        guesses = self.draft.run(Plan(asking, moves, trips=self.draft.config.decode_steps))
+        drafts = {span.state.id: guess.tokens for span, guess in zip(asking, guesses, strict=True)}
+        outputs = self.target.run(plan, guides, drafts)
+        behind = [
+            self._catch_up(span, output.tokens, len(drafts.get(span.state.id, ())))
+            for span, output in zip(plan.spans, outputs, strict=True)
+        ]
+        budget, batch = self.draft.config.max_num_batched_tokens, list[Span]()
+        for span in (span for each in behind for span in each):
+            if sum(each.length for each in batch) + span.length > budget:
+                self.draft.run(Plan(tuple(batch)))
+                batch = []
+            batch.append(span)
+        self.draft.run(Plan(tuple(batch)))
+        for span in (span for each in behind for span in each):
+            self.draft.vacate(span.state.slot)
+        return outputs
+
+    def _catch_up(self, span: Span, new: Sequence[int], done: int) -> list[Span]:
+        """The positions that the target keeps, past the `done` that drafting ran, in spans that each fit a step."""
+        shared = span.state.table.read_only if self.draft.config.pools[0].kind is Kind.FULL else 0
+        start, stop = max(span.start + done, shared), span.start + span.length + max(len(new) - 1, 0)
+        if start >= stop:
+            return []
+        own, budget = self._own(span, new), self.draft.config.max_num_batched_tokens
+        return [own._replace(start=at, length=min(budget, stop - at), samples=0) for at in range(start, stop, budget)]
+
+    def _own(self, span: Span, new: Sequence[int] = ()) -> Span:
+        """The span as the draft model takes it: with the first pool's pages alone, no images and nothing to read."""
+        state, table = span.state, span.state.table
+        pages = () if self.draft.config.pools[0].kind is Kind.FULL else table.windows.pages[:1]
+        table = BlockTable(table.pages, table.written, windows=table.windows._replace(pages=pages))
+        request = state.request._replace(encodings=(), reading=None)
+        state = state._replace(request=request, tokens=frozen_ints(self.target.ids(state.tokens), new), table=table)
+        return Span(state, span.start, span.length, span.samples)

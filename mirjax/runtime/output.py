@@ -1,0 +1,49 @@
+"""What the device gives for one span."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+Top = dict[int, float]
+
+
+class Readout(NamedTuple):
+    """What was read from a span's positions: the `total` of their hidden states, or else a value for each.
+
+    `greedy` says whether the next token is the likeliest there.
+    """
+
+    logprobs: Sequence[float] = ()
+    greedy: Sequence[bool] = ()
+    top: Sequence[Top] = ()
+    total: Float[np.ndarray, " width"] | None = None
+
+    @staticmethod
+    def joined(parts: Sequence["Readout"]) -> "Readout":
+        totals = [part.total for part in parts if part.total is not None]
+        return Readout(
+            [each for part in parts for each in part.logprobs],
+            [each for part in parts for each in part.greedy],
+            [each for part in parts for each in part.top],
+            np.sum(totals, 0) if totals else None,
+        )
+
+
+class Output(NamedTuple):
+    """What it sampled, with `drafted` drafts checked. `finite` is False if the model then gave NaN or infinity."""
+
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[float] = ()
+    finite: bool = True
+    top: Sequence[Top] = ()
+    logits: Float[np.ndarray, " vocab"] | None = None
+    drafted: int = 0
+    readout: Readout | None = None
+
+
+def tops(tokens: Int[np.ndarray, "rows most"], logprobs: Float[np.ndarray, "rows most"], count: int) -> list[Top]:
+    """Each row's first `count`, without any that cannot be sampled."""
+    rows = zip(tokens[:, :count].tolist(), logprobs[:, :count].tolist(), strict=True)
+    return [{token: value for token, value in zip(*row, strict=True) if value > -np.inf} for row in rows]

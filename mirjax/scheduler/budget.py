@@ -1,0 +1,73 @@
+"""Splits a step's budget among the running requests. An encoder's rows count as tokens."""
+
+from typing import NamedTuple
+
+from mirjax.cache.table import Encoded
+from mirjax.scheduler.lifecycle import Edit
+from mirjax.scheduler.state import RequestState
+
+# A request that has been in this many failed steps runs alone, so that the next failure is its own.
+FAILURES_BEFORE_ISOLATION = 2
+
+
+class Share(NamedTuple):
+    """The tokens that a request computes, and what the encoder must do for them."""
+
+    state: RequestState
+    length: int
+    encodes: tuple[Encoded, ...] = ()
+
+    @property
+    def cost(self) -> int:
+        return self.length + sum(each.encoding.rows for each in self.encodes)
+
+
+def split_budget(edit: Edit) -> list[Share]:
+    budget, cache = edit.config.max_num_batched_tokens, edit.cache
+    ready = [s for s in edit.each_running() if s.planned < s.length < s.limit and s.length <= cache.room(s.table)]
+    ready = [s for s in ready if s.planned < cache.horizon(s.table) and not s.drafting.checking]
+    ready = [s for s in ready if s.failures >= FAILURES_BEFORE_ISOLATION][:1] or ready
+    decodes, prefills = [s for s in ready if s.decoding], [s for s in ready if not s.decoding]
+    for_decode, for_prefill = edit.policy.split_budget(budget, len(decodes), sum(s.work for s in prefills))
+
+    shares = [Share(state, 1) for state in decodes[: max(min(for_decode, budget), 0)]]
+    left = budget - len(shares)
+    # Whatever the policy says, a step with something to run runs something.
+    for_prefill = for_prefill if shares else max(for_prefill, 1)
+    for state in prefills:
+        if (room := min(for_prefill, left)) <= 0:
+            break
+        most = min(state.uncomputed, cache.horizon(state.table) - state.planned)
+        if edit.config.enable_chunked_prefill and state.request.causal:
+            share = _chunk(state, most, room, first=state is prefills[0])
+        else:
+            # Only a resumed request can be longer than a whole step, and that one is still cut.
+            share = _share(state, min(most, budget))
+        # An encoding is whole, and may be larger than any step. So the first in line may overdraw for one.
+        if not 0 < (share.length if state is prefills[0] else share.cost) <= left:
+            break
+        shares.append(share)
+        left, for_prefill = left - share.cost, for_prefill - share.cost
+    return shares or [Share(state, 1) for state in decodes[:1]]
+
+
+def _share(state: RequestState, length: int) -> Share:
+    if not state.table.encoded:
+        return Share(state, length)
+    start, unencoded = state.planned, state.table.unencoded(state.planned)
+    return Share(state, length, tuple(each for each in unencoded if each.encoding.is_read(start, start + length)))
+
+
+def _chunk(state: RequestState, most: int, room: int, *, first: bool) -> Share:
+    """The longest chunk that costs at most `room`. The `first` goes on through one encoding, even if that is more."""
+    length, spent = min(most, room), 0
+    for each in _share(state, length).encodes:
+        readers = each.encoding.readers
+        if (before := max(readers.start - state.planned, 0)) >= length:
+            break
+        if before + spent + each.encoding.rows < room:
+            spent += each.encoding.rows
+            length = min(length, room - spent)
+        else:
+            return _share(state, min(length, readers.stop - state.planned) if first and not spent else before)
+    return _share(state, length)
