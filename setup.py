@@ -37,7 +37,7 @@ setup(
         "scipy>=1.13",
         "tokenizers>=0.22",
         "tqdm>=4.66",
-        "transformers>=5.0",
+        "transformers>=5.27",
     ],
     extras_require={
         "cuda12": [f"jax[cuda12]{JAX}"],
@@ -46,7 +46,7 @@ setup(
         "runner": RUNNER,
         "lint": ["ruff", "mypy", "import-linter", "types-psutil", "types-tqdm"],
         "plot": ["matplotlib>=3.8"],
-        "peers": ["torch>=2.6", "llama-cpp-python", "gguf"],
+        "peers": ["torch>=2.6", "sentence-transformers", "llama-cpp-python", "gguf"],
     },
     entry_points={"console_scripts": ["mirjax = mirjax.cli.main:main"]},
 )

@@ -5,17 +5,17 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from jax import Array
+import jax
 
 Name = TypeVar("Name")
 
 
-def median_seconds(runs: Mapping[Name, Callable[[], Array]], repeats: int) -> dict[Name, float]:
+def median_seconds(runs: Mapping[Name, Callable[[], object]], repeats: int) -> dict[Name, float]:
     """The runs take turns, so that a change in the machine's load meets them all. A first turn compiles."""
     times: dict[Name, list[float]] = {name: [] for name in runs}
     for _ in range(1 + repeats):
         for name, run in runs.items():
             start = time.perf_counter()
-            run().block_until_ready()
+            jax.block_until_ready(run())
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(each[1:]) for name, each in times.items()}

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -11,8 +12,11 @@ pytest.register_assert_rewrite("support")
 
 
 @pytest.fixture(autouse=True)
-def quick_compiles(request):
-    """Tiny models take far longer to compile than to run, so LLVM does not optimise them. XLA's own passes all run."""
+def quick_compiles(request, monkeypatch):
+    """Tiny models take far longer to compile than to run, so LLVM does not optimise them. XLA's own passes all run.
+
+    Where jax still has the older code generator, which is then three times as quick, the engine's programs use it.
+    """
     import jax
 
     from mirjax.runtime.programs import crowded_with_code
@@ -21,6 +25,10 @@ def quick_compiles(request):
         jax.clear_caches()
     tiny = jax.default_backend() == "cpu" and not request.node.get_closest_marker("real_model")
     jax.config.update("jax_disable_most_optimizations", tiny)
+    if tiny and jax.__version_info__ < (0, 11) and not request.node.get_closest_marker("usual_code"):
+        options = {"xla_cpu_use_fusion_emitters": False}
+        compile_quickly = functools.partialmethod(jax.stages.Lowered.compile, compiler_options=options)
+        monkeypatch.setattr(jax.stages.Lowered, "compile", compile_quickly)
 
 
 @pytest.fixture(scope="session")

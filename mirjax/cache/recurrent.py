@@ -57,8 +57,10 @@ class RecurrentCache(Layered):
         match, size = self.base.match(table, tokens, usable), self.page_size
         keys, end = table.keys + match.keys, match.tokens // size * size
         start = next((each for each in range(end, 0, -size) if self._find(keys, each) is not None), 0)
-        # Where this prompt leaves what was seen, and where its own repeat would start.
-        boundaries = {end, (len(tokens) - 1) // size * size} if keys and self.pool.max_cached else set()
+        # Where this prompt leaves what was seen, and where its repeat, another image or another question would start.
+        images = [each.readers for each in table.encodings]
+        partings = end, len(tokens) - 1, *((images[0].start, images[-1].stop) if images else ())
+        boundaries = {each // size * size for each in partings} if keys and self.pool.max_cached else set()
         due, found = tuple(sorted(each for each in boundaries if each > start)), self._find(keys, start)
         return match._replace(
             tokens=start,

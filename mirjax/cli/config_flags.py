@@ -16,8 +16,8 @@ from mirjax.errors import InvalidArgumentError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def define_model(values: flags.FlagValues) -> None:
-    flags.DEFINE_string("model", DEFAULT_MODEL, "A Hugging Face hub id, or a folder.", flag_values=values)
+def define_model(values: flags.FlagValues, default: str = DEFAULT_MODEL) -> None:
+    flags.DEFINE_string("model", default, "A Hugging Face hub id, or a folder.", flag_values=values)
     flags.DEFINE_string("revision", None, "A branch, tag or commit on the hub.", flag_values=values)
     define_config(values)
 

@@ -39,10 +39,11 @@ def run(values: flags.FlagValues) -> int:
         _row("note", "this machine has an NVIDIA driver, but JAX uses no GPU; install mirjax[cuda12]")
 
     source = Source.find(values.model, values.revision)
-    design = blueprint(Settings(source.read_json("config.json", required=True)), config, placement)
+    draft = None if config.speculation in (None, "ngram") else _settings(Source.find(str(config.speculation)))
+    design = blueprint(_settings(source), config, placement, draft=draft)
     config = design.config
     _row("model", f"{source.name}, {design.weight_bytes / GIB:.2f} GiB in {config.dtype}")
-    for pool in config.pools:
+    for pool in config.pools if design.model.cache_specs else ():
         layers = f"{pool.layers} layers" + (f" with a window of {pool.window}" if pool.window else "")
         purpose = {Kind.FEATURES: "image features", Kind.CROSS: f"cross-attention in {layers}"}.get(pool.kind, layers)
         unit = "slots of state" if pool.kind is Kind.RECURRENT else f"pages of {pool.page_size} tokens"
@@ -51,6 +52,10 @@ def run(values: flags.FlagValues) -> int:
     _row("step", f"{config.max_num_seqs} requests and {config.max_num_batched_tokens} tokens at most")
     _row("attention", f"{design.kernel.name}, as {design.kernel.reason}")
     return 0
+
+
+def _settings(source: Source) -> Settings:
+    return Settings(source.read_json("config.json", required=True))
 
 
 def _row(name: str, value: str) -> None:

@@ -9,10 +9,18 @@ from absl import flags
 
 import mirjax
 from mirjax.checks import suggestion
-from mirjax.cli import bench, chat, doctor, generate, simulate
+from mirjax.cli import bench, chat, doctor, embed, generate, score, simulate
 from mirjax.errors import InvalidArgumentError, MirjaxError
 
-COMMANDS = {"generate": generate, "chat": chat, "bench": bench, "simulate": simulate, "doctor": doctor}
+COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "embed": embed,
+    "score": score,
+    "bench": bench,
+    "simulate": simulate,
+    "doctor": doctor,
+}
 _HELP = {"-h", "--help", "-help", "--helpfull"}
 
 

@@ -69,6 +69,7 @@ def test_a_second_process_compiles_nothing(tiny, tmp_path):
     assert (first[0], second[:2], second[2]) == ("True", ["False", "True"], first[2])
 
 
+@pytest.mark.usual_code
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_no_program_copies_the_pool_on_this_device(tiny, dtype):
     llm = engine(tiny, dtype=dtype, num_pages=2**15, scan_layers=dtype == "float16")

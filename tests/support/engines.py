@@ -44,4 +44,5 @@ def run_by_hand(llm, prompts, params):
 def assert_idle(llm):
     stats = llm.stats()
     assert (stats.waiting, stats.running, stats.preempted, stats.pages_in_use, stats.bytes_in_use) == (0,) * 5
+    assert (stats.window_pages_in_use, stats.state_slots_in_use, stats.encoder_pages_in_use) == (0,) * 3
     assert stats.pages_free + stats.pages_cached == llm.config.num_pages

@@ -1,0 +1,41 @@
+"""Turns texts into vectors, as JSON Lines or a NumPy file."""
+
+import numpy as np
+from absl import flags
+
+from mirjax.cli.config_flags import define_model, literal, load_engine
+from mirjax.cli.texts import json_line, stdin_lines
+from mirjax.errors import InvalidArgumentError
+from mirjax.frontend.pooling import POOLINGS
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_multi_string("prompt", None, "A text; may be repeated. Else a line of stdin each.", flag_values=values)
+    flags.DEFINE_enum("pooling", None, POOLINGS, "Overrides the checkpoint's.", flag_values=values)
+    flags.DEFINE_boolean("normalize", None, "Scales each vector to length 1.", flag_values=values)
+    flags.DEFINE_string("truncate", None, "Cuts texts to so many tokens; or true or false.", flag_values=values)
+    flags.DEFINE_string("prefix", None, "Comes before each text.", flag_values=values)
+    flags.DEFINE_string("output", None, "A .npy file for the vectors, in place of stdout.", flag_values=values)
+    define_model(values, DEFAULT_MODEL)
+
+
+def run(values: flags.FlagValues) -> int:
+    if values.output is not None and not values.output.endswith(".npy"):
+        raise InvalidArgumentError("--output must name a .npy file; for JSON Lines, redirect stdout")
+    texts = values.prompt or stdin_lines("--prompt")
+    options = {name: values[name].value for name in ("pooling", "normalize", "prefix")}
+    with load_engine(values) as llm:
+        results = llm.embed(texts, truncate=literal(values.truncate), details=True, **options)
+    if values.output is not None:
+        np.save(values.output, np.array([each.vector for each in results]))
+    else:
+        for each in results:
+            vector = None if each.error else each.vector.tolist()
+            print(
+                json_line(
+                    embedding=vector, tokens=each.tokens, truncated_tokens=each.truncated_tokens, error=each.error
+                )
+            )
+    return int(any(each.error for each in results))

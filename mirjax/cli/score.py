@@ -1,0 +1,26 @@
+"""Says how likely continuations are after a context, as JSON Lines."""
+
+from absl import flags
+
+from mirjax.cli.config_flags import define_model, load_engine
+from mirjax.cli.texts import json_line, stdin_lines
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_multi_string("prompt", [""], "The context; one, or one for each continuation.", flag_values=values)
+    flags.DEFINE_multi_string("continuation", None, "May be repeated. Else a line of stdin each.", flag_values=values)
+    flags.DEFINE_float("temperature", 1.0, "Divides the logits.", flag_values=values)
+    define_model(values)
+
+
+def run(values: flags.FlagValues) -> int:
+    continuations = values.continuation or stdin_lines("--continuation")
+    with load_engine(values) as llm:
+        scores = llm.score(values.prompt, continuations, values.temperature)
+    for each in scores:
+        print(
+            json_line(
+                **{name: getattr(each, name) for name in ("total", "is_greedy", "token_ids", "token_logprobs", "error")}
+            )
+        )
+    return int(any(each.error for each in scores))
