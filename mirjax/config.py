@@ -168,7 +168,8 @@ class EngineConfig(NamedFields):
             raise InvalidArgumentError(
                 f"keep_tokens is {self.keep_tokens}, which leaves no window in a context of {max_model_len}; lower it"
             )
-        budget = max(budget, max_model_len) if whole_spans else budget
+        # A step ends at the first text that does not fit, which in a small one wastes much.
+        budget = max(budget, 2 * max_model_len) if whole_spans else budget
         budget = self.max_num_batched_tokens or (budget if self.enable_chunked_prefill else max_model_len)
         specs, keep = specs or [AttentionSpec(1, 1, 1, 1)], self.keep_tokens if slides else None
         first, *others = group_layers(specs, page_size, token_bytes, max_model_len, keep)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mirjax.cli.main import main
@@ -126,3 +127,20 @@ def test_the_command_runs_where_torch_cannot_be_imported(tiny, llm):
         [sys.executable, "-c", WITHOUT_TORCH, *arguments, "--config.compilation_cache=False"], capture_output=True
     )
     assert (done.returncode, done.stdout.decode()) == (0, llm.generate("Hi", greedy())[0].text + "\n"), done.stderr
+
+
+def test_embed_prints_a_line_for_each_text_or_writes_a_numpy_file(run, llm, tmp_path):
+    expected = llm.embed(["Hi", "There"], pooling="mean")
+    code, out, err = run("embed", "--pooling=mean", stdin=b"\xef\xbb\xbfHi\r\n\xff\r\nThere")
+    rows = [json.loads(line) for line in out.splitlines()]
+    assert (code, rows[1]["embedding"], "not valid Unicode" in rows[1]["error"] and "failed" in err) == (1, None, True)
+    np.testing.assert_allclose([rows[0]["embedding"], rows[2]["embedding"]], expected, atol=1e-6)
+    assert run("embed", "--prompt=There", "--truncate=3", f"--output={tmp_path}/v.npy")[:2] == (0, "")
+    np.testing.assert_allclose(np.load(tmp_path / "v.npy"), llm.embed("Th"), atol=1e-6)
+
+
+def test_score_prints_a_line_for_each_continuation(run, llm):
+    code, out, _ = run("score", "--prompt=Hi", "--continuation= you", "--continuation=!", "--temperature=2")
+    totals = [json.loads(line)["total"] for line in out.splitlines()]
+    assert code == 0 and totals == pytest.approx([each.total for each in llm.score("Hi", [" you", "!"], 2)], abs=1e-5)
+    assert run("score", "--prompt=Hi")[0] == 2

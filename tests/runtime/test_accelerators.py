@@ -8,6 +8,7 @@ import pytest
 import mirjax
 from mirjax.engine.build import blueprint
 from mirjax.models import Settings
+from mirjax.pools import Kind
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets
 from mirjax.runtime.moves import Mover
@@ -35,6 +36,10 @@ LARGE = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 3
 SMALL = {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 28, "num_attention_heads": 24}
 SMALL |= {"tie_word_embeddings": True}
 MODELS = {"llama-8b": LLAMA_3 | LARGE, "llama-3b": LLAMA_3 | SMALL, "gpt-oss-20b": GPT_OSS_20B}
+# The other sizes of Qwen3.5-9B are its family's defaults.
+QWEN_TEXT = {"max_position_embeddings": 262144, "rope_parameters": {"rope_theta": 1e7, "mrope_section": [11, 11, 10]}}
+MODELS["qwen3.5-9b"] = {"architectures": ["Qwen3_5ForConditionalGeneration"], "text_config": QWEN_TEXT}
+MODELS["qwen3.5-9b"] |= {"vision_config": {"out_hidden_size": 4096}}
 # The kernel, the default dtype, and the GiB that JAX may use.
 TARGETS = {
     "v6e": ("pallas_tpu", "bfloat16", 31.2),
@@ -42,7 +47,7 @@ TARGETS = {
     "v5e": ("pallas_tpu", "bfloat16", 15.7),
     "t4": ("xla", "float16", 11),
 }
-BUILDS = [(target, model) for target in ("v6e", "h100") for model in ("llama-8b", "gpt-oss-20b")]
+BUILDS = [(target, model) for target in ("v6e", "h100") for model in ("llama-8b", "gpt-oss-20b", "qwen3.5-9b")]
 BUILDS += [("v5e", "llama-3b"), ("t4", "llama-3b")]
 
 
@@ -54,9 +59,9 @@ def compile_engine(target, name):
             return int(gib * 2**30)
 
     placement, config = Absent(device_of(target)), mirjax.EngineConfig(attention=attention, dtype=dtype)
-    config, model, *_, pool = blueprint(Settings(MODELS[name]), config, placement)
+    config, model, *_ = blueprint(Settings(MODELS[name]), config, placement)
     shapes, choices = DeviceState.shapes(config, model, placement.platform), buckets(config)
-    report = {"pool": pool, "tokens": config.num_pages * config.page_size}
+    report = {"tokens": config.num_pages * config.page_size}
     report |= {"logits": 4 * config.max_num_seqs * model.config.vocab_size}
     report |= {"state": sum(math.prod(s.shape) * s.dtype.itemsize for s in jax.tree.leaves(shapes))}
     for kind, bucket in {"decode": [b for b in choices if b.decode][-1], "mixed": choices[-1]}.items():
@@ -64,7 +69,9 @@ def compile_engine(target, name):
         report[kind] = memory_of(compiled) | {
             "kernel": "tpu_custom_call" in (t := compiled.as_text()) or "mosaic_gpu" in t
         }
-    recipes = Mover(config.pools[0], shapes.pages[0]).recipes().values()
+    moved = config.pools_of(Kind.RECURRENT) or config.pools[:1]
+    report |= {"smallest": min(each.pages * each.page_bytes for each in config.pools_of(Kind.FULL, Kind.RECURRENT))}
+    recipes = Mover(moved[0], shapes.pages[config.pools.index(moved[0])]).recipes().values()
     report["moves"] = max(memory_of(compile_on(placement.sharding, f, shapes()))["temporary"] for f, shapes in recipes)
     return report
 
@@ -74,12 +81,12 @@ def compile_engine(target, name):
 def test_the_step_compiles_fits_and_never_copies_the_cache(target, model):
     attention, _, gib = TARGETS[target]
     report, spills = in_compiler_process(target, compile_engine, model)
-    assert report["pool"] > 2**31 and report["moves"] < report["pool"] / 8
+    assert report["smallest"] > 2**31 and report["moves"] < report["smallest"] / 8
     assert model != "gpt-oss-20b" or report["tokens"] > 4 * 131072  # Four whole contexts.
     for memory in (report["decode"], report["mixed"]):
         assert memory["kernel"] == (attention != "xla")
         assert memory["aliased"] >= report["state"]
-        # The sampler's copies of the logits, and less than the pool or any stack of weights.
-        assert memory["temporary"] < 5 * report["logits"] + 2**27
+        # The sampler's copies of the logits, and less than any pool or stack of weights.
+        assert memory["temporary"] < 5 * report["logits"] + 2**27 < report["smallest"]
         assert memory["arguments"] + memory["temporary"] < gib * 2**30
     assert bool(spills) == (attention == "pallas_gpu") and not any(spills)

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from mirjax.cache import resume
 from mirjax.cache.full import FullCache
 from mirjax.cache.index import PrefixIndex
+from mirjax.cache.recurrent import RecurrentCache
+from mirjax.cache.table import BlockTable
 from mirjax.cache.windowed import WindowedCache
 from mirjax.scheduler.lifecycle import Edit
 from support import machine_actions as actions
@@ -92,6 +94,8 @@ def test_seeded_walks_take_every_path():
     paths = collections.Counter()
     for seed in range(40):
         actions.run_episode(seed, 60, paths)
+    for seed in range(12):
+        actions.run_episode(seed, 60, paths, model="recurrent with images", host_pages=16)
     assert [path for path in actions.PATHS if not paths[path]] == []
 
 
@@ -163,7 +167,34 @@ def checkpoint_in_the_middle_of_a_replay(patch):
     patch.setattr(WindowedCache, "_leave", faulty)
 
 
-WINDOW_FAULTS = replay_a_token_too_few, checkpoint_in_the_middle_of_a_replay
+def run_past_a_checkpoint_that_is_due(patch):
+    patch.setattr(RecurrentCache, "horizon", lambda cache, table: cache.base.horizon(table))
+
+
+def go_on_with_a_state_that_ran_ahead(patch):
+    patch.setattr(RecurrentCache, "rewinds", True)
+
+
+def take_an_encoding_as_done_before_it_ran(patch):
+    patch.setattr(
+        BlockTable, "unencoded", lambda table, planned: [each for each in table.encoded[:1] if not each.ready]
+    )
+
+
+def leave_the_source_out_of_the_keys(patch):
+    new = BlockTable.new
+    patch.setattr(BlockTable, "new", lambda *arguments: new(*arguments[:3], ())._replace(encodings=arguments[3]))
+
+
+# The model, and what shows.
+FAULTS_OF_OTHER_KINDS = {
+    replay_a_token_too_few: ("two window layers", "a published page does not hold its tokens"),
+    checkpoint_in_the_middle_of_a_replay: ("two window layers", "a published page does not hold its tokens"),
+    run_past_a_checkpoint_that_is_due: ("recurrent", "a published page does not hold its tokens"),
+    go_on_with_a_state_that_ran_ahead: ("recurrent", "has a wrong state"),
+    take_an_encoding_as_done_before_it_ran: ("images", "read a wrong encoding|a published page does not hold"),
+    leave_the_source_out_of_the_keys: ("encoder-decoder", "does not hold its"),
+}
 FAULTS = {
     share_a_partial_page_without_copying: "a shared page is written|a published slot is written",
     publish_the_last_token_though_it_never_ran: "a published page does not hold its tokens",
@@ -186,9 +217,10 @@ def test_a_planted_fault_is_caught(plant, monkeypatch):
         )
 
 
-@pytest.mark.parametrize("plant", WINDOW_FAULTS)
-def test_a_planted_fault_in_the_window_kind_is_caught(plant, monkeypatch):
+@pytest.mark.parametrize("plant", FAULTS_OF_OTHER_KINDS)
+def test_a_planted_fault_in_another_kind_of_cache_is_caught(plant, monkeypatch):
+    model, message = FAULTS_OF_OTHER_KINDS[plant]
     plant(monkeypatch)
-    with pytest.raises(AssertionError, match="a published page does not hold its tokens"):
+    with pytest.raises(AssertionError, match=message):
         for seed in range(300):
-            actions.run_episode(seed, 60, collections.Counter())
+            actions.run_episode(seed, 60, collections.Counter(), model=model)

@@ -204,10 +204,10 @@ def draw(rng, choices):
     return {name: rng.choice(values) for name, values in choices.items()}
 
 
-def run_episode(seed, length, paths):
+def run_episode(seed, length, paths, **fixed):
     """Takes `length` random actions under a random config, and then lets every request end."""
     rng = random.Random(seed)
-    fields = draw(rng, CONFIG | {"policy": ALL_POLICIES})
+    fields = draw(rng, CONFIG | {"policy": ALL_POLICIES}) | fixed
     machine = machine_for(paths, **fields)
     try:
         for action in rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=length):

@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
 
 _ANY = 2**31 - 1
 # Small tiles waste least on a CPU, but only large ones use several cores. An accelerator wants few trips.
-_CPU = Tiling(256, 32, 32), Tiling(_ANY, 256, 256)
+_CPU = Tiling(32, 32, 32), Tiling(64, 64, 64), Tiling(128, 32, 128), Tiling(256, 64, 256), Tiling(_ANY, 256, 256)
 _ACCELERATOR = Tiling(128, 128, 128), Tiling(_ANY, 512, 512)
 _MASKED = -1e30
 
