@@ -41,10 +41,9 @@ def size_pools(pools: Sequence[PoolSpec], load: Load, sizes: Sizes) -> tuple[Poo
     others = [_size_other(pool, attention, memory, load, sizes) for pool in pools[len(attention) :]]
     taken = sum(pool.pages * pool.page_bytes for pool in others)
     if sizes.cache_bytes is not None and memory < (least := taken + _bytes(attention, [1] * len(attention))):
-        beside = f" beside {taken} for the {' and '.join(pool.kind for pool in others)} layers" if others else ""
-        raise InvalidArgumentError(
-            f"cache_bytes is {memory}, but one page takes {least - taken}{beside}; raise it or lower page_size"
-        )
+        fields = " and ".join("state_slots" if pool.kind is Kind.RECURRENT else "encoder_pages" for pool in others)
+        fix = f", beside {taken} for {fields}; raise it or lower those" if others else "; raise it or lower page_size"
+        raise InvalidArgumentError(f"cache_bytes is {memory}, but one page takes {least - taken}{fix}")
     sized = _size_attention(attention, max(memory - taken, 0), load, sizes)
     for pool in others:
         tiered = sizes.host_pages and pool.kind is Kind.RECURRENT

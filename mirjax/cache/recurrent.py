@@ -24,15 +24,20 @@ _STEPS_A_STRIDE = 4
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RecurrentCache(Layered):
-    """A `Cache`. The base says how far a prompt matches, and its pages are read-only until the state is there too."""
+    """A `Cache`. The base says how far a prompt matches, and its pages are read-only until the state is there too.
+
+    Admission leaves `spare` slots to checkpoints. A full batch would otherwise hold them all, and nothing would hit.
+    """
 
     stride: int
+    spare: int
 
     @staticmethod
     def empty(config: ResolvedConfig, spec: PoolSpec, base: Cache) -> "RecurrentCache":
         pool = PagePool.empty(config, spec.pages, spec.host_pages, config.max_checkpoints)
         stride = spec.pages_for(_STEPS_A_STRIDE * config.max_num_batched_tokens) * config.page_size
-        return RecurrentCache(base, pool, config.page_size, stride)
+        spare = min(spec.pages // 4, pool.max_cached) if pool.shared else 0
+        return RecurrentCache(base, pool, config.page_size, stride, spare)
 
     @property
     def rewinds(self) -> bool:
@@ -43,6 +48,9 @@ class RecurrentCache(Layered):
 
     def need(self, table: BlockTable, tokens: int, match: Match | None = None) -> Need:
         return *self.base.need(table, tokens, match), int(table.recurrence.slot is None)
+
+    def fits(self, need: Need, reserve: float = 0) -> bool:
+        return self.base.fits(need[:-1], reserve) and sum(need[-1:]) + self.spare <= self.pool.available
 
     def allocate(self, table: BlockTable, tokens: int, match: Match | None = None) -> tuple[Self, BlockTable]:
         if match is None or (own := match.recurrence) is None:
@@ -58,8 +66,10 @@ class RecurrentCache(Layered):
         keys, end = table.keys + match.keys, match.tokens // size * size
         start = next((each for each in range(end, 0, -size) if self._find(keys, each) is not None), 0)
         # Where this prompt leaves what was seen, and where its repeat, another image or another question would start.
+        # A repeat starts at the first position that it needs, which for a score is the end of the context.
         images = [each.readers for each in table.encodings]
-        partings = end, len(tokens) - 1, *((images[0].start, images[-1].stop) if images else ())
+        last = len(tokens) - 1 if usable is None else usable
+        partings = end, last, *((images[0].start, images[-1].stop) if images else ())
         boundaries = {each // size * size for each in partings} if keys and self.pool.max_cached else set()
         due, found = tuple(sorted(each for each in boundaries if each > start)), self._find(keys, start)
         return match._replace(
@@ -104,23 +114,27 @@ class RecurrentCache(Layered):
         own, written = table.recurrence, table.written
         if (boundary := (written // self.page_size + 1) * self.page_size) >= own.prefill_end:
             return boundary
-        return min((written // self.stride + 1) * self.stride, *(each for each in own.due if each > written))
+        stops = (written // self.stride + 1) * self.stride, -(-own.prefill_end // self.page_size) * self.page_size
+        return min(*stops, *(each for each in own.due if each > written))
 
     def _save(self, table: BlockTable) -> tuple[PagePool, BlockTable]:
-        """Nothing is preempted for a checkpoint: while requests hold every slot, none is taken."""
+        """Nothing is preempted for a checkpoint, so one may go untaken."""
         pool, own = self.pool, table.recurrence
         assert own.slot is not None
         if (twin := self._find(table.keys, table.written)) is not None:
             return pool.touch(twin), table._replace(recurrence=own._replace(moving=table.written, owns_moving=False))
-        if not pool.available:
-            return pool, table
         if own.owns_moving and (earlier := self._find(table.keys, own.moving)) is not None:
             # It still serves if a preemption takes the pages after it.
             pool = pool.demote(earlier) if pool.shared else pool.forget(earlier)
+        # Where the request left a shared prefix, others may start too. That stays in use for as long as it runs.
+        parting = table.keys[(own.read_only if own.read_only < table.written else own.restored) // self.page_size]
+        pool = _touched(pool, parting)
+        if not pool.device.free and all(pool.prefixes.addresses[page] == parting for page in pool.device.idle.values()):
+            return pool, table
         pool, copy = pool.take(own.slot)
         pool = pool.publish(table.keys[table.written // self.page_size], copy).release(copy)
         own = own._replace(moving=table.written, owns_moving=table.written not in own.due)
-        return pool, table._replace(recurrence=own)
+        return _touched(pool, parting), table._replace(recurrence=own)
 
     def _find(self, keys: tuple[bytes, ...], position: int) -> int | None:
         return self.pool.prefixes.pages.get(keys[position // self.page_size]) if keys else None
@@ -129,6 +143,10 @@ class RecurrentCache(Layered):
         """Those that the table knows."""
         indices = (each // self.page_size for each in boundaries)
         return tuple(table.keys[index] for index in indices if index < len(table.keys))
+
+
+def _touched(pool: PagePool, key: bytes) -> PagePool:
+    return pool if (page := pool.prefixes.pages.get(key)) is None else pool.touch(page)
 
 
 def _of_base(table: BlockTable) -> BlockTable:

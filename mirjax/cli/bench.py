@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from absl import flags
 
-from mirjax.cli.config_flags import define_model, load_engine
+from mirjax.cli.config_flags import define_model, load_engine, read_config
 from mirjax.engine import LLM
 from mirjax.errors import InvalidArgumentError, MirjaxError
 from mirjax.params import SamplingParams
@@ -37,6 +37,8 @@ def run(values: flags.FlagValues) -> int:
     if not values.batch_sizes or not all(size.isdecimal() and int(size) for size in values.batch_sizes):
         raise InvalidArgumentError(f"batch_sizes must be positive integers such as 1,8,32, but is {values.batch_sizes}")
     steps: list[Step] = []
+    if values.record_steps is not None and read_config(values).speculation:
+        raise InvalidArgumentError("recorded steps have no place for drafts; leave out record_steps or speculation")
     with load_engine(values) as llm:
         print(f"Measured on {jax.devices()[0].device_kind}: {llm!r}")
         print(f"{'batch':>5}{'prefill tokens/s':>19}{'decode tokens/s':>18}{'first token s':>16}", flush=True)
@@ -62,10 +64,14 @@ def measure(llm: LLM, prompts: list[list[int]], max_tokens: int) -> Run:
     prefills: list[Step] = []
     decodes: list[Step] = []
     while llm.state.requests:
-        started = time.perf_counter()
+        started, generated = time.perf_counter(), llm.state.counters.generated_tokens
         plan = llm.step()
         step = Step.of(llm.config, plan, time.perf_counter() - started)
-        (decodes if all(span.state.decoding for span in plan.spans) else prefills).append(step)
+        if all(span.state.decoding for span in plan.spans):
+            # With drafts, a step gives fewer tokens than its plan allows.
+            decodes.append(step._replace(tokens=llm.state.counters.generated_tokens - generated))
+        else:
+            prefills.append(step)
     completions = [handle.result() for handle in handles]
     if error := next((completion.error for completion in completions if completion.error), None):
         raise MirjaxError(f"the benchmark cannot run: {error}")

@@ -32,6 +32,8 @@ def run(values: flags.FlagValues) -> int:
             reply = show(llm.stream(asked, params, context_key="chat"))
             if reply.error is None:
                 messages, images = [*asked, {"role": "assistant", "content": reply.text}], []
+            elif images:
+                return 1  # Every later turn would be about images that the model never saw.
             failed |= reply.error is not None
     return int(failed)
 

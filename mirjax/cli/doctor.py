@@ -11,6 +11,8 @@ import mirjax
 from mirjax.checkpoints import Source
 from mirjax.cli.config_flags import define_model, read_config
 from mirjax.engine.build import blueprint
+from mirjax.engine.load import find_draft
+from mirjax.frontend import Frontend
 from mirjax.models import Settings
 from mirjax.pools import Kind
 from mirjax.runtime import Placement
@@ -39,8 +41,10 @@ def run(values: flags.FlagValues) -> int:
         _row("note", "this machine has an NVIDIA driver, but JAX uses no GPU; install mirjax[cuda12]")
 
     source = Source.find(values.model, values.revision)
-    draft = None if config.speculation in (None, "ngram") else _settings(Source.find(str(config.speculation)))
-    design = blueprint(_settings(source), config, placement, draft=draft)
+    draft = None if config.speculation in (None, "ngram") else _settings(find_draft(str(config.speculation)))
+    settings = _settings(source)
+    frontend = Frontend(None, {}, settings.values, processor=source.read_processor, image_options=config.image_options)
+    design = blueprint(settings, config, placement, frontend.most_image_rows, draft)
     config = design.config
     _row("model", f"{source.name}, {design.weight_bytes / GIB:.2f} GiB in {config.dtype}")
     for pool in config.pools if design.model.cache_specs else ():

@@ -12,11 +12,14 @@ from mirjax.cache_spec import AttentionSpec, RecurrentSpec
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.errors import InvalidArgumentError
 from mirjax.models import T5, Bert, Decoder, Model, ModelConfig, Settings, family_of, model_config
+from mirjax.pools import Kind
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets, history_length
 from mirjax.runtime.device import free_host_bytes
 from mirjax.sampling import Slots
 from mirjax_kernels import AttentionShape, Choice, choose_implementation
+
+_ENCODED = Kind.FEATURES, Kind.CROSS
 
 
 class Blueprint(NamedTuple):
@@ -53,8 +56,11 @@ def blueprint(
     weight_bytes = sum(each.weight_bytes for each in (model, drafter) if each is not None)
     narrower = "set dtype='bfloat16', or " if dtype.itemsize > 2 else ""
     placement.require("the weights", weight_bytes, free, f"{narrower}use a smaller model or a larger device")
-    if isinstance(model, Bert) and (config.speculation or config.context_overflow == "slide"):
-        raise InvalidArgumentError("an encoder generates nothing, so it takes no speculation and cannot slide")
+    if isinstance(model, Bert):
+        if config.speculation or config.context_overflow == "slide":
+            raise InvalidArgumentError("an encoder generates nothing, so it takes no speculation and cannot slide")
+        # Its pages hold nothing, so there are always enough.
+        config = config.replace(num_pages=None)
     config = config.replace(dtype=dtype.name, scan_layers=scan_layers)
 
     def resolve(pool_bytes: int) -> ResolvedConfig:
@@ -72,9 +78,15 @@ def blueprint(
     most_rows = ample.max_model_len if isinstance(model, T5) else 0
     most_rows = min(image_rows, ample.max_model_len * shape.vision.merged) if shape.vision else most_rows
     spare = free - weight_bytes - sum(_working_bytes(ample, each, most_rows) for each in (model, drafter) if each)
-    placement.require("a step", free - spare, free, "lower max_num_seqs, max_num_batched_tokens or max_model_len")
+    fix = "lower max_num_seqs, max_num_batched_tokens or max_model_len" + ", or the size in image_options" * bool(
+        image_rows
+    )
+    placement.require("a step", free - spare, free, fix)
     longest = sum(ample.width(pool) * pool.page_bytes for pool in ample.pools)
-    resolved = resolve(placement.pool_bytes(spare, longest))
+    # Pools that were sized by hand come on top of the default, which would leave attention nothing beside them.
+    by_hand = ample.pools_of(*[Kind.RECURRENT] * bool(config.state_slots), *_ENCODED * bool(config.encoder_pages))
+    given = sum(pool.pages * pool.page_bytes for pool in by_hand)
+    resolved = resolve(given + placement.pool_bytes(max(spare - given, 0), longest))
     pool_bytes = _require_pools(resolved, placement, spare)
 
     plan = _with_kernel(resolved, model, placement.device)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from mirjax.checkpoints import Source, Tensors, load_weights
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.build import Blueprint, blueprint
-from mirjax.errors import InvalidArgumentError
+from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.frontend import Frontend
 from mirjax.models import Bert, Settings, family_of
 from mirjax.runtime import AnyRunner, DraftModelRunner, EncoderOnlyRunner, LookupRunner, Placement, Runner
@@ -25,7 +25,7 @@ def load(model: str | os.PathLike[str], config: EngineConfig, revision: str | No
     use_persistent_cache(config.compilation_cache)
     placement, sources = Placement.default(), [Source.find(model, revision)]
     if config.speculation is not None and config.speculation != "ngram":
-        sources.append(Source.find(config.speculation))
+        sources.append(find_draft(config.speculation))
     settings = [Settings(source.read_json("config.json", required=True)) for source in sources]
     frontend = Frontend(
         sources[0].fetch_tokenizer(),
@@ -59,6 +59,13 @@ def load(model: str | os.PathLike[str], config: EngineConfig, revision: str | No
         # Before anything else can take the memory. A CPU's is only claimed when the first step needs it.
         runner.allocate()
     return Parts(sources[0], plan.config, frontend, runner, fingerprint)
+
+
+def find_draft(name: str) -> Source:
+    try:
+        return Source.find(name)
+    except CheckpointError as error:
+        raise CheckpointError(f"speculation must be 'ngram' or a draft model, but {error}") from error
 
 
 def _runner(plan: Blueprint, placement: Placement) -> AnyRunner:

@@ -12,8 +12,8 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Int
 
-from mirjax.models.repeated import Repeated
 from mirjax.models.layers import Hidden, LayerIndex, LayerNorm, Linear
+from mirjax.models.repeated import Repeated
 from mirjax.models.settings import MOST_LAYERS, Settings
 from mirjax.models.weight import Scope, weights_of
 from mirjax_kernels.attention.packed import packed_attention

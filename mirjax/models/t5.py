@@ -11,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.cache_spec import AttentionSpec, CrossSpec
-from mirjax.models.repeated import Repeated
 from mirjax.models.layers import Hidden, Linear, matmul
+from mirjax.models.repeated import Repeated
 from mirjax.models.t5_config import EMBEDDING, T5Config, read, stored_name
 from mirjax.models.t5_layers import CrossMemory, DecoderBlock, EncoderBlock, Norm, RelativeBias, Segments
 from mirjax.models.weight import Scope, Weight, weights_of

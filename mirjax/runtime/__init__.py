@@ -7,6 +7,6 @@ from mirjax.runtime.output import Output
 from mirjax.runtime.runner import Runner
 
 # Each has `run`, `compile`, `compilations`, `allocate`, `drop_caches` and `close`.
-AnyRunner = Runner | LookupRunner | EncoderOnlyRunner
+AnyRunner = Runner | LookupRunner | DraftModelRunner | EncoderOnlyRunner
 
 __all__ = ["AnyRunner", "DraftModelRunner", "EncoderOnlyRunner", "LookupRunner", "Output", "Placement", "Runner"]

@@ -35,11 +35,11 @@ def look_up(tokens: Tokens, most: int) -> list[int]:
     return drafts[np.cumprod(drafts >= 0, dtype=bool)].tolist()
 
 
-class LookupRunner:
-    """Runs plans on the `target`, with drafts by n-gram lookup."""
+class _Speculating:
+    """Stands in for the `target`, and for any runners that help it."""
 
-    def __init__(self, target: Runner) -> None:
-        self.target, self.runners = target, [target]
+    def __init__(self, target: Runner, *helpers: Runner) -> None:
+        self.target, self.runners = target, (target, *helpers)
 
     @property
     def compilations(self) -> int:
@@ -53,11 +53,6 @@ class LookupRunner:
         for runner in self.runners:
             runner.allocate()
 
-    def run(self, plan: Plan, guides: Mapping[int, Guide] = {}) -> list[Output]:
-        drafts = {span.state.id: look_up(span.state.tokens, span.drafts) for span in plan.spans if span.drafts}
-        # With no match yet, look again soon.
-        return self.target.run(plan._replace(trips=-(-plan.trips // 2)) if drafts else plan, guides, drafts)
-
     def drop_caches(self) -> None:
         for runner in self.runners:
             runner.drop_caches()
@@ -67,7 +62,16 @@ class LookupRunner:
             runner.close()
 
 
-class DraftModelRunner(LookupRunner):
+class LookupRunner(_Speculating):
+    """Takes drafts from each request's own tokens."""
+
+    def run(self, plan: Plan, guides: Mapping[int, Guide] = {}) -> list[Output]:
+        drafts = {span.state.id: look_up(span.state.tokens, span.drafts) for span in plan.spans if span.drafts}
+        # With no match yet, look again soon.
+        return self.target.run(plan._replace(trips=-(-plan.trips // 2)) if drafts else plan, guides, drafts)
+
+
+class DraftModelRunner(_Speculating):
     """The `draft` model has pages of its own under the numbers of the target's first pool.
 
     It runs every position that the target keeps, so its pages are cached, moved and freed with the target's. It
@@ -75,9 +79,8 @@ class DraftModelRunner(LookupRunner):
     """
 
     def __init__(self, target: Runner, draft: Runner) -> None:
-        super().__init__(target)
+        super().__init__(target, draft)
         self.draft = draft
-        self.runners.append(draft)
 
     def run(self, plan: Plan, guides: Mapping[int, Guide] = {}) -> list[Output]:
         asking = tuple(self._own(span)._replace(samples=span.drafts) for span in plan.spans if span.drafts)
@@ -104,7 +107,7 @@ class DraftModelRunner(LookupRunner):
         """The positions that the target keeps, past the `done` that drafting ran, in spans that each fit a step."""
         shared = span.state.table.read_only if self.draft.config.pools[0].kind is Kind.FULL else 0
         start, stop = max(span.start + done, shared), span.start + span.length + max(len(new) - 1, 0)
-        if start >= stop:
+        if start >= stop or not (span.state.request.samples or span.state.table.keys):
             return []
         own, budget = self._own(span, new), self.draft.config.max_num_batched_tokens
         return [own._replace(start=at, length=min(budget, stop - at), samples=0) for at in range(start, stop, budget)]

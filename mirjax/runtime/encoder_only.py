@@ -55,8 +55,8 @@ class EncoderOnlyRunner:
             start += span.length
         segments[0, len(plan.spans) :] = start
         hidden = np.asarray(self.programs[size](self._weights, tokens, segments))
-        totals = (hidden[rows].sum(0, np.float64) for rows, _ in wanted_rows(plan.spans).values())
-        return [Output(finite=bool(np.isfinite(total).all()), readout=Readout(total=total)) for total in totals]
+        readouts = (Readout(total=hidden[rows].sum(0, np.float64)) for rows, _ in wanted_rows(plan.spans).values())
+        return [Output(finite=readout.valid, readout=readout) for readout in readouts]
 
     def drop_caches(self) -> None:
         """There is no cache."""

@@ -20,6 +20,11 @@ class Readout(NamedTuple):
     top: Sequence[Top] = ()
     total: Float[np.ndarray, " width"] | None = None
 
+    @property
+    def valid(self) -> bool:
+        """A token may well have no chance at a tiny temperature, but NaN is never a result."""
+        return not np.isnan(self.logprobs).any() and (self.total is None or bool(np.isfinite(self.total).all()))
+
     @staticmethod
     def joined(parts: Sequence["Readout"]) -> "Readout":
         totals = [part.total for part in parts if part.total is not None]

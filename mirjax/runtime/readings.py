@@ -15,6 +15,7 @@ from mirjax.runtime.output import Readout, tops
 from mirjax.runtime.programs import Programs, Recipe
 from mirjax.runtime.step import model_signature
 from mirjax.sampling import likeliest
+from mirjax.sampling.options import factor
 from mirjax.scheduler import Span
 
 # Logits are made for so many tokens at a time, so memory never holds a prompt's length times the vocabulary.
@@ -53,7 +54,7 @@ def read(
         if reading.pooled:
             pooled[index] = (states,)
         else:
-            options = np.float32(reading.temperature), np.bool_(state.request.params.top_logprobs)
+            options = np.float32(factor(reading.temperature)), np.bool_(state.request.params.top_logprobs)
             targets = ids(state.tokens[positions.start + 1 : positions.stop + 1])
             scored[index] = states, targets, *(np.full(len(states), each) for each in options)
 

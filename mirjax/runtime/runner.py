@@ -117,7 +117,10 @@ class Runner:
                 output = output._replace(top=tops(next(top), next(top), params.top_logprobs))
             if params.return_logits and count:
                 output = output._replace(logits=np.asarray(logits)[row].copy())
-            outputs.append(output._replace(readout=readouts[row]) if row in readouts and finite[row] else output)
+            if row in readouts and finite[row]:
+                # The step saw only the hidden states, and the head may yet overflow.
+                output = output._replace(readout=readouts[row]) if readouts[row].valid else Output(finite=False)
+            outputs.append(output)
         return outputs
 
     def ids(self, tokens: Tokens) -> Tokens:

@@ -66,10 +66,10 @@ def options_row(request: Request, context: int = _MOST) -> tuple[Any, ...]:
     return (
         request.key,
         (*request.stop_tokens, *[-1] * _DEVICE_STOPS)[:_DEVICE_STOPS],
-        params.temperature and _factor(params.temperature),
-        _factor(params.top_p),
+        params.temperature and factor(params.temperature),
+        factor(params.top_p),
         params.min_p,
-        _factor(params.repetition_penalty),
+        factor(params.repetition_penalty),
         bounded(params.presence_penalty),
         bounded(params.frequency_penalty),
         min(max(params.top_k, 0), _MOST),
@@ -87,5 +87,5 @@ def bounded(value: float) -> float:
     return min(max(value, -LARGEST), LARGEST)
 
 
-def _factor(value: float) -> float:
+def factor(value: float) -> float:
     return min(max(value, 1 / LARGEST), LARGEST)

@@ -48,10 +48,11 @@ def _refusal(config: ResolvedConfig, state: SchedulerState, request: Request) ->
         return Outcome.failure(ErrorCode.INVALID_PROMPT, "the prompt is empty; give at least one token")
     if max(length + request.samples, request.source_length) > config.max_length:
         why = "which leaves no room for output in" if request.samples and not request.source_length else "more than"
+        part = "target, with its start token," if 0 < request.source_length < length else "prompt"
         slide = ", or set context_overflow='slide'" if config.can_slide and request.causal else ""
         return Outcome.failure(
             ErrorCode.TOO_LONG_FOR_MODEL,
-            f"the prompt has {max(length, request.source_length)} tokens, {why} a context of {config.max_model_len}; "
+            f"the {part} has {max(length, request.source_length)} tokens, {why} a context of {config.max_model_len}; "
             f"shorten it, or raise max_model_len if the model allows{slide}",
         )
     if length > state.cache.max_tokens:

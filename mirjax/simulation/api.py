@@ -57,6 +57,8 @@ def simulate(
     check.integer("limit", 1, optional=True)
     check.number("time_scale", 0)
     config = (config or EngineConfig()).replace(**fields)
+    if config.speculation is not None:
+        raise InvalidArgumentError("the simulator cannot tell which drafts would be right; leave speculation out")
     model = find_preset("model", model, ModelSpec, MODELS)
     device = find_preset("device", device, DeviceSpec, DEVICES).times(num_devices)
 

@@ -45,7 +45,7 @@ def test_outputs_serve_the_image_behind_another_prefix_and_are_held_only_until_r
 def test_the_pool_is_bounded_so_requests_wait_and_old_outputs_go():
     machine = seeing(encoder_pages=3)
     for name in "aba":
-        machine.complete(prompt(len(machine.requests), 10), encodings=(encoding(name, 0, 8, 2),))
+        machine.complete(prompt(len(machine.requests), 10), encodings=(encoding(name, 1, 8, 2),))
     assert sum(encoded(machine)) == 3
     machine.plans.clear()
     for name, length in (("c", 8), ("d", 8), ("e", 13)):

@@ -22,7 +22,7 @@ def cache_with(tokens, fingerprint):
 def test_a_key_is_the_sha256_of_its_parents_key_and_its_tokens():
     keys = [hashlib.sha256(b"weights").digest()]
     for page in ([1, 2, 3, 4], [5, 6, 7, 70_000]):
-        keys.append(hashlib.sha256(keys[-1] + struct.pack("<4i", *page)).digest())
+        keys.append(hashlib.sha256(keys[-1] + struct.pack("<4q", *page)).digest())
     assert cache_with([1, 2, 3, 4, 5, 6, 7, 70_000, 9], b"weights")[1].keys == tuple(keys)
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from mirjax.cache_spec import AttentionSpec, RecurrentSpec
 from mirjax.config import EngineConfig
+from mirjax.request import Reading
 from support.machine import Machine
 from support.machine_actions import STATE
 from support.machine_device import CRASH_TOKEN, NAN_TOKEN
@@ -54,6 +55,24 @@ def test_decoding_supersedes_its_own_checkpoints_before_it_evicts_another():
     assert hit(machine.complete(prompt(1, 9), 1)) == (8, "device")
 
 
+@pytest.mark.parametrize("state_slots", [8, 16, 24])
+def test_a_full_batch_that_decodes_does_not_lose_a_shared_prefixs_checkpoint(state_slots):
+    machine = hybrid(state_slots=state_slots, max_num_seqs=16, num_pages=256)
+    for name in range(1, 33):
+        machine.submit(prompt(0, 20) + prompt(name, 5), 8 + 5 * name % 13)
+    machine.drain()
+    assert max(len(plan.spans) for plan in machine.plans) == min(state_slots * 3 // 4, 16)
+    assert [machine.ended[each].history.cached_tokens for each in range(2, 32)] == [20] * 30
+
+
+def test_continuations_of_a_context_start_from_the_checkpoint_at_its_end():
+    machine = hybrid()
+    for name in range(1, 5):
+        machine.submit(prompt(0, 22) + prompt(name, 9), reading=Reading(21, 30), samples=False)
+    machine.drain()
+    assert [machine.ended[each].history.cached_tokens for each in range(4)] == [0, 20, 20, 20]
+
+
 def test_tokens_past_a_stop_string_are_in_no_checkpoint():
     output = hybrid().complete(prompt(0, 5), 9).tokens.tolist()[5:]
     machine = hybrid(decode_steps=8)
@@ -67,11 +86,11 @@ def test_a_long_prompt_that_is_preempted_resumes_from_a_checkpoint_of_its_own():
     machine.submit(prompt(0, 4), 40)
     machine.submit(prompt(1, 85), 1)
     step_until(machine, lambda: machine.state.preempted)
-    reached = max(span.start for plan in machine.plans for span in plan.spans if span.state.id == 1)
+    reached = max(span.start + span.length for plan in machine.plans for span in plan.spans if span.state.id == 1)
     machine.plans.clear()
     machine.drain()
     resumed = next(span.start for plan in machine.plans for span in plan.spans if span.state.id == 1)
-    assert 32 <= resumed < reached < 84 and resumed % 16 == 0
+    assert reached - 16 < resumed <= reached < 84 and resumed % 16 == 0
 
 
 def test_slots_limit_admission_and_come_back_on_every_way_out():

@@ -6,8 +6,9 @@ from safetensors.numpy import load_file, save_file
 
 import mirjax
 from support.checkpoints import HYBRID_FAMILIES, make_checkpoint
+from support.encoder_checkpoints import encoder_hidden
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand
-from support.oracle import assert_same_answer
+from support.oracle import assert_same_answer, sequence_logprobs
 
 # One set of shapes for every test, so that a family compiles few steps.
 SIZES = {"num_pages": 36, "state_slots": 12, "max_num_seqs": 2, "decode_headroom": 0, "admission_reserve": 0}
@@ -87,6 +88,23 @@ def test_a_turn_computes_its_new_tokens_and_at_most_a_page_more_and_the_first_ca
     back = llm.generate(turns[0].prompt_token_ids + turns[0].token_ids + [1, 2], greedy())
     assert [each.cache_source for each in turns[1:]] == ["conversation"] * 4
     assert_same_answer(model, turns + back)
+
+
+def test_scores_and_embeddings(model):
+    llm, (context, *continuations) = engine(model, **SIZES), random_prompts(42, 5, 9)
+    scores = llm.score(context, continuations)
+    assert [each.cached_tokens for each in scores] == [0, 40]
+    for tokens, score in zip(continuations, scores, strict=True):
+        wanted = sequence_logprobs(model, context + tokens)[np.arange(len(tokens)) + 41, tokens]
+        np.testing.assert_allclose(score.token_logprobs, wanted, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(llm.embed(context)[0], encoder_hidden(model, context)[-1], atol=1e-4, rtol=0)
+
+
+def test_slots_that_are_asked_for_do_not_come_out_of_the_default_pool(tmp_path):
+    model = checkpoint_of("qwen3.5", tmp_path)
+    plain = engine(model, num_pages=None).config
+    slots = 2**30 // plain.pools[1].page_bytes + 1
+    assert engine(model, num_pages=None, state_slots=slots).config.num_pages == plain.num_pages
 
 
 @pytest.mark.xdist_group("qwen3-next")

@@ -1,15 +1,18 @@
 """`score`, `prompt_logprobs` and `top_logprobs` against a dense transformers pass."""
 
+import itertools
 import math
+import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
 import mirjax
 from mirjax.errors import ErrorCode
-from support.checkpoints import START
-from support.engines import greedy, random_prompts
+from support.checkpoints import START, make_checkpoint
+from support.engines import engine, greedy, random_prompts
 from support.oracle import processed_logprobs, sequence_logprobs
 
 
@@ -86,9 +89,34 @@ def test_top_logprobs_of_the_prompt_and_the_output_in_both_modes(tiny, llm):
     assert len(processed.top_logprobs) == 6
 
 
-def test_no_program_holds_a_prompts_logits(llm):
-    (prompt,) = random_prompts(250)
-    assert len(llm.score(prompt[:1], prompt[1:])[0].token_logprobs) == 249
-    memory = llm._core.runner.programs["score"].memory_analysis()
-    assert memory.output_size_in_bytes < 4 * 64 * llm.vocab_size and memory.argument_size_in_bytes > 0
-    assert all(shape.shape[0] == 64 for shape in llm._core.runner.programs["score"].out_info)
+def test_a_head_that_gives_nan_fails_with_that_cause_and_a_tiny_temperature_does_not(tiny, llm, tmp_path):
+    assert not math.isnan(llm.score([1, 2], [3], temperature=1e-50)[0].total)
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["lm_head.weight"][7] = np.nan
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert engine(tmp_path).score([1, 2], [3, 4])[0].error_code == ErrorCode.NOT_FINITE
+
+
+def test_a_failed_step_in_the_middle_changes_no_score_and_no_embedding(tiny, llm):
+    (prompt,), run, calls = random_prompts(100), llm._core.runner.run, itertools.count()
+    vector = llm.embed(prompt, pooling="mean")
+
+    def failing(plan, guides):
+        if next(calls) in (2, 9):
+            raise RuntimeError("lost")
+        return run(plan, guides)
+
+    llm._core.runner.run = failing
+    assert_scores(tiny, prompt[:9], llm.score(prompt[:9], prompt[9:])[0])
+    np.testing.assert_allclose(llm.embed(prompt, pooling="mean"), vector, atol=1e-5)
+    assert llm.stats().failed_steps == 2
+
+
+def test_no_program_holds_a_prompts_logits(tmp_path):
+    model = make_checkpoint(tmp_path, tokenizer=False, vocab_size=20000, max_position_embeddings=1024)
+    llm, (prompt,) = engine(model, max_num_batched_tokens=1024, num_pages=256), random_prompts(1024)
+    assert len(llm.score(prompt[:1], prompt[1:])[0].token_logprobs) == 1023 and llm.stats().steps == 1
+    for program in llm._core.runner.programs._compiled.values():
+        memory = program.memory_analysis()
+        assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 4 * 1024 * 20000 / 4

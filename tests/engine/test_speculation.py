@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import mirjax
 from mirjax import SamplingParams
+from mirjax.cli.bench import measure
 from mirjax.request import frozen_ints
 from mirjax.runtime.drafts import look_up
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, edit_json, make_checkpoint
@@ -110,6 +111,14 @@ def test_a_wrong_draft_that_overflows_fails_nothing(tmp_path):
     llm._core.runner.target.run = lambda plan, guides, drafts: run(plan, guides, dict.fromkeys(drafts, (299,)))
     assert_same_answer(clean, llm.generate([1, 2], greedy(12)))
     assert llm.stats().drafts
+
+
+@pytest.mark.xdist_group("full")
+def test_bench_counts_only_the_tokens_that_came_and_the_simulator_refuses_drafts(tmp_path):
+    llm = engine(checkpoint_of("full", tmp_path), **SIZES, speculation="ngram", draft_tokens=3)
+    assert sum(step.tokens for step in measure(llm, random_prompts(8), 64).steps) == 8 + 63
+    with pytest.raises(mirjax.InvalidArgumentError, match="leave speculation out"):
+        mirjax.simulate("synthetic", speculation="ngram")
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny, tmp_path):

@@ -11,6 +11,7 @@ from mirjax.models import Settings
 from mirjax.pools import Kind
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets
+from mirjax.runtime.encoder import Encoder
 from mirjax.runtime.moves import Mover
 from mirjax.runtime.programs import compile_on
 from mirjax.runtime.step import DeviceState, step, step_signature
@@ -59,7 +60,9 @@ def compile_engine(target, name):
             return int(gib * 2**30)
 
     placement, config = Absent(device_of(target)), mirjax.EngineConfig(attention=attention, dtype=dtype)
-    config, model, *_ = blueprint(Settings(MODELS[name]), config, placement)
+    # Qwen3.5's processor takes an image of up to 4,096 pixels square, which is so many patches.
+    design = blueprint(Settings(MODELS[name]), config, placement, 65536)
+    config, model = design[:2]
     shapes, choices = DeviceState.shapes(config, model, placement.platform), buckets(config)
     report = {"tokens": config.num_pages * config.page_size}
     report |= {"logits": 4 * config.max_num_seqs * model.config.vocab_size}
@@ -73,6 +76,9 @@ def compile_engine(target, name):
     report |= {"smallest": min(each.pages * each.page_bytes for each in config.pools_of(Kind.FULL, Kind.RECURRENT))}
     recipes = Mover(moved[0], shapes.pages[config.pools.index(moved[0])]).recipes().values()
     report["moves"] = max(memory_of(compile_on(placement.sharding, f, shapes()))["temporary"] for f, shapes in recipes)
+    if design.most_rows:
+        function, arguments = [*Encoder(config, model, shapes.pages[-1], design.most_rows).recipes().values()][-1]
+        report["encoder"] = memory_of(compile_on(placement.sharding, function, arguments()))["temporary"]
     return report
 
 
@@ -89,4 +95,5 @@ def test_the_step_compiles_fits_and_never_copies_the_cache(target, model):
         # The sampler's copies of the logits, and less than any pool or stack of weights.
         assert memory["temporary"] < 5 * report["logits"] + 2**27 < report["smallest"]
         assert memory["arguments"] + memory["temporary"] < gib * 2**30
+    assert report["mixed"]["arguments"] + report.get("encoder", 0) < gib * 2**30
     assert bool(spills) == (attention == "pallas_gpu") and not any(spills)

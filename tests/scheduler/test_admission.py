@@ -22,7 +22,12 @@ def test_no_more_run_than_max_num_seqs():
 def test_a_long_prompt_is_cut_to_the_budget_and_samples_only_at_its_end():
     machine = Machine(max_num_batched_tokens=8)
     machine.complete(prompt(0, 20), 2)
-    assert [span[1:] for plan in machine.plans for span in plan.spans] == [(0, 8, 0), (8, 8, 0), (16, 4, 1), (20, 1, 1)]
+    assert [span[1:4] for plan in machine.plans for span in plan.spans] == [
+        (0, 8, 0),
+        (8, 8, 0),
+        (16, 4, 1),
+        (20, 1, 1),
+    ]
 
 
 def test_with_chunking_off_a_prompt_waits_for_a_step_that_holds_it_whole():

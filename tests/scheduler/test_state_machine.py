@@ -96,6 +96,7 @@ def test_seeded_walks_take_every_path():
         actions.run_episode(seed, 60, paths)
     for seed in range(12):
         actions.run_episode(seed, 60, paths, model="recurrent with images", host_pages=16)
+        actions.run_episode(seed, 60, paths, model="sliding with images")
     assert [path for path in actions.PATHS if not paths[path]] == []
 
 

@@ -93,7 +93,8 @@ def check_plan(config, before, after, plan):
     assert tokens <= config.max_num_batched_tokens, "the step is over budget"
     if tokens + sum(rows) > config.max_num_batched_tokens:
         assert sum(not span.state.decoding for span in plan.spans) == 1, "the encoder's work is over budget"
-        assert len(rows) == 1 or not config.enable_chunked_prefill, "the encoder's work is over budget"
+        whole = not config.enable_chunked_prefill or not all(span.state.request.causal for span in plan.spans)
+        assert len(rows) == 1 or whole, "the encoder's work is over budget"
     assert len({span.state.id for span in plan.spans}) == len(plan.spans)
     assert len({move[1:] for move in plan.moves}) == len(plan.moves)
     assert all(0 <= page < after.cache.pools[move.pool].host.stop for move in plan.moves for page in move[:2])
