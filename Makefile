@@ -38,7 +38,7 @@ test-accelerators: .venv/.test $(ACCELERATOR_VENV)/.ready
 	JAX_PLATFORMS=$(if $(TPU),tpu$(COMMA),$(if $(HARDWARE),cuda$(COMMA)))cpu \
 	PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(JUDGE) \
 	$(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2 --dist loadgroup) $(PYTEST_ARGS) \
-		tests/kernels tests/runtime/test_accelerators.py tests/runtime/test_pallas_engine.py
+		tests/runtime/test_accelerators.py tests/runtime/test_pallas_engine.py tests/kernels
 
 accelerator-venv: $(ACCELERATOR_VENV)/.ready
 

@@ -14,6 +14,8 @@ from mirjax.sampling.options import LARGEST, Options, bounded
 
 Logits = Float[Array, "rows vocab"]
 _HISTORY_BLOCK = 256
+# No prompt has enough of these to add up to 1. So one array serves both counts, and each is as large as the logits.
+_TRACE = 2.0**-40
 
 
 class Slots(NamedTuple):
@@ -53,12 +55,11 @@ def adjust(
 ) -> Logits:
     """Applies the bias, the penalties and `min_tokens` to the logits of the token at `position`."""
     adjusted = options.adjusted > 0
-    in_prompt, in_output = _count(slots, slot, jnp.where(adjusted, position, 0), options)
+    counts = _count(slots, slot, jnp.where(adjusted, position, 0), options)
+    in_output = jnp.floor(counts)
     bias, repetition = slots.bias[slot], options.repetition_penalty[:, None]
     x = logits + bias
-    x = jnp.where(in_prompt + in_output > 0, jnp.where(x > 0, x / repetition, x * repetition), x).clip(
-        -LARGEST, LARGEST
-    )
+    x = jnp.where(counts > 0, jnp.where(x > 0, x / repetition, x * repetition), x).clip(-LARGEST, LARGEST)
     x -= options.presence_penalty[:, None] * (in_output > 0) + options.frequency_penalty[:, None] * in_output
     banned = (bias == -jnp.inf) | (slots.stops[slot] & (position < options.first_stop)[:, None])
     return jnp.where(adjusted[:, None], jnp.where(banned, -jnp.inf, x), logits)
@@ -66,17 +67,16 @@ def adjust(
 
 def _count(
     slots: Slots, slot: Int[Array, " rows"], end: Int[Array, " rows"], options: Options
-) -> tuple[Int[Array, "rows vocab"], Int[Array, "rows vocab"]]:
-    """How often each token is in the window's part of the prompt, and of the output."""
+) -> Float[Array, "rows vocab"]:
+    """How often each token is in the window's part of the output, plus a trace if it is in that of the prompt."""
     rows, vocab = len(slot), slots.bias.shape[1]
     start = jnp.maximum(end - options.penalty_window, 0)
 
     def add_block(block: Int[Array, ""], counts: Array) -> Array:
         positions = start[:, None] + block * _HISTORY_BLOCK + jnp.arange(_HISTORY_BLOCK)
         tokens = slots.history.at[slot[:, None], positions % slots.history.shape[1]].get(mode="clip")
-        columns = tokens + vocab * (positions >= options.prompt_length[:, None])
-        return counts.at[jnp.arange(rows)[:, None], columns].add((positions < end[:, None]).astype(jnp.int32))
+        weights = jnp.where(positions >= options.prompt_length[:, None], 1, _TRACE).astype(jnp.float32)
+        return counts.at[jnp.arange(rows)[:, None], tokens].add(weights * (positions < end[:, None]))
 
     blocks = -(-(end - start).max() // _HISTORY_BLOCK)
-    counts = lax.fori_loop(0, blocks, add_block, jnp.zeros((rows, 2 * vocab), jnp.int32))
-    return counts[:, :vocab], counts[:, vocab:]
+    return lax.fori_loop(0, blocks, add_block, jnp.zeros((rows, vocab), jnp.float32))

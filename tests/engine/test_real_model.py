@@ -1,10 +1,11 @@
 """SmolLM2-135M-Instruct gives transformers' answer on every path. One small set of shapes keeps compiling short."""
 
+import numpy as np
 import pytest
 
 import mirjax
 from support.engines import assert_idle, engine, greedy, run_by_hand
-from support.oracle import REAL_MODEL, assert_same_answer, sixteen_bit_errors
+from support.oracle import REAL_MODEL, assert_same_answer, sequence_logprobs, sixteen_bit_errors
 
 pytestmark = [pytest.mark.real_model, pytest.mark.xdist_group("real_model")]
 
@@ -89,6 +90,18 @@ def test_each_cache_source():
     assert [each.cache_source for each in completions] == [None, "conversation", "device", "host"]
     assert [each.cached_tokens for each in completions] == [0, shared + 6, shared, shared]
     assert_same_answer(REAL_MODEL, completions)
+
+
+def test_scores_with_a_cold_cache_and_a_warm_one_and_a_token_that_spans_the_seam():
+    with real() as llm:
+        context, paris = llm.tokenizer.encode(STORY + "The capital of France is"), llm.tokenizer.encode(" Paris.")
+        (cold,) = llm.score(STORY + "The capital of France is", " Paris.")
+        (warm,) = llm.score(STORY + "The capital of France is ", "Paris.")
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, len(context) - 1)
+    expected = sequence_logprobs(REAL_MODEL, context + paris)[np.arange(len(paris)) + len(context) - 1, paris]
+    for score in (cold, warm):
+        assert score.token_ids == paris
+        np.testing.assert_allclose(score.token_logprobs, expected, atol=1e-3, rtol=0)
 
 
 def test_bfloat16_is_as_close_to_float32_as_in_transformers():

@@ -8,15 +8,15 @@ import mirjax
 from support.checkpoints import HYBRID_FAMILIES, make_checkpoint
 from support.encoder_checkpoints import encoder_hidden
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand
-from support.oracle import assert_same_answer, sequence_logprobs
+from support.oracle import assert_same_answer, sequence_logprobs, sixteen_bit_errors
 
 # One set of shapes for every test, so that a family compiles few steps.
 SIZES = {"num_pages": 36, "state_slots": 12, "max_num_seqs": 2, "decode_headroom": 0, "admission_reserve": 0}
 
 
-def checkpoint_of(name, folder):
+def checkpoint_of(name, folder, **options):
     family, settings = HYBRID_FAMILIES[name]
-    return make_checkpoint(folder, family, tokenizer=False, **settings)
+    return make_checkpoint(folder, family, tokenizer=False, **settings, **options)
 
 
 # Dense Qwen3.5 takes the same paths in `test_images.py`.
@@ -120,6 +120,15 @@ def test_a_state_of_nan_fails_its_request_alone_and_its_slot_serves_again(tmp_pa
     after = llm.generate([later, [*bad, 1]], params)
     assert after[1].cached_tokens == 0
     assert_same_answer(model, [beside, *after], greedy=False)
+
+
+def test_bfloat16_is_as_close_to_float32_as_in_transformers(tmp_path):
+    model = checkpoint_of("qwen3.5", tmp_path, dtype="bfloat16")
+    llm = engine(model, **SIZES, dtype="bfloat16", scan_layers=True)
+    ours, theirs = sixteen_bit_errors(
+        model, llm.generate(random_prompts(9, 37), greedy(return_logits=True)), "bfloat16"
+    )
+    assert 0 < ours <= 1.5 * theirs
 
 
 def test_a_hybrid_model_says_that_it_cannot_slide(tmp_path):

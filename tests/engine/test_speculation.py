@@ -78,12 +78,15 @@ def test_a_draft_model_leaves_them_as_they_are_too(model, tmp_path):
 def test_a_model_that_drafts_for_itself_is_always_right_cached_offloaded_preempted_and_sampled(tmp_path):
     model = checkpoint_of("full", tmp_path)
     llm, prompts = engine(model, **SIZES, speculation=str(model), host_pages=40), random_prompts(41, 9)
+    llm.warmup()
+    prepared = llm.stats().compilations
     params = SamplingParams(max_tokens=70, seed=3, temperature=1.5, repetition_penalty=3.0, ignore_eos=True)
     llm.generate(prompts, params)
     llm.offload_cache()
     llm.generate([prompts[1] + [1], prompts[0][:38]], params)
     stats = llm.stats()
     assert stats.hits["host"] and stats.preemptions and stats.accepted_drafts == stats.drafts > 150
+    assert stats.compilations == prepared
 
 
 @pytest.mark.xdist_group("full")

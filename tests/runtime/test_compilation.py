@@ -43,6 +43,8 @@ def test_nothing_compiles_after_warmup(tiny, compilations):
         assert not any(each.error for each in llm.generate(random_prompts(50, 1, 33, 7, 20, 2)[:count], params[:count]))
         llm.offload_cache()
     assert list(llm.stream([{"role": "user", "content": "Hi"}], greedy()))
+    assert not llm.generate("a", SamplingParams(regex="[ab]{3}", top_logprobs=2, prompt_logprobs=True))[0].error
+    assert not llm.score("ab", "c")[0].error and not llm.embed("abc", details=True)[0].error
     llm._core.runner.drop_caches()
     llm.clear_cache()
     llm.generate(["abcdef", "abcdeg"], greedy())

@@ -1,13 +1,14 @@
 """The whole engine on each kernel: on its device if that is here, and otherwise in its interpreter."""
 
 import jax
+import numpy as np
 import pytest
 
 import mirjax
 from support.checkpoints import WINDOW_FAMILIES, make_checkpoint
 from support.devices import needs_interpreter
 from support.engines import engine, greedy, random_prompts
-from support.oracle import assert_same_answer, sixteen_bit_errors
+from support.oracle import assert_same_answer, dense_logprobs, sixteen_bit_errors
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +55,17 @@ def test_sinks_windows_and_a_replay_run_on_each_kernel(tmp_path, attention, dtyp
     else:
         ours, theirs = sixteen_bit_errors(model, completions, dtype)
         assert 0 < ours <= 1.5 * theirs
+
+
+@pytest.mark.parametrize(("attention", "dtype"), [("pallas_tpu", "float32"), ("pallas_gpu", "float16")])
+def test_each_kernel_checks_drafts(model, attention, dtype):
+    sizes = {"page_size": 16, "num_pages": 4, "max_num_seqs": 1, "scan_layers": True, "dtype": dtype}
+    llm = engine(model, attention=attention, interpret=needs_interpreter(attention), speculation="ngram", **sizes)
+    # The bias decides the tokens, so that drafts are right. The log-probabilities are the model's own.
+    completions = llm.generate([5, 5, 5, 5, 6, 1, 2, 3, 4, 5], greedy(5, logit_bias={5: 50}))
+    assert llm.stats().accepted_drafts and not llm.stats().failed_steps
+    expected = dense_logprobs(model, completions[0])[:, 5]
+    np.testing.assert_allclose(completions[0].logprobs, expected, atol=1e-4 if dtype == "float32" else 1e-2, rtol=0)
 
 
 def test_a_kernel_that_is_named_never_falls_back(model):
