@@ -62,7 +62,7 @@ def test_each_kernel_checks_drafts(model, attention, dtype):
     sizes = {"page_size": 16, "num_pages": 4, "max_num_seqs": 1, "scan_layers": True, "dtype": dtype}
     llm = engine(model, attention=attention, interpret=needs_interpreter(attention), speculation="ngram", **sizes)
     # The bias decides the tokens, so that drafts are right. The log-probabilities are the model's own.
-    completions = llm.generate([5, 5, 5, 5, 6, 1, 2, 3, 4, 5], greedy(5, logit_bias={5: 50}))
+    completions = llm.generate([1, 2, 3, 4, 5, 5, 5, 5], greedy(5, logit_bias={5: 50}))
     assert llm.stats().accepted_drafts and not llm.stats().failed_steps
     expected = dense_logprobs(model, completions[0])[:, 5]
     np.testing.assert_allclose(completions[0].logprobs, expected, atol=1e-4 if dtype == "float32" else 1e-2, rtol=0)
