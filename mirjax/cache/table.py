@@ -107,8 +107,7 @@ class BlockTable(NamedTuple):
 
     def unencoded(self, planned: int) -> list[Encoded]:
         """What the encoder has yet to do, if plans cover so many positions."""
-        waiting = (each for each in self.encoded if not each.ready)
-        return [each for each in waiting if not each.encoding.is_read(self.written, planned)]
+        return [each for each in self.encoded if not each.ready and not each.encoding.is_read(self.written, planned)]
 
     def address(self, tokens: Tokens, index: int, page_size: int) -> bytes:
         return address_of(self.keys[index], tokens[index * page_size : (index + 1) * page_size])

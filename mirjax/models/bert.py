@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import re
 from typing import ClassVar
 
@@ -15,7 +14,7 @@ from jaxtyping import Array, Int
 from mirjax.models.layers import Hidden, LayerIndex, LayerNorm, Linear
 from mirjax.models.repeated import Repeated
 from mirjax.models.settings import MOST_LAYERS, Settings
-from mirjax.models.weight import Scope, weights_of
+from mirjax.models.weight import Scope, bytes_of
 from mirjax_kernels.attention.packed import packed_attention
 
 Segments = Int[Array, " segments"]
@@ -115,7 +114,7 @@ class Bert(nnx.Module):
 
     @property
     def weight_bytes(self) -> int:
-        return sum(math.prod(weight.shape) * weight.dtype.itemsize for weight in weights_of(self))
+        return bytes_of(self)
 
     def encode(
         self, tokens: Int[Array, " tokens"], positions: Int[Array, " tokens"], starts: Segments, lens: Segments

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import math
 import re
 
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from mirjax.models.rope import rotation
 from mirjax.models.settings import Layer, ModelConfig
 from mirjax.models.stack import Stack, repeating_runs
 from mirjax.models.vision import GridEncoder, TileEncoder
-from mirjax.models.weight import TILE_COLUMNS, Scope, weights_of
+from mirjax.models.weight import TILE_COLUMNS, Scope, bytes_of
 
 # Multimodal checkpoints nest the text model, in a way that differs with the version of transformers that wrote them.
 # One with no head has no prefix at all.
@@ -61,7 +60,7 @@ class Decoder(nnx.Module):
 
     @property
     def weight_bytes(self) -> int:
-        return sum(math.prod(weight.shape) * weight.dtype.itemsize for weight in weights_of(self))
+        return bytes_of(self)
 
     def hidden(
         self,

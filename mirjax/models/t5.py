@@ -1,7 +1,6 @@
 """T5 (arXiv 1910.10683) and Flan-T5: an encoder that runs once for a source, and a decoder over packed tokens."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from mirjax.models.layers import Hidden, Linear, matmul
 from mirjax.models.repeated import Repeated
 from mirjax.models.t5_config import EMBEDDING, T5Config, read, stored_name
 from mirjax.models.t5_layers import CrossMemory, DecoderBlock, EncoderBlock, Norm, RelativeBias, Segments
-from mirjax.models.weight import Scope, Weight, weights_of
+from mirjax.models.weight import Scope, Weight, bytes_of
 
 __all__ = ["T5", "T5Config", "read", "stored_name"]
 
@@ -74,7 +73,7 @@ class T5(nnx.Module):
 
     @property
     def weight_bytes(self) -> int:
-        return sum(math.prod(weight.shape) * weight.dtype.itemsize for weight in weights_of(self))
+        return bytes_of(self)
 
     def hidden(
         self,

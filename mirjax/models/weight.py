@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Mapping
 
 import einops
@@ -92,3 +93,7 @@ class Scope:
 
 def weights_of(model: nnx.Module) -> list[Weight]:
     return [node for _, node in nnx.iter_graph(model) if isinstance(node, Weight)]
+
+
+def bytes_of(model: nnx.Module) -> int:
+    return sum(math.prod(weight.shape) * weight.dtype.itemsize for weight in weights_of(model))

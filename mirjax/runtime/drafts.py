@@ -89,17 +89,18 @@ class DraftModelRunner(_Speculating):
         drafts = {span.state.id: guess.tokens for span, guess in zip(asking, guesses, strict=True)}
         outputs = self.target.run(plan, guides, drafts)
         behind = [
-            self._catch_up(span, output.tokens, len(drafts.get(span.state.id, ())))
+            own
             for span, output in zip(plan.spans, outputs, strict=True)
+            for own in self._catch_up(span, output.tokens, len(drafts.get(span.state.id, ())))
         ]
         budget, batch = self.draft.config.max_num_batched_tokens, list[Span]()
-        for span in (span for each in behind for span in each):
+        for span in behind:
             if sum(each.length for each in batch) + span.length > budget:
                 self.draft.run(Plan(tuple(batch)))
                 batch = []
             batch.append(span)
         self.draft.run(Plan(tuple(batch)))
-        for span in (span for each in behind for span in each):
+        for span in behind:
             self.draft.vacate(span.state.slot)
         return outputs
 

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import lax
 from jaxtyping import Array, Int
 
@@ -17,7 +16,7 @@ from mirjax.models import Generator
 from mirjax.pools import Kind, PoolSpec
 from mirjax.runtime.batch import ladder
 from mirjax.runtime.programs import Programs, Recipe
-from mirjax.runtime.step import model_signature
+from mirjax.runtime.step import model_signature, with_weights
 from mirjax_kernels import RaggedBatch
 from mirjax_kernels.attention.layout import locate_tokens, write_pages
 
@@ -82,9 +81,8 @@ def encode(
     places: Int[Array, "segments columns"],
 ) -> Array:
     """Each row of `places` has a segment's rows, its outputs, and then its pages."""
-    graph, structure = model
     rows, lengths, tables = places[:, 0], places[:, 1], places[:, 2:]
-    outputs = nnx.merge(graph, structure.unflatten(weights)).encoder(inputs, jnp.cumsum(rows) - rows, rows)
+    outputs = with_weights(model, weights).encoder(inputs, jnp.cumsum(rows) - rows, rows)
     batch = RaggedBatch(jnp.cumsum(lengths) - lengths, lengths, lengths, tables)
     if pool.kind is Kind.CROSS:
         k, v = outputs

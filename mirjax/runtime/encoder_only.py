@@ -16,7 +16,7 @@ from mirjax.runtime.device import Placement, delete
 from mirjax.runtime.output import Output, Readout
 from mirjax.runtime.programs import Programs, Recipe
 from mirjax.runtime.readings import wanted_rows
-from mirjax.runtime.step import model_signature
+from mirjax.runtime.step import model_signature, with_weights
 from mirjax.scheduler import Plan
 
 
@@ -71,5 +71,4 @@ def _encode(
     model: Any, weights: list[Array], tokens: Int[Array, "2 tokens"], segments: Int[Array, "2 segments"]
 ) -> Float[Array, "tokens width"]:
     """`tokens` has the ids and their positions, and `segments` the starts and lengths."""
-    graph, structure = model
-    return nnx.merge(graph, structure.unflatten(weights)).encode(*tokens, *segments)
+    return with_weights(model, weights).encode(*tokens, *segments)

@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.models import Generator
 from mirjax.request import Tokens
 from mirjax.runtime.output import Readout, tops
 from mirjax.runtime.programs import Programs, Recipe
-from mirjax.runtime.step import model_signature
+from mirjax.runtime.step import model_signature, with_weights
 from mirjax.sampling import likeliest
 from mirjax.sampling.options import factor
 from mirjax.scheduler import Span
@@ -88,8 +87,7 @@ def _score(
     temperature: Float[Array, " tokens"],
     top: Bool[Array, " tokens"],
 ) -> tuple[Array, ...]:
-    graph, structure = model
-    logits = nnx.merge(graph, structure.unflatten(weights)).logits(hidden)
+    logits = with_weights(model, weights).logits(hidden)
     below = logits - logits.max(-1, keepdims=True)
     logprobs, own = jax.nn.log_softmax(below / temperature[:, None]), (np.arange(len(targets)), targets)
     return logprobs[own], below[own] == 0, *likeliest(lambda: logprobs, top)
@@ -97,5 +95,4 @@ def _score(
 
 @functools.partial(jax.jit, static_argnames="model")
 def _norm(model: Any, weights: list[Array], hidden: Float[Array, "tokens width"]) -> tuple[Array]:
-    graph, structure = model
-    return (nnx.merge(graph, structure.unflatten(weights)).norm(hidden),)
+    return (with_weights(model, weights).norm(hidden),)

@@ -83,11 +83,10 @@ def step(
     Returns the next state, the samples, and the logits and hidden states of the last trip.
     """
     rows, options = batch.unpack()
-    graph, structure = program.model
     tables, masks, picks = tuple(map(jnp.asarray, batch.tables)), jnp.asarray(batch.masks), len(batch.masks)
 
     def run(trip: _Trip) -> _Trip:
-        model, spans = nnx.merge(graph, structure.unflatten(weights)), trip.spans
+        model, spans = with_weights(program.model, weights), trip.spans
         owners, positions, owned = locate_tokens(spans, len(trip.tokens))
         batches = batches_of(program.pools, spans, rows, tables)
         memory = PagedMemory(trip.state.pages, batches, program.pools, program.kernel)
@@ -176,12 +175,18 @@ def model_signature(model: Model) -> tuple[Any, list[Any]]:
     return (graph, structure), [jax.ShapeDtypeStruct(np.shape(weight), weight.dtype) for weight in weights]
 
 
+def with_weights(definition: Any, weights: list[Array]) -> Any:
+    """The model again, from the static half of `model_signature`."""
+    graph, structure = definition
+    return nnx.merge(graph, structure.unflatten(weights))
+
+
 def step_signature(
     config: ResolvedConfig, model: Generator, state: DeviceState, bucket: Bucket
 ) -> tuple[Program, Any, DeviceState, Batch]:
     """The arguments of `step`, with shapes for arrays. The model's weights need not be loaded."""
     definition, shapes = model_signature(model)
-    trips = min(config.decode_steps, max_positions(config)) if bucket.longest == 1 else 1
+    trips = min(config.decode_steps, max_positions(config)) if bucket.decode else 1
     program = Program(
         definition,
         model.config.width,

@@ -142,8 +142,7 @@ def load_family(family, build, folder, *, dtype="float32", scan_layers=True):
 
     source = Source.find(folder)
     config = family.read(Settings(source.read_json("config.json")))
-    model, tensors = build(config, jax.numpy.dtype(dtype), scan_layers=scan_layers), Tensors(source)
-    tensors.entries = {family.stored_name(name): entry for name, entry in tensors.entries.items()}
+    model, tensors = build(config, jax.numpy.dtype(dtype), scan_layers=scan_layers), Tensors(source, family.stored_name)
     load_weights(model, tensors, jax.sharding.SingleDeviceSharding(jax.devices()[0]), progress=False)
     return model
 
