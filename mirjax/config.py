@@ -15,6 +15,7 @@ from mirjax.pools import MOST_POSITIONS, Kind, PoolSpec, group_layers
 
 DTYPES = ("float32", "bfloat16", "float16")
 POLICIES = ("balanced", "latency", "throughput", "prefill_first", "priority", "cache_aware")
+ROUTINGS = ("affinity", "least_loaded", "round_robin")
 _POLICY_MEMBERS = ("overtakes", "rank", "order_admission", "order_victims", "split_budget")
 
 # Page size, running requests and tokens a step. A TPU's pages are large so that its tables fit in scalar memory.
@@ -62,6 +63,12 @@ class EngineConfig(NamedFields):
     speculation: str | None = None
     draft_tokens: int | None = None
 
+    tensor_parallel_size: int | None = None
+    expert_parallel_size: int | None = None
+    data_parallel_size: int | None = None
+    routing: str = "affinity"
+    peer_timeout_s: float = 300.0
+
     max_image_pixels: int = 64_000_000
     image_options: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
 
@@ -77,6 +84,7 @@ class EngineConfig(NamedFields):
             check.store("dtype", np.dtype(self.dtype).name)
         check.choice("dtype", ("auto", *DTYPES))
         check.choice("context_overflow", ("error", "slide"))
+        check.choice("routing", ROUTINGS)
         check.choice("preemption", ("whole", "partial", "off"))
         check.choice("attention", ("auto", "xla", "pallas_tpu", "pallas_gpu"))
         if isinstance(self.policy, str):
@@ -97,6 +105,9 @@ class EngineConfig(NamedFields):
             "max_num_batched_tokens",
             "max_waiting",
             "draft_tokens",
+            "tensor_parallel_size",
+            "expert_parallel_size",
+            "data_parallel_size",
         ):
             check.integer(name, 1, optional=True)
         for name in ("max_cached_pages", "max_checkpoints"):
@@ -106,6 +117,7 @@ class EngineConfig(NamedFields):
         for name in ("max_conversations", "starvation_limit", "decode_steps", "max_image_pixels"):
             check.integer(name, 1)
         check.number("admission_reserve", 0, 1)
+        check.number("peer_timeout_s", 0, above=True)
         for name in (
             "enable_prefix_caching",
             "enable_conversations",
@@ -192,6 +204,9 @@ class EngineConfig(NamedFields):
             "max_num_seqs": max_num_seqs,
             "max_num_batched_tokens": budget,
             "pools": pools,
+            "tensor_parallel_size": self.tensor_parallel_size or 1,
+            "expert_parallel_size": self.expert_parallel_size or 1,
+            "data_parallel_size": self.data_parallel_size or 1,
         }
         return ResolvedConfig(**vars(self) | sizes)
 
@@ -205,6 +220,9 @@ class ResolvedConfig(EngineConfig):
     num_pages: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    tensor_parallel_size: int
+    expert_parallel_size: int
+    data_parallel_size: int
     pools: tuple[PoolSpec, ...] = dataclasses.field(repr=False)
 
     # Here these may have followed from the others.

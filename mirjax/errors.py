@@ -23,6 +23,10 @@ class EngineClosedError(MirjaxError, RuntimeError):
     """The engine was used after `close`."""
 
 
+class PeerError(MirjaxError, RuntimeError):
+    """Another process or engine cannot be reached, or does not agree with this one."""
+
+
 class ErrorCode(enum.StrEnum):
     """Why one request did not finish. It is reported in that request's `Completion`, never raised."""
 
@@ -36,4 +40,5 @@ class ErrorCode(enum.StrEnum):
     CANCELLED = "cancelled"
     NOT_FINITE = "not_finite"
     DEVICE_FAILURE = "device_failure"
+    PEER_LOST = "peer_lost"
     INTERNAL = "internal"

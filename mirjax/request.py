@@ -1,5 +1,6 @@
 """A request as the scheduler takes it, and how it can end."""
 
+import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,6 +35,14 @@ class Reading(NamedTuple):
     temperature: float = 1.0
 
 
+class Role(enum.StrEnum):
+    """What an engine does for a request: all, only its prefill, or what is left once another has done that."""
+
+    WHOLE = "whole"
+    PREFILL = "prefill"
+    DECODE = "decode"
+
+
 class Request(NamedTuple):
     """One sample of one prompt. Ids rise in the order of arrival, so a lower id is an older request.
 
@@ -57,6 +66,7 @@ class Request(NamedTuple):
     causal: bool = True
     reading: Reading | None = None
     samples: bool = True
+    role: Role = Role.WHOLE
 
     @property
     def source_length(self) -> int:

@@ -12,7 +12,7 @@ import jax
 from mirjax.cache.interface import Cache, Need
 from mirjax.cache.layered import Layered
 from mirjax.cache.pool import PagePool
-from mirjax.cache.table import BlockTable, Encoded, Match
+from mirjax.cache.table import BlockTable, Encoded, Match, Windows
 from mirjax.config import ResolvedConfig
 from mirjax.encoding import Encoding
 from mirjax.pools import PoolSpec
@@ -61,6 +61,21 @@ class EncodedCache(Layered):
             awaits=(*match.awaits, *(a for each in missing for a in self._addresses(table, each)[:1]))
         )
 
+    def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
+        return self.base.expect(table, tokens, usable)
+
+    def receive(self, table: BlockTable, tokens: Tokens, theirs: Windows) -> tuple[Self, BlockTable]:
+        """Only what later positions read was sent."""
+        pool, kept = self.pool, []
+        for each in table.encoded:
+            if each.encoding.readers.stop > len(tokens):
+                pool = pool if each.ready else self._list(pool, table, each)
+                kept.append(each._replace(ready=True))
+            else:
+                pool = _release(pool, each)
+        base, table = self.base.receive(table, tokens, theirs)
+        return self._with(base, pool), table._replace(encoded=tuple(kept))
+
     def coming(self, table: BlockTable, tokens: Tokens) -> tuple[bytes, ...]:
         own = (a for each in table.encoded if not each.ready for a in self._addresses(table, each.encoding)[:1])
         return *self.base.coming(table, tokens), *own
@@ -70,9 +85,7 @@ class EncodedCache(Layered):
         base, table = self.base.publish(table, tokens, written, tail)
         for each in table.encoded:
             if not each.ready and each.encoding.is_read(before, written):
-                for address, page in zip(self._addresses(table, each.encoding), each.pages.tolist(), strict=False):
-                    pool = pool.publish(address, page)
-                each = each._replace(ready=True)
+                pool, each = self._list(pool, table, each), each._replace(ready=True)
             if each.encoding.readers.stop > table.written:
                 kept.append(each)
             else:
@@ -90,6 +103,11 @@ class EncodedCache(Layered):
         for each in table.encoded:
             pool = _release(pool, each)
         return pool, table._replace(encoded=())
+
+    def _list(self, pool: PagePool, table: BlockTable, encoded: Encoded) -> PagePool:
+        for address, page in zip(self._addresses(table, encoded.encoding), encoded.pages.tolist(), strict=False):
+            pool = pool.publish(address, page)
+        return pool
 
     def _wanted(self, table: BlockTable, match: Match | None) -> list[tuple[Encoding, tuple[int, ...]]]:
         """The encodings that admission with this match would hold, each with its pages if all of them are cached."""

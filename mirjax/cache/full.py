@@ -5,7 +5,7 @@ from typing import NamedTuple
 from mirjax.cache.index import address_of, key_of, tokens_at
 from mirjax.cache.interface import Need
 from mirjax.cache.pool import Move, PagePool
-from mirjax.cache.table import BlockTable, Match
+from mirjax.cache.table import BlockTable, Match, Windows
 from mirjax.config import ResolvedConfig
 from mirjax.encoding import Encoding
 from mirjax.request import Tokens, frozen_ints
@@ -80,6 +80,12 @@ class FullCache(NamedTuple):
         worth_waiting = start + size <= len(tokens) and start + extra < usable
         source = self._hit_source(pages if partial is None else [*pages, partial], table.context_key)
         return Match(start + extra, source, tuple(pages), tuple(keys[1:]), partial, (address,) * worth_waiting)
+
+    def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
+        return self.match(table, tokens, usable)
+
+    def receive(self, table: BlockTable, tokens: Tokens, theirs: Windows) -> tuple["FullCache", BlockTable]:
+        return self.publish(table, tokens, len(tokens), tail=True)
 
     def coming(self, table: BlockTable, tokens: Tokens) -> tuple[bytes, ...]:
         return table.next_page(tokens, self.page_size)

@@ -3,7 +3,7 @@
 from typing import Protocol, Self
 
 from mirjax.cache.pool import Move, PagePool
-from mirjax.cache.table import BlockTable, Match
+from mirjax.cache.table import BlockTable, Match, Windows
 from mirjax.encoding import Encoding
 from mirjax.request import Tokens
 
@@ -52,6 +52,12 @@ class Cache(Protocol):
 
     def match(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
         """The most that a waiter can skip of `usable` tokens: by default all but the last, whose logits are needed."""
+
+    def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
+        """A `match` that shares only pages of full layers and encoders, so that another engine can fill all else."""
+
+    def receive(self, table: BlockTable, tokens: Tokens, theirs: Windows) -> tuple[Self, BlockTable]:
+        """Records that the table, which `expect` matched, was filled with all of `tokens` from one with `theirs`."""
 
     def coming(self, table: BlockTable, tokens: Tokens) -> tuple[bytes, ...]:
         """What the table publishes next, to compare with `Match.awaits`."""

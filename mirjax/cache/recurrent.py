@@ -12,7 +12,7 @@ import jax
 from mirjax.cache.interface import Cache, Need
 from mirjax.cache.layered import Layered
 from mirjax.cache.pool import PagePool
-from mirjax.cache.table import BlockTable, Match, Recurrence
+from mirjax.cache.table import BlockTable, Match, Recurrence, Windows
 from mirjax.config import ResolvedConfig
 from mirjax.pools import MOST_POSITIONS, PoolSpec
 from mirjax.request import Tokens
@@ -79,6 +79,14 @@ class RecurrentCache(Layered):
             method="checkpoint" if start else None,
             recurrence=Recurrence(None, len(tokens), match.tokens, due, restored=start),
         )
+
+    def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
+        match = self.base.expect(table, tokens, usable)
+        return match._replace(tokens=0, source=None, recurrence=Recurrence(None, len(tokens), match.tokens))
+
+    def receive(self, table: BlockTable, tokens: Tokens, theirs: Windows) -> tuple[Self, BlockTable]:
+        base, table = self.base.receive(table, tokens, theirs)
+        return self._with(base, self.pool), table
 
     def coming(self, table: BlockTable, tokens: Tokens) -> tuple[bytes, ...]:
         due = [each for each in table.recurrence.due if each > table.written]

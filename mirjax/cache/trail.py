@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mirjax.cache.interface import Need
 from mirjax.cache.pool import Move, PagePool
-from mirjax.cache.table import BlockTable, Match
+from mirjax.cache.table import BlockTable, Match, Windows
 from mirjax.config import ResolvedConfig
 from mirjax.encoding import Encoding
 from mirjax.pools import MOST_POSITIONS
@@ -73,6 +73,12 @@ class Trail(NamedTuple):
                 end = (len(table.keys) - 1 + count) * self.page_size
                 return Match(end, source, (name,), keys, awaits=tuple(addresses[count : count + 1]))
         return Match(table.written, awaits=tuple(addresses[:1]))
+
+    def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
+        return self.match(table, tokens, usable)
+
+    def receive(self, table: BlockTable, tokens: Tokens, theirs: Windows) -> tuple["Trail", BlockTable]:
+        return self.publish(table, tokens, len(tokens), tail=True)
 
     def coming(self, table: BlockTable, tokens: Tokens) -> tuple[bytes, ...]:
         return table.next_page(tokens, self.page_size)

@@ -111,6 +111,22 @@ class WindowedCache(NamedTuple):
             resume=Resume(start.position, own, start.pages),
         )
 
+    def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
+        match = self.base.expect(table, tokens, usable)
+        own = Windows(prefill_end=len(tokens), read_only=match.tokens, exact_from=self.page_size)
+        return match._replace(tokens=0, source=None, resume=Resume(0, own, ((),) * len(self.windows)))
+
+    def receive(self, table: BlockTable, tokens: Tokens, theirs: Windows) -> tuple["WindowedCache", BlockTable]:
+        """A request holds most pages at position 0. The first of them were filled, and it gives back the rest."""
+        base, table = self.base.receive(table, tokens, theirs)
+        own = table.windows._replace(first_key=theirs.first_key, exact_from=theirs.exact_from)
+        sized = [
+            (each, pages, each.size(len(tokens), own)) for each, pages in zip(self.windows, own.pages, strict=True)
+        ]
+        windows = tuple(each.release(pages[size:]) for each, pages, size in sized)
+        own = own._replace(pages=tuple(pages[:size] for _, pages, size in sized))
+        return self._replace(base=base, windows=windows), table._replace(windows=own)
+
     def coming(self, table: BlockTable, tokens: Tokens) -> tuple[bytes, ...]:
         """A checkpoint that is due goes by the key of its prefix."""
         due = (each // self.page_size for each in table.windows.due if each > table.written)

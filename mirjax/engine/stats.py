@@ -62,6 +62,8 @@ class Stats(Mapping[str, Any]):
     accepted_drafts: int
     encodings: int
     encoded_rows: int
+    handovers: int
+    failed_handovers: int
     completed: int
     failed: int
     compilations: int

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, UInt32
 
-from mirjax.cache.table import BlockTable
+from mirjax.cache.contents import pages_by_pool
 from mirjax.config import ResolvedConfig
 from mirjax.models import ModelConfig, T5Config
 from mirjax.pools import Kind
@@ -135,7 +135,7 @@ def pack(
         tokens[own] = feature_tokens(span, config.page_size) if table.encoded else state.tokens[span.start : end]
         if shifts is not None and table.encodings:
             shifts[:, own] = position_shifts(span)
-        for whole, pages in zip(tables, _pages_by_pool(kinds, table), strict=True):
+        for whole, pages in zip(tables, pages_by_pool(kinds, table), strict=False):
             whole[row, : len(pages)] = pages
         view = table.written, table.windows.first_key, table.read_only, state.request.source_length
         options = options_row(state.request, config.max_model_len)
@@ -149,15 +149,6 @@ def pack(
             # The device would clamp the entry, or reach into the next layer's pages, with no error.
             raise IndexError(f"a block table names a page outside the pool of {pool.pages}")
     return Batch(tokens, words, tables, shifts, masks)
-
-
-def _pages_by_pool(kinds: Sequence[Kind], table: BlockTable) -> list[Any]:
-    pages: list[Any] = [table.pages, *table.windows.pages] if kinds[0] is Kind.FULL else [*table.windows.pages]
-    if Kind.RECURRENT in kinds:
-        pages.append([table.recurrence.slot])
-    if Kind.CROSS in kinds:
-        pages.append(table.encoded[0].pages)
-    return pages
 
 
 def _doublings(first: int, last: int) -> list[int]:

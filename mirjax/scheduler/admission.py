@@ -5,6 +5,7 @@ import itertools
 
 from mirjax.cache.interface import Need
 from mirjax.cache.table import Match
+from mirjax.request import Role
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.preemption import victims
 from mirjax.scheduler.state import Phase, RequestState
@@ -48,7 +49,8 @@ def _admit_in_order(edit: Edit, now: float) -> None:
     if left <= 0:
         return
     prefilling = (s for s in running if s.table.written < len(s.tokens) - 1 or s.table.unencoded(s.table.written))
-    coming = {each for state in prefilling for each in edit.cache.coming(state.table, state.tokens)}
+    receiving = (s for s in edit.each_handing_over() if s.phase is Phase.RECEIVING)
+    coming = {each for state in (*prefilling, *receiving) for each in edit.cache.coming(state.table, state.tokens)}
     waiting = (edit.requests[request_id] for request_id in itertools.islice(edit.queue.values(), seats + _WINDOW))
     overtakes = edit.policy.overtakes
 
@@ -57,16 +59,16 @@ def _admit_in_order(edit: Edit, now: float) -> None:
 
     for offered in edit.policy.order_admission(waiting, prefill_tokens):
         state = edit.requests[offered.id]
-        if state.phase is Phase.RUNNING:
+        if state.slot >= 0:
             continue
-        match = edit.cache.match(state.table, state.tokens, state.reusable)
+        match, receives = _match(edit, state)
         gated = state.phase is Phase.WAITING and edit.running
         if not coming.isdisjoint(match.awaits):
             seats -= 1  # Another request is computing its prefix. It keeps its seat, and waits for the hit.
         elif edit.cache.fits(_need(edit, state, match), config.admission_reserve if gated else 0):
-            state = _admit(edit, state, match, now)
+            state = _admit(edit, state, match, now, receives=receives)
             coming.update(edit.cache.coming(state.table, state.tokens))
-            seats, left = seats - 1, left - state.work
+            seats, left = seats - 1, left - (0 if receives else state.work)
         else:
             overtakes -= 1
         if not seats or left <= 0 or overtakes < 0:
@@ -77,10 +79,10 @@ def _admit_by_force(edit: Edit, state: RequestState, now: float) -> None:
     """Takes pages and a slot from later arrivals, or from any waiter if nothing runs, but only if that is enough."""
     trial = copy.copy(edit)
     while True:
-        match = trial.cache.match(state.table, state.tokens, state.reusable)
+        match, receives = _match(trial, state)
         need = _need(trial, state, match)
         if trial.cache.fits(need) and len(trial.running) < edit.config.max_num_seqs:
-            _admit(trial, state, match, now)
+            _admit(trial, state, match, now, receives=receives)
             vars(edit).update(vars(trial))
             return
         candidates = victims(trial, need, after=state.id if edit.running else -1)
@@ -88,6 +90,14 @@ def _admit_by_force(edit: Edit, state: RequestState, now: float) -> None:
         if victim is None:
             return
         trial.preempt(victim, wanted=need)
+
+
+def _match(edit: Edit, state: RequestState) -> tuple[Match, bool]:
+    """Also whether another engine is to prefill it. That is tried once, and not for a single position."""
+    match = edit.cache.match(state.table, state.tokens, state.reusable)
+    if state.request.role is Role.DECODE and state.phase is Phase.WAITING and match.position + 1 < len(state.tokens):
+        return edit.cache.expect(state.table, state.tokens, state.reusable), True
+    return match, False
 
 
 def _reach(edit: Edit, state: RequestState) -> int:
@@ -100,7 +110,7 @@ def _need(edit: Edit, state: RequestState, match: Match) -> Need:
     return edit.cache.need(state.table, _reach(edit, state), match)
 
 
-def _admit(edit: Edit, state: RequestState, match: Match, now: float) -> RequestState:
+def _admit(edit: Edit, state: RequestState, match: Match, now: float, *, receives: bool) -> RequestState:
     edit.cache, table = edit.cache.allocate(state.table, _reach(edit, state), match)
     history = state.history
     if match.method is not None:
@@ -115,4 +125,5 @@ def _admit(edit: Edit, state: RequestState, match: Match, now: float) -> Request
                 hit_tokens=tokens.insert(match.source, tokens.get(match.source, 0) + match.tokens),
             )
     edit.start(state._replace(table=table, history=history))
-    return edit.requests[state.id]
+    state = edit.requests[state.id]
+    return edit.enter(state, Phase.RECEIVING, now + edit.config.peer_timeout_s) if receives else state

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from mirjax.cache.kinds import empty_cache
 from mirjax.config import ResolvedConfig
 from mirjax.errors import ErrorCode
-from mirjax.request import Outcome, frozen_ints
+from mirjax.request import Outcome, Role, frozen_ints
 from mirjax.scheduler.budget import FAILURES_BEFORE_ISOLATION
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.plan import Event, Plan, Result, Span
@@ -29,7 +29,7 @@ def commit(
             # It was planned on tokens that the step before did not give.
             _rewind(edit, request._replace(in_flight=0, pending=0, planned=request.table.written))
         else:
-            generated += _commit_span(edit, request, span, result)
+            generated += commit_span(edit, request, span, result)
     edit.count(computed_tokens=computed, generated_tokens=generated)
     return edit.state(), edit.events
 
@@ -51,6 +51,12 @@ def recover(
         request = request._replace(table=table, in_flight=0, failures=request.failures + (request_id in blamed))
         if request.phase is Phase.ENDED:
             edit.retire(request)
+        elif request.phase is Phase.REMOTE:
+            edit.count(failed_handovers=1)
+            edit.finish(request, Outcome.failure(ErrorCode.DEVICE_FAILURE, f"its pages were lost: {cause}"))
+        elif request.phase is Phase.RECEIVING:
+            edit.count(failed_handovers=1)
+            edit.requeue(edit.enter(request, Phase.RUNNING))
         elif request.failures > FAILURES_BEFORE_ISOLATION:
             message = f"the device step failed {request.failures} times with this request, at last alone: {cause}"
             edit.finish(request, Outcome.failure(ErrorCode.DEVICE_FAILURE, message))
@@ -59,7 +65,7 @@ def recover(
     return edit.state(), edit.events
 
 
-def _commit_span(edit: Edit, state: RequestState, span: Span, result: Result) -> int:
+def commit_span(edit: Edit, state: RequestState, span: Span, result: Result) -> int:
     """Returns the number of tokens that the request took."""
     new, outcome = _judge(edit, state, span, result)
     tokens = frozen_ints(state.tokens, new, dtype=state.tokens.dtype) if new else state.tokens
@@ -87,7 +93,9 @@ def _commit_span(edit: Edit, state: RequestState, span: Span, result: Result) ->
         scored=max(state.scored, table.written),
         failures=0 if new else state.failures,
     )
-    if outcome is not None:
+    if outcome is not None and outcome.code is None and state.request.role is Role.PREFILL:
+        edit.enter(state, Phase.REMOTE)
+    elif outcome is not None:
         edit.finish(state, outcome, new)
     elif span.samples and not new and not in_flight:
         _rewind(edit, state)

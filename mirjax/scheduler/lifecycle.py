@@ -46,6 +46,9 @@ class Edit:
             if state.phase is Phase.RUNNING:
                 yield state
 
+    def each_handing_over(self) -> list[RequestState]:
+        return [state for request_id in self.running if (state := self.requests[request_id]).handing_over]
+
     def store(self, state: RequestState) -> RequestState:
         self.requests = self.requests.insert(state.request.id, state)
         return state
@@ -75,6 +78,12 @@ class Edit:
             state._replace(phase=Phase.RUNNING, slot=slot, planned=state.table.written, last_step=self.counters.steps)
         )
 
+    def enter(self, state: RequestState, phase: Phase, lease: float | None = None) -> RequestState:
+        """Moves a request that has a slot into a hand-over or out of one, and says so."""
+        state = self.store(state._replace(phase=phase, lease=lease, last_step=self.counters.steps))
+        self.report(state, ())
+        return state
+
     def grow(self, state: RequestState, tokens: int) -> RequestState:
         self.cache, table = self.cache.allocate(state.table, tokens)
         return self.store(state._replace(table=table))
@@ -95,7 +104,7 @@ class Edit:
         """Puts a request that has run in the queue, with whatever its table still holds."""
         self._dequeue(state)
         self.running = tuple(other for other in self.running if other != state.id)
-        state = state._replace(drafting=state.drafting._replace(checking=False))
+        state = state._replace(drafting=state.drafting._replace(checking=False), lease=None)
         self._enqueue(state._replace(phase=Phase.PREEMPTED, slot=-1, planned=0, pending=0, in_flight=0))
 
     def finish(self, state: RequestState, outcome: Outcome, tokens: tuple[int, ...] = ()) -> None:

@@ -26,14 +26,17 @@ class Span(NamedTuple):
 
 
 class Event(NamedTuple):
-    """A request has new `tokens`, or has ended, which `state.outcome` tells. It ends exactly once."""
+    """A request has new `tokens`, has entered or left a hand-over, or has ended, which `state.outcome` tells.
+
+    It ends exactly once.
+    """
 
     state: RequestState
     tokens: tuple[int, ...] = ()
 
 
 class Plan(NamedTuple):
-    """One step: first the `moves`, as if all at once, then the `spans`. `events` are the timeouts just found.
+    """One step: first the `moves`, as if all at once, then the `spans`. `events` came of planning it.
 
     No span runs more than `trips` times.
     """

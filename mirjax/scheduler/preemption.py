@@ -30,6 +30,8 @@ def _grow(edit: Edit, state: RequestState) -> None:
             return  # Its pages come back with the next commit, so sit this step out.
         victim = next(victims(edit, need))
         if victim.id == state.id:
+            if edit.each_handing_over():
+                return  # Soon those are gone, or are victims like any others.
             edit.preempt(victim, wanted=())
             return
         edit.preempt(victim, wanted=need)

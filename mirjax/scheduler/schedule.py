@@ -4,12 +4,15 @@ Prefill, decode and resuming are one case: a running request has tokens that are
 some of the step's budget.
 """
 
+from collections.abc import Sequence
+
 from mirjax.config import ResolvedConfig
 from mirjax.errors import ErrorCode
 from mirjax.request import Outcome
 from mirjax.scheduler.admission import admit_waiting
 from mirjax.scheduler.budget import Share, split_budget
 from mirjax.scheduler.drafting import drafts_each
+from mirjax.scheduler.handover import expire_leases
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.plan import Plan, Span
 from mirjax.scheduler.preemption import grow_running
@@ -18,18 +21,35 @@ from mirjax.scheduler.state import RequestState, SchedulerState
 
 def schedule(config: ResolvedConfig, state: SchedulerState, now: float) -> tuple[SchedulerState, Plan]:
     """Plans a step. The plan before it need not be committed yet, but plans run and are committed in order."""
+    (planned,) = schedule_together(config, [state], now)
+    return planned
+
+
+def schedule_together(
+    config: ResolvedConfig, states: Sequence[SchedulerState], now: float
+) -> list[tuple[SchedulerState, Plan]]:
+    """`schedule` for replicas that run in one program, and so at the pace that suits all."""
+    chosen = [_choose(config, state, now) for state in states]
+    paces = [_pace(config, shares) for _, shares in chosen if shares] or [(1, 0)]
+    trips, drafts = map(min, zip(*paces, strict=True))
+    planned = []
+    for edit, shares in chosen:
+        spans = _place(edit, shares, trips, drafts)
+        edit.cache, moves = edit.cache.drain_moves()
+        planned.append((edit.state(), Plan(spans, moves, edit.events, trips)))
+    return planned
+
+
+def _choose(config: ResolvedConfig, state: SchedulerState, now: float) -> tuple[Edit, list[Share]]:
     edit = Edit(config, state)
     _expire(edit, now)
+    expire_leases(edit, now)
     grow_running(edit)
     admit_waiting(edit, now)
     if any(victim.in_flight for victim in edit.victims):
-        # Its pages are still in use. Plan nothing, and preempt once that plan is committed.
-        return state, Plan()
-    shares = split_budget(edit)
-    trips, drafts = _pace(config, shares)
-    spans = _place(edit, shares, trips, drafts)
-    edit.cache, moves = edit.cache.drain_moves()
-    return edit.state(), Plan(spans, moves, edit.events, trips)
+        # Its pages are still in use. Plan no span, and preempt once that plan is committed.
+        return Edit(config, state), []
+    return edit, split_budget(edit)
 
 
 def _expire(edit: Edit, now: float) -> None:
@@ -43,7 +63,7 @@ def _expire(edit: Edit, now: float) -> None:
 
 def _pace(config: ResolvedConfig, shares: list[Share]) -> tuple[int, int]:
     """A step's trips, and the drafts for each request. A grammar needs the host between one trip and the next."""
-    if not shares or not all(share.state.decoding and not share.state.request.params.return_logits for share in shares):
+    if not all(share.state.decoding and not share.state.request.params.return_logits for share in shares):
         return 1, 0
     guided = any(share.state.request.params.constrained for share in shares)
     return 1 if guided else config.decode_steps, drafts_each(config, len(shares))

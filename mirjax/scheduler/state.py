@@ -19,12 +19,17 @@ from mirjax.scheduler.drafting import Drafting
 
 
 class Phase(enum.StrEnum):
-    """`BLOCKED -> WAITING -> RUNNING <-> PREEMPTED`, and from each of them to `ENDED`."""
+    """`BLOCKED -> WAITING -> RUNNING <-> PREEMPTED`, and from each of them to `ENDED`.
+
+    In a hand-over, one engine's request is `RECEIVING` before it runs, and the other's is `REMOTE` after.
+    """
 
     BLOCKED = "blocked"  # Behind an earlier turn of its conversation.
     WAITING = "waiting"
     RUNNING = "running"
     PREEMPTED = "preempted"
+    RECEIVING = "receiving"  # It holds a slot and empty pages, while another engine prefills it.
+    REMOTE = "remote"  # It is prefilled, and holds its slot and pages until another engine has pulled them.
     ENDED = "ended"  # It stays in the state only until the last plan that uses its pages is committed.
 
 
@@ -54,6 +59,7 @@ class RequestState(NamedTuple):
         last_step: The step in which it last ran or was admitted.
         failures: The steps that threw with it in them, since its last new token.
         starved: It was admitted by the starvation limit.
+        lease: In a hand-over, when it stops waiting for the other engine.
     """
 
     request: Request
@@ -70,6 +76,7 @@ class RequestState(NamedTuple):
     last_step: int = 0
     failures: int = 0
     starved: bool = False
+    lease: float | None = None
     drafting: Drafting = Drafting()
     history: History = History()
     outcome: Outcome | None = None
@@ -77,6 +84,10 @@ class RequestState(NamedTuple):
     @property
     def id(self) -> int:
         return self.request.id
+
+    @property
+    def handing_over(self) -> bool:
+        return self.phase in (Phase.RECEIVING, Phase.REMOTE)
 
     @property
     def length(self) -> int:
@@ -126,6 +137,8 @@ class Counters(NamedTuple):
     accepted_drafts: int = 0
     encodings: int = 0
     encoded_rows: int = 0
+    handovers: int = 0
+    failed_handovers: int = 0
     completed: int = 0
     failed: int = 0
     hits: HashTrieMap[str, int] = HashTrieMap()
