@@ -1,6 +1,7 @@
 import functools
 import os
 
+import jax
 import pytest
 
 if not any(map(os.path.exists, ("/dev/accel0", "/dev/vfio/0"))):
@@ -8,6 +9,7 @@ if not any(map(os.path.exists, ("/dev/accel0", "/dev/vfio/0"))):
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Test processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("support")
 
 
@@ -17,8 +19,6 @@ def quick_compiles(request, monkeypatch):
 
     Where jax still has the older code generator, which is then three times as quick, the engine's programs use it.
     """
-    import jax
-
     from mirjax.runtime.programs import crowded_with_code
 
     if crowded_with_code():
