@@ -1,38 +1,39 @@
 """Fills a model's weights from a checkpoint."""
 
+import collections
 import functools
-import hashlib
 import math
 import re
-from collections.abc import Set
+from collections.abc import Callable, Iterator, Mapping, Set
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
+from mirjax.checkpoints.blocks import Block, read_blocks
+from mirjax.checkpoints.fingerprint import LANES, checksum, factors, fingerprint
 from mirjax.checkpoints.tensors import Tensors
 from mirjax.errors import CheckpointError
-from mirjax.models import Model, weights_of
+from mirjax.models import Model, Weight, weights_of
 from mirjax.models.weight import Shape, join
 
 _STACK = re.compile(r".*?\.(?=\d+\.)")
 _PARAMETER = re.compile(r"(\.(weight|bias|sinks|A_log|dt_bias)|_proj(_bias|_blocks|_scales)?)$")
 
 
-def load_weights(model: Model, tensors: Tensors, sharding: Sharding, *, progress: bool) -> bytes:
+def load_weights(model: Model, tensors: Tensors, mesh: Mesh, *, progress: bool) -> bytes:
     """Loads in place, and returns a fingerprint of all that decides the model's output.
 
-    The host holds one weight of one layer at a time. The largest go first, while there is most room beside them.
+    Every process of the mesh calls this, and reads only what its own devices hold. It holds one weight of one layer at
+    a time. The largest go first, while there is most room beside them.
     """
     weights = sorted(weights_of(model), key=lambda weight: -math.prod(weight.shape))
     wanted = {
-        name: (shape, weight.dtype == np.uint8)
-        for weight in weights
-        for parts in weight.layout.tensors().values()
-        for name, shape in parts.items()
+        name: (shape, weight.dtype == np.uint8) for weight in weights for name, shape in weight.layout.tensors().items()
     }
     tensors.split_experts(wanted)
     for name, (shape, packed) in wanted.items():
@@ -43,19 +44,69 @@ def load_weights(model: Model, tensors: Tensors, sharding: Sharding, *, progress
             "check that they belong together"
         )
 
-    digests: dict[str, tuple[str, str]] = {}
-    with tqdm(desc="Loading weights", total=len(wanted), unit="tensor", leave=False, disable=not progress) as bar:
+    checksums, rows = np.zeros((len(wanted), LANES), np.uint32), {name: row for row, name in enumerate(wanted)}
+    total = sum(math.prod(weight.layout.stack_shape) for weight in weights)
+    with tqdm(desc="Loading weights", total=total, unit="weight", leave=False, disable=not progress) as bar:
         for weight in weights:
-            layout = weight.layout
-            value = jnp.zeros(weight.shape, weight.dtype, device=sharding) if layout.stack else None
-            for index, names in layout.tensors().items():
-                parts = [tensors.read(name) for name in names]
-                digests |= {name: _digest(part) for name, part in zip(names, parts, strict=True)}
-                joined = _join(jax.device_put(parts, sharding), layout.pattern, layout.padding, weight.dtype)
-                value = jax.block_until_ready(_set_at(value, index, joined) if layout.stack else joined)
-                bar.update(len(parts))
-            weight.set_value(value)
-    return hashlib.sha256(repr((model.config, model.embedding.dtype.name, sorted(digests.items()))).encode()).digest()
+            for counted in _fill(weight, tensors, NamedSharding(mesh, weight.layout.spec)):
+                for name, own in counted:
+                    checksums[rows[name]] += own
+                bar.update()
+    return fingerprint(model, dict(zip(wanted, _summed_over_processes(checksums, mesh), strict=True)))
+
+
+def _fill(weight: Weight, tensors: Tensors, sharding: NamedSharding) -> Iterator[list[tuple[str, np.ndarray]]]:
+    """After each layer or expert, yields the checksums of the blocks that it falls to this process to count."""
+    layout = weight.layout
+    cuts = sorted({index[0].start or 0 for index in sharding.addressable_devices_indices_map((layout.cuts,)).values()})
+    blocks = {cut: layout.blocks(cut) for cut in cuts}
+    spread = functools.partial(_spread, sharding, layout.cuts)
+    weighting = spread({cut: [factors(block) for block in layout.blocks(cut, once=True)] for cut in cuts})
+    value = jnp.zeros(weight.shape, weight.dtype, device=sharding) if layout.stack else None
+    for index in np.ndindex(layout.stack_shape):
+        names = {cut: layout.names(index, cut) for cut in cuts}
+        parts = spread(_read(tensors, names, blocks))
+        joined, sums = _join(parts, weighting, sharding, layout.pattern, layout.padding, weight.dtype)
+        value = jax.block_until_ready(_set_at(value, index, joined, sharding) if layout.stack else joined)
+        del parts, joined
+        yield [
+            pair
+            for shard in sums.addressable_shards
+            if shard.replica_id == 0
+            for pair in zip(names[shard.index[0].start or 0], np.asarray(shard.data)[0], strict=True)
+        ]
+    weight.set_value(value)
+
+
+def _read(
+    tensors: Tensors, names: Mapping[int, list[str]], blocks: Mapping[int, list[Any]]
+) -> dict[int, list[np.ndarray]]:
+    """Each cut's block of each of its tensors."""
+    wanted: dict[str, dict[int, Block]] = collections.defaultdict(dict)
+    for cut, own in names.items():
+        for name, block in zip(own, blocks[cut], strict=True):
+            wanted[name][cut] = block
+    found = {name: read_blocks(tensors, name, own) for name, own in wanted.items()}
+    return {cut: [found[name][cut] for name in own] for cut, own in names.items()}
+
+
+def _spread(sharding: NamedSharding, cuts: int, trees: Mapping[int, Any]) -> Any:
+    """Joins the arrays of all cuts on their first axis, given those of this process's."""
+
+    def whole(*arrays: np.ndarray) -> Array:
+        own, (rows, *rest) = dict(zip(trees, arrays, strict=True)), arrays[0].shape
+        return jax.make_array_from_callback((cuts * rows, *rest), sharding, lambda at: own[(at[0].start or 0) // rows])
+
+    return jax.tree.map(whole, *trees.values())
+
+
+def _summed_over_processes(own: np.ndarray, mesh: Mesh) -> np.ndarray:
+    if not mesh.is_multi_process:
+        return own
+    sharding, devices = NamedSharding(mesh, PartitionSpec(mesh.axis_names)), mesh.local_devices
+    shards = [jax.device_put(own[None] * (device == devices[0]), device) for device in devices]
+    every = jax.make_array_from_single_device_arrays((mesh.size, *own.shape), sharding, shards)
+    return np.asarray(jax.jit(lambda x: x.sum(0, x.dtype), out_shardings=NamedSharding(mesh, PartitionSpec()))(every))
 
 
 def _misplaced(stored: Set[str], wanted: Set[str]) -> str | None:
@@ -64,15 +115,31 @@ def _misplaced(stored: Set[str], wanted: Set[str]) -> str | None:
     return min((name for name in stored - wanted if name.startswith(stacks) and _PARAMETER.search(name)), default=None)
 
 
-def _digest(tensor: np.ndarray) -> tuple[str, str]:
-    return tensor.dtype.name, hashlib.sha256(tensor.view(np.uint8).data).hexdigest()
+@functools.partial(jax.jit, static_argnames=("sharding", "pattern", "padding", "dtype"))
+def _join(
+    parts: list[Array],
+    weighting: list[list[Array]],
+    sharding: NamedSharding,
+    pattern: str | None,
+    padding: Shape,
+    dtype: np.dtype,
+) -> tuple[Array, Array]:
+    """Also gives the checksum of each cut's block of each part."""
+
+    def run(parts: list[Array], weighting: list[list[Array]]) -> tuple[Array, Array]:
+        parts = [part.astype(dtype) for part in parts]
+        return join(parts, pattern, padding), jnp.stack(list(map(checksum, parts, weighting)))[None]
+
+    return _on_each_device(run, sharding)(parts, weighting)
 
 
-@functools.partial(jax.jit, static_argnames=("pattern", "padding", "dtype"))
-def _join(parts: list[Array], pattern: str | None, padding: Shape, dtype: np.dtype) -> Array:
-    return join([part.astype(dtype) for part in parts], pattern, padding)
+@functools.partial(jax.jit, static_argnames="sharding", donate_argnames="stack")
+def _set_at(stack: Array, index: tuple[int, ...], value: Array, sharding: NamedSharding) -> Array:
+    def run(stack: Array, value: Array) -> Array:
+        return jax.lax.dynamic_update_slice(stack, value[(None,) * len(index)], (*index, *[0] * value.ndim))
+
+    return _on_each_device(run, sharding)(stack, value)
 
 
-@functools.partial(jax.jit, donate_argnames="stack")
-def _set_at(stack: Array, index: tuple[int, ...], value: Array) -> Array:
-    return jax.lax.dynamic_update_slice(stack, value[(None,) * len(index)], (*index, *[0] * value.ndim))
+def _on_each_device(function: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:
+    return jax.shard_map(function, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec, check_vma=False)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterator
 from pathlib import Path, PurePath
 from typing import Any, Literal, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 
@@ -13,18 +14,19 @@ from mirjax.errors import CheckpointError
 from mirjax.models.decoder import stored_name
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = ("F32", "BF16", "F16", "F64")
+_FLOATS = {"F32": np.float32, "BF16": jnp.bfloat16, "F16": np.float16, "F64": np.float64}
+_COMPARED_ROWS = 4096
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class Entry(NamedTuple):
-    """A stored tensor, or the `part` of one."""
+    """A stored tensor, or the `part` of one: an expert's matrix, from a row on."""
 
     name: str
     path: Path
     shape: tuple[int, ...]
     dtype: str
-    part: tuple[int, slice] | None = None
+    part: tuple[int, int] | None = None
 
 
 class Tensors:
@@ -63,7 +65,7 @@ class Tensors:
             del self.entries[name]
             experts, rows, columns = entry.shape[0], entry.shape[1] // len(parts), entry.shape[2]
             for expert, index in np.ndindex(experts, len(parts)):
-                own = entry._replace(shape=(rows, columns), part=(expert, slice(index * rows, (index + 1) * rows)))
+                own = entry._replace(shape=(rows, columns), part=(expert, index * rows))
                 self.entries[f"{prefix}.{expert}.{parts[index]}.weight"] = own
 
     def require(self, name: str, shape: tuple[int, ...], *, packed: bool = False) -> None:
@@ -77,7 +79,7 @@ class Tensors:
                 f"{what} {entry.name} in {entry.path} has shape {entry.shape}, but config.json implies {shape}; "
                 "check that they belong together"
             )
-        if entry.dtype not in (dtypes := ("U8",) if packed else _FLOATS):
+        if entry.dtype not in (dtypes := ("U8",) if packed else tuple(_FLOATS)):
             raise CheckpointError(
                 f"the tensor {entry.name} is {entry.dtype}, which is not supported; use weights in {', '.join(dtypes)}"
             )
@@ -85,16 +87,30 @@ class Tensors:
     def has_own_head(self) -> bool:
         """Whether a head is stored that differs from the embedding, which then counts even if the config ties it."""
         head, embedding = "lm_head.weight", "model.embed_tokens.weight"
-        return self.entries.keys() >= {head, embedding} and not np.array_equal(self.read(head), self.read(embedding))
+        if not self.entries.keys() >= {head, embedding}:
+            return False
+        if not (shape := self.entries[head].shape) or shape != self.entries[embedding].shape:
+            return True
+        # A head of its own shows in the first strip. Only a copy is read to the end, since any row might differ.
+        strips = ((slice(row, min(row + _COMPARED_ROWS, shape[0])),) for row in range(0, shape[0], _COMPARED_ROWS))
+        return not all(np.array_equal(self.read(head, strip), self.read(embedding, strip)) for strip in strips)
 
-    def read(self, name: str) -> np.ndarray:
+    def dtype(self, name: str) -> np.dtype:
+        return np.dtype(_FLOATS.get(self.entries[name].dtype, np.uint8))
+
+    def read(self, name: str, box: tuple[slice, ...]) -> np.ndarray:
+        """`box` has a start and a stop for each of the first axes."""
         entry = self.entries[name]
-        if entry.part is None:
+        if entry.part is None and box == tuple(slice(0, size) for size in entry.shape):
             with _opened(entry.path) as shard:
                 return shard.get_tensor(entry.name)
+        index: tuple[int | slice, ...] = box
+        if entry.part is not None:
+            expert, first = entry.part
+            index = expert, slice(first + box[0].start, first + box[0].stop), *box[1:]
         # Without a memory map, safetensors reads the whole tensor for each slice.
         with _opened(entry.path, "mmap") as shard:
-            return shard.get_slice(entry.name)[entry.part]
+            return shard.get_slice(entry.name)[index]
 
 
 def _shards(source: Source) -> dict[str, list[str] | None]:

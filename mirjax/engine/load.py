@@ -49,7 +49,7 @@ def load(model: str | os.PathLike[str], config: EngineConfig, revision: str | No
             plan = design()
     with placement.allocating("the weights", "use a smaller model or a larger device"):
         fingerprint = b"".join(
-            load_weights(part.model, own, placement.sharding, progress=config.progress)
+            load_weights(part.model, own, placement.sharding.mesh, progress=config.progress)
             for own, part in zip(tensors, plan.parts, strict=True)
         )
     if config.context_overflow == "slide":

@@ -11,10 +11,13 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Int
 
+from mirjax.models.axes import UNSPLIT, Axis
 from mirjax.models.layers import Hidden, LayerIndex, LayerNorm, Linear
 from mirjax.models.repeated import Repeated
 from mirjax.models.settings import MOST_LAYERS, Settings
+from mirjax.models.vocabulary import look_up
 from mirjax.models.weight import Scope, bytes_of
+from mirjax.split import Split
 from mirjax_kernels.attention.packed import packed_attention
 
 Segments = Int[Array, " segments"]
@@ -80,18 +83,19 @@ def stored_name(name: str) -> str:
 class BertBlock(nnx.Module):
     def __init__(self, scope: Scope, config: BertConfig) -> None:
         width, linear = config.width, functools.partial(Linear, bias=True)
-        self.heads, self.context = config.heads, config.context
-        self.qkv = linear(scope / "attention.self", width, dict.fromkeys(("query", "key", "value"), width))
-        self.output = linear(scope / "attention.output", width, {"dense": width})
+        heads, inner = Axis("heads", config.heads, width // config.heads), Axis("mlp", config.mlp_width)
+        self.heads, self.context = heads.held(scope.split), config.context
+        self.qkv = linear(scope / "attention.self", width, dict.fromkeys(("query", "key", "value"), heads))
+        self.output = linear(scope / "attention.output", heads, {"dense": width})
         self.attention_norm = LayerNorm(scope / "attention.output.LayerNorm", width, config.norm_epsilon)
-        self.up = linear(scope / "intermediate", width, {"dense": config.mlp_width})
-        self.down = linear(scope / "output", config.mlp_width, {"dense": width})
+        self.up = linear(scope / "intermediate", width, {"dense": inner})
+        self.down = linear(scope / "output", inner, {"dense": width})
         self.mlp_norm = LayerNorm(scope / "output.LayerNorm", width, config.norm_epsilon)
 
     def __call__(self, x: Hidden, index: LayerIndex, starts: Segments, lens: Segments) -> Hidden:
         q, k, v = jnp.split(self.qkv(x).astype(self.qkv.kernel.dtype).reshape(len(x), 3 * self.heads, -1), 3, axis=1)
         attended = packed_attention(q, k, v, starts, lens, max_len=self.context)
-        x = self.attention_norm(x + self.output(attended.reshape(x.shape)))
+        x = self.attention_norm(x + self.output(attended.reshape(len(x), -1)))
         inner = self.up(x)
         # jax.nn.gelu goes through erfc, which takes a CPU twice as long.
         return self.mlp_norm(x + self.down(inner * (0.5 + 0.5 * lax.erf(inner * 0.5**0.5))))
@@ -102,10 +106,10 @@ class Bert(nnx.Module):
 
     cache_specs: tuple[()] = ()
 
-    def __init__(self, config: BertConfig, dtype: np.dtype, *, scan_layers: bool) -> None:
-        self.config, scope = config, Scope(dtype)
+    def __init__(self, config: BertConfig, dtype: np.dtype, *, scan_layers: bool, split: Split = UNSPLIT) -> None:
+        self.config, self.split, scope = config, split, Scope(dtype, split)
         tables = scope / "embeddings"
-        self.embedding = tables.weight({"word_embeddings.weight": (config.vocab_size, config.width)})
+        self.embedding = tables.weight({"word_embeddings.weight": (Axis("vocab", config.vocab_size), config.width)})
         self.positions = tables.weight({"position_embeddings.weight": (config.positions, config.width)})
         self.token_types = tables.weight({"token_type_embeddings.weight": (config.token_types, config.width)})
         self.norm = LayerNorm(tables / "LayerNorm", config.width, config.norm_epsilon)
@@ -124,5 +128,5 @@ class Bert(nnx.Module):
             pads = jnp.cumsum(tokens == pad) - (tokens == pad)
             skipped = pads - pads[jnp.arange(len(tokens)) - positions]
             positions = jnp.where(tokens == pad, pad, pad + 1 + positions - skipped)
-        x = self.embedding[...][tokens].astype(jnp.float32) + self.token_types[0] + self.positions[...][positions]
+        x = look_up(self.embedding[...], tokens, self.split) + self.token_types[0] + self.positions[...][positions]
         return self.stack(self.norm(x), starts, lens)

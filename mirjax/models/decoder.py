@@ -11,12 +11,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.cache_spec import AttentionSpec, CacheSpec, FeatureSpec
+from mirjax.models.axes import UNSPLIT, Axis, held_heads
+from mirjax.models.delta_net import held_state
 from mirjax.models.layers import Hidden, Linear, Memory, Place, RMSNorm, matmul
 from mirjax.models.rope import rotation
 from mirjax.models.settings import Layer, ModelConfig
 from mirjax.models.stack import Stack, repeating_runs
 from mirjax.models.vision import GridEncoder, TileEncoder
+from mirjax.models.vocabulary import look_up, whole_logits
 from mirjax.models.weight import TILE_COLUMNS, Scope, bytes_of
+from mirjax.split import Split
 
 # Multimodal checkpoints nest the text model, in a way that differs with the version of transformers that wrote them.
 # One with no head has no prefix at all.
@@ -29,32 +33,36 @@ def stored_name(name: str) -> str:
 
 
 class Decoder(nnx.Module):
-    """It is built with shapes in place of weights. With `scan_layers`, layers that repeat share their code."""
+    """It is built with shapes in place of weights. With `scan_layers`, layers that repeat share their code.
 
-    def __init__(self, config: ModelConfig, dtype: np.dtype, *, scan_layers: bool) -> None:
-        self.config, scope = config, Scope(dtype)
+    With a `split`, its methods run under `shard_map`. Its cache specs and its bytes are then those of one device.
+    """
+
+    def __init__(self, config: ModelConfig, dtype: np.dtype, *, scan_layers: bool, split: Split = UNSPLIT) -> None:
+        self.config, self.split, scope = config, split, Scope(dtype, split)
         # A tied table is also a matmul's operand, where padding would be work.
         padding = () if config.tied_head else (-config.width % TILE_COLUMNS,)
-        self.embedding = scope.weight({"model.embed_tokens.weight": (config.vocab_size, config.width)}, padding=padding)
+        vocab = Axis("vocab", config.vocab_size)
+        self.embedding = scope.weight({"model.embed_tokens.weight": (vocab, config.width)}, padding=padding)
         runs = repeating_runs(config.layers) if scan_layers else [(0, len(config.layers), 1)]
         self.stacks = nnx.List([Stack(scope / "model.layers", config, *run) for run in runs])
         self.norm = RMSNorm(scope / "model.norm", config.width, config)
-        self.head = None if config.tied_head else Linear(scope, config.width, {"lm_head": config.vocab_size})
+        self.head = None if config.tied_head else Linear(scope, config.width, {"lm_head": vocab})
         kind = GridEncoder if config.vision and config.vision.rotates_by_grid else TileEncoder
         self.encoder = kind(scope, config.vision, config.width) if config.vision else None
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
         """One for each window, with full attention first; then any recurrent state; then any encoder's outputs."""
-        config = self.config
+        config, heads = self.config, held_heads(self.split, self.config.heads, self.config.kv_heads)
         windows = collections.Counter(layer.window for layer in config.layers if not layer.recurrence)
         states = collections.Counter(layer.recurrence.spec for layer in config.layers if layer.recurrence)
         return (
             *(
-                AttentionSpec(windows[window], config.heads, config.kv_heads, config.head_dim, window)
+                AttentionSpec(windows[window], *heads, config.head_dim, window)
                 for window in sorted(windows, key=lambda window: window or 0)
             ),
-            *(dataclasses.replace(spec, layers=count) for spec, count in states.items()),
+            *(dataclasses.replace(held_state(spec, self.split), layers=count) for spec, count in states.items()),
             *([FeatureSpec(config.width)] if config.vision else []),
         )
 
@@ -90,7 +98,7 @@ class Decoder(nnx.Module):
 
         # Without the barrier, a CPU widens a whole bfloat16 table ahead of the decode loop.
         table, tokens = lax.optimization_barrier((self.embedding[...], tokens))
-        x = table[tokens][:, : self.config.width].astype(jnp.float32) * self.config.embedding_scale
+        x = look_up(table, tokens, self.split)[:, : self.config.width] * self.config.embedding_scale
         if features is not None:
             x = jnp.where(tokens[:, None] < 0, features.astype(x.dtype), x)
         places = {layer: place(layer) for layer in dict.fromkeys(self.config.layers)}
@@ -100,4 +108,5 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
         x = self.norm(hidden)
-        return matmul(x, self.embedding[...], axis=1) if self.head is None else self.head(x)
+        own = matmul(x, self.embedding[...], axis=1) if self.head is None else self.head(x)
+        return whole_logits(own, self.config.vocab_size, self.split)

@@ -9,10 +9,14 @@ from jax import lax
 from jaxtyping import Array
 
 from mirjax.models.activations import swiglu
+from mirjax.models.axes import BY_GROUP, Axis, Dimension, Fused, held_length
 from mirjax.models.layers import GatedMLP, Hidden, Linear, Place
 from mirjax.models.settings import Experts, ModelConfig
 from mirjax.models.weight import TILE_BYTE_ROWS, TRANSPOSED, Scope, Weight
+from mirjax.split import EXPERT_AXES, Split
 from mirjax_kernels import MXFP4_BLOCK, ExpertWeights, routed_experts
+
+_PEER, _IN_REPLICA = EXPERT_AXES[0], EXPERT_AXES[1:]
 
 
 class Projection(nnx.Module):
@@ -29,10 +33,18 @@ class Projection(nnx.Module):
 
 
 class Mixture(nnx.Module):
+    """Each device runs its own experts, or its cut of them, on the tokens of all the replicas that share them."""
+
     def __init__(
-        self, experts: Experts, router: Linear, up: Projection, down: Projection, activation: Callable[[Array], Array]
+        self,
+        split: Split,
+        experts: Experts,
+        router: Linear,
+        up: Projection,
+        down: Projection,
+        activation: Callable[[Array], Array],
     ) -> None:
-        self.experts, self.router, self.activation = experts, router, activation
+        self.split, self.experts, self.router, self.activation = split, experts, router, activation
         self.projections = nnx.List([up, down])
 
     def __call__(self, x: Hidden, place: Place) -> Hidden:
@@ -41,20 +53,28 @@ class Mixture(nnx.Module):
         shares = jnp.exp(best - jax.nn.logsumexp(best if self.experts.renormalize else logits, -1, keepdims=True))
         if place.live is not None:
             choices = jnp.where(place.live[:, None], choices, -1)
+        split, x = self.split, x.astype(self.router.kernel.dtype)
+        if split.peers > 1:
+            x, choices, shares = lax.all_gather((x, choices, shares), _PEER, tiled=True)
+        if split.experts > 1:
+            choices -= BY_GROUP.piece(split, lax.axis_index(EXPERT_AXES)) * (self.experts.count // split.experts)
         up, down = (each.arrays for each in self.projections)
-        x = x.astype(self.router.kernel.dtype)
-        return routed_experts(x, choices, shares, up, down, activation=self.activation, layer=place.repeat)
+        y = routed_experts(
+            x, choices, shares, up, down, activation=self.activation, layer=place.repeat, among=self.experts.count
+        )
+        y = lax.psum_scatter(y, _PEER, tiled=True) if split.peers > 1 else y
+        return lax.psum(y, _IN_REPLICA) if split.devices > 1 else y
 
 
 class GatedExperts(Mixture):
     """SwiGLU experts with tensors of their own, as in Qwen3-MoE."""
 
     def __init__(self, scope: Scope, width: int, experts: Experts) -> None:
-        each, inner = scope / "experts" / range(experts.count), experts.width
+        each, inner = scope / "experts" / Axis("experts", experts.count), Axis("expert_mlp", experts.width)
         up = each.weight({"gate_proj.weight": (inner, width), "up_proj.weight": (inner, width)}, TRANSPOSED)
         down = each.weight({"down_proj.weight": (width, inner)}, TRANSPOSED)
         router = Linear(scope, width, {"gate": experts.count})
-        super().__init__(experts, router, Projection(up), Projection(down), swiglu)
+        super().__init__(scope.split, experts, router, Projection(up), Projection(down), swiglu)
 
 
 class SharedExperts(nnx.Module):
@@ -74,20 +94,22 @@ class ClampedExperts(Mixture):
 
     def __init__(self, scope: Scope, width: int, experts: Experts) -> None:
         assert experts.clamp is not None
-        own, count = scope / "experts", experts.count
+        own, count, unit = scope / "experts", Axis("experts", experts.count), MXFP4_BLOCK if experts.mxfp4 else 1
 
-        def projection(name: str, inputs: int, outputs: int, stored: str, wanted: str) -> Projection:
-            bias = own.weight({f"{name}_bias": (count, outputs)}, f"e {stored} -> e {wanted}")
+        def projection(name: str, input_units: Dimension, outputs: Dimension, biased: Dimension) -> Projection:
+            bias = own.weight({f"{name}_bias": (count, biased)})
             if not experts.mxfp4:
-                kernel = own.weight({name: (count, inputs, outputs)}, f"e i {stored} -> e i {wanted}")
-                return Projection(kernel, bias=bias)
-            blocks = count, outputs, inputs // MXFP4_BLOCK
+                return Projection(own.weight({name: (count, input_units, outputs)}), bias=bias)
+            blocks, spare = (count, outputs, input_units), -held_length(input_units, scope.split) % TILE_BYTE_ROWS
             codes = {f"{name}_blocks": (*blocks, MXFP4_BLOCK // 2)}
-            kernel = own.weight(codes, f"e {stored} block byte -> e (block byte) {wanted}", packed=True)
-            pattern, spare = f"e {stored} block -> e block {wanted}", -blocks[-1] % TILE_BYTE_ROWS
-            scales = own.weight({f"{name}_scales": blocks}, pattern, packed=True, padding=(spare, 0))
+            kernel = own.weight(codes, "e o block byte -> e (block byte) o", packed=True)
+            scales = own.weight({f"{name}_scales": blocks}, "e o block -> e block o", packed=True, padding=(spare, 0))
             return Projection(kernel, scales, bias)
 
-        up = projection("gate_up_proj", width, 2 * experts.width, "(o pair)", "(pair o)")
-        down = projection("down_proj", experts.width, width, "o", "o")
-        super().__init__(experts, Linear(scope, width, {"router": count}, bias=True), up, down, experts.clamp)
+        inner = Axis("expert_mlp", experts.width // unit, unit)
+        pairs = Fused((inner, inner), groups=experts.width)
+        up = projection("gate_up_proj", width // unit, pairs, pairs)
+        # The cuts of an expert are summed, so its bias is one unit: the first cut has it, and the others have padding.
+        down = projection("down_proj", Axis("expert_mlp", inner.count), width, Axis("expert_mlp", 1, width))
+        router = Linear(scope, width, {"router": experts.count}, bias=True)
+        super().__init__(scope.split, experts, router, up, down, experts.clamp)

@@ -11,9 +11,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.models.activations import geglu, swiglu
+from mirjax.models.axes import Axis, Dimension, held_heads
 from mirjax.models.rope import Rotation, rotate
 from mirjax.models.settings import ModelConfig
 from mirjax.models.weight import TRANSPOSED, Scope
+from mirjax.split import TENSOR_AXIS
 
 Hidden = Float[Array, "tokens width"]
 Heads = Float[Array, "tokens heads dim"]
@@ -95,14 +97,19 @@ def matmul(x: Float[Array, "tokens in"], weight: Array, *, axis: int = 0) -> Flo
 
 
 class Linear(nnx.Module):
-    """One matmul for all the named projections of one input, with their outputs side by side."""
+    """One matmul for all the named projections of one input, with their outputs side by side.
 
-    def __init__(self, scope: Scope, width: int, outputs: Mapping[str, int], *, bias: bool = False) -> None:
+    Where the input is cut, the devices add up their products, and each has the whole output.
+    """
+
+    def __init__(self, scope: Scope, width: Dimension, outputs: Mapping[str, Dimension], *, bias: bool = False) -> None:
+        self.partial = not isinstance(width, int) and scope.split.tensor > 1
         self.kernel = scope.weight({f"{name}.weight": (n, width) for name, n in outputs.items()}, TRANSPOSED)
         self.bias = scope.weight({f"{name}.bias": (n,) for name, n in outputs.items()}) if bias else None
 
     def __call__(self, x: Hidden) -> Hidden:
         y = matmul(x, self.kernel[...])
+        y = lax.psum(y, TENSOR_AXIS) if self.partial else y
         return y if self.bias is None else y + self.bias[...]
 
 
@@ -128,15 +135,15 @@ class LayerNorm(nnx.Module):
 
 class Attention(nnx.Module):
     def __init__(self, scope: Scope, config: ModelConfig, window: int | None) -> None:
-        self.heads, self.kv_heads, self.dim = config.heads, config.kv_heads, config.head_dim
+        (_, self.kv_heads), self.dim = held_heads(scope.split, config.heads, config.kv_heads), config.head_dim
         self.scale, self.window, self.gated = config.attention_scale, window, config.gated_attention
-        q, kv = self.heads * self.dim, self.kv_heads * self.dim
-        outputs = {"q_proj": 2 * q if self.gated else q, "k_proj": kv, "v_proj": kv}
+        q, kv = Axis("heads", config.heads, self.dim), Axis("kv_heads", config.kv_heads, self.dim)
+        outputs = {"q_proj": Axis("heads", config.heads, 2 * self.dim) if self.gated else q, "k_proj": kv, "v_proj": kv}
         self.qkv = Linear(scope, config.width, outputs, bias=config.qkv_bias)
         self.output = Linear(scope, q, {"o_proj": config.width}, bias=config.output_bias)
         self.q_norm = RMSNorm(scope / "q_norm", self.dim, config) if config.qk_norm else None
         self.k_norm = RMSNorm(scope / "k_norm", self.dim, config) if config.qk_norm else None
-        self.sinks = scope.weight({"sinks": (self.heads,)}) if config.sinks else None
+        self.sinks = scope.weight({"sinks": (Axis("heads", config.heads),)}) if config.sinks else None
 
     def __call__(self, x: Hidden, place: Place, memory: Memory) -> tuple[Hidden, Memory]:
         # Without the barrier, a TPU folds the reshape into the matmul, and copies every layer's kernel to do so.
@@ -158,8 +165,8 @@ class Attention(nnx.Module):
 
 
 class GatedMLP(nnx.Module):
-    def __init__(self, scope: Scope, config: ModelConfig, inner: int) -> None:
-        self.activation = geglu if config.gelu else swiglu
+    def __init__(self, scope: Scope, config: ModelConfig, width: int) -> None:
+        self.activation, inner = geglu if config.gelu else swiglu, Axis("mlp", width)
         self.gate_up = Linear(scope, config.width, {"gate_proj": inner, "up_proj": inner}, bias=config.mlp_bias)
         self.down = Linear(scope, inner, {"down_proj": config.width}, bias=config.mlp_bias)
 

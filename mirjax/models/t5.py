@@ -10,11 +10,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.cache_spec import AttentionSpec, CrossSpec
+from mirjax.models.axes import UNSPLIT, Axis, held_heads
 from mirjax.models.layers import Hidden, Linear, matmul
 from mirjax.models.repeated import Repeated
 from mirjax.models.t5_config import EMBEDDING, T5Config, read, stored_name
 from mirjax.models.t5_layers import CrossMemory, DecoderBlock, EncoderBlock, Norm, RelativeBias, Segments
+from mirjax.models.vocabulary import look_up, whole_logits
 from mirjax.models.weight import Scope, Weight, bytes_of
+from mirjax.split import Split
 
 __all__ = ["T5", "T5Config", "read", "stored_name"]
 
@@ -24,9 +27,9 @@ LayerHeads = Float[Array, "layers rows heads dim"]
 class SourceEncoder(nnx.Module):
     """It also holds the decoder's cross K and V projections, since they too run once for a source."""
 
-    def __init__(self, config: T5Config, dtype: np.dtype, *, scan_layers: bool) -> None:
-        self.config, scope, inner = config, Scope(dtype), config.heads * config.head_dim
-        self.embedding = scope.weight({EMBEDDING: (config.vocab_size, config.width)})
+    def __init__(self, scope: Scope, config: T5Config, *, scan_layers: bool) -> None:
+        self.config, self.split, inner = config, scope.split, Axis("heads", config.heads, config.head_dim)
+        self.embedding = scope.weight({EMBEDDING: (Axis("vocab", config.vocab_size), config.width)})
         self.bias = RelativeBias(scope / "encoder", config, causal=False)
         block = functools.partial(EncoderBlock, config=config)
         self.stack = Repeated(scope / "encoder.block", config.encoder_layers, block, scan_layers=scan_layers)
@@ -42,10 +45,10 @@ class SourceEncoder(nnx.Module):
     ) -> tuple[LayerHeads, LayerHeads]:
         """Every decoder layer's K and V for packed sources. The rows of padding mean nothing."""
         (tokens,) = inputs
-        x = self.norm(self.stack(self.embedding[...][tokens].astype(jnp.float32), starts, lens, self.bias()))
+        x = self.norm(self.stack(look_up(self.embedding[...], tokens, self.split), starts, lens, self.bias()))
 
         def project(kernel: Float[Array, "width inner"]) -> Float[Array, "rows heads dim"]:
-            return matmul(x, kernel).astype(kernel.dtype).reshape(len(x), self.config.heads, -1)
+            return matmul(x, kernel).astype(kernel.dtype).reshape(len(x), -1, self.config.head_dim)
 
         return lax.map(project, self.keys.kernel[...]), lax.map(project, self.values.kernel[...])
 
@@ -53,14 +56,15 @@ class SourceEncoder(nnx.Module):
 class T5(nnx.Module):
     """It is built with shapes in place of weights. With `scan_layers`, the layers of a stack share their code."""
 
-    def __init__(self, config: T5Config, dtype: np.dtype, *, scan_layers: bool) -> None:
-        self.config, scope = config, Scope(dtype)
-        self.encoder = SourceEncoder(config, dtype, scan_layers=scan_layers)
+    def __init__(self, config: T5Config, dtype: np.dtype, *, scan_layers: bool, split: Split = UNSPLIT) -> None:
+        self.config, self.split, scope = config, split, Scope(dtype, split)
+        self.encoder = SourceEncoder(scope, config, scan_layers=scan_layers)
         self.bias = RelativeBias(scope / "decoder", config, causal=True)
         block = functools.partial(DecoderBlock, config=config)
         self.stack = Repeated(scope / "decoder.block", config.decoder_layers, block, scan_layers=scan_layers)
         self.norm = Norm(scope / "decoder.final_layer_norm", config)
-        self.head = None if config.tied_head else Linear(scope, config.width, {"lm_head": config.vocab_size})
+        vocab = Axis("vocab", config.vocab_size)
+        self.head = None if config.tied_head else Linear(scope, config.width, {"lm_head": vocab})
 
     @property
     def embedding(self) -> Weight:
@@ -68,7 +72,8 @@ class T5(nnx.Module):
 
     @property
     def cache_specs(self) -> tuple[AttentionSpec, CrossSpec]:
-        sizes = self.config.decoder_layers, self.config.heads, self.config.kv_heads, self.config.head_dim
+        config = self.config
+        sizes = config.decoder_layers, *held_heads(self.split, config.heads, config.kv_heads), config.head_dim
         return AttentionSpec(*sizes), CrossSpec(*sizes)
 
     @property
@@ -88,8 +93,9 @@ class T5(nnx.Module):
         """The last layer's output. It takes a `Decoder`'s arguments, but only the memory's distances place a token."""
         # Without the barrier, a CPU widens a whole bfloat16 table ahead of the decode loop.
         table, tokens = lax.optimization_barrier((self.embedding[...], tokens))
-        return self.stack((table[tokens].astype(jnp.float32), memory), self.bias())
+        return self.stack((look_up(table, tokens, self.split), memory), self.bias())
 
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
         x = self.norm(hidden) * self.config.head_scale
-        return matmul(x, self.embedding[...], axis=1) if self.head is None else self.head(x)
+        own = matmul(x, self.embedding[...], axis=1) if self.head is None else self.head(x)
+        return whole_logits(own, self.config.vocab_size, self.split)

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mirjax.models.activations import geglu
+from mirjax.models.axes import Axis
 from mirjax.models.layers import Heads, Hidden, LayerIndex, Linear, RMSNorm
 from mirjax.models.t5_config import T5Config
 from mirjax.models.weight import Scope
@@ -42,7 +43,7 @@ class RelativeBias(nnx.Module):
 
     def __init__(self, stack: Scope, config: T5Config, *, causal: bool) -> None:
         name = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        self.table = stack.weight({name: (config.buckets, config.heads)})
+        self.table = stack.weight({name: (config.buckets, Axis("heads", config.heads))})
         self.reach, self.causal = config.max_distance, causal
 
     def __call__(self) -> Bias:
@@ -67,10 +68,11 @@ class Projections(nnx.Module):
     """The norm and the matmuls around one attention. `inputs` names those that come before it."""
 
     def __init__(self, scope: Scope, kind: str, inputs: str, config: T5Config) -> None:
-        self.heads, self.dim = config.heads, config.head_dim
+        heads = Axis("heads", config.heads, config.head_dim)
+        self.heads, self.dim = heads.held(scope.split), config.head_dim
         self.norm = Norm(scope / "layer_norm", config)
-        self.inputs = Linear(scope / kind, config.width, dict.fromkeys(inputs, self.heads * self.dim))
-        self.output = Linear(scope / kind, self.heads * self.dim, {"o": config.width})
+        self.inputs = Linear(scope / kind, config.width, dict.fromkeys(inputs, heads))
+        self.output = Linear(scope / kind, heads, {"o": config.width})
 
     def split(self, x: Hidden) -> tuple[Heads, ...]:
         # Without the barrier, a TPU folds the reshape into the matmul, and copies every layer's kernel to do so.
@@ -84,9 +86,9 @@ class Projections(nnx.Module):
 class MLP(nnx.Module):
     def __init__(self, scope: Scope, config: T5Config) -> None:
         self.gated, names = config.gated, ("wi_0", "wi_1") if config.gated else ("wi",)
-        self.norm = Norm(scope / "layer_norm", config)
-        self.up = Linear(scope / "DenseReluDense", config.width, dict.fromkeys(names, config.mlp_width))
-        self.down = Linear(scope / "DenseReluDense", config.mlp_width, {"wo": config.width})
+        self.norm, inner = Norm(scope / "layer_norm", config), Axis("mlp", config.mlp_width)
+        self.up = Linear(scope / "DenseReluDense", config.width, dict.fromkeys(names, inner))
+        self.down = Linear(scope / "DenseReluDense", inner, {"wo": config.width})
 
     def __call__(self, x: Hidden) -> Hidden:
         inner = self.up(self.norm(x))

@@ -8,6 +8,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from mirjax.models.axes import Axis, Fused
 from mirjax.models.layers import Hidden, LayerNorm, Linear, matmul
 from mirjax.models.rope import Rotation, rotate, rotation
 from mirjax.models.settings import VisionConfig
@@ -58,20 +59,23 @@ _SIGLIP = _Names(
 class _Block(nnx.Module):
     def __init__(self, scope: Scope, config: VisionConfig, names: _Names) -> None:
         self.config, width = config, config.width
+        heads, inner = Axis("image_heads", config.heads, width // config.heads), Axis("mlp", config.mlp_width)
+        self.heads = heads.held(scope.split)
         self.attention_norm = LayerNorm(scope / f"{names.norm}1", width, config.norm_epsilon)
-        self.qkv = Linear(scope, width, dict.fromkeys(names.qkv, 3 * width // len(names.qkv)), bias=True)
-        self.output = Linear(scope, width, {names.output: width}, bias=True)
+        self.qkv = Linear(scope, width, dict.fromkeys(names.qkv, Fused((heads,) * (3 // len(names.qkv)))), bias=True)
+        self.output = Linear(scope, heads, {names.output: width}, bias=True)
         self.mlp_norm = LayerNorm(scope / f"{names.norm}2", width, config.norm_epsilon)
-        self.up = Linear(scope, width, {f"{names.mlp}1": config.mlp_width}, bias=True)
-        self.down = Linear(scope, config.mlp_width, {f"{names.mlp}2": width}, bias=True)
+        self.up = Linear(scope, width, {f"{names.mlp}1": inner}, bias=True)
+        self.down = Linear(scope, inner, {f"{names.mlp}2": width}, bias=True)
 
     def __call__(self, x: Hidden, turn: Rotation | None, starts: Segments, lens: Segments) -> Hidden:
-        heads = lax.optimization_barrier(self.qkv(self.attention_norm(x))).reshape(len(x), 3 * self.config.heads, -1)
+        heads = lax.optimization_barrier(self.qkv(self.attention_norm(x))).reshape(len(x), 3 * self.heads, -1)
         q, k, v = jnp.split(heads, 3, axis=1)
         if turn is not None:
             q, k = rotate(q, turn), rotate(k, turn)
         q, k, v = (each.astype(self.qkv.kernel.dtype) for each in (q, k, v))
-        x = x + self.output(packed_attention(q, k, v, starts, lens, max_len=self.config.fixed_rows).reshape(x.shape))
+        attended = packed_attention(q, k, v, starts, lens, max_len=self.config.fixed_rows)
+        x = x + self.output(attended.reshape(len(x), -1))
         return x + self.down(jax.nn.gelu(self.up(self.mlp_norm(x)), approximate=True))
 
 
@@ -133,8 +137,8 @@ class GridEncoder(ImageEncoder):
     def __init__(self, scope: Scope, config: VisionConfig, outputs: int) -> None:
         scope, width = scope / "model.visual", config.merged * config.width
         super().__init__(scope, config, _QWEN)
-        self.up = Linear(scope, width, {"merger.linear_fc1": width}, bias=True)
-        self.down = Linear(scope, width, {"merger.linear_fc2": outputs}, bias=True)
+        self.up = Linear(scope, width, {"merger.linear_fc1": Axis("mlp", width)}, bias=True)
+        self.down = Linear(scope, Axis("mlp", width), {"merger.linear_fc2": outputs}, bias=True)
 
     def _positions(self, where: Where) -> tuple[Hidden, Rotation]:
         side, rope, (place, size) = self.config.side, self.config.rope, jnp.split(where.T, 2)

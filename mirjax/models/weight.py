@@ -11,44 +11,82 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import PartitionSpec
 from jaxtyping import Array
+
+from mirjax.models.axes import Axis, Dimension, Indices, axes_in, devices_along, held_length, indices, length
+from mirjax.split import Split
 
 TRANSPOSED = "outputs inputs -> inputs outputs"
 Shape = tuple[int, ...]
+Dimensions = tuple[Dimension, ...]
 # A TPU stores an array that does not fill its tiles in another order, and a step that indexes it then copies it whole.
 TILE_BYTE_ROWS, TILE_COLUMNS = 32, 128
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Checkpoint tensors, by name and shape, are joined on their first axis, and then perhaps rearranged.
+    """A device's blocks of checkpoint tensors are joined on their first axis, and then perhaps rearranged.
 
-    The `pattern` is einops', and its axis `pair` has length 2. Each range in `stack` adds a leading axis, of layers
-    or of experts, whose numbers replace a `{}` in the names. `padding` adds zeros to the ends of the last axes.
+    The `pattern` is einops'. Each item of `stack` adds a leading axis, of layers or of experts, whose numbers replace
+    a `{}` in the names. `padding` adds zeros to the ends of the last axes. The weight as a whole is the results of all
+    its `cuts`, end to end on the first axis.
     """
 
-    parts: tuple[tuple[str, Shape], ...]
-    pattern: str | None = None
-    stack: tuple[range, ...] = ()
-    padding: Shape = ()
+    parts: tuple[tuple[str, Dimensions], ...]
+    pattern: str | None
+    stack: tuple[range | Axis, ...]
+    padding: Shape
+    split: Split
+
+    @property
+    def axes(self) -> list[Axis]:
+        return axes_in(*self.stack, *(each for _, dimensions in self.parts for each in dimensions))
+
+    @property
+    def cuts(self) -> int:
+        """The number of devices that differ in what they hold."""
+        return devices_along(self.split, self._mesh_axes)
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return PartitionSpec(self._mesh_axes) if self.cuts > 1 else PartitionSpec()
+
+    @property
+    def stack_shape(self) -> Shape:
+        return tuple(len(each) if isinstance(each, range) else each.held(self.split) for each in self.stack)
 
     @property
     def shape(self) -> Shape:
-        shapes = tuple(shape for _, shape in self.parts)
-        return (*map(len, self.stack), *_joined_shape(shapes, self.pattern, self.padding))
+        shapes = tuple(tuple(held_length(each, self.split) for each in dimensions) for _, dimensions in self.parts)
+        first, *rest = *self.stack_shape, *_joined_shape(shapes, self.pattern, self.padding)
+        return self.cuts * first, *rest
 
-    def tensors(self) -> dict[tuple[int, ...], dict[str, Shape]]:
-        """The parts at each index of the leading axes."""
-        return {
-            index: {name.format(*numbers): shape for name, shape in self.parts}
-            for index, numbers in zip(np.ndindex(*map(len, self.stack)), itertools.product(*self.stack), strict=True)
-        }
+    def tensors(self) -> dict[str, Shape]:
+        """All that the weight is made of, on any device."""
+        stack = (each if isinstance(each, range) else range(each.count) for each in self.stack)
+        shapes = [(name, tuple(map(length, dimensions))) for name, dimensions in self.parts]
+        return {name.format(*numbers): shape for numbers in itertools.product(*stack) for name, shape in shapes}
+
+    def names(self, index: tuple[int, ...], cut: int) -> list[str]:
+        """The parts at an index of a device's leading axes."""
+        stack = (each if isinstance(each, range) else each.indices(self.split, cut) for each in self.stack)
+        numbers = [each[at] for each, at in zip(stack, index, strict=True)]
+        return [name.format(*numbers) for name, _ in self.parts]
+
+    def blocks(self, cut: int, *, once: bool = False) -> list[list[Indices]]:
+        """What a device holds of each part, along each axis."""
+        return [[indices(each, self.split, cut, once=once) for each in dimensions] for _, dimensions in self.parts]
+
+    @property
+    def _mesh_axes(self) -> tuple[str, ...]:
+        return next((axis.cutting.mesh_axes for axis in self.axes), ())
 
 
 def join(parts: list[Array], pattern: str | None, padding: Shape) -> Array:
     joined = jnp.concatenate(parts)
     if pattern:
-        joined = einops.rearrange(joined, pattern, **({"pair": 2} if "pair" in pattern else {}))
+        joined = einops.rearrange(joined, pattern)
     return jnp.pad(joined, [(0, 0)] * (joined.ndim - len(padding)) + [(0, zeros) for zeros in padding])
 
 
@@ -64,15 +102,16 @@ class Weight(nnx.Param):
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    """Where in the checkpoint a module's tensors are."""
+    """Where in the checkpoint a module's tensors are, and how they are to be held."""
 
     dtype: np.dtype
+    split: Split
     prefix: str = ""
-    stack: tuple[range, ...] = ()
+    stack: tuple[range | Axis, ...] = ()
 
-    def __truediv__(self, name: str | int | range) -> "Scope":
-        """A range stacks the modules of those numbers."""
-        if isinstance(name, range):
+    def __truediv__(self, name: str | int | range | Axis) -> "Scope":
+        """A range or an axis stacks the modules of those numbers."""
+        if isinstance(name, range | Axis):
             return dataclasses.replace(self / "{}", stack=(*self.stack, name))
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
@@ -82,12 +121,11 @@ class Scope:
         return dataclasses.replace(self, dtype=np.dtype(np.float32))
 
     def weight(
-        self, shapes: Mapping[str, Shape], pattern: str | None = None, *, packed: bool = False, padding: Shape = ()
+        self, shapes: Mapping[str, Dimensions], pattern: str | None = None, *, packed: bool = False, padding: Shape = ()
     ) -> Weight:
         """A `packed` weight keeps the checkpoint's bytes, whatever the model's dtype."""
-        layout = Layout(
-            tuple((self.prefix + name, shape) for name, shape in shapes.items()), pattern, self.stack, padding
-        )
+        parts = tuple((self.prefix + name, shape) for name, shape in shapes.items())
+        layout = Layout(parts, pattern, self.stack, padding, self.split)
         return Weight(jax.ShapeDtypeStruct(layout.shape, jnp.uint8 if packed else self.dtype), layout=layout)
 
 
@@ -95,5 +133,12 @@ def weights_of(model: nnx.Module) -> list[Weight]:
     return [node for _, node in nnx.iter_graph(model) if isinstance(node, Weight)]
 
 
+def partition_specs(model: nnx.Module) -> list[PartitionSpec]:
+    """In the order of the leaves of `nnx.state(model)`."""
+    weights = jax.tree.leaves(nnx.state(model), is_leaf=lambda node: isinstance(node, Weight))
+    return [weight.layout.spec for weight in weights]
+
+
 def bytes_of(model: nnx.Module) -> int:
-    return sum(math.prod(weight.shape) * weight.dtype.itemsize for weight in weights_of(model))
+    """On each device."""
+    return sum(math.prod(each.layout.shape) // each.layout.cuts * each.dtype.itemsize for each in weights_of(model))

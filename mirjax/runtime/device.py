@@ -12,6 +12,7 @@ import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mirjax.errors import MirjaxError, OutOfMemoryError
+from mirjax.split import AXES
 
 GIB = 2**30
 
@@ -39,7 +40,7 @@ class Placement:
 
     @property
     def sharding(self) -> NamedSharding:
-        return NamedSharding(Mesh(np.array([self.device]), ("model",)), PartitionSpec())
+        return NamedSharding(Mesh(np.full((1,) * len(AXES), self.device), AXES), PartitionSpec())
 
     def free_bytes(self) -> int:
         stats = self.device.memory_stats() or {}

@@ -62,10 +62,25 @@ class DenseMemory:
         return out, dataclasses.replace(self, states=states)
 
 
+def _empty_stores(model, length):
+    stores = {
+        spec.window or 0: np.zeros((spec.layers, 2, length, spec.kv_heads, spec.head_dim), np.float32)
+        for spec in model.cache_specs
+        if isinstance(spec, AttentionSpec)
+    }
+    states = tuple(
+        np.zeros((spec.layers, *shape), np.float32)
+        for spec in model.cache_specs
+        if isinstance(spec, RecurrentSpec)
+        for shape in [(spec.value_heads, spec.key_dim, spec.value_dim), (spec.taps - 1, spec.channels)]
+    )
+    return stores, states
+
+
 def _load(folder, *, dtype="float32", scan_layers=False):
     source = Source.find(folder)
     model = Decoder(model_config(Settings(source.read_json("config.json"))), jnp.dtype(dtype), scan_layers=scan_layers)
-    load_weights(model, Tensors(source), Placement.default().sharding, progress=False)
+    load_weights(model, Tensors(source), Placement.default().sharding.mesh, progress=False)
     return model
 
 
@@ -80,18 +95,7 @@ def _logprobs(model, tokens, positions=None, kept_positions=None, *, live=None, 
         hidden, memory = model.hidden(tokens, positions.T, memory, kept_positions, live=live, features=features)
         return jax.nn.log_softmax(model.logits(hidden)), (memory.stores, memory.states)
 
-    stores = {
-        spec.window or 0: np.zeros((spec.layers, 2, len(tokens), spec.kv_heads, spec.head_dim), np.float32)
-        for spec in model.cache_specs
-        if isinstance(spec, AttentionSpec)
-    }
-    states = tuple(
-        np.zeros((spec.layers, *shape), np.float32)
-        for spec in model.cache_specs
-        if isinstance(spec, RecurrentSpec)
-        for shape in [(spec.value_heads, spec.key_dim, spec.value_dim), (spec.taps - 1, spec.channels)]
-    )
-    stores = jax.device_put((stores, states), Placement.default().sharding)
+    stores = jax.device_put(_empty_stores(model, len(tokens)), Placement.default().sharding)
     positions = np.arange(len(tokens)) if positions is None else positions
     inputs = np.array(tokens), positions.T, kept_positions, live, features
     outputs = []
@@ -109,3 +113,8 @@ def load():
 @pytest.fixture
 def logprobs():
     return _logprobs
+
+
+@pytest.fixture
+def empty_memory():
+    return lambda model, length: DenseMemory(*jax.tree.map(jnp.asarray, _empty_stores(model, length)), 0, 0)

@@ -109,7 +109,7 @@ def test_an_encoders_weights_enter_the_fingerprint(folders, load, tmp_path):
     tensors["model.vision_model.encoder.layers.1.mlp.fc2.bias"][0] += 1
     save_file(tensors, changed / "model.safetensors")
     first, second = (
-        load_weights(model, Tensors(Source.find(folder)), Placement.default().sharding, progress=False)
+        load_weights(model, Tensors(Source.find(folder)), Placement.default().sharding.mesh, progress=False)
         for folder in (folders("smolvlm"), changed)
     )
     assert first != second

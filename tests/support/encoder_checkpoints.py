@@ -139,11 +139,12 @@ def load_family(family, build, folder, *, dtype="float32", scan_layers=True):
 
     from mirjax.checkpoints import Source, Tensors, load_weights
     from mirjax.models import Settings
+    from mirjax.runtime import Placement
 
     source = Source.find(folder)
     config = family.read(Settings(source.read_json("config.json")))
     model, tensors = build(config, jax.numpy.dtype(dtype), scan_layers=scan_layers), Tensors(source, family.stored_name)
-    load_weights(model, tensors, jax.sharding.SingleDeviceSharding(jax.devices()[0]), progress=False)
+    load_weights(model, tensors, Placement.default().sharding.mesh, progress=False)
     return model
 
 

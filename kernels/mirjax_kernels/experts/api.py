@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from mirjax_kernels.experts.weights import MXFP4_BLOCK, ExpertWeights, project
 
 
-@functools.partial(jax.jit, static_argnames="activation")
+@functools.partial(jax.jit, static_argnames=("activation", "among"))
 def routed_experts(
     x: Float[Array, "tokens width"],
     choices: Int[Array, "tokens chosen"],
@@ -22,23 +22,25 @@ def routed_experts(
     *,
     activation: Callable[[Array], Array],
     layer: int | Int[Array, ""] | None = None,
+    among: int | None = None,
 ) -> Float[Array, "tokens width"]:
     """Sums `share * down(activation(up(x)))` over each token's experts. One that no token chose is never read.
 
     Args:
         x: The tokens, in the dtype that the matmuls are to run in.
-        choices: Each token's experts. A negative one is none and costs nothing, which suits padding.
+        choices: Each token's experts. One out of range is none and costs nothing, which suits padding.
         shares: The factor on each choice's output.
         up, down: The two projections of every expert.
         activation: Maps rows of float32 to rows, each on its own. It may narrow them, as a gate does.
         layer: Indexes one more leading axis of the weights. A layer sliced out beforehand would be copied whole.
+        among: The number of experts that the tokens chose from, if these are only some of them. It sizes the tiles.
 
     Returns:
         The output in float32. No token has any effect on another, even if it is NaN.
     """
     _check(x, choices, shares, up, down, stacked=layer is not None)
     (tokens, chosen), experts = choices.shape, up.kernel.shape[-3]
-    rows = tile_rows(tokens, chosen, experts)
+    rows = tile_rows(tokens, chosen, among or experts)
     routed = (choices >= 0) & (choices < experts)
     groups = jnp.where(routed, choices, experts).ravel()
     order = jnp.argsort(groups)

@@ -1,0 +1,27 @@
+"""Models that are split among CPU devices, with no engine."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from mirjax.checkpoints import Source, Tensors, load_weights
+from mirjax.models import Settings, family_of
+from mirjax.split import AXES
+
+
+def mesh_of(split):
+    return Mesh(np.reshape(jax.devices("cpu")[: split.size], split.mesh_shape), AXES)
+
+
+def unloaded(folder, split, *, dtype="float32", scan_layers=True):
+    source = Source.find(folder)
+    family = family_of(settings := Settings(source.read_json("config.json")))
+    model = family.build(family.read(settings), jnp.dtype(dtype), scan_layers=scan_layers, split=split)
+    return model, Tensors(source, family.stored_name)
+
+
+def loaded(folder, split, **options):
+    """The model and its fingerprint."""
+    model, tensors = unloaded(folder, split, **options)
+    return model, load_weights(model, tensors, mesh_of(split), progress=False)
