@@ -55,14 +55,10 @@ class EncodedCache(Layered):
         return self._with(base, pool), table._replace(encoded=(*table.encoded, *encoded))
 
     def match(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
-        match = self.base.match(table, tokens, usable)
-        missing = (encoding for encoding, found in self._wanted(table, match) if not found)
-        return match._replace(
-            awaits=(*match.awaits, *(a for each in missing for a in self._addresses(table, each)[:1]))
-        )
+        return self._with_missing(table, self.base.match(table, tokens, usable))
 
     def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
-        return self.base.expect(table, tokens, usable)
+        return self._with_missing(table, self.base.expect(table, tokens, usable))
 
     def receive(self, table: BlockTable, tokens: Tokens, theirs: Windows) -> tuple[Self, BlockTable]:
         """Only what later positions read was sent."""
@@ -108,6 +104,11 @@ class EncodedCache(Layered):
         for address, page in zip(self._addresses(table, encoded.encoding), encoded.pages.tolist(), strict=False):
             pool = pool.publish(address, page)
         return pool
+
+    def _with_missing(self, table: BlockTable, match: Match) -> Match:
+        missing = [encoding for encoding, found in self._wanted(table, match) if not found]
+        awaits = (address for each in missing for address in self._addresses(table, each)[:1])
+        return match._replace(awaits=(*match.awaits, *awaits), encodes=bool(missing))
 
     def _wanted(self, table: BlockTable, match: Match | None) -> list[tuple[Encoding, tuple[int, ...]]]:
         """The encodings that admission with this match would hold, each with its pages if all of them are cached."""

@@ -82,7 +82,10 @@ class FullCache(NamedTuple):
         return Match(start + extra, source, tuple(pages), tuple(keys[1:]), partial, (address,) * worth_waiting)
 
     def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
-        return self.match(table, tokens, usable)
+        """Pages arrive whole, so one that matches in part would be overwritten, and spoilt if the link then broke."""
+        match = self.match(table, tokens, usable)
+        source = self._hit_source(list(match.pages), table.context_key)
+        return match._replace(tokens=match.tokens // self.page_size * self.page_size, source=source, partial=None)
 
     def receive(self, table: BlockTable, tokens: Tokens, theirs: Windows) -> tuple["FullCache", BlockTable]:
         return self.publish(table, tokens, len(tokens), tail=True)

@@ -54,7 +54,7 @@ class Cache(Protocol):
         """The most that a waiter can skip of `usable` tokens: by default all but the last, whose logits are needed."""
 
     def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
-        """A `match` that shares only pages of full layers and encoders, so that another engine can fill all else."""
+        """A `match` that shares only whole pages of full layers and encoders, so that another engine fills all else."""
 
     def receive(self, table: BlockTable, tokens: Tokens, theirs: Windows) -> tuple[Self, BlockTable]:
         """Records that the table, which `expect` matched, was filled with all of `tokens` from one with `theirs`."""

@@ -145,6 +145,7 @@ class Match(NamedTuple):
         awaits: What would lengthen it, if another request published that.
         method: `checkpoint` or `replay`, if window or recurrent layers start from one.
         resume, recurrence: How those layers begin.
+        encodes: An encoder has to run for the rest.
     """
 
     tokens: int
@@ -156,6 +157,7 @@ class Match(NamedTuple):
     method: str | None = None
     resume: Resume | None = None
     recurrence: Recurrence | None = None
+    encodes: bool = False
 
     @property
     def position(self) -> int:

@@ -93,9 +93,10 @@ def _admit_by_force(edit: Edit, state: RequestState, now: float) -> None:
 
 
 def _match(edit: Edit, state: RequestState) -> tuple[Match, bool]:
-    """Also whether another engine is to prefill it. That is tried once, and not for a single position."""
+    """Also whether another engine is to prefill it. That is tried once, and only for more than a decode's work."""
     match = edit.cache.match(state.table, state.tokens, state.reusable)
-    if state.request.role is Role.DECODE and state.phase is Phase.WAITING and match.position + 1 < len(state.tokens):
+    may_receive = state.request.role is Role.DECODE and state.phase is Phase.WAITING
+    if may_receive and (match.encodes or match.position + 1 < len(state.tokens)):
         return edit.cache.expect(state.table, state.tokens, state.reusable), True
     return match, False
 

@@ -2,7 +2,8 @@
 
 The decode side admits it first, so that its room is reserved, and it is `RECEIVING`. The prefill side computes the
 prompt, samples a token, and keeps it `REMOTE` until it is cancelled, with an outcome that says if it was pulled.
-Whatever goes wrong, the decode side's table is a sound start for computing the prompt itself.
+Whatever goes wrong, the decode side's table is a sound start for computing the prompt itself. A deadline,
+a lease or a failed step may end `RECEIVING` while news is on its way, so news for any other phase changes nothing.
 """
 
 import math
@@ -21,12 +22,15 @@ def receive(
     config: ResolvedConfig, state: SchedulerState, request_id: int, theirs: Windows, result: Result
 ) -> tuple[SchedulerState, tuple[Event, ...]]:
     """The pages that a `RECEIVING` request lacked are filled, from a table with `theirs` whose span gave `result`."""
+    if not _is_receiving(state, request_id):
+        return state, ()
     edit = Edit(config, state)
     request = edit.enter(edit.requests[request_id], Phase.RUNNING)
     edit.cache, table = edit.cache.receive(request.table, request.tokens, theirs)
     # From here on, it is as if the prompt's last position had just been run here.
-    request = request._replace(table=table, planned=table.written, pending=1, in_flight=1)
-    generated = commit_span(edit, request, Span(request, table.written - 1, 1, 1), result)
+    samples = int(request.request.samples)
+    request = request._replace(table=table, planned=table.written, pending=samples, in_flight=1)
+    generated = commit_span(edit, request, Span(request, table.written - 1, 1, samples), result)
     edit.count(handovers=1, generated_tokens=generated)
     return edit.state(), edit.events
 
@@ -35,6 +39,8 @@ def recompute(
     config: ResolvedConfig, state: SchedulerState, request_id: int
 ) -> tuple[SchedulerState, tuple[Event, ...]]:
     """A `RECEIVING` request will get nothing, so it is prefilled here."""
+    if not _is_receiving(state, request_id):
+        return state, ()
     edit = Edit(config, state)
     _give_up(edit, edit.requests[request_id])
     return edit.state(), edit.events
@@ -55,6 +61,10 @@ def waits_until(state: SchedulerState) -> float | None:
         return None
     deadline = state.deadlines.first()[0][0] if state.deadlines else math.inf
     return min(deadline, *(-math.inf if lease is None else lease for lease in leases))
+
+
+def _is_receiving(state: SchedulerState, request_id: int) -> bool:
+    return request_id in state.requests and state.requests[request_id].phase is Phase.RECEIVING
 
 
 def _give_up(edit: Edit, state: RequestState) -> None:

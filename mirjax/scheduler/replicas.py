@@ -105,7 +105,8 @@ def change_caches(
 
 def _on_replica_of(config: ResolvedConfig, replicas: Replicas, change: Any, request_id: int, *arguments: Any) -> Next:
     found = replicas.find(request_id)
-    assert found is not None
+    if found is None:
+        return replicas, ()
     return _updated(config, replicas, {found[0]: change(config, replicas.states[found[0]], request_id, *arguments)})
 
 
