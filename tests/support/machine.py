@@ -12,7 +12,7 @@ from mirjax.encoding import with_names
 from mirjax.errors import ErrorCode
 from mirjax.params import SamplingParams
 from mirjax.pools import Kind
-from mirjax.request import Reading, Request, frozen_ints
+from mirjax.request import Outcome, Reading, Request, Role, frozen_ints
 from mirjax.scheduler import Phase, Plan, Result
 from support import machine_checks as checks
 from support.machine_device import (
@@ -56,6 +56,8 @@ class Machine:
         ended: Each request's last state.
         plans: Every plan with work.
         paths: How often each path through the scheduler was taken.
+        asking: The requests that have become `RECEIVING`, until a `Pair` takes them.
+        prefilled: The last result of each request that has become `REMOTE`.
     """
 
     def __init__(self, paths=None, **fields):
@@ -63,9 +65,10 @@ class Machine:
         self.state, self.device, self.now = scheduler.initial_state(self.config), Device(self.config), 0.0
         self.requests, self.outputs, self.ended, self.plans = [], [], {}, []
         self.paths = collections.Counter() if paths is None else paths
-        self.flights = collections.deque()
+        self.flights, self.asking, self.prefilled = collections.deque(), collections.deque(), {}
         self._cold, self._hashes, self._stop_strings = [], [], []
         self._cancelled, self._failures = set(), collections.Counter()
+        self._pulled, self._lost, self._results, self._remote_since = set(), set(), {}, {}
         self._prefix_at_key, self._contents = {}, {}
         self._earlier = self.state, checks.snapshot(self.state)
 
@@ -82,7 +85,36 @@ class Machine:
             deadline=None if timeout is None else self.now + timeout,
             **fields,
         )
-        most = len(prompt) + (max_tokens or self.config.max_model_len) * request.samples
+        return self._submit(request, stop_string)
+
+    def submit_for(self, other, request_id):
+        """Takes another machine's request, to prefill it."""
+        request = other.requests[request_id]
+        deadline = None if request.deadline is None else self.now + request.deadline - other.now
+        request = request._replace(id=len(self.requests), arrival=self.now, deadline=deadline, role=Role.PREFILL)
+        return self._submit(request, other._stop_strings[request_id])
+
+    def receive(self, request_id, theirs, result):
+        self._take(*scheduler.receive(self.config, self.state, request_id, theirs, result))
+
+    def recompute(self, request_id):
+        self._take(*scheduler.recompute(self.config, self.state, request_id))
+
+    def let_go(self, request_id):
+        """Ends a `REMOTE` request whose pages were pulled."""
+        self._pulled.add(request_id)
+        self._take(*scheduler.cancel(self.config, self.state, [request_id], Outcome("length")))
+
+    def phase_of(self, request_id):
+        return Phase.ENDED if request_id in self.ended else self.state.requests[request_id].phase
+
+    @property
+    def sound(self):
+        """No step has thrown since the device was last rebuilt."""
+        return all(flight.results is not None for flight in self.flights)
+
+    def _submit(self, request, stop_string):
+        most = len(request.prompt) + (request.params.max_tokens or self.config.max_model_len) * request.samples
         self.requests.append(request)
         self.outputs.append([])
         self._stop_strings.append(stop_string)
@@ -110,7 +142,10 @@ class Machine:
         before = self.state
         after, plan = scheduler.schedule(self.config, before, self.now)
         checks.check_plan(self.config, before, after, plan)
-        assert plan.spans or self.flights or not after.requests, "requests wait, but nothing runs"
+        if after.requests and not plan.spans and not self.flights:
+            until = scheduler.waits_until(after)
+            assert until is not None, "requests wait, but nothing runs"
+            assert self.now < until <= self.now + self.config.peer_timeout_s, "the wait is not bounded by a lease"
         self._note_paths(before, after, plan)
         if plan.has_work:
             self.plans.append(plan)
@@ -124,6 +159,8 @@ class Machine:
             self.flights.clear()
             self.device = Device(self.config, self.device.read)
             self._failures.update(span.state.id for span in plan.spans)
+            self._lost.update(self.prefilled.keys() - self.ended.keys())
+            self.paths["failed_step_in_handover"] += any(each.handing_over for each in self.state.requests.values())
             self._take(*scheduler.recover(self.config, self.state, plan, "it threw"))
         else:
             results = [self._cut(span.state.id, result) for span, result in zip(plan.spans, results, strict=True)]
@@ -132,6 +169,7 @@ class Machine:
                     accepted_draft=len(result.tokens) > 1, rejected_draft=len(result.tokens) <= result.drafted
                 )
             running = set(self.state.running)
+            self._results = {span.state.id: result for span, result in zip(plan.spans, results, strict=True)}
             self._take(*scheduler.commit(self.config, self.state, plan, results))
             self.paths["lost_state"] += len(running.intersection(self.state.queue.values()))
 
@@ -195,6 +233,11 @@ class Machine:
             request_id = event.state.id
             assert request_id not in self.ended, f"request {request_id} has an event after its final status"
             self.outputs[request_id] += event.tokens
+            if event.state.phase is Phase.RECEIVING:
+                self.asking.append(request_id)
+            elif event.state.phase is Phase.REMOTE:
+                self.prefilled[request_id], self._remote_since[request_id] = self._results[request_id], self.now
+                self.outputs[request_id] += self._results[request_id].tokens
             tokens = self.requests[request_id].prompt.tolist() + self.outputs[request_id]
             assert tokens == event.state.tokens.tolist() == self._cold[request_id][: len(tokens)], "not the cold answer"
             if event.state.outcome is not None:
@@ -205,7 +248,7 @@ class Machine:
             if pool is not old:
                 checks.check_pool(self.config, spec, pool)
         checks.check_queues(self.config, state, [flight.plan for flight in self.flights])
-        if all(flight.results is not None for flight in self.flights):
+        if self.sound:
             for spec, pool, memory in zip(self.config.pools, state.cache.pools, self.device.memories, strict=True):
                 self._check_contents(spec, pool, memory)
 
@@ -216,6 +259,10 @@ class Machine:
         assert outcome.code or self.device.has_read(request), "a position was not read"
         self.paths[str(outcome.code or outcome.finish_reason)] += 1
         assert (outcome.code is None) == (outcome.message is None)
+        if request.id in self.prefilled:
+            self._check_remote_outcome(state)
+            return
+        assert outcome.code or request.role is not Role.PREFILL, "a request has ended before it was pulled"
         length, ending = self._cold_ending(request)
         if (len(state.tokens), outcome.code or outcome.finish_reason) == (length, ending):
             return
@@ -227,6 +274,18 @@ class Machine:
             and len(self.state.requests) - len(self.state.running) >= config.max_waiting,
         }
         assert causes.get(outcome.code) and len(state.tokens) <= length, f"{outcome}, but cold ends with {ending}"
+
+    def _check_remote_outcome(self, state):
+        request, code = state.request, state.outcome.code
+        expired = self._remote_since[request.id] + self.config.peer_timeout_s <= self.now
+        causes = {
+            None: request.id in self._pulled,
+            ErrorCode.CANCELLED: request.id in self._cancelled,
+            ErrorCode.TIMED_OUT: expired or (request.deadline is not None and request.deadline <= self.now),
+            ErrorCode.DEVICE_FAILURE: request.id in self._lost,
+        }
+        self.paths[f"remote_{code or 'pulled'}"] += 1
+        assert causes.get(code) and len(state.tokens) == len(request.prompt) + request.samples, state.outcome
 
     def _cold_ending(self, request):
         tokens, start, config = self._cold[request.id], len(request.prompt), self.config
@@ -311,7 +370,9 @@ class Machine:
             paths["isolation"] += span.state.failures >= 2
         for request_id in after.running:
             old, new = before.requests[request_id], after.requests[request_id]
-            if old.phase is not Phase.RUNNING and new.phase is Phase.RUNNING:
+            if old.phase is Phase.RECEIVING:
+                paths["gave_up_receiving"] += new.phase is Phase.RUNNING
+            elif old.phase is not Phase.RUNNING and new.phase is Phase.RUNNING:
                 paths["forced_admission"] += new.starved and not old.starved
                 paths[f"{self.config.pools[-1].kind}_hit"] += any(each.ready for each in new.table.encoded)
                 paths["resume_from_kept_pages"] += old.table.written > 0

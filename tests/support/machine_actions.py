@@ -3,15 +3,17 @@
 Each argument has a list of choices. The first is the plainest, since hypothesis shrinks towards it.
 """
 
+import contextlib
 import itertools
 import random
 
 from mirjax.cache_spec import CrossSpec, FeatureSpec, RecurrentSpec
 from mirjax.config import POLICIES
-from mirjax.request import Reading
+from mirjax.request import Reading, Role
 from mirjax.scheduler import Policy
 from support.machine import Machine, make_config
 from support.machine_device import CRASH_TOKEN, NAN_TOKEN, VOCAB
+from support.machine_pair import Pair
 from support.machine_views import encoding
 
 
@@ -151,6 +153,17 @@ def edit_cache(machine, call):
     machine.edit_cache(*call)
 
 
+def arrive_to_hand_over(pair, **fields):
+    arrive(pair.decode, role=Role.DECODE, **fields)
+
+
+def step_both(pair, count, overlap, pages):
+    for _ in range(count):
+        pair.step(overlap, pages)
+        if not pair.decode.state.requests:
+            break
+
+
 ACTIONS = {
     arrive: {
         "stem": [0, 1, 2, 3],
@@ -185,6 +198,13 @@ ACTIONS = {
     },
 }
 
+PAIR_ACTIONS = {
+    arrive_to_hand_over: ACTIONS[arrive],
+    step_both: ACTIONS[step] | {"pages": [None, None, 0, 1, 2]},
+    Pair.relay: {"pages": [None, 0, 1], "tell": [True, False]},
+    Pair.sever: {},
+}
+
 # The paths that a long enough run must take, by their names in `Machine.paths`.
 PATHS = (
     *("stop", "length", "cancelled", "timed_out", "not_finite", "device_failure", "queue_full", "invalid_prompt"),
@@ -196,8 +216,15 @@ PATHS = (
     *("jump", "state_checkpoint", "recurrent_to_host", "recurrent_from_host", "lost_state"),
     *("encoding", "chunk_in_an_image", "features_hit", "cross_hit", "accepted_draft", "rejected_draft", "reading"),
 )
+PAIR_PATHS = (
+    *("handover", "skipped_pages", "handover_after_replay", "half_copied", "severed", "failed_step_in_handover"),
+    *("left_while_receiving", "gave_up_receiving"),
+    *("remote_pulled", "remote_cancelled", "remote_timed_out", "remote_device_failure"),
+)
 
 _WEIGHTS = {arrive: 6, step: 12, falter: 1, cancel: 1, edit_cache: 1}
+_PAIR_WEIGHTS = {arrive_to_hand_over: 10, step_both: 24, Pair.relay: 3, Pair.sever: 1}
+_PAIR_WEIGHTS |= {arrive: 3, step: 4, falter: 3, cancel: 3, edit_cache: 2}
 
 
 def draw(rng, choices):
@@ -209,11 +236,35 @@ def run_episode(seed, length, paths, **fixed):
     rng = random.Random(seed)
     fields = draw(rng, CONFIG | {"policy": ALL_POLICIES}) | fixed
     machine = machine_for(paths, **fields)
-    try:
+    with _repeatable(fields, f"--seed={seed} --actions={length}"):
         for action in rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=length):
             action(machine, **draw(rng, ACTIONS[action]))
         machine.drain(overlap=rng.random() < 0.5)
+
+
+def run_pair_episode(seed, length, paths, **fixed):
+    """The same for two machines, which agree only on the model and the size of a page."""
+    rng = random.Random(seed)
+    choices = CONFIG | {"policy": ALL_POLICIES, "peer_timeout_s": [300, 300, 12, 3]}
+    # In a smaller pool, most prompts are refused on one side or the other.
+    choices["num_pages"] = [5, 8, 12, 12, 20, 30]
+    ours = draw(rng, choices) | fixed
+    theirs = draw(rng, choices) | {name: ours[name] for name in ("model", "page_size")} | fixed
+    pair = Pair(machine_for(paths, **ours), machine_for(paths, **theirs))
+    with _repeatable((ours, theirs), f"--pair --seed={seed} --actions={length}"):
+        for action in rng.choices(list(_PAIR_WEIGHTS), list(_PAIR_WEIGHTS.values()), k=length):
+            if action in ACTIONS:
+                action(rng.choice([pair.decode, pair.prefill]), **draw(rng, ACTIONS[action]))
+            else:
+                action(pair, **draw(rng, PAIR_ACTIONS[action]))
+        pair.drain(overlap=rng.random() < 0.5)
+
+
+@contextlib.contextmanager
+def _repeatable(fields, flags):
+    try:
+        yield
     except Exception as error:
         error.add_note(f"The config was {fields}. To repeat it:")
-        error.add_note(f"python experiments/stress_scheduler.py --seed={seed} --actions={length} --steps=1")
+        error.add_note(f"python experiments/stress_scheduler.py {flags} --steps=1")
         raise

@@ -63,7 +63,7 @@ def check_queues(config, state, plans):
     """The lists of requests agree with their phases, and with the plans that are not yet committed."""
     requests = sorted(state.requests.values(), key=lambda each: each.id)
     queued = [each for each in requests if each.phase in (Phase.WAITING, Phase.PREEMPTED)]
-    seated = [each for each in requests if each.phase in (Phase.RUNNING, Phase.ENDED)]
+    seated = [each for each in requests if each.phase in (Phase.RUNNING, Phase.ENDED) or each.handing_over]
     assert sorted(state.running) == [each.id for each in seated]
     slots = {each.slot for each in seated}
     assert len(slots) == len(seated) and slots <= set(range(config.max_num_seqs)), "slots clash or pass the limit"
@@ -78,6 +78,7 @@ def check_queues(config, state, plans):
     for each in requests:
         assert each.in_flight == flying.count(each.id)
         assert each.in_flight or each.phase is not Phase.ENDED, "an ended request lingers"
+        assert not (each.in_flight and each.handing_over), "a plan runs a request that is being handed over"
         pooled = each.request.reading is not None and each.request.reading.pooled
         key = each.request.context_key if config.enable_conversations and not pooled else None
         assert (each.phase is Phase.BLOCKED) == (key in turns), "a conversation's turns are out of order"

@@ -133,7 +133,7 @@ class Device:
                 first = max(start - pool.window + 1, table.windows.first_key, 0)
                 seen = [*range(min(pool.keep_tokens, start)), *range(first, start)]
             read = [memory[pages[each // size]][each % size] for each in seen]
-            wanted = [expected[each] if self._exact(table, each, pool) else INEXACT for each in seen]
+            wanted = [expected[each] if not pool.window or self._exact(table, each, pool) else INEXACT for each in seen]
             assert read == wanted, f"request {state.id} read a slot that does not hold its prefix"
 
     def _check_encoded(self, state, start, end):
