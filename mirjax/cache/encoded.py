@@ -57,6 +57,10 @@ class EncodedCache(Layered):
     def match(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
         return self._with_missing(table, self.base.match(table, tokens, usable))
 
+    def seen(self, table: BlockTable, tokens: Tokens, usable: int) -> int:
+        sources = (each.length for each, found in self._wanted(table, Match(0)) if found and each.start is None)
+        return self.base.seen(table, tokens, usable) + sum(sources)
+
     def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
         return self._with_missing(table, self.base.expect(table, tokens, usable))
 

@@ -81,6 +81,9 @@ class FullCache(NamedTuple):
         source = self._hit_source(pages if partial is None else [*pages, partial], table.context_key)
         return Match(start + extra, source, tuple(pages), tuple(keys[1:]), partial, (address,) * worth_waiting)
 
+    def seen(self, table: BlockTable, tokens: Tokens, usable: int) -> int:
+        return self.match(table, tokens, usable).tokens
+
     def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
         """Pages arrive whole, so one that matches in part would be overwritten, and spoilt if the link then broke."""
         match = self.match(table, tokens, usable)
@@ -130,6 +133,9 @@ class FullCache(NamedTuple):
             addresses = tuple(table.address(tokens[: table.written], index, size) for index in indices)
             cache = self._replace(pool=self.pool.keep_conversation(table.context_key, addresses))
         return cache.shrink(table, tokens, wanted=(self.pool.device.stop + 1,))
+
+    def keeps(self, context_key: str) -> bool:
+        return context_key in self.pool.conversations.latest
 
     def release_conversation(self, context_key: str | None = None) -> "FullCache":
         return self._replace(pool=self.pool.release_conversation(context_key))

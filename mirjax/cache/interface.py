@@ -53,6 +53,9 @@ class Cache(Protocol):
     def match(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
         """The most that a waiter can skip of `usable` tokens: by default all but the last, whose logits are needed."""
 
+    def seen(self, table: BlockTable, tokens: Tokens, usable: int) -> int:
+        """The tokens of a new request and its source that were computed here, even if a checkpoint is yet to come."""
+
     def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
         """A `match` that shares only whole pages of full layers and encoders, so that another engine fills all else."""
 
@@ -76,6 +79,9 @@ class Cache(Protocol):
 
     def release(self, table: BlockTable, tokens: Tokens) -> tuple[Self, BlockTable]:
         """Gives back every page. What was written stays cached, and a conversation keeps it."""
+
+    def keeps(self, context_key: str) -> bool:
+        """Whether it keeps anything for the conversation."""
 
     def release_conversation(self, context_key: str | None = None) -> Self:
         """Ends one conversation, or all. Its pages become ordinary cached ones, or free if nothing is shared."""

@@ -43,6 +43,9 @@ class Layered:
     def waiters_help(self, need: Need) -> bool:
         return self.base.waiters_help(need[:-1])
 
+    def seen(self, table: BlockTable, tokens: Tokens, usable: int) -> int:
+        return self.base.seen(table, tokens, usable)
+
     def shrink(self, table: BlockTable, tokens: Tokens, wanted: Need) -> tuple[Self, BlockTable]:
         pool, table = self._leave(table)
         base, table = self.base.shrink(table, tokens, wanted[:-1])
@@ -52,6 +55,9 @@ class Layered:
         pool, table = self._leave(table)
         base, table = self.base.release(table, tokens)
         return self._with(base, pool), table
+
+    def keeps(self, context_key: str) -> bool:
+        return self.base.keeps(context_key) or context_key in self.pool.conversations.latest
 
     def release_conversation(self, context_key: str | None = None) -> Self:
         return self._with(self.base.release_conversation(context_key), self.pool.release_conversation(context_key))

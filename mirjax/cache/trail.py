@@ -74,6 +74,9 @@ class Trail(NamedTuple):
                 return Match(end, source, (name,), keys, awaits=tuple(addresses[count : count + 1]))
         return Match(table.written, awaits=tuple(addresses[:1]))
 
+    def seen(self, table: BlockTable, tokens: Tokens, usable: int) -> int:
+        return self.match(table, tokens, usable).tokens
+
     def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
         return self.match(table, tokens, usable)
 
@@ -103,6 +106,9 @@ class Trail(NamedTuple):
     def release(self, table: BlockTable, tokens: Tokens) -> tuple["Trail", BlockTable]:
         """A preempted request still knows how far it came, so it can replay to there."""
         return self.shrink(table, tokens, ())
+
+    def keeps(self, context_key: str) -> bool:
+        return context_key in self.names.conversations.latest
 
     def release_conversation(self, context_key: str | None = None) -> "Trail":
         return self._replace(names=self.names.release_conversation(context_key))

@@ -111,6 +111,9 @@ class WindowedCache(NamedTuple):
             resume=Resume(start.position, own, start.pages),
         )
 
+    def seen(self, table: BlockTable, tokens: Tokens, usable: int) -> int:
+        return self.base.seen(table, tokens, usable)
+
     def expect(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
         match = self.base.expect(table, tokens, usable)
         own = Windows(prefill_end=len(tokens), read_only=match.tokens, exact_from=self.page_size)
@@ -164,6 +167,9 @@ class WindowedCache(NamedTuple):
     def release(self, table: BlockTable, tokens: Tokens) -> tuple["WindowedCache", BlockTable]:
         base, own = self.base.release(_of_base(table), tokens)
         return self._leave(table, tokens)._replace(base=base), own
+
+    def keeps(self, context_key: str) -> bool:
+        return self.base.keeps(context_key) or any(context_key in pool.conversations.latest for pool in self.pools)
 
     def release_conversation(self, context_key: str | None = None) -> "WindowedCache":
         base = self.base.release_conversation(context_key)
