@@ -1,30 +1,47 @@
 """Runs a trace through the scheduler on a virtual clock, with no weights."""
 
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
-from mirjax.cli.config_flags import define_config, read_config
+from mirjax.cli.config_flags import define_config, literal, read_config
+from mirjax.errors import InvalidArgumentError
 from mirjax.simulation import DEVICES, MODELS, simulate
+from mirjax.simulation.api import TRANSFER_BANDWIDTH, TRANSFER_LATENCY_S
+
+_OPTIONS = ("model", "device", "num_devices", "limit", "time_scale", "transfer_bandwidth", "transfer_latency_s")
 
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("trace", "synthetic", "A Mooncake or Azure trace file, or `synthetic`.", flag_values=values)
     flags.DEFINE_string("model", "llama-3.1-8b", f"One of {', '.join(MODELS)}.", flag_values=values)
     flags.DEFINE_string("device", "h100", f"One of {', '.join(DEVICES)}.", flag_values=values)
-    flags.DEFINE_integer("num_devices", 1, "Shards the model over this many.", flag_values=values)
+    flags.DEFINE_integer("num_devices", None, "Shards each replica over this many.", flag_values=values)
     flags.DEFINE_string("fit", None, "Steps from `bench --record_steps`, in place of the roofline.", flag_values=values)
     flags.DEFINE_integer("limit", None, "Takes only this many requests.", flag_values=values)
     flags.DEFINE_float("time_scale", 1, "Multiplies the times between arrivals.", flag_values=values)
+    split = "Adds a prefill engine, and says how it differs: data_parallel_size=2,device=a100. It may be empty."
+    flags.DEFINE_list("prefill", None, split, flag_values=values)
+    flags.DEFINE_float("transfer_bandwidth", TRANSFER_BANDWIDTH, "Bytes a second from that engine.", flag_values=values)
+    flags.DEFINE_float("transfer_latency_s", TRANSFER_LATENCY_S, "Seconds added to each transfer.", flag_values=values)
     flags.DEFINE_string("output", None, "Also writes the report to this file, as JSON.", flag_values=values)
     flags.DEFINE_boolean("json", False, "Prints JSON in place of the table.", flag_values=values)
     define_config(values)
 
 
 def run(values: flags.FlagValues) -> int:
-    options = {name: getattr(values, name) for name in ("model", "device", "num_devices", "limit", "time_scale")}
-    report = simulate(values.trace, read_config(values), cost=values.fit, **options)
+    options = {name: getattr(values, name) for name in _OPTIONS}
+    prefill = None if values.prefill is None else dict(map(_setting, values.prefill))
+    report = simulate(values.trace, read_config(values), cost=values.fit, prefill=prefill, **options)
     print(report.to_json() if values.json else report, flush=True)
     if values.output is not None:
         Path(values.output).expanduser().write_text(report.to_json() + "\n", encoding="utf-8")
     return 0
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise InvalidArgumentError(f"--prefill has {text!r}; write NAME=VALUE, as in --prefill=data_parallel_size=2")
+    return "cost" if name == "fit" else name, literal(value)

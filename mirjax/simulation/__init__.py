@@ -7,6 +7,7 @@ from mirjax.simulation.report import Latency, Record, Report
 from mirjax.simulation.steps import Step, read_steps, write_steps
 from mirjax.simulation.synthetic import LogNormal, Synthetic, Uniform
 from mirjax.simulation.traces import read_trace
+from mirjax.simulation.usage import Imbalance, Replica, Usage
 from mirjax.simulation.workload import Block, TraceRequest
 
 __all__ = [
@@ -16,16 +17,19 @@ __all__ = [
     "CostModel",
     "DeviceSpec",
     "Fit",
+    "Imbalance",
     "Latency",
     "LogNormal",
     "ModelSpec",
     "Record",
+    "Replica",
     "Report",
     "Roofline",
     "Step",
     "Synthetic",
     "TraceRequest",
     "Uniform",
+    "Usage",
     "read_steps",
     "read_trace",
     "simulate",

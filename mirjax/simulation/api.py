@@ -1,29 +1,30 @@
-"""`simulate`: turns its arguments into a config, requests and a cost model, and replays them."""
+"""`simulate`: turns its arguments into engines and requests, and replays them."""
 
 import itertools
-import math
 import os
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from mirjax.checks import Checks
 from mirjax.config import EngineConfig
-from mirjax.errors import InvalidArgumentError, OutOfMemoryError
-from mirjax.simulation.cost import CostModel, Fit, Roofline
+from mirjax.errors import InvalidArgumentError
+from mirjax.simulation.cost import CostModel
+from mirjax.simulation.layout import lay_out, lay_out_prefill, with_devices
 from mirjax.simulation.lines import FilePath
-from mirjax.simulation.presets import DEVICES, MODELS, DeviceSpec, ModelSpec, find_preset
+from mirjax.simulation.link import Link
+from mirjax.simulation.presets import MODELS, DeviceSpec, ModelSpec, find_preset
 from mirjax.simulation.replay import Replay
-from mirjax.simulation.report import Report
-from mirjax.simulation.steps import read_steps
+from mirjax.simulation.report import Latency, Report
 from mirjax.simulation.synthetic import Synthetic
 from mirjax.simulation.traces import read_trace
+from mirjax.simulation.usage import usage_of
 from mirjax.simulation.workload import TraceRequest
 
-# The rest of a device's memory is left for activations and the runtime.
-_USABLE_MEMORY = 0.9
+# A network link of 400 Gbit/s.
+TRANSFER_BANDWIDTH, TRANSFER_LATENCY_S = 50e9, 1e-3
 
 
 def simulate(
@@ -32,10 +33,13 @@ def simulate(
     *,
     model: str | ModelSpec = "llama-3.1-8b",
     device: str | DeviceSpec = "h100",
-    num_devices: int = 1,
+    num_devices: int | None = None,
     cost: CostModel | FilePath | None = None,
     limit: int | None = None,
     time_scale: float = 1.0,
+    prefill: Mapping[str, Any] | None = None,
+    transfer_bandwidth: float = TRANSFER_BANDWIDTH,
+    transfer_latency_s: float = TRANSFER_LATENCY_S,
     **fields: Any,
 ) -> Report:
     """Runs a trace through the engine's own scheduler, with no weights and on a virtual clock.
@@ -46,29 +50,31 @@ def simulate(
         config: The engine's settings, which `fields` override. The default pool is what the weights leave free.
         model: A name in `MODELS`, or a spec.
         device: A name in `DEVICES`, or a spec.
-        num_devices: Shards the model evenly over this many, with no cost for communication.
+        num_devices: Another name for `tensor_parallel_size`: each replica is sharded evenly over this many, with no
+            cost for communication.
         cost: A cost model, or a file of measured steps to fit one to. None is the roofline.
         limit: Takes only this many requests, the earliest.
         time_scale: Multiplies the times between arrivals: 0.5 doubles the rate, and 0 sends all at once.
+        prefill: Adds an engine that prefills. It is like the one that decodes, but for the config fields, `device`,
+            `num_devices` and `cost` that this gives.
+        transfer_bandwidth: The bytes a second of the one link between the two.
+        transfer_latency_s: What each transfer takes on top of its bytes.
     """
-    check = Checks(types.SimpleNamespace(config=config, num_devices=num_devices, limit=limit, time_scale=time_scale))
+    rates = {"transfer_bandwidth": transfer_bandwidth, "transfer_latency_s": transfer_latency_s}
+    check = Checks(types.SimpleNamespace(config=config, limit=limit, time_scale=time_scale, prefill=prefill, **rates))
     check.require("config", isinstance(config, EngineConfig | None), "an EngineConfig")
-    check.integer("num_devices", 1)
     check.integer("limit", 1, optional=True)
     check.number("time_scale", 0)
-    config = (config or EngineConfig()).replace(**fields)
-    if config.speculation is not None:
-        raise InvalidArgumentError("the simulator cannot tell which drafts would be right; leave speculation out")
+    named = prefill is None or (isinstance(prefill, Mapping) and all(isinstance(name, str) for name in prefill))
+    check.require("prefill", named, "a dict of what differs in the prefill engine, such as {'data_parallel_size': 2}")
+    check.number("transfer_bandwidth", 1)
+    check.number("transfer_latency_s", 0)
+    config = with_devices((config or EngineConfig()).replace(**fields), num_devices)
     model = find_preset("model", model, ModelSpec, MODELS)
-    device = find_preset("device", device, DeviceSpec, DEVICES).times(num_devices)
+    layout = lay_out(model, config, device, cost)
+    other = None if prefill is None else lay_out_prefill(model, config, layout, device, cost, prefill)
 
-    value_bytes = 4 if config.dtype == "float32" else 2
-    token_bytes = model.values_per_token * value_bytes
-    spare_bytes = _spare_bytes(model, device, num_devices, value_bytes)
-    config = config.resolve(device.platform, context=model.context, token_bytes=token_bytes, spare_bytes=spare_bytes)
-    pool_bytes = config.num_pages * config.page_size * token_bytes
-
-    replay = Replay(config, Roofline(model, device, value_bytes) if cost is None else _cost_model(cost))
+    replay = Replay(layout, other, float(transfer_bandwidth), float(transfer_latency_s))
     if isinstance(trace, str) and trace == "synthetic":
         trace = Synthetic(count=limit or Synthetic.count, seed=config.seed or 0)
     requests = _requests(trace, limit)
@@ -79,36 +85,19 @@ def simulate(
     return Report.of(
         [records[index] for index in range(len(requests))],
         model=model.name,
-        device=device.name,
-        cost=str(replay.cost) if isinstance(replay.cost, Roofline | Fit) else type(replay.cost).__name__,
-        config=config,
-        pool_bytes=pool_bytes,
-        pool_fits=pool_bytes <= spare_bytes,
-        computed_tokens=replay.state.counters.computed_tokens,
-        steps=replay.state.counters.steps,
-        busy_s=replay.busy_s,
+        **vars(usage_of(replay.engine)),
+        **({} if replay.link is None else _handovers(replay.link)),
     )
 
 
-def _spare_bytes(model: ModelSpec, device: DeviceSpec, num_devices: int, value_bytes: int) -> int:
-    weights, usable = model.weights * value_bytes, int(device.memory_bytes * _USABLE_MEMORY)
-    if weights >= usable:
-        raise OutOfMemoryError(
-            f"the weights of {model.name} take {weights / 2**30:.1f} GiB, but {device.name} has "
-            f"{usable / 2**30:.1f} GiB to use; raise num_devices to at least "
-            f"{math.floor(weights * num_devices / usable) + 1}, or choose a smaller model or a larger device"
-        )
-    return usable - weights
-
-
-def _cost_model(cost: CostModel | FilePath) -> CostModel:
-    if isinstance(cost, str | os.PathLike):
-        return Fit.of(read_steps(cost))
-    if not isinstance(cost, CostModel):
-        raise InvalidArgumentError(
-            f"cost must be a file of measured steps or an object with seconds(step), but is {cost!r:.80}"
-        )
-    return cost
+def _handovers(link: Link) -> dict[str, Any]:
+    return {
+        "prefill": usage_of(link.prefill),
+        "handovers": len(link.transfer_s),
+        "failed_handovers": link.begun - len(link.transfer_s),
+        "transferred_bytes": link.sent_bytes,
+        "transfer_s": Latency.of(link.transfer_s),
+    }
 
 
 def _requests(trace: FilePath | Iterable[TraceRequest], limit: int | None) -> list[TraceRequest]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from mirjax.config import ResolvedConfig
 from mirjax.request import Outcome
+from mirjax.simulation.usage import Usage, ratio
 
 FORMAT_VERSION = 1
 
@@ -37,7 +38,7 @@ class Record(NamedTuple):
 
 
 class Latency(NamedTuple):
-    """Seconds, over the requests that completed."""
+    """Seconds, over the requests that completed, or the transfers that were received."""
 
     mean: float
     p50: float
@@ -55,27 +56,24 @@ _LATENCIES = {"queue_s": "queue", "first_token_s": "first token", "per_token_s":
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Report:
+class Report(Usage):
     """Counts are the real scheduler's. Times come from a cost model, and none was measured.
 
+    In a split, all but `prefill` and the hand-overs is as the decode engine has it.
+
     Attributes:
-        pool_bytes: What the pool would take; `pool_fits` says whether the device has that much beside the weights.
         errors: Failed requests by error code.
         prompt_tokens: Those of the requests that were admitted.
         cached_tokens: Those of them that the cache held at first admission.
-        computed_tokens: Positions that ran through the model, again after a preemption too.
         trace_s: From the first arrival to the last.
         duration_s: From the first arrival to the end of the last request.
-        busy_s: The part of that in which a step ran.
+        prefill: The engine that prefills, if there is a split.
+        handovers: Requests whose pages were received from it. The `failed_handovers` stopped waiting for them.
+        transfer_s: From the end of a prefill until its pages have crossed the link, with the wait for its turn.
         requests: A record for each, in the order of arrival.
     """
 
     model: str
-    device: str
-    cost: str
-    config: ResolvedConfig = dataclasses.field(repr=False)
-    pool_bytes: int
-    pool_fits: bool
 
     completed: int
     failed: int
@@ -85,13 +83,10 @@ class Report:
     cached_by_source: Mapping[str, int]
     hit_rate: float
     output_tokens: int
-    computed_tokens: int
-    steps: int
     preemptions: int
 
     trace_s: float
     duration_s: float
-    busy_s: float
     requests_per_s: float
     output_tokens_per_s: float
     queue_s: Latency | None
@@ -99,6 +94,12 @@ class Report:
     per_token_s: Latency | None
     total_s: Latency | None
     requests: tuple[Record, ...] = dataclasses.field(repr=False)
+
+    prefill: Usage | None = None
+    handovers: int = 0
+    failed_handovers: int = 0
+    transferred_bytes: int = 0
+    transfer_s: Latency | None = None
 
     @staticmethod
     def of(records: Sequence[Record], **others: Any) -> "Report":
@@ -119,13 +120,13 @@ class Report:
             prompt_tokens=prompt_tokens,
             cached_tokens=sources.total(),
             cached_by_source=dict(sorted(sources.items())),
-            hit_rate=_ratio(sources.total(), prompt_tokens),
+            hit_rate=ratio(sources.total(), prompt_tokens),
             output_tokens=output_tokens,
             preemptions=sum(record.preemptions for record in records),
             trace_s=records[-1].arrival_s,
             duration_s=duration_s,
-            requests_per_s=_ratio(len(completed), duration_s),
-            output_tokens_per_s=_ratio(output_tokens, duration_s),
+            requests_per_s=ratio(len(completed), duration_s),
+            output_tokens_per_s=ratio(output_tokens, duration_s),
             requests=tuple(records),
             queue_s=Latency.of(record.queue_s for record in completed),
             first_token_s=Latency.of(record.first_token_s for record in completed),
@@ -136,17 +137,13 @@ class Report:
 
     def to_json(self) -> str:
         """Every field but `requests`, as one strict JSON object."""
-        fields = {name: value._asdict() if isinstance(value, Latency) else value for name, value in vars(self).items()}
-        del fields["requests"]
-        fields["config"] = self.config.to_dict() | {"policy": self._policy}
+        fields = {name: _plain(value) for name, value in vars(self).items() if name != "requests"}
         return json.dumps({"format_version": FORMAT_VERSION, "simulated": True, **fields}, indent=2, allow_nan=False)
 
     def table(self) -> str:
-        config = self.config
-        size = f"{self.pool_bytes / 2**30:,.1f} GiB" + ("" if self.pool_fits else ", more than the device has room for")
         rows = {
-            "pool": f"{config.num_pages:,} pages of {config.page_size} tokens ({size})",
-            "policy": self._policy,
+            "pool": _pool(self),
+            "policy": _policy(self.config),
             "completed": f"{self.completed:,}",
             "failed": f"{self.failed:,}{_parts(self.errors)}",
             "prompt tokens": f"{self.prompt_tokens:,}",
@@ -157,26 +154,65 @@ class Report:
             "preemptions": f"{self.preemptions:,}",
             "duration": f"{self.duration_s:,.2f} s (arrivals {self.trace_s:,.2f} s, busy {self.busy_s:,.2f} s)",
             "throughput": f"{self.output_tokens_per_s:,.1f} output tokens/s, {self.requests_per_s:,.2f} requests/s",
-            "": "",
-            "latency, ms": "".join(f"{name:>13}" for name in Latency._fields),
         }
-        for name, label in _LATENCIES.items():
-            cells = [f"{1000 * seconds:,.1f}" for seconds in getattr(self, name) or ()] or ["-"] * len(Latency._fields)
-            rows[label] = "".join(f"{cell:>13}" for cell in cells)
-        title = f"Simulated: {self.model} on {self.device} ({self.cost})"
-        return "\n".join([title, "", *(f"{label:<15}{text}".rstrip() for label, text in rows.items())])
+        latencies = {label: getattr(self, name) for name, label in _LATENCIES.items()}
+        if self.prefill is not None:
+            sent = f"{self.transferred_bytes / 2**30:,.2f} GiB sent"
+            rows["hand-overs"] = f"{self.handovers:,} ({self.failed_handovers:,} failed, {sent})"
+            latencies["transfer"] = self.transfer_s
+        times = {"latency, ms": _cells(Latency._fields)}
+        for label, own in latencies.items():
+            times[label] = _cells([f"{1000 * seconds:,.1f}" for seconds in own or ()] or "-" * len(Latency._fields))
+        blocks = [f"Simulated: {self.model} on {self.device} ({self.cost})", _lines(rows), _lines(times)]
+        if self.prefill is not None:
+            blocks += [_replicas("Decode", self), _replicas("Prefill", self.prefill)]
+        elif self.replicas[1:]:
+            blocks.append(_replicas("Replicas", self))
+        return "\n\n".join(blocks)
 
     __str__ = table
 
-    @property
-    def _policy(self) -> str:
-        policy = self.config.policy
-        return policy if isinstance(policy, str) else type(policy).__name__
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Usage):
+        return {name: _plain(own) for name, own in vars(value).items()}
+    if isinstance(value, ResolvedConfig):
+        return value.to_dict() | {"policy": _policy(value)}
+    if isinstance(value, tuple):
+        return value._asdict() if hasattr(value, "_asdict") else list(map(_plain, value))
+    return value
 
 
-def _ratio(part: float, whole: float) -> float:
-    return part / whole if whole else 0.0
+def _replicas(title: str, usage: Usage) -> str:
+    rows = {
+        "pool of each": _pool(usage),
+        "routing": usage.config.routing,
+        "steps": f"{usage.steps:,} (busy {usage.busy_s:,.2f} s)",
+        "replica": _cells(["requests", "computed", "busy, s", "hit rate"]),
+    }
+    for index, own in enumerate(usage.replicas):
+        figures = f"{own.requests:,}", f"{own.computed_tokens:,}", f"{own.busy_s:,.2f}", f"{own.hit_rate:.2%}"
+        rows[str(index)] = _cells(figures)
+    rows["most / mean"] = _cells(f"{multiple:.2f}" for multiple in usage.imbalance)
+    return f"{title}: {len(usage.replicas)} of {usage.device} ({usage.cost})\n{_lines(rows)}"
+
+
+def _pool(usage: Usage) -> str:
+    size = f"{usage.pool_bytes / 2**30:,.1f} GiB" + ("" if usage.pool_fits else ", more than the device has room for")
+    return f"{usage.config.num_pages:,} pages of {usage.config.page_size} tokens ({size})"
+
+
+def _policy(config: ResolvedConfig) -> str:
+    return config.policy if isinstance(config.policy, str) else type(config.policy).__name__
 
 
 def _parts(counts: Mapping[str, int]) -> str:
     return f" ({', '.join(f'{name} {count:,}' for name, count in counts.items())})" if counts else ""
+
+
+def _cells(texts: Iterable[str]) -> str:
+    return "".join(f"{text:>13}" for text in texts)
+
+
+def _lines(rows: Mapping[str, str]) -> str:
+    return "\n".join(f"{label:<15}{text}" for label, text in rows.items())

@@ -6,7 +6,8 @@ import pytest
 
 from mirjax.config import POLICIES, EngineConfig
 from mirjax.errors import InvalidArgumentError, OutOfMemoryError
-from mirjax.scheduler import Phase, Plan, Policy, Result, Span, schedule
+from mirjax.scheduler import Phase, Plan, Policy, Result, Span
+from mirjax.scheduler.replicas import schedule
 from mirjax.simulation import Block, Step, Synthetic, TraceRequest, Uniform, simulate
 
 CROWD = Synthetic(count=40, rate=None, prompt_tokens=Uniform(2, 20), output_tokens=Uniform(5, 40), prefix_tokens=6)
@@ -122,6 +123,22 @@ def test_the_json_is_labelled_simulated_and_has_a_version(report):
         "trace_s": 9,
         "duration_s": 10,
         "busy_s": 6,
+        "replicas": [
+            {
+                "requests": 4,
+                "computed_tokens": 23,
+                "busy_s": 6,
+                "prompt_tokens": 25,
+                "cached_tokens": 5,
+                "hit_rate": 0.2,
+            }
+        ],
+        "imbalance": {"requests": 1, "computed_tokens": 1, "busy_s": 1},
+        "prefill": None,
+        "handovers": 0,
+        "failed_handovers": 0,
+        "transferred_bytes": 0,
+        "transfer_s": None,
         "requests_per_s": 0.3,
         "output_tokens_per_s": 0.6,
         "queue_s": pytest.approx({"mean": 2.5 / 3, "p50": 0, "p90": 2, "p99": 2.45, "max": 2.5}),
@@ -198,11 +215,11 @@ def test_preemptions_are_the_times_that_a_running_request_went_back_to_wait(monk
     seen = []
 
     def watched(config, before, now):
-        after, plan = schedule(config, before, now)
-        seen.extend(each for each in before.running if after.requests[each].phase is Phase.PREEMPTED)
-        return after, plan
+        after, plans = schedule(config, before, now)
+        seen.extend(each for each in before.states[0].running if after.find(each)[1].phase is Phase.PREEMPTED)
+        return after, plans
 
-    monkeypatch.setattr("mirjax.simulation.replay.schedule", watched)
+    monkeypatch.setattr("mirjax.scheduler.replicas.schedule", watched)
     report = simulate(CROWD, num_pages=30, policy=policy, preemption=preemption, **TIGHT)
     assert [record.preemptions for record in report.requests] == [seen.count(each) for each in range(CROWD.count)]
     assert report.preemptions == len(seen)

@@ -1,0 +1,92 @@
+"""An engine's loop, with a virtual clock in place of the real one and a cost model in place of the device."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from mirjax.checks import as_float
+from mirjax.errors import InvalidArgumentError, MirjaxError
+from mirjax.scheduler import Event, Plan, Result, replicas
+from mirjax.simulation.layout import Layout
+from mirjax.simulation.steps import Step
+
+# Something from outside that changes an engine. It gives the events that came of that.
+Message = Callable[[], tuple[Event, ...]]
+
+
+class Engine:
+    """Replicas in lockstep. A message that comes during a step is seen after it, and a step's tokens come at its end.
+
+    Attributes:
+        busy_s: The time in steps, each as long as its slowest share.
+        replica_busy_s: Each replica's own shares.
+    """
+
+    def __init__(self, layout: Layout, output_token: Mapping[int, int]) -> None:
+        self.layout, self.config, self.replicas = layout, layout.config, replicas.Replicas.initial(layout.config)
+        self.now, self.busy_s, self.steps = 0.0, 0.0, 0
+        self.replica_busy_s = [0.0] * self.config.data_parallel_size
+        self._output_token, self._plans_at = output_token, math.inf
+        self._inbox: list[tuple[float, int, Message]] = []
+        self._posted = itertools.count()
+
+    @property
+    def wakes_at(self) -> float:
+        """When it next has something to do, as far as it knows."""
+        return max(self.now, min(self._plans_at, self._inbox[0][0] if self._inbox else math.inf))
+
+    def post(self, time: float, message: Message) -> None:
+        heapq.heappush(self._inbox, (time, next(self._posted), message))
+
+    def apply(self, change: Callable[..., replicas.Next], *arguments: Any) -> tuple[Event, ...]:
+        """Calls a function of `scheduler.replicas`."""
+        self.replicas, events = change(self.config, self.replicas, *arguments)
+        return events
+
+    def run(self) -> Iterator[Event]:
+        """Until it has nothing left to do."""
+        while self._inbox or self._plans_at < math.inf:
+            yield from self.advance()
+
+    def advance(self) -> Iterator[Event]:
+        """Wakes, reads its messages and runs a step. Each event is given while `now` is its time."""
+        self.now = self.wakes_at
+        while self._inbox and self._inbox[0][0] <= self.now:
+            yield from heapq.heappop(self._inbox)[2]()
+        self.replicas, plans = replicas.schedule(self.config, self.replicas, self.now)
+        reports = works = False
+        for plan in plans:
+            yield from plan.events
+            reports, works = reports or bool(plan.events), works or plan.has_work
+        if works:
+            yield from self._step(plans)
+        if not self.replicas.busy:
+            self._plans_at = math.inf
+        elif works or reports:
+            self._plans_at = self.now
+        elif (lease := self.replicas.waits_until) is not None:
+            self._plans_at = lease
+        else:
+            raise MirjaxError(f"the scheduler planned nothing in {self.replicas.states}; report this with the config")
+
+    def _step(self, plans: tuple[Plan, ...]) -> tuple[Event, ...]:
+        slowest, results = 0.0, []
+        for index, plan in enumerate(plans):
+            if plan.has_work:
+                share = self._seconds(plan)
+                self.replica_busy_s[index] += share
+                slowest = max(slowest, share)
+            results.append([Result((self._output_token[span.state.id],) * span.samples) for span in plan.spans])
+        self.now += slowest
+        self.busy_s += slowest
+        self.steps += any(results)
+        return self.apply(replicas.commit, plans, results)
+
+    def _seconds(self, plan: Plan) -> float:
+        step = Step.of(self.config, plan)
+        given = self.layout.cost.seconds(step)
+        if not 0 <= (seconds := as_float(given)) < math.inf:
+            raise InvalidArgumentError(f"the cost model gave {given!r} for {step}; return a finite number from 0")
+        return seconds

@@ -1,0 +1,87 @@
+"""The link between a prefill engine and a decode engine, and the protocol that they follow over it."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+from mirjax.cache.contents import lacking
+from mirjax.request import Outcome, Role
+from mirjax.scheduler import Event, Phase, RequestState, Result, replicas
+from mirjax.simulation.engine import Engine
+
+_PULLED = Outcome("length")
+
+
+class Link:
+    """Transfers take turns at the whole `bandwidth`, and each arrives `latency_s` after its last byte has left.
+
+    Attributes:
+        begun: The hand-overs that the decode side asked for.
+        transfer_s: For each that was received, the time from the end of its prefill to its last byte's arrival.
+    """
+
+    def __init__(self, prefill: Engine, decode: Engine, bandwidth: float, latency_s: float) -> None:
+        self.prefill, self.decode, self.bandwidth, self.latency_s = prefill, decode, bandwidth, latency_s
+        self.begun = self.sent_bytes = 0
+        self.transfer_s: list[float] = []
+        self._free_at = 0.0
+        self._lacking_bytes: dict[int, int] = {}  # Of each request that is `RECEIVING`.
+        self._queue: collections.deque[tuple[float, RequestState]] = collections.deque()
+
+    def run(self) -> Iterator[Event]:
+        """The decode side's events. The part that wakes first goes next, so no message can reach one too late."""
+        while True:
+            sends_at = max(self._free_at, self._queue[0][0]) if self._queue else math.inf
+            first = min(sends_at, self.decode.wakes_at, self.prefill.wakes_at)
+            if first == math.inf:
+                return
+            if first == sends_at:
+                self._send(first)
+            elif first == self.decode.wakes_at:
+                for event in self.decode.advance():
+                    self._observe_decode(event)
+                    yield event
+            else:
+                for event in self.prefill.advance():
+                    self._observe_prefill(event)
+
+    def _send(self, start: float) -> None:
+        """The pages that have waited longest, if they are still wanted."""
+        ready_at, theirs = self._queue.popleft()
+        if (size := self._lacking_bytes.get(theirs.id)) is not None:
+            self.sent_bytes += size
+            self._free_at = start + size / self.bandwidth
+            arrival = self._free_at + self.latency_s
+            self.decode.post(arrival, functools.partial(self._receive, theirs, arrival - ready_at))
+
+    def _observe_decode(self, event: Event) -> None:
+        state, pools = event.state, self.decode.config.pools
+        if state.phase is Phase.RECEIVING:
+            self.begun += 1
+            places = zip(pools, lacking(pools, state.table, len(state.tokens)), strict=True)
+            self._lacking_bytes[state.id] = sum(pool.page_bytes * len(own) for pool, own in places)
+            self._tell_prefill(replicas.submit, state.request._replace(role=Role.PREFILL))
+        elif self._lacking_bytes.pop(state.id, None) is not None:
+            self._tell_prefill(replicas.cancel, [state.id])
+
+    def _observe_prefill(self, event: Event) -> None:
+        if event.state.phase is Phase.REMOTE:
+            self._queue.append((self.prefill.now, event.state))
+        elif event.state.outcome is not None and event.state.id in self._lacking_bytes:
+            self.decode.post(self.prefill.now, functools.partial(self._recompute, event.state.id))
+
+    def _receive(self, theirs: RequestState, seconds: float) -> tuple[Event, ...]:
+        if self._lacking_bytes.pop(theirs.id, None) is None:
+            return ()
+        self.transfer_s.append(seconds)
+        self._tell_prefill(replicas.cancel, [theirs.id], _PULLED)
+        return self.decode.apply(replicas.receive, theirs.id, theirs.table.windows, Result((int(theirs.tokens[-1]),)))
+
+    def _recompute(self, request_id: int) -> tuple[Event, ...]:
+        if self._lacking_bytes.pop(request_id, None) is None:
+            return ()
+        return self.decode.apply(replicas.recompute, request_id)
+
+    def _tell_prefill(self, change: Callable[..., replicas.Next], *arguments: object) -> None:
+        self.prefill.post(self.decode.now, functools.partial(self.prefill.apply, change, *arguments))
