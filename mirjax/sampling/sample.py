@@ -14,6 +14,8 @@ from mirjax.sampling.slots import Logits, Slots, adjust
 
 T = TypeVar("T")
 _BLOCK = 256
+# On narrower rows a TPU sorts in place of its own top-k, which takes seconds to compile.
+_TOP_K_WIDTH = 2048
 
 
 class Sample(NamedTuple):
@@ -71,7 +73,9 @@ def likeliest(logprobs: Callable[[], Logits], wanted: Bool[Array, " rows"]) -> t
 
     def find() -> tuple[Array, Array]:
         blocks = _in_blocks(logprobs(), -jnp.inf)
-        _, best = lax.top_k(blocks.max(-1), min(MOST_TOP_LOGPROBS, blocks.shape[1]))
+        # Ties go to the first, so the padding is never picked.
+        maxima = jnp.pad(blocks.max(-1), ((0, 0), (0, -blocks.shape[1] % _TOP_K_WIDTH)), constant_values=-jnp.inf)
+        _, best = lax.top_k(maxima, min(MOST_TOP_LOGPROBS, blocks.shape[1]))
         candidates = jnp.take_along_axis(blocks, best[..., None], 1).reshape(len(blocks), -1)
         values, index = lax.top_k(candidates, MOST_TOP_LOGPROBS)
         return jnp.take_along_axis(best, index // _BLOCK, 1) * _BLOCK + index % _BLOCK, values

@@ -1,6 +1,8 @@
 """What is too large to send with every step stays on the device, in a slot for each running request."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,6 +16,7 @@ from mirjax.sampling.options import LARGEST, Options, bounded
 
 Logits = Float[Array, "rows vocab"]
 _HISTORY_BLOCK = 256
+_PART = 4096
 # No prompt has enough of these to add up to 1. So one array serves both counts, and each is as large as the logits.
 _TRACE = 2.0**-40
 
@@ -56,13 +59,34 @@ def adjust(
     """Applies the bias, the penalties and `min_tokens` to the logits of the token at `position`."""
     adjusted = options.adjusted > 0
     counts = _count(slots, slot, jnp.where(adjusted, position, 0), options)
-    in_output = jnp.floor(counts)
-    bias, repetition = slots.bias[slot], options.repetition_penalty[:, None]
-    x = logits + bias
-    x = jnp.where(counts > 0, jnp.where(x > 0, x / repetition, x * repetition), x).clip(-LARGEST, LARGEST)
-    x -= options.presence_penalty[:, None] * (in_output > 0) + options.frequency_penalty[:, None] * in_output
-    banned = (bias == -jnp.inf) | (slots.stops[slot] & (position < options.first_stop)[:, None])
-    return jnp.where(adjusted[:, None], jnp.where(banned, -jnp.inf, x), logits)
+    repetition, early = options.repetition_penalty[:, None], (position < options.first_stop)[:, None]
+
+    def adjust_columns(logits: Array, counts: Array, bias: Array, stops: Array) -> Array:
+        bias, in_output = bias[slot], jnp.floor(counts)
+        x = logits + bias
+        x = jnp.where(counts > 0, jnp.where(x > 0, x / repetition, x * repetition), x).clip(-LARGEST, LARGEST)
+        x -= options.presence_penalty[:, None] * (in_output > 0) + options.frequency_penalty[:, None] * in_output
+        banned = (bias == -jnp.inf) | (stops[slot] & early)
+        return jnp.where(adjusted[:, None], jnp.where(banned, -jnp.inf, x), logits)
+
+    in_parts = functools.partial(_in_parts, adjust_columns)
+    return lax.platform_dependent(logits, counts, slots.bias, slots.stops, tpu=in_parts, default=adjust_columns)
+
+
+def _in_parts(change: Callable[..., Array], logits: Logits, *others: Array) -> Logits:
+    """`change(logits, *others)`, a few columns at a time.
+
+    A TPU's compiler unrolls a gather of rows over their width, which for a whole vocabulary takes it ten seconds.
+    """
+    whole_parts, rest = divmod(logits.shape[1], _PART)
+
+    def change_part(logits: Logits, start: Int[Array, ""] | int, width: int) -> Logits:
+        parts = (lax.dynamic_slice_in_dim(each, start, width, 1) for each in (logits, *others))
+        return lax.dynamic_update_slice_in_dim(logits, change(*parts), start, 1)
+
+    if whole_parts:
+        logits = lax.fori_loop(0, whole_parts, lambda index, x: change_part(x, index * _PART, _PART), logits)
+    return change_part(logits, whole_parts * _PART, rest) if rest else logits
 
 
 def _count(

@@ -55,7 +55,11 @@ CASES = [
 ]
 
 
-def test_every_option_in_one_batch_gives_the_distribution_that_transformers_does():
+@pytest.mark.parametrize("part", [None, VOCAB // 4, 128], ids=["whole", "even parts", "a shorter last part"])
+def test_every_option_in_one_batch_gives_the_distribution_that_transformers_does(monkeypatch, part):
+    if part:
+        monkeypatch.setattr("mirjax.sampling.slots._PART", part)
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arrays, tpu, default: tpu(*arrays))
     arguments = inputs(CASES)
     weights = np.asarray(
         jax.jit(lambda x, options, *rest: distribution(adjust(x, options, *rest), options))(*arguments)
