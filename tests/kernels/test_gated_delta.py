@@ -53,7 +53,7 @@ def run(inputs, state, batch, op=gated_delta, **options):
 @jax.jit
 def as_on_an_accelerator(*args, slot_offset):
     """Several requests to a group, and long chunks."""
-    with mock.patch.object(xla, "_CPU", xla.Tiling(requests=3, chunk=100, tokens=300)):
+    with mock.patch.object(xla, "_CPU", xla._ACCELERATOR._replace(requests=3, chunk=100, tokens=300)):
         return gated_delta.__wrapped__(*args, slot_offset=slot_offset)
 
 

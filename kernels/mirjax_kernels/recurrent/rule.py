@@ -33,8 +33,14 @@ def advance(
     log_decay: Float[Array, "requests chunk value_heads"],
     beta: Float[Array, "requests chunk value_heads"],
     counts: Int[Array, " requests"],
+    *,
+    all_matmuls: bool,
 ) -> tuple[Float[Array, "requests chunk value_heads value_dim"], DeltaState]:
-    """The outputs and the state after each request's first `counts` tokens. The inputs of the others must be zero."""
+    """The outputs and the state after each request's first `counts` tokens. The inputs of the others must be zero.
+
+    With `all_matmuls`, transposes and one token's products are matmuls too, which a CPU runs several times faster.
+    An accelerator would pad each to a whole tile, and take seconds to compile it.
+    """
     (requests, chunk, channels), (_, heads, value_dim, key_dim) = x.shape, state.recurrent.shape
     window = jnp.concatenate([state.conv.reshape(requests, -1, channels), x], axis=1)
     mixed = functools.reduce(jnp.add, (window[:, i : i + chunk] * tap for i, tap in enumerate(conv_weight)))
@@ -45,28 +51,32 @@ def advance(
     qk = einops.rearrange(qk, "r c (two h d) -> (r h) (two c) d", two=2, d=key_dim)
     qk *= lax.rsqrt((qk * qk).sum(-1, keepdims=True) + _NORM_EPSILON)
     log_decay, beta = (einops.rearrange(each, "r c h -> (r h) c") for each in (log_decay, beta))
-    # These matmuls only transpose, which a CPU does several times faster that way.
     identity = jnp.broadcast_to(jnp.eye(chunk, dtype=x.dtype), (requests, chunk, chunk))
-    v = _dot("rjv,rji->rvi", v, identity).reshape(-1, value_dim, chunk)
+    v = (_dot("rjv,rji->rvi", v, identity) if all_matmuls else v.mT).reshape(-1, value_dim, chunk)
     # The value heads of a key head share one matmul.
-    found = _dot("hvk,hck->hvc", state.recurrent.reshape(len(qk), -1, key_dim), qk).reshape(len(v), value_dim, -1)
-    read, recalled = jnp.split(found, 2, axis=-1)
-    out, written = (_one_token if chunk == 1 else _chunk)(read, recalled, qk, v, log_decay, beta)
-    out = _dot("rij,rvj->riv", identity * key_dim**-0.5, out.reshape(requests, -1, chunk))
+    memory = state.recurrent.reshape(len(qk), -1, key_dim)
+    if all_matmuls or chunk > 1:
+        read, recalled = jnp.split(_dot("hvk,hck->hvc", memory, qk).reshape(len(v), value_dim, -1), 2, axis=-1)
+    else:
+        read, recalled = ((memory * each).sum(-1).reshape(v.shape) for each in jnp.split(qk, 2, axis=1))
+    rule = functools.partial(_one_token, all_matmuls=all_matmuls) if chunk == 1 else _chunk
+    out, written = rule(read, recalled, qk, v, log_decay, beta)
+    out, scale = out.reshape(requests, -1, chunk), key_dim**-0.5
+    out = _dot("rij,rvj->riv", identity * scale, out) if all_matmuls else out.mT * scale
     kept = jnp.exp(log_decay.sum(-1)).reshape(requests, heads, 1, 1) * state.recurrent
     after = DeltaState(history.reshape(state.conv.shape), kept + written.reshape(kept.shape))
     return out.reshape(requests, chunk, heads, value_dim), after
 
 
 def _one_token(
-    read: Values, recalled: Values, qk: Keys, v: Values, log_decay: Gates, beta: Gates
+    read: Values, recalled: Values, qk: Keys, v: Values, log_decay: Gates, beta: Gates, *, all_matmuls: bool
 ) -> tuple[Values, Written]:
     """One recurrent update, with the arguments and results of `_chunk`."""
     decay = jnp.exp(log_decay)[:, None]
     update = (beta[:, None] * (v - decay * recalled)).reshape(len(qk), -1, 1)
     score = (qk[:, :1] * qk[:, 1:]).sum(-1, keepdims=True)
     # A CPU does not vectorise a plain outer product. The query, weighted by zero, makes it a matmul.
-    written = _dot("hvc,hck->hvk", update * jnp.array([0, 1], v.dtype), qk)
+    written = _dot("hvc,hck->hvk", update * jnp.array([0, 1], v.dtype), qk) if all_matmuls else update * qk[:, 1:]
     return decay * read + (score * update).reshape(v.shape), written
 
 

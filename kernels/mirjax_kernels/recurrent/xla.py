@@ -5,6 +5,7 @@ ever out of the pool.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -20,16 +21,20 @@ Outputs = Float[Array, "tokens value_heads value_dim"]
 
 
 class Tiling(NamedTuple):
-    """The most requests in a group, and the most tokens in a chunk and in all of a group's chunks."""
+    """The most requests in a group, and the most tokens in a chunk and in all of a group's chunks.
+
+    `all_matmuls` is that of `advance`.
+    """
 
     requests: int
     chunk: int
     tokens: int
+    all_matmuls: bool
 
 
 # A CPU wants a slot to stay in its cache. A GPU wants few trips, since the host reads the loop's condition on each.
-_CPU = Tiling(1, 16, 16)
-_ACCELERATOR = Tiling(16, 128, 144)
+_CPU = Tiling(1, 16, 16, all_matmuls=True)
+_ACCELERATOR = Tiling(16, 128, 144, all_matmuls=False)
 
 
 def run(
@@ -44,9 +49,10 @@ def run(
 ) -> tuple[Outputs, DeltaState]:
     """Serves the requests with one token, then the longer ones. `inputs` are each token's x, log decay and beta."""
     _, heads, value_dim, _ = state.recurrent.shape
-    serve = functools.partial(_serve, inputs, conv_weight, batch, slots, write=write)
 
     def both_passes(tiling: Tiling) -> tuple[Outputs, DeltaState]:
+        rule = functools.partial(advance, conv_weight, all_matmuls=tiling.all_matmuls)
+        serve = functools.partial(_serve, inputs, rule, batch, slots, write=write)
         lens, zeros = batch.query_lens, jnp.zeros((len(inputs[0]), heads, value_dim), jnp.float32)
         out, pool = serve(zeros, state, jnp.where(lens == 1, lens, 0), tiling.requests, 1)
         if max_query_len == 1:
@@ -61,7 +67,7 @@ def run(
 
 def _serve(
     inputs: tuple[Array, Array, Array],
-    conv_weight: Float[Array, "taps channels"],
+    rule: Callable[..., tuple[Array, DeltaState]],
     batch: RaggedBatch,
     slots: Int[Array, " requests"],
     out: Outputs,
@@ -92,7 +98,7 @@ def _serve(
             live = offsets < counts[:, None]
             tokens = jnp.where(live, starts[:, None] + offsets, len(out))
             x, log_decay, beta = (each.at[tokens].get(mode="fill", fill_value=0).astype(out.dtype) for each in inputs)
-            result, own = advance(conv_weight, own, x, log_decay, beta, live.sum(1))
+            result, own = rule(own, x, log_decay, beta, live.sum(1))
             return out.at[tokens].set(result, mode="drop"), own
 
         # A loop even for one chunk: a CPU would fuse the arithmetic with the store, run it slowly and copy the pool.
