@@ -18,7 +18,7 @@ def read_blocks(tensors: Tensors, name: str, blocks: Mapping[int, Block]) -> dic
     together = collections.defaultdict(list)
     for cut, block in blocks.items():
         together[tuple(block[axis].tobytes() for axis in differing[:-1])].append(cut)
-    found = {}
+    found: dict[int, np.ndarray] = {}
     for cuts in together.values():
         needed = [_distinct(each) for each in zip(*(blocks[cut] for cut in cuts), strict=True)]
         values = _read(tensors, name, needed)

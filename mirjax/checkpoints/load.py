@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -58,28 +58,31 @@ def load_weights(model: Model, tensors: Tensors, mesh: Mesh, *, progress: bool) 
 def _fill(weight: Weight, tensors: Tensors, sharding: NamedSharding) -> Iterator[list[tuple[str, np.ndarray]]]:
     """After each layer or expert, yields the checksums of the blocks that it falls to this process to count."""
     layout = weight.layout
-    cuts = sorted({index[0].start or 0 for index in sharding.addressable_devices_indices_map((layout.cuts,)).values()})
+    cuts = sorted(set(map(_first_row, sharding.addressable_devices_indices_map((layout.cuts,)).values())))
     blocks = {cut: layout.blocks(cut) for cut in cuts}
     spread = functools.partial(_spread, sharding, layout.cuts)
     weighting = spread({cut: [factors(block) for block in layout.blocks(cut, once=True)] for cut in cuts})
+    # The experts on different devices make one array, so they need one dtype.
+    mixed = layout.cuts > 1 and len(set(map(tensors.dtype, layout.tensors()))) > 1
     value = jnp.zeros(weight.shape, weight.dtype, device=sharding) if layout.stack else None
     for index in np.ndindex(layout.stack_shape):
         names = {cut: layout.names(index, cut) for cut in cuts}
-        parts = spread(_read(tensors, names, blocks))
-        joined, sums = _join(parts, weighting, sharding, layout.pattern, layout.padding, weight.dtype)
+        parts = spread(jax.tree.map(lambda x: x.astype(np.float32) if mixed else x, _read(tensors, names, blocks)))
+        sums = [_checksums(part, own, sharding, weight.dtype) for part, own in zip(parts, weighting, strict=True)]
+        joined = _join(parts, sharding, layout.pattern, layout.padding, weight.dtype)
         value = jax.block_until_ready(_set_at(value, index, joined, sharding) if layout.stack else joined)
         del parts, joined
         yield [
-            pair
-            for shard in sums.addressable_shards
+            (names[_first_row(shard.index)][part], np.asarray(shard.data)[0])
+            for part, each in enumerate(sums)
+            for shard in each.addressable_shards
             if shard.replica_id == 0
-            for pair in zip(names[shard.index[0].start or 0], np.asarray(shard.data)[0], strict=True)
         ]
     weight.set_value(value)
 
 
 def _read(
-    tensors: Tensors, names: Mapping[int, list[str]], blocks: Mapping[int, list[Any]]
+    tensors: Tensors, names: Mapping[int, list[str]], blocks: Mapping[int, Sequence[Block]]
 ) -> dict[int, list[np.ndarray]]:
     """Each cut's block of each of its tensors."""
     wanted: dict[str, dict[int, Block]] = collections.defaultdict(dict)
@@ -95,9 +98,13 @@ def _spread(sharding: NamedSharding, cuts: int, trees: Mapping[int, Any]) -> Any
 
     def whole(*arrays: np.ndarray) -> Array:
         own, (rows, *rest) = dict(zip(trees, arrays, strict=True)), arrays[0].shape
-        return jax.make_array_from_callback((cuts * rows, *rest), sharding, lambda at: own[(at[0].start or 0) // rows])
+        return jax.make_array_from_callback((cuts * rows, *rest), sharding, lambda at: own[_first_row(at) // rows])
 
     return jax.tree.map(whole, *trees.values())
+
+
+def _first_row(index: Any) -> int:
+    return index[0].start or 0
 
 
 def _summed_over_processes(own: np.ndarray, mesh: Mesh) -> np.ndarray:
@@ -115,22 +122,15 @@ def _misplaced(stored: Set[str], wanted: Set[str]) -> str | None:
     return min((name for name in stored - wanted if name.startswith(stacks) and _PARAMETER.search(name)), default=None)
 
 
+@functools.partial(jax.jit, static_argnames=("sharding", "dtype"))
+def _checksums(part: Array, weighting: list[Array], sharding: NamedSharding, dtype: np.dtype) -> Array:
+    """One for each cut. In one program with `_join`, the cast that they share would be written out."""
+    return _on_each_device(lambda block, own: checksum(block.astype(dtype), own)[None], sharding)(part, weighting)
+
+
 @functools.partial(jax.jit, static_argnames=("sharding", "pattern", "padding", "dtype"))
-def _join(
-    parts: list[Array],
-    weighting: list[list[Array]],
-    sharding: NamedSharding,
-    pattern: str | None,
-    padding: Shape,
-    dtype: np.dtype,
-) -> tuple[Array, Array]:
-    """Also gives the checksum of each cut's block of each part."""
-
-    def run(parts: list[Array], weighting: list[list[Array]]) -> tuple[Array, Array]:
-        parts = [part.astype(dtype) for part in parts]
-        return join(parts, pattern, padding), jnp.stack(list(map(checksum, parts, weighting)))[None]
-
-    return _on_each_device(run, sharding)(parts, weighting)
+def _join(parts: list[Array], sharding: NamedSharding, pattern: str | None, padding: Shape, dtype: np.dtype) -> Array:
+    return _on_each_device(lambda own: join([each.astype(dtype) for each in own], pattern, padding), sharding)(parts)
 
 
 @functools.partial(jax.jit, static_argnames="sharding", donate_argnames="stack")
@@ -142,4 +142,6 @@ def _set_at(stack: Array, index: tuple[int, ...], value: Array, sharding: NamedS
 
 
 def _on_each_device(function: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:
+    if sharding.spec == PartitionSpec():
+        return function
     return jax.shard_map(function, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec, check_vma=False)

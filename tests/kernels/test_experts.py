@@ -98,6 +98,23 @@ def test_the_work_follows_the_experts_chosen():
     assert len(tiles) == 2 and max(tiles) < 25
 
 
+def test_some_of_the_experts_have_tiles_for_their_true_share():
+    tiles = set()
+
+    def recorded(x):
+        tiles.add(len(x))
+        return gated(x)
+
+    x, choices, shares, *weights = make_case(50)
+    halves = (jax.tree.map(lambda each, first=first: each[first : first + 4], weights) for first in (0, 4))
+    found = sum(
+        routed_experts(x, choices - first, shares, *half, activation=recorded, among=EXPERTS)
+        for first, half in zip((0, 4), halves, strict=True)
+    )
+    np.testing.assert_allclose(found, reference(x, choices, shares, *weights), atol=2e-5, rtol=0)
+    assert tiles == {tile_rows(50, 2, EXPERTS)} != {tile_rows(50, 2, 4)}
+
+
 def test_a_layer_of_stacked_weights():
     x, choices, shares, *stacked = make_case(9, packed=True, leading=(3, EXPERTS))
     found = routed_experts(x, choices, shares, *stacked, activation=gated, layer=1)

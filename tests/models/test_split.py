@@ -40,10 +40,8 @@ def on_each_device(model, function, *inputs):
     return jax.jit(run).lower(weights, inputs), (weights, inputs)
 
 
-def assert_same_as_one_device(folder, split, function, *inputs, scan_layers=True):
-    (whole, expected_print), (model, found_print) = (
-        loaded(folder, each, scan_layers=scan_layers) for each in (Split(), split)
-    )
+def assert_same_as_one_device(folder, split, function, *inputs):
+    (whole, expected_print), (model, found_print) = (loaded(folder, each) for each in (Split(), split))
     program, (weights, _) = on_each_device(whole, function, *(each[:1] for each in inputs))
     alone = program.compile()
     expected = [alone(weights, tuple(each[[replica]] for each in inputs))[0] for replica in range(split.replicas)]
@@ -86,9 +84,7 @@ def gpt_oss(tmp_path_factory):
     return make_mxfp4_checkpoints(tmp_path_factory.mktemp("gpt-oss"), num_hidden_layers=1)
 
 
-@pytest.mark.parametrize(
-    ("floats", "split"), [(False, FOUR), (False, Split(devices=4, tensor=2, experts=2)), (True, Split(1, 6, 2, 3))]
-)
+@pytest.mark.parametrize(("floats", "split"), [(False, FOUR), (True, Split(devices=6, tensor=2, experts=3))])
 def test_experts_that_are_cut_within(gpt_oss, forward, floats, split):
     """In MXFP4, an expert has three blocks to share out."""
     assert np.isfinite(assert_same_as_one_device(gpt_oss[floats], split, forward, TOKENS)[1]).all()

@@ -14,14 +14,9 @@ def mesh_of(split):
     return Mesh(np.reshape(jax.devices("cpu")[: split.size], split.mesh_shape), AXES)
 
 
-def unloaded(folder, split, *, dtype="float32", scan_layers=True):
+def loaded(folder, split):
+    """The model and its fingerprint."""
     source = Source.find(folder)
     family = family_of(settings := Settings(source.read_json("config.json")))
-    model = family.build(family.read(settings), jnp.dtype(dtype), scan_layers=scan_layers, split=split)
-    return model, Tensors(source, family.stored_name)
-
-
-def loaded(folder, split, **options):
-    """The model and its fingerprint."""
-    model, tensors = unloaded(folder, split, **options)
-    return model, load_weights(model, tensors, mesh_of(split), progress=False)
+    model = family.build(family.read(settings), jnp.dtype("float32"), scan_layers=True, split=split)
+    return model, load_weights(model, Tensors(source, family.stored_name), mesh_of(split), progress=False)
