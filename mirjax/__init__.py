@@ -1,5 +1,6 @@
 """A fast, small and exact LLM inference engine for JAX."""
 
+from mirjax.cache.eviction import PageFacts
 from mirjax.completion import Completion, Embedding, Piece, Score, Timings
 from mirjax.config import EngineConfig
 from mirjax.engine import LLM, Handle, Stats
@@ -29,6 +30,7 @@ __all__ = [
     "InvalidArgumentError",
     "MirjaxError",
     "OutOfMemoryError",
+    "PageFacts",
     "Piece",
     "Plan",
     "Policy",

@@ -15,6 +15,7 @@ from mirjax.pools import MOST_POSITIONS, Kind, PoolSpec, group_layers
 
 DTYPES = ("float32", "bfloat16", "float16")
 POLICIES = ("balanced", "latency", "throughput", "prefill_first", "priority", "cache_aware")
+EVICTIONS = ("lru", "lfu")
 ROUTINGS = ("affinity", "least_loaded", "round_robin")
 _POLICY_MEMBERS = ("overtakes", "rank", "order_admission", "order_victims", "split_budget")
 
@@ -45,6 +46,7 @@ class EngineConfig(NamedFields):
     enable_prefix_caching: bool = True
     max_cached_pages: int | None = None
     max_checkpoints: int | None = None
+    eviction: Any = "lru"
     host_pages: int = 0
     enable_conversations: bool = True
     max_conversations: int = 64
@@ -92,6 +94,8 @@ class EngineConfig(NamedFields):
         else:
             whole = not isinstance(self.policy, type) and all(hasattr(self.policy, m) for m in _POLICY_MEMBERS)
             check.require("policy", whole, "a name, or an instance of a subclass of mirjax.Policy")
+        ordered = self.eviction in EVICTIONS if isinstance(self.eviction, str) else callable(self.eviction)
+        check.require("eviction", ordered, f"{', '.join(EVICTIONS)} or a function from mirjax.PageFacts to a number")
         check.integer("seed", optional=True)
         check.integer("max_model_len", 2, optional=True)
         for name in (

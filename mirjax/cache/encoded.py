@@ -105,8 +105,8 @@ class EncodedCache(Layered):
         return pool, table._replace(encoded=())
 
     def _list(self, pool: PagePool, table: BlockTable, encoded: Encoded) -> PagePool:
-        for address, page in zip(self._addresses(table, encoded.encoding), encoded.pages.tolist(), strict=False):
-            pool = pool.publish(address, page)
+        for index, address in enumerate(self._addresses(table, encoded.encoding)):
+            pool = pool.publish(address, int(encoded.pages[index]), index)
         return pool
 
     def _with_missing(self, table: BlockTable, match: Match) -> Match:

@@ -100,10 +100,10 @@ class FullCache(NamedTuple):
         pool, first = self.pool, len(table.keys) - 1
         table, addresses = table.extended(tokens, written, self.page_size)
         for index, address in enumerate(addresses, first):
-            pool = pool.publish(address, int(table.pages[index]))
+            pool = pool.publish(address, int(table.pages[index]), index)
         if tail and table.keys and written % self.page_size:
             last = written // self.page_size
-            pool = pool.publish(table.address(tokens[:written], last, self.page_size), int(table.pages[last]))
+            pool = pool.publish(table.address(tokens[:written], last, self.page_size), int(table.pages[last]), last)
         return self if pool is self.pool else self._replace(pool=pool), table
 
     def retract(self, table: BlockTable, tokens: Tokens, trusted: int) -> tuple["FullCache", BlockTable]:
@@ -120,7 +120,7 @@ class FullCache(NamedTuple):
             page = int(table.pages[count])
             if table.keys and count * self.page_size < table.written:
                 # Again, since the index may have named a twin that is gone. Tails go first, so they age first.
-                pool = pool.publish(table.address(tokens[: table.written], count, self.page_size), page)
+                pool = pool.publish(table.address(tokens[: table.written], count, self.page_size), page, count)
             pool = pool.release(page)
         written = min(table.written, count * self.page_size)
         table = table._replace(pages=table.pages[:count], written=written, keys=table.keys[: count + 1])
@@ -164,7 +164,7 @@ class FullCache(NamedTuple):
                 # The request goes on where an idle partial page ends, so it can append in place.
                 found, copied = [*found, copied], None
             else:
-                pool = pool.touch(copied)
+                pool = pool.reuse(copied)
         pool, pages = pool.adopt(found)
         if copied is not None:
             pool, page = pool.take(self.pool.source_of(copied))

@@ -7,12 +7,15 @@ any target. So a page may be evicted, reused and copied from within one plan, an
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from rpds import HashTrieMap
 
 from mirjax.cache.conversations import Conversations
+from mirjax.cache.eviction import Ranking
 from mirjax.cache.index import PrefixIndex
 from mirjax.cache.tier import Age, Tier
 from mirjax.config import EngineConfig
@@ -40,6 +43,7 @@ class PagePool(NamedTuple):
     conversations: Conversations = Conversations()
     sources: HashTrieMap[int, int] = HashTrieMap()
     clock: int = 0
+    ranking: Ranking | None = None
 
     @staticmethod
     def empty(config: EngineConfig, pages: int, host_pages: int = 0, max_cached: int | None = None) -> PagePool:
@@ -48,7 +52,7 @@ class PagePool(NamedTuple):
             pages if max_cached is None else max_cached,
         )
         conversations = config.max_conversations if config.enable_conversations else 0
-        return PagePool(*tiers, limit, config.enable_prefix_caching, conversations)
+        return PagePool(*tiers, limit, config.enable_prefix_caching, conversations, ranking=Ranking.of(config))
 
     @property
     def available(self) -> int:
@@ -76,32 +80,37 @@ class PagePool(NamedTuple):
             pool = pool.forget(page) if self.on_host(page) else pool._replace(device=pool.device.hold(page))
         for page in found:
             if self.on_host(page):
-                address = self.prefixes.addresses[page]
-                pool, page = pool.take(self.source_of(page))
-                pool = pool.publish(address, page)
+                pool, target = pool.take(self.source_of(page))
+                pool, page = pool._relisted(self, page, target), target
             pages.append(page)
-        return pool, pages
+        return pool._reused(pages), pages
 
     def release(self, page: int) -> PagePool:
         """After its last holder, a published page becomes the most recently used, and any other is free."""
         pool = self._replace(device=self.device.release(page, self._age(page, self.clock)), clock=self.clock + 1)
         return pool.evict_down_to(self.max_cached)
 
+    def reuse(self, page: int) -> PagePool:
+        """A request starts from a published page without holding it."""
+        return self._reused([page]).touch(page)
+
     def touch(self, page: int) -> PagePool:
-        """Counts as a use of a published page."""
+        """Makes a published page the most recently used."""
         return self._set_age(page, self._age(page, self.clock))._replace(clock=self.clock + 1)
 
     def demote(self, page: int) -> PagePool:
         """Puts a published page in line before all that were not demoted. It is not worth a move to the host."""
         return self._set_age(page, self._age(page, self.clock - _LONG_AGO))._replace(clock=self.clock + 1)
 
-    def publish(self, address: bytes, page: int) -> PagePool:
+    def publish(self, address: bytes, page: int, depth: int) -> PagePool:
         """Lists a held page. Of two with equal contents, the index names one that is held: it cannot be evicted."""
         twin = self.prefixes.pages.get(address)
         if twin is not None and twin in self.device.holders:
             return self
         pool = self if twin is None else self.forget(twin)
-        return pool._replace(prefixes=pool.prefixes.add(address, page))
+        earlier = page if twin is None and page in self.prefixes.addresses else twin
+        ranking = self.ranking and self.ranking.listed(page, depth, earlier)
+        return pool._replace(prefixes=pool.prefixes.add(address, page), ranking=ranking)
 
     def forget(self, page: int) -> PagePool:
         """Takes a page that is held or idle out of the index, which frees it if it is idle."""
@@ -138,8 +147,8 @@ class PagePool(NamedTuple):
         for address in (*before.addresses(context_key), *addresses):
             page = pool.prefixes.pages.get(address)
             if page is not None and page not in pool.device.holders:
-                _, last_used = (pool.host if pool.on_host(page) else pool.device).ages[page]
-                pool = pool._set_age(page, pool._age(page, last_used))
+                age = (pool.host if pool.on_host(page) else pool.device).ages[page]
+                pool = pool._set_age(page, (address in after.keepers, *age[1:]))
         if not self.shared:
             pool = pool.forget_addresses(each for each in before.addresses(context_key) if each not in after.keepers)
         return pool.release_conversation(after.order.first()[1]) if len(after.order) > self.max_conversations else pool
@@ -161,18 +170,25 @@ class PagePool(NamedTuple):
         """Frees the device page that is first in line. Its contents go to the host unless all there are dearer."""
         age, page = self.device.idle.first()
         pool = self.forget(page)
-        if age < (False, 0):
+        if not age[0] and age[-1] < 0:  # It was demoted.
             return pool
         if not pool.host.free and pool.host.idle and pool.host.idle.first()[0] < age:
             pool = pool.forget(pool.host.idle.first()[1])
         if not pool.host.free:
             return pool
         host, target = pool.host.take()
-        return pool._replace(
-            host=host.release(target, age),
-            prefixes=pool.prefixes.add(self.prefixes.addresses[page], target),
-            sources=pool._recorded(self.source_of(page), target),
-        )
+        pool = pool._replace(host=host.release(target, age), sources=pool._recorded(self.source_of(page), target))
+        return pool._relisted(self, page, target)
+
+    def _relisted(self, before: PagePool, page: int, target: int) -> PagePool:
+        """Lists `target` as `page` was listed `before` its contents left for the other tier."""
+        ranking = self.ranking and before.ranking and self.ranking.put(target, before.ranking.facts[page])
+        return self._replace(prefixes=self.prefixes.add(before.prefixes.addresses[page], target), ranking=ranking)
+
+    def _reused(self, pages: list[int]) -> PagePool:
+        if self.ranking is None:
+            return self
+        return self._replace(ranking=functools.reduce(Ranking.reused, pages, self.ranking))
 
     def _recorded(self, source: int | None, target: int) -> HashTrieMap[int, int]:
         return (
@@ -181,7 +197,12 @@ class PagePool(NamedTuple):
 
     def _age(self, page: int, last_used: int) -> Age | None:
         address = self.prefixes.addresses.get(page)
-        return None if address is None else (address in self.conversations.keepers, last_used)
+        if address is None:
+            return None
+        kept = address in self.conversations.keepers
+        if self.ranking is None:
+            return kept, last_used
+        return kept, -math.inf if last_used < 0 else self.ranking.rank(page, last_used), last_used
 
     def _set_age(self, page: int, age: Age | None) -> PagePool:
         if self.on_host(page):

@@ -58,7 +58,7 @@ class RecurrentCache(Layered):
             return self._with(base, self.pool), table
         base, table = self.base.allocate(table, tokens, match._replace(tokens=own.read_only))
         pool, found = self.pool, self._find(table.keys, match.tokens)
-        pool, slot = pool.take() if found is None else pool.touch(found).take(pool.source_of(found))
+        pool, slot = pool.take() if found is None else pool.reuse(found).take(pool.source_of(found))
         return self._with(base, pool), table._replace(written=match.tokens, recurrence=own._replace(slot=slot))
 
     def match(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
@@ -139,8 +139,8 @@ class RecurrentCache(Layered):
         pool = _touched(pool, parting)
         if not pool.device.free and all(pool.prefixes.addresses[page] == parting for page in pool.device.idle.values()):
             return pool, table
-        pool, copy = pool.take(own.slot)
-        pool = pool.publish(table.keys[table.written // self.page_size], copy).release(copy)
+        (pool, copy), depth = pool.take(own.slot), table.written // self.page_size
+        pool = pool.publish(table.keys[depth], copy, depth).release(copy)
         own = own._replace(moving=table.written, owns_moving=table.written not in own.due)
         return _touched(pool, parting), table._replace(recurrence=own)
 

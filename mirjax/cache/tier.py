@@ -8,8 +8,9 @@ from rpds import HashTrieMap, List
 
 from mirjax.persistent import SortedMap
 
-# Whether a conversation keeps the page, and when it was last used. The least is evicted first.
-Age = tuple[bool, int]
+# Whether a conversation keeps the page, its rank if the pool has a `Ranking`, and when it was last used, which no two
+# pages share. The least is evicted first.
+Age = tuple[bool, *tuple[float, ...]]
 
 
 class Tier(NamedTuple):

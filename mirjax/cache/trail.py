@@ -62,7 +62,7 @@ class Trail(NamedTuple):
         if match is None or not match.keys:
             return self, table
         table = table._replace(written=match.tokens, keys=table.keys + match.keys)
-        return self._replace(names=self.names.touch(*match.pages)), table
+        return self._replace(names=self.names.reuse(*match.pages)), table
 
     def match(self, table: BlockTable, tokens: Tokens, usable: int | None = None) -> Match:
         whole, addresses = table.extended(tokens, len(tokens) - 1 if usable is None else usable, self.page_size)
@@ -88,9 +88,9 @@ class Trail(NamedTuple):
 
     def publish(self, table: BlockTable, tokens: Tokens, written: int, tail: bool) -> tuple["Trail", BlockTable]:
         names, (table, addresses) = self.names, table.extended(tokens, written, self.page_size)
-        for address in addresses:
+        for depth, address in enumerate(addresses, len(table.keys) - 1 - len(addresses)):
             names, name = names.take()
-            names = names.publish(address, name).release(name)
+            names = names.publish(address, name, depth).release(name)
         return self._replace(names=names), table
 
     def retract(self, table: BlockTable, tokens: Tokens, trusted: int) -> tuple["Trail", BlockTable]:

@@ -68,7 +68,7 @@ class WindowPool(NamedTuple):
         pool, kept, dropped = self.pool, self.spec.kept_pages, self.spec.dropped(written)
         for index in self.checkpoint(boundary):
             if since is None or (index >= since // self.spec.page_size and not self._has(address(index))):
-                pool = pool.publish(address(index), int(pages[index if index < kept else index - dropped]))
+                pool = pool.publish(address(index), int(pages[index if index < kept else index - dropped]), index)
         return self._replace(pool=pool)
 
     def slide(self, pages: Pages, before: int, written: int, own: Windows) -> tuple["WindowPool", Pages]:

@@ -43,7 +43,7 @@ def check_pool(config, spec, pool):
         pages = [*tier.returned, *range(tier.untouched, tier.stop), *tier.holders.keys(), *idle]
         assert sorted(pages) == list(range(tier.start, tier.stop)), "pages are not conserved"
         assert idle == dict(tier.ages.items())
-        for page, (kept, _) in idle.items():
+        for page, (kept, *_) in idle.items():
             assert page in listed, "an idle page cannot be found"
             assert kept == (listed.pop(page) in pool.conversations.keepers), "a page's place in line is stale"
     assert listed.keys() <= set(pool.device.holders.keys()), "a free page is in the index"
