@@ -8,7 +8,9 @@ import pytest
 from hypothesis import stateful
 from hypothesis import strategies as st
 
-from mirjax.cache import resume
+from mirjax import scheduler
+from mirjax.cache import contents, resume
+from mirjax.cache.encoded import EncodedCache
 from mirjax.cache.full import FullCache
 from mirjax.cache.index import PrefixIndex
 from mirjax.cache.recurrent import RecurrentCache
@@ -90,14 +92,37 @@ def test_the_other_kinds_of_cache_give_the_cold_answer_too(model):
     assert [path for path in ("length", *own) if not paths[path]] == []
 
 
+def test_no_order_of_eviction_breaks_an_invariant():
+    paths = collections.Counter()
+    for seed, model in enumerate(actions.MODELS):
+        actions.run_episode(seed, 40, paths, model=model, host_pages=2, eviction=actions.hostile_eviction)
+    assert paths["to_host"] and paths["from_host"] and paths["conversation_hit"]
+
+
 def test_seeded_walks_take_every_path():
     paths = collections.Counter()
     for seed in range(40):
-        actions.run_episode(seed, 60, paths)
+        actions.run_episode(seed, 60, paths, eviction="lru")
     for seed in range(12):
         actions.run_episode(seed, 60, paths, model="recurrent with images", host_pages=16)
         actions.run_episode(seed, 60, paths, model="sliding with images")
     assert [path for path in actions.PATHS if not paths[path]] == []
+
+
+@pytest.mark.parametrize("model", actions.MODELS)
+def test_a_request_that_is_handed_over_gets_its_cold_answer_too(model):
+    paths = collections.Counter()
+    first = 100 * list(actions.MODELS).index(model)
+    for seed in range(first, first + 4):
+        actions.run_pair_episode(seed, 50, paths, model=model)
+    assert paths["handover"]
+
+
+def test_seeded_walks_of_a_pair_take_every_path():
+    paths = collections.Counter()
+    for seed in range(20):
+        actions.run_pair_episode(seed, 60, paths)
+    assert [path for path in actions.PAIR_PATHS if not paths[path]] == []
 
 
 def share_a_partial_page_without_copying(patch):
@@ -187,7 +212,37 @@ def leave_the_source_out_of_the_keys(patch):
     patch.setattr(BlockTable, "new", lambda *arguments: new(*arguments[:3], ())._replace(encodings=arguments[3]))
 
 
+def expect_a_page_that_matches_in_part(patch):
+    patch.setattr(FullCache, "expect", FullCache.match)
+
+
+def send_a_page_too_few(patch):
+    lacking = contents.lacking
+    patch.setattr(contents, "lacking", lambda *arguments: [*lacking(*arguments)[:-1], lacking(*arguments)[-1][1:]])
+
+
+def publish_features_that_were_never_sent(patch):
+    receive = EncodedCache.receive
+
+    def faulty(cache, table, tokens, theirs):
+        for each in table.encoded:
+            cache = cache._with(cache.base, cache._list(cache.pool, table, each))
+        return receive(cache, table, tokens, theirs)
+
+    patch.setattr(EncodedCache, "receive", faulty)
+
+
+def wait_for_the_other_side_for_ever(patch):
+    patch.setattr(scheduler.handover, "_give_up", lambda edit, state: None)
+
+
 # The model, and what shows.
+FAULTS_OF_HANDOVERS = {
+    expect_a_page_that_matches_in_part: ("full", "a published page is filled|does not hold its prefix"),
+    send_a_page_too_few: ("recurrent", "has a wrong state"),
+    publish_features_that_were_never_sent: ("images", "a published page does not hold its tokens"),
+    wait_for_the_other_side_for_ever: ("full", "the wait is not bounded by a lease"),
+}
 FAULTS_OF_OTHER_KINDS = {
     replay_a_token_too_few: ("two window layers", "a published page does not hold its tokens"),
     checkpoint_in_the_middle_of_a_replay: ("two window layers", "a published page does not hold its tokens"),
@@ -225,3 +280,12 @@ def test_a_planted_fault_in_another_kind_of_cache_is_caught(plant, monkeypatch):
     with pytest.raises(AssertionError, match=message):
         for seed in range(300):
             actions.run_episode(seed, 60, collections.Counter(), model=model)
+
+
+@pytest.mark.parametrize("plant", FAULTS_OF_HANDOVERS)
+def test_a_planted_fault_in_a_hand_over_is_caught(plant, monkeypatch):
+    model, message = FAULTS_OF_HANDOVERS[plant]
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=message):
+        for seed in range(300):
+            actions.run_pair_episode(seed, 60, collections.Counter(), model=model)

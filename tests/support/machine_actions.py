@@ -5,6 +5,7 @@ Each argument has a list of choices. The first is the plainest, since hypothesis
 
 import contextlib
 import itertools
+import math
 import random
 
 from mirjax.cache_spec import CrossSpec, FeatureSpec, RecurrentSpec
@@ -38,7 +39,14 @@ class Hostile(Policy):
         return "Hostile()"
 
 
+def hostile_eviction(page):
+    """Heads before tails, the newest and most used first, with many ties and both infinities."""
+    return [-page.last_used, page.depth, -page.reuses, math.inf, -math.inf][(page.last_used + page.depth) % 5]
+
+
 ALL_POLICIES = [*POLICIES, Hostile()]
+# Episodes take these in turn.
+EVICTIONS = ["lru", hostile_eviction, "lru", "lfu"]
 
 STATE, IMAGES, CROSS = RecurrentSpec(1, 1, 1, 1, 1, 1), FeatureSpec(1), CrossSpec(1, 1, 1, 1)
 # Each layer's window, with None for a full layer.
@@ -234,7 +242,7 @@ def draw(rng, choices):
 def run_episode(seed, length, paths, **fixed):
     """Takes `length` random actions under a random config, and then lets every request end."""
     rng = random.Random(seed)
-    fields = draw(rng, CONFIG | {"policy": ALL_POLICIES}) | fixed
+    fields = draw(rng, CONFIG | {"policy": ALL_POLICIES}) | {"eviction": EVICTIONS[seed % len(EVICTIONS)]} | fixed
     machine = machine_for(paths, **fields)
     with _repeatable(fields, f"--seed={seed} --actions={length}"):
         for action in rng.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=length):
@@ -248,8 +256,9 @@ def run_pair_episode(seed, length, paths, **fixed):
     choices = CONFIG | {"policy": ALL_POLICIES, "peer_timeout_s": [300, 300, 12, 3]}
     # In a smaller pool, most prompts are refused on one side or the other.
     choices["num_pages"] = [5, 8, 12, 12, 20, 30]
-    ours = draw(rng, choices) | fixed
-    theirs = draw(rng, choices) | {name: ours[name] for name in ("model", "page_size")} | fixed
+    ours, theirs = (draw(rng, choices) | {"eviction": EVICTIONS[(seed + side) % len(EVICTIONS)]} for side in (0, 1))
+    ours |= fixed
+    theirs |= {name: ours[name] for name in ("model", "page_size")} | fixed
     pair = Pair(machine_for(paths, **ours), machine_for(paths, **theirs))
     with _repeatable((ours, theirs), f"--pair --seed={seed} --actions={length}"):
         for action in rng.choices(list(_PAIR_WEIGHTS), list(_PAIR_WEIGHTS.values()), k=length):
