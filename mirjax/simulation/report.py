@@ -177,7 +177,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Usage):
         return {name: _plain(own) for name, own in vars(value).items()}
     if isinstance(value, ResolvedConfig):
-        return value.to_dict() | {"policy": _policy(value)}
+        return {name: _plain(own) for name, own in (value.to_dict() | {"policy": _policy(value)}).items()}
+    if callable(value):
+        return getattr(value, "__name__", type(value).__name__)
     if isinstance(value, tuple):
         return value._asdict() if hasattr(value, "_asdict") else list(map(_plain, value))
     return value

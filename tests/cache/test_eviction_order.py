@@ -139,3 +139,4 @@ def test_the_simulator_shows_that_a_loop_larger_than_the_pool_defeats_lru_and_no
     trace = [TraceRequest(10.0 * turn, 16, 1, (Block(turn % 5, 16),)) for turn in range(20)]
     lru, mru = (mirjax.simulate(trace, page_size=16, num_pages=4, eviction=each) for each in ("lru", newest_first))
     assert lru.hit_rate == 0 and mru.hit_rate > 0.4
+    assert '"eviction": "newest_first"' in mru.to_json()

@@ -102,7 +102,7 @@ def test_no_order_of_eviction_breaks_an_invariant():
 def test_seeded_walks_take_every_path():
     paths = collections.Counter()
     for seed in range(40):
-        actions.run_episode(seed, 60, paths, eviction="lru")
+        actions.run_episode(seed, 60, paths)
     for seed in range(12):
         actions.run_episode(seed, 60, paths, model="recurrent with images", host_pages=16)
         actions.run_episode(seed, 60, paths, model="sliding with images")

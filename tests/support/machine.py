@@ -344,7 +344,10 @@ class Machine:
         paths = self.paths
         paths["steps"] += bool(plan.spans)
         paths[f"{self.config.preemption}_preemption"] += after.counters.preemptions - before.counters.preemptions
-        paths["preemption_put_off"] += after is before
+        seated = [after.requests[request_id] for request_id in after.running]
+        if after.requests is before.requests and all(each.phase is Phase.RUNNING for each in seated):
+            most, room = after.cache.max_tokens, after.cache.room
+            paths["preemption_put_off"] += any(room(s.table) < s.length <= min(s.limit - 1, most) for s in seated)
         paths["blocked_turn"] += any(len(turns) > 1 for turns in after.turns.values())
         paths["state_" * bool(self.config.state_slots) + "checkpoint"] += (
             after.counters.restored_checkpoints - before.counters.restored_checkpoints
