@@ -1,5 +1,6 @@
 """The moves of a request from phase to phase, which keep the state's queues and pages in agreement."""
 
+import operator
 from collections.abc import Iterator
 
 from rpds import List
@@ -11,6 +12,8 @@ from mirjax.request import Outcome
 from mirjax.scheduler.plan import Event
 from mirjax.scheduler.policies import policy_of
 from mirjax.scheduler.state import Phase, RequestState, SchedulerState
+
+_STATE_FIELDS = operator.attrgetter(*SchedulerState.__dataclass_fields__)
 
 
 class Edit:
@@ -30,7 +33,7 @@ class Edit:
         self.passed_over, self.counters = state.passed_over, state.counters
 
     def state(self) -> SchedulerState:
-        return SchedulerState(**{name: getattr(self, name) for name in SchedulerState.__dataclass_fields__})
+        return SchedulerState(*_STATE_FIELDS(self))
 
     @property
     def events(self) -> tuple[Event, ...]:

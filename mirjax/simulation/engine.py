@@ -87,6 +87,6 @@ class Engine:
     def _seconds(self, plan: Plan) -> float:
         step = Step.of(self.config, plan)
         given = self.layout.cost.seconds(step)
-        if not 0 <= (seconds := as_float(given)) < math.inf:
+        if not 0 <= (seconds := given if type(given) is float else as_float(given)) < math.inf:
             raise InvalidArgumentError(f"the cost model gave {given!r} for {step}; return a finite number from 0")
         return seconds
