@@ -11,6 +11,7 @@ from mirjax.errors import (
     InvalidArgumentError,
     MirjaxError,
     OutOfMemoryError,
+    PeerError,
 )
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
@@ -31,6 +32,7 @@ __all__ = [
     "MirjaxError",
     "OutOfMemoryError",
     "PageFacts",
+    "PeerError",
     "Piece",
     "Plan",
     "Policy",

@@ -46,3 +46,10 @@ def llm(tiny):
     with engine(tiny) as llm:
         yield llm
         assert_idle(llm)
+
+
+@pytest.fixture
+def on_cpus():
+    """For tests that need several devices, whatever accelerator there is."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield

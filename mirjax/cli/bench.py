@@ -12,6 +12,7 @@ from mirjax.cli.config_flags import define_model, load_engine, read_config
 from mirjax.engine import LLM
 from mirjax.errors import InvalidArgumentError, MirjaxError
 from mirjax.params import SamplingParams
+from mirjax.scheduler import Plan
 from mirjax.simulation import Step, write_steps
 
 
@@ -63,13 +64,15 @@ def measure(llm: LLM, prompts: list[list[int]], max_tokens: int) -> Run:
     handles = [llm.submit(prompt, params) for prompt in prompts]
     prefills: list[Step] = []
     decodes: list[Step] = []
-    while llm.state.requests:
-        started, generated = time.perf_counter(), llm.state.counters.generated_tokens
-        plan = llm.step()
-        step = Step.of(llm.config, plan, time.perf_counter() - started)
+    while not all(handle.done() for handle in handles):
+        generated, started = llm.stats().generated_tokens, time.perf_counter()
+        plans = llm.step()
+        seconds, plans = time.perf_counter() - started, [plans] if isinstance(plans, Plan) else plans
+        plan = Plan(sum((each.spans for each in plans), ()), sum((each.moves for each in plans), ()))
+        step = Step.of(llm.config, plan, seconds)
         if all(span.state.decoding for span in plan.spans):
             # With drafts, a step gives fewer tokens than its plan allows.
-            decodes.append(step._replace(tokens=llm.state.counters.generated_tokens - generated))
+            decodes.append(step._replace(tokens=llm.stats().generated_tokens - generated))
         else:
             prefills.append(step)
     completions = [handle.result() for handle in handles]

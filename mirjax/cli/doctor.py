@@ -12,8 +12,9 @@ from mirjax.checkpoints import Source
 from mirjax.cli.config_flags import define_model, read_config
 from mirjax.engine.build import blueprint
 from mirjax.engine.load import find_draft
+from mirjax.engine.placing import place
 from mirjax.frontend import Frontend
-from mirjax.models import Settings
+from mirjax.models import Settings, model_config
 from mirjax.pools import Kind
 from mirjax.runtime import Placement
 from mirjax.runtime.device import GIB
@@ -34,19 +35,23 @@ def run(values: flags.FlagValues) -> int:
     _row("python", platform.python_version())
     for name in _PACKAGES:
         _row(name, installed.get(name, "not installed"))
-    placement = Placement.default()
+    on_cpu = Placement.default().platform == "cpu"
     for device in jax.local_devices():
-        _row(f"device {device.id}", f"{device.device_kind}, {Placement(device).free_bytes() / GIB:.1f} GiB free")
-    if placement.platform == "cpu" and shutil.which("nvidia-smi"):
+        _row(f"device {device.id}", f"{device.device_kind}, {Placement((device,)).free_bytes() / GIB:.1f} GiB free")
+    if on_cpu and shutil.which("nvidia-smi"):
         _row("note", "this machine has an NVIDIA driver, but JAX uses no GPU; install mirjax[cuda12]")
 
     source = Source.find(values.model, values.revision)
     draft = None if config.speculation in (None, "ngram") else _settings(find_draft(str(config.speculation)))
     settings = _settings(source)
     frontend = Frontend(None, {}, settings.values, processor=source.read_processor, image_options=config.image_options)
+    placement = place(config, [model_config(each) for each in (settings, draft) if each])
     design = blueprint(settings, config, placement, frontend.most_image_rows, draft)
     config = design.config
     _row("model", f"{source.name}, {design.weight_bytes / GIB:.2f} GiB in {config.dtype}")
+    if (split := placement.split).size > 1:
+        ways = f"heads split {split.tensor} ways" + f", experts in {split.experts} groups" * (split.experts > 1)
+        _row("mesh", f"{split.replicas} replicas on {split.devices} devices each, {ways}; sizes are one device's")
     for pool in config.pools if design.model.cache_specs else ():
         layers = f"{pool.layers} layers" + (f" with a window of {pool.window}" if pool.window else "")
         purpose = {Kind.FEATURES: "image features", Kind.CROSS: f"cross-attention in {layers}"}.get(pool.kind, layers)

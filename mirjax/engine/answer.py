@@ -82,7 +82,8 @@ class Answer:
         return Result(tuple(tokens), output.finite, stopped, output.drafted, failure)
 
     def report(self, event: Event, now: float) -> None:
-        self._report(list(event.tokens), event.state.outcome, event.state.history, now)
+        if event.tokens or event.state.outcome is not None:
+            self._report(list(event.tokens), event.state.outcome, event.state.history, now)
 
     def abandon(self, outcome: Outcome, now: float) -> None:
         """Ends it with no word from the scheduler."""

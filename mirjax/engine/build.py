@@ -1,6 +1,7 @@
 """Fits a checkpoint and a config to a device: the dtype, the pools and the kernel. No weight is read for that."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ _ENCODED = Kind.FEATURES, Kind.CROSS
 class Blueprint(NamedTuple):
     """An engine before its weights are loaded. Nothing in `config` is left at `auto`.
 
-    `most_rows` is the largest encoding's. The bytes count the `draft` model's too.
+    `most_rows` is the largest encoding's. The bytes are one device's, and count the `draft` model's too.
     """
 
     config: ResolvedConfig
@@ -42,26 +43,38 @@ class Blueprint(NamedTuple):
 
 
 def blueprint(
-    settings: Settings, config: EngineConfig, placement: Placement, image_rows: int = 0, draft: Settings | None = None
+    settings: Settings,
+    config: EngineConfig,
+    placement: Placement,
+    image_rows: int = 0,
+    draft: Settings | None = None,
+    free: int | None = None,
 ) -> Blueprint:
-    """Raises `OutOfMemoryError` now for what would not fit later. `image_rows` is the most patches in one image."""
-    build, shape, free = family_of(settings).build, model_config(settings), placement.free_bytes()
+    """Raises `OutOfMemoryError` now for what would not fit later.
+
+    `image_rows` is the most patches in one image, and `free` is a device's memory, if not what it says.
+    """
+    split, shape, free = placement.split, model_config(settings), placement.free_bytes() if free is None else free
+    build = functools.partial(family_of(settings).build, split=split)
     widest = build(shape, jnp.dtype("float32"), scan_layers=True).weight_bytes
     stored = settings.get("dtype", settings.get("torch_dtype"))
-    default = placement.default_dtype(stored, widest, overflows_float16=shape.overflows_float16)
+    default = placement.default_dtype(stored, widest, free, overflows_float16=shape.overflows_float16)
     dtype = jnp.dtype(default if config.dtype == "auto" else config.dtype)
     scan_layers = placement.platform != "cpu" if config.scan_layers is None else config.scan_layers
     model = build(shape, dtype, scan_layers=scan_layers)
     drafter = None if draft is None else _draft_model(draft, model, dtype, scan_layers)
     weight_bytes = sum(each.weight_bytes for each in (model, drafter) if each is not None)
     narrower = "set dtype='bfloat16', or " if dtype.itemsize > 2 else ""
-    placement.require("the weights", weight_bytes, free, f"{narrower}use a smaller model or a larger device")
+    placement.require(
+        "the weights", weight_bytes, free, f"{narrower}use a smaller model, or raise tensor_parallel_size"
+    )
     if isinstance(model, Bert):
         if config.speculation or config.context_overflow == "slide":
             raise InvalidArgumentError("an encoder generates nothing, so it takes no speculation and cannot slide")
         # Its pages hold nothing, so there are always enough.
         config = config.replace(num_pages=None)
-    config = config.replace(dtype=dtype.name, scan_layers=scan_layers)
+    sizes = {"tensor_parallel_size": split.tensor, "expert_parallel_size": split.experts}
+    config = config.replace(dtype=dtype.name, scan_layers=scan_layers, data_parallel_size=split.replicas, **sizes)
 
     def resolve(pool_bytes: int) -> ResolvedConfig:
         return config.resolve(
@@ -105,7 +118,7 @@ def _draft_model(settings: Settings, target: Model, dtype: np.dtype, scan_layers
             f"the draft model has another vocabulary, of {shape.vocab_size} tokens against {target.config.vocab_size}; "
             f"use a smaller model of the same family, or {instead}"
         )
-    return Decoder(dataclasses.replace(shape, vision=None), dtype, scan_layers=scan_layers)
+    return Decoder(dataclasses.replace(shape, vision=None), dtype, scan_layers=scan_layers, split=target.split)
 
 
 def _draft_config(config: ResolvedConfig, drafter: Decoder) -> ResolvedConfig:
@@ -137,7 +150,7 @@ def _require_pools(config: ResolvedConfig, placement: Placement, spare: int) -> 
     pages = " and ".join(f"{getattr(config, name)} {name.removeprefix('num_').replace('_', ' ')}" for name in sized)
     placement.require(pages, pool_bytes, spare, f"lower {', '.join(sized)} or cache_bytes")
     host_bytes = sum(pool.host_pages * pool.page_bytes for pool in config.pools)
-    host_free = spare - pool_bytes if placement.platform == "cpu" else free_host_bytes()
+    host_free = spare - pool_bytes if placement.platform == "cpu" else free_host_bytes() // len(placement.local)
     placement.require("the host tier", host_bytes, host_free, "lower host_pages")
     return pool_bytes
 
@@ -161,6 +174,6 @@ def _attention_shape(config: ResolvedConfig, model: Decoder | T5) -> AttentionSh
     # Learned sinks come with windows, even where those are too wide to need a pool. A state needs read-only keys.
     options = any(isinstance(spec, RecurrentSpec) or getattr(spec, "window", None) for spec in (*specs, *config.pools))
     width = max(config.width(pool) for pool in config.pools if isinstance(pool.specs[0], AttentionSpec))
-    sizes = model.config.heads, model.config.kv_heads, model.config.head_dim, config.page_size
+    sizes = specs[0].heads, specs[0].kv_heads, specs[0].head_dim, config.page_size
     rows = buckets(config)[-1].rows
     return AttentionShape(*sizes, jnp.dtype(config.dtype), rows, width, options, relative_bias=isinstance(model, T5))

@@ -1,221 +1,248 @@
-"""Holds the current state, and advances it: `schedule`, the device, `commit`.
+"""Holds the current state, and advances it: `schedule`, the devices, `commit`."""
 
-One lock guards the state, and is free while the device runs, so `submit` and `cancel` never wait for a step.
-Steps take turns. Any thread that waits for a result runs them, unless the background loop is doing so.
-"""
-
-import atexit
 import contextlib
-import dataclasses
 import logging
-import threading
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
 
-from mirjax import scheduler
-from mirjax.cache.interface import Cache
 from mirjax.config import ResolvedConfig
-from mirjax.engine.answer import Answer
-from mirjax.engine.interrupts import interrupts_deferred
-from mirjax.errors import EngineClosedError, ErrorCode
-from mirjax.request import Outcome
-from mirjax.runtime import AnyRunner
-from mirjax.scheduler import Event, Plan, Result, SchedulerState
+from mirjax.engine.hosts import Clock, Hosts, News
+from mirjax.engine.turns import Turns
+from mirjax.errors import EngineClosedError, ErrorCode, MirjaxError, PeerError
+from mirjax.request import Outcome, Request, Role
+from mirjax.runtime import AnyRunner, Output
+from mirjax.scheduler import Event, Plan, Result, replicas
+from mirjax.scheduler.replicas import Replicas
 
 logger = logging.getLogger("mirjax")
+T = TypeVar("T")
+
+
+class Client(Protocol):
+    """Whoever waits for one request: an `Answer`, or another engine."""
+
+    id: int
+    refusal: Outcome | None
+    matcher: Any
+
+    def request(self, request_id: int, now: float) -> Request: ...
+
+    def accept(self, output: Output) -> Result: ...
+
+    def report(self, event: Event, now: float) -> None: ...
+
+    def abandon(self, outcome: Outcome, now: float) -> None: ...
 
 
 class Core:
-    """Every method is safe to call from any thread."""
+    """Every method is safe to call from any thread, except those that say that they need an edit.
 
-    def __init__(self, config: ResolvedConfig, runner: AnyRunner, fingerprint: bytes) -> None:
-        self.config, self.runner = config, runner
-        self.state = scheduler.initial_state(config, fingerprint)
-        self.last_step_s = 0.0
-        self._answers: dict[int, Answer] = {}
-        self._cancels: list[Iterable[int] | None] = []
-        self._changed = threading.Condition()
-        self._next_id = self._turns_given = self._turns_over = 0
-        self._editing = self._closed = self._exiting = False
-        self._loop: threading.Thread | None = None
+    Attributes:
+        clients: By request, until it ends.
+        observer: Is told of every event, inside the edit that brings it.
+        role: That of new requests which another engine could prefill.
+        stalled: The state after the last step, if that found nothing to do.
+    """
 
-    def submit(self, answers: Sequence[Answer]) -> None:
-        """Queues all of them at one moment, or none if it raises."""
-        with self._edit():
+    def __init__(self, config: ResolvedConfig, runner: AnyRunner, fingerprint: bytes, hosts: Hosts) -> None:
+        self.config, self.runner, self.hosts = config, runner, hosts
+        self.replicas, self.clock, self.turns = Replicas.initial(config, fingerprint), Clock(), Turns(self._settle)
+        self.clients: dict[int, Client] = {}
+        self.observer: Callable[[Event], None] = lambda event: None
+        self.role, self.next_id, self.last_step_s = Role.WHOLE, 0, 0.0
+        self.stalled: Replicas | None = None
+        self._arrivals: list[Client] = []
+        self._cancels: list[int] = []
+        self._ended: MirjaxError | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.clients)
+
+    def submit(self, clients: Sequence[Client]) -> None:
+        """Queues all of them at one moment, or none if it raises. With several hosts, that moment is the next step."""
+        with self.turns.edit():
             self.require_open()
-            state, events, now = self.state, list[Event](), time.monotonic()
-            for request_id, answer in enumerate(answers, self._next_id):
-                state, ended = scheduler.submit(self.config, state, answer.request(request_id, now), answer.refusal)
-                events += ended
-            for answer in answers:
-                answer.id, self._answers[self._next_id] = self._next_id, answer
-                self._next_id += 1
-            self._advance(state, events)
+            for request_id, client in enumerate(clients, self.next_id):
+                client.id = request_id
+            self.next_id += len(clients)
+            if self.hosts.many:
+                self._arrivals += clients
+                self.clients |= {client.id: client for client in clients}
+            else:
+                self._arrive(clients, self.clock.now())
 
     def cancel(self, ids: Iterable[int] | None = None) -> None:
         """The garbage collector may close a stream in the middle of an edit, so cancels run at an edit's end."""
-        with self._changed:
-            self._cancels.append(ids)
-            if not self._editing:
-                with self._edit():
+        with self.turns.changed:
+            self._cancels += self.clients if ids is None else ids
+            if not self.turns.editing:
+                with self.turns.edit():
                     pass
 
-    def step(self, *, unless: Callable[[], bool] = lambda: False) -> Plan:
-        with self._turn():
-            with self._edit():
-                if unless():
-                    return Plan()
+    def step(self, *, unless: Callable[[], bool] = lambda: False) -> tuple[Plan, ...]:
+        with self.turns.turn():
+            with self.turns.changed:
+                if wanted := not unless():
+                    self.require_open()
+            if wanted:
+                with self._failing_all():
+                    return self._step(self._meet(None).now)
+            return (Plan(),) * self.config.data_parallel_size
+
+    @contextlib.contextmanager
+    def paused(self, purpose: str, *, unless_ended: bool = False) -> Iterator[None]:
+        """Between steps, and the same two in every process. The block has the devices to itself."""
+        with self.turns.turn():
+            with self._failing_all():
+                while self._ended is None and (news := self._meet(purpose)).pause is None:
+                    self._step(news.now)
+            if not unless_ended:
                 self.require_open()
-                state, plan = scheduler.schedule(self.config, self.state, time.monotonic())
-                if state.requests and not plan.has_work and state.counters == self.state.counters:
-                    raise RuntimeError(f"the scheduler found nothing to do in {state}")
-                self._advance(state, plan.events)
-            self._execute(plan)
-            return plan
+            yield
 
-    def change_cache(self, change: Callable[[Cache], Cache]) -> None:
-        """Applies a pure change between steps, and runs the page moves that it asks for."""
-        with self._turn():
-            with self._edit():
-                self.require_open()
-                cache, moves = change(self.state.cache).drain_moves()
-                self.state = dataclasses.replace(self.state, cache=cache)
-            self._execute(Plan(moves=moves))
+    def change_caches(self, method: str, *arguments: Any) -> None:
+        """Calls a method of each replica's `Cache`, and runs the page moves that it asks for."""
+        with self.paused(method), self._failing_all():
+            with self.turns.edit():
+                self.replicas, plans = self._change(replicas.change_caches, method, *arguments)
+            self._execute(plans)
 
-    def warmup(self) -> None:
-        self.require_open()
-        self.runner.compile()
-        with self._turn():
-            self.require_open()
-            self.runner.allocate()
+    def apply(self, change: Callable[..., replicas.Next], *arguments: Any) -> None:
+        """One of the functions in `scheduler.replicas`. It needs an edit."""
+        self._advance(*self._change(change, *arguments))
 
-    def run_until(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
-        """Returns False if the time ran out first. `done` must hold by the time that every request has ended."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        if timeout and not done():
-            self.run_in_background()  # A step on this thread, which may compile, could not be cut short.
-        while True:
-            with self._changed:
-                left = None if deadline is None else deadline - time.monotonic()
-                self._changed.wait_for(lambda: done() or not (self._loop or self._turns_over < self._turns_given), left)
-                if done() or (deadline is not None and time.monotonic() >= deadline):
-                    return done()
-            self.step(unless=done)
-
-    def run_in_background(self) -> None:
-        """Runs steps on a thread until no request is left. An idle engine has no thread, so it costs nothing."""
-        with self._edit():
-            if self._loop is None and self.state.requests:
-                self._loop = threading.Thread(target=self._run_loop, name="mirjax-loop", daemon=True)
-                atexit.register(self._stop_loop)
-                self._loop.start()
-
-    def close(self) -> None:
-        with self._edit():
-            self._closed = True
-            outcome = Outcome.failure(ErrorCode.CANCELLED, "the engine was closed")
-            self._advance(*scheduler.cancel(self.config, self.state, outcome=outcome))
-        self._stop_loop()
-        with self._turn(), self._edit():
-            self.runner.close()
-            self._forget_everything()
-
-    def require_open(self) -> None:
-        if self._closed:
-            raise EngineClosedError("the engine is closed; make a new LLM")
-
-    def _execute(self, plan: Plan) -> None:
-        if not plan.has_work:
-            return
-        started = time.perf_counter()
-        with self._changed:
-            asking = (self._answers.get(span.state.id) for span in plan.spans if span.samples)
-            guides = {answer.id: answer.matcher for answer in asking if answer and answer.matcher}
+    def on_device(self, work: Callable[[], T], plans: Sequence[Plan] = ()) -> T | None:
+        """In a turn. If it fails, the caches are rebuilt, the requests of `plans` are blamed, and it gives None."""
         try:
-            outputs = self.runner.run(plan, guides)
+            return self.hosts.guard(work)
         except BaseException as error:
+            if self.hosts.many:
+                raise  # The other processes would not know to recover.
             cause = f"{type(error).__name__}: {error}"
             logger.warning("a device step failed, so the caches are rebuilt and its requests run again (%s)", cause)
-            self.runner.drop_caches()
-            with self._edit():
-                self._advance(*scheduler.recover(self.config, self.state, plan, cause))
+            for part in self.runner.parts:
+                part.drop_caches()
+            with self.turns.edit():
+                self.apply(replicas.recover, plans or (Plan(),) * self.config.data_parallel_size, cause)
             if not isinstance(error, Exception):
                 raise
+            return None
+
+    def end(self) -> None:
+        """Cancels every request, and takes no more."""
+        with self.turns.edit():
+            self._ended = self._ended or EngineClosedError("the engine is closed; make a new LLM")
+            outcome = Outcome.failure(ErrorCode.CANCELLED, "the engine was closed")
+            self.apply(replicas.cancel, None, outcome)
+            self._abandon(outcome)
+
+    def free(self) -> None:
+        with self.turns.turn(), self.turns.edit():
+            for part in self.runner.parts:
+                part.close()
+            self.apply(replicas.forget, 0)
+
+    def require_open(self) -> None:
+        if self._ended is not None:
+            raise type(self._ended)(*self._ended.args)
+
+    def _change(self, change: Callable[..., T], *arguments: Any) -> T:
+        return change(self.config, self.replicas, *arguments)
+
+    def _arrive(self, clients: Sequence[Client], now: float) -> None:
+        requests = [client.request(client.id, now) for client in clients]
+        if self.role is Role.DECODE:
+            requests = [
+                own._replace(role=self.role) if own.samples and own.role is Role.WHOLE else own for own in requests
+            ]
+        state, events = self._change(replicas.submit_all, requests, [client.refusal for client in clients])
+        self.clients |= {client.id: client for client in clients}
+        self._advance(state, events)
+
+    def _settle(self) -> None:
+        while self._cancels and not self.hosts.many:
+            ids, self._cancels = self._cancels, []
+            self.apply(replicas.cancel, ids)
+
+    def _meet(self, pause: str | None) -> News:
+        """Brings in what the leader has seen since the last step, so that every process makes the same plan."""
+        if not self.hosts.many:
+            return News(self.clock.now(), [], [], pause)
+        with self.turns.changed:
+            own = News(self.clock.now(), list(map(_checksum, self._arrivals)), list(self._cancels), pause)
+        news = self.hosts.agree(own)
+        with self.turns.edit():
+            self.clock.set(news.now)
+            arrived, self._arrivals = self._arrivals[: len(news.arrivals)], self._arrivals[len(news.arrivals) :]
+            self._arrive(arrived, news.now)
+            self.apply(replicas.cancel, news.cancels)
+            later = {client.id for client in self._arrivals}
+            self._cancels[: len(own.cancels)] = [each for each in own.cancels if each in later]
+        return news
+
+    def _step(self, now: float) -> tuple[Plan, ...]:
+        with self.turns.edit():
+            state, plans = self._change(replicas.schedule, now)
+            idle = not any(plan.has_work or plan.events for plan in plans)
+            if idle and state.busy and state.waits_until is None and state.counters == self.replicas.counters:
+                raise RuntimeError(f"the scheduler found nothing to do in {state.states}")
+            self.stalled = state if idle else None
+            self._advance(state, [event for plan in plans for event in plan.events])
+        self._execute(plans)
+        return plans
+
+    def _execute(self, plans: Sequence[Plan]) -> None:
+        if not any(plan.has_work for plan in plans):
+            return
+        started = time.perf_counter()
+        with self.turns.changed:
+            asking = (self.clients.get(span.state.id) for plan in plans for span in plan.spans if span.samples)
+            guides = {client.id: client.matcher for client in asking if client and client.matcher}
+        if (outputs := self.on_device(lambda: self.runner.run(plans, guides), plans)) is None:
             return
         self.last_step_s = time.perf_counter() - started
-        with self._edit():
-            answers = (self._answers.get(span.state.id) for span in plan.spans)
-            results = [a.accept(output) if a else Result() for a, output in zip(answers, outputs, strict=True)]
-            self._advance(*scheduler.commit(self.config, self.state, plan, results))
+        with self.turns.edit():
+            results = []
+            for plan, own in zip(plans, outputs, strict=True):
+                clients = (self.clients.get(span.state.id) for span in plan.spans)
+                results.append([c.accept(output) if c else Result() for c, output in zip(clients, own, strict=True)])
+            self.apply(replicas.commit, plans, results)
 
-    def _advance(self, state: SchedulerState, events: Iterable[Event]) -> None:
-        self.state, now = state, time.monotonic()
+    def _advance(self, state: Replicas, events: Iterable[Event]) -> None:
+        self.replicas, now = state, self.clock.now()
         for event in events:
-            self._answers[event.state.id].report(event, now)
+            self.clients[event.state.id].report(event, now)
+            self.observer(event)
             if event.state.outcome is not None:
-                del self._answers[event.state.id]
+                del self.clients[event.state.id]
 
     @contextlib.contextmanager
-    def _edit(self) -> Iterator[None]:
-        with interrupts_deferred(), self._changed:
-            self._editing = True
-            try:
-                yield
-            finally:
-                while self._cancels:
-                    self._advance(*scheduler.cancel(self.config, self.state, self._cancels.pop()))
-                self._editing = False
-                self._changed.notify_all()
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """The sole use of the device, in the order of asking. If a policy or the engine raises, nothing hangs."""
-        with interrupts_deferred():
-            with self._changed:
-                turn, self._turns_given = self._turns_given, self._turns_given + 1
-                self._changed.wait_for(lambda: self._turns_over == turn)
-            try:
-                yield
-            except Exception as error:
-                with self._edit():
-                    self._fail_all(error)
+    def _failing_all(self) -> Iterator[None]:
+        """If a policy or the engine raises, nothing hangs. A lost process is no error here: the requests report it."""
+        try:
+            yield
+        except Exception as error:
+            lost = isinstance(error, PeerError)
+            message = str(error) if lost else f"the engine raised {type(error).__name__}: {error}"
+            with self.turns.edit():
+                self.apply(replicas.forget, len(self.clients))
+                self._abandon(Outcome.failure(ErrorCode.PEER_LOST if lost else ErrorCode.INTERNAL, message))
+                if self.hosts.many:
+                    self._ended = PeerError(f"the engine has stopped, as {message}")
+            if not lost:
                 raise
-            finally:
-                with self._changed:
-                    self._turns_over += 1
-                    self._changed.notify_all()
 
-    def _fail_all(self, error: Exception) -> None:
-        """It asks nothing of the scheduler, whose state may be the cause."""
-        outcome = Outcome.failure(ErrorCode.INTERNAL, f"the engine raised {type(error).__name__}: {error}")
-        for answer in self._answers.values():
-            answer.abandon(outcome, time.monotonic())
-        counters = self.state.counters
-        self._forget_everything()
-        self.state = dataclasses.replace(
-            self.state, counters=counters._replace(failed=counters.failed + len(self._answers))
-        )
-        self._answers = {}
+    def _abandon(self, outcome: Outcome) -> None:
+        """Ends the clients that are left, with no word from the scheduler."""
+        clients, self.clients, self._arrivals = self.clients, {}, []
+        for client in clients.values():
+            client.abandon(outcome, self.clock.now())
 
-    def _forget_everything(self) -> None:
-        empty = scheduler.initial_state(self.config, self.state.cache.fingerprint)
-        self.state = dataclasses.replace(empty, counters=self.state.counters)
 
-    def _run_loop(self) -> None:
-        while True:
-            with self._changed:
-                if self._exiting or not self.state.requests:
-                    self._loop = None
-                    atexit.unregister(self._stop_loop)
-                    self._changed.notify_all()
-                    return
-            try:
-                self.step(unless=lambda: not self._answers)
-            except Exception:
-                logger.exception("a step raised, and every request in the engine was failed")
-
-    def _stop_loop(self) -> None:
-        """Also at exit, since a process that ends while a thread is inside XLA aborts."""
-        self._exiting = True
-        if (loop := self._loop) is not None:
-            loop.join()
+def _checksum(client: Client) -> int:
+    request = client.request(client.id, 0.0)
+    digests = b"".join(each.digest for each in request.encodings)
+    return zlib.crc32(request.prompt.tobytes() + digests + repr(request._replace(prompt=None, encodings=())).encode())

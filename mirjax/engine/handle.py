@@ -9,7 +9,7 @@ from typing import Any
 
 from mirjax.completion import Completion, Piece
 from mirjax.engine.answer import Answer
-from mirjax.engine.core import Core
+from mirjax.engine.loop import Loop
 
 
 class Feed:
@@ -40,8 +40,8 @@ class Feed:
 class Handle:
     """Wait with `result()` or `await`; read pieces with `for` or `async for`. Waiting makes the engine run."""
 
-    def __init__(self, core: Core, feed: Feed, answers: list[Answer]) -> None:
-        self._core, self._feed, self.answers = core, feed, answers
+    def __init__(self, loop: Loop, feed: Feed, answers: list[Answer]) -> None:
+        self._loop, self._feed, self.answers = loop, feed, answers
 
     @property
     def ids(self) -> list[int]:
@@ -53,7 +53,7 @@ class Handle:
 
     def cancel(self) -> None:
         """Ends every sample that has not ended. Each keeps the tokens that it has."""
-        self._core.cancel(self.ids)
+        self._loop.core.cancel(self.ids)
 
     def result(self, timeout: float | None = None) -> Any:
         """The `Completion`, or with `n` above 1 a list of them. After a `TimeoutError` the request is still alive."""
@@ -62,14 +62,14 @@ class Handle:
 
     def completions(self, timeout: float | None = None) -> list[Completion]:
         """One for each sample, in order."""
-        if not self._core.run_until(self.done, timeout):
+        if not self._loop.run_until(self.done, timeout):
             raise TimeoutError(f"the request has not ended after {timeout} s; wait again, or cancel it")
         return [self._feed.completions[index] for index in range(len(self.answers))]
 
     def __iter__(self) -> Iterator[Piece]:
         """Every piece from the first. To stop reading does not cancel."""
         for index in itertools.count():
-            self._core.run_until(functools.partial(self._feed.has, index))
+            self._loop.run_until(functools.partial(self._feed.has, index))
             if index == len(self._feed.pieces):
                 return
             yield self._feed.pieces[index]
@@ -96,7 +96,7 @@ class Handle:
         self._feed.listeners.append(wake)
         try:
             while not done():
-                self._core.run_in_background()
+                self._loop.run_in_background()
                 await changed.wait()
                 changed.clear()
         except asyncio.CancelledError:

@@ -10,15 +10,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
+from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from mirjax.checks import as_float
+from mirjax.checks import as_float, is_integer
 from mirjax.completion import Completion, Piece, Score
 from mirjax.config import EngineConfig, ResolvedConfig, config_of
 from mirjax.engine.answer import Answer
 from mirjax.engine.core import Core
 from mirjax.engine.handle import Feed, Handle
+from mirjax.engine.handover import Pairs
 from mirjax.engine.load import load
+from mirjax.engine.loop import Loop
 from mirjax.engine.results import embedding_of, score_of
 from mirjax.engine.stats import Stats
 from mirjax.errors import InvalidArgumentError
@@ -37,7 +40,6 @@ from mirjax.frontend import (
 )
 from mirjax.params import SamplingParams
 from mirjax.runtime.output import Readout
-from mirjax.scheduler import Plan, SchedulerState
 
 logger = logging.getLogger("mirjax")
 Prompts = PromptLike | Iterable[PromptLike]
@@ -45,12 +47,13 @@ Params = SamplingParams | Sequence[SamplingParams | None] | None
 
 
 class LLM:
-    """A model on a device, with its caches and its queue. Every method is safe to call from any thread.
+    """A model on its devices, with its caches and its queue. Every method is safe to call from any thread.
 
     Args:
         model: A Hugging Face hub id, or a folder.
         config: The engine's settings, which may also be a dict or a `ConfigDict`.
         revision: A branch, tag or commit on the hub.
+        mesh: The devices to run on, such as a trainer's. `docs/distributed.md` says how its axes are read.
         **fields: Override fields of `config`.
     """
 
@@ -60,12 +63,15 @@ class LLM:
         config: EngineConfig | Mapping[str, Any] | None = None,
         *,
         revision: str | None = None,
+        mesh: Mesh | None = None,
         **fields: Any,
     ) -> None:
-        parts = load(model, config_of(config).replace(**fields), revision)
+        parts = load(model, config_of(config).replace(**fields), revision, mesh)
         self._source, self._frontend = parts.source, parts.frontend
-        self._core = Core(parts.config, parts.runner, parts.fingerprint)
-        self._seeds, self._started = random.Random(parts.config.seed), False
+        self._core = Core(parts.config, parts.runner, parts.fingerprint, parts.hosts)
+        self._loop = Loop(self._core)
+        self._pairs = Pairs(self._loop)
+        self._seeds, self._started = random.Random(parts.seed), False
         self._read_json = functools.cache(parts.source.read_json)
 
     @property
@@ -89,9 +95,9 @@ class LLM:
         return self._frontend.default_params
 
     @property
-    def state(self) -> SchedulerState:
-        """The scheduler's immutable pytree. Later steps leave this one as it is."""
-        return self._core.state
+    def state(self) -> Any:
+        """The immutable `SchedulerState`, or a tuple with each replica's. Later steps leave this one as it is."""
+        return _one_or_each(self._core.replicas.states)
 
     def generate(self, prompts: Prompts, params: Params = None) -> list[Completion]:
         """`n` completions for each prompt, in input order. `params` is one for all, or one for each prompt.
@@ -188,43 +194,66 @@ class LLM:
         sources = [read_score(self._frontend, *pair, float(temperature)) for pair in pairs_of(contexts, continuations)]
         return [score_of(*own) for own in self._read(sources, "Scoring")]
 
-    def step(self) -> Plan:
-        """Runs one step by hand, and returns its plan. On an idle engine the plan is empty."""
-        return self._core.step()
+    def step(self) -> Any:
+        """Runs one step by hand, and returns its `Plan`, or a tuple with each replica's. An idle one's is empty."""
+        return _one_or_each(self._core.step())
 
     def start(self) -> None:
         """From now on, a background loop runs whatever is submitted, whether or not anyone waits."""
         self._core.require_open()
         self._started = True
-        self._core.run_in_background()
+        self._loop.run_in_background()
+
+    def listen(self, host: str = "127.0.0.1", port: int = 0) -> str:
+        """Prefills for engines in other processes, which `pair` with the address that it returns.
+
+        Whoever can reach that address can use this engine and read what passes, so it is for trusted networks.
+        """
+        return self._pairs.listen(host, port)
+
+    def pair(self, prefill: "LLM | str") -> None:
+        """From now on, prompts are prefilled by that engine, or by the one at that address, and decoded here."""
+        self._pairs.connect(prefill._pairs if isinstance(prefill, LLM) else prefill)
 
     def cancel_all(self) -> None:
         self._core.cancel()
 
-    def stats(self) -> Stats:
-        return Stats.of(self.config, self.state, self._core.runner.compilations, self._core.last_step_s)
+    def stats(self, replica: int | None = None) -> Stats:
+        """Those of the whole engine, or of one replica."""
+        core = self._core
+        compilations = sum(part.programs.count for part in core.runner.parts)
+        each = [Stats.of(self.config, state, compilations, core.last_step_s) for state in core.replicas.states]
+        if replica is not None and not (is_integer(replica) and 0 <= replica < len(each)):
+            raise InvalidArgumentError(f"replica must be from 0 to {len(each) - 1}, but is {replica!r:.80}")
+        return Stats.total(each) if replica is None else each[replica]
 
     def warmup(self) -> None:
         """Compiles every program that the engine can ever need."""
-        self._core.warmup()
+        self._core.require_open()
+        for part in self._core.runner.parts:
+            part.programs.prepare()
+        with self._core.paused("warmup"):
+            for part in self._core.runner.parts:
+                part.allocate()
 
     def offload_cache(self) -> None:
         """Moves cached pages to the host tier. Those that do not fit there are dropped."""
-        self._core.change_cache(lambda cache: cache.offload())
+        self._core.change_caches("offload")
 
     def clear_cache(self) -> None:
         """Forgets every cached prefix and conversation. Requests in flight keep their pages."""
-        self._core.change_cache(lambda cache: cache.clear())
+        self._core.change_caches("clear")
 
     def release_conversation(self, context_key: str | None = None) -> None:
         """Stops keeping one conversation's pages, or those of all."""
         if not isinstance(context_key, str | None):
             raise InvalidArgumentError(f"context_key must be a string, but is {context_key!r:.80}")
-        self._core.change_cache(lambda cache: cache.release_conversation(context_key))
+        self._core.change_caches("release_conversation", context_key)
 
     def close(self) -> None:
         """Cancels every request, ends the loop, and frees the device's memory."""
-        self._core.close()
+        self._loop.close()
+        self._pairs.close()
 
     def __enter__(self) -> Self:
         return self
@@ -263,12 +292,12 @@ class LLM:
             Answer(source, self._frontend.detokenizer(source), seed, (index, sample), feed.deliver)
             for sample in range(source.params.n)
         ]
-        return Handle(self._core, feed, answers)
+        return Handle(self._loop, feed, answers)
 
     def _submit(self, handles: Sequence[Handle]) -> None:
         self._core.submit([answer for handle in handles for answer in handle.answers])
         if self._started:
-            self._core.run_in_background()
+            self._loop.run_in_background()
 
     @contextlib.contextmanager
     def _submitted(self, handles: Sequence[Handle]) -> Iterator[None]:
@@ -294,3 +323,7 @@ class LLM:
     def _read(self, sources: list[Input], doing: str) -> Iterator[tuple[Input, Completion, Readout]]:
         for source, handle in zip(sources, self._run(sources, doing), strict=True):
             yield source, handle.result(), handle.answers[0].readout
+
+
+def _one_or_each(replicas: tuple[Any, ...]) -> Any:
+    return replicas if replicas[1:] else replicas[0]

@@ -1,22 +1,26 @@
 """The engine's counters at one moment."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mirjax.config import ResolvedConfig
 from mirjax.pools import Kind
-from mirjax.scheduler import SchedulerState
+from mirjax.scheduler import Phase, SchedulerState
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats(Mapping[str, Any]):
     """Read a field as `stats.steps` or `stats["steps"]`. Totals count from the engine's start.
 
+    With several replicas it has their sums, but the `steps` of the busiest. Bytes are those on one device of each.
+
     Attributes:
         waiting: Requests that have not run yet.
-        running: Requests that hold a slot.
+        running: Requests that hold a slot, and are in no hand-over.
         preempted: Requests that have run, and wait to resume.
+        remote: Requests that were prefilled for another engine, and hold their pages until it has pulled them.
+        receiving: Requests that have their room, and wait for another engine's prefill.
         pages_in_use: Device pages that requests hold. With the cached and the free ones, they make the pool.
         pages_on_host: Cached pages in the host tier.
         window_pages_in_use: The same as `pages_in_use`, in the pool of a model's window layers if it has both kinds.
@@ -31,6 +35,8 @@ class Stats(Mapping[str, Any]):
         restored_checkpoints, replays: Admissions at which window or recurrent layers began in that way.
         drafts, accepted_drafts: The draft tokens that were checked, and those that became output.
         encodings, encoded_rows: The images, tiles or sources that the encoder read, and their patches or tokens.
+        handovers: Requests whose prefill came from another engine.
+        failed_handovers: Those that were prefilled here after all, or whose pages were never pulled.
         failed: Requests that ended with an error, a timeout or a cancel.
         compilations: Programs that this engine has compiled, or read from a cache.
         last_step_s: How long the device took over the last step, with any compilation.
@@ -39,6 +45,8 @@ class Stats(Mapping[str, Any]):
     waiting: int
     running: int
     preempted: int
+    remote: int
+    receiving: int
     pages_in_use: int
     pages_cached: int
     pages_free: int
@@ -72,6 +80,7 @@ class Stats(Mapping[str, Any]):
     @staticmethod
     def of(config: ResolvedConfig, state: SchedulerState, compilations: int, last_step_s: float) -> "Stats":
         counters, pool = state.counters, state.cache.pools[0]
+        phases = [state.requests[request_id].phase for request_id in state.running]
         held = [len(each.device.holders) for each in state.cache.pools]
 
         def beside(*kinds: Kind) -> int:
@@ -84,7 +93,9 @@ class Stats(Mapping[str, Any]):
         totals: dict[str, Any] = counters._asdict() | by_source
         return Stats(
             waiting=len(state.requests) - len(state.running) - state.preempted,
-            running=len(state.running),
+            running=len(phases) - phases.count(Phase.REMOTE) - phases.count(Phase.RECEIVING),
+            remote=phases.count(Phase.REMOTE),
+            receiving=phases.count(Phase.RECEIVING),
             preempted=state.preempted,
             pages_in_use=held[0],
             pages_cached=len(pool.device.idle),
@@ -99,6 +110,15 @@ class Stats(Mapping[str, Any]):
             last_step_s=last_step_s,
             **totals,
         )
+
+    @staticmethod
+    def total(replicas: Sequence["Stats"]) -> "Stats":
+        def combined(name: str, values: list[Any]) -> Any:
+            if isinstance(values[0], dict):
+                return {key: sum(own[key] for own in values) for key in values[0]}
+            return max(values) if name in ("steps", "failed_steps", "compilations", "last_step_s") else sum(values)
+
+        return Stats(**{name: combined(name, [own[name] for own in replicas]) for name in replicas[0]})
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]

@@ -4,9 +4,19 @@ from mirjax.runtime.device import Placement
 from mirjax.runtime.drafts import DraftModelRunner, LookupRunner
 from mirjax.runtime.encoder_only import EncoderOnlyRunner
 from mirjax.runtime.output import Output
+from mirjax.runtime.resident import Weights
 from mirjax.runtime.runner import Runner
 
-# Each has `run`, `compile`, `compilations`, `allocate`, `drop_caches` and `close`.
+# Each has `run`, and the `parts` that hold its models.
 AnyRunner = Runner | LookupRunner | DraftModelRunner | EncoderOnlyRunner
 
-__all__ = ["AnyRunner", "DraftModelRunner", "EncoderOnlyRunner", "LookupRunner", "Output", "Placement", "Runner"]
+__all__ = [
+    "AnyRunner",
+    "DraftModelRunner",
+    "EncoderOnlyRunner",
+    "LookupRunner",
+    "Output",
+    "Placement",
+    "Runner",
+    "Weights",
+]

@@ -88,9 +88,10 @@ def buckets(config: ResolvedConfig) -> list[Bucket]:
     return decode + checks + mixed
 
 
-def bucket_for(choices: Sequence[Bucket], spans: Sequence[Span], *, checks: bool = False) -> Bucket:
-    tokens = sum(span.length for span in spans)
-    kind = tokens == len(spans), checks
+def bucket_for(choices: Sequence[Bucket], spans: Sequence[Sequence[Span]], *, checks: bool = False) -> Bucket:
+    """The first that holds each replica's spans."""
+    counts = [sum(span.length for span in own) for own in spans]
+    tokens, kind = max(counts), (sum(counts) == sum(map(len, spans)), checks)
     return next(each for each in choices if each.tokens >= tokens and (each.decode, each.checks) == kind)
 
 
@@ -122,12 +123,9 @@ def batch_shapes(config: ResolvedConfig, model: ModelConfig | T5Config, bucket: 
     return Batch._make((ints(bucket.tokens), records, tables, shifts, jax.ShapeDtypeStruct(masks, np.uint32)))
 
 
-def pack(
-    config: ResolvedConfig, model: ModelConfig | T5Config, bucket: Bucket, spans: Sequence[Span], masks: Any
-) -> Batch:
-    """The arrays are new each time, since a CPU device reads them in place while the step runs."""
-    shapes = batch_shapes(config, model, bucket)[:-1]
-    tokens, words, tables, shifts = jax.tree.map(lambda each: np.zeros(each.shape, np.int32), shapes)
+def pack(config: ResolvedConfig, shapes: Batch, bucket: Bucket, spans: Sequence[Span]) -> Batch:
+    """All but the masks. The arrays are new each time, since a CPU device reads them in place while the step runs."""
+    tokens, words, tables, shifts = jax.tree.map(lambda each: np.zeros(each.shape, np.int32), shapes[:-1])
     kinds, records, start = [pool.kind for pool in config.pools], [], 0
     for row, span in enumerate(spans):
         state, table, own = span.state, span.state.table, slice(start, start + span.length)
@@ -148,7 +146,7 @@ def pack(
         if whole.min() < 0 or whole.max() >= pool.pages:
             # The device would clamp the entry, or reach into the next layer's pages, with no error.
             raise IndexError(f"a block table names a page outside the pool of {pool.pages}")
-    return Batch(tokens, words, tables, shifts, masks)
+    return Batch._make((tokens, words, tables, shifts, None))
 
 
 def _doublings(first: int, last: int) -> list[int]:

@@ -1,33 +1,28 @@
-"""The device that an engine runs on: its memory, and the defaults that suit it."""
+"""The devices that an engine runs on: their memory, and the defaults that suit them."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import psutil
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mirjax.errors import MirjaxError, OutOfMemoryError
-from mirjax.split import AXES
+from mirjax.runtime.mesh import Grid
 
 GIB = 2**30
 
 
-@dataclasses.dataclass(frozen=True)
-class Placement:
-    """One device, as a mesh of one."""
-
-    device: jax.Device
+class Placement(Grid):
+    """Every size here is that of one device."""
 
     @staticmethod
     def default() -> "Placement":
+        """One device, as a mesh of one."""
         chosen = jax.config.values["jax_default_device"]
         try:
-            return Placement(chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0])
+            return Placement((chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0],))
         except (RuntimeError, AssertionError) as error:
             raise MirjaxError(
                 f"JAX cannot start a device ({str(error) or 'it found none'}); check JAX_PLATFORMS, and install "
@@ -35,21 +30,28 @@ class Placement:
             ) from error
 
     @property
+    def local(self) -> tuple[Any, ...]:
+        return tuple(self.seats) if self.devices[1:] else self.devices
+
+    @property
+    def device(self) -> Any:
+        return self.local[0]
+
+    @property
     def platform(self) -> str:
         return self.device.platform
 
-    @property
-    def sharding(self) -> NamedSharding:
-        return NamedSharding(Mesh(np.full((1,) * len(AXES), self.device), AXES), PartitionSpec())
-
     def free_bytes(self) -> int:
-        stats = self.device.memory_stats() or {}
-        return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else free_host_bytes()
+        """The least of any device of this process. CPU devices share the host's."""
+        stats = [device.memory_stats() or {} for device in self.local]
+        if all(each.get("bytes_limit") for each in stats):
+            return min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
+        return free_host_bytes() // len(stats)
 
-    def default_dtype(self, stored: object, float32_bytes: int, *, overflows_float16: bool = False) -> str:
+    def default_dtype(self, stored: object, float32_bytes: int, free: int, *, overflows_float16: bool = False) -> str:
         """The dtype for a model of this size, whose checkpoint says that it is `stored` in that dtype."""
         if self.platform == "cpu":
-            return "float32" if float32_bytes <= 0.75 * self.free_bytes() else "bfloat16"
+            return "float32" if float32_bytes <= 0.75 * free else "bfloat16"
         major = str(getattr(self.device, "compute_capability", "")).partition(".")[0]
         slow_bfloat16 = major.isdigit() and int(major) < 8
         if overflows_float16:
@@ -60,7 +62,8 @@ class Placement:
         """The default pool. A CPU's memory is shared with all else, so it gets 1 GiB, or one context up to 4."""
         if self.platform == "cpu":
             # A power of two, or each start would find another size and miss the compilation cache.
-            return min(max(context_bytes, GIB), 4 * GIB, 2 ** spare.bit_length() // 4)
+            share = GIB // len(self.devices)
+            return min(max(context_bytes, share), 4 * share, 2 ** spare.bit_length() // 4)
         return int(0.9 * spare)
 
     def require(self, what: str, size: int, free: int, fix: str) -> None:

@@ -3,7 +3,8 @@
 The step takes only its own samples, so nothing here can change an answer. A poor guess just costs time.
 """
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -35,43 +36,21 @@ def look_up(tokens: Tokens, most: int) -> list[int]:
     return drafts[np.cumprod(drafts >= 0, dtype=bool)].tolist()
 
 
-class _Speculating:
-    """Stands in for the `target`, and for any runners that help it."""
-
-    def __init__(self, target: Runner, *helpers: Runner) -> None:
-        self.target, self.runners = target, (target, *helpers)
-
-    @property
-    def compilations(self) -> int:
-        return sum(runner.compilations for runner in self.runners)
-
-    def compile(self) -> None:
-        for runner in self.runners:
-            runner.compile()
-
-    def allocate(self) -> None:
-        for runner in self.runners:
-            runner.allocate()
-
-    def drop_caches(self) -> None:
-        for runner in self.runners:
-            runner.drop_caches()
-
-    def close(self) -> None:
-        for runner in self.runners:
-            runner.close()
-
-
-class LookupRunner(_Speculating):
+class LookupRunner:
     """Takes drafts from each request's own tokens."""
 
-    def run(self, plan: Plan, guides: Mapping[int, Guide] = {}) -> list[Output]:
-        drafts = {span.state.id: look_up(span.state.tokens, span.drafts) for span in plan.spans if span.drafts}
-        # With no match yet, look again soon.
-        return self.target.run(plan._replace(trips=-(-plan.trips // 2)) if drafts else plan, guides, drafts)
+    def __init__(self, target: Runner) -> None:
+        self.target, self.parts = target, (target,)
+
+    def run(self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}) -> list[list[Output]]:
+        asking = (span for plan in plans for span in plan.spans if span.drafts)
+        if drafts := {span.state.id: look_up(span.state.tokens, span.drafts) for span in asking}:
+            # With no match yet, look again soon.
+            plans = [plan._replace(trips=-(-plan.trips // 2)) for plan in plans]
+        return self.target.run(plans, guides, drafts)
 
 
-class DraftModelRunner(_Speculating):
+class DraftModelRunner:
     """The `draft` model has pages of its own under the numbers of the target's first pool.
 
     It runs every position that the target keeps, so its pages are cached, moved and freed with the target's. It
@@ -79,30 +58,34 @@ class DraftModelRunner(_Speculating):
     """
 
     def __init__(self, target: Runner, draft: Runner) -> None:
-        super().__init__(target, draft)
-        self.draft = draft
+        self.target, self.draft, self.parts = target, draft, (target, draft)
 
-    def run(self, plan: Plan, guides: Mapping[int, Guide] = {}) -> list[Output]:
-        asking = tuple(self._own(span)._replace(samples=span.drafts) for span in plan.spans if span.drafts)
-        moves = tuple(move for move in plan.moves if move.pool == 0)
-        guesses = self.draft.run(Plan(asking, moves, trips=self.draft.config.decode_steps))
-        drafts = {span.state.id: guess.tokens for span, guess in zip(asking, guesses, strict=True)}
-        outputs = self.target.run(plan, guides, drafts)
-        behind = [
-            own
-            for span, output in zip(plan.spans, outputs, strict=True)
-            for own in self._catch_up(span, output.tokens, len(drafts.get(span.state.id, ())))
-        ]
-        budget, batch = self.draft.config.max_num_batched_tokens, list[Span]()
-        for span in behind:
-            if sum(each.length for each in batch) + span.length > budget:
-                self.draft.run(Plan(tuple(batch)))
-                batch = []
-            batch.append(span)
-        self.draft.run(Plan(tuple(batch)))
-        for span in behind:
-            self.draft.vacate(span.state.slot)
+    def run(self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}) -> list[list[Output]]:
+        asking = list(map(self._asking, plans))
+        drafts = {span.state.id: guess.tokens for span, guess in _pairs(asking, self.draft.run(asking))}
+        outputs, behind = self.target.run(plans, guides, drafts), []
+        for plan, own in zip(plans, outputs, strict=True):
+            pairs = ((span, out.tokens, len(drafts.get(span.state.id, ()))) for span, out in _pairs([plan], [own]))
+            behind.append([span for each in pairs for span in self._catch_up(*each)])
+        for batches in itertools.zip_longest(*map(self._batches, behind), fillvalue=()):
+            self.draft.run([Plan(batch) for batch in batches])
+        for replica, spans in enumerate(behind):
+            for span in spans:
+                self.draft.vacate(replica, span.state.slot)
         return outputs
+
+    def _asking(self, plan: Plan) -> Plan:
+        spans = tuple(self._own(span)._replace(samples=span.drafts) for span in plan.spans if span.drafts)
+        return Plan(spans, tuple(move for move in plan.moves if move.pool == 0), trips=self.draft.config.decode_steps)
+
+    def _batches(self, spans: Sequence[Span]) -> Iterator[tuple[Span, ...]]:
+        batch: tuple[Span, ...] = ()
+        for span in spans:
+            if sum(each.length for each in batch) + span.length > self.draft.config.max_num_batched_tokens:
+                yield batch
+                batch = ()
+            batch += (span,)
+        yield batch
 
     def _catch_up(self, span: Span, new: Sequence[int], done: int) -> list[Span]:
         """The positions that the target keeps, past the `done` that drafting ran, in spans that each fit a step."""
@@ -121,3 +104,7 @@ class DraftModelRunner(_Speculating):
         request = state.request._replace(encodings=(), reading=None)
         state = state._replace(request=request, tokens=frozen_ints(self.target.ids(state.tokens), new), table=table)
         return Span(state, span.start, span.length, span.samples)
+
+
+def _pairs(plans: Sequence[Plan], outputs: Sequence[Sequence[Output]]) -> Iterator[tuple[Span, Output]]:
+    return (pair for plan, own in zip(plans, outputs, strict=True) for pair in zip(plan.spans, own, strict=True))

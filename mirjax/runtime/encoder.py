@@ -1,6 +1,7 @@
 """Runs a model's encoder over packed images or sources, and stores its outputs in their pages."""
 
 import functools
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -15,8 +16,10 @@ from mirjax.config import ResolvedConfig
 from mirjax.models import Generator
 from mirjax.pools import Kind, PoolSpec
 from mirjax.runtime.batch import ladder
+from mirjax.runtime.memory import pool_spec
+from mirjax.runtime.mesh import Grid
 from mirjax.runtime.programs import Programs, Recipe
-from mirjax.runtime.step import model_signature, with_weights
+from mirjax.runtime.resident import model_signature, with_weights
 from mirjax_kernels import RaggedBatch
 from mirjax_kernels.attention.layout import locate_tokens, write_pages
 
@@ -26,36 +29,43 @@ _SEGMENTS = 64
 class Encoder:
     """Nothing about an encoding's size is compiled in, but for the bucket that its rows are padded to."""
 
-    def __init__(self, config: ResolvedConfig, model: Generator, pages: Any, most_rows: int) -> None:
-        self._model, self._pages, self._pool = model, pages, config.pools[-1]
+    def __init__(self, config: ResolvedConfig, model: Generator, grid: Grid, pages: Any, most_rows: int) -> None:
+        self._model, self._grid, self._pages, self._pool = model, grid, pages, config.pools[-1]
         self._width = config.width(self._pool)
         vision = model.config.vision
         unit = 1 if vision is None else vision.fixed_rows or vision.merged
         self._buckets = ladder(unit, max(most_rows, config.max_num_batched_tokens))
 
     def recipes(self) -> dict[Hashable, Recipe]:
+        grid, spec = self._grid, pool_spec(self._pool)
+
         def arguments(rows: int) -> tuple[Any, ...]:
-            definition, weights = model_signature(self._model)
-            places = jax.ShapeDtypeStruct((_SEGMENTS, 2 + self._width), np.int32)
-            return definition, self._pool, weights, self._pages, self._shapes(rows), places
+            definition, weights = model_signature(self._model, grid)
+            inputs = self._shapes(rows), jax.ShapeDtypeStruct((_SEGMENTS, 2 + self._width), np.int32)
+            return definition, self._pool, weights, grid.spread(self._pages, spec), *grid.spread(inputs)
 
-        return {(self, rows): (encode, functools.partial(arguments, rows)) for rows in self._buckets}
+        return {(self, n): Recipe(encode, functools.partial(arguments, n), spec, 1, static=2) for n in self._buckets}
 
-    def run(self, programs: Programs, weights: list[Array], pages: Array, work: Sequence[Encoded]) -> Array:
-        """`pages` is donated."""
-        for batch in self._batches(work):
-            rows = next(size for size in self._buckets if size >= sum(each.encoding.rows for each in batch))
-            inputs = tuple(np.zeros(each.shape, each.dtype) for each in self._shapes(rows))
-            places, start = np.zeros((_SEGMENTS, 2 + self._width), np.int32), 0
-            for place, (encoding, own, _) in zip(places, batch, strict=False):
-                for whole, part in zip(inputs, encoding.content.inputs(), strict=True):
-                    whole[start : start + encoding.rows] = part
-                place[: 2 + len(own)] = encoding.rows, encoding.length, *own
-                start += encoding.rows
-            if places[:, 2:].min() < 0 or places[:, 2:].max() >= self._pool.pages:
-                raise IndexError(f"an encoding names a page outside the pool of {self._pool.pages}")
-            pages = programs[self, rows](weights, pages, inputs, places)
+    def run(self, programs: Programs, weights: Any, pages: Array, work: Sequence[Sequence[Encoded]]) -> Array:
+        """Each replica's `work`. `pages` is donated."""
+        for batches in itertools.zip_longest(*map(self._batches, work), fillvalue=[]):
+            most = max(sum(each.encoding.rows for each in batch) for batch in batches)
+            rows = next(size for size in self._buckets if size >= most)
+            inputs = self._grid.join([self._pack(batch, rows) for batch in batches])
+            pages = programs.run((self, rows), weights, pages, *inputs)
         return pages
+
+    def _pack(self, batch: Sequence[Encoded], rows: int) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+        inputs = tuple(np.zeros(each.shape, each.dtype) for each in self._shapes(rows))
+        places, start = np.zeros((_SEGMENTS, 2 + self._width), np.int32), 0
+        for place, (encoding, own, _) in zip(places, batch, strict=False):
+            for whole, part in zip(inputs, encoding.content.inputs(), strict=True):
+                whole[start : start + encoding.rows] = part
+            place[: 2 + len(own)] = encoding.rows, encoding.length, *own
+            start += encoding.rows
+        if places[:, 2:].min() < 0 or places[:, 2:].max() >= self._pool.pages:
+            raise IndexError(f"an encoding names a page outside the pool of {self._pool.pages}")
+        return inputs, places
 
     def _shapes(self, rows: int) -> tuple[jax.ShapeDtypeStruct, ...]:
         assert self._model.encoder is not None
@@ -71,11 +81,10 @@ class Encoder:
         yield batch
 
 
-@functools.partial(jax.jit, static_argnames=("model", "pool"), donate_argnames="pages")
 def encode(
     model: Any,
     pool: PoolSpec,
-    weights: list[Array],
+    weights: tuple[Array, ...],
     pages: Array,
     inputs: tuple[Array, ...],
     places: Int[Array, "segments columns"],
@@ -89,4 +98,5 @@ def encode(
         return lax.fori_loop(0, len(k), lambda n, pages: write_pages(k[n], v[n], pages, batch, n * pool.pages), pages)
     owners, index, owned = locate_tokens(batch, len(outputs))
     slots = tables[owners, index // pool.page_size] * pool.page_size + index % pool.page_size
-    return pages.at[jnp.where(owned, slots, len(pages))].set(outputs, mode="drop")
+    flat = pages.reshape(-1, pages.shape[-1])
+    return flat.at[jnp.where(owned, slots, len(flat))].set(outputs, mode="drop").reshape(pages.shape)

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from mirjax.models.layers import Heads, LayerIndex
 from mirjax.pools import Kind, PoolSpec
 from mirjax.runtime.batch import Rows
+from mirjax.split import REPLICA_AXES, TENSOR_AXIS
 from mirjax_kernels import (
     RaggedBatch,
     cross_attention,
@@ -124,7 +126,9 @@ class PagedMemory:
 
     def features(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens width"] | None:
         """The row of the pool that each negative token names."""
-        return self.pages[-1][jnp.maximum(~tokens, 0)] if self.pools[-1].kind is Kind.FEATURES else None
+        if self.pools[-1].kind is not Kind.FEATURES:
+            return None
+        return self.pages[-1].reshape(-1, self.pages[-1].shape[-1])[jnp.maximum(~tokens, 0)]
 
     def _with(self, number: int, pages: Any) -> "PagedMemory":
         return dataclasses.replace(self, pages=(*self.pages[:number], pages, *self.pages[number + 1 :]))
@@ -143,13 +147,18 @@ class PagedMemory:
 
 
 def pool_shapes(pool: PoolSpec, dtype: Any) -> Any:
-    """The pool's array, or a pytree of them. K and V are stored in `dtype`."""
+    """One device's block of the pool's array, or of a pytree of them. K and V are stored in `dtype`."""
     spec, size = pool.specs[0], pool.layers * pool.pages
     if pool.kind is Kind.RECURRENT:
         return delta_state_shapes(size, spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim, spec.taps)
     if pool.kind is Kind.FEATURES:
-        return jax.ShapeDtypeStruct((size * pool.page_size, spec.width), jnp.float32)
+        return jax.ShapeDtypeStruct((size, pool.page_size, spec.width), jnp.float32)
     return jax.ShapeDtypeStruct(pages_shape(size, pool.page_size, spec.kv_heads, spec.head_dim), dtype)
+
+
+def pool_spec(pool: PoolSpec) -> PartitionSpec:
+    """Each replica has a pool of its own, which is split by head."""
+    return PartitionSpec(REPLICA_AXES) if pool.kind is Kind.FEATURES else PartitionSpec(REPLICA_AXES, TENSOR_AXIS)
 
 
 def batches_of(

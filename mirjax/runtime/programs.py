@@ -1,32 +1,59 @@
 """Compiles ahead of time, so that the engine knows every program that it runs and can prepare them all."""
 
+import functools
 import gc
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-# A jitted function, and a function that gives its arguments with shapes for arrays.
-Recipe = tuple[Any, Callable[[], tuple[Any, ...]]]
+from mirjax.runtime.mesh import BY_REPLICA, Grid
+
 _MOST_MAPS = Path("/proc/sys/vm/max_map_count")
+
+
+class Recipe(NamedTuple):
+    """A `function` of one device's blocks. The first `static` of its `arguments` are fixed, and the rest are shapes.
+
+    Those have shardings. `donated` counts among them, and `outputs` are the partition specs of its results.
+    """
+
+    function: Callable[..., Any]
+    arguments: Callable[[], tuple[Any, ...]]
+    outputs: Any = BY_REPLICA
+    donated: int | None = None
+    static: int = 0
 
 
 class Programs:
     """Compiles each recipe once, on first use."""
 
-    def __init__(self, recipes: Mapping[Hashable, Recipe], sharding: NamedSharding, *, progress: bool) -> None:
-        self._recipes, self._sharding, self._progress = recipes, sharding, progress
+    def __init__(self, recipes: Mapping[Hashable, Recipe], grid: Grid, *, progress: bool) -> None:
+        self._recipes, self._grid, self._progress = dict(recipes), grid, progress
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
         self.count = 0
 
     def __getitem__(self, name: Hashable) -> jax.stages.Compiled:
         self.prepare([name])
         return self._compiled[name]
+
+    def run(self, name: Hashable, *arguments: Any) -> Any:
+        """An argument on the host has a block for each replica, and is the same in every process."""
+        if self._grid.processes[1:]:
+            sharding = self._grid.sharding.update(spec=BY_REPLICA)
+
+            def placed(leaf: Any) -> jax.Array:
+                on_host = isinstance(leaf, np.ndarray)
+                return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__) if on_host else leaf
+
+            arguments = jax.tree.map(placed, arguments)
+        return self[name](*arguments)
 
     def prepare(self, names: Iterable[Hashable] | None = None) -> None:
         """Compiles those of `names`, or of all, that are not yet compiled."""
@@ -36,11 +63,10 @@ class Programs:
         for name in tqdm(missing, "Compiling", unit="program", leave=False, disable=not self._progress):
             if crowded_with_code():
                 # JAX keeps the programs of engines that are gone, for the next with equal shapes.
-                for function, _ in self._recipes.values():
-                    function.clear_cache()
+                for recipe in self._recipes.values():
+                    _jitted(recipe.function, recipe.donated).clear_cache()
                 gc.collect()
-            function, arguments = self._recipes[name]
-            self._compiled[name] = compile_on(self._sharding, function, arguments())
+            self._compiled[name] = lower(self._recipes[name], self._grid.mesh).compile()
             self.count += 1
 
     def close(self) -> None:
@@ -55,13 +81,28 @@ def crowded_with_code() -> bool:
         return False
 
 
-def compile_on(sharding: NamedSharding, function: Any, arguments: tuple[Any, ...]) -> jax.stages.Compiled:
-    def placed(leaf: Any) -> Any:
-        is_shape = isinstance(leaf, jax.ShapeDtypeStruct)
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding) if is_shape else leaf
+def lower(recipe: Recipe, mesh: Mesh) -> jax.stages.Lowered:
+    """The whole program is one `shard_map`. So kernels see their own heads, and the model names every collective."""
+    arguments = recipe.arguments()
+    static, shapes = arguments[: recipe.static], arguments[recipe.static :]
+    specs = jax.tree.map(lambda each: each.sharding.spec, shapes)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return _jitted(recipe.function, recipe.donated).lower((static, mesh, specs, recipe.outputs), *shapes)
 
-    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
-        return function.lower(*jax.tree.map(placed, arguments)).compile()
+
+@functools.cache
+def _jitted(function: Callable[..., Any], donated: int | None) -> Any:
+    """One for all engines, so that those with equal shapes share their code."""
+
+    def on_mesh(fixed: tuple[Any, ...], *arrays: Any) -> Any:
+        static, mesh, inputs, outputs = fixed
+        own = functools.partial(function, *static)
+        if mesh.size > 1:
+            own = jax.shard_map(own, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+        return own(*arrays)
+
+    on_mesh.__name__ = function.__name__
+    return jax.jit(on_mesh, static_argnums=0, donate_argnums=() if donated is None else 1 + donated, keep_unused=True)
 
 
 def use_persistent_cache(setting: bool | str) -> None:

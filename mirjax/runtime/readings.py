@@ -1,6 +1,5 @@
 """Reads results from a prompt's hidden states: its own tokens' log-probabilities, or an embedding."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -10,9 +9,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.models import Generator
 from mirjax.request import Tokens
+from mirjax.runtime.mesh import Grid
 from mirjax.runtime.output import Readout, tops
-from mirjax.runtime.programs import Programs, Recipe
-from mirjax.runtime.step import model_signature, with_weights
+from mirjax.runtime.programs import Recipe
+from mirjax.runtime.resident import Resident, model_signature, with_weights
 from mirjax.sampling import likeliest
 from mirjax.sampling.options import factor
 from mirjax.scheduler import Span
@@ -21,12 +21,12 @@ from mirjax.scheduler import Span
 _SLICE = 64
 
 
-def reading_recipes(model: Generator) -> dict[Hashable, Recipe]:
-    hidden = jax.ShapeDtypeStruct((_SLICE, model.config.width), np.float32)
-    columns = [jax.ShapeDtypeStruct((_SLICE,), dtype) for dtype in (np.int32, np.float32, np.bool_)]
+def reading_recipes(model: Generator, grid: Grid) -> dict[Hashable, Recipe]:
+    hidden = grid.spread(jax.ShapeDtypeStruct((_SLICE, model.config.width), np.float32))
+    columns = grid.spread([jax.ShapeDtypeStruct((_SLICE,), dtype) for dtype in (np.int32, np.float32, np.bool_)])
     return {
-        "score": (_score, lambda: (*model_signature(model), hidden, *columns)),
-        "norm": (_norm, lambda: (*model_signature(model), hidden)),
+        "score": Recipe(_score, lambda: (*model_signature(model, grid), hidden, *columns), static=1),
+        "norm": Recipe(_norm, lambda: (*model_signature(model, grid), hidden), static=1),
     }
 
 
@@ -42,46 +42,47 @@ def wanted_rows(spans: Sequence[Span]) -> dict[int, tuple[slice, range]]:
 
 
 def read(
-    programs: Programs, weights: list[Array], spans: Sequence[Span], hidden: Array, ids: Callable[[Tokens], Tokens]
+    runner: Resident, spans: Sequence[Sequence[Span]], hidden: Array, ids: Callable[[Tokens], Tokens]
 ) -> dict[int, Readout]:
-    """By the span's index. The spans of a step share slices. `ids` gives tokens as the vocabulary has them."""
-    pooled, scored = {}, {}
-    for index, (rows, positions) in wanted_rows(spans).items():
-        state, states = spans[index].state, np.asarray(hidden)[rows]
-        reading = state.request.reading
+    """By the request's id, for each replica's spans. `ids` gives tokens as the vocabulary has them."""
+    pooled, scored, counts = {}, {}, {}
+    wanted = [(n, own[index].state, *where) for n, own in enumerate(spans) for index, where in wanted_rows(own).items()]
+    by_replica = runner.placement.fetch(hidden) if wanted else ()
+    for replica, state, rows, positions in wanted:
+        states, reading = by_replica[replica][rows], state.request.reading
         assert reading is not None
         if reading.pooled:
-            pooled[index] = (states,)
+            pooled[state.id] = (states,)
         else:
-            options = np.float32(factor(reading.temperature)), np.bool_(state.request.params.top_logprobs)
+            counts[state.id] = state.request.params.top_logprobs
+            options = np.float32(factor(reading.temperature)), np.bool_(counts[state.id])
             targets = ids(state.tokens[positions.start + 1 : positions.stop + 1])
-            scored[index] = states, targets, *(np.full(len(states), each) for each in options)
+            scored[state.id] = states, targets, *(np.full(len(states), each) for each in options)
 
     readouts = {}
-    for index, (normed,) in _in_slices(lambda *rows: programs["norm"](weights, *rows), pooled).items():
-        readouts[index] = Readout(total=normed.sum(0, np.float64))
-    for index, (logprobs, greedy, *top) in _in_slices(lambda *rows: programs["score"](weights, *rows), scored).items():
-        count = spans[index].state.request.params.top_logprobs
-        readouts[index] = Readout(logprobs.tolist(), greedy.tolist(), tops(top[0], top[1], count) if count else ())
+    for key, (normed,) in _in_slices(runner, "norm", pooled).items():
+        readouts[key] = Readout(total=normed.sum(0, np.float64))
+    for key, (logprobs, greedy, *top) in _in_slices(runner, "score", scored).items():
+        count = counts[key]
+        readouts[key] = Readout(logprobs.tolist(), greedy.tolist(), tops(top[0], top[1], count) if count else ())
     return readouts
 
 
-def _in_slices(program: Callable[..., Any], inputs: dict[int, tuple[Any, ...]]) -> dict[int, tuple[np.ndarray, ...]]:
-    """Runs a program over the rows of all the inputs together, and gives each its own back."""
+def _in_slices(runner: Resident, name: str, inputs: dict[int, tuple[Any, ...]]) -> dict[int, tuple[np.ndarray, ...]]:
+    """Runs a program over the rows of all the inputs together, on all replicas, and gives each input its own back."""
     if not inputs:
         return {}
-    ends = np.cumsum([len(each[0]) for each in inputs.values()])
-    index = np.minimum(np.arange(ends[-1] + -ends[-1] % _SLICE), ends[-1] - 1).reshape(-1, _SLICE)
+    ends, size = np.cumsum([len(each[0]) for each in inputs.values()]), _SLICE * runner.placement.split.replicas
+    index = np.minimum(np.arange(ends[-1] + -ends[-1] % size), ends[-1] - 1).reshape(-1, size)
     columns = [np.concatenate(column) for column in zip(*inputs.values(), strict=True)]
-    outputs = [program(*(column[rows] for column in columns)) for rows in index]
-    parts = (np.split(np.concatenate(column), ends)[:-1] for column in zip(*outputs, strict=True))
-    return dict(zip(inputs, zip(*parts, strict=True), strict=True))
+    outputs = [runner.programs.run(name, runner.weights.arrays, *(own[rows] for own in columns)) for rows in index]
+    wholes = (np.concatenate(np.concatenate(own)) for own in zip(*map(runner.placement.fetch, outputs), strict=True))
+    return dict(zip(inputs, zip(*(np.split(whole, ends)[:-1] for whole in wholes), strict=True), strict=True))
 
 
-@functools.partial(jax.jit, static_argnames="model")
 def _score(
     model: Any,
-    weights: list[Array],
+    weights: tuple[Array, ...],
     hidden: Float[Array, "tokens width"],
     targets: Int[Array, " tokens"],
     temperature: Float[Array, " tokens"],
@@ -93,6 +94,5 @@ def _score(
     return logprobs[own], below[own] == 0, *likeliest(lambda: logprobs, top)
 
 
-@functools.partial(jax.jit, static_argnames="model")
-def _norm(model: Any, weights: list[Array], hidden: Float[Array, "tokens width"]) -> tuple[Array]:
+def _norm(model: Any, weights: tuple[Array, ...], hidden: Float[Array, "tokens width"]) -> tuple[Array]:
     return (with_weights(model, weights).norm(hidden),)

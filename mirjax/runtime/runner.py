@@ -1,32 +1,31 @@
-"""Owns the arrays on the device, and runs one plan at a time."""
+"""Owns the arrays on the devices, and runs one plan for each replica at a time."""
 
-import functools
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from jaxtyping import UInt32
+from jax import lax
+from jaxtyping import Array, Int, UInt32
 
 from mirjax.config import ResolvedConfig
-from mirjax.models import Generator
-from mirjax.pools import Kind
 from mirjax.request import Tokens, frozen_ints
 from mirjax.runtime.batch import Bucket, batch_shapes, bucket_for, buckets, pack
 from mirjax.runtime.device import Placement, delete
 from mirjax.runtime.encoder import Encoder
 from mirjax.runtime.moves import Mover
 from mirjax.runtime.output import Output, tops
-from mirjax.runtime.programs import Programs, Recipe
+from mirjax.runtime.programs import Recipe
 from mirjax.runtime.readings import read, reading_recipes
-from mirjax.runtime.step import DeviceState, step, step_signature
+from mirjax.runtime.resident import Resident, Weights
+from mirjax.runtime.step import DeviceState, Sampled, step_recipe
 from mirjax.sampling import Slots, needs_slot, slot_contents
 from mirjax.scheduler import Plan, RequestState, Span
 
-_fill_slot = jax.jit(Slots.fill, donate_argnums=0)
 Masks = UInt32[np.ndarray, "rows words"]
+_ALL_BITS = 2**32 - 1
 
 
 class Guide(Protocol):
@@ -36,151 +35,174 @@ class Guide(Protocol):
         """The tokens that may come next, and after each draft up to the first that may not, as bits."""
 
 
-class Runner:
-    """Not safe for threads: the engine lets one step run at a time. `most_rows` is the largest encoding's."""
+class Runner(Resident):
+    """All replicas run one program, in the bucket that fits the fullest. `most_rows` is the largest encoding's."""
 
-    def __init__(self, config: ResolvedConfig, model: Generator, placement: Placement, most_rows: int = 0) -> None:
-        self.config, self._shape, self._placement, self._buckets = config, model.config, placement, buckets(config)
-        self._weights = jax.tree.leaves(nnx.state(model))
+    def __init__(self, config: ResolvedConfig, weights: Weights, placement: Placement, most_rows: int = 0) -> None:
+        model: Any = weights.model
+        self.config, self._shape, self._buckets = config, model.config, buckets(config)
         self._state: DeviceState | None = None
-        self._tenants: dict[int, tuple[int, int]] = {}
+        self._tenants: dict[tuple[int, int], tuple[int, int]] = {}
         self._unused_masks: dict[tuple[int, ...], jax.Array] = {}
 
         shapes = DeviceState.shapes(config, model, placement.platform)
-        self._movers = tuple(map(Mover, config.pools_of(Kind.FULL, Kind.WINDOW, Kind.RECURRENT), shapes.pages))
-        self._encoder = Encoder(config, model, shapes.pages[-1], most_rows) if most_rows else None
+        self.movers = tuple(Mover(*pool, placement) for pool in zip(config.pools, shapes.pages, strict=True))
+        self._encoder = Encoder(config, model, placement, shapes.pages[-1], most_rows) if most_rows else None
         row = jax.tree.map(lambda whole: jax.ShapeDtypeStruct((1, whole.shape[1]), whole.dtype), shapes.slots)
-        zeros = jax.jit(
-            lambda: jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes),
-            out_shardings=placement.sharding,
-        )
+        one = jax.ShapeDtypeStruct((1,), np.int32)
+        self._no_tenant = jax.tree.map(lambda each: np.full(each.shape, -1).astype(each.dtype), (one, row))
         recipes: dict[Hashable, Recipe] = {
-            "zeros": (zeros, tuple),
-            "fill": (_fill_slot, lambda: (shapes.slots, jax.ShapeDtypeStruct((), np.int32), row)),
-            **reading_recipes(model),
-            **{name: recipe for mover in self._movers for name, recipe in mover.recipes().items()},
+            "zeros": Recipe(_zeros, lambda: (shapes, placement.spread(one)), DeviceState.specs(config), static=1),
+            "fill": Recipe(_fill_slot, lambda: placement.spread((shapes.slots, one, row)), donated=0),
+            **reading_recipes(model, placement),
+            **{name: recipe for mover in self.movers for name, recipe in mover.recipes().items()},
             **(self._encoder.recipes() if self._encoder else {}),
-            **{
-                bucket: (step, functools.partial(step_signature, config, model, shapes, bucket))
-                for bucket in self._buckets
-            },
+            **{bucket: step_recipe(config, model, placement, shapes, bucket) for bucket in self._buckets},
         }
-        self.programs = Programs(recipes, placement.sharding, progress=config.progress)
-
-    @property
-    def compilations(self) -> int:
-        return self.programs.count
-
-    def compile(self) -> None:
-        self.programs.prepare()
+        super().__init__(weights, placement, recipes, progress=config.progress)
 
     def allocate(self) -> DeviceState:
         """The caches, which are made on first use and after a failure."""
         if self._state is None:
-            with self._placement.allocating("the page pool", "lower num_pages or cache_bytes"):
-                self._state, self._tenants = jax.block_until_ready(self.programs["zeros"]()), {}
+            with self.placement.allocating("the page pool", "lower num_pages or cache_bytes"):
+                state = self.programs.run("zeros", np.zeros(self.placement.split.replicas, np.int32))
+                self._state, self._tenants = jax.block_until_ready(state), {}
         return self._state
 
     def run(
-        self, plan: Plan, guides: Mapping[int, Guide] = {}, drafts: Mapping[int, Sequence[int]] = {}
-    ) -> list[Output]:
+        self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}, drafts: Mapping[int, Sequence[int]] = {}
+    ) -> list[list[Output]]:
         """One output for each span. If it raises, the caches' contents are lost: call `drop_caches`.
 
         `guides` and `drafts` go by the request's id.
         """
-        self._prepare(plan)
-        if not plan.spans:
-            return []
+        self._prepare(plans)
+        if not any(plan.spans for plan in plans):
+            return [[] for _ in plans]
         masks = {key: guide.masks(drafts.get(key, ())) for key, guide in guides.items()}
         drafts = {key: own[: len(masks[key]) - 1] if key in masks else own for key, own in drafts.items()}
         if checks := any(map(len, drafts.values())):
-            spans = [_with_drafts(span, drafts.get(span.state.id, ())) for span in plan.spans]
+            spans = [[_with_drafts(s, drafts.get(s.state.id, ())) for s in plan.spans] for plan in plans]
         else:
-            spans = [span._replace(samples=plan.trips) if span.samples > plan.trips else span for span in plan.spans]
+            spans = [[s._replace(samples=p.trips) if s.samples > p.trips else s for s in p.spans] for p in plans]
 
         bucket = bucket_for(self._buckets, spans, checks=checks)
-        if len(spans) == 1 and (only := spans[0].state).length + 1 < only.limit:
+        if sum(map(len, spans)) == 1 and (only := max(spans, key=len)[0].state).length + 1 < only.limit:
             # Its decode too, or that would stall a stream after one token, and draw a bar over the text.
             self.programs.prepare(dict.fromkeys([bucket, self._buckets[0]]))
-        batch = pack(self.config, self._shape, bucket, spans, self._masks(bucket, spans, masks))
-        self._state, (samples, counts, finite), logits, hidden = self.programs[bucket](
-            self._weights, self._state, batch
-        )
-        fields = jax.device_get((samples.token, samples.logprob, counts, finite))
-        tokens, logprobs, counts, finite = (field.T.tolist() for field in fields)
-        readouts, outputs = read(self.programs, self._weights, spans, hidden, self.ids), []
-        for row, (span, count) in enumerate(zip(spans, counts, strict=False)):
-            params = span.state.request.params
-            output = Output(tokens[row][:count], logprobs[row][:count], finite[row], drafted=checks * (span.length - 1))
-            if params.top_logprobs:
-                top = (np.asarray(field)[:count, row] for field in (samples.top_tokens, samples.top_logprobs))
-                output = output._replace(top=tops(next(top), next(top), params.top_logprobs))
-            if params.return_logits and count:
-                output = output._replace(logits=np.asarray(logits)[row].copy())
-            if row in readouts and finite[row]:
-                # The step saw only the hidden states, and the head may yet overflow.
-                output = output._replace(readout=readouts[row]) if readouts[row].valid else Output(finite=False)
-            outputs.append(output)
-        return outputs
+        shapes = batch_shapes(self.config, self._shape, bucket)
+        batch = self.placement.join([pack(self.config, shapes, bucket, own) for own in spans])
+        batch = batch._replace(masks=self._masks(shapes.masks, bucket, spans, masks))
+        self._state, sampled, logits, hidden = self.programs.run(bucket, self.weights.arrays, self._state, batch)
+        return self._outputs(spans, sampled, logits, hidden, checks=checks)
 
     def ids(self, tokens: Tokens) -> Tokens:
         """With the placeholder in place of an image's names."""
         vision = self._shape.vision
         return tokens if vision is None else np.where(tokens < 0, vision.image_token, tokens).astype(np.int32)
 
-    def vacate(self, slot: int) -> None:
+    def vacate(self, replica: int, slot: int) -> None:
         """For a request that gained tokens which no step here sampled from. Its slot is then filled anew."""
-        self._tenants.pop(slot, None)
+        self._tenants.pop((replica, slot), None)
+
+    def replace_pool(self, number: int, arrays: Any) -> None:
+        pages, slots = self.allocate()
+        self._state = DeviceState((*pages[:number], arrays, *pages[number + 1 :]), slots)
 
     def drop_caches(self) -> None:
         delete(self._state)
         self._state = None
 
     def close(self) -> None:
-        """Frees the device's memory now, whoever still refers to the engine."""
-        self.drop_caches()
-        delete((self._weights, self._unused_masks))
-        self.programs.close()
-        for mover in self._movers:
+        super().close()
+        delete(self._unused_masks)
+        for mover in self.movers:
             mover.close()
 
-    def _prepare(self, plan: Plan) -> None:
+    def _prepare(self, plans: Sequence[Plan]) -> None:
         """All that comes before the step: moves, the encoder, and the slots of new requests."""
         (*pages,), slots = self.allocate()
-        for number, mover in enumerate(self._movers if plan.moves else ()):
-            pages[number] = mover.run(self.programs, pages[number], [m for m in plan.moves if m.pool == number])
-        if work := [each for span in plan.spans for each in span.encodes]:
+        for number in sorted({move.pool for plan in plans for move in plan.moves}):
+            moves = [[move for move in plan.moves if move.pool == number] for plan in plans]
+            pages[number] = self.movers[number].run(self.programs, pages[number], moves)
+        if any(work := [[each for span in plan.spans for each in span.encodes] for plan in plans]):
             assert self._encoder is not None
-            pages[-1] = self._encoder.run(self.programs, self._weights, pages[-1], work)
-        for span in plan.spans:
-            slots = self._move_in(slots, span.state)
+            pages[-1] = self._encoder.run(self.programs, self.weights.arrays, pages[-1], work)
+        new = ([s.state for s in plan.spans if self._moves_in(n, s.state)] for n, plan in enumerate(plans))
+        for states in itertools.zip_longest(*new):
+            slots = self.programs.run("fill", slots, *self.placement.join([self._tenant(own, slots) for own in states]))
         self._state = DeviceState(tuple(pages), slots)
 
-    def _move_in(self, slots: Slots, state: RequestState) -> Slots:
-        """Fills a request's slot once for each stay in it. The step keeps the history from there on."""
+    def _moves_in(self, replica: int, state: RequestState) -> bool:
+        """A request's slot is filled once for each stay in it. The step keeps the history from there on."""
         stay = state.id, state.history.preemptions
-        if not needs_slot(state.request) or self._tenants.get(state.slot) == stay:
-            return slots
-        self._tenants[state.slot] = stay
-        contents = slot_contents(state.request, self.ids(state.tokens), slots)
-        return self.programs["fill"](slots, np.int32(state.slot), contents)
+        if not needs_slot(state.request) or self._tenants.get((replica, state.slot)) == stay:
+            return False
+        self._tenants[replica, state.slot] = stay
+        return True
 
-    def _masks(self, bucket: Bucket, spans: Sequence[Span], masks: Mapping[int, Masks]) -> Masks | jax.Array:
+    def _tenant(self, state: RequestState | None, slots: Slots) -> tuple[np.ndarray, Slots]:
+        if state is None:
+            return self._no_tenant
+        return np.array([state.slot], np.int32), slot_contents(state.request, self.ids(state.tokens), slots)
+
+    def _masks(self, like: Any, bucket: Bucket, spans: Sequence[Sequence[Span]], masks: Mapping[int, Masks]) -> Any:
         """A row for each token that is sampled from. With no grammar in the step, nothing is sent."""
-        shape = batch_shapes(self.config, self._shape, bucket).masks.shape
         if not masks:
-            if shape not in self._unused_masks:
-                self._unused_masks[shape] = jax.device_put(
-                    np.full(shape, 2**32 - 1, np.uint32), self._placement.sharding
-                )
-            return self._unused_masks[shape]
-        whole, start = np.full(shape, 2**32 - 1, np.uint32), 0
-        for span in spans:
-            rows = span.length if bucket.checks else 1
-            if span.state.id in masks:
-                whole[start : start + rows] = masks[span.state.id]
-            start += rows
-        return whole
+            if like.shape not in self._unused_masks:
+                block = np.full(like.shape, _ALL_BITS, np.uint32)
+                self._unused_masks[like.shape] = self.placement.assemble(self.placement.spread(like), lambda _: block)
+            return self._unused_masks[like.shape]
+        blocks = np.full((len(spans), *like.shape), _ALL_BITS, np.uint32)
+        for block, own in zip(blocks, spans, strict=True):
+            start = 0
+            for span in own:
+                rows = span.length if bucket.checks else 1
+                if span.state.id in masks:
+                    block[start : start + rows] = masks[span.state.id]
+                start += rows
+        return blocks.reshape(-1, like.shape[1])
+
+    def _outputs(
+        self, spans: Sequence[Sequence[Span]], sampled: Sampled, logits: Array, hidden: Array, *, checks: bool
+    ) -> list[list[Output]]:
+        """The large arrays come to the host only if a request asks for them."""
+        fetch, samples = self.placement.fetch, sampled.samples
+        fields = fetch((samples.token, samples.logprob, sampled.length, sampled.finite))
+        asked = [span.state.request.params for own in spans for span in own]
+        top = fetch((samples.top_tokens, samples.top_logprobs)) if any(each.top_logprobs for each in asked) else ()
+        rows = fetch(logits) if any(each.return_logits for each in asked) else ()
+        readouts, outputs = read(self, spans, hidden, self.ids), [list[Output]() for _ in spans]
+        for replica, own in enumerate(spans):
+            tokens, logprobs, counts, finite = (field[replica].T.tolist() for field in fields)
+            for row, (span, count) in enumerate(zip(own, counts, strict=False)):
+                params, drafted = span.state.request.params, checks * (span.length - 1)
+                output = Output(tokens[row][:count], logprobs[row][:count], finite[row], drafted=drafted)
+                if params.top_logprobs:
+                    likeliest = (field[replica, :count, row] for field in top)
+                    output = output._replace(top=tops(next(likeliest), next(likeliest), params.top_logprobs))
+                if params.return_logits and count:
+                    output = output._replace(logits=rows[replica][row].copy())
+                if (readout := readouts.get(span.state.id)) is not None and finite[row]:
+                    # The step saw only the hidden states, and the head may yet overflow.
+                    output = output._replace(readout=readout) if readout.valid else Output(finite=False)
+                outputs[replica].append(output)
+        return outputs
+
+
+def _zeros(shapes: DeviceState, anchor: Array) -> DeviceState:
+    """`anchor` only tells the compiler which devices they are for."""
+    return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
+
+
+def _fill_slot(slots: Slots, slot: Int[Array, " 1"], contents: Slots) -> Slots:
+    """A negative slot is none."""
+    index = jnp.maximum(slot[0], 0)
+
+    def chosen(whole: Array, new: Array) -> Array:
+        return jnp.where(slot < 0, lax.dynamic_slice_in_dim(whole, index, 1), new)
+
+    return slots.fill(index, jax.tree.map(chosen, slots, contents))
 
 
 def _with_drafts(span: Span, drafts: Sequence[int]) -> Span:

@@ -1,22 +1,23 @@
 """The device step: one pure function from the weights, the device's state and a batch to new tokens."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.config import ResolvedConfig
-from mirjax.models import Generator, Model
+from mirjax.models import Generator
 from mirjax.pools import PoolSpec
 from mirjax.runtime.batch import Batch, Bucket, Rows, batch_shapes, history_length, max_positions
-from mirjax.runtime.memory import Kernel, PagedMemory, batches_of, pool_shapes
+from mirjax.runtime.memory import Kernel, PagedMemory, batches_of, pool_shapes, pool_spec
+from mirjax.runtime.mesh import BY_REPLICA, Grid
+from mirjax.runtime.programs import Recipe
+from mirjax.runtime.resident import model_signature, with_weights
 from mirjax.sampling import Options, Sample, Slots, no_sample, sample
+from mirjax.split import REPLICA_AXES
 from mirjax_kernels import RaggedBatch, pages_dtype
 from mirjax_kernels.attention.layout import locate_tokens
 
@@ -29,9 +30,17 @@ class DeviceState(NamedTuple):
 
     @staticmethod
     def shapes(config: ResolvedConfig, model: Generator, platform: str) -> "DeviceState":
+        """Those of one device's blocks."""
         slots = Slots.shapes(config.max_num_seqs, history_length(config), model.config.vocab_size)
         dtype = pages_dtype(jnp.dtype(config.dtype), config.attention, platform)
         return DeviceState._make((tuple(pool_shapes(pool, dtype) for pool in config.pools), slots))
+
+    @staticmethod
+    def specs(config: ResolvedConfig) -> "DeviceState":
+        return DeviceState._make((tuple(map(pool_spec, config.pools)), BY_REPLICA))
+
+    def spread(self, config: ResolvedConfig, grid: Grid) -> "DeviceState":
+        return jax.tree.map(lambda spec, blocks: grid.spread(blocks, spec), DeviceState.specs(config), self)
 
 
 class Sampled(NamedTuple):
@@ -53,6 +62,8 @@ class Program:
         last_position: Where the context slides, queries meet the kept keys from no later than this.
         samples: The most for one row.
         checks: A span's later tokens are drafts, so every token is sampled from, and there is one trip.
+        together: There are several replicas. All take the same branches, so none waits in a collective for another
+            that is idle.
     """
 
     model: Any
@@ -62,10 +73,15 @@ class Program:
     samples: int
     checks: bool
     kernel: Kernel
+    together: bool
+
+    def anyone(self, rows: Array) -> Bool[Array, ""]:
+        return lax.pmax(rows.any().astype(jnp.int32), REPLICA_AXES) > 0 if self.together else rows.any()
 
 
 class _Trip(NamedTuple):
     number: Int[Array, ""]
+    needed: Bool[Array, ""]
     tokens: Int[Array, " tokens"]
     spans: RaggedBatch
     state: DeviceState
@@ -74,9 +90,8 @@ class _Trip(NamedTuple):
     hidden: Float[Array, "tokens width"]
 
 
-@functools.partial(jax.jit, static_argnames="program", donate_argnames="state")
 def step(
-    program: Program, weights: list[Array], state: DeviceState, batch: Batch
+    program: Program, weights: tuple[Array, ...], state: DeviceState, batch: Batch
 ) -> tuple[DeviceState, Sampled, Float[Array, "picks vocab"], Float[Array, "tokens width"]]:
     """Runs every span, and then each sampled token in its turn until every row has stopped.
 
@@ -112,7 +127,7 @@ def step(
         if program.checks or program.kernel.max_query_len == 1:
             new, logits = draw()
         else:
-            new, logits = lax.cond(wanted.any(), draw, lambda: (no_sample((picks,)), trip.logits))
+            new, logits = lax.cond(program.anyone(wanted), draw, lambda: (no_sample((picks,)), trip.logits))
         if program.checks:
             sampled, going = _accept(program.samples, trip.tokens, new, rows, options), spans.query_lens * 0
             memory = memory.settle(sampled.length)
@@ -122,6 +137,7 @@ def step(
             sampled, going = _take(trip, new, wanted & finite, finite, rows, options)
         return _Trip(
             trip.number + 1,
+            program.anyone(going),
             trip.tokens.at[jnp.where(going[row], pick, len(trip.tokens))].set(new.token, mode="drop"),
             dataclasses.replace(spans, query_lens=going, context_lens=spans.context_lens + going),
             DeviceState(memory.pages, slots),
@@ -132,6 +148,7 @@ def step(
 
     first = _Trip(
         jnp.int32(0),
+        program.anyone(rows.length),
         jnp.asarray(batch.tokens),
         RaggedBatch(rows.start, rows.length, rows.context, tables[0]),
         state,
@@ -139,7 +156,7 @@ def step(
         jnp.zeros((picks, state.slots.bias.shape[1]), jnp.float32),
         jnp.zeros((len(batch.tokens), program.width), jnp.float32),
     )
-    last = lax.while_loop(lambda trip: trip.spans.query_lens.any(), run, first)
+    last = lax.while_loop(lambda trip: trip.needed, run, first)
     return last.state, last.sampled, last.logits, last.hidden
 
 
@@ -168,32 +185,22 @@ def _stops(tokens: Int[Array, "*samples rows"], options: Options) -> Bool[Array,
     return (tokens[..., None] == options.stop_tokens).any(-1)
 
 
-def model_signature(model: Model) -> tuple[Any, list[Any]]:
-    """The model as a static argument, and the shapes of its weights."""
-    graph, variables = nnx.split(model)
-    weights, structure = jax.tree.flatten(variables)
-    return (graph, structure), [jax.ShapeDtypeStruct(np.shape(weight), weight.dtype) for weight in weights]
+def step_recipe(config: ResolvedConfig, model: Generator, grid: Grid, state: DeviceState, bucket: Bucket) -> Recipe:
+    """`state` has the shapes of one device's blocks. The model's weights need not be loaded."""
 
+    def arguments() -> tuple[Program, Any, DeviceState, Batch]:
+        definition, weights = model_signature(model, grid)
+        trips = min(config.decode_steps, max_positions(config)) if bucket.decode else 1
+        program = Program(
+            definition,
+            model.config.width,
+            tuple(dataclasses.replace(pool, host_pages=0, page_bytes=0) for pool in config.pools),
+            last_position=config.max_model_len - 1 if config.context_overflow == "slide" else None,
+            samples=bucket.longest if bucket.checks else trips,
+            checks=bucket.checks,
+            kernel=Kernel(bucket.longest, config.attention, config.interpret),
+            together=grid.split.replicas > 1,
+        )
+        return program, weights, state.spread(config, grid), grid.spread(batch_shapes(config, model.config, bucket))
 
-def with_weights(definition: Any, weights: list[Array]) -> Any:
-    """The model again, from the static half of `model_signature`."""
-    graph, structure = definition
-    return nnx.merge(graph, structure.unflatten(weights))
-
-
-def step_signature(
-    config: ResolvedConfig, model: Generator, state: DeviceState, bucket: Bucket
-) -> tuple[Program, Any, DeviceState, Batch]:
-    """The arguments of `step`, with shapes for arrays. The model's weights need not be loaded."""
-    definition, shapes = model_signature(model)
-    trips = min(config.decode_steps, max_positions(config)) if bucket.decode else 1
-    program = Program(
-        definition,
-        model.config.width,
-        tuple(dataclasses.replace(pool, host_pages=0, page_bytes=0) for pool in config.pools),
-        last_position=config.max_model_len - 1 if config.context_overflow == "slide" else None,
-        samples=bucket.longest if bucket.checks else trips,
-        checks=bucket.checks,
-        kernel=Kernel(bucket.longest, config.attention, config.interpret),
-    )
-    return program, shapes, state, batch_shapes(config, model.config, bucket)
+    return Recipe(step, arguments, (DeviceState.specs(config), *[BY_REPLICA] * 3), donated=1, static=1)

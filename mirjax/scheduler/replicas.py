@@ -15,7 +15,7 @@ from mirjax.scheduler.intake import CANCELLED
 from mirjax.scheduler.plan import Event, Plan, Result
 from mirjax.scheduler.routing import Routes, leave, route
 from mirjax.scheduler.schedule import schedule_together
-from mirjax.scheduler.state import RequestState, SchedulerState, initial_state
+from mirjax.scheduler.state import Counters, RequestState, SchedulerState, initial_state
 
 
 class Replicas(NamedTuple):
@@ -31,6 +31,10 @@ class Replicas(NamedTuple):
     @property
     def busy(self) -> bool:
         return any(state.requests for state in self.states)
+
+    @property
+    def counters(self) -> tuple[Counters, ...]:
+        return tuple(state.counters for state in self.states)
 
     @property
     def fingerprint(self) -> bytes:
@@ -56,6 +60,16 @@ def submit(config: ResolvedConfig, replicas: Replicas, request: Request, refusal
         routes, index = route(config, replicas.routes, replicas.states, request)
         replicas = replicas._replace(routes=routes)
     return _updated(config, replicas, {index: scheduler.submit(config, replicas.states[index], request, refusal)})
+
+
+def submit_all(
+    config: ResolvedConfig, replicas: Replicas, requests: Sequence[Request], refusals: Sequence[Outcome | None]
+) -> Next:
+    events: list[Event] = []
+    for request, refusal in zip(requests, refusals, strict=True):
+        replicas, ended = submit(config, replicas, request, refusal)
+        events += ended
+    return replicas, tuple(events)
 
 
 def cancel(
@@ -101,6 +115,13 @@ def change_caches(
     pairs = zip(replicas.states, changed, strict=True)
     states = tuple(dataclasses.replace(state, cache=cache) for state, (cache, _) in pairs)
     return replicas._replace(states=states), tuple(Plan(moves=moves) for _, moves in changed)
+
+
+def forget(config: ResolvedConfig, replicas: Replicas, failed: int) -> Next:
+    """Keeps only the counters, with so many more requests `failed`. It trusts nothing else, and tells no request."""
+    empty, counters = Replicas.initial(config, replicas.fingerprint), list(replicas.counters)
+    counters[0] = counters[0]._replace(failed=counters[0].failed + failed)
+    return empty._replace(states=tuple(dataclasses.replace(empty.states[0], counters=own) for own in counters)), ()
 
 
 def _on_replica_of(config: ResolvedConfig, replicas: Replicas, change: Any, request_id: int, *arguments: Any) -> Next:

@@ -22,10 +22,10 @@ def after_each_run(llm, action):
     runner = llm._core.runner
     run, plans = runner.run, []
 
-    def wrapped(plan, guides):
-        outputs = run(plan, guides)
-        plans.append(plan)
-        action(len(plans), plan)
+    def wrapped(each, guides):
+        outputs = run(each, guides)
+        plans.extend(each)
+        action(len(plans), each[0])
         return outputs
 
     runner.run = wrapped

@@ -13,8 +13,8 @@ from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets
 from mirjax.runtime.encoder import Encoder
 from mirjax.runtime.moves import Mover
-from mirjax.runtime.programs import compile_on
-from mirjax.runtime.step import DeviceState, step, step_signature
+from mirjax.runtime.programs import lower
+from mirjax.runtime.step import DeviceState, step_recipe
 from support.checkpoints import GPT_OSS_20B
 from support.targets import device_of, in_compiler_process, memory_of
 
@@ -54,31 +54,26 @@ BUILDS += [("v5e", "llama-3b"), ("t4", "llama-3b")]
 
 def compile_engine(target, name):
     attention, dtype, gib = TARGETS[target]
-
-    class Absent(Placement):
-        def free_bytes(self):
-            return int(gib * 2**30)
-
-    placement, config = Absent(device_of(target)), mirjax.EngineConfig(attention=attention, dtype=dtype)
+    placement, config = Placement((device_of(target),)), mirjax.EngineConfig(attention=attention, dtype=dtype)
     # Qwen3.5's processor takes an image of up to 4,096 pixels square, which is so many patches.
-    design = blueprint(Settings(MODELS[name]), config, placement, 65536)
+    design = blueprint(Settings(MODELS[name]), config, placement, 65536, free=int(gib * 2**30))
     config, model = design[:2]
     shapes, choices = DeviceState.shapes(config, model, placement.platform), buckets(config)
     report = {"tokens": config.num_pages * config.page_size}
     report |= {"logits": 4 * config.max_num_seqs * model.config.vocab_size}
     report |= {"state": sum(math.prod(s.shape) * s.dtype.itemsize for s in jax.tree.leaves(shapes))}
     for kind, bucket in {"decode": [b for b in choices if b.decode][-1], "mixed": choices[-1]}.items():
-        compiled = compile_on(placement.sharding, step, step_signature(config, model, shapes, bucket))
+        compiled = lower(step_recipe(config, model, placement, shapes, bucket), placement.mesh).compile()
         report[kind] = memory_of(compiled) | {
             "kernel": "tpu_custom_call" in (t := compiled.as_text()) or "mosaic_gpu" in t
         }
     moved = config.pools_of(Kind.RECURRENT) or config.pools[:1]
     report |= {"smallest": min(each.pages * each.page_bytes for each in config.pools_of(Kind.FULL, Kind.RECURRENT))}
-    recipes = Mover(moved[0], shapes.pages[config.pools.index(moved[0])]).recipes().values()
-    report["moves"] = max(memory_of(compile_on(placement.sharding, f, shapes()))["temporary"] for f, shapes in recipes)
+    recipes = Mover(moved[0], shapes.pages[config.pools.index(moved[0])], placement).recipes().values()
+    report["moves"] = max(memory_of(lower(each, placement.mesh).compile())["temporary"] for each in recipes)
     if design.most_rows:
-        function, arguments = [*Encoder(config, model, shapes.pages[-1], design.most_rows).recipes().values()][-1]
-        report["encoder"] = memory_of(compile_on(placement.sharding, function, arguments()))["temporary"]
+        recipe = [*Encoder(config, model, placement, shapes.pages[-1], design.most_rows).recipes().values()][-1]
+        report["encoder"] = memory_of(lower(recipe, placement.mesh).compile())["temporary"]
     return report
 
 

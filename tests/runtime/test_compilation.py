@@ -76,7 +76,7 @@ def test_a_second_process_compiles_nothing(tiny, tmp_path):
 def test_no_program_copies_the_pool_on_this_device(tiny, dtype):
     llm = engine(tiny, dtype=dtype, num_pages=2**15, scan_layers=dtype == "float16")
     runner = llm._core.runner
-    for name in (buckets(llm.config)[-1], *runner._movers[0].recipes()):
+    for name in (buckets(llm.config)[-1], *runner.movers[0].recipes()):
         assert runner.programs[name].memory_analysis().temp_size_in_bytes < runner.allocate().pages[0].nbytes / 8, name
 
 

@@ -45,4 +45,5 @@ def assert_idle(llm):
     stats = llm.stats()
     assert (stats.waiting, stats.running, stats.preempted, stats.pages_in_use, stats.bytes_in_use) == (0,) * 5
     assert (stats.window_pages_in_use, stats.state_slots_in_use, stats.encoder_pages_in_use) == (0,) * 3
-    assert stats.pages_free + stats.pages_cached == llm.config.num_pages
+    assert stats.pages_free + stats.pages_cached == llm.config.num_pages * llm.config.data_parallel_size
+    assert (stats.remote, stats.receiving) == (0, 0)

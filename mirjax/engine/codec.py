@@ -1,0 +1,105 @@
+"""Turns the engine's values into JSON and one run of bytes, and back. Only listed types are built, so no code runs.
+
+Fields go by name. So a value that was stored before a field with a default was added still opens.
+"""
+
+import dataclasses
+import enum
+import json
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from rpds import HashTrieMap, List
+
+from mirjax.cache.table import Windows
+from mirjax.encoding import Encoding
+from mirjax.errors import ErrorCode
+from mirjax.frontend.inputs import SourceTokens
+from mirjax.frontend.patches import Colours, Patches, Tiled, Whole
+from mirjax.frontend.pictures import Picture
+from mirjax.params import SamplingParams
+from mirjax.persistent import SortedMap
+from mirjax.request import Outcome, Reading, Request, Role
+from mirjax.runtime.output import Output, Readout
+
+REQUEST_TYPES: tuple[type, ...] = (
+    *(Request, Role, Reading, SamplingParams, Outcome, ErrorCode, Output, Readout, Windows),
+    *(Encoding, SourceTokens, Patches, Picture, Whole, Tiled, Colours),
+)
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "List": List}
+_MAPS: dict[str, Any] = {"dict": dict, "HashTrieMap": lambda items: HashTrieMap(dict(items)), "SortedMap": SortedMap.of}
+
+
+class Codec:
+    """Beside the `types`, it takes scalars, bytes, NumPy arrays and the engine's containers."""
+
+    def __init__(self, *types: type) -> None:
+        self._types = {kind.__name__: kind for kind in types}
+
+    def dumps(self, value: Any) -> bytes:
+        data, places = bytearray(), dict[bytes, list[int]]()
+
+        def store(part: bytes) -> list[int]:
+            """Once, however many tiles name one picture or maps one key."""
+            if part not in places:
+                places[part] = [len(data), len(part)]
+                data.extend(part)
+            return places[part]
+
+        def tree(value: Any) -> Any:
+            kind = type(value)
+            if self._types.get(kind.__name__) is kind:
+                if isinstance(value, enum.Enum):
+                    return {kind.__name__: value.value}
+                names = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
+                return {kind.__name__: {name: tree(getattr(value, name)) for name in names}}
+            if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+                return value
+            if kind is list:
+                return list(map(tree, value))
+            if kind is float:
+                return {"float": repr(value)}
+            if kind is bytes:
+                return {"bytes": store(value)}
+            if isinstance(value, np.generic):
+                return tree(value.item())
+            if kind is np.ndarray:
+                return {"array": [value.dtype.name, value.shape, store(value.tobytes())]}
+            if kind.__name__ in _SEQUENCES:
+                return {kind.__name__: list(map(tree, value))}
+            if kind.__name__ in _MAPS:
+                return {kind.__name__: [[tree(key), tree(own)] for key, own in value.items()]}
+            raise TypeError(f"a {kind.__name__} cannot be stored")
+
+        return json.dumps(tree(value), separators=(",", ":")).encode() + b"\n" + data
+
+    def loads(self, stored: bytes) -> Any:
+        """Arrays are read-only. It raises `ValueError` if `dumps` did not give these bytes."""
+        text, _, data = stored.partition(b"\n")
+
+        def fetch(start: int, size: int) -> bytes:
+            if not 0 <= start <= start + size <= len(data):
+                raise ValueError("it is cut off")
+            return data[start : start + size]
+
+        def value(tree: Any) -> Any:
+            if not isinstance(tree, dict):
+                return list(map(value, tree)) if isinstance(tree, list) else tree
+            ((name, body),) = tree.items()
+            if name == "float":
+                return float(body)
+            if name == "bytes":
+                return fetch(*body)
+            if name == "array":
+                return np.frombuffer(fetch(*body[2]), jnp.dtype(body[0])).reshape(body[1])
+            if name in _SEQUENCES or name in _MAPS:
+                return (_SEQUENCES | _MAPS)[name](value(body))
+            kind = self._types[name]
+            return kind(body) if issubclass(kind, enum.Enum) else kind(**{key: value(own) for key, own in body.items()})
+
+        try:
+            return value(json.loads(text))
+        except (KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
+            raise ValueError(f"{type(error).__name__}: {error}") from error

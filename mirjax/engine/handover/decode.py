@@ -1,0 +1,116 @@
+"""The decode side of one link. Each request that is `RECEIVING` has a thread, which runs its hand-over in order."""
+
+import itertools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mirjax.cache.contents import lacking, pages_by_pool
+from mirjax.engine.core import Core
+from mirjax.engine.handover.carriers import Carrier
+from mirjax.engine.handover.link import Link
+from mirjax.errors import PeerError
+from mirjax.pools import PoolSpec
+from mirjax.runtime import parcels
+from mirjax.scheduler import Phase, RequestState, replicas
+
+logger = logging.getLogger("mirjax")
+# Pages on their way lie outside both pools, so only a few small parcels are under way at once.
+_MOST_PULLS, _MOST_PARCEL_BYTES = 4, 2**27
+_POLL_S = 0.05
+
+
+class DecodeSide:
+    """Whatever fails, the request is then prefilled here."""
+
+    def __init__(self, core: Core, link: Link, carrier: Carrier) -> None:
+        self.link, self._core, self._carrier = link, core, carrier
+        self.replies: dict[int, queue.SimpleQueue[dict[str, Any]]] = {}
+        self._tickets, self._pulls = itertools.count(), threading.Semaphore(_MOST_PULLS)
+        link.start(self._handle, lambda: None)
+
+    def fetch(self, state: RequestState) -> None:
+        """Starts a request's hand-over. It needs an edit."""
+        matcher, self.replies[state.id] = self._core.clients[state.id].matcher, queue.SimpleQueue()
+        self.link.send(kind="prefill", id=state.id, request=state.request, mask=matcher and matcher.masks())
+        self.link.spawn(self._fetch, state)
+
+    def _handle(self, message: dict[str, Any]) -> None:
+        if (replies := self.replies.get(message["id"])) is not None:
+            replies.put(message)
+
+    def _fetch(self, state: RequestState) -> None:
+        core, pulled = self._core, False
+        try:
+            ready = self._reply(state.id, lambda: self._replica(state.id))
+            if ready["fingerprint"] != core.replicas.fingerprint:
+                raise PeerError("the prefill side has other weights now; update both engines")
+            for places in _in_parts(core.config.pools, lacking(core.config.pools, state.table, len(state.tokens))):
+                with self._pulls:
+                    self._pull(state, places)
+            with core.turns.edit():
+                self._replica(state.id)
+                *_, result = map(core.clients[state.id].accept, ready["outputs"])
+                core.apply(replicas.receive, state.id, ready["windows"], result)
+            pulled = True
+        except Exception as error:
+            with core.turns.edit():
+                if (found := core.replicas.find(state.id)) and found[1].phase is Phase.RECEIVING:
+                    logger.warning("a prompt is prefilled here, since its hand-over failed: %s", error)
+                    core.apply(replicas.recompute, state.id)
+        finally:
+            self.link.send(kind="release", id=state.id, pulled=pulled)
+            del self.replies[state.id]
+
+    def _pull(self, state: RequestState, places: Sequence[range]) -> None:
+        """A parcel that was asked for is taken even if the request has gone, or the other side would keep it."""
+        core, ticket, replica = self._core, next(self._tickets), self._replica(state.id)
+        deadline = time.monotonic() + core.config.peer_timeout_s
+
+        def check() -> None:
+            if time.monotonic() > deadline:
+                self.link.end(f"the prefill side sent no pages in {core.config.peer_timeout_s:g} s")
+            self._require_link()
+
+        self.link.send(kind="pull", id=state.id, ticket=ticket, places=[(own.start, own.stop) for own in places])
+        self._reply(state.id, check)
+        parcel = self._carrier.take(ticket, parcels.shapes(core.runner.parts, replica, list(map(len, places))), check)
+        held = pages_by_pool([pool.kind for pool in core.config.pools], state.table)
+        pages = [own[where.start : where.stop] for own, where in zip(held, places, strict=True)]
+        with core.paused("insert"):
+            # A cancel may free the pages from here on, but only a step could give them to another request.
+            self._replica(state.id)
+            core.on_device(lambda: parcels.insert(core.runner.parts, replica, pages, parcel))
+
+    def _reply(self, request_id: int, check: Any) -> dict[str, Any]:
+        """Waits for as long as the link lives and `check` does not raise."""
+        while True:
+            try:
+                message = self.replies[request_id].get(timeout=_POLL_S)
+            except queue.Empty:
+                check()
+                self._require_link()
+                continue
+            if "failure" in message:
+                raise PeerError(message["failure"])
+            return message
+
+    def _replica(self, request_id: int) -> int:
+        """That of a request which is still receiving."""
+        if (found := self._core.replicas.find(request_id)) is None or found[1].phase is not Phase.RECEIVING:
+            raise PeerError("the request no longer waits")
+        return found[0]
+
+    def _require_link(self) -> None:
+        if self.link.lost:
+            raise PeerError(self.link.lost)
+
+
+def _in_parts(pools: Sequence[PoolSpec], places: Sequence[range]) -> Iterator[list[range]]:
+    """Each part has an even share of every pool's places."""
+    parts = -(-sum(len(own) * pool.page_bytes for pool, own in zip(pools, places, strict=True)) // _MOST_PARCEL_BYTES)
+    for part in range(parts):
+        yield [own[len(own) * part // parts : len(own) * (part + 1) // parts] for own in places]

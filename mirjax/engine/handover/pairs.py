@@ -1,0 +1,160 @@
+"""An engine's links to others: it listens for decode sides, or connects to prefill sides, and checks that they suit."""
+
+import atexit
+import contextlib
+import logging
+import socket
+import threading
+from typing import Any
+
+from mirjax.checks import is_integer
+from mirjax.engine.handover.carriers import Carrier, Direct, Transfer
+from mirjax.engine.handover.decode import DecodeSide
+from mirjax.engine.handover.link import Link
+from mirjax.engine.handover.prefill import PrefillSide
+from mirjax.engine.loop import Loop
+from mirjax.errors import InvalidArgumentError, PeerError
+from mirjax.request import Role
+from mirjax.runtime import parcels
+from mirjax.scheduler import Event, Phase
+
+logger = logging.getLogger("mirjax")
+PROTOCOL_VERSION = 1
+_GREETING_S = 30.0
+_DIFFERENCES = {
+    "version": "releases of mirjax; install one release on both",
+    "layout": "page layouts; give both the same dtype, page_size, max_model_len and speculation",
+    "fingerprint": "weights; load the same checkpoint in the same dtype on both",
+}
+
+
+class Pairs:
+    """A request goes to the prefill side that has the fewest of this engine's."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._core = loop, loop.core
+        self._prefillers: list[DecodeSide] = []
+        self._links: list[Link] = []
+        self._servers: list[socket.socket] = []
+        self._lock = threading.Lock()
+
+    def listen(self, host: str, port: int) -> str:
+        self._require_able()
+        if not isinstance(host, str) or not (is_integer(port) and 0 <= port < 2**16):
+            raise InvalidArgumentError(f"listen takes a host's name and a port from 0 to 65535, not {host!r}, {port!r}")
+        try:
+            server = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        except OSError as error:
+            raise PeerError(f"cannot listen on {host}:{port} ({error}); use a free port of this machine") from error
+        self._servers.append(server)
+        threading.Thread(target=self._accept, args=(server,), name="mirjax-listener", daemon=True).start()
+        host, port = server.getsockname()[:2]
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    def connect(self, other: "Pairs | str") -> None:
+        self._require_able()
+        link, carrier = self._within(other) if isinstance(other, Pairs) else self._dial(other)
+        side = DecodeSide(self._core, link, carrier)
+        with self._core.turns.edit():
+            self._prefillers = [*(each for each in self._prefillers if not each.link.lost), side]
+            self._core.observer, self._core.role = self._observe, Role.DECODE
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        for server in self._servers:
+            with contextlib.suppress(OSError):
+                server.shutdown(socket.SHUT_RDWR)
+            server.close()
+        with self._lock:
+            links, self._links = self._links, []
+        for link in links:
+            link.close()
+
+    def _observe(self, event: Event) -> None:
+        if event.state.phase is Phase.RECEIVING:
+            side = min(self._prefillers, key=lambda side: (bool(side.link.lost), len(side.replies)))
+            side.fetch(event.state)
+            if side.link.lost:
+                self._core.role = Role.WHOLE
+
+    def _within(self, other: "Pairs") -> tuple[Link, Carrier]:
+        if other is self:
+            raise InvalidArgumentError("an engine cannot pair with itself; make another for the prefill")
+        other._require_able()
+        _require_suited(self._facts(), other._facts())
+        (ours, theirs), carrier = socket.socketpair(), Direct()
+        PrefillSide(other._loop, other._link(theirs), carrier)
+        return self._link(ours), carrier
+
+    def _dial(self, address: Any) -> tuple[Link, Carrier]:
+        host, _, port = address.rpartition(":") if isinstance(address, str) else ("", "", "")
+        if not host or not port.isdecimal() or int(port) >= 2**16:
+            raise InvalidArgumentError(f"pair takes an LLM, or the host:port that listen gave, not {address!r:.80}")
+        try:
+            link = self._link(socket.create_connection((host.strip("[]"), int(port)), _GREETING_S))
+        except OSError as error:
+            raise PeerError(f"no engine answers at {address} ({error}); call listen there first") from error
+        try:
+            link.greet(ours := self._facts())
+            _require_suited(ours, theirs := link.greeting(_GREETING_S))
+            carrier = self._transfer(link, ours, theirs)
+            carrier.connect(theirs["carrier"])
+        except BaseException:
+            link.close()
+            raise
+        return link, carrier
+
+    def _accept(self, server: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # It was closed.
+            while True:
+                link = self._link(server.accept()[0])
+                link.spawn(self._welcome, link)
+
+    def _welcome(self, link: Link) -> None:
+        """A side that does not suit is told the facts too, so that it can name the difference."""
+        try:
+            ours, theirs = self._facts(), link.greeting(_GREETING_S)
+            try:
+                _require_suited(ours, theirs)
+                carrier = self._transfer(link, ours, theirs)
+                ours["carrier"] = carrier.address
+            finally:
+                link.greet(ours)
+            PrefillSide(self._loop, link, carrier)
+        except Exception as error:
+            logger.warning("a connection was refused: %s", error)
+            link.end(str(error))
+
+    def _link(self, channel: socket.socket) -> Link:
+        with self._lock:
+            if not self._links:
+                atexit.register(self.close)  # A process that ends while a thread is inside XLA aborts.
+            ended = [link for link in self._links if link.lost]
+            self._links = [*(link for link in self._links if link not in ended), new := Link(channel)]
+        for link in ended:
+            link.close()
+        return new
+
+    def _transfer(self, link: Link, ours: dict[str, Any], theirs: dict[str, Any]) -> Transfer:
+        device = self._core.runner.parts[0].placement.device
+        return Transfer(device, link.local_host, alike=ours["split"] == theirs["split"])
+
+    def _facts(self) -> dict[str, Any]:
+        parts = self._core.runner.parts
+        split, fingerprint = parts[0].placement.split, self._core.replicas.fingerprint
+        facts = {"layout": parcels.layout(parts), "fingerprint": fingerprint, "split": (split.devices, split.tensor)}
+        return {"version": PROTOCOL_VERSION, **facts}
+
+    def _require_able(self) -> None:
+        self._core.require_open()
+        if self._core.hosts.many:
+            raise InvalidArgumentError("an engine that spans processes cannot pair; give each side one host's devices")
+        if not self._core.runner.parts[0].movers:
+            raise InvalidArgumentError("an encoder generates nothing, so it has nothing to hand over; use replicas")
+
+
+def _require_suited(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+    for name, problem in _DIFFERENCES.items():
+        if ours[name] != theirs.get(name):
+            shown = f" (here {ours[name]}, and there {theirs.get(name)})" if name == "layout" else ""
+            raise PeerError(f"the engines cannot pair, as they have different {problem}{shown}")

@@ -1,0 +1,104 @@
+"""The processes of one engine. They run the same script, and agree here on all that it does not decide."""
+
+import concurrent.futures
+import itertools
+import json
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from mirjax.errors import MirjaxError, PeerError
+from mirjax.runtime import Placement
+
+T = TypeVar("T")
+_FRAME_BYTES = 1024
+
+
+class Clock:
+    """Seconds, which can be set to go on from another process's or from a snapshot's."""
+
+    def __init__(self) -> None:
+        self._offset = 0.0
+
+    def now(self) -> float:
+        return time.monotonic() + self._offset
+
+    def set(self, now: float) -> None:
+        self._offset = now - time.monotonic()
+
+
+class News(NamedTuple):
+    """What has happened outside the scheduler since the last step.
+
+    Attributes:
+        arrivals: A checksum of each request that was submitted.
+        pause: What a process wants to do between steps, if anything.
+    """
+
+    now: float
+    arrivals: list[int]
+    cancels: list[int]
+    pause: str | None
+
+
+class Hosts:
+    """They speak through a collective on the engine's own mesh. With one process, nothing is sent."""
+
+    def __init__(self, placement: Placement, timeout_s: float) -> None:
+        self.many, self._placement, self._timeout_s = len(placement.processes) > 1, placement, timeout_s
+
+    def share(self, value: Any) -> list[Any]:
+        """Each process's JSON value, the leader's first."""
+        return self.guard(lambda: self._exchange(value)) if self.many else [value]
+
+    def require_equal(self, what: str, value: Any) -> None:
+        first, *others = self.share(value)
+        if any(other != first for other in others):
+            raise PeerError(f"the engine's processes differ in their {what}; run the same script in all of them")
+
+    def agree(self, own: News) -> News:
+        """The leader's clock and cancels, those of its arrivals that all have, and a pause once all ask for it."""
+        each = [News(*news) for news in self.share(own)]
+        arrivals = list(zip(*(news.arrivals for news in each), strict=False))
+        pauses = {news.pause for news in each}
+        if any(len(set(checksums)) > 1 for checksums in arrivals) or len(pauses - {None}) > 1:
+            raise PeerError("the engine's processes made different calls; make the same ones in all, in one order")
+        return each[0]._replace(arrivals=own.arrivals[: len(arrivals)], pause=None if None in pauses else own.pause)
+
+    def guard(self, work: Callable[[], T]) -> T:
+        """For work that has a collective in it, which a process that is gone may block for ever."""
+        if not self.many:
+            return work()
+        done: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def run() -> None:
+            try:
+                done.set_result(work())
+            except BaseException as error:
+                done.set_exception(error)
+
+        threading.Thread(target=run, name="mirjax-collective", daemon=True).start()
+        if not concurrent.futures.wait([done], self._timeout_s).done:
+            raise PeerError(
+                f"another process of the engine gave no answer in {self._timeout_s:g} s; "
+                "restart them all, or raise peer_timeout_s if it is only slow"
+            )
+        if isinstance(error := done.exception(), Exception) and not isinstance(error, MirjaxError):
+            cause = f"{type(error).__name__}: {error}"
+            raise PeerError(
+                f"a process of the engine is gone or has failed ({cause:.300}); restart them all"
+            ) from error
+        return done.result()
+
+    def _exchange(self, value: Any) -> list[Any]:
+        """In frames of one size, so that one program serves. JSON has no zero byte, so one marks the end."""
+        data, texts = json.dumps(value).encode(), list[Sequence[bytes]]()
+        for start in itertools.count(0, _FRAME_BYTES):
+            frame = np.frombuffer(data[start : start + _FRAME_BYTES].ljust(_FRAME_BYTES, b"\0"), np.uint32)
+            texts.append([row.tobytes() for row in self._placement.share(frame)])
+            if all(text.endswith(b"\0") for text in texts[-1]):
+                break
+        return [json.loads(b"".join(parts).rstrip(b"\0")) for parts in zip(*texts, strict=True)]

@@ -1,0 +1,79 @@
+"""Runs an engine's steps: on whichever thread waits for a result, or on one in the background."""
+
+import atexit
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from mirjax.engine.core import Core
+
+logger = logging.getLogger("mirjax")
+
+
+class Loop:
+    """Every method is safe to call from any thread."""
+
+    def __init__(self, core: Core) -> None:
+        self.core, self._changed = core, core.turns.changed
+        self._thread: threading.Thread | None = None
+        self._exiting = False
+
+    def run_until(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
+        """Returns False if the time ran out first. `done` must hold by the time that every request has ended."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        if timeout and not done():
+            self.run_in_background()  # A step on this thread, which may compile, could not be cut short.
+        while True:
+            with self._changed:
+                left = None if deadline is None else deadline - time.monotonic()
+                self._changed.wait_for(lambda: done() or not (self._thread or self.core.turns.taken), left)
+                if done() or (deadline is not None and time.monotonic() >= deadline):
+                    return done()
+            self._step(done)
+
+    def run_in_background(self) -> None:
+        """Runs steps on a thread until no request is left. An idle engine has no thread, so it costs nothing."""
+        with self.core.turns.edit():
+            if self._thread is None and self.core.busy:
+                self._thread = threading.Thread(target=self._run, name="mirjax-loop", daemon=True)
+                atexit.register(self._stop)
+                self._thread.start()
+
+    def close(self) -> None:
+        if self._thread is not None and self.core.hosts.many:
+            # The other processes' loops may be a step ahead, and would wait in it for this one.
+            with self.core.paused("close", unless_ended=True):
+                self.core.end()
+        self.core.end()
+        self._stop()
+        self.core.free()
+
+    def _step(self, done: Callable[[], bool]) -> None:
+        """Also waits, while all that is left depends on another engine."""
+        self.core.step(unless=done)
+        with self._changed:
+            if (seen := self.core.stalled) is not None and (until := seen.waits_until) is not None:
+                seconds = min(max(until - self.core.clock.now(), 0), threading.TIMEOUT_MAX)
+                self._changed.wait_for(lambda: self.core.replicas is not seen or self._exiting or done(), seconds)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                if self._exiting or not self.core.busy:
+                    self._thread = None
+                    atexit.unregister(self._stop)
+                    self._changed.notify_all()
+                    return
+            try:
+                self._step(lambda: not self.core.busy)
+            except Exception:
+                logger.exception("a step raised, and every request in the engine was failed")
+
+    def _stop(self) -> None:
+        """Also at exit, since a process that ends while a thread is inside XLA aborts."""
+        with self._changed:
+            self._exiting = True
+            self._changed.notify_all()
+        if (thread := self._thread) is not None:
+            thread.join()

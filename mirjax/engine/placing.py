@@ -1,0 +1,108 @@
+"""Chooses an engine's devices, and how they divide it, from its config and any mesh of the caller's."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh
+
+from mirjax.config import EngineConfig
+from mirjax.errors import InvalidArgumentError
+from mirjax.models import expert_sizes, tensor_sizes
+from mirjax.runtime import Placement
+from mirjax.split import Split
+
+# What a caller's mesh may call its axes. Any other one splits the model.
+_REPLICA_NAMES = ("data", "replica", "batch", "dp", "fsdp", "peer")
+_EXPERT_NAMES = ("expert", "ep")
+
+
+def place(config: EngineConfig, models: Sequence[Any], mesh: Mesh | None = None) -> Placement:
+    """`models` are the configs of the target and of any draft model."""
+    if mesh is None:
+        split = divide(config, models)
+        return Placement(_devices(split), split)
+    if not isinstance(mesh, Mesh):
+        raise InvalidArgumentError(f"mesh must be a jax.sharding.Mesh, but is {mesh!r:.80}")
+    names = [str(name).lower() for name in mesh.axis_names]
+    replicas, experts = (
+        math.prod(size for name, size in zip(names, mesh.devices.shape, strict=True) if name in known)
+        for known in (_REPLICA_NAMES, _EXPERT_NAMES)
+    )
+    config = config.replace(
+        data_parallel_size=config.data_parallel_size or replicas,
+        expert_parallel_size=config.expert_parallel_size or (experts if expert_sizes(models[0])[1:] else 1),
+    )
+    order = sorted(range(len(names)), key=lambda n: (names[n] not in _REPLICA_NAMES, names[n] not in _EXPERT_NAMES))
+    placement = Placement(tuple(mesh.devices.transpose(order).flat), divide(config, models, mesh.size))
+    if not any(device.process_index == jax.process_index() for device in placement.devices):
+        raise InvalidArgumentError("the mesh has no device of this process; build the engine only where it has some")
+    return placement
+
+
+def divide(config: EngineConfig, models: Sequence[Any], devices: int | None = None) -> Split:
+    """Uses all of so many `devices`, or else as few as the config's sizes allow."""
+    tensors = sorted(set.intersection(*(set(tensor_sizes(model)) for model in models)))
+    mixtures = [set(sizes) for model in models if (sizes := expert_sizes(model))[1:] or model is models[0]]
+    replicas, experts, tensor = (
+        config.data_parallel_size or 1,
+        config.expert_parallel_size or 1,
+        config.tensor_parallel_size,
+    )
+    groups = sorted(set.intersection(*mixtures))
+    _require("tensor_parallel_size", tensor or 1, tensors, "does not divide this model's heads")
+    _require("expert_parallel_size", experts, groups, "does not divide its experts" if groups[1:] else "needs experts")
+
+    def deals(each: int, experts: int) -> bool:
+        """A replica of so many devices holds all the groups of experts, or some replicas do together."""
+        return each % experts == 0 or (experts % each == 0 and replicas % (experts // each) == 0)
+
+    if devices is None:
+        each = next(count for count in itertools.count(tensor or 1, tensor or 1) if deals(count, experts))
+    else:
+        apart = f"does not divide the mesh's {devices} devices"
+        _require("data_parallel_size", replicas, [n for n in range(1, devices + 1) if devices % n == 0], apart)
+        each, apart = devices // replicas, f"does not suit {replicas} replicas on the mesh's {devices} devices"
+        _require("expert_parallel_size", experts, [size for size in groups if deals(each, size)], apart)
+        if not groups[1:] and each != (tensor or each if each in tensors else None):
+            raise InvalidArgumentError(
+                f"the mesh gives each of {replicas} replicas {each} devices, but this model's heads divide among "
+                f"{_listed([tensor] if tensor else tensors)}; change the mesh, or set data_parallel_size to fill it"
+            )
+        _require("tensor_parallel_size", tensor or 1, [size for size in tensors if each % size == 0], apart)
+    return Split(replicas, each, tensor or max(size for size in tensors if each % size == 0), experts)
+
+
+def _devices(split: Split) -> tuple[Any, ...]:
+    """This process's own if they are enough. Otherwise those of all processes, which then make one engine."""
+    first = Placement.default().device
+    if split.size == 1:
+        return (first,)
+    local, every = jax.local_devices(backend=first.platform), jax.devices(first.platform)
+    if split.size > len(every):
+        fix = "set JAX_NUM_CPU_DEVICES" if first.platform == "cpu" else "call jax.distributed.initialize() on each host"
+        raise InvalidArgumentError(
+            f"the parallel sizes need {split.size} devices, but JAX has {len(every)}; lower them, or {fix} first"
+        )
+    if len(local) < split.size < len(every):
+        raise InvalidArgumentError(
+            f"the parallel sizes need {split.size} devices, but an engine takes up to this process's {len(local)} or "
+            f"all {len(every)}; change data_parallel_size, or pass a mesh"
+        )
+    if split.size == len(every) and first.platform == "tpu":
+        # Neighbours in the mesh are then neighbours in the slice.
+        return tuple(np.ravel(mesh_utils.create_device_mesh(split.mesh_shape, every, allow_split_physical_axes=True)))
+    return tuple((local if split.size <= len(local) else every)[: split.size])
+
+
+def _require(name: str, size: int, valid: Sequence[int], problem: str) -> None:
+    if size not in valid:
+        raise InvalidArgumentError(f"{name}={size} {problem}; use {_listed(valid)}")
+
+
+def _listed(sizes: Sequence[int]) -> str:
+    return " or ".join(filter(None, (", ".join(map(str, sizes[:-1])), str(sizes[-1]))))

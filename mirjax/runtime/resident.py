@@ -1,0 +1,82 @@
+"""What every runner keeps on the devices: a model's weights, and the programs that use them."""
+
+import threading
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.sharding import NamedSharding
+from jaxtyping import Array
+
+from mirjax.models import Model, partition_specs
+from mirjax.runtime.device import Placement, delete
+from mirjax.runtime.mesh import Grid
+from mirjax.runtime.programs import Programs, Recipe
+
+
+class Weights:
+    """A loaded model, which engines may share. The last to let go frees its arrays, whoever still refers to them."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.arrays = model, tuple(jax.tree.leaves(nnx.state(model)))
+        self._holders, self._lock = 0, threading.Lock()
+
+    def hold(self) -> "Weights":
+        with self._lock:
+            self._holders += 1
+        return self
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                delete(self.arrays)
+
+
+class Resident:
+    """The base of the runners. None is safe for threads: the engine lets one step run at a time."""
+
+    def __init__(
+        self, weights: Weights, placement: Placement, recipes: Mapping[Hashable, Recipe], *, progress: bool
+    ) -> None:
+        self.weights, self.placement, self._closed = weights.hold(), placement, False
+        self.programs = Programs(recipes, placement, progress=progress)
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        """The runner of each model."""
+        return (self,)
+
+    def swap(self, weights: Weights) -> None:
+        """For others of the same shapes, so nothing compiles."""
+        old, self.weights = self.weights, weights.hold()
+        old.release()
+
+    def allocate(self) -> Any:
+        """Makes the caches, if there are any to make."""
+
+    def drop_caches(self) -> None:
+        """Frees them."""
+
+    def close(self) -> None:
+        self.drop_caches()
+        self.programs.close()
+        if not self._closed:
+            self._closed = True
+            self.weights.release()
+
+
+def model_signature(model: Model, grid: Grid) -> tuple[Any, tuple[Any, ...]]:
+    """The model as a static argument, and the shapes of its weights, which need not be loaded."""
+    graph, variables = nnx.split(model)
+    weights, structure = jax.tree.flatten(variables)
+    shardings = (NamedSharding(grid.mesh, spec) for spec in partition_specs(model))
+    shapes = (jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=own) for w, own in zip(weights, shardings, strict=True))
+    return (graph, structure), tuple(shapes)
+
+
+def with_weights(definition: Any, weights: tuple[Array, ...]) -> Any:
+    """The model again, from the static half of `model_signature`."""
+    graph, structure = definition
+    return nnx.merge(graph, structure.unflatten(weights))
