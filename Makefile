@@ -3,6 +3,10 @@
 PYTHON ?= python3
 PROMPT ?= What is the capital of France, and what is it known for?
 PYTEST_ARGS ?=
+# Options for only one of the two test targets, and a command to run the second under.
+TEST_ARGS ?=
+ACCELERATOR_ARGS ?=
+ACCELERATOR_PREFIX ?=
 BIN := .venv/bin
 COMMA := ,
 # The compilers for TPU and GPU take 7 GB, so they live outside the checkout and serve every clone.
@@ -16,7 +20,8 @@ HARDWARE := $(or $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda12),$(TPU))
 TORCH := torch==2.13.0
 # Its CUDA libraries would overwrite JAX's, so beside a GPU it gets an environment of its own.
 TORCH_VENV := $(if $(filter cuda12,$(HARDWARE)),.venv-torch,.venv)
-JUDGE := TORCH_PYTHON=$(CURDIR)/$(TORCH_VENV)/bin/python
+# Tests run a process to a core, where the spare threads of torch and BLAS only spin.
+JUDGE := TORCH_PYTHON=$(CURDIR)/$(TORCH_VENV)/bin/python OMP_NUM_THREADS=1
 
 .PHONY: run test lint test-accelerators accelerator-venv
 
@@ -24,8 +29,12 @@ run: .venv/.run
 	@$(BIN)/mirjax chat --prompt="$(PROMPT)" --temperature=0 --max_tokens=96
 
 # libtpu belongs to one process at a time.
+ifneq ($(TPU),)
+.NOTPARALLEL:
+endif
+
 test: .venv/.test
-	$(JUDGE) $(BIN)/pytest $(if $(TPU),,-n 2 --dist loadgroup) -m "not offline_compile" $(PYTEST_ARGS)
+	$(JUDGE) $(BIN)/pytest $(if $(TPU),,-n 2 --dist loadgroup) -m "not offline_compile" $(TEST_ARGS) $(PYTEST_ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -36,8 +45,8 @@ lint: .venv/.test
 # On the newest jax: the kernels, the engine on each of them, and compilation for devices that are not there.
 test-accelerators: .venv/.test $(ACCELERATOR_VENV)/.ready
 	JAX_PLATFORMS=$(if $(TPU),tpu$(COMMA),$(if $(HARDWARE),cuda$(COMMA)))cpu \
-	PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(JUDGE) \
-	$(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2 --dist loadgroup) $(PYTEST_ARGS) \
+	PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(JUDGE) $(ACCELERATOR_PREFIX) \
+	$(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2 --dist loadgroup) $(ACCELERATOR_ARGS) $(PYTEST_ARGS) \
 		tests/runtime/test_accelerators.py tests/runtime/test_pallas_engine.py tests/kernels
 
 accelerator-venv: $(ACCELERATOR_VENV)/.ready

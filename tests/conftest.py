@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import jax
@@ -11,6 +12,17 @@ if not any(map(os.path.exists, ("/dev/accel0", "/dev/vfio/0"))):
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("support")
+# Tracing makes millions of objects, and at the usual threshold a tenth of the time goes to looking for cycles.
+gc.set_threshold(100_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests of a file share their engines' programs, so they go to one process unless they name a group."""
+    for item in items:
+        placed = item.get_closest_marker("xdist_group") or item.get_closest_marker("offline_compile")
+        if not placed and item.path.parent.name != "kernels":
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
 
 
 @pytest.fixture(autouse=True)
@@ -18,14 +30,18 @@ def quick_compiles(request, monkeypatch):
     """Tiny models take far longer to compile than to run, so LLVM does not optimise them. XLA's own passes all run.
 
     Where jax still has the older code generator, which is then three times as quick, the engine's programs use it.
+    A test that is marked both `real_model` and `usual_code` gets neither shortcut.
     """
     from mirjax.runtime.programs import crowded_with_code
 
-    if crowded_with_code():
+    published = request.node.get_closest_marker("real_model")
+    if crowded := crowded_with_code():
         jax.clear_caches()
-    tiny = jax.default_backend() == "cpu" and not request.node.get_closest_marker("real_model")
-    jax.config.update("jax_disable_most_optimizations", tiny)
-    if tiny and jax.__version_info__ < (0, 11) and not request.node.get_closest_marker("usual_code"):
+    if crowded or published:
+        gc.collect()
+    on_cpu = jax.default_backend() == "cpu"
+    jax.config.update("jax_disable_most_optimizations", on_cpu and not published)
+    if on_cpu and jax.__version_info__ < (0, 11) and not request.node.get_closest_marker("usual_code"):
         options = {"xla_cpu_use_fusion_emitters": False}
         compile_quickly = functools.partialmethod(jax.stages.Lowered.compile, compiler_options=options)
         monkeypatch.setattr(jax.stages.Lowered, "compile", compile_quickly)

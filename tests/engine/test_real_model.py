@@ -14,7 +14,8 @@ PROMPTS = [STORY + "One night", "def fibonacci(n):", STORY * 2, "The capital of 
 
 
 def real(**fields):
-    return engine(REAL_MODEL, **{"page_size": 8, "num_pages": 16, "max_num_seqs": 4, "decode_headroom": 0} | fields)
+    sizes = {"page_size": 8, "num_pages": 16, "max_num_seqs": 4, "decode_headroom": 0, "scan_layers": True}
+    return engine(REAL_MODEL, **sizes | fields)
 
 
 def mixed(plan):
@@ -25,18 +26,26 @@ def admitted(plans):
     return list(dict.fromkeys(span.state.id for plan in plans for span in plan.spans))
 
 
+@pytest.mark.usual_code
+def test_a_chat_on_the_code_that_users_get():
+    """A CPU unrolls the 30 layers, and then takes ten times as long over each program. So this needs only two."""
+    with real(scan_layers=None) as llm:
+        (reply,) = llm.chat([{"role": "user", "content": "What is the capital of France?"}], greedy(8))
+    assert "Paris" in reply.text
+    assert_same_answer(REAL_MODEL, [reply])
+
+
 def test_alone_and_in_a_mixed_batch():
     with real(enable_prefix_caching=False) as llm:
         alone = [llm.generate(prompt, greedy(10))[0] for prompt in PROMPTS]
         together, plans = run_by_hand(llm, PROMPTS, greedy(10))
-        (reply,) = llm.chat([{"role": "user", "content": "What is the capital of France?"}], greedy(8))
-    assert any(map(mixed, plans)) and "Paris" in reply.text
+    assert any(map(mixed, plans))
     assert [each.text for each in together] == [each.text for each in alone]
-    assert_same_answer(REAL_MODEL, [*alone, *together, reply])
+    assert_same_answer(REAL_MODEL, [*alone, *together])
 
 
 def test_in_chunks_of_seven():
-    with real(max_num_batched_tokens=7, scan_layers=True) as llm:
+    with real(max_num_batched_tokens=7) as llm:
         completions, plans = run_by_hand(llm, PROMPTS, greedy(6))
     assert [plan.spans[0].length for plan in plans[:3]] == [7, 7, 7]
     assert_same_answer(REAL_MODEL, completions)
@@ -104,8 +113,9 @@ def test_scores_with_a_cold_cache_and_a_warm_one_and_a_token_that_spans_the_seam
         np.testing.assert_allclose(score.token_logprobs, expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.usual_code
 def test_bfloat16_is_as_close_to_float32_as_in_transformers():
-    with real(dtype="bfloat16", scan_layers=True, max_num_seqs=2) as llm:
+    with real(dtype="bfloat16", max_num_seqs=2) as llm:
         completions = llm.generate(PROMPTS, greedy(8, return_logits=True))
     ours, theirs = sixteen_bit_errors(REAL_MODEL, completions, "bfloat16")
     assert 0 < ours <= 1.5 * theirs

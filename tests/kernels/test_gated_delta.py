@@ -17,6 +17,8 @@ from mirjax_kernels.recurrent.api import gated_delta
 from mirjax_kernels.recurrent.layout import DeltaState, delta_state_shapes
 from mirjax_kernels.recurrent.reference import delta_reference
 
+pytestmark = pytest.mark.xdist_group("gated_delta")
+
 KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TAPS = 2, 6, 8, 5, 4
 CHANNELS = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM
 # Nearly all calls share these sizes, and so one program.

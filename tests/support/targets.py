@@ -99,7 +99,7 @@ def in_compiler_process(target, job, *args):
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
     call = f"runpy.run_path({job.__code__.co_filename!r})[{job.__name__!r}](*{(target, *args)!r})"
-    program = f"import json, runpy; print('\\nRESULT', json.dumps({call}))"
+    program = f"import gc, json, runpy; gc.set_threshold(100_000); print('\\nRESULT', json.dumps({call}))"
     done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, check=False)
     log = done.stdout + done.stderr
     assert done.returncode == 0, log[-6000:]
