@@ -1,7 +1,18 @@
-"""Reads Hugging Face checkpoints, from the hub or a folder."""
+"""Weights into a model and out of it: Hugging Face checkpoints, and arrays by those checkpoints' names."""
 
-from mirjax.checkpoints.load import load_weights
+from mirjax.checkpoints.catalogue import Catalogue
+from mirjax.checkpoints.export import tensors_of
+from mirjax.checkpoints.load import WeightSource, check_weights, load_weights, open_weights
 from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.tensors import Tensors
 
-__all__ = ["Source", "Tensors", "load_weights"]
+__all__ = [
+    "Catalogue",
+    "Source",
+    "Tensors",
+    "WeightSource",
+    "check_weights",
+    "load_weights",
+    "open_weights",
+    "tensors_of",
+]

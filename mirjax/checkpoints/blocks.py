@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from mirjax.checkpoints.tensors import Tensors
+from mirjax.checkpoints.tensors import Stored
 from mirjax.models.axes import Indices
 
 Block = Sequence[Indices]
 
 
-def read_blocks(tensors: Tensors, name: str, blocks: Mapping[int, Block]) -> dict[int, np.ndarray]:
+def read_blocks(tensors: Stored, name: str, blocks: Mapping[int, Block]) -> dict[int, np.ndarray]:
     """Blocks that differ on one axis alone are read together, so what they share is read once."""
     axes = zip(*blocks.values(), strict=True)
     differing = [axis for axis, each in enumerate(axes) if len({places.tobytes() for places in each}) > 1]
@@ -30,7 +30,7 @@ def _distinct(places: Sequence[Indices]) -> Indices:
     return np.flatnonzero(np.bincount(np.concatenate(places) + 1)[1:])
 
 
-def _read(tensors: Tensors, name: str, needed: Block, box: tuple[slice, ...] = ()) -> np.ndarray:
+def _read(tensors: Stored, name: str, needed: Block, box: tuple[slice, ...] = ()) -> np.ndarray:
     """One read for each box of adjacent places."""
     if not all(map(len, needed)):
         return np.zeros([len(each) for each in needed], tensors.dtype(name))

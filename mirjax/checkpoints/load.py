@@ -1,147 +1,63 @@
-"""Fills a model's weights from a checkpoint."""
+"""Fills a model's weights from a checkpoint, a dict of arrays or another model."""
 
-import collections
-import functools
 import math
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+import os
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array
-from tqdm.auto import tqdm
+from jax.sharding import Mesh
 
-from mirjax.checkpoints.blocks import Block, read_blocks
-from mirjax.checkpoints.fingerprint import LANES, checksum, factors, fingerprint
-from mirjax.checkpoints.tensors import Tensors
-from mirjax.errors import CheckpointError
-from mirjax.models import Model, Weight, weights_of
-from mirjax.models.weight import Shape, join
+from mirjax.checkpoints.arrays import Arrays, NamedArrays, OtherModel
+from mirjax.checkpoints.catalogue import Catalogue
+from mirjax.checkpoints.fingerprint import fingerprint
+from mirjax.checkpoints.from_arrays import fill_from_arrays
+from mirjax.checkpoints.from_files import fill_from_files
+from mirjax.checkpoints.source import Source
+from mirjax.checkpoints.tensors import Stored, Tensors
+from mirjax.errors import InvalidArgumentError
+from mirjax.models import Family, Model, weights_of
 
-_STACK = re.compile(r".*?\.(?=\d+\.)")
-_PARAMETER = re.compile(r"(\.(weight|bias|sinks|A_log|dt_bias)|_proj(_bias|_blocks|_scales)?)$")
+WeightSource = Mapping[str, Any] | Model | str | os.PathLike[str] | Source | Catalogue
 
 
-def load_weights(model: Model, tensors: Tensors, mesh: Mesh, *, progress: bool) -> bytes:
-    """Loads in place, and returns a fingerprint of all that decides the model's output.
+def open_weights(source: WeightSource, family: Family | Model) -> Catalogue:
+    """Lists the source's tensors under the names that `family` knows them by. No value is read or copied yet."""
+    if isinstance(source, Catalogue):
+        return source
+    if isinstance(source, Model):
+        return OtherModel(source)
+    if isinstance(source, Mapping):
+        return NamedArrays(source, family.stored_name)
+    if isinstance(source, str | os.PathLike):
+        source = Source.find(source)
+    if isinstance(source, Source):
+        return Tensors(source, family.stored_name)
+    raise InvalidArgumentError(
+        "weights must be a dict of arrays by checkpoint name, a model from load_model, a folder or a hub id, "
+        f"but are of type {type(source).__name__}"
+    )
 
-    Every process of the mesh calls this, and reads only what its own devices hold. It holds one weight of one layer at
-    a time. The largest go first, while there is most room beside them.
+
+def check_weights(model: Model, source: WeightSource) -> Catalogue:
+    """Raises for a missing, unknown, misshapen or deleted tensor, and changes nothing. Returns the opened source."""
+    opened = open_weights(source, model)
+    with jax.set_mesh(None):
+        opened.check(model)
+    return opened
+
+
+def load_weights(model: Model, source: WeightSource, mesh: Mesh, *, progress: bool) -> bytes:
+    """Checks, copies into the model, and returns a fingerprint of all that decides the model's output.
+
+    Every process of the mesh calls this. Once it returns, the source may be changed or donated.
     """
+    opened = check_weights(model, source)
+    # The largest go first, while there is most room beside them.
     weights = sorted(weights_of(model), key=lambda weight: -math.prod(weight.shape))
-    wanted = {
-        name: (shape, weight.dtype == np.uint8) for weight in weights for name, shape in weight.layout.tensors().items()
-    }
-    tensors.split_experts(wanted)
-    for name, (shape, packed) in wanted.items():
-        tensors.require(name, shape, packed=packed)
-    if extra := _misplaced(tensors.entries.keys(), wanted.keys()):
-        raise CheckpointError(
-            f"{tensors.source.name} has the tensor {extra}, which its config.json gives no place; "
-            "check that they belong together"
-        )
-
-    checksums, rows = np.zeros((len(wanted), LANES), np.uint32), {name: row for row, name in enumerate(wanted)}
-    total = sum(math.prod(weight.layout.stack_shape) for weight in weights)
-    with tqdm(desc="Loading weights", total=total, unit="weight", leave=False, disable=not progress) as bar:
-        for weight in weights:
-            for counted in _fill(weight, tensors, NamedSharding(mesh, weight.layout.spec)):
-                for name, own in counted:
-                    checksums[rows[name]] += own
-                bar.update()
-    return fingerprint(model, dict(zip(wanted, _summed_over_processes(checksums, mesh), strict=True)))
-
-
-def _fill(weight: Weight, tensors: Tensors, sharding: NamedSharding) -> Iterator[list[tuple[str, np.ndarray]]]:
-    """After each layer or expert, yields the checksums of the blocks that it falls to this process to count."""
-    layout = weight.layout
-    cuts = sorted(set(map(_first_row, sharding.addressable_devices_indices_map((layout.cuts,)).values())))
-    blocks = {cut: layout.blocks(cut) for cut in cuts}
-    spread = functools.partial(_spread, sharding, layout.cuts)
-    weighting = spread({cut: [factors(block) for block in layout.blocks(cut, once=True)] for cut in cuts})
-    # The experts on different devices make one array, so they need one dtype.
-    mixed = layout.cuts > 1 and len(set(map(tensors.dtype, layout.tensors()))) > 1
-    value = jnp.zeros(weight.shape, weight.dtype, device=sharding) if layout.stack else None
-    for index in np.ndindex(layout.stack_shape):
-        names = {cut: layout.names(index, cut) for cut in cuts}
-        parts = spread(jax.tree.map(lambda x: x.astype(np.float32) if mixed else x, _read(tensors, names, blocks)))
-        sums = [_checksums(part, own, sharding, weight.dtype) for part, own in zip(parts, weighting, strict=True)]
-        joined = _join(parts, sharding, layout.pattern, layout.padding, weight.dtype)
-        value = jax.block_until_ready(_set_at(value, index, joined, sharding) if layout.stack else joined)
-        del parts, joined
-        yield [
-            (names[_first_row(shard.index)][part], np.asarray(shard.data)[0])
-            for part, each in enumerate(sums)
-            for shard in each.addressable_shards
-            if shard.replica_id == 0
-        ]
-    weight.set_value(value)
-
-
-def _read(
-    tensors: Tensors, names: Mapping[int, list[str]], blocks: Mapping[int, Sequence[Block]]
-) -> dict[int, list[np.ndarray]]:
-    """Each cut's block of each of its tensors."""
-    wanted: dict[str, dict[int, Block]] = collections.defaultdict(dict)
-    for cut, own in names.items():
-        for name, block in zip(own, blocks[cut], strict=True):
-            wanted[name][cut] = block
-    found = {name: read_blocks(tensors, name, own) for name, own in wanted.items()}
-    return {cut: [found[name][cut] for name in own] for cut, own in names.items()}
-
-
-def _spread(sharding: NamedSharding, cuts: int, trees: Mapping[int, Any]) -> Any:
-    """Joins the arrays of all cuts on their first axis, given those of this process's."""
-
-    def whole(*arrays: np.ndarray) -> Array:
-        own, (rows, *rest) = dict(zip(trees, arrays, strict=True)), arrays[0].shape
-        return jax.make_array_from_callback((cuts * rows, *rest), sharding, lambda at: own[_first_row(at) // rows])
-
-    return jax.tree.map(whole, *trees.values())
-
-
-def _first_row(index: Any) -> int:
-    return index[0].start or 0
-
-
-def _summed_over_processes(own: np.ndarray, mesh: Mesh) -> np.ndarray:
-    if not mesh.is_multi_process:
-        return own
-    sharding, devices = NamedSharding(mesh, PartitionSpec(mesh.axis_names)), mesh.local_devices
-    shards = [jax.device_put(own[None] * (device == devices[0]), device) for device in devices]
-    every = jax.make_array_from_single_device_arrays((mesh.size, *own.shape), sharding, shards)
-    return np.asarray(jax.jit(lambda x: x.sum(0, x.dtype), out_shardings=NamedSharding(mesh, PartitionSpec()))(every))
-
-
-def _misplaced(stored: Set[str], wanted: Set[str]) -> str | None:
-    """A parameter that is left out of a stack of layers that is loaded. Old checkpoints also store RoPE's tables."""
-    stacks = tuple({match[0] for name in wanted if (match := _STACK.match(name))})
-    return min((name for name in stored - wanted if name.startswith(stacks) and _PARAMETER.search(name)), default=None)
-
-
-@functools.partial(jax.jit, static_argnames=("sharding", "dtype"))
-def _checksums(part: Array, weighting: list[Array], sharding: NamedSharding, dtype: np.dtype) -> Array:
-    """One for each cut. In one program with `_join`, the cast that they share would be written out."""
-    return _on_each_device(lambda block, own: checksum(block.astype(dtype), own)[None], sharding)(part, weighting)
-
-
-@functools.partial(jax.jit, static_argnames=("sharding", "pattern", "padding", "dtype"))
-def _join(parts: list[Array], sharding: NamedSharding, pattern: str | None, padding: Shape, dtype: np.dtype) -> Array:
-    return _on_each_device(lambda own: join([each.astype(dtype) for each in own], pattern, padding), sharding)(parts)
-
-
-@functools.partial(jax.jit, static_argnames="sharding", donate_argnames="stack")
-def _set_at(stack: Array, index: tuple[int, ...], value: Array, sharding: NamedSharding) -> Array:
-    def run(stack: Array, value: Array) -> Array:
-        return jax.lax.dynamic_update_slice(stack, value[(None,) * len(index)], (*index, *[0] * value.ndim))
-
-    return _on_each_device(run, sharding)(stack, value)
-
-
-def _on_each_device(function: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:
-    if sharding.spec == PartitionSpec():
-        return function
-    return jax.shard_map(function, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec, check_vma=False)
+    # A trainer may have set a mesh of its own.
+    with jax.set_mesh(None):
+        if isinstance(opened, Stored):
+            return fingerprint(model, fill_from_files(weights, opened, mesh, progress=progress))
+        assert isinstance(opened, Arrays)
+        return fingerprint(model, fill_from_arrays(weights, opened, mesh))

@@ -3,7 +3,7 @@
 from mirjax.models.bert import Bert, BertConfig
 from mirjax.models.decoder import Decoder
 from mirjax.models.layers import Memory
-from mirjax.models.registry import Generator, Model, family_of, model_config
+from mirjax.models.registry import Family, Generator, Model, family_of, model_config
 from mirjax.models.settings import ModelConfig, Settings, VisionConfig
 from mirjax.models.sizes import expert_sizes, tensor_sizes
 from mirjax.models.t5 import T5, T5Config
@@ -15,6 +15,7 @@ __all__ = [
     "Bert",
     "BertConfig",
     "Decoder",
+    "Family",
     "Generator",
     "ImageEncoder",
     "Layout",

@@ -105,6 +105,7 @@ class Bert(nnx.Module):
     """It is built with shapes in place of weights. It remembers nothing, and has no head."""
 
     cache_specs: tuple[()] = ()
+    stored_name = staticmethod(stored_name)
 
     def __init__(self, config: BertConfig, dtype: np.dtype, *, scan_layers: bool, split: Split = UNSPLIT) -> None:
         self.config, self.split, scope = config, split, Scope(dtype, split)
@@ -115,6 +116,9 @@ class Bert(nnx.Module):
         self.norm = LayerNorm(tables / "LayerNorm", config.width, config.norm_epsilon)
         block = functools.partial(BertBlock, config=config)
         self.stack = Repeated(scope / "encoder.layer", config.layers, block, scan_layers=scan_layers)
+
+    def public_name(self, name: str) -> str:
+        return name
 
     @property
     def weight_bytes(self) -> int:

@@ -38,6 +38,8 @@ class Decoder(nnx.Module):
     With a `split`, its methods run under `shard_map`. Its cache specs and its bytes are then those of one device.
     """
 
+    stored_name = staticmethod(stored_name)
+
     def __init__(self, config: ModelConfig, dtype: np.dtype, *, scan_layers: bool, split: Split = UNSPLIT) -> None:
         self.config, self.split, scope = config, split, Scope(dtype, split)
         # A tied table is also a matmul's operand, where padding would be work.
@@ -50,6 +52,13 @@ class Decoder(nnx.Module):
         self.head = None if config.tied_head else Linear(scope, config.width, {"lm_head": vocab})
         kind = GridEncoder if config.vision and config.vision.rotates_by_grid else TileEncoder
         self.encoder = kind(scope, config.vision, config.width) if config.vision else None
+
+    def public_name(self, name: str) -> str:
+        """What transformers calls a tensor. Beside an image encoder, it nests the text model."""
+        if self.config.vision is None:
+            return name
+        nest = "language_model" if self.config.vision.rotates_by_grid else "text_model"
+        return re.sub(r"^model\.(?=layers\.|embed_tokens\.|norm\.)", f"model.{nest}.", name)
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:

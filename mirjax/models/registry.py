@@ -40,7 +40,11 @@ class Family(NamedTuple):
 
 def _headless(read: Callable[[Settings], ModelConfig]) -> Family:
     """A decoder that is stored with no head, for embeddings."""
-    return Family(lambda settings: read(settings.replace(tie_word_embeddings=True)), abilities=("embed",))
+    return Family(
+        lambda settings: read(settings.replace(tie_word_embeddings=True)),
+        stored_name=lambda name: stored_name(name).replace("lm_head.", "unused."),
+        abilities=("embed",),
+    )
 
 
 _DECODERS: dict[str, Callable[[Settings], ModelConfig]] = {

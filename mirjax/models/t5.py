@@ -56,6 +56,8 @@ class SourceEncoder(nnx.Module):
 class T5(nnx.Module):
     """It is built with shapes in place of weights. With `scan_layers`, the layers of a stack share their code."""
 
+    stored_name = staticmethod(stored_name)
+
     def __init__(self, config: T5Config, dtype: np.dtype, *, scan_layers: bool, split: Split = UNSPLIT) -> None:
         self.config, self.split, scope = config, split, Scope(dtype, split)
         self.encoder = SourceEncoder(scope, config, scan_layers=scan_layers)
@@ -65,6 +67,9 @@ class T5(nnx.Module):
         self.norm = Norm(scope / "decoder.final_layer_norm", config)
         vocab = Axis("vocab", config.vocab_size)
         self.head = None if config.tied_head else Linear(scope, config.width, {"lm_head": vocab})
+
+    def public_name(self, name: str) -> str:
+        return "shared.weight" if name == EMBEDDING else name
 
     @property
     def embedding(self) -> Weight:

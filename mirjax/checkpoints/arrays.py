@@ -1,0 +1,120 @@
+"""Weights that are in memory already: a dict of arrays, or another model."""
+
+import abc
+from collections.abc import Callable, Mapping, Set
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from mirjax.checkpoints.catalogue import HEAD, Catalogue, Entry, dtype_code
+from mirjax.checkpoints.export import layer_tensors, require_loaded
+from mirjax.checkpoints.forms import layers_of
+from mirjax.checkpoints.placing import gathered, whole_on
+from mirjax.checks import suggestion
+from mirjax.errors import CheckpointError, InvalidArgumentError
+from mirjax.models import Model, weights_of
+
+
+class Arrays(Catalogue):
+    @abc.abstractmethod
+    def take(self, names: list[str], mesh: Mesh) -> list[Array]:
+        """Each whole on every device. They may share the source's memory."""
+
+    def _refuse_unknown(self, model: Model, wanted: Set[str]) -> None:
+        tied = {HEAD} if model.config.tied_head else set()
+        if name := min(self.entries.keys() - wanted - tied, default=None):
+            given, known = self.entries[name].name, [model.public_name(each) for each in wanted]
+            nearest = suggestion(given, known)
+            fix = nearest if nearest.endswith("?") else f"its names are like {known[0]}"
+            raise CheckpointError(f"{self.name} has the tensor {given}, which the model has no place for; {fix}")
+
+
+class NamedArrays(Arrays):
+    name = "the dict of weights"
+
+    def __init__(self, arrays: Mapping[str, Any], rename: Callable[[str], str]) -> None:
+        self.entries, self._arrays = {}, dict(arrays)
+        for name, array in self._arrays.items():
+            if not isinstance(name, str) or not isinstance(array, np.ndarray | jax.Array):
+                raise InvalidArgumentError(
+                    f"weights must map checkpoint names to NumPy or JAX arrays, but {name!r:.80} is a "
+                    f"{type(array).__name__}; for the state of a model, give the model itself"
+                )
+        self._require_alive()
+        for name, array in self._arrays.items():
+            entry = Entry(name, self.name, array.shape, dtype_code(array.dtype))
+            first = self.entries.setdefault(rename(name), entry).name
+            if first != name and not _equal(self._arrays[first], array):
+                raise CheckpointError(f"{first} and {name} are one tensor of the model, but differ; give one of them")
+
+    def check(self, model: Model) -> None:
+        self._require_alive()
+        super().check(model)
+
+    def take(self, names: list[str], mesh: Mesh) -> list[Array]:
+        entries = [self.entries[name] for name in names]
+        given = {name: whole_on(mesh, self._arrays[name]) for name in dict.fromkeys(each.name for each in entries)}
+        return [
+            given[name] if part is None else given[name][part[0], part[1] : part[1] + shape[0]]
+            for name, _, shape, _, part in entries
+        ]
+
+    def _equal(self, first: str, second: str) -> bool:
+        return _equal(*(self._arrays[self.entries[name].name] for name in (first, second)))
+
+    def _require_alive(self) -> None:
+        for name, array in self._arrays.items():
+            if isinstance(array, jax.Array) and array.is_deleted():
+                raise InvalidArgumentError(
+                    f"the array for {name} has been deleted, as by a step that it was donated to; "
+                    "use the one that the step returned"
+                )
+
+
+class OtherModel(Arrays):
+    """Its weights are taken apart one layer at a time, so that there is never a whole second copy."""
+
+    name = "the given model"
+
+    def __init__(self, model: Model) -> None:
+        require_loaded(model)
+        self.entries, self._model, self._places = {}, model, {}
+        for weight in weights_of(model):
+            code = dtype_code(weight.dtype)
+            for name, shape in weight.layout.tensors().items():
+                self.entries[name] = Entry(model.public_name(name), self.name, shape, code)
+            for index, names in layers_of(weight.layout):
+                self._places |= {name: (weight, index, names) for part in names for name in part}
+
+    def check(self, model: Model) -> None:
+        require_loaded(self._model)
+        super().check(model)
+
+    def take(self, names: list[str], mesh: Mesh) -> list[Array]:
+        return [whole_on(mesh, each) for each in self._tensors(names)]
+
+    def _equal(self, first: str, second: str) -> bool:
+        return _equal(*self._tensors([first, second]))
+
+    def _tensors(self, names: list[str]) -> list[Array]:
+        found: dict[str, Array] = {}
+        for name in names:
+            if name not in found:
+                found |= layer_tensors(*self._places[name])
+        return [found[name] for name in names]
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return np.array_equal(first, second)
+    with jax.set_mesh(None):
+        local = (
+            gathered(each).addressable_data(0) if isinstance(each, jax.Array) else each for each in (first, second)
+        )
+        return bool(jnp.array_equal(*jax.device_put(list(local), jax.local_devices()[0])))

@@ -1,0 +1,126 @@
+"""What a source of weights holds, and whether that suits a model."""
+
+import abc
+import functools
+import re
+from collections.abc import Container, Set
+from pathlib import Path
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from mirjax.errors import CheckpointError
+from mirjax.models import Model, weights_of
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+FLOATS = {"F32": np.float32, "BF16": jnp.bfloat16, "F16": np.float16, "F64": np.float64}
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_STACK = re.compile(r".*?\.(?=\d+\.)")
+_PARAMETER = re.compile(r"(\.(weight|bias|sinks|A_log|dt_bias)|_proj(_bias|_blocks|_scales)?)$")
+
+
+class Entry(NamedTuple):
+    """A stored tensor, or the `part` of one: an expert's matrix, from a row on. The dtype is safetensors' code."""
+
+    name: str
+    path: Path | str
+    shape: tuple[int, ...]
+    dtype: str
+    part: tuple[int, int] | None = None
+
+
+def dtype_code(dtype: np.dtype) -> str:
+    """A float that safetensors has no code for here, such as one of 8 bits, is read as float32."""
+    codes = {np.dtype(each): code for code, each in (FLOATS | {"U8": np.uint8}).items()}
+    return codes.get(dtype, "F32" if jnp.issubdtype(dtype, jnp.floating) else dtype.name)
+
+
+class Catalogue(abc.ABC):
+    """The `entries` go by the names that the model knows them by. Errors call the whole its `name`."""
+
+    name: str
+    entries: dict[str, Entry]
+
+    def check(self, model: Model) -> None:
+        """Raises unless the model has a place for each tensor, and a tensor for each place."""
+        wanted = {
+            name: (shape, weight.dtype == np.uint8)
+            for weight in weights_of(model)
+            for name, shape in weight.layout.tensors().items()
+        }
+        self.split_experts(wanted)
+        self._refuse_unknown(model, wanted.keys())
+        for name, (shape, packed) in wanted.items():
+            if name not in self.entries:
+                raise CheckpointError(
+                    f"{self.name} lacks the tensor {model.public_name(name)}; "
+                    "check that config.json belongs to these weights"
+                )
+            self._require(self.entries[name], shape, packed=packed)
+        self._refuse_misplaced(wanted.keys())
+        if model.config.tied_head and self.has_own_head():
+            raise CheckpointError(
+                f"{self.name} has a {HEAD} that differs from its embedding, but the model ties the two; "
+                "leave it out, or start from a checkpoint whose head is not tied"
+            )
+
+    def split_experts(self, wanted: Container[str]) -> None:
+        """Where each expert's own tensors are wanted, cuts them from any that hold all of a layer's experts."""
+        for name, entry in list(self.entries.items()):
+            prefix, _, last = name.rpartition(".")
+            if last not in _FUSED or f"{prefix}.0.down_proj.weight" not in wanted:
+                continue
+            parts = _FUSED[last]
+            if len(entry.shape) != 3 or entry.shape[1] % len(parts):
+                raise CheckpointError(
+                    f"the tensor {entry.name} in {entry.path} has shape {entry.shape}, which does not split into "
+                    f"each expert's {' and '.join(parts)}; repair it"
+                )
+            del self.entries[name]
+            experts, rows, columns = entry.shape[0], entry.shape[1] // len(parts), entry.shape[2]
+            for expert, index in np.ndindex(experts, len(parts)):
+                own = entry._replace(shape=(rows, columns), part=(expert, index * rows))
+                self.entries[f"{prefix}.{expert}.{parts[index]}.weight"] = own
+
+    def has_own_head(self) -> bool:
+        """Whether a head is stored that differs from the embedding, which then counts even if the config ties it."""
+        return self._own_head
+
+    def dtype(self, name: str) -> np.dtype:
+        return np.dtype(FLOATS.get(self.entries[name].dtype, np.uint8))
+
+    @functools.cached_property
+    def _own_head(self) -> bool:
+        if not self.entries.keys() >= {HEAD, EMBEDDING}:
+            return False
+        shape = self.entries[HEAD].shape
+        return not shape or shape != self.entries[EMBEDDING].shape or not self._equal(HEAD, EMBEDDING)
+
+    @abc.abstractmethod
+    def _equal(self, first: str, second: str) -> bool:
+        """Of two tensors of one shape."""
+
+    def _refuse_unknown(self, model: Model, wanted: Set[str]) -> None:  # noqa: B027
+        """Files may hold more than the model loads, such as other towers and RoPE's tables."""
+
+    def _refuse_misplaced(self, wanted: Set[str]) -> None:
+        """A parameter that is left out of a stack of layers that is loaded."""
+        stacks = tuple({match[0] for name in wanted if (match := _STACK.match(name))})
+        extra = (name for name in self.entries.keys() - wanted if name.startswith(stacks) and _PARAMETER.search(name))
+        if name := min(extra, default=None):
+            raise CheckpointError(
+                f"{self.name} has the tensor {name}, which config.json gives no place; check that they belong together"
+            )
+
+    def _require(self, entry: Entry, shape: tuple[int, ...], *, packed: bool) -> None:
+        if entry.shape != shape:
+            what = "the tensor" if entry.part is None else "an expert's matrix in the tensor"
+            raise CheckpointError(
+                f"{what} {entry.name} in {entry.path} has shape {entry.shape}, but config.json implies {shape}; "
+                "check that they belong together"
+            )
+        if entry.dtype not in (dtypes := ("U8",) if packed else tuple(FLOATS)):
+            raise CheckpointError(
+                f"the tensor {entry.name} is {entry.dtype}, which is not supported; use weights in {', '.join(dtypes)}"
+            )

@@ -1,0 +1,81 @@
+"""A model's weights as the checkpoint's tensors.
+
+The names are those that transformers writes and loads: with no task's prefix in an encoder, with a tensor for each of
+the Qwen families' experts, and with the text model nested only where the image encoder is loaded too.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import jax
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from mirjax.checkpoints.forms import Form, Names, layers_of
+from mirjax.checkpoints.placing import on_auto_axes, whole_on
+from mirjax.errors import InvalidArgumentError
+from mirjax.models import Model, Weight, weights_of
+
+
+def tensors_of(model: Model, mesh: Mesh | None = None) -> dict[str, Array]:
+    """New arrays under the checkpoint's names and in its layout. Every process that holds the model calls this.
+
+    They lie on the weights' devices, and those of a split model stay cut. With a `mesh`, each is whole on every device
+    of that instead.
+    """
+    with jax.set_mesh(None):
+        return {name: each if mesh is None else whole_on(mesh, each) for name, each in each_tensor(model)}
+
+
+def each_tensor(model: Model) -> Iterator[tuple[str, Array]]:
+    """Makes them as they are asked for, a layer of one weight at a time."""
+    require_loaded(model)
+    for weight in weights_of(model):
+        for index, names in layers_of(weight.layout):
+            yield from ((model.public_name(name), each) for name, each in layer_tensors(weight, index, names).items())
+
+
+def require_loaded(model: Model) -> None:
+    for weight in weights_of(model):
+        value, name = weight.get_raw_value(), model.public_name(next(iter(weight.layout.tensors())))
+        if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
+            raise InvalidArgumentError(
+                f"the model holds a {type(value).__name__} in place of {name}; "
+                "use a model from load_model, outside jit and with its weights on a device"
+            )
+        if value.is_deleted():
+            raise InvalidArgumentError(
+                f"the model's {name} has been deleted, as by a step that it was donated to; "
+                "use the weights that the step returned"
+            )
+        if value.shape != weight.layout.shape:
+            raise InvalidArgumentError(
+                f"the model's weight for {name} has shape {value.shape}, but must keep {weight.layout.shape}"
+            )
+
+
+def layer_tensors(weight: Weight, index: tuple[int, ...], names: Names) -> dict[str, Array]:
+    value, layout = on_auto_axes(weight.get_raw_value()), weight.layout
+    sharding = value.sharding if layout.cuts > 1 else None
+    parts = _unjoined(value, index, Form.of(layout), sharding)
+    return {name: each for own, part in zip(names, parts, strict=True) for name, each in zip(own, part, strict=True)}
+
+
+@functools.partial(jax.jit, static_argnames=("form", "sharding"))
+def _unjoined(value: Array, index: tuple[int, ...], form: Form, sharding: NamedSharding | None) -> list[list[Array]]:
+    shares = value.reshape(form.cuts, -1, *value.shape[1:])
+    for at in index:
+        shares = lax.dynamic_index_in_dim(shares, at, 1, keepdims=False)
+    return [[_spread(each, sharding) for each in part] for part in form.whole(shares)]
+
+
+def _spread(tensor: Array, sharding: NamedSharding | None) -> Array:
+    """Cut as many ways as its weight, along the first axis that allows it."""
+    if sharding is None:
+        return tensor
+    ways = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(tuple(sharding.spec[:1])))
+    axis = next((axis for axis, size in enumerate(tensor.shape) if size % ways == 0), None)
+    spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, *sharding.spec[:1])
+    return lax.with_sharding_constraint(tensor, NamedSharding(sharding.mesh, spec))

@@ -1,0 +1,63 @@
+"""Fills weights from arrays, with one program on the devices for each layer of each weight."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from mirjax.checkpoints.arrays import Arrays
+from mirjax.checkpoints.forms import Form, checksums, layers_of
+from mirjax.models import Weight
+
+# The host runs ahead of the devices until so many bytes of whole tensors wait there.
+_AHEAD = 2**30
+
+
+def fill_from_arrays(weights: Sequence[Weight], arrays: Arrays, mesh: Mesh) -> dict[str, np.ndarray]:
+    """Returns each tensor's checksum."""
+    names, sums, waiting = [], [], 0
+    for weight in weights:
+        form, sharding, value = Form.of(weight.layout), NamedSharding(mesh, weight.layout.spec), None
+        for index, own in layers_of(weight.layout):
+            if index and value is None:
+                value = jnp.zeros(weight.shape, weight.dtype, device=sharding)
+            flat = [name for part in own for name in part]
+            tensors = arrays.take(flat, mesh)
+            value, counted = _placed(value, index, tensors, form, sharding, weight.dtype)
+            names += flat
+            sums.append(counted)
+            if (waiting := waiting + sum(each.nbytes for each in tensors)) > _AHEAD:
+                value.block_until_ready()
+                waiting = 0
+        weight.set_value(value)
+    jax.block_until_ready([weight.get_raw_value() for weight in weights])
+    return dict(zip(names, np.concatenate(jax.device_get(sums)), strict=True))
+
+
+@functools.partial(jax.jit, static_argnames=("form", "sharding", "dtype"), donate_argnames="stack")
+def _placed(
+    stack: Array | None,
+    index: tuple[int, ...],
+    tensors: list[Array],
+    form: Form,
+    sharding: NamedSharding,
+    dtype: np.dtype,
+) -> tuple[Array, Array]:
+    """The weight with this layer in it, and the checksums of the layer's tensors."""
+
+    def on_each_device(stack: Array | None, index: tuple[int, ...], tensors: list[Array]) -> tuple[Array, Array]:
+        count, cast = len(tensors) // len(form.parts), [each.astype(dtype) for each in tensors]
+        parts = [jnp.stack(cast[first : first + count]) for first in range(0, len(cast), count)]
+        share = form.share(parts, lax.axis_index(sharding.spec[0]) if form.cuts > 1 else 0)
+        if stack is not None:
+            share = lax.dynamic_update_slice(stack, share[(None,) * len(index)], (*index, *[0] * share.ndim))
+        return share, jnp.concatenate([checksums(part) for part in parts])
+
+    own, whole = sharding.spec, PartitionSpec()
+    specs = {"in_specs": (own, whole, whole), "out_specs": (own, whole)}
+    return jax.shard_map(on_each_device, mesh=sharding.mesh, check_vma=False, **specs)(stack, index, tensors)

@@ -1,0 +1,120 @@
+"""Fills weights from files. Each process reads only what its own devices hold, one weight of one layer at a time."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+from tqdm.auto import tqdm
+
+from mirjax.checkpoints.blocks import Block, read_blocks
+from mirjax.checkpoints.fingerprint import LANES, checksum, factors
+from mirjax.checkpoints.tensors import Stored
+from mirjax.models import Weight
+from mirjax.models.weight import Shape, join
+
+
+def fill_from_files(weights: Sequence[Weight], tensors: Stored, mesh: Mesh, *, progress: bool) -> dict[str, np.ndarray]:
+    """Returns each tensor's checksum."""
+    wanted = [name for weight in weights for name in weight.layout.tensors()]
+    checksums, rows = np.zeros((len(wanted), LANES), np.uint32), {name: row for row, name in enumerate(wanted)}
+    total = sum(math.prod(weight.layout.stack_shape) for weight in weights)
+    with tqdm(desc="Loading weights", total=total, unit="weight", leave=False, disable=not progress) as bar:
+        for weight in weights:
+            for counted in _fill(weight, tensors, NamedSharding(mesh, weight.layout.spec)):
+                for name, own in counted:
+                    checksums[rows[name]] += own
+                bar.update()
+    return dict(zip(wanted, _summed_over_processes(checksums, mesh), strict=True))
+
+
+def _fill(weight: Weight, tensors: Stored, sharding: NamedSharding) -> Iterator[list[tuple[str, np.ndarray]]]:
+    """After each layer or expert, yields the checksums of the blocks that it falls to this process to count."""
+    layout = weight.layout
+    cuts = sorted(set(map(_first_row, sharding.addressable_devices_indices_map((layout.cuts,)).values())))
+    blocks = {cut: layout.blocks(cut) for cut in cuts}
+    spread = functools.partial(_spread, sharding, layout.cuts)
+    weighting = spread({cut: [factors(block) for block in layout.blocks(cut, once=True)] for cut in cuts})
+    # The experts on different devices make one array, so they need one dtype.
+    mixed = layout.cuts > 1 and len(set(map(tensors.dtype, layout.tensors()))) > 1
+    value = jnp.zeros(weight.shape, weight.dtype, device=sharding) if layout.stack else None
+    for index in np.ndindex(layout.stack_shape):
+        names = {cut: layout.names(index, cut) for cut in cuts}
+        parts = spread(jax.tree.map(lambda x: x.astype(np.float32) if mixed else x, _read(tensors, names, blocks)))
+        sums = [_checksums(part, own, sharding, weight.dtype) for part, own in zip(parts, weighting, strict=True)]
+        joined = _join(parts, sharding, layout.pattern, layout.padding, weight.dtype)
+        value = jax.block_until_ready(_set_at(value, index, joined, sharding) if layout.stack else joined)
+        del parts, joined
+        yield [
+            (names[_first_row(shard.index)][part], np.asarray(shard.data)[0])
+            for part, each in enumerate(sums)
+            for shard in each.addressable_shards
+            if shard.replica_id == 0
+        ]
+    weight.set_value(value)
+
+
+def _read(
+    tensors: Stored, names: Mapping[int, list[str]], blocks: Mapping[int, Sequence[Block]]
+) -> dict[int, list[np.ndarray]]:
+    """Each cut's block of each of its tensors."""
+    wanted: dict[str, dict[int, Block]] = collections.defaultdict(dict)
+    for cut, own in names.items():
+        for name, block in zip(own, blocks[cut], strict=True):
+            wanted[name][cut] = block
+    found = {name: read_blocks(tensors, name, own) for name, own in wanted.items()}
+    return {cut: [found[name][cut] for name in own] for cut, own in names.items()}
+
+
+def _spread(sharding: NamedSharding, cuts: int, trees: Mapping[int, Any]) -> Any:
+    """Joins the arrays of all cuts on their first axis, given those of this process's."""
+
+    def whole(*arrays: np.ndarray) -> Array:
+        own, (rows, *rest) = dict(zip(trees, arrays, strict=True)), arrays[0].shape
+        return jax.make_array_from_callback((cuts * rows, *rest), sharding, lambda at: own[_first_row(at) // rows])
+
+    return jax.tree.map(whole, *trees.values())
+
+
+def _first_row(index: Any) -> int:
+    return index[0].start or 0
+
+
+def _summed_over_processes(own: np.ndarray, mesh: Mesh) -> np.ndarray:
+    if not mesh.is_multi_process:
+        return own
+    sharding, devices = NamedSharding(mesh, PartitionSpec(mesh.axis_names)), mesh.local_devices
+    shards = [jax.device_put(own[None] * (device == devices[0]), device) for device in devices]
+    every = jax.make_array_from_single_device_arrays((mesh.size, *own.shape), sharding, shards)
+    return np.asarray(jax.jit(lambda x: x.sum(0, x.dtype), out_shardings=NamedSharding(mesh, PartitionSpec()))(every))
+
+
+@functools.partial(jax.jit, static_argnames=("sharding", "dtype"))
+def _checksums(part: Array, weighting: list[Array], sharding: NamedSharding, dtype: np.dtype) -> Array:
+    """One for each cut. In one program with `_join`, the cast that they share would be written out."""
+    return _on_each_device(lambda block, own: checksum(block.astype(dtype), own)[None], sharding)(part, weighting)
+
+
+@functools.partial(jax.jit, static_argnames=("sharding", "pattern", "padding", "dtype"))
+def _join(parts: list[Array], sharding: NamedSharding, pattern: str | None, padding: Shape, dtype: np.dtype) -> Array:
+    return _on_each_device(lambda own: join([each.astype(dtype) for each in own], pattern, padding), sharding)(parts)
+
+
+@functools.partial(jax.jit, static_argnames="sharding", donate_argnames="stack")
+def _set_at(stack: Array, index: tuple[int, ...], value: Array, sharding: NamedSharding) -> Array:
+    def run(stack: Array, value: Array) -> Array:
+        return jax.lax.dynamic_update_slice(stack, value[(None,) * len(index)], (*index, *[0] * value.ndim))
+
+    return _on_each_device(run, sharding)(stack, value)
+
+
+def _on_each_device(function: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:
+    if sharding.spec == PartitionSpec():
+        return function
+    return jax.shard_map(function, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec, check_vma=False)

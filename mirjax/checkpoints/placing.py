@@ -1,0 +1,46 @@
+"""Moves arrays between any devices, never through the host."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+
+def whole_on(mesh: Mesh, array: Any) -> Array:
+    """The array on each device of the mesh. It may share the given one's memory."""
+    wanted = NamedSharding(mesh, PartitionSpec())
+    if not isinstance(array, jax.Array):
+        return jax.make_array_from_callback(array.shape, wanted, lambda _: np.asarray(array))
+    if array.sharding == wanted:
+        return array
+    # `device_put` joins shards on the host.
+    copies = {shard.device: shard.data for shard in gathered(array).addressable_shards}
+    first = next(iter(copies.values()))
+    shards = [copies[device] if device in copies else jax.device_put(first, device) for device in mesh.local_devices]
+    return jax.make_array_from_single_device_arrays(array.shape, wanted, shards)
+
+
+def gathered(array: Array) -> Array:
+    """Whole on each of its own devices."""
+    if array.is_fully_replicated:
+        return array
+    assert isinstance(array.sharding, NamedSharding)
+    return _identity(NamedSharding(array.sharding.mesh, PartitionSpec()))(array)
+
+
+def on_auto_axes(array: Array) -> Array:
+    """The same buffers. On a mesh with explicit axes, a program would have to state how each result is cut."""
+    sharding = array.sharding
+    if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
+        return array
+    mesh = sharding.mesh.update(axis_types=(AxisType.Auto,) * len(sharding.mesh.axis_names))
+    shards = [shard.data for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, NamedSharding(mesh, sharding.spec), shards)
+
+
+@functools.lru_cache(maxsize=16)
+def _identity(sharding: NamedSharding) -> Any:
+    return jax.jit(lambda array: array, out_shardings=sharding)
