@@ -6,6 +6,7 @@ from mirjax.config import EngineConfig
 from mirjax.engine import LLM, Handle, Stats
 from mirjax.errors import (
     CheckpointError,
+    EngineAsleepError,
     EngineClosedError,
     ErrorCode,
     InvalidArgumentError,
@@ -15,6 +16,7 @@ from mirjax.errors import (
 )
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
+from mirjax.sampling import LogitsContext
 from mirjax.scheduler import Plan, Policy, SchedulerState
 from mirjax.simulation import simulate
 
@@ -24,11 +26,13 @@ __all__ = [
     "CheckpointError",
     "Completion",
     "Embedding",
+    "EngineAsleepError",
     "EngineClosedError",
     "EngineConfig",
     "ErrorCode",
     "Handle",
     "InvalidArgumentError",
+    "LogitsContext",
     "MirjaxError",
     "OutOfMemoryError",
     "PageFacts",

@@ -31,6 +31,8 @@ class Completion:
         prompt_logprobs: On request, the log-probability of each prompt token; the first has None.
         top_logprobs, prompt_top_logprobs: On request, the likeliest tokens at each of those positions, in order.
         logits: With `return_logits`, the model's logits for each of `token_ids`.
+        hidden_states: On request, by layer: those of the prompt's tokens, and of all of `token_ids` but the last.
+        weights_version: How many times the engine's weights had been updated when it ended.
         cached_tokens: The prompt tokens that the cache held at first admission.
         cache_source: Where they were: `device`, `host`, `conversation`, or None with no hit.
         preemptions: How often it lost its place.
@@ -51,6 +53,10 @@ class Completion:
     prompt_index: int
     sample_index: int
     logits: Float[np.ndarray, "tokens vocab"] | None = dataclasses.field(default=None, repr=False, compare=False)
+    hidden_states: dict[int, Float[np.ndarray, "tokens width"]] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+    weights_version: int = 0
     cached_tokens: int = 0
     cache_source: str | None = None
     preemptions: int = 0

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,7 @@ class EngineConfig(NamedFields):
     max_image_pixels: int = 64_000_000
     image_options: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
 
+    logits_processor: Any = None
     attention: str = "auto"
     interpret: bool = False
     scan_layers: bool | None = None
@@ -96,6 +97,11 @@ class EngineConfig(NamedFields):
             check.require("policy", whole, "a name, or an instance of a subclass of mirjax.Policy")
         ordered = self.eviction in EVICTIONS if isinstance(self.eviction, str) else callable(self.eviction)
         check.require("eviction", ordered, f"{', '.join(EVICTIONS)} or a function from mirjax.PageFacts to a number")
+        processor = self.logits_processor
+        valid = processor is None or (callable(processor) and isinstance(processor, Hashable))
+        check.require(
+            "logits_processor", valid, "a function of logits and a mirjax.LogitsContext, or a hashable callable"
+        )
         check.integer("seed", optional=True)
         check.integer("max_model_len", 2, optional=True)
         for name in (

@@ -23,6 +23,10 @@ class EngineClosedError(MirjaxError, RuntimeError):
     """The engine was used after `close`."""
 
 
+class EngineAsleepError(MirjaxError, RuntimeError):
+    """The engine was asked to run between `sleep` and `wake`."""
+
+
 class PeerError(MirjaxError, RuntimeError):
     """Another process or engine cannot be reached, or does not agree with this one."""
 

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from mirjax.checks import Checks, NamedFields, as_float, is_integer
 from mirjax.constraints import KINDS, checked
 from mirjax.errors import InvalidArgumentError
 
 MOST_TOP_LOGPROBS = 20
+MOST_PROCESSOR_ARGS = 4
 
 
 @jax.tree_util.register_static
@@ -41,6 +43,10 @@ class SamplingParams(NamedFields):
         return_logits: Keeps the model's logits for each generated token, at one token a step.
         top_logprobs: Reports so many of the likeliest tokens at each position, up to 20.
         prompt_logprobs: Scores the prompt too, which is then computed even if it is cached.
+        hidden_states: Keeps those of these layers, or with True of all, for each token that the model runs. Layer 0 is
+            the embeddings and the last is after the final norm, as in transformers. It takes one token a step.
+        steering: Adds a vector to the hidden state of each of these layers, at every position.
+        processor_args: Up to four numbers for the engine's `logits_processor`.
         json_schema: The output is JSON that meets this dict, JSON text or pydantic model class. It is kept as text.
         regex: The whole output matches this.
         grammar: The output is a sentence of this Lark or GBNF grammar.
@@ -70,6 +76,9 @@ class SamplingParams(NamedFields):
     return_logits: bool = False
     prompt_logprobs: bool = False
     top_logprobs: int = 0
+    hidden_states: Sequence[int] | int | bool = ()
+    steering: Mapping[int, Any] | None = dataclasses.field(default=None, hash=False, repr=False)
+    processor_args: Sequence[float] = ()
     json_schema: Mapping[str, Any] | str | type | None = None
     regex: str | None = None
     grammar: str | None = None
@@ -107,11 +116,27 @@ class SamplingParams(NamedFields):
             check.require("logit_bias", valid, "a dict from token ids to finite numbers or -inf")
             check.store("logit_bias", {int(token): float(value) for token, value in bias.items()})
 
+        self._check_probes(check)
+
         given = [kind for kind in KINDS if getattr(self, kind) is not None]
         if len(given) > 1:
             raise InvalidArgumentError(f"{' and '.join(given)} each constrain the output; give one of them")
         for kind in given:
             check.store(kind, checked(kind, getattr(self, kind)))
+
+    def _check_probes(self, check: Checks) -> None:
+        layers = () if self.hidden_states is False else _as_tuple(self.hidden_states)
+        if self.hidden_states is not True:
+            check.require("hidden_states", all(map(is_integer, layers)), "True, or layers by number")
+            check.store("hidden_states", tuple(dict.fromkeys(map(int, layers))))
+        if self.steering is not None:
+            if not isinstance(self.steering, Mapping) or not all(map(is_integer, self.steering)):
+                raise InvalidArgumentError(f"steering must be a dict from layers to vectors, not {self.steering!r:.80}")
+            check.store("steering", {int(layer): _vector(layer, each) for layer, each in self.steering.items()})
+        args = tuple(map(as_float, _as_tuple(self.processor_args)))
+        valid = len(args) <= MOST_PROCESSOR_ARGS and all(abs(each) <= np.finfo(np.float32).max for each in args)
+        check.require("processor_args", valid, f"at most {MOST_PROCESSOR_ARGS} finite numbers")
+        check.store("processor_args", args)
 
     @property
     def constrained(self) -> bool:
@@ -126,6 +151,20 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     if value is None:
         return ()
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
+
+
+def _vector(layer: int, values: Any) -> tuple[float, ...]:
+    """A copy, so that later changes to the caller's array cannot reach a request or its cached pages."""
+    try:
+        with np.errstate(over="ignore"):
+            vector = np.asarray(values, np.float32)
+    except (TypeError, ValueError):
+        vector = np.full((), np.nan, np.float32)
+    if vector.ndim != 1 or not np.isfinite(vector).all():
+        raise InvalidArgumentError(
+            f"steering needs a flat vector of finite numbers for layer {layer}, not {values!r:.80}"
+        )
+    return tuple(vector.tolist())
 
 
 def _is_token(value: Any) -> bool:

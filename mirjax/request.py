@@ -1,11 +1,12 @@
 """A request as the scheduler takes it, and how it can end."""
 
 import enum
+import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from numpy.typing import DTypeLike
 
 from mirjax.encoding import Encoding
@@ -35,6 +36,17 @@ class Reading(NamedTuple):
     temperature: float = 1.0
 
 
+class Steering(NamedTuple):
+    """A vector to add to the hidden states of each of these layers, which are in order."""
+
+    layers: tuple[int, ...]
+    vectors: Float[np.ndarray, "layers width"]
+
+    @property
+    def digest(self) -> bytes:
+        return hashlib.sha256(repr(self.layers).encode() + self.vectors.astype("<f4").tobytes()).digest()
+
+
 class Role(enum.StrEnum):
     """What an engine does for a request: all, only its prefill, or what is left once another has done that."""
 
@@ -51,6 +63,7 @@ class Request(NamedTuple):
         causal: If not, every token sees the whole prompt, which must then be one span.
         reading: What is read from the prompt as it is computed.
         samples: If not, it ends once the prompt is computed.
+        recorded: The layers whose hidden states it reports.
     """
 
     id: int
@@ -67,6 +80,13 @@ class Request(NamedTuple):
     reading: Reading | None = None
     samples: bool = True
     role: Role = Role.WHOLE
+    steering: Steering | None = None
+    recorded: tuple[int, ...] = ()
+
+    @property
+    def watched(self) -> bool:
+        """It reports arrays that a step keeps only for its last trip."""
+        return self.params.return_logits or bool(self.recorded)
 
     @property
     def source_length(self) -> int:

@@ -33,6 +33,7 @@ class Answer:
         self._top: list[Top] = []
         self._readouts: list[Readout] = []
         self._logits: list[np.ndarray] = []
+        self._states: list[tuple[int, np.ndarray]] = []
         self._arrival = 0.0
         self._first_token_at: float | None = None
         self._ended = False
@@ -58,6 +59,8 @@ class Answer:
             causal=self._source.causal,
             reading=self._source.reading,
             samples=self._source.samples,
+            steering=self._source.steering,
+            recorded=self._source.recorded,
         )
 
     def accept(self, output: Output) -> Result:
@@ -74,8 +77,13 @@ class Answer:
             if stopped := stopped or (matcher is not None and matcher.add(token)):
                 break
         self._top += output.top[: len(tokens)]
-        if output.readout is not None:
-            self._readouts.append(output.readout)
+        # After an update of the weights, a prompt may be read again from its start.
+        if (readout := output.readout) is not None:
+            self._readouts = [*(each for each in self._readouts if each.first < readout.first), readout]
+        if output.states is not None:
+            while self._states and self._states[-1][0] >= output.states[0]:
+                self._states.pop()
+            self._states.append(output.states)
         if output.logits is not None:
             self._logits.append(output.logits)
         failure = Outcome.failure(ErrorCode.INVALID_PARAMS, matcher.error) if matcher and matcher.error else None
@@ -121,6 +129,8 @@ class Answer:
             prompt_index=self._prompt_index,
             sample_index=self._sample_index,
             logits=np.stack(self._logits[:count]) if self._logits and count else None,
+            hidden_states=self._hidden_states(count),
+            weights_version=history.weights_version,
             cached_tokens=history.cached_tokens,
             cache_source=history.cache_source,
             preemptions=history.preemptions,
@@ -128,3 +138,11 @@ class Answer:
             shared_tokens=history.shared_tokens,
             timings=Timings(admitted, first, now - self._arrival),
         )
+
+    def _hidden_states(self, count: int) -> dict[int, np.ndarray] | None:
+        """By the numbers that the request gave."""
+        if not self._states:
+            return None
+        states, asked = np.concatenate([own for _, own in self._states], 1), self._source.params.hidden_states
+        names: Any = self._source.recorded if asked is True else asked
+        return dict(zip(names, states[:, : len(self._source.sequence) + max(count - 1, 0)], strict=True))

@@ -17,7 +17,7 @@ from mirjax.pools import Kind
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets, history_length
 from mirjax.runtime.device import free_host_bytes
-from mirjax.sampling import Slots
+from mirjax.sampling import Slots, check_processor
 from mirjax_kernels import AttentionShape, Choice, choose_implementation
 
 _ENCODED = Kind.FEATURES, Kind.CROSS
@@ -102,6 +102,9 @@ def blueprint(
     resolved = resolve(given + placement.pool_bytes(max(spare - given, 0), longest))
     pool_bytes = _require_pools(resolved, placement, spare)
 
+    if config.logits_processor is not None:
+        history = Slots.shapes(1, history_length(resolved), shape.vocab_size).history
+        check_processor(config.logits_processor, shape.vocab_size, history.shape[1])
     plan = _with_kernel(resolved, model, placement.device)
     own = None if drafter is None else _with_kernel(_draft_config(resolved, drafter), drafter, placement.device)
     return plan._replace(draft=own, most_rows=most_rows, weight_bytes=weight_bytes, pool_bytes=pool_bytes)

@@ -21,11 +21,11 @@ from mirjax.frontend.patches import Colours, Patches, Tiled, Whole
 from mirjax.frontend.pictures import Picture
 from mirjax.params import SamplingParams
 from mirjax.persistent import SortedMap
-from mirjax.request import Outcome, Reading, Request, Role
+from mirjax.request import Outcome, Reading, Request, Role, Steering
 from mirjax.runtime.output import Output, Readout
 
 REQUEST_TYPES: tuple[type, ...] = (
-    *(Request, Role, Reading, SamplingParams, Outcome, ErrorCode, Output, Readout, Windows),
+    *(Request, Role, Steering, Reading, SamplingParams, Outcome, ErrorCode, Output, Readout, Windows),
     *(Encoding, SourceTokens, Patches, Picture, Whole, Tiled, Colours),
 )
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "List": List}

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 from mirjax.config import ResolvedConfig
 from mirjax.engine.hosts import Clock, Hosts, News
 from mirjax.engine.turns import Turns
-from mirjax.errors import EngineClosedError, ErrorCode, MirjaxError, PeerError
+from mirjax.errors import EngineAsleepError, EngineClosedError, ErrorCode, MirjaxError, PeerError
 from mirjax.request import Outcome, Request, Role
 from mirjax.runtime import AnyRunner, Output
 from mirjax.scheduler import Event, Plan, Result, replicas
@@ -43,6 +43,7 @@ class Core:
         clients: By request, until it ends.
         observer: Is told of every event, inside the edit that brings it.
         role: That of new requests which another engine could prefill.
+        journal: While it is a list, it gets the name and the arguments of each change to the state.
         stalled: The state after the last step, if that found nothing to do.
     """
 
@@ -53,18 +54,21 @@ class Core:
         self.observer: Callable[[Event], None] = lambda event: None
         self.role, self.next_id, self.last_step_s = Role.WHOLE, 0, 0.0
         self.stalled: Replicas | None = None
+        self.journal: list[tuple[str, tuple[Any, ...]]] | None = None
+        self.asleep = False
         self._arrivals: list[Client] = []
         self._cancels: list[int] = []
         self._ended: MirjaxError | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self.clients)
+        """Whether steps have something to do."""
+        return bool(self.clients) and not self.asleep
 
     def submit(self, clients: Sequence[Client]) -> None:
         """Queues all of them at one moment, or none if it raises. With several hosts, that moment is the next step."""
         with self.turns.edit():
-            self.require_open()
+            self.require_awake()
             for request_id, client in enumerate(clients, self.next_id):
                 client.id = request_id
             self.next_id += len(clients)
@@ -86,7 +90,7 @@ class Core:
         with self.turns.turn():
             with self.turns.changed:
                 if wanted := not unless():
-                    self.require_open()
+                    self.require_awake()
             if wanted:
                 with self._failing_all():
                     return self._step(self._meet(None).now)
@@ -136,7 +140,7 @@ class Core:
         with self.turns.edit():
             self._ended = self._ended or EngineClosedError("the engine is closed; make a new LLM")
             outcome = Outcome.failure(ErrorCode.CANCELLED, "the engine was closed")
-            self.apply(replicas.cancel, None, outcome)
+            self._cancel(None, outcome)
             self._abandon(outcome)
 
     def free(self) -> None:
@@ -149,8 +153,24 @@ class Core:
         if self._ended is not None:
             raise type(self._ended)(*self._ended.args)
 
+    def require_awake(self) -> None:
+        self.require_open()
+        if self.asleep:
+            raise EngineAsleepError("the engine is asleep, and has no caches; call wake() first")
+
     def _change(self, change: Callable[..., T], *arguments: Any) -> T:
-        return change(self.config, self.replicas, *arguments)
+        result = change(self.config, self.replicas, *arguments)
+        if self.journal is not None:
+            self.journal.append((change.__name__, arguments))
+        return result
+
+    def _cancel(self, *arguments: Any) -> None:
+        """Giving pages back asks the user's order of eviction, which may raise. A cancel itself never does."""
+        try:
+            self.apply(replicas.cancel, *arguments)
+        except Exception as error:
+            logger.exception("a cancel raised, and every request in the engine was failed")
+            self._fail_all(error)
 
     def _arrive(self, clients: Sequence[Client], now: float) -> None:
         requests = [client.request(client.id, now) for client in clients]
@@ -165,7 +185,7 @@ class Core:
     def _settle(self) -> None:
         while self._cancels and not self.hosts.many:
             ids, self._cancels = self._cancels, []
-            self.apply(replicas.cancel, ids)
+            self._cancel(ids)
 
     def _meet(self, pause: str | None) -> News:
         """Brings in what the leader has seen since the last step, so that every process makes the same plan."""
@@ -225,15 +245,18 @@ class Core:
         try:
             yield
         except Exception as error:
-            lost = isinstance(error, PeerError)
-            message = str(error) if lost else f"the engine raised {type(error).__name__}: {error}"
             with self.turns.edit():
-                self.apply(replicas.forget, len(self.clients))
-                self._abandon(Outcome.failure(ErrorCode.PEER_LOST if lost else ErrorCode.INTERNAL, message))
-                if self.hosts.many:
-                    self._ended = PeerError(f"the engine has stopped, as {message}")
-            if not lost:
+                self._fail_all(error)
+            if not isinstance(error, PeerError):
                 raise
+
+    def _fail_all(self, error: Exception) -> None:
+        lost = isinstance(error, PeerError)
+        message = str(error) if lost else f"the engine raised {type(error).__name__}: {error}"
+        self.apply(replicas.forget, len(self.clients))
+        self._abandon(Outcome.failure(ErrorCode.PEER_LOST if lost else ErrorCode.INTERNAL, message))
+        if self.hosts.many:
+            self._ended = PeerError(f"the engine has stopped, as {message}")
 
     def _abandon(self, outcome: Outcome) -> None:
         """Ends the clients that are left, with no word from the scheduler."""

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from mirjax.checks import as_float, is_integer
 from mirjax.completion import Completion, Piece, Score
 from mirjax.config import EngineConfig, ResolvedConfig, config_of
+from mirjax.engine import training
 from mirjax.engine.answer import Answer
 from mirjax.engine.core import Core
 from mirjax.engine.handle import Feed, Handle
@@ -227,14 +228,36 @@ class LLM:
             raise InvalidArgumentError(f"replica must be from 0 to {len(each) - 1}, but is {replica!r:.80}")
         return Stats.total(each) if replica is None else each[replica]
 
-    def warmup(self) -> None:
-        """Compiles every program that the engine can ever need."""
-        self._core.require_open()
-        for part in self._core.runner.parts:
+    def warmup(self, *params: SamplingParams) -> None:
+        """Compiles every program that the engine can ever need, but for steering and hidden states.
+
+        Those have steps of their own for each count of layers, which it compiles for the `params` that it is given.
+        """
+        self._core.require_awake()
+        parts = self._core.runner.parts
+        for part in parts:
             part.programs.prepare()
-        with self._core.paused("warmup"):
-            for part in self._core.runner.parts:
-                part.allocate()
+        for own in params:
+            (answer, *_) = self._handle(self._read_one([0], own), seed=0).answers
+            if answer.refusal is not None:
+                raise InvalidArgumentError(answer.refusal.message)
+            parts[0].compile_for(answer.request(0, 0.0))
+        self.wake()
+
+    def sleep(self, in_flight: str = "finish") -> None:
+        """Frees the caches' device memory, as for a trainer's step. The weights stay, and cached prefixes are lost.
+
+        Args:
+            in_flight: `finish` first runs the requests in the engine to their end. With `recompute` they keep their
+                tokens, and go on after `wake`.
+        """
+        training.sleep(self._loop, in_flight)
+
+    def wake(self) -> None:
+        """Takes the caches' memory back. If that is not free, it raises `OutOfMemoryError` and the engine sleeps on."""
+        training.wake(self._core)
+        if self._started:
+            self._loop.run_in_background()
 
     def offload_cache(self) -> None:
         """Moves cached pages to the host tier. Those that do not fit there are dropped."""
@@ -285,8 +308,9 @@ class LLM:
             )
         return self._frontend.read(prompt_of(prompt), own)
 
-    def _handle(self, source: Input, index: int = 0, *, keep_pieces: bool = True) -> Handle:
-        seed = self._seeds.getrandbits(128) if source.params.seed is None else source.params.seed
+    def _handle(self, source: Input, index: int = 0, *, keep_pieces: bool = True, seed: int | None = None) -> Handle:
+        seed = next((each for each in (source.params.seed, seed) if each is not None), None)
+        seed = self._seeds.getrandbits(128) if seed is None else seed
         feed = Feed(source.params.n, keep_pieces=keep_pieces)
         answers = [
             Answer(source, self._frontend.detokenizer(source), seed, (index, sample), feed.deliver)

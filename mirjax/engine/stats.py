@@ -37,6 +37,7 @@ class Stats(Mapping[str, Any]):
         encodings, encoded_rows: The images, tiles or sources that the encoder read, and their patches or tokens.
         handovers: Requests whose prefill came from another engine.
         failed_handovers: Those that were prefilled here after all, or whose pages were never pulled.
+        weights_version: How many times the weights have been updated.
         failed: Requests that ended with an error, a timeout or a cancel.
         compilations: Programs that this engine has compiled, or read from a cache.
         last_step_s: How long the device took over the last step, with any compilation.
@@ -72,6 +73,7 @@ class Stats(Mapping[str, Any]):
     encoded_rows: int
     handovers: int
     failed_handovers: int
+    weights_version: int
     completed: int
     failed: int
     compilations: int
@@ -116,7 +118,11 @@ class Stats(Mapping[str, Any]):
         def combined(name: str, values: list[Any]) -> Any:
             if isinstance(values[0], dict):
                 return {key: sum(own[key] for own in values) for key in values[0]}
-            return max(values) if name in ("steps", "failed_steps", "compilations", "last_step_s") else sum(values)
+            return (
+                max(values)
+                if name in ("steps", "failed_steps", "weights_version", "compilations", "last_step_s")
+                else sum(values)
+            )
 
         return Stats(**{name: combined(name, [own[name] for own in replicas]) for name in replicas[0]})
 

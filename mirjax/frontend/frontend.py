@@ -17,8 +17,9 @@ from mirjax.frontend.images import ImageReader, name_of
 from mirjax.frontend.inputs import Input, invalid_unicode, outside_vocabulary
 from mirjax.frontend.messages import split_images, with_parts, with_strings
 from mirjax.frontend.pictures import ImageError
+from mirjax.frontend.probes import with_probes
 from mirjax.frontend.prompts import Conversation
-from mirjax.models import BertConfig, Settings, T5Config, family_of, model_config
+from mirjax.models import BertConfig, ModelConfig, Settings, T5Config, family_of, model_config
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
 from mirjax.request import Reading
@@ -61,6 +62,7 @@ class Frontend:
         self._folder, self._abilities = folder, family_of(settings).abilities
         self.vocab_size, self.width, self.causal = model.vocab_size, model.width, not isinstance(model, BertConfig)
         self.start_token = model.start_token if isinstance(model, T5Config) else None
+        self.depth = len(model.layers) if isinstance(model, ModelConfig) else None
         self._images: ImageReader | None = None
         self._template: str | None = None
         if (vision := model.vision) is not None:
@@ -221,7 +223,7 @@ class Frontend:
             constraint = self.grammars.compile(params, stops, source.sequence) if params.constrained else None
         except InvalidArgumentError as error:
             return source.refuse(ErrorCode.INVALID_PARAMS, str(error))
-        return source._replace(stop_tokens=stops, constraint=constraint)
+        return with_probes(source._replace(stop_tokens=stops, constraint=constraint), self.depth, self.width)
 
     def require_tokenizer(self, what: str) -> Any:
         if self.tokenizer is None:

@@ -13,7 +13,7 @@ from mirjax.errors import ErrorCode
 from mirjax.frontend.grammar import Constraint
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
-from mirjax.request import Outcome, Reading
+from mirjax.request import Outcome, Reading, Steering
 
 
 class Input(NamedTuple):
@@ -22,7 +22,7 @@ class Input(NamedTuple):
     Attributes:
         prompt: Has no images: `encodings` has its own copies, in the order of their placeholders in `token_ids`.
         decoder_ids: What the decoder starts with, if `token_ids` are an encoder's source.
-        causal, reading, samples: As in `Request`.
+        causal, reading, samples, steering, recorded: As in `Request`.
         truncated: The tokens that were cut from it.
     """
 
@@ -38,6 +38,8 @@ class Input(NamedTuple):
     reading: Reading | None = None
     samples: bool = True
     truncated: int = 0
+    steering: Steering | None = None
+    recorded: tuple[int, ...] = ()
 
     @staticmethod
     def refused(prompt: Prompt, params: SamplingParams, message: str) -> "Input":

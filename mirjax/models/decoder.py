@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mirjax.cache_spec import AttentionSpec, CacheSpec, FeatureSpec
 from mirjax.models.axes import UNSPLIT, Axis, held_heads
 from mirjax.models.delta_net import held_state
-from mirjax.models.layers import Hidden, Linear, Memory, Place, RMSNorm, matmul
+from mirjax.models.layers import Hidden, Linear, Memory, Place, RMSNorm, matmul, observe
 from mirjax.models.rope import rotation
 from mirjax.models.settings import Layer, ModelConfig
 from mirjax.models.stack import Stack, repeating_runs
@@ -111,6 +111,7 @@ class Decoder(nnx.Module):
         if features is not None:
             x = jnp.where(tokens[:, None] < 0, features.astype(x.dtype), x)
         places = {layer: place(layer) for layer in dict.fromkeys(self.config.layers)}
+        x, memory = observe(memory, 0, x)
         for stack in self.stacks:
             x, memory = stack(x, places, memory)
         return x, memory

@@ -65,6 +65,11 @@ class Memory(Protocol):
         """
 
 
+def observe(memory: Any, layer: LayerIndex, x: Hidden) -> tuple[Hidden, Any]:
+    """A memory may have this method too, to see or change the embeddings (layer 0) and each block's output."""
+    return memory.observe(layer, x) if hasattr(memory, "observe") else (x, memory)
+
+
 class Place(NamedTuple):
     """Where a layer's tokens are in their sequences, and where the layer is in the model.
 

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array
 
 from mirjax.models.block import Block
-from mirjax.models.layers import Hidden, Memory, Place
+from mirjax.models.layers import Hidden, Memory, Place, observe
 from mirjax.models.settings import Layer, ModelConfig
 from mirjax.models.weight import Scope
 
@@ -18,7 +18,7 @@ class Stack(nnx.Module):
 
     def __init__(self, scope: Scope, config: ModelConfig, start: int, period: int, repeats: int) -> None:
         numbers, kinds = range(start, start + period), [layer.recurrence or layer.window for layer in config.layers]
-        self.layers, self.repeats = config.layers[start : start + period], repeats
+        self.layers, self.start, self.repeats = config.layers[start : start + period], start, repeats
         # A block's first index among the layers with its kind of memory, and how far a repeat moves that.
         self.indices = tuple(
             (kinds[:n].count(kinds[n]), kinds[start : start + period].count(kinds[n])) for n in numbers
@@ -42,9 +42,14 @@ class Stack(nnx.Module):
     def _run(
         self, x: Hidden, places: Mapping[Layer, Place], memory: Memory, repeat: Array | None
     ) -> tuple[Hidden, Memory]:
-        for block, layer, (first, stride) in zip(self.blocks, self.layers, self.indices, strict=True):
+        for offset, (block, layer, (first, stride)) in enumerate(
+            zip(self.blocks, self.layers, self.indices, strict=True)
+        ):
             index = first if repeat is None else first + stride * repeat
             x, memory = block(x, places[layer]._replace(index_in_memory=index, repeat=repeat), memory)
+            x, memory = observe(
+                memory, self.start + offset + 1 + (0 if repeat is None else len(self.layers) * repeat), x
+            )
         return x, memory
 
 

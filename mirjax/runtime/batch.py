@@ -13,6 +13,7 @@ from mirjax.config import ResolvedConfig
 from mirjax.models import ModelConfig, T5Config
 from mirjax.pools import Kind
 from mirjax.runtime.images import feature_tokens, position_shifts
+from mirjax.runtime.probe import Layers, Taps
 from mirjax.sampling import OPTIONS, Options, options_row
 from mirjax.scheduler import Span
 
@@ -42,12 +43,16 @@ _RECORD = np.dtype([*((name, np.int32) for name in Rows._fields), *OPTIONS.descr
 
 
 class Bucket(NamedTuple):
-    """The shapes of one compiled step. No span is longer than `longest`. With `checks`, spans end in drafts."""
+    """The shapes of one compiled step. No span is longer than `longest`. With `checks`, spans end in drafts.
+
+    `probes` counts the layers that can be steered, and those that can be recorded.
+    """
 
     tokens: int
     rows: int
     longest: int
     checks: bool = False
+    probes: tuple[int, int] = (0, 0)
 
     @property
     def decode(self) -> bool:
@@ -66,6 +71,7 @@ class Batch(NamedTuple):
     tables: tuple[Int[Array | np.ndarray, "rows max_pages"], ...]
     shifts: Int[Array | np.ndarray, "3 tokens"] | None
     masks: UInt32[Array | np.ndarray, "picks words"]
+    taps: Taps | None
 
     def unpack(self) -> tuple[Rows, Options]:
         fields: dict[str, Any] = {}
@@ -120,12 +126,13 @@ def batch_shapes(config: ResolvedConfig, model: ModelConfig | T5Config, bucket: 
     records = ints(bucket.rows, _RECORD.itemsize // 4)
     shifts = ints(3, bucket.tokens) if model.vision and model.vision.rotates_by_grid else None
     masks = bucket.tokens if bucket.checks else bucket.rows, -(-model.vocab_size // 32)
-    return Batch._make((ints(bucket.tokens), records, tables, shifts, jax.ShapeDtypeStruct(masks, np.uint32)))
+    taps = Taps.shapes(*bucket.probes, bucket.rows, model.width) if any(bucket.probes) else None
+    return Batch._make((ints(bucket.tokens), records, tables, shifts, jax.ShapeDtypeStruct(masks, np.uint32), taps))
 
 
-def pack(config: ResolvedConfig, shapes: Batch, bucket: Bucket, spans: Sequence[Span]) -> Batch:
+def pack(config: ResolvedConfig, shapes: Batch, bucket: Bucket, spans: Sequence[Span], layers: Layers) -> Batch:
     """All but the masks. The arrays are new each time, since a CPU device reads them in place while the step runs."""
-    tokens, words, tables, shifts = jax.tree.map(lambda each: np.zeros(each.shape, np.int32), shapes[:-1])
+    tokens, words, tables, shifts = jax.tree.map(lambda each: np.zeros(each.shape, np.int32), shapes[:4])
     kinds, records, start = [pool.kind for pool in config.pools], [], 0
     for row, span in enumerate(spans):
         state, table, own = span.state, span.state.table, slice(start, start + span.length)
@@ -146,7 +153,7 @@ def pack(config: ResolvedConfig, shapes: Batch, bucket: Bucket, spans: Sequence[
         if whole.min() < 0 or whole.max() >= pool.pages:
             # The device would clamp the entry, or reach into the next layer's pages, with no error.
             raise IndexError(f"a block table names a page outside the pool of {pool.pages}")
-    return Batch._make((tokens, words, tables, shifts, None))
+    return Batch._make((tokens, words, tables, shifts, None, shapes.taps and shapes.taps.pack(layers, spans)))
 
 
 def _doublings(first: int, last: int) -> list[int]:

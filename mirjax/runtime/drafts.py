@@ -97,11 +97,11 @@ class DraftModelRunner:
         return [own._replace(start=at, length=min(budget, stop - at), samples=0) for at in range(start, stop, budget)]
 
     def _own(self, span: Span, new: Sequence[int] = ()) -> Span:
-        """The span as the draft model takes it: with the first pool's pages alone, no images and nothing to read."""
+        """The span as the draft model takes it: with only the first pool's pages, and no images or readings."""
         state, table = span.state, span.state.table
         pages = () if self.draft.config.pools[0].kind is Kind.FULL else table.windows.pages[:1]
         table = BlockTable(table.pages, table.written, windows=table.windows._replace(pages=pages))
-        request = state.request._replace(encodings=(), reading=None)
+        request = state.request._replace(encodings=(), reading=None, steering=None, recorded=())
         state = state._replace(request=request, tokens=frozen_ints(self.target.ids(state.tokens), new), table=table)
         return Span(state, span.start, span.length, span.samples)
 

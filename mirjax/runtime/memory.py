@@ -9,9 +9,10 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from mirjax.models.layers import Heads, LayerIndex
+from mirjax.models.layers import Heads, Hidden, LayerIndex
 from mirjax.pools import Kind, PoolSpec
 from mirjax.runtime.batch import Rows
+from mirjax.runtime.probe import Probe
 from mirjax.split import REPLICA_AXES, TENSOR_AXIS
 from mirjax_kernels import (
     RaggedBatch,
@@ -45,6 +46,7 @@ class PagedMemory:
     pools: tuple[PoolSpec, ...] = dataclasses.field(metadata={"static": True})
     kernel: Kernel = dataclasses.field(metadata={"static": True})
     notes: tuple[Array, ...] = ()
+    probe: Probe | None = None
 
     def attend(
         self,
@@ -100,6 +102,12 @@ class PagedMemory:
             note.at[layer].set(new.astype(note.dtype)) for note, new in zip(self.notes, arguments, strict=False)
         )
         return out, dataclasses.replace(self._with(number, state), notes=notes)
+
+    def observe(self, layer: LayerIndex, x: Hidden) -> tuple[Hidden, "PagedMemory"]:
+        if self.probe is None:
+            return x, self
+        x, probe = self.probe.observe(layer, x)
+        return x, dataclasses.replace(self, probe=probe)
 
     def tentative(self, tokens: int) -> "PagedMemory":
         """For spans that end in drafts. A rejected one's K and V are just overwritten, but a state cannot go back."""

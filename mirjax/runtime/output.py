@@ -12,13 +12,14 @@ Top = dict[int, float]
 class Readout(NamedTuple):
     """What was read from a span's positions: the `total` of their hidden states, or else a value for each.
 
-    `greedy` says whether the next token is the likeliest there.
+    `greedy` says whether the next token is the likeliest there. The positions start at `first`.
     """
 
     logprobs: Sequence[float] = ()
     greedy: Sequence[bool] = ()
     top: Sequence[Top] = ()
     total: Float[np.ndarray, " width"] | None = None
+    first: int = 0
 
     @property
     def valid(self) -> bool:
@@ -37,7 +38,10 @@ class Readout(NamedTuple):
 
 
 class Output(NamedTuple):
-    """What it sampled, with `drafted` drafts checked. `finite` is False if the model then gave NaN or infinity."""
+    """What it sampled, with `drafted` drafts checked. `finite` is False if the model then gave NaN or infinity.
+
+    `states` are a first position, and the recorded hidden states from there on.
+    """
 
     tokens: Sequence[int] = ()
     logprobs: Sequence[float] = ()
@@ -46,6 +50,7 @@ class Output(NamedTuple):
     logits: Float[np.ndarray, " vocab"] | None = None
     drafted: int = 0
     readout: Readout | None = None
+    states: tuple[int, Float[np.ndarray, "layers tokens width"]] | None = None
 
 
 def tops(tokens: Int[np.ndarray, "rows most"], logprobs: Float[np.ndarray, "rows most"], count: int) -> list[Top]:

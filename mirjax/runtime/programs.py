@@ -43,6 +43,10 @@ class Programs:
         self.prepare([name])
         return self._compiled[name]
 
+    def add(self, name: Hashable, recipe: Recipe) -> None:
+        """For one that is not compiled until a request asks for it."""
+        self._recipes.setdefault(name, recipe)
+
     def run(self, name: Hashable, *arguments: Any) -> Any:
         """An argument on the host has a block for each replica, and is the same in every process."""
         if self._grid.processes[1:]:

@@ -45,12 +45,13 @@ def read(
     runner: Resident, spans: Sequence[Sequence[Span]], hidden: Array, ids: Callable[[Tokens], Tokens]
 ) -> dict[int, Readout]:
     """By the request's id, for each replica's spans. `ids` gives tokens as the vocabulary has them."""
-    pooled, scored, counts = {}, {}, {}
+    pooled, scored, counts, firsts = {}, {}, {}, {}
     wanted = [(n, own[index].state, *where) for n, own in enumerate(spans) for index, where in wanted_rows(own).items()]
     by_replica = runner.placement.fetch(hidden) if wanted else ()
     for replica, state, rows, positions in wanted:
         states, reading = by_replica[replica][rows], state.request.reading
         assert reading is not None
+        firsts[state.id] = positions.start
         if reading.pooled:
             pooled[state.id] = (states,)
         else:
@@ -65,7 +66,7 @@ def read(
     for key, (logprobs, greedy, *top) in _in_slices(runner, "score", scored).items():
         count = counts[key]
         readouts[key] = Readout(logprobs.tolist(), greedy.tolist(), tops(top[0], top[1], count) if count else ())
-    return readouts
+    return {key: readout._replace(first=firsts[key]) for key, readout in readouts.items()}
 
 
 def _in_slices(runner: Resident, name: str, inputs: dict[int, tuple[Any, ...]]) -> dict[int, tuple[np.ndarray, ...]]:

@@ -11,16 +11,17 @@ from jax import lax
 from jaxtyping import Array, Int, UInt32
 
 from mirjax.config import ResolvedConfig
-from mirjax.request import Tokens, frozen_ints
+from mirjax.request import Request, Tokens, frozen_ints
 from mirjax.runtime.batch import Bucket, batch_shapes, bucket_for, buckets, pack
 from mirjax.runtime.device import Placement, delete
 from mirjax.runtime.encoder import Encoder
 from mirjax.runtime.moves import Mover
 from mirjax.runtime.output import Output, tops
+from mirjax.runtime.probe import Layers, states_of
 from mirjax.runtime.programs import Recipe
 from mirjax.runtime.readings import read, reading_recipes
 from mirjax.runtime.resident import Resident, Weights
-from mirjax.runtime.step import DeviceState, Sampled, step_recipe
+from mirjax.runtime.step import DeviceState, Sampled, Seen, step_recipe
 from mirjax.sampling import Slots, needs_slot, slot_contents
 from mirjax.scheduler import Plan, RequestState, Span
 
@@ -45,7 +46,7 @@ class Runner(Resident):
         self._tenants: dict[tuple[int, int], tuple[int, int]] = {}
         self._unused_masks: dict[tuple[int, ...], jax.Array] = {}
 
-        shapes = DeviceState.shapes(config, model, placement.platform)
+        shapes = self._blocks = DeviceState.shapes(config, model, placement.platform)
         self.movers = tuple(Mover(*pool, placement) for pool in zip(config.pools, shapes.pages, strict=True))
         self._encoder = Encoder(config, model, placement, shapes.pages[-1], most_rows) if most_rows else None
         row = jax.tree.map(lambda whole: jax.ShapeDtypeStruct((1, whole.shape[1]), whole.dtype), shapes.slots)
@@ -86,15 +87,20 @@ class Runner(Resident):
         else:
             spans = [[s._replace(samples=p.trips) if s.samples > p.trips else s for s in p.spans] for p in plans]
 
-        bucket = bucket_for(self._buckets, spans, checks=checks)
+        layers = Layers.of([span.state.request for own in spans for span in own])
+        bucket = self._probing(bucket_for(self._buckets, spans, checks=checks), layers)
         if sum(map(len, spans)) == 1 and (only := max(spans, key=len)[0].state).length + 1 < only.limit:
             # Its decode too, or that would stall a stream after one token, and draw a bar over the text.
-            self.programs.prepare(dict.fromkeys([bucket, self._buckets[0]]))
+            self.programs.prepare(dict.fromkeys([bucket, self._probing(self._buckets[0], layers)]))
         shapes = batch_shapes(self.config, self._shape, bucket)
-        batch = self.placement.join([pack(self.config, shapes, bucket, own) for own in spans])
+        batch = self.placement.join([pack(self.config, shapes, bucket, own, layers) for own in spans])
         batch = batch._replace(masks=self._masks(shapes.masks, bucket, spans, masks))
-        self._state, sampled, logits, hidden = self.programs.run(bucket, self.weights.arrays, self._state, batch)
-        return self._outputs(spans, sampled, logits, hidden, checks=checks)
+        self._state, sampled, seen = self.programs.run(bucket, self.weights.arrays, self._state, batch)
+        return self._outputs(spans, sampled, seen, layers, checks=checks)
+
+    def compile_for(self, request: Request) -> None:
+        """The steps that steer and record as many layers as it does."""
+        self.programs.prepare([self._probing(bucket, Layers.of([request])) for bucket in self._buckets])
 
     def ids(self, tokens: Tokens) -> Tokens:
         """With the placeholder in place of an image's names."""
@@ -119,6 +125,13 @@ class Runner(Resident):
         for mover in self.movers:
             mover.close()
 
+    def _probing(self, bucket: Bucket, layers: Layers) -> Bucket:
+        if any(layers):
+            model: Any = self.weights.model
+            bucket = bucket._replace(probes=layers.sizes(len(self._shape.layers)))
+            self.programs.add(bucket, step_recipe(self.config, model, self.placement, self._blocks, bucket))
+        return bucket
+
     def _prepare(self, plans: Sequence[Plan]) -> None:
         """All that comes before the step: moves, the encoder, and the slots of new requests."""
         (*pages,), slots = self.allocate()
@@ -136,7 +149,8 @@ class Runner(Resident):
     def _moves_in(self, replica: int, state: RequestState) -> bool:
         """A request's slot is filled once for each stay in it. The step keeps the history from there on."""
         stay = state.id, state.history.preemptions
-        if not needs_slot(state.request) or self._tenants.get((replica, state.slot)) == stay:
+        needed = needs_slot(state.request) or self.config.logits_processor is not None
+        if not needed or self._tenants.get((replica, state.slot)) == stay:
             return False
         self._tenants[replica, state.slot] = stay
         return True
@@ -164,18 +178,20 @@ class Runner(Resident):
         return blocks.reshape(-1, like.shape[1])
 
     def _outputs(
-        self, spans: Sequence[Sequence[Span]], sampled: Sampled, logits: Array, hidden: Array, *, checks: bool
+        self, spans: Sequence[Sequence[Span]], sampled: Sampled, seen: Seen, layers: Layers, *, checks: bool
     ) -> list[list[Output]]:
         """The large arrays come to the host only if a request asks for them."""
         fetch, samples = self.placement.fetch, sampled.samples
         fields = fetch((samples.token, samples.logprob, sampled.length, sampled.finite))
         asked = [span.state.request.params for own in spans for span in own]
         top = fetch((samples.top_tokens, samples.top_logprobs)) if any(each.top_logprobs for each in asked) else ()
-        rows = fetch(logits) if any(each.return_logits for each in asked) else ()
-        readouts, outputs = read(self, spans, hidden, self.ids), [list[Output]() for _ in spans]
+        rows = fetch(seen.logits) if any(each.return_logits for each in asked) else ()
+        states = fetch(seen.states) if layers.recorded else ()
+        readouts, outputs = read(self, spans, seen.hidden, self.ids), [list[Output]() for _ in spans]
         for replica, own in enumerate(spans):
             tokens, logprobs, counts, finite = (field[replica].T.tolist() for field in fields)
-            for row, (span, count) in enumerate(zip(own, counts, strict=False)):
+            starts = itertools.accumulate((span.length for span in own), initial=0)
+            for row, (span, count, start) in enumerate(zip(own, counts, starts, strict=False)):
                 params, drafted = span.state.request.params, checks * (span.length - 1)
                 output = Output(tokens[row][:count], logprobs[row][:count], finite[row], drafted=drafted)
                 if params.top_logprobs:
@@ -183,6 +199,8 @@ class Runner(Resident):
                     output = output._replace(top=tops(next(likeliest), next(likeliest), params.top_logprobs))
                 if params.return_logits and count:
                     output = output._replace(logits=rows[replica][row].copy())
+                if span.state.request.recorded and finite[row]:
+                    output = output._replace(states=states_of(span, start, layers, states[replica]))
                 if (readout := readouts.get(span.state.id)) is not None and finite[row]:
                     # The step saw only the hidden states, and the head may yet overflow.
                     output = output._replace(readout=readout) if readout.valid else Output(finite=False)

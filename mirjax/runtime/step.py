@@ -14,9 +14,10 @@ from mirjax.pools import PoolSpec
 from mirjax.runtime.batch import Batch, Bucket, Rows, batch_shapes, history_length, max_positions
 from mirjax.runtime.memory import Kernel, PagedMemory, batches_of, pool_shapes, pool_spec
 from mirjax.runtime.mesh import BY_REPLICA, Grid
+from mirjax.runtime.probe import Probe
 from mirjax.runtime.programs import Recipe
 from mirjax.runtime.resident import model_signature, with_weights
-from mirjax.sampling import Options, Sample, Slots, no_sample, sample
+from mirjax.sampling import Options, Processor, Sample, Slots, no_sample, sample
 from mirjax.split import REPLICA_AXES
 from mirjax_kernels import RaggedBatch, pages_dtype
 from mirjax_kernels.attention.layout import locate_tokens
@@ -74,9 +75,18 @@ class Program:
     checks: bool
     kernel: Kernel
     together: bool
+    processor: Processor | None
 
     def anyone(self, rows: Array) -> Bool[Array, ""]:
         return lax.pmax(rows.any().astype(jnp.int32), REPLICA_AXES) > 0 if self.together else rows.any()
+
+
+class Seen(NamedTuple):
+    """What the last trip computed. It stays on the device unless a request asks for it."""
+
+    logits: Float[Array, "picks vocab"]
+    hidden: Float[Array, "tokens width"]
+    states: Float[Array, "recorded tokens width"] | None
 
 
 class _Trip(NamedTuple):
@@ -86,17 +96,13 @@ class _Trip(NamedTuple):
     spans: RaggedBatch
     state: DeviceState
     sampled: Sampled
-    logits: Float[Array, "picks vocab"]
-    hidden: Float[Array, "tokens width"]
+    seen: Seen
 
 
 def step(
     program: Program, weights: tuple[Array, ...], state: DeviceState, batch: Batch
-) -> tuple[DeviceState, Sampled, Float[Array, "picks vocab"], Float[Array, "tokens width"]]:
-    """Runs every span, and then each sampled token in its turn until every row has stopped.
-
-    Returns the next state, the samples, and the logits and hidden states of the last trip.
-    """
+) -> tuple[DeviceState, Sampled, Seen]:
+    """Runs every span, and then each sampled token in its turn until every row has stopped."""
     rows, options = batch.unpack()
     tables, masks, picks = tuple(map(jnp.asarray, batch.tables)), jnp.asarray(batch.masks), len(batch.masks)
 
@@ -104,12 +110,14 @@ def step(
         model, spans = with_weights(program.model, weights), trip.spans
         owners, positions, owned = locate_tokens(spans, len(trip.tokens))
         batches = batches_of(program.pools, spans, rows, tables)
-        memory = PagedMemory(trip.state.pages, batches, program.pools, program.kernel)
+        probe = batch.taps and Probe(batch.taps, owners, trip.seen.states)
+        memory = PagedMemory(trip.state.pages, batches, program.pools, program.kernel, probe=probe)
         memory = memory.tentative(len(trip.tokens)) if program.checks else memory
         kept = None if program.last_position is None else jnp.minimum(positions, program.last_position)
         turned = positions if batch.shifts is None else positions + batch.shifts
         features = memory.features(trip.tokens)
         hidden, memory = model.hidden(trip.tokens, turned, memory, kept, live=owned, features=features)
+        states = memory.probe and memory.probe.record(len(model.config.layers), model.norm(hidden)).states
 
         # The tokens to sample from, and the row of each.
         if program.checks:
@@ -122,12 +130,12 @@ def step(
 
         def draw() -> tuple[Sample, Array]:
             logits, own = model.logits(hidden[pick]), jax.tree.map(lambda field: field[row], options)
-            return sample(logits, own, slots, rows.slot[row], positions[pick] + 1, masks), logits
+            return sample(logits, own, slots, rows.slot[row], positions[pick] + 1, masks, program.processor), logits
 
         if program.checks or program.kernel.max_query_len == 1:
             new, logits = draw()
         else:
-            new, logits = lax.cond(program.anyone(wanted), draw, lambda: (no_sample((picks,)), trip.logits))
+            new, logits = lax.cond(program.anyone(wanted), draw, lambda: (no_sample((picks,)), trip.seen.logits))
         if program.checks:
             sampled, going = _accept(program.samples, trip.tokens, new, rows, options), spans.query_lens * 0
             memory = memory.settle(sampled.length)
@@ -142,10 +150,10 @@ def step(
             dataclasses.replace(spans, query_lens=going, context_lens=spans.context_lens + going),
             DeviceState(memory.pages, slots),
             sampled,
-            logits,
-            hidden,
+            Seen(logits, hidden, states),
         )
 
+    hidden, recorded = jnp.zeros((len(batch.tokens), program.width), jnp.float32), batch.taps and batch.taps.recorded
     first = _Trip(
         jnp.int32(0),
         program.anyone(rows.length),
@@ -153,11 +161,14 @@ def step(
         RaggedBatch(rows.start, rows.length, rows.context, tables[0]),
         state,
         Sampled(no_sample((program.samples, len(rows.start))), rows.start * 0, rows.start >= 0),
-        jnp.zeros((picks, state.slots.bias.shape[1]), jnp.float32),
-        jnp.zeros((len(batch.tokens), program.width), jnp.float32),
+        Seen(
+            jnp.zeros((picks, state.slots.bias.shape[1]), jnp.float32),
+            hidden,
+            None if recorded is None else jnp.broadcast_to(hidden, (len(recorded), *hidden.shape)),
+        ),
     )
     last = lax.while_loop(lambda trip: trip.needed, run, first)
-    return last.state, last.sampled, last.logits, last.hidden
+    return last.state, last.sampled, last.seen
 
 
 def _take(
@@ -200,7 +211,8 @@ def step_recipe(config: ResolvedConfig, model: Generator, grid: Grid, state: Dev
             checks=bucket.checks,
             kernel=Kernel(bucket.longest, config.attention, config.interpret),
             together=grid.split.replicas > 1,
+            processor=config.logits_processor,
         )
         return program, weights, state.spread(config, grid), grid.spread(batch_shapes(config, model.config, bucket))
 
-    return Recipe(step, arguments, (DeviceState.specs(config), *[BY_REPLICA] * 3), donated=1, static=1)
+    return Recipe(step, arguments, (DeviceState.specs(config), BY_REPLICA, BY_REPLICA), donated=1, static=1)

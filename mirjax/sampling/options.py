@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+from mirjax.params import MOST_PROCESSOR_ARGS
 from mirjax.request import Request
 
 # Parameters are clipped to this size, and factors to its inverse, so that no step of sampling gives NaN.
@@ -27,6 +28,7 @@ class Options(NamedTuple):
 
     key: UInt32[Array, "rows 2"]
     stop_tokens: Int[Array, "rows stops"]
+    args: Float[Array, "rows args"]
     temperature: Float[Array, " rows"]
     top_p: Float[Array, " rows"]
     min_p: Float[Array, " rows"]
@@ -47,6 +49,7 @@ OPTIONS = np.dtype(
     [
         ("key", np.uint32, (2,)),
         ("stop_tokens", np.int32, (_DEVICE_STOPS,)),
+        ("args", np.float32, (MOST_PROCESSOR_ARGS,)),
         *((name, np.float32) for name in ("temperature", "top_p", "min_p")),
         *((name, np.float32) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")),
         *((name, np.int32) for name in ("top_k", "penalty_window", "prompt_length", "first_stop")),
@@ -66,6 +69,7 @@ def options_row(request: Request, context: int = _MOST) -> tuple[Any, ...]:
     return (
         request.key,
         (*request.stop_tokens, *[-1] * _DEVICE_STOPS)[:_DEVICE_STOPS],
+        (*params.processor_args, *[0] * MOST_PROCESSOR_ARGS)[:MOST_PROCESSOR_ARGS],
         params.temperature and factor(params.temperature),
         factor(params.top_p),
         params.min_p,

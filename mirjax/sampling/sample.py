@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from mirjax.params import MOST_TOP_LOGPROBS
 from mirjax.sampling.options import Options
+from mirjax.sampling.processor import LogitsContext, Processor
 from mirjax.sampling.slots import Logits, Slots, adjust
 
 T = TypeVar("T")
@@ -40,10 +41,16 @@ def sample(
     slot: Int[Array, " rows"],
     position: Int[Array, " rows"],
     masks: UInt32[Array, "rows words"] | None = None,
+    processor: Processor | None = None,
 ) -> Sample:
     """The token for `position`. Its randomness depends on the row's key and that position alone."""
     normalizer = jax.nn.logsumexp(logits, axis=-1)
-    x = _if_any(options.adjusted > 0, lambda x: adjust(x, options, slots, slot, position), logits)
+    x, finite = logits, jnp.isfinite(normalizer)
+    if processor is not None:
+        context = LogitsContext(slots.history[slot], position, options.prompt_length, options.args)
+        x = jax.vmap(processor)(logits, context).astype(jnp.float32)
+        finite &= jnp.isfinite(jax.nn.logsumexp(x, axis=-1))
+    x = _if_any(options.adjusted > 0, lambda x: adjust(x, options, slots, slot, position), x)
     if masks is not None:
         x = _if_any(options.constrained > 0, lambda x: _constrain(x, masks), x)
     random, processed, best = options.temperature > 0, options.processed > 0, _argmax(x)
@@ -62,7 +69,7 @@ def sample(
         return jnp.where(processed[:, None], jnp.where(kept, scaled, -jnp.inf), logits - normalizer[:, None])
 
     reported = jnp.where(processed, logprob, _pick(logits, token) - normalizer)
-    return Sample(token, reported, jnp.isfinite(normalizer), *likeliest(all_logprobs, options.top > 0))
+    return Sample(token, reported, finite, *likeliest(all_logprobs, options.top > 0))
 
 
 def likeliest(logprobs: Callable[[], Logits], wanted: Bool[Array, " rows"]) -> tuple[Array, Array]:

@@ -66,7 +66,7 @@ def adjust(
         x = logits + bias
         x = jnp.where(counts > 0, jnp.where(x > 0, x / repetition, x * repetition), x).clip(-LARGEST, LARGEST)
         x -= options.presence_penalty[:, None] * (in_output > 0) + options.frequency_penalty[:, None] * in_output
-        banned = (bias == -jnp.inf) | (stops[slot] & early)
+        banned = (logits + bias == -jnp.inf) | (stops[slot] & early)
         return jnp.where(adjusted[:, None], jnp.where(banned, -jnp.inf, x), logits)
 
     in_parts = functools.partial(_in_parts, adjust_columns)

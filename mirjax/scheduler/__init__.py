@@ -1,6 +1,6 @@
 """The scheduler: pure functions from one immutable state to the next. None reads a clock, a device or chance."""
 
-from mirjax.scheduler.commit import commit, recover
+from mirjax.scheduler.commit import commit, recover, restart
 from mirjax.scheduler.handover import receive, recompute, waits_until
 from mirjax.scheduler.intake import cancel, submit
 from mirjax.scheduler.plan import Event, Plan, Result, Span
@@ -23,6 +23,7 @@ __all__ = [
     "receive",
     "recompute",
     "recover",
+    "restart",
     "schedule",
     "submit",
     "waits_until",

@@ -1,4 +1,4 @@
-"""`commit` takes in what a step gave, and `recover` takes in that it threw."""
+"""`commit` takes in what a step gave, `recover` that it threw, and `restart` that the caches were given up."""
 
 from collections.abc import Sequence
 
@@ -42,10 +42,31 @@ def recover(
     Every request keeps its tokens and waits to be recomputed. One fails only if it keeps failing, at last alone.
     """
     edit = Edit(config, state)
-    edit.cache = empty_cache(config, state.cache.fingerprint)
     edit.count(failed_steps=1)
-    blamed = {span.state.id for span in plan.spans}
-    for request_id in state.running + state.holding:
+    _lose_caches(edit, state.cache.fingerprint, cause, blamed={span.state.id for span in plan.spans})
+    return edit.state(), edit.events
+
+
+def restart(
+    config: ResolvedConfig, state: SchedulerState, fingerprint: bytes | None = None
+) -> tuple[SchedulerState, tuple[Event, ...]]:
+    """The state with empty caches, between steps. Every request keeps its tokens, and waits to be recomputed.
+
+    With a `fingerprint`, the weights are new. A request that has no output yet then reads its prompt anew.
+    """
+    edit = Edit(config, state)
+    _lose_caches(edit, fingerprint or state.cache.fingerprint, "the engine dropped its caches", blamed=set())
+    edit.count(weights_version=fingerprint is not None)
+    for request in edit.requests.values():
+        unread = fingerprint is not None and len(request.tokens) == len(request.request.prompt)
+        table = new_table(edit.cache, request.request)
+        edit.store(request._replace(table=table, scored=0 if unread else request.scored))
+    return edit.state(), edit.events
+
+
+def _lose_caches(edit: Edit, fingerprint: bytes, cause: str, blamed: set[int]) -> None:
+    edit.cache = empty_cache(edit.config, fingerprint)
+    for request_id in edit.running + edit.holding:
         request = edit.requests[request_id]
         table = new_table(edit.cache, request.request)
         request = request._replace(table=table, in_flight=0, failures=request.failures + (request_id in blamed))
@@ -62,7 +83,6 @@ def recover(
             edit.finish(request, Outcome.failure(ErrorCode.DEVICE_FAILURE, message))
         else:
             edit.requeue(request)
-    return edit.state(), edit.events
 
 
 def commit_span(edit: Edit, state: RequestState, span: Span, result: Result) -> int:
@@ -127,6 +147,7 @@ def _judge(edit: Edit, state: RequestState, span: Span, result: Result) -> tuple
         return new, Outcome("stop")
     if not result.finite:
         fix = "try dtype='bfloat16' or 'float32'" if edit.config.dtype == "float16" else "check the weights"
+        fix += ", and what logits_processor returns" * (edit.config.logits_processor is not None)
         message = f"the model gave values that are not finite (NaN or infinity) in {edit.config.dtype}; {fix}"
         return new, Outcome.failure(ErrorCode.NOT_FINITE, message)
     if not state.request.samples and span.start + span.length == length:

@@ -118,7 +118,8 @@ class Edit:
         self.retire(self.report_end(state, outcome, tokens))
 
     def report_end(self, state: RequestState, outcome: Outcome, tokens: tuple[int, ...] = ()) -> RequestState:
-        state = state._replace(phase=Phase.ENDED, outcome=outcome)
+        history = state.history._replace(weights_version=self.counters.weights_version)
+        state = state._replace(phase=Phase.ENDED, outcome=outcome, history=history)
         self.count(completed=outcome.code is None, failed=outcome.code is not None)
         self.report(state, tokens)
         return state

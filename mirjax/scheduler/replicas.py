@@ -99,6 +99,11 @@ def recover(config: ResolvedConfig, replicas: Replicas, plans: Sequence[Plan], c
     return _updated(config, replicas, dict(enumerate(changes)))
 
 
+def restart(config: ResolvedConfig, replicas: Replicas, fingerprint: bytes | None = None) -> Next:
+    changes = (scheduler.restart(config, state, fingerprint) for state in replicas.states)
+    return _updated(config, replicas, dict(enumerate(changes)))
+
+
 def receive(config: ResolvedConfig, replicas: Replicas, request_id: int, theirs: Windows, result: Result) -> Next:
     return _on_replica_of(config, replicas, scheduler.receive, request_id, theirs, result)
 

@@ -63,7 +63,7 @@ def _expire(edit: Edit, now: float) -> None:
 
 def _pace(config: ResolvedConfig, shares: list[Share]) -> tuple[int, int]:
     """A step's trips, and the drafts for each request. A grammar needs the host between one trip and the next."""
-    if not all(share.state.decoding and not share.state.request.params.return_logits for share in shares):
+    if not all(share.state.decoding and not share.state.request.watched for share in shares):
         return 1, 0
     guided = any(share.state.request.params.constrained for share in shares)
     return 1 if guided else config.decode_steps, drafts_each(config, len(shares))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 from rpds import HashTrieMap
 
+from mirjax.cache.index import key_of
 from mirjax.cache.interface import Cache
 from mirjax.cache.kinds import empty_cache
 from mirjax.cache.table import BlockTable
@@ -42,6 +43,7 @@ class History(NamedTuple):
     preemptions: int = 0
     shared_steps: int = 0
     shared_tokens: int = 0
+    weights_version: int = 0
 
 
 class RequestState(NamedTuple):
@@ -113,6 +115,8 @@ class RequestState(NamedTuple):
     @property
     def reusable(self) -> int:
         """The positions before the first whose output is needed."""
+        if self.request.recorded:
+            return min(self.scored, len(self.tokens) - 1)
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
     @property
@@ -139,6 +143,7 @@ class Counters(NamedTuple):
     encoded_rows: int = 0
     handovers: int = 0
     failed_handovers: int = 0
+    weights_version: int = 0
     completed: int = 0
     failed: int = 0
     hits: HashTrieMap[str, int] = HashTrieMap()
@@ -184,7 +189,10 @@ class SchedulerState:
 def new_table(cache: Cache, request: Request) -> BlockTable:
     if request.reading is not None and request.reading.pooled:
         return BlockTable(encodings=request.encodings)
-    return cache.new_table(request.context_key, request.encodings)
+    table = cache.new_table(request.context_key, request.encodings)
+    if request.steering is None or not table.keys:
+        return table
+    return table._replace(keys=(key_of(table.keys[0] + request.steering.digest),))
 
 
 def initial_state(config: ResolvedConfig, fingerprint: bytes = b"") -> SchedulerState:

@@ -1,5 +1,7 @@
 """Small engines and prompts. Engines of equal shapes share their compiled steps, so tests keep to few shapes."""
 
+import time
+
 import numpy as np
 
 import mirjax
@@ -39,6 +41,14 @@ def run_by_hand(llm, prompts, params):
     while llm.state.requests:
         plans.append(llm.step())
     return [handle.result() for handle in handles], plans
+
+
+def eventually(holds, patience_s=300):
+    """For what another thread or process brings about."""
+    deadline = time.monotonic() + patience_s
+    while not holds():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
 
 
 def assert_idle(llm):

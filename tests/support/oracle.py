@@ -84,3 +84,24 @@ def processed_logprobs(params, logits, prompt, output, stop):
     warpers += [transformers.TopKLogitsWarper(params.top_k)] if params.top_k > 0 else []
     warpers += [transformers.TopPLogitsWarper(params.top_p), transformers.MinPLogitsWarper(params.min_p)]
     return transformers.LogitsProcessorList(warpers)(None, x).log_softmax(-1)[0].numpy()
+
+
+@needs_torch
+def steered_pass(model, tokens, steering):
+    """transformers' hidden states and log-probabilities, with a vector added to the input of some blocks."""
+    import torch
+
+    judge = reference(model)
+    places = [*judge.model.layers, judge.model.norm]
+
+    def adding(vector):
+        return lambda module, inputs: (inputs[0] + torch.tensor(vector, dtype=torch.float32), *inputs[1:])
+
+    hooks = [places[layer].register_forward_pre_hook(adding(vector)) for layer, vector in steering.items()]
+    try:
+        with torch.no_grad():
+            output = judge(torch.tensor([list(tokens)]), output_hidden_states=True)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return [each[0].numpy() for each in output.hidden_states], output.logits[0].log_softmax(-1).numpy()

@@ -24,6 +24,7 @@ _GREETING_S = 30.0
 _DIFFERENCES = {
     "version": "releases of mirjax; install one release on both",
     "layout": "page layouts; give both the same dtype, page_size, max_model_len and speculation",
+    "processor": "logits processors; the prefill side samples the first token, so give both the same",
     "fingerprint": "weights; load the same checkpoint in the same dtype on both",
 }
 
@@ -143,6 +144,8 @@ class Pairs:
         parts = self._core.runner.parts
         split, fingerprint = parts[0].placement.split, self._core.replicas.fingerprint
         facts = {"layout": parcels.layout(parts), "fingerprint": fingerprint, "split": (split.devices, split.tensor)}
+        processor = self._core.config.logits_processor
+        facts["processor"] = processor and getattr(processor, "__qualname__", type(processor).__qualname__)
         return {"version": PROTOCOL_VERSION, **facts}
 
     def _require_able(self) -> None:
