@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import math
 import re
 from collections.abc import Container, Set
 from pathlib import Path
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mirjax.errors import CheckpointError
-from mirjax.models import Model, weights_of
+from mirjax.models import Model, Weight, weights_of
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 FLOATS = {"F32": np.float32, "BF16": jnp.bfloat16, "F16": np.float16, "F64": np.float64}
@@ -36,6 +37,11 @@ def dtype_code(dtype: np.dtype) -> str:
     return codes.get(dtype, "F32" if jnp.issubdtype(dtype, jnp.floating) else dtype.name)
 
 
+def largest_first(model: Model) -> list[Weight]:
+    """The order of loading: there is most room beside the first."""
+    return sorted(weights_of(model), key=lambda weight: -math.prod(weight.shape))
+
+
 class Catalogue(abc.ABC):
     """The `entries` go by the names that the model knows them by. Errors call the whole its `name`."""
 
@@ -46,7 +52,7 @@ class Catalogue(abc.ABC):
         """Raises unless the model has a place for each tensor, and a tensor for each place."""
         wanted = {
             name: (shape, weight.dtype == np.uint8)
-            for weight in weights_of(model)
+            for weight in largest_first(model)
             for name, shape in weight.layout.tensors().items()
         }
         self.split_experts(wanted)

@@ -1,6 +1,5 @@
 """Fills a model's weights from a checkpoint, a dict of arrays or another model."""
 
-import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +8,14 @@ import jax
 from jax.sharding import Mesh
 
 from mirjax.checkpoints.arrays import Arrays, NamedArrays, OtherModel
-from mirjax.checkpoints.catalogue import Catalogue
+from mirjax.checkpoints.catalogue import Catalogue, largest_first
 from mirjax.checkpoints.fingerprint import fingerprint
 from mirjax.checkpoints.from_arrays import fill_from_arrays
 from mirjax.checkpoints.from_files import fill_from_files
 from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.tensors import Stored, Tensors
 from mirjax.errors import InvalidArgumentError
-from mirjax.models import Family, Model, weights_of
+from mirjax.models import Family, Model
 
 WeightSource = Mapping[str, Any] | Model | str | os.PathLike[str] | Source | Catalogue
 
@@ -52,9 +51,7 @@ def load_weights(model: Model, source: WeightSource, mesh: Mesh, *, progress: bo
 
     Every process of the mesh calls this. Once it returns, the source may be changed or donated.
     """
-    opened = check_weights(model, source)
-    # The largest go first, while there is most room beside them.
-    weights = sorted(weights_of(model), key=lambda weight: -math.prod(weight.shape))
+    opened, weights = check_weights(model, source), largest_first(model)
     # A trainer may have set a mesh of its own.
     with jax.set_mesh(None):
         if isinstance(opened, Stored):
