@@ -1,6 +1,7 @@
 """A fast, small and exact LLM inference engine for JAX."""
 
 from mirjax.cache.eviction import PageFacts
+from mirjax.checkpoints import load_model, tensors_of
 from mirjax.completion import Completion, Embedding, Piece, Score, Timings
 from mirjax.config import EngineConfig
 from mirjax.engine import LLM, Handle, Stats
@@ -14,6 +15,7 @@ from mirjax.errors import (
     OutOfMemoryError,
     PeerError,
 )
+from mirjax.models import register_model
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
 from mirjax.sampling import LogitsContext
@@ -46,5 +48,8 @@ __all__ = [
     "Score",
     "Stats",
     "Timings",
+    "load_model",
+    "register_model",
     "simulate",
+    "tensors_of",
 ]

@@ -5,6 +5,7 @@ from mirjax.checkpoints.export import tensors_of
 from mirjax.checkpoints.load import WeightSource, check_weights, load_weights, open_weights
 from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.tensors import Tensors
+from mirjax.checkpoints.trainable import load_model
 
 __all__ = [
     "Catalogue",
@@ -12,6 +13,7 @@ __all__ = [
     "Tensors",
     "WeightSource",
     "check_weights",
+    "load_model",
     "load_weights",
     "open_weights",
     "tensors_of",

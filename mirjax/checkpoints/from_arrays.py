@@ -12,13 +12,14 @@ from jaxtyping import Array
 
 from mirjax.checkpoints.arrays import Arrays
 from mirjax.checkpoints.forms import Form, checksums, layers_of
+from mirjax.checkpoints.placing import Place
 from mirjax.models import Weight
 
 # The host runs ahead of the devices until so many bytes of whole tensors wait there.
 _AHEAD = 2**30
 
 
-def fill_from_arrays(weights: Sequence[Weight], arrays: Arrays, mesh: Mesh) -> dict[str, np.ndarray]:
+def fill_from_arrays(weights: Sequence[Weight], arrays: Arrays, mesh: Mesh, place: Place) -> dict[str, np.ndarray]:
     """Returns each tensor's checksum."""
     names, sums, waiting = [], [], 0
     for weight in weights:
@@ -34,7 +35,8 @@ def fill_from_arrays(weights: Sequence[Weight], arrays: Arrays, mesh: Mesh) -> d
             if (waiting := waiting + sum(each.nbytes for each in tensors)) > _AHEAD:
                 value.block_until_ready()
                 waiting = 0
-        weight.set_value(value)
+        assert value is not None
+        weight.set_value(place(value))
     jax.block_until_ready([weight.get_raw_value() for weight in weights])
     return dict(zip(names, np.concatenate(jax.device_get(sums)), strict=True))
 

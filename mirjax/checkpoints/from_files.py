@@ -15,12 +15,15 @@ from tqdm.auto import tqdm
 
 from mirjax.checkpoints.blocks import Block, read_blocks
 from mirjax.checkpoints.fingerprint import LANES, checksum, factors
+from mirjax.checkpoints.placing import Place
 from mirjax.checkpoints.tensors import Stored
 from mirjax.models import Weight
 from mirjax.models.weight import Shape, join
 
 
-def fill_from_files(weights: Sequence[Weight], tensors: Stored, mesh: Mesh, *, progress: bool) -> dict[str, np.ndarray]:
+def fill_from_files(
+    weights: Sequence[Weight], tensors: Stored, mesh: Mesh, place: Place, *, progress: bool
+) -> dict[str, np.ndarray]:
     """Returns each tensor's checksum."""
     wanted = [name for weight in weights for name in weight.layout.tensors()]
     checksums, rows = np.zeros((len(wanted), LANES), np.uint32), {name: row for row, name in enumerate(wanted)}
@@ -31,6 +34,7 @@ def fill_from_files(weights: Sequence[Weight], tensors: Stored, mesh: Mesh, *, p
                 for name, own in counted:
                     checksums[rows[name]] += own
                 bar.update()
+            weight.set_value(place(weight.get_raw_value()))
     return dict(zip(wanted, _summed_over_processes(checksums, mesh), strict=True))
 
 

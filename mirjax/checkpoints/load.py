@@ -12,6 +12,7 @@ from mirjax.checkpoints.catalogue import Catalogue, largest_first
 from mirjax.checkpoints.fingerprint import fingerprint
 from mirjax.checkpoints.from_arrays import fill_from_arrays
 from mirjax.checkpoints.from_files import fill_from_files
+from mirjax.checkpoints.placing import Place
 from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.tensors import Stored, Tensors
 from mirjax.errors import InvalidArgumentError
@@ -46,15 +47,18 @@ def check_weights(model: Model, source: WeightSource) -> Catalogue:
     return opened
 
 
-def load_weights(model: Model, source: WeightSource, mesh: Mesh, *, progress: bool) -> bytes:
+def load_weights(
+    model: Model, source: WeightSource, mesh: Mesh, *, progress: bool, place: Place = lambda value: value
+) -> bytes:
     """Checks, copies into the model, and returns a fingerprint of all that decides the model's output.
 
-    Every process of the mesh calls this. Once it returns, the source may be changed or donated.
+    Every process of the mesh calls this. Once it returns, the source may be changed or donated. `place` moves
+    each weight elsewhere as soon as it is whole.
     """
     opened, weights = check_weights(model, source), largest_first(model)
     # A trainer may have set a mesh of its own.
     with jax.set_mesh(None):
         if isinstance(opened, Stored):
-            return fingerprint(model, fill_from_files(weights, opened, mesh, progress=progress))
+            return fingerprint(model, fill_from_files(weights, opened, mesh, place, progress=progress))
         assert isinstance(opened, Arrays)
-        return fingerprint(model, fill_from_arrays(weights, opened, mesh))
+        return fingerprint(model, fill_from_arrays(weights, opened, mesh, place))

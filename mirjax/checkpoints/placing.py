@@ -1,12 +1,15 @@
 """Moves arrays between any devices, never through the host."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
+
+Place = Callable[[Array], Array]
 
 
 def whole_on(mesh: Mesh, array: Any) -> Array:

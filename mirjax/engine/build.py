@@ -121,7 +121,9 @@ def _draft_model(settings: Settings, target: Model, dtype: np.dtype, scan_layers
             f"the draft model has another vocabulary, of {shape.vocab_size} tokens against {target.config.vocab_size}; "
             f"use a smaller model of the same family, or {instead}"
         )
-    return Decoder(dataclasses.replace(shape, vision=None), dtype, scan_layers=scan_layers, split=target.split)
+    build = family_of(settings).build
+    assert issubclass(build, Decoder)
+    return build(dataclasses.replace(shape, vision=None), dtype, scan_layers=scan_layers, split=target.split)
 
 
 def _draft_config(config: ResolvedConfig, drafter: Decoder) -> ResolvedConfig:

@@ -3,20 +3,23 @@
 import collections
 import dataclasses
 import re
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mirjax.cache_spec import AttentionSpec, CacheSpec, FeatureSpec
 from mirjax.models.axes import UNSPLIT, Axis, held_heads
+from mirjax.models.block import Block
 from mirjax.models.delta_net import held_state
 from mirjax.models.layers import Hidden, Linear, Memory, Place, RMSNorm, matmul, observe
 from mirjax.models.rope import rotation
 from mirjax.models.settings import Layer, ModelConfig
 from mirjax.models.stack import Stack, repeating_runs
+from mirjax.models.training import forward
 from mirjax.models.vision import GridEncoder, TileEncoder
 from mirjax.models.vocabulary import look_up, whole_logits
 from mirjax.models.weight import TILE_COLUMNS, Scope, bytes_of
@@ -38,6 +41,7 @@ class Decoder(nnx.Module):
     With a `split`, its methods run under `shard_map`. Its cache specs and its bytes are then those of one device.
     """
 
+    block: ClassVar[type[Block]] = Block
     stored_name = staticmethod(stored_name)
 
     def __init__(self, config: ModelConfig, dtype: np.dtype, *, scan_layers: bool, split: Split = UNSPLIT) -> None:
@@ -47,11 +51,29 @@ class Decoder(nnx.Module):
         vocab = Axis("vocab", config.vocab_size)
         self.embedding = scope.weight({"model.embed_tokens.weight": (vocab, config.width)}, padding=padding)
         runs = repeating_runs(config.layers) if scan_layers else [(0, len(config.layers), 1)]
-        self.stacks = nnx.List([Stack(scope / "model.layers", config, *run) for run in runs])
+        self.stacks = nnx.List([Stack(scope / "model.layers", config, self.block, *run) for run in runs])
         self.norm = RMSNorm(scope / "model.norm", config.width, config)
         self.head = None if config.tied_head else Linear(scope, config.width, {"lm_head": vocab})
         kind = GridEncoder if config.vision and config.vision.rotates_by_grid else TileEncoder
         self.encoder = kind(scope, config.vision, config.width) if config.vision else None
+
+    def __call__(
+        self, tokens: ArrayLike, positions: ArrayLike | None = None, segment_ids: ArrayLike | None = None
+    ) -> Float[Array, "*batch length vocab"]:
+        """The float32 logits after each of `[batch, length]` or `[length]` tokens, with no cache.
+
+        Args:
+            positions: By default they count from 0 in each sequence.
+            segment_ids: A run of one id in a row is a sequence, which sees no other. Padding is a sequence of its
+                own, and with a negative id no expert is spent on it. By default a row is one sequence.
+        """
+        return forward(self, type(self).logits, tokens, positions, segment_ids)
+
+    def states(
+        self, tokens: ArrayLike, positions: ArrayLike | None = None, segment_ids: ArrayLike | None = None
+    ) -> Float[Array, "*batch length width"]:
+        """The same up to the last layer's output. `logits` takes rows of that, such as only those that a loss needs."""
+        return forward(self, lambda _, hidden: hidden, tokens, positions, segment_ids)
 
     def public_name(self, name: str) -> str:
         """What transformers calls a tensor. Beside an image encoder, it nests the text model."""
@@ -88,6 +110,7 @@ class Decoder(nnx.Module):
         *,
         live: Bool[Array, " tokens"] | None = None,
         features: Hidden | None = None,
+        training: bool = False,
     ) -> tuple[Hidden, Memory]:
         """The last layer's output for each token.
 
@@ -97,12 +120,13 @@ class Decoder(nnx.Module):
                 then have no bound, so all angles are exact.
             live: False for padding, on which no expert need be spent.
             features: A negative token takes its row of these in place of an embedding. The other rows are not read.
+            training: Saves memory in a backward pass.
         """
 
         def place(layer: Layer) -> Place:
             turn = rotation(layer.rope, positions, exact=kept_positions is not None)
             if kept_positions is None or layer.window is not None:
-                return Place(turn, None, live)
+                return Place(turn, None, live, training=training)
             return Place(turn, rotation(layer.rope, kept_positions, exact=True), live)
 
         # Without the barrier, a CPU widens a whole bfloat16 table ahead of the decode loop.

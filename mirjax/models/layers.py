@@ -73,7 +73,8 @@ def observe(memory: Any, layer: LayerIndex, x: Hidden) -> tuple[Hidden, Any]:
 class Place(NamedTuple):
     """Where a layer's tokens are in their sequences, and where the layer is in the model.
 
-    Under `lax.scan`, `repeat` counts the trips, and so indexes any weights that the scan leaves stacked.
+    Under `lax.scan`, `repeat` counts the trips, and so indexes any weights that the scan leaves stacked. In
+    `training` it leaves none so, and the backward pass computes each layer again from its input.
     """
 
     rotation: Rotation
@@ -81,6 +82,7 @@ class Place(NamedTuple):
     live: Bool[Array, " tokens"] | None
     index_in_memory: LayerIndex = 0
     repeat: Int[Array, ""] | None = None
+    training: bool = False
 
 
 def matmul(x: Float[Array, "tokens in"], weight: Array, *, axis: int = 0) -> Float[Array, "tokens out"]:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mirjax.errors import CheckpointError
+from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.models import (
     bert,
     gemma3,
@@ -33,7 +33,7 @@ class Family(NamedTuple):
     """How to `read` a config, `build` the model from that, and find its tensors; and the calls that it serves."""
 
     read: Callable[[Settings], Any]
-    build: Callable[..., Model] = Decoder
+    build: type[Model] = Decoder
     stored_name: Callable[[str], str] = stored_name
     abilities: tuple[str, ...] = ("generate", "score", "embed")
 
@@ -73,6 +73,40 @@ FAMILIES = {
 }
 
 
+# The function that each of a user's own families was registered with, by its module and name.
+_REGISTERED: dict[str, tuple[object, object]] = {}
+
+
+def register_model(
+    architecture: str, read: Callable[[Settings], ModelConfig], build: type[Decoder] = Decoder, *, replace: bool = False
+) -> None:
+    """Adds a family of text decoders to this process, for `LLM`, `load_model` and `convert`.
+
+    Args:
+        architecture: The name under `architectures` in its config.json.
+        read: Turns that file into a `ModelConfig`, or into a frozen subclass with more fields.
+        build: A subclass of `Decoder`, if the family needs its own `block` or `logits`.
+        replace: Takes over a name that is in use. A notebook's cell that is run again does not need it.
+    """
+    if not isinstance(architecture, str) or not architecture:
+        raise InvalidArgumentError(f"architecture must be a name such as 'LlamaForCausalLM', but is {architecture!r}")
+    if not callable(read) or isinstance(read, type):
+        raise InvalidArgumentError(f"read must be a function from Settings to a ModelConfig, but is {read!r:.80}")
+    if not isinstance(build, type) or not issubclass(build, Decoder):
+        raise InvalidArgumentError(f"build must be Decoder or a subclass of it, but is {build!r:.80}")
+    function = getattr(read, "func", read)
+    origin = getattr(function, "__module__", None), getattr(function, "__qualname__", None)
+    if architecture in FAMILIES and _REGISTERED.get(architecture) != origin and not replace:
+        raise InvalidArgumentError(f"{architecture} is registered already; give replace=True to take it over")
+
+    def checked(settings: Settings) -> ModelConfig:
+        if not isinstance(config := read(settings), ModelConfig):
+            raise InvalidArgumentError(f"read must give a ModelConfig for {architecture}, but gave {config!r:.80}")
+        return config
+
+    FAMILIES[architecture], _REGISTERED[architecture] = Family(checked, build, build.stored_name), origin
+
+
 def model_config(settings: Settings) -> ModelConfig | T5Config | BertConfig:
     return family_of(settings).read(settings)
 
@@ -81,7 +115,9 @@ def family_of(settings: Settings) -> Family:
     names = settings.get("architectures") or [_implied_architecture(settings)]
     settings.require("architectures", isinstance(names, list) and isinstance(names[0], str), "a list of names")
     if names[0] not in FAMILIES:
-        raise CheckpointError(f"architecture {names[0]} is not supported; the supported ones are {', '.join(FAMILIES)}")
+        raise CheckpointError(
+            f"architecture {names[0]} is not supported; add it with register_model, or use one of {', '.join(FAMILIES)}"
+        )
     if settings.quantization and (names[0], settings.quantization) != ("GptOssForCausalLM", "mxfp4"):
         raise CheckpointError(
             f"the checkpoint is quantized with {settings.quantization:.40}, but only gpt-oss in mxfp4 is supported; "

@@ -22,7 +22,8 @@ def expert_sizes(config: Config) -> list[int]:
 
 
 def _sizes(config: Config, cutting: Cutting) -> list[int]:
-    model = _MODELS[type(config)](config, np.dtype(np.float32), scan_layers=True)
+    build = next(build for kind, build in _MODELS.items() if isinstance(config, kind))
+    model = build(config, np.dtype(np.float32), scan_layers=True)
     axes = {axis for weight in weights_of(model) for axis in weight.layout.axes if axis.cutting is cutting}
     most = min((axis.count for axis in axes if RULES[axis.name][1] is Uneven.REFUSED), default=1)
     return [ways for ways in range(1, most + 1) if all(axis.allows(ways) for axis in axes)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
@@ -16,7 +17,9 @@ from mirjax.models.weight import Scope
 class Stack(nnx.Module):
     """The `period` layers from `start` on, `repeats` times over. Each block holds the weights of all its repeats."""
 
-    def __init__(self, scope: Scope, config: ModelConfig, start: int, period: int, repeats: int) -> None:
+    def __init__(
+        self, scope: Scope, config: ModelConfig, block: type[Block], start: int, period: int, repeats: int
+    ) -> None:
         numbers, kinds = range(start, start + period), [layer.recurrence or layer.window for layer in config.layers]
         self.layers, self.start, self.repeats = config.layers[start : start + period], start, repeats
         # A block's first index among the layers with its kind of memory, and how far a repeat moves that.
@@ -24,14 +27,16 @@ class Stack(nnx.Module):
             (kinds[:n].count(kinds[n]), kinds[start : start + period].count(kinds[n])) for n in numbers
         )
         scopes = [scope / (range(n, n + period * repeats, period) if repeats > 1 else n) for n in numbers]
-        self.blocks = nnx.List([Block(own, config, layer) for own, layer in zip(scopes, self.layers, strict=True)])
+        self.blocks = nnx.List([block(own, config, layer) for own, layer in zip(scopes, self.layers, strict=True)])
 
     def __call__(self, x: Hidden, places: Mapping[Layer, Place], memory: Memory) -> tuple[Hidden, Memory]:
         if self.repeats == 1:
             return self._run(x, places, memory, None)
-        # A slice of all of a layer's experts would be a copy, so the experts index their own stack.
+        # A slice of all of a layer's experts would be a copy, so the experts index their own stack. But a gradient
+        # of that whole stack in each trip would cost more.
         graph, state = nnx.split(self)
-        experts, others = nnx.split_state(state, nnx.PathContains("projections"), ...)
+        stacked = nnx.Nothing() if places[self.layers[0]].training else nnx.PathContains("projections")
+        experts, others = nnx.split_state(state, stacked, ...)
 
         def run(carry: tuple[Hidden, Memory], own: tuple[nnx.State, Array]) -> tuple[tuple[Hidden, Memory], None]:
             (x, memory), (weights, repeat) = carry, own
@@ -46,11 +51,17 @@ class Stack(nnx.Module):
             zip(self.blocks, self.layers, self.indices, strict=True)
         ):
             index = first if repeat is None else first + stride * repeat
-            x, memory = block(x, places[layer]._replace(index_in_memory=index, repeat=repeat), memory)
+            x, memory = _apply(block, x, places[layer]._replace(index_in_memory=index, repeat=repeat), memory)
             x, memory = observe(
                 memory, self.start + offset + 1 + (0 if repeat is None else len(self.layers) * repeat), x
             )
         return x, memory
+
+
+def _apply(block: Block, x: Hidden, place: Place, memory: Memory) -> tuple[Hidden, Memory]:
+    if not place.training:
+        return block(x, place, memory)
+    return jax.checkpoint(lambda x, memory: block(x, place._replace(repeat=None), memory))(x, memory)
 
 
 def repeating_runs(layers: Sequence[Layer]) -> Iterator[tuple[int, int, int]]:

@@ -96,8 +96,12 @@ def _joined_shape(shapes: tuple[Shape, ...], pattern: str | None, padding: Shape
     return jax.eval_shape(functools.partial(join, pattern=pattern, padding=padding), parts).shape
 
 
-class Weight(nnx.Param):
-    """A parameter with a `layout`. Until it is loaded, its value is only a shape and a dtype."""
+class Weight(nnx.Variable):
+    """A variable with a `layout`. Until it is loaded, its value is only a shape and a dtype."""
+
+
+class Trainable(Weight, nnx.Param):
+    """Every weight but a packed one, whose bytes have no gradient."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +130,8 @@ class Scope:
         """A `packed` weight keeps the checkpoint's bytes, whatever the model's dtype."""
         parts = tuple((self.prefix + name, shape) for name, shape in shapes.items())
         layout = Layout(parts, pattern, self.stack, padding, self.split)
-        return Weight(jax.ShapeDtypeStruct(layout.shape, jnp.uint8 if packed else self.dtype), layout=layout)
+        kind, dtype = (Weight, jnp.uint8) if packed else (Trainable, self.dtype)
+        return kind(jax.ShapeDtypeStruct(layout.shape, dtype), layout=layout)
 
 
 def weights_of(model: nnx.Module) -> list[Weight]:

@@ -105,3 +105,14 @@ def steered_pass(model, tokens, steering):
         for hook in hooks:
             hook.remove()
     return [each[0].numpy() for each in output.hidden_states], output.logits[0].log_softmax(-1).numpy()
+
+
+@needs_torch
+def logits_and_gradients(model, sequences, cotangents):
+    """Each sequence's logits, and the gradient of their sum under the cotangents, by transformers' parameter names."""
+    import torch
+
+    judge = transformers.AutoModelForCausalLM.from_pretrained(model, dtype="float32", attn_implementation="eager")
+    logits = [judge(torch.tensor(tokens)[None], use_cache=False).logits[0] for tokens in sequences]
+    sum((each * torch.tensor(own)).sum() for each, own in zip(logits, cotangents, strict=True)).backward()
+    return [each.detach().numpy() for each in logits], {name: p.grad.numpy() for name, p in judge.named_parameters()}

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mirjax_kernels.experts.weights import MXFP4_BLOCK, ExpertWeights, project
+from mirjax_kernels.experts.tiles import mix
+from mirjax_kernels.experts.weights import MXFP4_BLOCK, ExpertWeights
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "among"))
@@ -36,32 +36,12 @@ def routed_experts(
         among: The number of experts that the tokens chose from, if these are only some of them. It sizes the tiles.
 
     Returns:
-        The output in float32. No token has any effect on another, even if it is NaN.
+        The output in float32. No token has any effect on another, even if it is NaN. The gradient, in reverse
+        mode only, also costs just the chosen experts.
     """
     _check(x, choices, shares, up, down, stacked=layer is not None)
-    (tokens, chosen), experts = choices.shape, up.kernel.shape[-3]
-    rows = tile_rows(tokens, chosen, among or experts)
-    routed = (choices >= 0) & (choices < experts)
-    groups = jnp.where(routed, choices, experts).ravel()
-    order = jnp.argsort(groups)
-    sorted_groups, sorted_tokens = (jnp.pad(each, (0, rows), mode="edge") for each in (groups[order], order // chosen))
-    ends = (groups[:, None] <= jnp.arange(experts)).sum(0)
-
-    def run_tile(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Rows past the expert's last belong to later tiles, which write over them."""
-        start, outputs = carry
-        expert = sorted_groups[start]
-        # Without the barrier, a CPU widens all bfloat16 experts ahead of the loop.
-        weights, index = lax.optimization_barrier(((up, down), expert if layer is None else (layer, expert)))
-        own_up, own_down = jax.tree.map(lambda each: each[index], weights)
-        inner = activation(project(x[lax.dynamic_slice_in_dim(sorted_tokens, start, rows)], own_up))
-        outputs = lax.dynamic_update_slice_in_dim(outputs, project(inner.astype(x.dtype), own_down), start, 0)
-        return jnp.minimum(start + rows, ends[expert]), outputs
-
-    first = jnp.zeros((), ends.dtype), jnp.zeros((len(sorted_tokens), down.outputs), jnp.float32)
-    _, outputs = lax.while_loop(lambda carry: carry[0] < ends[-1], run_tile, first)
-    places = jnp.argsort(order).reshape(tokens, chosen)
-    return jnp.where(routed.T[..., None], outputs[places.T] * shares.T[..., None], 0).sum(0)
+    rows = tile_rows(*choices.shape, among or up.kernel.shape[-3])
+    return mix(activation, rows, x, choices, shares, (up, down), layer)
 
 
 def tile_rows(tokens: int, chosen: int, experts: int) -> int:

@@ -1,0 +1,85 @@
+"""A checkpoint as a model alone, for a trainer."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, Sharding
+from jaxtyping import Array
+
+from mirjax.checkpoints.catalogue import Catalogue
+from mirjax.checkpoints.load import WeightSource, load_weights, open_weights
+from mirjax.checkpoints.source import Source
+from mirjax.errors import CheckpointError, InvalidArgumentError
+from mirjax.models import Decoder, Model, Settings, family_of
+from mirjax.split import AXES
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def load_model(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: Any = "float32",
+    scan_layers: bool = True,
+    weights: WeightSource | None = None,
+    sharding: Sharding | Callable[[jax.ShapeDtypeStruct], Sharding] | None = None,
+    progress: bool = True,
+) -> Decoder:
+    """The Flax NNX module that the engine runs. `model(tokens, positions, segment_ids)` gives logits, and a gradient.
+
+    Args:
+        model: A hub id or a folder, of any family of text decoder.
+        scan_layers: Layers that repeat share their code, and their weights are stacked on a first axis.
+        weights: Replace the checkpoint's: a dict by checkpoint name, another model, a folder or a hub id.
+        sharding: Where each weight goes, or a function of its shape and dtype that says so. Each passes through the
+            default device, and without this it stays there.
+    """
+    source = Source.find(model, revision)
+    family = family_of(settings := Settings(source.read_json("config.json", required=True)))
+    if not issubclass(family.build, Decoder):
+        raise CheckpointError(
+            f"load_model takes decoder-only models, but {source.name} is of the {family.build.__name__} family, "
+            "whose encoder has no gradient here; use LLM to run it"
+        )
+    if "score" not in family.abilities:
+        raise CheckpointError(f"{source.name} is stored with no head, so it gives no logits; use LLM to embed with it")
+    if not (sharding is None or isinstance(sharding, Sharding) or callable(sharding)):
+        raise InvalidArgumentError(f"sharding must be a Sharding or a function that gives one, but is {sharding!r:.80}")
+    built, opened = build_for(settings, source if weights is None else weights, read_dtype(dtype), scan_layers)
+    assert isinstance(built, Decoder)
+
+    def place(value: Array) -> Array:
+        alone = value.addressable_data(0)
+        if sharding is None:
+            return alone
+        own = sharding(jax.ShapeDtypeStruct(value.shape, value.dtype)) if callable(sharding) else sharding
+        return jax.make_array_from_callback(value.shape, own, lambda index: alone[index])
+
+    load_weights(built, opened, default_mesh(), progress=progress, place=place)
+    return built
+
+
+def build_for(settings: Settings, weights: WeightSource, dtype: np.dtype, scan_layers: bool) -> tuple[Model, Catalogue]:
+    """An empty model, with a head of its own if the weights have one, and those weights."""
+    family = family_of(settings)
+    config, opened = family.read(settings), open_weights(weights, family)
+    if config.tied_head and opened.has_own_head():
+        config = family.read(settings.replace(tie_word_embeddings=False))
+    return family.build(config, dtype, scan_layers=scan_layers), opened
+
+
+def read_dtype(dtype: Any) -> np.dtype:
+    name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", getattr(dtype, "name", None))
+    if name not in DTYPES:
+        raise InvalidArgumentError(f"dtype must be one of {', '.join(DTYPES)}, but is {dtype!r}")
+    return jnp.dtype(name)
+
+
+def default_mesh() -> Mesh:
+    with jax.set_mesh(None):
+        return Mesh(np.full((1,) * len(AXES), jnp.zeros(()).device), AXES)
