@@ -9,10 +9,12 @@ import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
+from mirjax.checkpoints import WeightSource
 from mirjax.checks import as_float, is_integer
 from mirjax.completion import Completion, Piece, Score
 from mirjax.config import EngineConfig, ResolvedConfig, config_of
@@ -54,6 +56,7 @@ class LLM:
         model: A Hugging Face hub id, or a folder.
         config: The engine's settings, which may also be a dict or a `ConfigDict`.
         revision: A branch, tag or commit on the hub.
+        weights: In place of the checkpoint's own, from any source that `update_weights` takes.
         mesh: The devices to run on, such as a trainer's. `docs/distributed.md` says how its axes are read.
         **fields: Override fields of `config`.
     """
@@ -64,10 +67,11 @@ class LLM:
         config: EngineConfig | Mapping[str, Any] | None = None,
         *,
         revision: str | None = None,
+        weights: WeightSource | None = None,
         mesh: Mesh | None = None,
         **fields: Any,
     ) -> None:
-        parts = load(model, config_of(config).replace(**fields), revision, mesh)
+        parts = load(model, config_of(config).replace(**fields), revision, mesh, weights)
         self._source, self._frontend = parts.source, parts.frontend
         self._core = Core(parts.config, parts.runner, parts.fingerprint, parts.hosts)
         self._loop = Loop(self._core)
@@ -243,6 +247,22 @@ class LLM:
                 raise InvalidArgumentError(answer.refusal.message)
             parts[0].compile_for(answer.request(0, 0.0))
         self.wake()
+
+    def weights(self) -> dict[str, jax.Array]:
+        """A copy of the weights on the device, under the checkpoint's own names and in its layout."""
+        return training.weights(self._core)
+
+    def update_weights(self, source: WeightSource, in_flight: str = "finish") -> None:
+        """Copies in new weights of the same shapes. No step is compiled again, and all that was cached is forgotten.
+
+        If a tensor is missing, unknown or misshapen, it raises and the old weights stay. A draft model keeps its own.
+
+        Args:
+            source: A model from `load_model`, a dict of arrays by checkpoint name, a folder or a hub id.
+            in_flight: `finish` first runs the requests in the engine to their end, on the old weights. With
+                `recompute`, and in an engine that sleeps, they keep their tokens and go on from those on the new ones.
+        """
+        training.update_weights(self._loop, source, in_flight)
 
     def sleep(self, in_flight: str = "finish") -> None:
         """Frees the caches' device memory, as for a trainer's step. The weights stay, and cached prefixes are lost.

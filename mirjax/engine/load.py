@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
-from mirjax.checkpoints import Source, Tensors, load_weights
+from mirjax.checkpoints import Source, WeightSource, load_weights, open_weights
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.build import Blueprint, blueprint
 from mirjax.engine.hosts import Hosts
@@ -33,7 +33,13 @@ class Parts(NamedTuple):
     seed: int
 
 
-def load(model: str | os.PathLike[str], config: EngineConfig, revision: str | None, mesh: Mesh | None) -> Parts:
+def load(
+    model: str | os.PathLike[str],
+    config: EngineConfig,
+    revision: str | None,
+    mesh: Mesh | None,
+    weights: WeightSource | None = None,
+) -> Parts:
     use_persistent_cache(config.compilation_cache)
     sources = [Source.find(model, revision)]
     if config.speculation is not None and config.speculation != "ngram":
@@ -64,7 +70,8 @@ def load(model: str | os.PathLike[str], config: EngineConfig, revision: str | No
         plan = design()
     if len(sources) > 1:
         _require_one_vocabulary(*sources)
-    tensors = [Tensors(source, family_of(own).stored_name) for source, own in zip(sources, settings, strict=True)]
+    stores = [sources[0] if weights is None else weights, *sources[1:]]
+    tensors = [open_weights(store, family_of(own)) for store, own in zip(stores, settings, strict=True)]
     for index, (own, part) in enumerate(zip(tensors, plan.parts, strict=True)):
         if part.model.config.tied_head and own.has_own_head():
             settings[index] = settings[index].replace(tie_word_embeddings=False)

@@ -1,9 +1,42 @@
 """What an engine does beside a trainer: it lends its caches' memory, and takes new weights."""
 
+from jaxtyping import Array
+
+from mirjax.checkpoints import WeightSource, check_weights, load_weights, tensors_of
 from mirjax.engine.core import Core
 from mirjax.engine.loop import Loop
 from mirjax.errors import InvalidArgumentError
+from mirjax.runtime import Weights
+from mirjax.runtime.resident import model_signature, with_weights
 from mirjax.scheduler import replicas
+
+# Loading holds a tensor or two beside the weights that are whole.
+_ROOM_TO_LOAD = 1.5
+
+
+def weights(core: Core) -> dict[str, Array]:
+    runner = core.runner.parts[0]
+    with core.paused("weights"), runner.placement.allocating("a copy of the weights", "call sleep() first"):
+        return tensors_of(runner.weights.model)
+
+
+def update_weights(loop: Loop, source: WeightSource, in_flight: str) -> None:
+    """The new weights are whole before the old ones go, so whatever fails, the engine still has one set."""
+    core, runner = loop.core, loop.core.runner.parts[0]
+    core.require_open()
+    placement, model = runner.placement, with_weights(*model_signature(runner.weights.model, runner.placement))
+    opened = check_weights(model, source)
+    _settle(loop, in_flight)
+    with core.paused("update_weights"):
+        if min(core.hosts.share(placement.free_bytes())) < _ROOM_TO_LOAD * model.weight_bytes:
+            _drop_caches(core)  # They are about to be stale.
+        with placement.allocating("the new weights beside the old", "free some, or build a new engine"):
+            fingerprint = load_weights(model, opened, placement.mesh, progress=core.config.progress)
+        core.hosts.require_equal("new weights", fingerprint.hex())
+        runner.swap(Weights(model))
+        with core.turns.edit():
+            # What follows the target's own fingerprint stands for a draft model, and for settings.
+            core.apply(replicas.restart, fingerprint + core.replicas.fingerprint[len(fingerprint) :])
 
 
 def sleep(loop: Loop, in_flight: str) -> None:
