@@ -75,6 +75,7 @@ class EngineConfig(NamedFields):
     image_options: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
 
     logits_processor: Any = None
+    deterministic: bool = False
     attention: str = "auto"
     interpret: bool = False
     scan_layers: bool | None = None
@@ -132,6 +133,7 @@ class EngineConfig(NamedFields):
             "enable_prefix_caching",
             "enable_conversations",
             "enable_chunked_prefill",
+            "deterministic",
             "interpret",
             "progress",
         ):

@@ -11,6 +11,7 @@ import numpy as np
 
 from mirjax.cache_spec import AttentionSpec, RecurrentSpec
 from mirjax.config import EngineConfig, ResolvedConfig
+from mirjax.engine.deterministic import restrict
 from mirjax.errors import InvalidArgumentError
 from mirjax.models import T5, Bert, Decoder, Model, ModelConfig, Settings, family_of, model_config
 from mirjax.pools import Kind
@@ -73,6 +74,8 @@ def blueprint(
             raise InvalidArgumentError("an encoder generates nothing, so it takes no speculation and cannot slide")
         # Its pages hold nothing, so there are always enough.
         config = config.replace(num_pages=None)
+    if config.deterministic:
+        config = restrict(config, placement, recurrent=any(isinstance(s, RecurrentSpec) for s in model.cache_specs))
     sizes = {"tensor_parallel_size": split.tensor, "expert_parallel_size": split.experts}
     config = config.replace(dtype=dtype.name, scan_layers=scan_layers, data_parallel_size=split.replicas, **sizes)
 
@@ -129,6 +132,7 @@ def _draft_model(settings: Settings, target: Model, dtype: np.dtype, scan_layers
 def _draft_config(config: ResolvedConfig, drafter: Decoder) -> ResolvedConfig:
     """Its one pool is shaped as the target's first, and a step of it decodes all of a request's drafts."""
     pool = dataclasses.replace(config.pools[0], specs=drafter.cache_specs)
+    config = dataclasses.replace(config, deterministic=False)  # No guess can change an answer.
     return dataclasses.replace(config, pools=(pool,), speculation=None, decode_steps=config.lookahead)
 
 

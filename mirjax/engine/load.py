@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from mirjax.checkpoints import Source, WeightSource, load_weights, open_weights
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.build import Blueprint, blueprint
+from mirjax.engine.deterministic import arithmetic, require_exact_repeats, why_no_probes
 from mirjax.engine.hosts import Hosts
 from mirjax.engine.placing import place
 from mirjax.errors import CheckpointError, InvalidArgumentError
@@ -54,6 +55,7 @@ def load(
         processor=sources[0].read_processor,
         image_options=config.image_options,
         max_image_pixels=config.max_image_pixels,
+        no_probes=why_no_probes(config, placement),
     )
     plain = {k: v for k, v in config.to_dict().items() if k not in _OWN_FIELDS and isinstance(v, str | int | float)}
     hosts.require_equal("config", [plain, config.speculation is None])
@@ -84,6 +86,8 @@ def load(
     hosts.require_equal("models", fingerprint.hex())
     if config.context_overflow == "slide":
         fingerprint += f"slide {plan.config.max_model_len} {config.keep_tokens}".encode()
+    if config.deterministic:
+        fingerprint += arithmetic(plan.config, placement, plan.most_rows)
     runner = _runner(plan, placement)
     # Before anything else can take the memory. A CPU's is only claimed when the first step needs it.
     for part in runner.parts if placement.platform != "cpu" else ():
@@ -102,6 +106,8 @@ def _runner(plan: Blueprint, placement: Placement) -> AnyRunner:
     if isinstance(plan.model, Bert):
         return EncoderOnlyRunner(plan.config, Weights(plan.model), placement)
     target = Runner(plan.config, Weights(plan.model), placement, plan.most_rows)
+    if plan.config.deterministic:
+        require_exact_repeats(target)
     if plan.draft is not None:
         return DraftModelRunner(target, Runner(plan.draft.config, Weights(plan.draft.model), placement))
     return LookupRunner(target) if plan.config.speculation else target

@@ -44,6 +44,7 @@ class Frontend:
         processor: Gives the `image_processor` settings and any `chat_template`. Only a vision model calls it.
         image_options: Override those settings.
         max_image_pixels: A larger image is refused before it is decoded.
+        no_probes: Why a request cannot have steering or hidden states here, if it cannot.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Frontend:
         processor: Callable[[], Mapping[str, Any]] = dict,
         image_options: Mapping[str, Any] | None = None,
         max_image_pixels: int = EngineConfig.max_image_pixels,
+        no_probes: str | None = None,
     ) -> None:
         # A multimodal config nests the text model's, and may leave the vocabulary to its family's default.
         settings = Settings(config)
@@ -62,6 +64,7 @@ class Frontend:
         self._folder, self._abilities = folder, family_of(settings).abilities
         self.vocab_size, self.width, self.causal = model.vocab_size, model.width, not isinstance(model, BertConfig)
         self.start_token = model.start_token if isinstance(model, T5Config) else None
+        self._no_probes = no_probes
         self.depth = len(model.layers) if isinstance(model, ModelConfig) else None
         self._images: ImageReader | None = None
         self._template: str | None = None
@@ -223,7 +226,9 @@ class Frontend:
             constraint = self.grammars.compile(params, stops, source.sequence) if params.constrained else None
         except InvalidArgumentError as error:
             return source.refuse(ErrorCode.INVALID_PARAMS, str(error))
-        return with_probes(source._replace(stop_tokens=stops, constraint=constraint), self.depth, self.width)
+        return with_probes(
+            source._replace(stop_tokens=stops, constraint=constraint), self.depth, self.width, self._no_probes
+        )
 
     def require_tokenizer(self, what: str) -> Any:
         if self.tokenizer is None:

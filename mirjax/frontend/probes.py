@@ -7,13 +7,15 @@ from mirjax.frontend.inputs import Input
 from mirjax.request import Steering
 
 
-def with_probes(source: Input, depth: int | None, width: int) -> Input:
+def with_probes(source: Input, depth: int | None, width: int, refusal: str | None = None) -> Input:
     """`depth` is the model's blocks, or None if it is no plain decoder. A negative layer counts from the end."""
     asked, vectors = source.params.hidden_states, source.params.steering or {}
     if source.refusal or not (asked or vectors):
         return source
-    if depth is None:
-        return source.refuse(ErrorCode.INVALID_PARAMS, "hidden_states and steering need a decoder-only model")
+    if depth is None or refusal:
+        return source.refuse(
+            ErrorCode.INVALID_PARAMS, refusal or "hidden_states and steering need a decoder-only model"
+        )
     recorded = range(depth + 1) if asked is True else asked or ()
     if outside := [layer for layer in (*recorded, *vectors) if not -depth - 1 <= layer <= depth]:
         message = f"the model has no layer {outside[0]}; use 0 for the embeddings, or 1 to {depth} for a block's output"

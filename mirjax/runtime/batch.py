@@ -91,13 +91,16 @@ def buckets(config: ResolvedConfig) -> list[Bucket]:
     longest, sizes = config.most_drafts + 1, _doublings(_FEWEST_CHECKED, max(config.check_tokens, 2))
     checks = [Bucket(size, min(size, rows), min(size, longest), True) for size in sizes if config.most_drafts]
     mixed = [Bucket(size, min(size, rows), size) for size in _doublings(_FEWEST_TOKENS, max(budget, 2))]
+    if config.deterministic:
+        # Its steps skip their padding, so prefill and decode can be the very same code.
+        return checks[-1:] + mixed[-1:]
     return decode + checks + mixed
 
 
 def bucket_for(choices: Sequence[Bucket], spans: Sequence[Sequence[Span]], *, checks: bool = False) -> Bucket:
     """The first that holds each replica's spans."""
     counts = [sum(span.length for span in own) for own in spans]
-    tokens, kind = max(counts), (sum(counts) == sum(map(len, spans)), checks)
+    tokens, kind = max(counts), (choices[0].decode and sum(counts) == sum(map(len, spans)), checks)
     return next(each for each in choices if each.tokens >= tokens and (each.decode, each.checks) == kind)
 
 

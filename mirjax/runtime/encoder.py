@@ -20,6 +20,7 @@ from mirjax.runtime.memory import pool_spec
 from mirjax.runtime.mesh import Grid
 from mirjax.runtime.programs import Programs, Recipe
 from mirjax.runtime.resident import model_signature, with_weights
+from mirjax.runtime.tiles import one_at_a_time
 from mirjax_kernels import RaggedBatch
 from mirjax_kernels.attention.layout import locate_tokens, write_pages
 
@@ -34,7 +35,8 @@ class Encoder:
         self._width = config.width(self._pool)
         vision = model.config.vision
         unit = 1 if vision is None else vision.fixed_rows or vision.merged
-        self._buckets = ladder(unit, max(most_rows, config.max_num_batched_tokens))
+        self._alone = config.deterministic
+        self._buckets = ladder(unit, most_rows if self._alone else max(most_rows, config.max_num_batched_tokens))
 
     def recipes(self) -> dict[Hashable, Recipe]:
         grid, spec = self._grid, pool_spec(self._pool)
@@ -48,7 +50,8 @@ class Encoder:
 
     def run(self, programs: Programs, weights: Any, pages: Array, work: Sequence[Sequence[Encoded]]) -> Array:
         """Each replica's `work`. `pages` is donated."""
-        for batches in itertools.zip_longest(*map(self._batches, work), fillvalue=[]):
+        together = itertools.zip_longest(*map(self._batches, work), fillvalue=[])
+        for batches in one_at_a_time(work) if self._alone else together:
             most = max(sum(each.encoding.rows for each in batch) for batch in batches)
             rows = next(size for size in self._buckets if size >= most)
             inputs = self._grid.join([self._pack(batch, rows) for batch in batches])

@@ -15,6 +15,7 @@ from mirjax.runtime.output import Output, Readout
 from mirjax.runtime.programs import Recipe
 from mirjax.runtime.readings import wanted_rows
 from mirjax.runtime.resident import Resident, Weights, model_signature, with_weights
+from mirjax.runtime.tiles import one_at_a_time
 from mirjax.scheduler import Plan, Span
 
 
@@ -24,7 +25,9 @@ class EncoderOnlyRunner(Resident):
     movers = ()
 
     def __init__(self, config: ResolvedConfig, weights: Weights, placement: Placement) -> None:
-        self._segments, self._buckets = config.max_num_seqs, ladder(1, config.max_num_batched_tokens)
+        self._alone = config.deterministic
+        self._segments = 1 if self._alone else config.max_num_seqs
+        self._buckets = ladder(1, config.max_model_len if self._alone else config.max_num_batched_tokens)
 
         def arguments(tokens: int) -> tuple[Any, ...]:
             shapes = [jax.ShapeDtypeStruct((2, size), np.int32) for size in (tokens, self._segments)]
@@ -36,13 +39,18 @@ class EncoderOnlyRunner(Resident):
         super().__init__(weights, placement, recipes, progress=config.progress)
 
     def run(self, plans: Sequence[Plan], guides: Mapping[int, Any] = {}) -> list[list[Output]]:
-        if not (most := max(sum(span.length for span in plan.spans) for plan in plans)):
-            return [[] for _ in plans]
+        spans = [plan.spans for plan in plans]
+        rounds = [self._run(own) for own in (one_at_a_time(spans) if self._alone else [spans])]
+        return [[output for each in rounds for output in each[replica]] for replica in range(len(plans))]
+
+    def _run(self, spans: Sequence[Sequence[Span]]) -> list[list[Output]]:
+        if not (most := max(sum(span.length for span in own) for own in spans)):
+            return [[] for _ in spans]
         size, outputs = next(each for each in self._buckets if each >= most), []
-        inputs = self.placement.join([self._pack(plan.spans, size) for plan in plans])
+        inputs = self.placement.join([self._pack(own, size) for own in spans])
         states = self.placement.fetch(self.programs.run(size, self.weights.arrays, *inputs))
-        for plan, hidden in zip(plans, states, strict=True):
-            readouts = (Readout(total=hidden[rows].sum(0, np.float64)) for rows, _ in wanted_rows(plan.spans).values())
+        for own, hidden in zip(spans, states, strict=True):
+            readouts = (Readout(total=hidden[rows].sum(0, np.float64)) for rows, _ in wanted_rows(own).values())
             outputs.append([Output(finite=readout.valid, readout=readout) for readout in readouts])
         return outputs
 

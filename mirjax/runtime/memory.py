@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.models.layers import Heads, Hidden, LayerIndex
 from mirjax.pools import Kind, PoolSpec
@@ -39,6 +39,7 @@ class PagedMemory:
     """In each pool, layer `l` keeps page `p` at `pages[l * pool.pages + p]`.
 
     While there are `notes`, recurrent layers leave their state as it is, and put their arguments there instead.
+    In a `tiled` one, several rows of the batches may be one request's, in the order of its tokens.
     """
 
     pages: tuple[Any, ...]
@@ -47,6 +48,7 @@ class PagedMemory:
     kernel: Kernel = dataclasses.field(metadata={"static": True})
     notes: tuple[Array, ...] = ()
     probe: Probe | None = None
+    tiled: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def attend(
         self,
@@ -97,6 +99,7 @@ class PagedMemory:
             slot_offset=layer * self.pools[number].pages,
             max_query_len=self.kernel.max_query_len,
             write=not self.notes,
+            in_turn=self.tiled,
         )
         notes = tuple(
             note.at[layer].set(new.astype(note.dtype)) for note, new in zip(self.notes, arguments, strict=False)
@@ -104,10 +107,12 @@ class PagedMemory:
         return out, dataclasses.replace(self._with(number, state), notes=notes)
 
     def observe(self, layer: LayerIndex, x: Hidden) -> tuple[Hidden, "PagedMemory"]:
+        # In a tile no fusion crosses this point, so one request's probe cannot change how the others are rounded.
+        apart = lax.optimization_barrier if self.tiled else lambda same: same
         if self.probe is None:
-            return x, self
-        x, probe = self.probe.observe(layer, x)
-        return x, dataclasses.replace(self, probe=probe)
+            return apart(x), self
+        x, probe = self.probe.observe(layer, apart(x))
+        return apart(x), dataclasses.replace(self, probe=probe)
 
     def tentative(self, tokens: int) -> "PagedMemory":
         """For spans that end in drafts. A rejected one's K and V are just overwritten, but a state cannot go back."""
@@ -131,6 +136,28 @@ class PagedMemory:
             return memory.recur(layer, *(note[layer] for note in self.notes))[1]
 
         return lax.fori_loop(0, len(self.notes[0]), advance, dataclasses.replace(self, batches=batches, notes=()))
+
+    def token_by_token(self, tokens: Int[Array, " tile"], live: Bool[Array, " tile"]) -> "PagedMemory":
+        """For just these packed tokens, each as a span of its own. `xla` writes all their keys before it reads any."""
+        starts, lens = self.batches[0].query_starts, self.batches[0].query_lens
+        owners = ((tokens[:, None] >= starts) & (tokens[:, None] < starts + lens)).argmax(1)
+        later, batches = (starts + lens - 1)[owners] - tokens, []
+        for pool, whole in zip(self.pools, self.batches, strict=False):
+            own = jax.tree.map(lambda field: field[owners], whole)
+            ends = own.context_lens if pool.kind is Kind.CROSS else own.context_lens - later
+            spans = {"query_starts": jnp.arange(len(tokens)), "query_lens": live.astype(lens.dtype)}
+            batches.append(dataclasses.replace(own, context_lens=ends, **spans))
+        if (probe := self.probe) is not None:
+            probe = probe._replace(owners=owners, states=jax.tree.map(lambda whole: whole[:, tokens], probe.states))
+        apart, kernel = lax.optimization_barrier(tuple(batches)), self.kernel._replace(max_query_len=1)
+        return dataclasses.replace(self, batches=apart, kernel=kernel, probe=probe, tiled=True)
+
+    def with_tile(self, tile: "PagedMemory", tokens: Int[Array, " tile"], live: Bool[Array, " tile"]) -> "PagedMemory":
+        """With what was written to the result of `token_by_token`."""
+        if (probe := self.probe) is not None and probe.states is not None and tile.probe is not None:
+            own = jnp.where(live, tokens, probe.states.shape[1])
+            probe = probe._replace(states=probe.states.at[:, own].set(tile.probe.states, mode="drop"))
+        return dataclasses.replace(self, pages=tile.pages, probe=probe)
 
     def features(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens width"] | None:
         """The row of the pool that each negative token names."""

@@ -7,25 +7,30 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mirjax.config import ResolvedConfig
 from mirjax.models import Generator
 from mirjax.request import Tokens
 from mirjax.runtime.mesh import Grid
 from mirjax.runtime.output import Readout, tops
 from mirjax.runtime.programs import Recipe
 from mirjax.runtime.resident import Resident, model_signature, with_weights
-from mirjax.sampling import likeliest
+from mirjax.runtime.tiles import logits_apart, tile_rows
+from mirjax.sampling import likeliest, scores
 from mirjax.sampling.options import factor
 from mirjax.scheduler import Span
 
 # Logits are made for so many tokens at a time, so memory never holds a prompt's length times the vocabulary.
 _SLICE = 64
+# Multiples of this add up in float64 with no rounding, so their total is the same however a prompt was cut.
+_GRAIN = 2.0**-24
 
 
-def reading_recipes(model: Generator, grid: Grid) -> dict[Hashable, Recipe]:
-    hidden = grid.spread(jax.ShapeDtypeStruct((_SLICE, model.config.width), np.float32))
-    columns = grid.spread([jax.ShapeDtypeStruct((_SLICE,), dtype) for dtype in (np.int32, np.float32, np.bool_)])
+def reading_recipes(config: ResolvedConfig, model: Generator, grid: Grid) -> dict[Hashable, Recipe]:
+    rows, score = _slice_rows(config, grid), _score_as_sampled if config.deterministic else _score
+    hidden = grid.spread(jax.ShapeDtypeStruct((rows, model.config.width), np.float32))
+    columns = grid.spread([jax.ShapeDtypeStruct((rows,), dtype) for dtype in (np.int32, np.float32, np.bool_)])
     return {
-        "score": Recipe(_score, lambda: (*model_signature(model, grid), hidden, *columns), static=1),
+        "score": Recipe(score, lambda: (*model_signature(model, grid), hidden, *columns), static=1),
         "norm": Recipe(_norm, lambda: (*model_signature(model, grid), hidden), static=1),
     }
 
@@ -42,7 +47,11 @@ def wanted_rows(spans: Sequence[Span]) -> dict[int, tuple[slice, range]]:
 
 
 def read(
-    runner: Resident, spans: Sequence[Sequence[Span]], hidden: Array, ids: Callable[[Tokens], Tokens]
+    config: ResolvedConfig,
+    runner: Resident,
+    spans: Sequence[Sequence[Span]],
+    hidden: Array,
+    ids: Callable[[Tokens], Tokens],
 ) -> dict[int, Readout]:
     """By the request's id, for each replica's spans. `ids` gives tokens as the vocabulary has them."""
     pooled, scored, counts, firsts = {}, {}, {}, {}
@@ -60,20 +69,27 @@ def read(
             targets = ids(state.tokens[positions.start + 1 : positions.stop + 1])
             scored[state.id] = states, targets, *(np.full(len(states), each) for each in options)
 
-    readouts = {}
-    for key, (normed,) in _in_slices(runner, "norm", pooled).items():
+    readouts, size = {}, _slice_rows(config, runner.placement) * runner.placement.split.replicas
+    for key, (normed,) in _in_slices(runner, "norm", size, pooled).items():
+        normed = np.round(normed / _GRAIN) * _GRAIN if config.deterministic else normed
         readouts[key] = Readout(total=normed.sum(0, np.float64))
-    for key, (logprobs, greedy, *top) in _in_slices(runner, "score", scored).items():
+    for key, (logprobs, greedy, *top) in _in_slices(runner, "score", size, scored).items():
         count = counts[key]
         readouts[key] = Readout(logprobs.tolist(), greedy.tolist(), tops(top[0], top[1], count) if count else ())
     return {key: readout._replace(first=firsts[key]) for key, readout in readouts.items()}
 
 
-def _in_slices(runner: Resident, name: str, inputs: dict[int, tuple[Any, ...]]) -> dict[int, tuple[np.ndarray, ...]]:
+def _slice_rows(config: ResolvedConfig, grid: Grid) -> int:
+    return tile_rows(config, grid) or _SLICE
+
+
+def _in_slices(
+    runner: Resident, name: str, size: int, inputs: dict[int, tuple[Any, ...]]
+) -> dict[int, tuple[np.ndarray, ...]]:
     """Runs a program over the rows of all the inputs together, on all replicas, and gives each input its own back."""
     if not inputs:
         return {}
-    ends, size = np.cumsum([len(each[0]) for each in inputs.values()]), _SLICE * runner.placement.split.replicas
+    ends = np.cumsum([len(each[0]) for each in inputs.values()])
     index = np.minimum(np.arange(ends[-1] + -ends[-1] % size), ends[-1] - 1).reshape(-1, size)
     columns = [np.concatenate(column) for column in zip(*inputs.values(), strict=True)]
     outputs = [runner.programs.run(name, runner.weights.arrays, *(own[rows] for own in columns)) for rows in index]
@@ -93,6 +109,20 @@ def _score(
     below = logits - logits.max(-1, keepdims=True)
     logprobs, own = jax.nn.log_softmax(below / temperature[:, None]), (np.arange(len(targets)), targets)
     return logprobs[own], below[own] == 0, *likeliest(lambda: logprobs, top)
+
+
+def _score_as_sampled(
+    model: Any,
+    weights: tuple[Array, ...],
+    hidden: Float[Array, "tile width"],
+    targets: Int[Array, " tile"],
+    temperature: Float[Array, " tile"],
+    top: Bool[Array, " tile"],
+) -> tuple[Array, ...]:
+    """`_score` with the head and the softmax of a deterministic step."""
+    logits = logits_apart(with_weights(model, weights), hidden)
+    logprobs, own = scores(logits, temperature), (np.arange(len(targets)), targets)
+    return logprobs[own], logits[own] == logits.max(-1), *likeliest(lambda: logprobs, top)
 
 
 def _norm(model: Any, weights: tuple[Array, ...], hidden: Float[Array, "tokens width"]) -> tuple[Array]:

@@ -55,7 +55,7 @@ class Runner(Resident):
         recipes: dict[Hashable, Recipe] = {
             "zeros": Recipe(_zeros, lambda: (shapes, placement.spread(one)), DeviceState.specs(config), static=1),
             "fill": Recipe(_fill_slot, lambda: placement.spread((shapes.slots, one, row)), donated=0),
-            **reading_recipes(model, placement),
+            **reading_recipes(config, model, placement),
             **{name: recipe for mover in self.movers for name, recipe in mover.recipes().items()},
             **(self._encoder.recipes() if self._encoder else {}),
             **{bucket: step_recipe(config, model, placement, shapes, bucket) for bucket in self._buckets},
@@ -187,7 +187,7 @@ class Runner(Resident):
         top = fetch((samples.top_tokens, samples.top_logprobs)) if any(each.top_logprobs for each in asked) else ()
         rows = fetch(seen.logits) if any(each.return_logits for each in asked) else ()
         states = fetch(seen.states) if layers.recorded else ()
-        readouts, outputs = read(self, spans, seen.hidden, self.ids), [list[Output]() for _ in spans]
+        readouts, outputs = read(self.config, self, spans, seen.hidden, self.ids), [list[Output]() for _ in spans]
         for replica, own in enumerate(spans):
             tokens, logprobs, counts, finite = (field[replica].T.tolist() for field in fields)
             starts = itertools.accumulate((span.length for span in own), initial=0)

@@ -1,6 +1,7 @@
 """The device step: one pure function from the weights, the device's state and a batch to new tokens."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from mirjax.runtime.mesh import BY_REPLICA, Grid
 from mirjax.runtime.probe import Probe
 from mirjax.runtime.programs import Recipe
 from mirjax.runtime.resident import model_signature, with_weights
+from mirjax.runtime.tiles import Tiles, logits_apart, tile_rows
 from mirjax.sampling import Options, Processor, Sample, Slots, no_sample, sample
 from mirjax.split import REPLICA_AXES
 from mirjax_kernels import RaggedBatch, pages_dtype
@@ -65,6 +67,7 @@ class Program:
         checks: A span's later tokens are drafts, so every token is sampled from, and there is one trip.
         together: There are several replicas. All take the same branches, so none waits in a collective for another
             that is idle.
+        tile: In a deterministic engine, the rows that are run or sampled at a time.
     """
 
     model: Any
@@ -76,6 +79,7 @@ class Program:
     kernel: Kernel
     together: bool
     processor: Processor | None
+    tile: int | None = None
 
     def anyone(self, rows: Array) -> Bool[Array, ""]:
         return lax.pmax(rows.any().astype(jnp.int32), REPLICA_AXES) > 0 if self.together else rows.any()
@@ -105,6 +109,7 @@ def step(
     """Runs every span, and then each sampled token in its turn until every row has stopped."""
     rows, options = batch.unpack()
     tables, masks, picks = tuple(map(jnp.asarray, batch.tables)), jnp.asarray(batch.masks), len(batch.masks)
+    tiles = None if program.tile is None else Tiles(program.tile, program.anyone)
 
     def run(trip: _Trip) -> _Trip:
         model, spans = with_weights(program.model, weights), trip.spans
@@ -116,8 +121,8 @@ def step(
         kept = None if program.last_position is None else jnp.minimum(positions, program.last_position)
         turned = positions if batch.shifts is None else positions + batch.shifts
         features = memory.features(trip.tokens)
-        hidden, memory = model.hidden(trip.tokens, turned, memory, kept, live=owned, features=features)
-        states = memory.probe and memory.probe.record(len(model.config.layers), model.norm(hidden)).states
+        forward = _forward if tiles is None else functools.partial(tiles.forward, _forward)
+        hidden, memory = forward(model, trip.tokens, turned, memory, kept, live=owned, features=features)
 
         # The tokens to sample from, and the row of each.
         if program.checks:
@@ -128,11 +133,19 @@ def step(
         slot = jnp.where(wanted & (trip.tokens[pick] >= 0), rows.slot[row], len(trip.state.slots.history))
         slots = trip.state.slots.append(slot, positions[pick], trip.tokens[pick])
 
+        def draw_tile(_: None, own: Array, live: Array) -> tuple[None, tuple[Sample, Array]]:
+            by_row = jax.tree.map(lambda field: field[row[own]], (options, rows.slot))
+            (chosen, slot), position, mask = lax.optimization_barrier((by_row, positions[pick[own]] + 1, masks[own]))
+            logits = logits_apart(model, hidden[pick[own]])
+            return None, (sample(logits, chosen, slots, slot, position, mask, program.processor, exact=True), logits)
+
         def draw() -> tuple[Sample, Array]:
             logits, own = model.logits(hidden[pick]), jax.tree.map(lambda field: field[row], options)
             return sample(logits, own, slots, rows.slot[row], positions[pick] + 1, masks, program.processor), logits
 
-        if program.checks or program.kernel.max_query_len == 1:
+        if tiles is not None:
+            _, (new, logits) = tiles.run(draw_tile, wanted, None, (no_sample((picks,)), trip.seen.logits))
+        elif program.checks or program.kernel.max_query_len == 1:
             new, logits = draw()
         else:
             new, logits = lax.cond(program.anyone(wanted), draw, lambda: (no_sample((picks,)), trip.seen.logits))
@@ -150,7 +163,7 @@ def step(
             dataclasses.replace(spans, query_lens=going, context_lens=spans.context_lens + going),
             DeviceState(memory.pages, slots),
             sampled,
-            Seen(logits, hidden, states),
+            Seen(logits, hidden, memory.probe and memory.probe.states),
         )
 
     hidden, recorded = jnp.zeros((len(batch.tokens), program.width), jnp.float32), batch.taps and batch.taps.recorded
@@ -169,6 +182,13 @@ def step(
     )
     last = lax.while_loop(lambda trip: trip.needed, run, first)
     return last.state, last.sampled, last.seen
+
+
+def _forward(model: Any, *arguments: Any, **named: Any) -> tuple[Float[Array, "tokens width"], PagedMemory]:
+    """`model.hidden`. The last layer's states are recorded after the final norm."""
+    hidden, memory = model.hidden(*arguments, **named)
+    probe = memory.probe and memory.probe.record(len(model.config.layers), model.norm(hidden))
+    return hidden, dataclasses.replace(memory, probe=probe)
 
 
 def _take(
@@ -201,7 +221,7 @@ def step_recipe(config: ResolvedConfig, model: Generator, grid: Grid, state: Dev
 
     def arguments() -> tuple[Program, Any, DeviceState, Batch]:
         definition, weights = model_signature(model, grid)
-        trips = min(config.decode_steps, max_positions(config)) if bucket.decode else 1
+        trips = min(config.decode_steps, max_positions(config)) if bucket.decode or config.deterministic else 1
         program = Program(
             definition,
             model.config.width,
@@ -212,6 +232,7 @@ def step_recipe(config: ResolvedConfig, model: Generator, grid: Grid, state: Dev
             kernel=Kernel(bucket.longest, config.attention, config.interpret),
             together=grid.split.replicas > 1,
             processor=config.logits_processor,
+            tile=tile_rows(config, grid),
         )
         return program, weights, state.spread(config, grid), grid.spread(batch_shapes(config, model.config, bucket))
 

@@ -2,7 +2,7 @@
 
 from mirjax.sampling.options import OPTIONS, Options, needs_slot, options_row
 from mirjax.sampling.processor import LogitsContext, Processor, check_processor
-from mirjax.sampling.sample import Sample, likeliest, no_sample, sample
+from mirjax.sampling.sample import Sample, likeliest, no_sample, sample, scores
 from mirjax.sampling.slots import Slots, slot_contents
 
 __all__ = [
@@ -18,5 +18,6 @@ __all__ = [
     "no_sample",
     "options_row",
     "sample",
+    "scores",
     "slot_contents",
 ]

@@ -42,8 +42,13 @@ def sample(
     position: Int[Array, " rows"],
     masks: UInt32[Array, "rows words"] | None = None,
     processor: Processor | None = None,
+    *,
+    exact: bool = False,
 ) -> Sample:
-    """The token for `position`. Its randomness depends on the row's key and that position alone."""
+    """The token for `position`. Its randomness depends on the row's key and that position alone.
+
+    With `exact`, it reports what `scores` gives, at the cost of one more pass over the vocabulary.
+    """
     normalizer = jax.nn.logsumexp(logits, axis=-1)
     x, finite = logits, jnp.isfinite(normalizer)
     if processor is not None:
@@ -62,14 +67,28 @@ def sample(
 
     token, logprob, least = _if_any(random, draw, (best, jnp.zeros_like(normalizer), _pick(x, best)))
 
+    def sampled_from() -> Bool[Array, "rows vocab"]:
+        return jnp.where(random[:, None], x >= least[:, None], jnp.arange(x.shape[1]) == token[:, None])
+
     def all_logprobs() -> Logits:
         """What was sampled from is the logits down to the `least` that was kept, so the token's own gives the rest."""
         scaled = (x - _pick(x, token)[:, None]) / jnp.where(random, options.temperature, 1)[:, None] + logprob[:, None]
-        kept = jnp.where(random[:, None], x >= least[:, None], jnp.arange(x.shape[1]) == token[:, None])
+        kept = sampled_from()
         return jnp.where(processed[:, None], jnp.where(kept, scaled, -jnp.inf), logits - normalizer[:, None])
 
+    if exact:
+        shaped = jnp.where(processed[:, None], jnp.where(sampled_from(), x, -jnp.inf), logits)
+        every = scores(shaped, jnp.where(processed & random, options.temperature, 1))
+        return Sample(token, _pick(every, token), finite, *likeliest(lambda: every, options.top > 0))
     reported = jnp.where(processed, logprob, _pick(logits, token) - normalizer)
     return Sample(token, reported, finite, *likeliest(all_logprobs, options.top > 0))
+
+
+def scores(logits: Logits, temperature: Float[Array, " rows"]) -> Logits:
+    """Log-probabilities, fused with nothing before or after them, so that every program rounds them alike."""
+    logits, temperature = lax.optimization_barrier((logits, temperature))
+    scaled = (logits - logits.max(-1, keepdims=True)) / temperature[:, None]
+    return lax.optimization_barrier(scaled - jnp.log(jnp.exp(scaled).sum(-1, keepdims=True)))
 
 
 def likeliest(logprobs: Callable[[], Logits], wanted: Bool[Array, " rows"]) -> tuple[Array, Array]:

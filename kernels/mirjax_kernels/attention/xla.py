@@ -84,7 +84,7 @@ def attend(
     max_query_len: int,
     interpret: bool,
 ) -> tuple[Queries, Pages]:
-    """Writes K and V, then attends causally."""
+    """Writes K and V, then attends causally. So here, unlike in Pallas, a row may read what another row writes."""
     pages = write_pages(k, v, pages, batch, page_offset)
     return _read(q, pages, batch, sight, None, page_offset, scale, max_query_len), pages
 
@@ -215,6 +215,9 @@ def _walk_keys(
     bias: Callable[[Int[Array, "tiles keys"]], Float[Array, "tiles kv_heads rows keys"]] | None = None,
 ) -> Softmax:
     """Adds the keys from `starts` to `ends` to each row's softmax. Both rise along a tile.
+
+    A tile's blocks start at its own first page, and one with no key in view leaves every bit as it was. So the result
+    for a tile of one query does not depend on the others in its group, which exact repeats rely on.
 
     With `whole_slots`, both matmuls take K and V side by side, and zeros in the queries cancel V. That doubles their
     work, but reads each page once and in order, which is all that counts in a decode.

@@ -11,7 +11,7 @@ from mirjax_kernels.recurrent import xla
 from mirjax_kernels.recurrent.layout import DeltaState
 
 
-@functools.partial(jax.jit, static_argnames=("max_query_len", "write"), donate_argnames="state")
+@functools.partial(jax.jit, static_argnames=("max_query_len", "write", "in_turn"), donate_argnames="state")
 def gated_delta(
     x: Float[Array, "tokens channels"],
     log_decay: Float[Array, "tokens value_heads"],
@@ -23,6 +23,7 @@ def gated_delta(
     slot_offset: int | Int[Array, ""] = 0,
     max_query_len: int | None = None,
     write: bool = True,
+    in_turn: bool = False,
 ) -> tuple[Float32[Array, "tokens value_heads value_dim"], DeltaState]:
     """Runs a causal convolution, SiLU, an L2 norm of Q and K, and the gated delta rule, all in float32.
 
@@ -38,6 +39,7 @@ def gated_delta(
         slot_offset: Is added to every slot, so that all layers can share one pool and one table.
         max_query_len: A promise that no request has more tokens. With 1, no prefill code is compiled.
         write: If false, the outputs are the same but the state stays as it was.
+        in_turn: Serves one row at a time, in order. Rows of one token may then share a slot.
 
     Returns:
         The output, which is zero for tokens of no request, and the updated state. Whatever lies outside a
@@ -55,6 +57,7 @@ def gated_delta(
         batch.block_tables[:, 0] + slot_offset,
         max_query_len=min(max_query_len or len(x), len(x)),
         write=write,
+        in_turn=in_turn,
     )
 
 

@@ -46,6 +46,7 @@ def run(
     *,
     max_query_len: int,
     write: bool,
+    in_turn: bool,
 ) -> tuple[Outputs, DeltaState]:
     """Serves the requests with one token, then the longer ones. `inputs` are each token's x, log decay and beta."""
     _, heads, value_dim, _ = state.recurrent.shape
@@ -54,7 +55,7 @@ def run(
         rule = functools.partial(advance, conv_weight, all_matmuls=tiling.all_matmuls)
         serve = functools.partial(_serve, inputs, rule, batch, slots, write=write)
         lens, zeros = batch.query_lens, jnp.zeros((len(inputs[0]), heads, value_dim), jnp.float32)
-        out, pool = serve(zeros, state, jnp.where(lens == 1, lens, 0), tiling.requests, 1)
+        out, pool = serve(zeros, state, jnp.where(lens == 1, lens, 0), 1 if in_turn else tiling.requests, 1)
         if max_query_len == 1:
             return out, pool
         chunk = min(tiling.chunk, max_query_len)

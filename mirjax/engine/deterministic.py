@@ -1,0 +1,123 @@
+"""What a deterministic engine refuses, what its results depend on, and the check that it passes when it is built."""
+
+import collections
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from mirjax import scheduler
+from mirjax.config import EngineConfig, ResolvedConfig
+from mirjax.encoding import Encoding
+from mirjax.errors import InvalidArgumentError
+from mirjax.frontend.inputs import SourceTokens
+from mirjax.params import SamplingParams
+from mirjax.pools import Kind
+from mirjax.request import Reading, Request, frozen_ints
+from mirjax.runtime import Placement, Runner
+from mirjax.runtime.batch import max_positions
+from mirjax.runtime.tiles import tile_rows
+from mirjax.scheduler import Result
+
+# Raise it with any change to a deterministic engine's arithmetic.
+_VERSION = 1
+_OFF = "or set deterministic=False"
+# For each sequence, the log-probabilities that its last token was given.
+Findings = dict[tuple[int, ...], set[float]]
+
+
+def restrict(config: EngineConfig, placement: Placement, *, recurrent: bool) -> EngineConfig:
+    """The config with the one attention that can take a span a token at a time. Raises for what would not repeat."""
+    split = placement.split
+    if config.attention not in ("auto", "xla"):
+        raise InvalidArgumentError(
+            f"{config.attention} cannot be deterministic, as it tiles a prompt otherwise than a decode; "
+            f"use attention='xla', {_OFF}"
+        )
+    if recurrent and config.speculation:
+        raise InvalidArgumentError(
+            "a model with recurrent layers cannot check drafts deterministically, as it would take them in one chunk; "
+            f"leave out speculation, {_OFF}"
+        )
+    # A sum of two is the same in either order. The CPU devices of one process add their parts in a fixed one.
+    if (parts := split.peers * split.devices) > 2 and (placement.platform != "cpu" or placement.processes[1:]):
+        raise InvalidArgumentError(
+            f"a sum over {parts} devices is not deterministic, as its order may follow a token's place in the batch; "
+            f"cut the model at most two ways and use data_parallel_size for the rest, {_OFF}"
+        )
+    return config.replace(attention="xla")
+
+
+def why_no_probes(config: EngineConfig, placement: Placement) -> str | None:
+    """A request's steering and hidden states compile steps of their own, long after the check."""
+    if config.deterministic and placement.platform != "cpu":
+        return f"hidden_states and steering are deterministic only on a CPU; leave them out, {_OFF}"
+    return None
+
+
+def arithmetic(config: ResolvedConfig, placement: Placement, most_rows: int) -> bytes:
+    """For the fingerprint: what decides the last bits of a page, beside the weights."""
+    split = placement.split
+    machine = jax.__version__, placement.devices[0].device_kind, split.devices, split.tensor, split.experts
+    code = tile_rows(config, placement), config.page_size, config.scan_layers, most_rows
+    return f"deterministic {_VERSION} {machine} {code}".encode()
+
+
+def require_exact_repeats(runner: Runner) -> None:
+    """Tiles fix the shapes, but a compiler could still treat their rows unalike, or two programs. So this tries them.
+
+    One request decodes alone. Then it resumes from many points at once, with drafts if the engine takes any, and is
+    scored. That runs every step that the engine has, and every row of a tile. It drops the caches.
+    """
+    config, rows = runner.config, tile_rows(runner.config, runner.placement)
+    assert rows is not None
+    length = min(rows + 4, max_positions(config))
+    findings: Findings = collections.defaultdict(set)
+    (sequence,) = _run(runner, [_request(config, 0, [0], length)], (), findings)
+    # The first outlasts the others, since a full batch gets no drafts.
+    requests = [_request(config, n, sequence[:n], n + 2 if n > 1 else length) for n in range(1, len(sequence) - 1)]
+    scored = _request(config, length, sequence, length)._replace(reading=Reading(0, len(sequence) - 1), samples=False)
+    _run(runner, [*requests, scored], sequence, findings)
+    runner.drop_caches()
+    for tokens, found in findings.items():
+        if len(found) > 1:
+            raise InvalidArgumentError(
+                f"{runner.placement.devices[0].device_kind} with jax {jax.__version__} is not deterministic for this "
+                f"model in {config.dtype}: in two batches, position {len(tokens) - 1} of one request had the "
+                f"log-probabilities {min(found)!r} and {max(found)!r}; try another dtype or device, {_OFF}"
+            )
+
+
+def _request(config: ResolvedConfig, number: int, prompt: Sequence[int], length: int) -> Request:
+    source = SourceTokens(np.arange(2, dtype="<i4").tobytes())
+    encodings = (Encoding(source, hashlib.sha256(source.data).digest(), 2, 2),) if config.pools_of(Kind.CROSS) else ()
+    params = SamplingParams(max_tokens=max(length - len(prompt), 1))
+    return Request(number, frozen_ints(prompt), params, encodings=encodings)
+
+
+def _run(runner: Runner, requests: Sequence[Request], answer: Sequence[int], findings: Findings) -> list[list[int]]:
+    """Each request's tokens at its end. Every replica runs them all, under a scheduler of their own."""
+    plain = {"policy": "balanced", "preemption": "whole", "enable_chunked_prefill": True, "max_waiting": None}
+    config = dataclasses.replace(runner.config, enable_prefix_caching=False, **plain)  # type: ignore[arg-type]
+    state, events = scheduler.initial_state(config), list[scheduler.Event]()
+    for request in requests:
+        state, refused = scheduler.submit(config, state, request)
+        events += refused
+    while state.requests:
+        state, plan = scheduler.schedule(config, state, 0.0)
+        drafts = {span.state.id: answer[len(span.state.tokens) :][: span.drafts] for span in plan.spans}
+        replicas = runner.run([plan] * config.data_parallel_size, {}, drafts)
+        for outputs in replicas:
+            for span, output in zip(plan.spans, outputs, strict=True):
+                tokens = span.state.tokens.tolist()
+                for count, logprob in enumerate(output.logprobs, 1):
+                    findings[(*tokens, *output.tokens[:count])].add(logprob)
+                if output.readout is not None:
+                    for position, logprob in enumerate(output.readout.logprobs, output.readout.first):
+                        findings[tuple(tokens[: position + 2])].add(logprob)
+        results = [Result(tuple(each.tokens), each.finite, drafted=each.drafted) for each in replicas[0]]
+        state, ended = scheduler.commit(config, state, plan, results)
+        events += plan.events + ended
+    return [event.state.tokens.tolist() for event in events if event.state.outcome is not None]
