@@ -43,7 +43,7 @@ def run_by_hand(llm, prompts, params):
     return [handle.result() for handle in handles], plans
 
 
-def eventually(holds, patience_s=300):
+def eventually(holds, patience_s=120):
     """For what another thread or process brings about."""
     deadline = time.monotonic() + patience_s
     while not holds():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mirjax.runtime.parcels import Parcel
 
@@ -59,7 +59,8 @@ class Transfer:
         return jax.block_until_ready(parcel)
 
     def _sharding(self, array: Any) -> Any:
-        return array.sharding if self._alike else SingleDeviceSharding(array.sharding.mesh.devices.flat[0])
+        first = Mesh(array.sharding.mesh.devices.ravel()[:1], ("first",))
+        return array.sharding if self._alike else NamedSharding(first, PartitionSpec())
 
 
 Carrier = Direct | Transfer

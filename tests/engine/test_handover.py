@@ -1,0 +1,194 @@
+"""A request is prefilled on one engine and decoded on another, within one process. A page is 4 tokens."""
+
+import contextlib
+import socket
+import threading
+import time
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+import mirjax
+from mirjax.engine.handover import decode
+from mirjax.runtime import parcels
+from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint, make_vision_checkpoint
+from support.encoder_checkpoints import assert_same_answer_seq2seq, make_t5_checkpoint
+from support.engines import assert_idle, engine, eventually, greedy, random_prompts, tokens_of
+from support.image_oracle import assert_same_answer_with_images
+from support.images import asking, picture
+from support.oracle import assert_same_answer
+
+pytestmark = [pytest.mark.usefixtures("on_cpus"), pytest.mark.xdist_group("handover")]
+
+
+def on(*ids):
+    return Mesh(np.array(jax.devices("cpu"))[list(ids)], ("model",))
+
+
+@contextlib.contextmanager
+def paired(model, prefill=(), *, sockets=False, **fields):
+    with engine(model, **fields | dict(prefill)) as prefiller, engine(model, **fields) as decoder:
+        decoder.pair(prefiller.listen() if sockets else prefiller)
+        yield prefiller, decoder
+        eventually(lambda: not prefiller._core.clients)
+        assert_idle(prefiller)
+        assert_idle(decoder)
+
+
+def assert_handed_over(prefiller, decoder, completions):
+    """The decode side ran no position of any prompt."""
+    stats = decoder.stats()
+    assert (stats.handovers, stats.failed_handovers) == (len(completions), 0)
+    assert stats.computed_tokens == sum(len(each.token_ids) - 1 for each in completions)
+    assert prefiller.stats().generated_tokens == len(completions)
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Keeps every pull waiting until it is set."""
+    going, pull = threading.Event(), decode.DecodeSide._pull
+    monkeypatch.setattr(decode.DecodeSide, "_pull", lambda *arguments: going.wait() and pull(*arguments))
+    yield going
+    going.set()
+
+
+@pytest.mark.parametrize("sockets", [False, True])
+def test_pages_move_in_parts_between_devices_that_are_split_otherwise(tiny, sockets, monkeypatch):
+    monkeypatch.setattr(decode, "_MOST_PARCEL_BYTES", 2**13)
+    with paired(tiny, {"mesh": on(2, 3), "max_num_seqs": 1, "num_pages": 20}, sockets=sockets) as (prefiller, decoder):
+        completions = decoder.generate(random_prompts(2, 16, 75, 33, 9), greedy(9))
+        assert_handed_over(prefiller, decoder, completions)
+    assert_same_answer(tiny, completions)
+
+
+def test_sampling_state_grammars_and_readings_go_with_the_request(tiny, llm):
+    params = [
+        mirjax.SamplingParams(max_tokens=12, seed=1, repetition_penalty=1.5, frequency_penalty=1, top_logprobs=2),
+        mirjax.SamplingParams(max_tokens=12, seed=2, regex="[a-c]{5}", prompt_logprobs=True),
+        greedy(1),
+    ]
+    prompts = random_prompts(9, 40, 7)
+    with paired(tiny) as (prefiller, decoder):
+        ours, theirs = (each.generate(prompts, params) for each in (decoder, llm))
+        assert_handed_over(prefiller, decoder, ours)
+    assert tokens_of(ours) == tokens_of(theirs) and [each.text for each in ours] == [each.text for each in theirs]
+    assert [list(top) for top in ours[0].top_logprobs] == [list(top) for top in theirs[0].top_logprobs]
+    np.testing.assert_allclose(ours[1].prompt_logprobs[1:], theirs[1].prompt_logprobs[1:], atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3-next"])
+def test_window_pages_and_recurrent_state_move(tmp_path, family):
+    name, settings = (WINDOW_FAMILIES | HYBRID_FAMILIES)[family]
+    model = make_checkpoint(tmp_path, name, tokenizer=False, **settings)
+    with paired(model, max_num_seqs=1) as (prefiller, decoder):
+        completions = decoder.generate(random_prompts(3, 45, 16), greedy(12))
+        assert_handed_over(prefiller, decoder, completions)
+    assert_same_answer(model, completions)
+
+
+def test_images_and_sources_are_encoded_on_the_prefill_side_alone(tmp_path):
+    vision, images = make_vision_checkpoint(tmp_path / "vision", "qwen3.5"), [picture(40, 60, 0)]
+    with paired(vision, max_num_seqs=1) as (prefiller, decoder):
+        completions = decoder.chat(asking("What?", *images), greedy(5))
+        assert (prefiller.stats().encodings, decoder.stats().encodings) == (1, 0)
+    assert_same_answer_with_images(vision, completions, [images])
+    t5 = make_t5_checkpoint(tmp_path / "t5", tokenizer=False)
+    with paired(t5, max_num_seqs=1, max_model_len=64) as (prefiller, decoder):
+        completions = decoder.generate(random_prompts(21), greedy(5))
+        assert (prefiller.stats().encodings, decoder.stats().encodings) == (1, 0)
+    assert_same_answer_seq2seq(t5, completions)
+
+
+def test_replicas_on_both_sides_and_a_draft_models_pages(tiny):
+    with paired(tiny, data_parallel_size=2, max_num_seqs=1, speculation=tiny) as (prefiller, decoder):
+        completions = decoder.generate(random_prompts(9, 30, 13, 22), greedy(9))
+        assert all(side.stats(n).prompt_tokens for side in (prefiller, decoder) for n in (0, 1))
+        assert decoder.stats().handovers == 4 and decoder.stats().accepted_drafts == decoder.stats().drafts > 0
+    assert_same_answer(tiny, completions)
+
+
+def test_pages_that_the_decode_side_has_are_not_pulled(tiny, monkeypatch):
+    pulled, insert = [], parcels.insert
+    monkeypatch.setattr(parcels, "insert", lambda *own: pulled.append(len(own[2][0])) or insert(*own))
+    shared, first, second = random_prompts(40, 8, 6)
+    with paired(tiny) as (_, decoder):
+        completions = [decoder.generate(shared + rest, greedy())[0] for rest in (first, second, second)]
+    assert pulled == [12, 2] and completions[1].cached_tokens == 40
+    assert_same_answer(tiny, completions)
+
+
+@pytest.mark.parametrize("reason", ["cancelled", "timeout"])
+def test_a_request_that_ends_in_a_hand_over_leaks_nothing(tiny, held, reason):
+    with paired(tiny) as (prefiller, decoder):
+        handle = decoder.submit(mirjax.Prompt(token_ids=random_prompts(30)[0], timeout_s=1000), greedy())
+        decoder.step()
+        eventually(lambda: prefiller.stats().remote)
+        assert (decoder.stats().receiving, prefiller.stats().running) == (1, 0)
+        assert decoder.stats().pages_in_use >= prefiller.stats().pages_in_use == 8
+        if reason == "cancelled":
+            handle.cancel()
+        else:
+            decoder._core.clock.set(decoder._core.clock.now() + 1000)
+        assert handle.result().finish_reason == reason and not decoder.stats().pages_cached
+        held.set()
+
+
+@pytest.mark.parametrize("side", ["prefill", "decode"])
+def test_after_either_lease_runs_out_the_prompt_is_recomputed(tiny, held, side):
+    lease = {"peer_timeout_s": 0.2}
+    with paired(
+        tiny, lease if side == "prefill" else {"peer_timeout_s": 300}, **lease if side == "decode" else {}
+    ) as pair:
+        _, decoder = pair
+        decoder.start()
+        handle = decoder.submit(random_prompts(30)[0], greedy())
+        eventually(lambda: pair[side == "decode"].stats().failed_handovers)
+        held.set()
+        assert_same_answer(tiny, [handle.result()])
+        assert (decoder.stats().handovers, decoder.stats().failed_handovers) == (0, 1)
+
+
+def test_what_the_prefill_side_refuses_or_drops_is_prefilled_here(tiny, held, caplog):
+    with paired(tiny, {"num_pages": 8}) as (prefiller, decoder):
+        completions = decoder.generate(random_prompts(60), greedy())
+        assert "the prompt needs 15 pages, but the pool has 8" in caplog.text
+        handle = decoder.submit(random_prompts(30, seed=2)[0], greedy())
+        decoder.step()
+        eventually(lambda: prefiller.stats().remote)
+        prefiller.close()
+        held.set()
+        completions += [handle.result(), *decoder.generate(random_prompts(9, 11, seed=1), greedy())]
+        assert decoder.stats().handovers == 0
+    assert_same_answer(tiny, completions)
+
+
+@pytest.mark.parametrize("sockets", [False, True])
+def test_engines_with_other_weights_or_pages_refuse_to_pair(tiny, llm, tmp_path, sockets):
+    other = make_checkpoint(tmp_path, tokenizer=False, seed=1)
+    for model, fields, message in (
+        (other, {}, "different weights"),
+        (tiny, {"page_size": 8}, "page layouts.*8 tokens"),
+    ):
+        with engine(model, **fields) as prefiller, pytest.raises(mirjax.PeerError, match=message):
+            llm.pair(prefiller.listen() if sockets else prefiller)
+    assert_same_answer(tiny, llm.generate(random_prompts(9), greedy()))
+
+
+def test_a_listener_is_on_loopback_and_outlives_a_client_that_is_no_engine(tiny, llm):
+    with engine(tiny) as prefiller:
+        address = prefiller.listen()
+        host, port = address.split(":")
+        assert host == "127.0.0.1"
+        with socket.create_connection((host, int(port))) as client:
+            client.sendall(b"GET / HTTP/1.1\r\n\r\n")
+            time.sleep(0.05)
+        llm.pair(address)
+        llm.generate(random_prompts(9), greedy())
+        assert llm.stats().handovers == 1
+    with pytest.raises(mirjax.PeerError, match="no engine answers"):
+        llm.pair(address)
+    for wrong in (llm, "localhost", 8000):
+        with pytest.raises(mirjax.InvalidArgumentError, match="pair"):
+            llm.pair(wrong)
