@@ -1,13 +1,17 @@
 """The whole step, compiled for devices that are not there, at the shapes of real models and the default sizes."""
 
+import json
 import math
+import re
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import mirjax
 from mirjax.engine.build import blueprint
-from mirjax.models import Settings
+from mirjax.engine.placing import divide
+from mirjax.models import Decoder, Settings, model_config
 from mirjax.pools import Kind
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets
@@ -16,7 +20,7 @@ from mirjax.runtime.moves import Mover
 from mirjax.runtime.programs import lower
 from mirjax.runtime.step import DeviceState, step_recipe
 from support.checkpoints import GPT_OSS_20B
-from support.targets import device_of, in_compiler_process, memory_of
+from support.targets import device_of, devices_of, in_compiler_process, memory_of
 
 LLAMA_3 = {
     "architectures": ["LlamaForCausalLM"],
@@ -41,6 +45,10 @@ MODELS = {"llama-8b": LLAMA_3 | LARGE, "llama-3b": LLAMA_3 | SMALL, "gpt-oss-20b
 QWEN_TEXT = {"max_position_embeddings": 262144, "rope_parameters": {"rope_theta": 1e7, "mrope_section": [11, 11, 10]}}
 MODELS["qwen3.5-9b"] = {"architectures": ["Qwen3_5ForConditionalGeneration"], "text_config": QWEN_TEXT}
 MODELS["qwen3.5-9b"] |= {"vision_config": {"out_hidden_size": 4096}}
+MODELS["llama-70b"] = LLAMA_3 | {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+MODELS["llama-70b"] |= {"num_hidden_layers": 80}
+MODELS["gpt-oss-120b"] = GPT_OSS_20B | {"num_hidden_layers": 36, "num_local_experts": 128}
+MODELS["gpt-oss-120b"] |= {"layer_types": ["sliding_attention", "full_attention"] * 18}
 # The kernel, the default dtype, and the GiB that JAX may use.
 TARGETS = {
     "v6e": ("pallas_tpu", "bfloat16", 31.2),
@@ -77,6 +85,57 @@ def compile_engine(target, name):
         recipe = [*Encoder(config, model, placement, shapes.pages[-1], design.most_rows).recipes().values()][-1]
         report["encoder"] = memory_of(lower(recipe, placement.mesh).compile())["temporary"]
     return report
+
+
+def collectives_of(text):
+    """Each one's kind, the shape that it gives, and whether it lies in the loop over layers, inside that over trips."""
+    kinds = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"
+    found = re.findall(rf'= .*\[([\d,]*)\]\S* ({kinds})(?:-start)?\(.*op_name="(.*?)"', text)
+    return [(kind, json.loads(f"[{shape}]"), scope.count("while/body") > 1) for shape, kind, scope in found]
+
+
+def compile_slice(target, name, sizes):
+    """The largest step. Shares are one device's part of the whole model, times the ways that it is split."""
+    (attention, dtype, gib), settings = TARGETS[target], Settings(MODELS[name])
+    config = mirjax.EngineConfig(attention=attention, dtype=dtype, **sizes)
+    split = divide(config, [model_config(settings)])
+    placement = Placement(devices_of(target, split.size), split)
+    design = blueprint(settings, config, placement, free=int(gib * 2**30))
+    config, model = design[:2]
+    shapes, bucket = DeviceState.shapes(config, model, placement.platform), buckets(config)[-1]
+    compiled = lower(step_recipe(config, model, placement, shapes, bucket), placement.mesh).compile()
+    text, whole = compiled.as_text(), Decoder(model.config, jnp.dtype(dtype), scan_layers=True)
+    own, every = (sum(spec.values_per_token for spec in each.cache_specs) for each in (model, whole))
+    width, tokens, experts = model.config.width, bucket.tokens * split.peers, model.config.layers[0].experts
+    return memory_of(compiled) | {
+        "kernel": "tpu_custom_call" in text or "mosaic_gpu" in text,
+        "collectives": collectives_of(text),
+        "shares": [design.weight_bytes * split.size / whole.weight_bytes, own * split.tensor / every],
+        "planned": design.weight_bytes + design.pool_bytes,
+        "pools": design.pool_bytes,
+        "activations": [[tokens, width], [tokens, experts and experts.chosen], [bucket.rows, model.config.vocab_size]],
+    }
+
+
+@pytest.mark.offline_compile
+@pytest.mark.parametrize(
+    ("target", "model", "sizes"),
+    [
+        ("v6e", "llama-70b", {"tensor_parallel_size": 8}),
+        ("v6e", "gpt-oss-120b", {"data_parallel_size": 2, "expert_parallel_size": 4}),
+        ("h100", "llama-70b", {"tensor_parallel_size": 4}),
+    ],
+)
+def test_a_split_step_compiles_fits_and_gathers_no_weight_or_cache(target, model, sizes):
+    report, spills = in_compiler_process(target, compile_slice, model, sizes)
+    assert report["kernel"] and not any(spills) and all(1 <= share <= 1.1 for share in report["shares"])
+    assert report["aliased"] >= report["pools"] > 2**33 and report["temporary"] < 2**30
+    assert report["planned"] <= report["arguments"] < 1.02 * report["planned"]
+    assert report["arguments"] + report["temporary"] < TARGETS[target][2] * 2**30
+    moved = [shape for kind, shape, _ in report["collectives"] if kind not in ("all-reduce", "reduce-scatter")]
+    assert moved and all(shape in report["activations"] for shape in moved)
+    if model == "llama-70b":
+        assert [kind for kind, _, in_layer in report["collectives"] if in_layer] == ["all-reduce"] * 2
 
 
 @pytest.mark.offline_compile

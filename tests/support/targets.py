@@ -33,8 +33,13 @@ GPUS = {
 
 
 def device_of(target):
+    return devices_of(target, 1)[0]
+
+
+def devices_of(target, count):
     if target in TPUS:
-        return topologies.get_topology_desc(platform="tpu", topology_name=f"{target}:2x2").devices[0]
+        topology = f"{target}:2x{max(count // 2, 2)}"
+        return tuple(topologies.get_topology_desc(platform="tpu", topology_name=topology).devices[:count])
     name, capability, cores, threads, shared, opt_in = GPUS[target]
     facts = {
         "core_count": cores,
@@ -60,7 +65,7 @@ def device_of(target):
         f"gpu_device_info {{ {info} cuda_compute_capability {{ {capability} }} }} "
         f'platform_name: "CUDA" device_description_str: "{name}" dnn_version_info {{ major: 9 minor: 10 }}'
     )
-    return topologies.get_topology_desc(target, "cuda", target_config=config, topology="1x1x1").devices[0]
+    return tuple(topologies.get_topology_desc(target, "cuda", target_config=config, topology=f"1x1x{count}").devices)
 
 
 def compile_for(target, function, *args, **jit_options):
