@@ -79,7 +79,7 @@ def test_windows_sinks_and_experts_from_checkpoints_and_by_replay(tmp_path):
     family, settings = WINDOW_FAMILIES["gpt-oss"]
     model = make_checkpoint(tmp_path, family, tokenizer=False, **settings)
     engines = [exact(model), exact(model, max_checkpoints=0, preemption="partial")]
-    found = repeat(engines, PROMPT, [RAW, COOL], 10)
+    found = repeat(engines, PROMPT, [RAW, COOL], 16)
     assert found.variants == [1, 1]
     assert_met(found, "preempted", "device", "host", "chunked", "beside a prefill")
     assert engines[0].stats().restored_checkpoints and engines[1].stats().replays
