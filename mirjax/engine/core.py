@@ -44,7 +44,6 @@ class Core:
         observer: Is told of every event, inside the edit that brings it.
         role: That of new requests which another engine could prefill.
         journal: While it is a list, it gets the name and the arguments of each change to the state.
-        stalled: The state after the last step, if that found nothing to do.
     """
 
     def __init__(self, config: ResolvedConfig, runner: AnyRunner, fingerprint: bytes, hosts: Hosts) -> None:
@@ -53,7 +52,7 @@ class Core:
         self.clients: dict[int, Client] = {}
         self.observer: Callable[[Event], None] = lambda event: None
         self.role, self.next_id, self.last_step_s = Role.WHOLE, 0, 0.0
-        self.stalled: Replicas | None = None
+        self._idle_at: Replicas | None = None
         self.journal: list[tuple[str, tuple[Any, ...]]] | None = None
         self.asleep = False
         self._arrivals: list[Client] = []
@@ -64,6 +63,11 @@ class Core:
     def busy(self) -> bool:
         """Whether steps have something to do."""
         return bool(self.clients) and not self.asleep
+
+    @property
+    def stalled(self) -> bool:
+        """The last step found nothing to do, and nothing has happened since."""
+        return self.replicas is self._idle_at
 
     def submit(self, clients: Sequence[Client]) -> None:
         """Queues all of them at one moment, or none if it raises. With several hosts, that moment is the next step."""
@@ -209,7 +213,7 @@ class Core:
             idle = not any(plan.has_work or plan.events for plan in plans)
             if idle and state.busy and state.waits_until is None and state.counters == self.replicas.counters:
                 raise RuntimeError(f"the scheduler found nothing to do in {state.states}")
-            self.stalled = state if idle else None
+            self._idle_at = state if idle else None
             self._advance(state, [event for plan in plans for event in plan.events])
         self._execute(plans)
         return plans

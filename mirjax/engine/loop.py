@@ -41,8 +41,8 @@ class Loop:
                 self._thread.start()
 
     def close(self) -> None:
-        if self._thread is not None and self.core.hosts.many:
-            # The other processes' loops may be a step ahead, and would wait in it for this one.
+        if self.core.hosts.many:
+            # Another process's loop may be a step ahead, and would wait in it for this one.
             with self.core.paused("close", unless_ended=True):
                 self.core.end()
         self.core.end()
@@ -51,11 +51,12 @@ class Loop:
 
     def _step(self, done: Callable[[], bool]) -> None:
         """Also waits, while all that is left depends on another engine."""
-        self.core.step(unless=done)
+        core = self.core
+        core.step(unless=done)
         with self._changed:
-            if (seen := self.core.stalled) is not None and (until := seen.waits_until) is not None:
-                seconds = min(max(until - self.core.clock.now(), 0), threading.TIMEOUT_MAX)
-                self._changed.wait_for(lambda: self.core.replicas is not seen or self._exiting or done(), seconds)
+            if core.stalled and (until := core.replicas.waits_until) is not None:
+                seconds = min(max(until - core.clock.now(), 0), threading.TIMEOUT_MAX)
+                self._changed.wait_for(lambda: not core.stalled or self._exiting or done(), seconds)
 
     def _run(self) -> None:
         while True:
