@@ -24,6 +24,10 @@ from mirjax.scheduler import Result
 # Raise it with any change to a deterministic engine's arithmetic.
 _VERSION = 1
 _OFF = "or set deterministic=False"
+NO_PROBES = (
+    "hidden_states and steering cannot be deterministic, as they compile a step of their own, which may round its "
+    f"whole batch otherwise; leave them out, {_OFF}"
+)
 # For each sequence, the log-probabilities that its last token was given.
 Findings = dict[tuple[int, ...], set[float]]
 
@@ -48,13 +52,6 @@ def restrict(config: EngineConfig, placement: Placement, *, recurrent: bool) -> 
             f"cut the model at most two ways and use data_parallel_size for the rest, {_OFF}"
         )
     return config.replace(attention="xla")
-
-
-def why_no_probes(config: EngineConfig, placement: Placement) -> str | None:
-    """A request's steering and hidden states compile steps of their own, long after the check."""
-    if config.deterministic and placement.platform != "cpu":
-        return f"hidden_states and steering are deterministic only on a CPU; leave them out, {_OFF}"
-    return None
 
 
 def arithmetic(config: ResolvedConfig, placement: Placement, most_rows: int) -> bytes:

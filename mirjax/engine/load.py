@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from mirjax.checkpoints import Source, WeightSource, load_weights, open_weights
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.build import Blueprint, blueprint
-from mirjax.engine.deterministic import arithmetic, require_exact_repeats, why_no_probes
+from mirjax.engine.deterministic import NO_PROBES, arithmetic, require_exact_repeats
 from mirjax.engine.hosts import Hosts
 from mirjax.engine.placing import place
 from mirjax.errors import CheckpointError, InvalidArgumentError
@@ -55,7 +55,7 @@ def load(
         processor=sources[0].read_processor,
         image_options=config.image_options,
         max_image_pixels=config.max_image_pixels,
-        no_probes=why_no_probes(config, placement),
+        no_probes=NO_PROBES if config.deterministic else None,
     )
     plain = {k: v for k, v in config.to_dict().items() if k not in _OWN_FIELDS and isinstance(v, str | int | float)}
     hosts.require_equal("config", [plain, config.speculation is None])

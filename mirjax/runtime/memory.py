@@ -9,6 +9,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
+from mirjax.fence import fence
 from mirjax.models.layers import Heads, Hidden, LayerIndex
 from mirjax.pools import Kind, PoolSpec
 from mirjax.runtime.batch import Rows
@@ -63,6 +64,9 @@ class PagedMemory:
         kept_q: Heads | None = None,
         bias: Float[Array, "heads distances"] | None = None,
     ) -> tuple[Heads, "PagedMemory"]:
+        if self.tiled:
+            # Or the rotation would be fused with the write to a pool, whose size differs between engines.
+            q, k, v, kept_q = fence((q, k, v, kept_q))
         number, first = self._place(window)
         pool, arguments = self.pools[number], (q, k, v, self.pages[number], self.batches[number])
         options = {"scale": scale, "page_offset": (first + layer) * pool.pages, **self.kernel._asdict()}
@@ -107,12 +111,10 @@ class PagedMemory:
         return out, dataclasses.replace(self._with(number, state), notes=notes)
 
     def observe(self, layer: LayerIndex, x: Hidden) -> tuple[Hidden, "PagedMemory"]:
-        # In a tile no fusion crosses this point, so one request's probe cannot change how the others are rounded.
-        apart = lax.optimization_barrier if self.tiled else lambda same: same
         if self.probe is None:
-            return apart(x), self
-        x, probe = self.probe.observe(layer, apart(x))
-        return apart(x), dataclasses.replace(self, probe=probe)
+            return x, self
+        x, probe = self.probe.observe(layer, x)
+        return x, dataclasses.replace(self, probe=probe)
 
     def tentative(self, tokens: int) -> "PagedMemory":
         """For spans that end in drafts. A rejected one's K and V are just overwritten, but a state cannot go back."""
@@ -147,17 +149,8 @@ class PagedMemory:
             ends = own.context_lens if pool.kind is Kind.CROSS else own.context_lens - later
             spans = {"query_starts": jnp.arange(len(tokens)), "query_lens": live.astype(lens.dtype)}
             batches.append(dataclasses.replace(own, context_lens=ends, **spans))
-        if (probe := self.probe) is not None:
-            probe = probe._replace(owners=owners, states=jax.tree.map(lambda whole: whole[:, tokens], probe.states))
         apart, kernel = lax.optimization_barrier(tuple(batches)), self.kernel._replace(max_query_len=1)
-        return dataclasses.replace(self, batches=apart, kernel=kernel, probe=probe, tiled=True)
-
-    def with_tile(self, tile: "PagedMemory", tokens: Int[Array, " tile"], live: Bool[Array, " tile"]) -> "PagedMemory":
-        """With what was written to the result of `token_by_token`."""
-        if (probe := self.probe) is not None and probe.states is not None and tile.probe is not None:
-            own = jnp.where(live, tokens, probe.states.shape[1])
-            probe = probe._replace(states=probe.states.at[:, own].set(tile.probe.states, mode="drop"))
-        return dataclasses.replace(self, pages=tile.pages, probe=probe)
+        return dataclasses.replace(self, batches=apart, kernel=kernel, tiled=True)
 
     def features(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens width"] | None:
         """The row of the pool that each negative token names."""

@@ -121,8 +121,9 @@ def step(
         kept = None if program.last_position is None else jnp.minimum(positions, program.last_position)
         turned = positions if batch.shifts is None else positions + batch.shifts
         features = memory.features(trip.tokens)
-        forward = _forward if tiles is None else functools.partial(tiles.forward, _forward)
-        hidden, memory = forward(model, trip.tokens, turned, memory, kept, live=owned, features=features)
+        forward = model.hidden if tiles is None else functools.partial(tiles.hidden, model)
+        hidden, memory = forward(trip.tokens, turned, memory, kept, live=owned, features=features)
+        states = memory.probe and memory.probe.record(len(model.config.layers), model.norm(hidden)).states
 
         # The tokens to sample from, and the row of each.
         if program.checks:
@@ -163,7 +164,7 @@ def step(
             dataclasses.replace(spans, query_lens=going, context_lens=spans.context_lens + going),
             DeviceState(memory.pages, slots),
             sampled,
-            Seen(logits, hidden, memory.probe and memory.probe.states),
+            Seen(logits, hidden, states),
         )
 
     hidden, recorded = jnp.zeros((len(batch.tokens), program.width), jnp.float32), batch.taps and batch.taps.recorded
@@ -182,13 +183,6 @@ def step(
     )
     last = lax.while_loop(lambda trip: trip.needed, run, first)
     return last.state, last.sampled, last.seen
-
-
-def _forward(model: Any, *arguments: Any, **named: Any) -> tuple[Float[Array, "tokens width"], PagedMemory]:
-    """`model.hidden`. The last layer's states are recorded after the final norm."""
-    hidden, memory = model.hidden(*arguments, **named)
-    probe = memory.probe and memory.probe.record(len(model.config.layers), model.norm(hidden))
-    return hidden, dataclasses.replace(memory, probe=probe)
 
 
 def _take(

@@ -5,6 +5,7 @@ position decides. Prefill, decode and drafts all run that one loop body, whose n
 time, so the compiler cannot blend it with the code around it. `docs/deterministic.md` has the rest.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.config import ResolvedConfig
+from mirjax.fence import fence
 from mirjax.models import Generator
 from mirjax.models.layers import Hidden
 from mirjax.runtime.memory import PagedMemory
@@ -42,7 +44,7 @@ def one_at_a_time(by_replica: Sequence[Sequence[Work]]) -> Iterator[list[list[Wo
 
 def logits_apart(model: Generator, hidden: Hidden) -> Float[Array, "tokens vocab"]:
     """The head, fused with nothing before or after it, so that it is the same code in a step and in a score."""
-    return lax.optimization_barrier(model.logits(lax.optimization_barrier(hidden)))
+    return fence(model.logits(fence(hidden)))
 
 
 class Tiles(NamedTuple):
@@ -66,15 +68,14 @@ class Tiles(NamedTuple):
             _, start, carry, outputs = state
             rows = lax.dynamic_slice_in_dim(order, start, self.rows)
             carry, own = function(carry, jnp.where(rows < end, rows, rows[0] % end), rows < end)
-            own, start = lax.optimization_barrier(own), start + self.rows
+            start += self.rows
             outputs = jax.tree.map(lambda whole, part: whole.at[rows].set(part, mode="drop"), outputs, own)
             return self.anyone(live.sum() > start), start, carry, outputs
 
         return lax.while_loop(lambda state: state[0], run_tile, (self.anyone(live), jnp.int32(0), carry, outputs))[2:]
 
-    def forward(
+    def hidden(
         self,
-        function: Callable[..., tuple[Hidden, PagedMemory]],
         model: Generator,
         tokens: Int[Array, " tokens"],
         positions: Int[Array, "*axes tokens"],
@@ -84,13 +85,13 @@ class Tiles(NamedTuple):
         live: Bool[Array, " tokens"],
         **by_token: Any,
     ) -> tuple[Hidden, PagedMemory]:
-        """`function` of the other arguments, a tile at a time through all the layers. Padding gives zeros."""
+        """`model.hidden`, a tile at a time through all the layers. Padding gives zeros."""
 
         def run_tile(memory: PagedMemory, rows: Array, live: Array) -> tuple[PagedMemory, Hidden]:
             own = jax.tree.map(lambda whole: whole[rows], (tokens, kept_positions, by_token))
             (ids, kept, others), turned = lax.optimization_barrier((own, positions[..., rows]))
-            hidden, after = function(model, ids, turned, memory.token_by_token(rows, live), kept, live=live, **others)
-            return memory.with_tile(after, rows, live), hidden
+            hidden, after = model.hidden(ids, turned, memory.token_by_token(rows, live), kept, live=live, **others)
+            return dataclasses.replace(memory, pages=after.pages), fence(hidden)
 
         memory, hidden = self.run(run_tile, live, memory, jnp.zeros((len(tokens), model.config.width), jnp.float32))
         return hidden, memory

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from mirjax.fence import fence
 from mirjax.params import MOST_TOP_LOGPROBS
 from mirjax.sampling.options import Options
 from mirjax.sampling.processor import LogitsContext, Processor
@@ -86,9 +87,9 @@ def sample(
 
 def scores(logits: Logits, temperature: Float[Array, " rows"]) -> Logits:
     """Log-probabilities, fused with nothing before or after them, so that every program rounds them alike."""
-    logits, temperature = lax.optimization_barrier((logits, temperature))
+    logits, temperature = fence((logits, temperature))
     scaled = (logits - logits.max(-1, keepdims=True)) / temperature[:, None]
-    return lax.optimization_barrier(scaled - jnp.log(jnp.exp(scaled).sum(-1, keepdims=True)))
+    return fence(scaled - jnp.log(jnp.exp(scaled).sum(-1, keepdims=True)))
 
 
 def likeliest(logprobs: Callable[[], Logits], wanted: Bool[Array, " rows"]) -> tuple[Array, Array]:

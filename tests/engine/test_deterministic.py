@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import mirjax
-from mirjax.engine import load
-from mirjax.engine.deterministic import restrict, why_no_probes
+from mirjax.engine.deterministic import restrict
 from mirjax.runtime import readings
 from mirjax.split import Split
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint, make_vision_checkpoint
@@ -23,7 +22,7 @@ from support.encoder_checkpoints import (
 from support.engines import engine, greedy, random_prompts
 from support.image_oracle import assert_same_answer_with_images
 from support.images import asking, picture
-from support.oracle import assert_same_answer, steered_pass
+from support.oracle import assert_same_answer
 from support.schedules import bits_of, repeat
 from support.sliding_oracle import sliding_logprobs
 
@@ -107,19 +106,6 @@ def test_drafts_change_no_bit(tiny):
     assert_same_answer(tiny, found.completions[0][-1:])
 
 
-def test_steering_and_hidden_states_repeat_and_change_no_other_request(tiny):
-    llm, steering = exact(tiny), {1: np.linspace(-1, 1, 48)}
-    probing = dataclasses.replace(RAW, steering=steering, hidden_states=[0, -1])
-    found = repeat([llm], PROMPT, [RAW, probing], 4)
-    assert found.variants == [1, 1]
-    first, *others = found.completions[1]
-    states, logprobs = steered_pass(tiny, PROMPT + first.token_ids[:-1], steering)
-    np.testing.assert_allclose(first.logprobs, logprobs[range(53, 73), first.token_ids], atol=1e-4, rtol=0)
-    for layer in (0, -1):
-        np.testing.assert_allclose(first.hidden_states[layer], states[layer], atol=1e-4, rtol=0)
-        assert {each.hidden_states[layer].tobytes() for each in others} == {first.hidden_states[layer].tobytes()}
-
-
 def test_recurrent_layers_and_images(tmp_path):
     model, images = make_vision_checkpoint(tmp_path, "qwen3.5"), [picture(40, 60, 0), picture(60, 28, 2)]
     llm = exact(model, num_pages=40, state_slots=12, encoder_pages=40, max_model_len=128)
@@ -191,7 +177,7 @@ def test_an_engine_whose_compiler_breaks_the_promise_is_refused(tiny, monkeypatc
         exact(tiny)
 
 
-def test_what_would_not_repeat_is_refused_with_its_cause(tiny, tmp_path, monkeypatch):
+def test_what_would_not_repeat_is_refused_with_its_cause(tiny, tmp_path):
     with pytest.raises(mirjax.InvalidArgumentError, match="pallas_tpu cannot be deterministic"):
         exact(tiny, attention="pallas_tpu", interpret=True)
     family, settings = HYBRID_FAMILIES["qwen3.5"]
@@ -208,6 +194,6 @@ def test_what_would_not_repeat_is_refused_with_its_cause(tiny, tmp_path, monkeyp
     for sizes in ({"devices": 4, "tensor": 4}, {"replicas": 4, "experts": 4}):
         with pytest.raises(mirjax.InvalidArgumentError, match="a sum over 4 devices"):
             restrict(config, gpus(**sizes), recurrent=False)
-    monkeypatch.setattr(load, "why_no_probes", lambda config, _: why_no_probes(config, gpus()))
-    probing, plain = exact(tiny).generate([PROMPT] * 2, [greedy(hidden_states=True), greedy()])
-    assert "deterministic only on a CPU" in probing.error and plain.error is None
+    params = [greedy(), greedy(hidden_states=True), greedy(steering={1: np.ones(48)})]
+    plain, *probing = exact(tiny).generate([PROMPT] * 3, params)
+    assert plain.error is None and all("steering cannot be deterministic" in each.error for each in probing)
