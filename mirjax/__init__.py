@@ -21,6 +21,7 @@ from mirjax.prompt import Prompt
 from mirjax.sampling import LogitsContext
 from mirjax.scheduler import Plan, Policy, SchedulerState
 from mirjax.simulation import simulate
+from mirjax.sweeps import SweepResults, read_sweep, sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,9 +48,12 @@ __all__ = [
     "SchedulerState",
     "Score",
     "Stats",
+    "SweepResults",
     "Timings",
     "load_model",
+    "read_sweep",
     "register_model",
     "simulate",
+    "sweep",
     "tensors_of",
 ]

@@ -2,16 +2,14 @@
 
 import ast
 import dataclasses
-import os
 import re
-import runpy
 from typing import Any
 
 from absl import flags
 
 from mirjax.config import EngineConfig, config_of
+from mirjax.config_file import read_config_file
 from mirjax.engine import LLM
-from mirjax.errors import InvalidArgumentError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -35,7 +33,7 @@ def load_engine(values: flags.FlagValues) -> LLM:
 
 def read_config(values: flags.FlagValues) -> EngineConfig:
     """The file's settings, under those of the flags."""
-    config = EngineConfig() if values.config is None else _read_file(values.config)
+    config = EngineConfig() if values.config is None else config_of(read_config_file(values.config))
     given = (name for name in values if name.startswith("config.") and values[name].present)
     return config.replace(**{name.removeprefix("config."): literal(values[name].value) for name in given})
 
@@ -49,18 +47,3 @@ def literal(text: Any) -> Any:
         return ast.literal_eval(spelt.title() if text.lower() in ("true", "false", "none") else spelt)
     except (ValueError, SyntaxError, TypeError):
         return text
-
-
-def _read_file(flag: str) -> EngineConfig:
-    """As in ml_collections, `FILE:TEXT` passes the text to `get_config`."""
-    path, _, argument = (flag, "", "") if os.path.exists(flag) else flag.partition(":")
-    if not os.path.isfile(path := os.path.expanduser(path)):
-        raise InvalidArgumentError(f"there is no config file {path}; give a Python file such as configs/laptop.py")
-    try:
-        names = runpy.run_path(path)
-        settings = names["get_config"](*[argument] * bool(argument)) if "get_config" in names else None
-    except Exception as error:  # The file is the user's own program.
-        raise InvalidArgumentError(f"the config file {path} raised {type(error).__name__}: {error}") from error
-    if settings is None:
-        raise InvalidArgumentError(f"the config file {path} must define get_config(), and return the settings from it")
-    return config_of(settings)

@@ -9,7 +9,7 @@ from absl import flags
 
 import mirjax
 from mirjax.checks import suggestion
-from mirjax.cli import bench, chat, doctor, embed, generate, score, simulate
+from mirjax.cli import bench, chat, doctor, embed, generate, score, simulate, sweep
 from mirjax.errors import InvalidArgumentError, MirjaxError
 
 COMMANDS = {
@@ -19,6 +19,7 @@ COMMANDS = {
     "score": score,
     "bench": bench,
     "simulate": simulate,
+    "sweep": sweep,
     "doctor": doctor,
 }
 _HELP = {"-h", "--help", "-help", "--helpfull"}
@@ -62,6 +63,8 @@ def _run(argv: list[str]) -> int:
     if _HELP.intersection(argv):
         print(f"{command.__doc__}\n\nusage: mirjax {argv[0]} [flags]\n\n{_describe(values)}")
         return 0
+    if command is sweep:
+        sweep.define_fields(values, argv)
     try:
         words = values(argv)[1:]
     except flags.UnrecognizedFlagError as error:

@@ -75,9 +75,7 @@ def simulate(
     other = None if prefill is None else lay_out_prefill(model, config, layout, device, cost, prefill)
 
     replay = Replay(layout, other, float(transfer_bandwidth), float(transfer_latency_s))
-    if isinstance(trace, str) and trace == "synthetic":
-        trace = Synthetic(count=limit or Synthetic.count, seed=config.seed or 0)
-    requests = _requests(trace, limit)
+    requests = requests_of(trace, limit, config.seed)
     arrivals = [(request.arrival_s - requests[0].arrival_s) * float(time_scale) for request in requests]
     ended = replay.run(requests, arrivals)
     hidden = None if config.progress else True  # None keeps the bar out of logs and pipes.
@@ -100,8 +98,10 @@ def _handovers(link: Link) -> dict[str, Any]:
     }
 
 
-def _requests(trace: FilePath | Iterable[TraceRequest], limit: int | None) -> list[TraceRequest]:
+def requests_of(trace: FilePath | Iterable[TraceRequest], limit: int | None, seed: int | None) -> list[TraceRequest]:
     """In the order of arrival. An iterator may be endless, so no more than `limit` are taken from one."""
+    if isinstance(trace, str) and trace == "synthetic":
+        trace = Synthetic(count=limit or Synthetic.count, seed=seed or 0)
     if isinstance(trace, str | os.PathLike):
         trace = read_trace(trace)
     if not isinstance(trace, Iterable):

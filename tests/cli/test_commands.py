@@ -13,7 +13,7 @@ import pytest
 from mirjax.cli.main import main
 from support.engines import SMALL, greedy
 
-CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.py"))
+CONFIGS = sorted(path for path in (Path(__file__).parents[2] / "configs").glob("*.py") if "sweep_" not in path.name)
 GREEDY = ["--max_tokens=8", "--temperature=0", "--ignore_eos"]
 
 

@@ -1,0 +1,45 @@
+"""Runs a grid or a list of configs, resumes where it stopped, and writes a table and plots."""
+
+from collections.abc import Sequence
+
+from absl import flags
+
+from mirjax.cli.config_flags import define_config, literal
+from mirjax.errors import InvalidArgumentError
+from mirjax.sweeps.api import publish, run_study
+from mirjax.sweeps.store import Store
+from mirjax.sweeps.study import Study
+
+_LISTED = ("model", "trace", "limit", "time_scale", "device", "plot_x", "plot_metrics", "grid.FIELD")
+
+
+def define(values: flags.FlagValues) -> None:
+    flags.DEFINE_string("output", None, "The sweep's folder. With no config, builds its table.", flag_values=values)
+    flags.DEFINE_string("shard", None, "I/N takes every Nth run from the Ith, counting from 0.", flag_values=values)
+    flags.DEFINE_boolean("retry_failed", False, "Runs again those that failed before.", flag_values=values)
+    define_config(values)
+    values["config"].help = "A Python file whose get_config() gives the sweep."
+    define_fields(values, [f"--config.{name}" for name in _LISTED])
+
+
+def define_fields(values: flags.FlagValues, argv: Sequence[str]) -> None:
+    """A user's function has fields of its own, so any name is a flag here, and the sweep checks it."""
+    for name in (word.partition("=")[0].lstrip("-") for word in argv if word.startswith(("--config.", "-config."))):
+        if name not in values:
+            flags.DEFINE_string(name, None, "A field of the sweep.", flag_values=values)
+
+
+def run(values: flags.FlagValues) -> int:
+    given = (name for name in values if name.startswith("config.") and values[name].present)
+    changes = {name.removeprefix("config."): literal(values[name].value) for name in given}
+    if not values.output:
+        raise InvalidArgumentError("a sweep needs a folder for its results; give --output=DIR")
+    if values.config is not None:
+        results = run_study(Study.of(values.config).under(changes), values.output, values.shard, values.retry_failed)
+    elif changes or values.shard or values.retry_failed:
+        raise InvalidArgumentError("there is no sweep to run; give --config=FILE, such as configs/sweep_policy.py")
+    else:
+        store = Store(values.output)
+        results = publish(store, store.read_index())
+    print(results, flush=True)
+    return int(bool(results.failed))

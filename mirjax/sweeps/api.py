@@ -1,0 +1,114 @@
+"""`sweep`: runs what the folder lacks, and builds the table."""
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from mirjax.checks import is_integer
+from mirjax.errors import InvalidArgumentError
+from mirjax.sweeps.engines import Engines, by_weights
+from mirjax.sweeps.results import SweepResults
+from mirjax.sweeps.runs import index_of, perform, runs_of
+from mirjax.sweeps.store import Store
+from mirjax.sweeps.study import Study
+from mirjax.sweeps.targets import target_of
+
+logger = logging.getLogger("mirjax")
+Folder = str | os.PathLike[str]
+
+
+def sweep(
+    config: Any = "engine",
+    /,
+    output: Folder | None = None,
+    *,
+    shard: str | tuple[int, int] | None = None,
+    retry_failed: bool = False,
+    **fields: Any,
+) -> SweepResults:
+    """Runs a grid or a list of configs. `docs/sweeps.md` has the fields and the metrics.
+
+        mirjax.sweep("simulator", "out", limit=200, grid={"page_size": [16, 64], "policy": ["balanced", "latency"]})
+
+    Args:
+        config: `"engine"`, `"simulator"` or a function; or a dict or a config file, with one of those as `target`.
+        output: The folder. Runs that have ended there are not run again. With None, nothing is stored.
+        shard: `"I/N"` or `(I, N)` takes every Nth run from the Ith, which counts from 0.
+        retry_failed: Runs again those that are stored as failed.
+        **fields: `grid`, `runs`, `plot_x`, `plot_metrics`, and the fields that all runs share. They override `config`.
+    """
+    return run_study(Study.of(config).under(fields), output, shard, retry_failed)
+
+
+def run_study(study: Study, output: Folder | None, shard: Any, retry_failed: bool) -> SweepResults:
+    first, stride = _shard(shard)
+    if output is None and stride > 1:
+        raise InvalidArgumentError("shards meet in one folder; give output")
+    target = target_of(study.target)
+    runs = runs_of(study, target)
+    index, store = index_of(study, target, runs), None if output is None else Store(output)
+    if store is not None:
+        store.write_index(index)
+
+    def is_due(name: str) -> bool:
+        record = store and store.read_run(name)
+        return not record or (retry_failed and record["status"] == "failed")
+
+    # Shares follow from the study alone, and not from what has ended, so shards need not start together.
+    own = runs[first::stride]
+    due = [run for run in own if is_due(run.id)]
+    due = [due[place] for place in by_weights([run.config for run in due])]
+    hidden = None if study.fields.get("progress", True) else True  # None keeps the bar out of logs and pipes.
+    records = {}
+    try:
+        with (
+            contextlib.closing(Engines()) as engines,
+            tqdm(due, "Sweeping", len(own), initial=len(own) - len(due), unit="run", disable=hidden) as bar,
+        ):
+            for run in bar:
+                records[run.id] = record = perform(run, target, engines)
+                if store is not None:
+                    store.write_run(record)
+                if record["error"]:
+                    where = ", ".join(f"{name}={run.fields.get(name)!r}" for name in index["swept"])
+                    logger.warning("run %s (%s) failed with %s", run.id, where, record["error"])
+    except KeyboardInterrupt:
+        if store is not None:
+            publish(store, index)
+        raise
+    return SweepResults(index, [records[run.id] for run in runs], None) if store is None else publish(store, index)
+
+
+def read_sweep(folder: Folder) -> SweepResults:
+    """The results in a sweep's folder as they stand. It runs nothing and writes nothing."""
+    store = Store(folder)
+    return _gather(store, store.read_index())
+
+
+def publish(store: Store, index: Mapping[str, Any]) -> SweepResults:
+    """Writes the table. Another shard may end meanwhile and its fuller table be overwritten, so it then looks again."""
+    results = _gather(store, index)
+    while True:
+        results.write(store)
+        written, results = results, _gather(store, index)
+        if results.records == written.records:
+            return results
+
+
+def _gather(store: Store, index: Mapping[str, Any]) -> SweepResults:
+    return SweepResults(index, [store.read_run(run["id"]) for run in index["runs"]], store.folder)
+
+
+def _shard(given: Any) -> tuple[int, int]:
+    parts = (0, 1) if given is None else given
+    if isinstance(given, str) and (match := re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", given)):
+        parts = tuple(map(int, match.groups()))
+    whole = isinstance(parts, tuple | list) and len(parts) == 2 and all(map(is_integer, parts))
+    if not whole or not 0 <= parts[0] < parts[1]:
+        raise InvalidArgumentError(f"shard must be I/N with I from 0 to N-1, such as 0/4, but is {given!r:.80}")
+    return parts[0], parts[1]
