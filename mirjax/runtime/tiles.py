@@ -76,7 +76,7 @@ class Tiles(NamedTuple):
 
     def hidden(
         self,
-        model: Generator,
+        model: Any,
         tokens: Int[Array, " tokens"],
         positions: Int[Array, "*axes tokens"],
         memory: PagedMemory,
