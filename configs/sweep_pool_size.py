@@ -7,5 +7,5 @@ def get_config() -> dict:
         "trace": {"count": 500, "rate": 8, "turns": 5},
         "page_size": 64,
         "grid": {"num_pages": [256, 512, 1024, 2048, 4096], "host_pages": [0, 512, 2048]},
-        "plot_metrics": ["hit_rate", "cached_from.host", "first_token_s.p50", "preemptions"],
+        "plot_metrics": ["hit_rate", "cached_from.host", "first_token_s.p50", "output_tokens_per_s"],
     }

@@ -12,7 +12,7 @@ _DEFAULTS = EngineConfig().to_dict()
 # These decide what the arrays of weights are, and where.
 _LAYOUT = ("dtype", "quantization", "scan_layers", "tensor_parallel_size", "expert_parallel_size", "data_parallel_size")
 # It only holds the weights, and leaves the memory to the runs.
-_SMALL = {"num_pages": 2, "max_num_seqs": 1, "max_num_batched_tokens": 32, "attention": "xla"}
+_SMALL: dict[str, Any] = {"num_pages": 2, "max_num_seqs": 1, "max_num_batched_tokens": 32, "attention": "xla"}
 
 
 class Engines:

@@ -1,6 +1,7 @@
 """Values as strict JSON that is the same in every process, and differs when they do. A run is named by its hash."""
 
 import dataclasses
+import dis
 import enum
 import functools
 import hashlib
@@ -49,7 +50,8 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
             return {key: inner(each) for key, each in value.items()}
         return {TYPE: "dict", "items": sorted(map(inner, value.items()), key=digest)}
     if isinstance(value, np.ndarray | jax.Array):
-        array = np.asarray(value)
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(value) if is_key else value)
         contents = digest(inner(array.tolist())) if array.dtype == object else _hash(array.tobytes())
         return {TYPE: "array", "shape": list(array.shape), "dtype": str(array.dtype), "hash": contents}
     if isinstance(value, bytes):
@@ -135,7 +137,7 @@ def _program(function: types.FunctionType) -> list[Any]:
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
     for each in code.co_consts:
         yield from _names(each) if isinstance(each, types.CodeType) else ()
 

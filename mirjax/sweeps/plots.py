@@ -13,9 +13,15 @@ from mirjax.errors import MirjaxError
 from mirjax.sweeps.table import Row, shown
 
 _MOST_TICKS = 10
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "figure.constrained_layout.h_pad": 0.1,
+    "figure.constrained_layout.w_pad": 0.12,
+}
 # Told apart with any colour vision.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
-_MARKERS, _HATCHES = "osD^v", ("", "//", "..", "xx")
+_MARKERS, _DASHES, _HATCHES = "osD^v", ("-", "--", ":", "-."), ("", "//", "..", "xx")
 
 
 class NoMatplotlibError(MirjaxError, ImportError):
@@ -32,14 +38,14 @@ def draw(rows: Sequence[Row], swept: Sequence[str], x: str, metrics: Sequence[st
     names = _series_fields(rows, swept, x)
     series = collections.defaultdict(list)
     for row in rows:
-        series[", ".join(f"{name} = {_label(row[name])}" for name in names)].append(row)
+        series[", ".join(f"{name} = {_label(name, row[name])}" for name in names)].append(row)
     across = math.ceil(len(metrics) / (down := math.ceil(len(metrics) / 3)))
     if len({tuple(row[name] for name in (x, *names)) for row in rows}) < len(rows):
         title += "; mean and range over seeds"
     longest = max(map(len, series))
     legend_columns = max(1, min(len(series), across * 48 // (longest + 8)))
     height = 3.1 * down + 0.4 + 0.25 * bool(names) * math.ceil(len(series) / legend_columns)
-    with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
+    with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(max(4.2 * across, 6), height), layout="constrained")
         for index, metric in enumerate(metrics):
             _panel(figure.add_subplot(down, across, index + 1), rows, series, x, metric)
@@ -79,7 +85,7 @@ def _panel(axes: Any, rows: Sequence[Row], series: dict[str, list[Row]], x: str,
     numeric = all(map(is_number, values))
     values = sorted(values) if numeric else values
     places = _places(axes, values) if numeric else list(range(len(values)))
-    labels = [textwrap.fill(_label(value), 24) for value in values]
+    labels = [textwrap.fill(_label(x, value), 24) for value in values]
     if not numeric or len(values) <= _MOST_TICKS:
         crowded = max(map(len, labels)) * len(labels) > 42
         slant = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
@@ -94,8 +100,8 @@ def _panel(axes: Any, rows: Sequence[Row], series: dict[str, list[Row]], x: str,
         )
         lap, colour, at = index // len(_COLOURS), _COLOURS[index % len(_COLOURS)], places
         if numeric:
-            marker = _MARKERS[index % len(_MARKERS)]
-            axes.plot(at, means, color=colour, marker=marker, markersize=6, fillstyle="none", linewidth=1.6)
+            marker, dashes = _MARKERS[index % len(_MARKERS)], _DASHES[lap % len(_DASHES)]
+            axes.plot(at, means, color=colour, marker=marker, linestyle=dashes, fillstyle="none", clip_on=False)
         else:
             at = [place - 0.4 + width * (index + 0.5) for place in places]
             axes.bar(at, means, width, color=colour, hatch=_HATCHES[lap % len(_HATCHES)], edgecolor="white")
@@ -105,6 +111,7 @@ def _panel(axes: Any, rows: Sequence[Row], series: dict[str, list[Row]], x: str,
     # From zero, so that small differences look small, unless the large values would then hide the rest.
     if every and min(every) > 0 and max(every) > 50 * min(every):
         axes.set_yscale("log")
+        axes.yaxis.get_major_locator().set_params(subs=(1, 3) if max(every) < 1e4 * min(every) else (1,))
         axes.yaxis.set_minor_formatter("")
     elif every and min(every) >= 0:
         axes.set_ylim(0, 1.1 * max(every) or 1)
@@ -133,5 +140,7 @@ def _plottable(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _label(value: Any) -> str:
+def _label(name: str, value: Any) -> str:
+    if name.endswith("bytes") and is_number(value) and value >= 2**20:
+        return f"{value / 2**30:.4g} GiB" if value >= 2**30 else f"{value / 2**20:.4g} MiB"
     return "None" if value is None else f"{value:,}" if type(value) is int else shown(value)

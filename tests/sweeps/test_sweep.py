@@ -6,6 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from ml_collections import ConfigDict
@@ -93,6 +94,14 @@ def test_a_changed_field_or_function_is_run_again(tmp_path):
     assert len(list((tmp_path / "runs").iterdir())) == 7
 
 
+def test_a_constant_that_the_function_reads_counts_and_its_comments_do_not(tmp_path):
+    for factor, comment in ((2, ""), (3, ""), (3, "# Scales.\n")):
+        cell = {}
+        exec(f"{comment}FACTOR = {factor}\ndef scale(a): return a * FACTOR", cell)
+        assert mirjax.sweep(cell["scale"], tmp_path, a=1)[0]["value"] == factor
+    assert len(list((tmp_path / "runs").iterdir())) == 2
+
+
 def test_values_that_print_alike_are_different_runs():
     class Ranked(mirjax.Policy):
         def __init__(self, sign):
@@ -109,7 +118,7 @@ def test_values_that_print_alike_are_different_runs():
 
     long, other = np.zeros(5000), np.where(np.arange(5000) == 2500, 1.0, 0.0)
     values = [1, True, "1", "inf", float("inf"), {1: 2}, {"1": 2}, long, other, scaled([1]), scaled([2])]
-    values += [first, Ranked(1), Ranked(-1)]
+    values += [first, Ranked(1), Ranked(-1), jax.random.key(0), jax.random.key(1), np.array(["a"])]
     assert len(mirjax.sweep(lambda a: 0, grid={"a": [*values, scaled([2]), Ranked(-1), long.copy()]})) == len(values)
 
 
