@@ -7,6 +7,8 @@ from setuptools import find_packages, setup
 JAX = ">=0.10.2"
 # What the tests need beside torch, for environments that borrow it from another.
 RUNNER = ["pytest>=8", "pytest-xdist>=3.6", "hypothesis>=6.100", "jsonschema>=4", "pydantic>=2"]
+# For the notebooks and the plots.
+RUNNER += ["ipython>=8", "matplotlib>=3.8"]
 
 setup(
     name="mirjax",

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 from jaxtyping import Float
 
+from mirjax.display import views
 from mirjax.errors import ErrorCode
 
 
@@ -63,6 +64,16 @@ class Completion:
     shared_steps: int = 0
     shared_tokens: int = 0
     timings: Timings
+
+    def _repr_html_(self) -> str:
+        return views.completion(self)
+
+
+class Completions(list[Completion]):
+    """A list, which a notebook shows as a table."""
+
+    def _repr_html_(self) -> str | None:
+        return views.completions(self) if all(isinstance(each, Completion) for each in self) else None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ from mirjax.cli.config_flags import define_config, literal, read_config
 from mirjax.errors import InvalidArgumentError
 from mirjax.simulation import DEVICES, MODELS, simulate
 from mirjax.simulation.api import TRANSFER_BANDWIDTH, TRANSFER_LATENCY_S
+from mirjax.timeline.timeline import require_plots
 
 _OPTIONS = ("model", "device", "num_devices", "limit", "time_scale", "transfer_bandwidth", "transfer_latency_s")
 
@@ -27,16 +28,25 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_float("transfer_latency_s", TRANSFER_LATENCY_S, "Seconds added to each transfer.", flag_values=values)
     flags.DEFINE_string("output", None, "Also writes the report to this file, as JSON.", flag_values=values)
     flags.DEFINE_boolean("json", False, "Prints JSON in place of the table.", flag_values=values)
+    flags.DEFINE_string("plot", None, "Draws the requests and pages to this .png, .svg or .pdf.", flag_values=values)
+    flags.DEFINE_string("perfetto", None, "Writes the same to this file, as a JSON trace.", flag_values=values)
     define_config(values)
 
 
 def run(values: flags.FlagValues) -> int:
     options = {name: getattr(values, name) for name in _OPTIONS}
     prefill = None if values.prefill is None else dict(map(_setting, values.prefill))
+    if values.plot is not None:
+        require_plots(values.plot)  # Before a long run.
+    options["timeline"] = values.plot is not None or values.perfetto is not None
     report = simulate(values.trace, read_config(values), cost=values.fit, prefill=prefill, **options)
     print(report.to_json() if values.json else report, flush=True)
     if values.output is not None:
         Path(values.output).expanduser().write_text(report.to_json() + "\n", encoding="utf-8")
+    if report.timeline is not None and values.perfetto is not None:
+        report.timeline.save_trace(values.perfetto)
+    if report.timeline is not None and values.plot is not None:
+        report.timeline.plot(values.plot)
     return 0
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mirjax.config import ResolvedConfig
+from mirjax.display import views
 from mirjax.pools import Kind
 from mirjax.scheduler import Phase, SchedulerState
 
@@ -134,3 +135,6 @@ class Stats(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(vars(self))
+
+    def _repr_html_(self) -> str:
+        return views.stats(self)

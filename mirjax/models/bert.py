@@ -5,6 +5,7 @@ import functools
 import re
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -93,12 +94,16 @@ class BertBlock(nnx.Module):
         self.mlp_norm = LayerNorm(scope / "output.LayerNorm", width, config.norm_epsilon)
 
     def __call__(self, x: Hidden, index: LayerIndex, starts: Segments, lens: Segments) -> Hidden:
-        q, k, v = jnp.split(self.qkv(x).astype(self.qkv.kernel.dtype).reshape(len(x), 3 * self.heads, -1), 3, axis=1)
-        attended = packed_attention(q, k, v, starts, lens, max_len=self.context)
-        x = self.attention_norm(x + self.output(attended.reshape(len(x), -1)))
-        inner = self.up(x)
-        # jax.nn.gelu goes through erfc, which takes a CPU twice as long.
-        return self.mlp_norm(x + self.down(inner * (0.5 + 0.5 * lax.erf(inner * 0.5**0.5))))
+        with jax.named_scope("attention"):
+            q, k, v = jnp.split(
+                self.qkv(x).astype(self.qkv.kernel.dtype).reshape(len(x), 3 * self.heads, -1), 3, axis=1
+            )
+            attended = packed_attention(q, k, v, starts, lens, max_len=self.context)
+            x = self.attention_norm(x + self.output(attended.reshape(len(x), -1)))
+        with jax.named_scope("mlp"):
+            inner = self.up(x)
+            # jax.nn.gelu goes through erfc, which takes a CPU twice as long.
+            return self.mlp_norm(x + self.down(inner * (0.5 + 0.5 * lax.erf(inner * 0.5**0.5))))
 
 
 class Bert(nnx.Module):

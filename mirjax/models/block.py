@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 from flax import nnx
 
 from mirjax.models.delta_net import DeltaNet
@@ -27,10 +28,12 @@ class Block(nnx.Module):
         self.output_norm = norm(scope / "post_feedforward_layernorm") if sandwich else None
 
     def __call__(self, x: Hidden, place: Place, memory: Memory) -> tuple[Hidden, Memory]:
-        attended, memory = self.attention(self.attention_norm(x), place, memory)
-        x = x + (attended if self.attended_norm is None else self.attended_norm(attended))
-        output = self.mlp(self.mlp_norm(x), place)
-        return x + (output if self.output_norm is None else self.output_norm(output)), memory
+        with jax.named_scope("recurrence" if isinstance(self.attention, DeltaNet) else "attention"):
+            attended, memory = self.attention(self.attention_norm(x), place, memory)
+            x = x + (attended if self.attended_norm is None else self.attended_norm(attended))
+        with jax.named_scope("mlp" if isinstance(self.mlp, GatedMLP) else "experts"):
+            output = self.mlp(self.mlp_norm(x), place)
+            return x + (output if self.output_norm is None else self.output_norm(output)), memory
 
 
 def _mlp(scope: Scope, config: ModelConfig, layer: Layer) -> GatedMLP | GatedExperts | SharedExperts | ClampedExperts:

@@ -5,6 +5,7 @@ import dataclasses
 import re
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -140,6 +141,7 @@ class Decoder(nnx.Module):
             x, memory = stack(x, places, memory)
         return x, memory
 
+    @jax.named_scope("logits")
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
         x = self.norm(hidden)
         own = matmul(x, self.embedding[...], axis=1) if self.head is None else self.head(x)

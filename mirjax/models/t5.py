@@ -100,6 +100,7 @@ class T5(nnx.Module):
         table, tokens = lax.optimization_barrier((self.embedding[...], tokens))
         return self.stack((look_up(table, tokens, self.split), memory), self.bias())
 
+    @jax.named_scope("logits")
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
         x = self.norm(hidden) * self.config.head_scale
         own = matmul(x, self.embedding[...], axis=1) if self.head is None else self.head(x)

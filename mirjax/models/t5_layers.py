@@ -90,6 +90,7 @@ class MLP(nnx.Module):
         self.up = Linear(scope / "DenseReluDense", config.width, dict.fromkeys(names, inner))
         self.down = Linear(scope / "DenseReluDense", inner, {"wo": config.width})
 
+    @jax.named_scope("mlp")
     def __call__(self, x: Hidden) -> Hidden:
         inner = self.up(self.norm(x))
         return self.down(geglu(inner) if self.gated else jax.nn.relu(inner))
@@ -101,8 +102,9 @@ class EncoderBlock(nnx.Module):
         self.mlp = MLP(scope / "layer.1", config)
 
     def __call__(self, x: Hidden, index: LayerIndex, starts: Segments, lens: Segments, bias: Bias) -> Hidden:
-        q, k, v = self.attention.split(x)
-        x = x + self.attention.merge(packed_attention(q, k, v, starts, lens, scale=1.0, bias=bias))
+        with jax.named_scope("attention"):
+            q, k, v = self.attention.split(x)
+            x = x + self.attention.merge(packed_attention(q, k, v, starts, lens, scale=1.0, bias=bias))
         return x + self.mlp(x)
 
 
@@ -114,9 +116,11 @@ class DecoderBlock(nnx.Module):
 
     def __call__(self, carry: tuple[Hidden, CrossMemory], index: LayerIndex, bias: Bias) -> tuple[Hidden, CrossMemory]:
         x, memory = carry
-        q, k, v = self.attention.split(x)
-        attended, memory = memory.attend(index, q, k, v, scale=1.0, bias=bias)
-        x = x + self.attention.merge(attended)
-        (q,) = self.cross.split(x)
-        x = x + self.cross.merge(memory.cross(index, q, scale=1.0))
+        with jax.named_scope("attention"):
+            q, k, v = self.attention.split(x)
+            attended, memory = memory.attend(index, q, k, v, scale=1.0, bias=bias)
+            x = x + self.attention.merge(attended)
+        with jax.named_scope("cross_attention"):
+            (q,) = self.cross.split(x)
+            x = x + self.cross.merge(memory.cross(index, q, scale=1.0))
         return x + self.mlp(x), memory

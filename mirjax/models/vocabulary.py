@@ -1,5 +1,6 @@
 """The two ends of a model, where each device holds the rows of only some tokens."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -8,6 +9,7 @@ from mirjax.models.layers import Hidden
 from mirjax.split import TENSOR_AXIS, Split
 
 
+@jax.named_scope("embed")
 def look_up(table: Float[Array, "held width"], tokens: Int[Array, " tokens"], split: Split) -> Hidden:
     """Each token's row in float32. That of a negative token means nothing."""
     if split.tensor == 1:

@@ -84,6 +84,7 @@ class Encoder:
         yield batch
 
 
+@jax.named_scope("encoder")
 def encode(
     model: Any,
     pool: PoolSpec,

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.profiler import TraceAnnotation
 from jaxtyping import Array, Float, Int
 
 from mirjax.config import ResolvedConfig
@@ -47,8 +48,10 @@ class EncoderOnlyRunner(Resident):
         if not (most := max(sum(span.length for span in own) for own in spans)):
             return [[] for _ in spans]
         size, outputs = next(each for each in self._buckets if each >= most), []
-        inputs = self.placement.join([self._pack(own, size) for own in spans])
-        states = self.placement.fetch(self.programs.run(size, self.weights.arrays, *inputs))
+        with TraceAnnotation("pack"):
+            inputs = self.placement.join([self._pack(own, size) for own in spans])
+        with TraceAnnotation("device"):
+            states = self.placement.fetch(self.programs.run(size, self.weights.arrays, *inputs))
         for own, hidden in zip(spans, states, strict=True):
             readouts = (Readout(total=hidden[rows].sum(0, np.float64)) for rows, _ in wanted_rows(own).values())
             outputs.append([Output(finite=readout.valid, readout=readout) for readout in readouts])
@@ -64,6 +67,7 @@ class EncoderOnlyRunner(Resident):
         return tokens, segments
 
 
+@jax.named_scope("encoder")
 def _encode(
     model: Any, weights: tuple[Array, ...], tokens: Int[Array, "2 tokens"], segments: Int[Array, "2 segments"]
 ) -> Float[Array, "tokens width"]:

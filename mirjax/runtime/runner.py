@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.profiler import TraceAnnotation
 from jaxtyping import Array, Int, UInt32
 
 from mirjax.config import ResolvedConfig
@@ -77,7 +78,8 @@ class Runner(Resident):
 
         `guides` and `drafts` go by the request's id.
         """
-        self._prepare(plans)
+        with TraceAnnotation("prepare"):
+            self._prepare(plans)
         if not any(plan.spans for plan in plans):
             return [[] for _ in plans]
         masks = {key: guide.masks(drafts.get(key, ())) for key, guide in guides.items()}
@@ -92,11 +94,13 @@ class Runner(Resident):
         if sum(map(len, spans)) == 1 and (only := max(spans, key=len)[0].state).length + 1 < only.limit:
             # Its decode too, or that would stall a stream after one token, and draw a bar over the text.
             self.programs.prepare(dict.fromkeys([bucket, self._probing(self._buckets[0], layers)]))
-        shapes = batch_shapes(self.config, self._shape, bucket)
-        batch = self.placement.join([pack(self.config, shapes, bucket, own, layers) for own in spans])
-        batch = batch._replace(masks=self._masks(shapes.masks, bucket, spans, masks))
-        self._state, sampled, seen = self.programs.run(bucket, self.weights.arrays, self._state, batch)
-        return self._outputs(spans, sampled, seen, layers, checks=checks)
+        with TraceAnnotation("pack"):
+            shapes = batch_shapes(self.config, self._shape, bucket)
+            batch = self.placement.join([pack(self.config, shapes, bucket, own, layers) for own in spans])
+            batch = batch._replace(masks=self._masks(shapes.masks, bucket, spans, masks))
+        with TraceAnnotation("device"):
+            self._state, sampled, seen = self.programs.run(bucket, self.weights.arrays, self._state, batch)
+            return self._outputs(spans, sampled, seen, layers, checks=checks)
 
     def compile_for(self, request: Request) -> None:
         """The steps that steer and record as many layers as it does."""

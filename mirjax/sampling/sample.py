@@ -35,6 +35,7 @@ def no_sample(shape: tuple[int, ...]) -> Sample:
     return Sample(token, logprob, token == 0, *_no_top(shape))
 
 
+@jax.named_scope("sample")
 def sample(
     logits: Logits,
     options: Options,

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from mirjax.cache.pool import Move
 from mirjax.cache.table import Encoded
+from mirjax.display import views
 from mirjax.request import Outcome
 from mirjax.scheduler.state import RequestState
 
@@ -49,6 +50,9 @@ class Plan(NamedTuple):
     @property
     def has_work(self) -> bool:
         return bool(self.spans or self.moves)
+
+    def _repr_html_(self) -> str:
+        return views.plan(self)
 
 
 class Result(NamedTuple):

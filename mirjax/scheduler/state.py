@@ -14,6 +14,7 @@ from mirjax.cache.interface import Cache
 from mirjax.cache.kinds import empty_cache
 from mirjax.cache.table import BlockTable
 from mirjax.config import ResolvedConfig
+from mirjax.display import views
 from mirjax.persistent import SortedMap
 from mirjax.request import Outcome, Request, Tokens
 from mirjax.scheduler.drafting import Drafting
@@ -184,6 +185,9 @@ class SchedulerState:
             f"SchedulerState(step={self.counters.steps}, running={list(self.running)}, "
             f"waiting={len(self.requests) - len(self.running)}, pages_available={self.cache.pools[0].available})"
         )
+
+    def _repr_html_(self) -> str:
+        return views.state(self)
 
 
 def new_table(cache: Cache, request: Request) -> BlockTable:

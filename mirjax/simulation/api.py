@@ -22,6 +22,7 @@ from mirjax.simulation.synthetic import Synthetic
 from mirjax.simulation.traces import read_trace
 from mirjax.simulation.usage import usage_of
 from mirjax.simulation.workload import TraceRequest
+from mirjax.timeline import Timeline
 
 # A network link of 400 Gbit/s.
 TRANSFER_BANDWIDTH, TRANSFER_LATENCY_S = 50e9, 1e-3
@@ -40,6 +41,7 @@ def simulate(
     prefill: Mapping[str, Any] | None = None,
     transfer_bandwidth: float = TRANSFER_BANDWIDTH,
     transfer_latency_s: float = TRANSFER_LATENCY_S,
+    timeline: bool = False,
     **fields: Any,
 ) -> Report:
     """Runs a trace through the engine's own scheduler, with no weights and on a virtual clock.
@@ -59,10 +61,12 @@ def simulate(
             `num_devices` and `cost` that this gives.
         transfer_bandwidth: The bytes a second of the one link between the two.
         transfer_latency_s: What each transfer takes on top of its bytes.
+        timeline: Also records the report's `timeline`, for a plot or a trace.
     """
     rates = {"transfer_bandwidth": transfer_bandwidth, "transfer_latency_s": transfer_latency_s}
     check = Checks(types.SimpleNamespace(config=config, limit=limit, time_scale=time_scale, prefill=prefill, **rates))
     check.require("config", isinstance(config, EngineConfig | None), "an EngineConfig")
+    Checks(types.SimpleNamespace(timeline=timeline)).flag("timeline")
     check.integer("limit", 1, optional=True)
     check.number("time_scale", 0)
     named = prefill is None or (isinstance(prefill, Mapping) and all(isinstance(name, str) for name in prefill))
@@ -79,10 +83,13 @@ def simulate(
     arrivals = [(request.arrival_s - requests[0].arrival_s) * float(time_scale) for request in requests]
     ended = replay.run(requests, arrivals)
     hidden = None if config.progress else True  # None keeps the bar out of logs and pipes.
-    records = dict(iter(tqdm(ended, "Simulating", len(requests), unit="request", disable=hidden)))
+    recorded = Timeline(f"{model.name} on {layout.device.name}", simulated=True) if timeline else None
+    with replay.recording(recorded):
+        records = dict(iter(tqdm(ended, "Simulating", len(requests), unit="request", disable=hidden)))
     return Report.of(
         [records[index] for index in range(len(requests))],
         model=model.name,
+        timeline=recorded,
         **vars(usage_of(replay.engine)),
         **({} if replay.link is None else _handovers(replay.link)),
     )

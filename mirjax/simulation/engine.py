@@ -4,16 +4,18 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from mirjax.checks import as_float
 from mirjax.errors import InvalidArgumentError, MirjaxError
 from mirjax.scheduler import Event, Plan, Result, replicas
 from mirjax.simulation.layout import Layout
 from mirjax.simulation.steps import Step
+from mirjax.timeline import Recorder
 
 # Something from outside that changes an engine. It gives the events that came of that.
 Message = Callable[[], tuple[Event, ...]]
+T = TypeVar("T")
 
 
 class Engine:
@@ -22,12 +24,14 @@ class Engine:
     Attributes:
         busy_s: The time in steps, each as long as its slowest share.
         replica_busy_s: Each replica's own shares.
+        recorder: If there is one, it is told of every change.
     """
 
     def __init__(self, layout: Layout, output_token: Mapping[int, int]) -> None:
         self.layout, self.config, self.replicas = layout, layout.config, replicas.Replicas.initial(layout.config)
         self.now, self.busy_s, self.steps = 0.0, 0.0, 0
         self.replica_busy_s = [0.0] * self.config.data_parallel_size
+        self.recorder: Recorder | None = None
         self._output_token, self._plans_at = output_token, math.inf
         self._inbox: list[tuple[float, int, Message]] = []
         self._posted = itertools.count()
@@ -40,10 +44,12 @@ class Engine:
     def post(self, time: float, message: Message) -> None:
         heapq.heappush(self._inbox, (time, next(self._posted), message))
 
-    def apply(self, change: Callable[..., replicas.Next], *arguments: Any) -> tuple[Event, ...]:
-        """Calls a function of `scheduler.replicas`."""
-        self.replicas, events = change(self.config, self.replicas, *arguments)
-        return events
+    def apply(self, change: Callable[..., tuple[replicas.Replicas, T]], *arguments: Any) -> T:
+        """Calls a function of `scheduler.replicas`, and gives its events or its plans."""
+        self.replicas, given = result = change(self.config, self.replicas, *arguments)
+        if self.recorder is not None:
+            self.recorder.observe(self.now, change.__name__, arguments, result)
+        return given
 
     def run(self) -> Iterator[Event]:
         """Until it has nothing left to do."""
@@ -55,7 +61,7 @@ class Engine:
         self.now = self.wakes_at
         while self._inbox and self._inbox[0][0] <= self.now:
             yield from heapq.heappop(self._inbox)[2]()
-        self.replicas, plans = replicas.schedule(self.config, self.replicas, self.now)
+        plans = self.apply(replicas.schedule, self.now)
         reports = works = False
         for plan in plans:
             yield from plan.events

@@ -1,5 +1,6 @@
 """Sends a trace to an engine, or to a pair that splits prefill from decode, and records how each request fares."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
@@ -13,6 +14,7 @@ from mirjax.simulation.layout import Layout
 from mirjax.simulation.link import Link
 from mirjax.simulation.report import Record
 from mirjax.simulation.workload import TraceRequest, Vocabulary
+from mirjax.timeline import Recorder, Timeline
 
 
 class Replay:
@@ -34,6 +36,16 @@ class Replay:
         for event in (self.link or self.engine).run():
             if (record := self._record(event)) is not None:
                 yield event.state.id, record
+
+    @contextlib.contextmanager
+    def recording(self, timeline: Timeline | None) -> Iterator[None]:
+        engines = {"": self.engine} if self.link is None else {"prefill": self.link.prefill, "decode": self.engine}
+        for name, engine in engines.items():
+            engine.recorder = timeline and Recorder(timeline, engine.config, engine.replicas, engine.now, name)
+        yield
+        for engine in engines.values():
+            if engine.recorder is not None:
+                engine.recorder.close(self.engine.now)
 
     def _submit(self, index: int, entry: TraceRequest, arrival: float) -> tuple[Event, ...]:
         self._output_token[index] = self._vocabulary.output_token(entry)

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mirjax.config import ResolvedConfig
+from mirjax.display import views
 from mirjax.request import Outcome
 from mirjax.simulation.usage import Usage, ratio
+from mirjax.timeline import Timeline
 
 FORMAT_VERSION = 1
 
@@ -71,6 +73,7 @@ class Report(Usage):
         handovers: Requests whose pages were received from it. The `failed_handovers` stopped waiting for them.
         transfer_s: From the end of a prefill until its pages have crossed the link, with the wait for its turn.
         requests: A record for each, in the order of arrival.
+        timeline: What each was doing when, if that was asked for.
     """
 
     model: str
@@ -94,6 +97,7 @@ class Report(Usage):
     per_token_s: Latency | None
     total_s: Latency | None
     requests: tuple[Record, ...] = dataclasses.field(repr=False)
+    timeline: Timeline | None = dataclasses.field(default=None, repr=False, compare=False)
 
     prefill: Usage | None = None
     handovers: int = 0
@@ -136,8 +140,8 @@ class Report(Usage):
         )
 
     def to_json(self) -> str:
-        """Every field but `requests`, as one strict JSON object."""
-        fields = {name: _plain(value) for name, value in vars(self).items() if name != "requests"}
+        """Every field but `requests` and `timeline`, as one strict JSON object."""
+        fields = {name: _plain(value) for name, value in vars(self).items() if name not in ("requests", "timeline")}
         return json.dumps({"format_version": FORMAT_VERSION, "simulated": True, **fields}, indent=2, allow_nan=False)
 
     def table(self) -> str:
@@ -171,6 +175,9 @@ class Report(Usage):
         return "\n\n".join(blocks)
 
     __str__ = table
+
+    def _repr_html_(self) -> str:
+        return views.report(self)
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,58 @@
+"""A timeline in Chrome's trace event format: a process for each lane, with its requests, steps and page counters."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mirjax.timeline.records import Lane, Records, rows_of
+
+FORMAT_VERSION = 1
+# Past this, requests share tracks, of which a viewer shows only so many at a time.
+_MOST_TRACKS = 200
+_STEPS = 1
+
+
+def trace_of(records: Records) -> dict[str, Any]:
+    events = [
+        {"pid": pid, **event} for pid, lane in enumerate(records.lanes, start=1) for event in _events(records, lane)
+    ]
+    about = {"format_version": FORMAT_VERSION, "title": records.title, "simulated": records.simulated}
+    return {"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}
+
+
+def _events(records: Records, lane: Lane) -> Iterator[dict[str, Any]]:
+    yield {"ph": "M", "name": "process_name", "args": {"name": str(lane) + " (simulated)" * records.simulated}}
+    yield {"ph": "M", "name": "thread_name", "tid": _STEPS, "args": {"name": "steps"}}
+    for step in records.steps:
+        if step.engine == lane.engine:
+            tokens = {"prefill_tokens": step.prefill_tokens, "decode_tokens": step.decode_tokens}
+            yield _slice("step", _STEPS, step.start_s, step.end_s, tokens)
+
+    stretches = [each for each in records.stretches if each.lane == lane]
+    packed = len({each.request for each in stretches}) > _MOST_TRACKS
+    tracks = {request: _STEPS + 1 + row for request, row in rows_of(stretches, packed=packed).items()}
+    for tid, request in {tid: request for request, tid in tracks.items()}.items():
+        name = "requests" if packed else f"request {request}"
+        yield {"ph": "M", "name": "thread_name", "tid": tid, "args": {"name": name}}
+    facts = {
+        each.request: dict(zip(each._fields[3:], each[3:], strict=True))
+        for each in records.endings
+        if each.lane == lane
+    }
+    for each in sorted(stretches, key=lambda each: each.start_s):
+        about = {"request": each.request, **facts.get(each.request, {})}
+        yield _slice(each.phase, tracks[each.request], each.start_s, each.end_s, about)
+
+    for pool, uses in records.pages.items():
+        for use in uses if pool.lane == lane else ():
+            counts = {"held": use.held, "cached": use.cached} | ({"host": use.host} if pool.host_pages else {})
+            yield {"ph": "C", "name": f"{pool.name} pages", "ts": _microseconds(use.at_s), "args": counts}
+
+
+def _slice(name: str, tid: int, start_s: float, end_s: float, about: dict[str, Any]) -> dict[str, Any]:
+    start, end = _microseconds(start_s), _microseconds(end_s)
+    return {"ph": "X", "name": name, "tid": tid, "ts": start, "dur": end - start, "args": about}
+
+
+def _microseconds(seconds: float) -> int:
+    """Whole ones, since a viewer drops a slice that overlaps its neighbour by a rounding error."""
+    return round(seconds * 1e6)

@@ -1,0 +1,121 @@
+"""Fills a timeline from the changes to one engine's scheduler, whether its clock is real or virtual."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from mirjax.config import ResolvedConfig
+from mirjax.pools import Kind, PoolSpec
+from mirjax.request import Role
+from mirjax.scheduler import Event, Phase, Plan, RequestState, SchedulerState
+from mirjax.scheduler.replicas import Replicas
+from mirjax.timeline.records import Ending, Lane, PageUse, Pool, Records, StepTime, Stretch
+
+
+class Recorder:
+    """A change costs as much as the requests that it may have moved, however long the queue is."""
+
+    def __init__(self, records: Records, config: ResolvedConfig, first: Replicas, now: float, engine: str = "") -> None:
+        self._records, self._engine, self._origin = records, engine, now
+        self._tracks = [_Track(records, Lane(engine, n), config, state, now) for n, state in enumerate(first.states)]
+        self._step: StepTime | None = None
+
+    def observe(self, now: float, change: str, arguments: Sequence[Any], result: Any) -> None:
+        """`change` names a function of `scheduler.replicas`, which has just given `result`."""
+        (after, given), at = result, now - self._origin
+        plans = [each for each in given if isinstance(each, Plan)]
+        events = [event for plan in plans for event in plan.events] if plans else given
+        new = arguments[0] if change == "submit_all" else arguments[:1] if change == "submit" else ()
+        for index, (track, state) in enumerate(zip(self._tracks, after.states, strict=True)):
+            track.update(at, state, [request.id for request in new], plans[index] if plans else Plan(), events)
+        if spans := [span for plan in plans for span in plan.spans]:
+            prefill = sum(span.length for span in spans if not span.state.decoding)
+            decode = sum(span.samples for span in spans if span.state.decoding)
+            self._step = StepTime(self._engine, at, at, prefill, decode)
+        elif change in ("commit", "recover") and self._step is not None:
+            self._records.steps.append(self._step._replace(end_s=at))
+            self._step = None
+
+    def close(self, now: float) -> None:
+        """Cuts off the requests that are still there."""
+        for track in self._tracks:
+            track.close(now - self._origin)
+        self._records.duration_s = max(self._records.duration_s, now - self._origin)
+
+
+class _Track:
+    """One replica, and since when each of its requests has been in its phase."""
+
+    def __init__(self, records: Records, lane: Lane, config: ResolvedConfig, state: SchedulerState, now: float) -> None:
+        self._records, self._lane, self._state, self._origin = records, lane, state, now
+        self._open = {key: (_phase(state.requests[key]), 0.0) for key in sorted(state.requests)}
+        self._pools = [Pool(lane, _name(pool), pool.pages, pool.host_pages) for pool in config.pools]
+        records.pages |= {pool: [] for pool in self._pools}
+        self._count_pages(0.0)
+
+    def update(self, at: float, state: SchedulerState, new: list[int], plan: Plan, events: Sequence[Event]) -> None:
+        before, self._state = self._state, state
+        ended = [event.state for event in events if event.state.outcome is not None and event.state.id in self._open]
+        self._records.endings += [self._ending(at, each) for each in ended]
+        # A plan advances its requests as if it had run, so only its spans say what they are doing.
+        doing = {span.state.id: span.state for span in plan.spans}
+        left = [*ended, *(before.requests[key] for key in before.running if key not in state.requests)]
+        moved = *before.running, *state.running, *(each.id for each in ended), *_next_turns(state, left), *new
+        self._move(at, moved, doing)
+        if len(self._open) != len(state.requests):
+            self._move(at, sorted({*self._open, *state.requests}), doing)
+        self._count_pages(at)
+
+    def close(self, at: float) -> None:
+        for key in list(self._open):
+            self._leave(at, key)
+
+    def _move(self, at: float, keys: Iterable[int], doing: dict[int, RequestState]) -> None:
+        for key in dict.fromkeys(keys):
+            state = doing.get(key) or self._state.requests.get(key)
+            if state is None:
+                if key in self._open:
+                    self._leave(at, key)
+            elif key not in self._open:
+                # A simulated engine sees an arrival only after its step. A prefill side is asked later still.
+                arrival = at if state.request.role is Role.PREFILL else state.request.arrival - self._origin
+                self._open[key] = _phase(state), min(max(arrival, 0.0), at)
+            elif (phase := _phase(state)) != self._open[key][0] and not (state.in_flight and phase == "decode"):
+                self._leave(at, key)
+                self._open[key] = phase, at
+
+    def _leave(self, at: float, key: int) -> None:
+        phase, since = self._open.pop(key)
+        if at > since and phase != Phase.ENDED:
+            self._records.stretches.append(Stretch(self._lane, key, phase, since, at))
+
+    def _ending(self, at: float, state: RequestState) -> Ending:
+        assert state.outcome is not None
+        prompt = len(state.request.prompt)
+        tokens = prompt, state.history.cached_tokens, len(state.tokens) - prompt
+        return Ending(self._lane, state.id, at, state.outcome.finish_reason, *tokens)
+
+    def _count_pages(self, at: float) -> None:
+        for pool, own in zip(self._pools, self._state.cache.pools, strict=True):
+            uses, counts = (
+                self._records.pages[pool],
+                (len(own.device.holders), len(own.device.idle), len(own.host.idle)),
+            )
+            if not uses or uses[-1][1:] != counts:
+                uses.append(PageUse(at, *counts))
+
+
+def _phase(state: RequestState) -> str:
+    if state.phase is Phase.RUNNING:
+        return "decode" if state.decoding else "prefill"
+    return state.phase.value
+
+
+def _next_turns(state: SchedulerState, left: Iterable[RequestState]) -> Iterator[int]:
+    """The requests that those may have unblocked."""
+    for each in left:
+        if (key := each.table.context_key) is not None and key in state.turns:
+            yield state.turns[key].first()[0]
+
+
+def _name(pool: PoolSpec) -> str:
+    return f"window {pool.window}" if pool.kind is Kind.WINDOW else pool.kind.value
