@@ -1,7 +1,7 @@
 """A fast, small and exact LLM inference engine for JAX."""
 
 from mirjax.cache.eviction import PageFacts
-from mirjax.checkpoints import load_model, tensors_of
+from mirjax.checkpoints import convert, load_model, tensors_of
 from mirjax.completion import Completion, Embedding, Piece, Score, Timings
 from mirjax.config import EngineConfig
 from mirjax.engine import LLM, Handle, Stats
@@ -50,6 +50,7 @@ __all__ = [
     "Stats",
     "SweepResults",
     "Timings",
+    "convert",
     "load_model",
     "read_sweep",
     "register_model",

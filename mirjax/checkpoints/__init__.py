@@ -1,6 +1,7 @@
 """Weights into a model and out of it: Hugging Face checkpoints, and arrays by those checkpoints' names."""
 
 from mirjax.checkpoints.catalogue import Catalogue
+from mirjax.checkpoints.conversion import convert
 from mirjax.checkpoints.export import tensors_of
 from mirjax.checkpoints.load import WeightSource, check_weights, load_weights, open_weights
 from mirjax.checkpoints.source import Source
@@ -13,6 +14,7 @@ __all__ = [
     "Tensors",
     "WeightSource",
     "check_weights",
+    "convert",
     "load_model",
     "load_weights",
     "open_weights",

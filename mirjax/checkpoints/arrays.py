@@ -1,7 +1,7 @@
 """Weights that are in memory already: a dict of arrays, or another model."""
 
 import abc
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import jax
@@ -20,6 +20,8 @@ from mirjax.models import Model, weights_of
 
 
 class Arrays(Catalogue):
+    spans_processes: bool
+
     @abc.abstractmethod
     def take(self, names: list[str], mesh: Mesh) -> list[Array]:
         """Each whole on every device. They may share the source's memory."""
@@ -45,6 +47,7 @@ class NamedArrays(Arrays):
                     f"{type(array).__name__}; for the state of a model, give the model itself"
                 )
         self._require_alive()
+        self.spans_processes = _span_processes(self._arrays.values())
         for name, array in self._arrays.items():
             entry = Entry(name, self.name, array.shape, dtype_code(array.dtype))
             first = self.entries.setdefault(rename(name), entry).name
@@ -83,6 +86,7 @@ class OtherModel(Arrays):
     def __init__(self, model: Model) -> None:
         require_loaded(model)
         self.entries, self._model, self._places = {}, model, {}
+        self.spans_processes = _span_processes(weight.get_raw_value() for weight in weights_of(model))
         for weight in weights_of(model):
             code = dtype_code(weight.dtype)
             for name, shape in weight.layout.tensors().items():
@@ -106,6 +110,10 @@ class OtherModel(Arrays):
             if name not in found:
                 found |= layer_tensors(*self._places[name])
         return [found[name] for name in names]
+
+
+def _span_processes(arrays: Iterable[Any]) -> bool:
+    return any(isinstance(each, jax.Array) and not each.is_fully_addressable for each in arrays)
 
 
 def _equal(first: Any, second: Any) -> bool:

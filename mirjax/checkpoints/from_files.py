@@ -26,7 +26,7 @@ def fill_from_files(
 ) -> dict[str, np.ndarray]:
     """Returns each tensor's checksum."""
     wanted = [name for weight in weights for name in weight.layout.tensors()]
-    checksums, rows = np.zeros((len(wanted), LANES), np.uint32), {name: row for row, name in enumerate(wanted)}
+    checksums, rows = np.zeros((len(wanted), 2, LANES), np.uint32), {name: row for row, name in enumerate(wanted)}
     total = sum(math.prod(weight.layout.stack_shape) for weight in weights)
     with tqdm(desc="Loading weights", total=total, unit="weight", leave=False, disable=not progress) as bar:
         for weight in weights:
@@ -35,11 +35,16 @@ def fill_from_files(
                     checksums[rows[name]] += own
                 bar.update()
             weight.set_value(place(weight.get_raw_value()))
-    return dict(zip(wanted, _summed_over_processes(checksums, mesh), strict=True))
+    as_held, as_stored = _summed_over_processes(checksums, mesh).swapaxes(0, 1)
+    tensors.verify(dict(zip(wanted, as_stored, strict=True)))
+    return dict(zip(wanted, as_held, strict=True))
 
 
 def _fill(weight: Weight, tensors: Stored, sharding: NamedSharding) -> Iterator[list[tuple[str, np.ndarray]]]:
-    """After each layer or expert, yields the checksums of the blocks that it falls to this process to count."""
+    """After each layer or expert, yields the checksums of the blocks that it falls to this process to count.
+
+    Each is a pair: in the weight's dtype, and, if there is a record to compare with, as stored.
+    """
     layout = weight.layout
     cuts = sorted(set(map(_first_row, sharding.addressable_devices_indices_map((layout.cuts,)).values())))
     blocks = {cut: layout.blocks(cut) for cut in cuts}
@@ -51,7 +56,10 @@ def _fill(weight: Weight, tensors: Stored, sharding: NamedSharding) -> Iterator[
     for index in np.ndindex(layout.stack_shape):
         names = {cut: layout.names(index, cut) for cut in cuts}
         parts = spread(jax.tree.map(lambda x: x.astype(np.float32) if mixed else x, _read(tensors, names, blocks)))
-        sums = [_checksums(part, own, sharding, weight.dtype) for part, own in zip(parts, weighting, strict=True)]
+        sums = [
+            _checksums(part, own, sharding, weight.dtype, part.dtype if tensors.recorded else weight.dtype)
+            for part, own in zip(parts, weighting, strict=True)
+        ]
         joined = _join(parts, sharding, layout.pattern, layout.padding, weight.dtype)
         value = jax.block_until_ready(_set_at(value, index, joined, sharding) if layout.stack else joined)
         del parts, joined
@@ -99,10 +107,15 @@ def _summed_over_processes(own: np.ndarray, mesh: Mesh) -> np.ndarray:
     return np.asarray(jax.jit(lambda x: x.sum(0, x.dtype), out_shardings=NamedSharding(mesh, PartitionSpec()))(every))
 
 
-@functools.partial(jax.jit, static_argnames=("sharding", "dtype"))
-def _checksums(part: Array, weighting: list[Array], sharding: NamedSharding, dtype: np.dtype) -> Array:
-    """One for each cut. In one program with `_join`, the cast that they share would be written out."""
-    return _on_each_device(lambda block, own: checksum(block.astype(dtype), own)[None], sharding)(part, weighting)
+@functools.partial(jax.jit, static_argnames=("sharding", "held", "stored"))
+def _checksums(part: Array, weighting: list[Array], sharding: NamedSharding, held: np.dtype, stored: np.dtype) -> Array:
+    """A pair for each cut. In one program with `_join`, the cast that they share would be written out."""
+
+    def pair(block: Array, own: list[Array]) -> Array:
+        by_dtype = {dtype: checksum(block.astype(dtype), own) for dtype in dict.fromkeys((held, stored))}
+        return jnp.stack([by_dtype[held], by_dtype[stored]])[None]
+
+    return _on_each_device(pair, sharding)(part, weighting)
 
 
 @functools.partial(jax.jit, static_argnames=("sharding", "pattern", "padding", "dtype"))

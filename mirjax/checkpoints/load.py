@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from mirjax.checkpoints.arrays import Arrays, NamedArrays, OtherModel
 from mirjax.checkpoints.catalogue import Catalogue, largest_first
+from mirjax.checkpoints.converted import Converted, is_converted
 from mirjax.checkpoints.fingerprint import fingerprint
 from mirjax.checkpoints.from_arrays import fill_from_arrays
 from mirjax.checkpoints.from_files import fill_from_files
@@ -32,7 +33,7 @@ def open_weights(source: WeightSource, family: Family | Model) -> Catalogue:
     if isinstance(source, str | os.PathLike):
         source = Source.find(source)
     if isinstance(source, Source):
-        return Tensors(source, family.stored_name)
+        return (Converted if is_converted(source) else Tensors)(source, family.stored_name)
     raise InvalidArgumentError(
         "weights must be a dict of arrays by checkpoint name, a model from load_model, a folder or a hub id, "
         f"but are of type {type(source).__name__}"

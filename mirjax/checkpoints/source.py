@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 import os
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
@@ -15,6 +15,8 @@ from mirjax.errors import CheckpointError, InvalidArgumentError
 logger = logging.getLogger("mirjax")
 _TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "vocab.txt", "spiece.model")
+_PROCESSOR = ("processor_config.json", "preprocessor_config.json", "chat_template.json")
+_SENTENCES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +86,16 @@ class Source:
         for name in _TOKENIZER_EXTRAS:
             self.fetch(name)
         return self.folder
+
+    def fetch_settings(self) -> dict[str, Path]:
+        """Every file that mirjax may read, but for the weights."""
+        names = ["config.json", "generation_config.json", "tokenizer.json", *_TOKENIZER_EXTRAS, *_OLDER_VOCABULARIES]
+        for module in self.read_json("modules.json", kind=list):
+            path = PurePosixPath(str(module.get("path") or "") if isinstance(module, dict) else "", "config.json")
+            if path.is_absolute() or ".." in path.parts:
+                raise CheckpointError(f"modules.json names {path.parent}, outside the checkpoint; repair it")
+            names.append(str(path))
+        return {name: found for name in (*names, *_PROCESSOR, *_SENTENCES) if (found := self.fetch(name))}
 
     def read_processor(self) -> dict[str, Any]:
         """A vision model's `image_processor` settings, and its `chat_template` if the tokenizer would miss that."""

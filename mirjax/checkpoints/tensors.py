@@ -2,8 +2,9 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePath
+from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
@@ -19,7 +20,16 @@ _COMPARED_ROWS = 4096
 
 
 class Stored(Catalogue):
-    """Tensors in files, of which any box can be read alone."""
+    """Tensors in files, of which any box can be read alone. A format may have `recorded` their checksums."""
+
+    recorded: Mapping[str, list[int]] = MappingProxyType({})
+
+    def verify(self, checksums: Mapping[str, np.ndarray]) -> None:
+        """Takes the checksums of tensors in the dtypes that they are stored in."""
+        for name, found in checksums.items():
+            if name in self.recorded and found.tolist() != self.recorded[name]:
+                entry = self.entries[name]
+                raise CheckpointError(f"{entry.name} in {entry.path} is damaged, as its checksum shows; copy it again")
 
     def read(self, name: str, box: tuple[slice, ...]) -> np.ndarray:
         """`box` has a start and a stop for each of the first axes."""

@@ -9,7 +9,7 @@ from absl import flags
 
 import mirjax
 from mirjax.checks import suggestion
-from mirjax.cli import bench, chat, doctor, embed, generate, score, simulate, sweep
+from mirjax.cli import bench, chat, convert, doctor, embed, generate, score, simulate, sweep
 from mirjax.errors import InvalidArgumentError, MirjaxError
 
 COMMANDS = {
@@ -20,6 +20,7 @@ COMMANDS = {
     "bench": bench,
     "simulate": simulate,
     "sweep": sweep,
+    "convert": convert,
     "doctor": doctor,
 }
 _HELP = {"-h", "--help", "-help", "--helpfull"}
@@ -88,5 +89,6 @@ def _describe(values: flags.FlagValues) -> str:
         rows[name] = text if default is None else f"{text} (default: {default})"
     fields = [name.removeprefix("config.") for name in rows if name.startswith("config.")]
     rows = {name: text for name, text in rows.items() if not name.startswith("config.")}
-    rows["config.FIELD=VALUE"] = f"Sets one of {', '.join(fields)}."
+    if fields:
+        rows["config.FIELD=VALUE"] = f"Sets one of {', '.join(fields)}."
     return "\n".join(flags.text_wrap(text, 110, " " * 26, f"  --{name:22}") for name, text in rows.items())

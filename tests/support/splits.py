@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from mirjax.checkpoints import Source, Tensors, load_weights
+from mirjax.checkpoints import Source, load_weights
 from mirjax.models import Settings, family_of
 from mirjax.split import AXES
 
@@ -19,4 +19,4 @@ def loaded(folder, split):
     source = Source.find(folder)
     family = family_of(settings := Settings(source.read_json("config.json")))
     model = family.build(family.read(settings), jnp.dtype("float32"), scan_layers=True, split=split)
-    return model, load_weights(model, Tensors(source, family.stored_name), mesh_of(split), progress=False)
+    return model, load_weights(model, source, mesh_of(split), progress=False)
