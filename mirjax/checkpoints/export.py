@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from mirjax.checkpoints.forms import Form, Names, layers_of
-from mirjax.checkpoints.placing import on_auto_axes, whole_on
+from mirjax.checkpoints.placing import in_turn, on_auto_axes, whole_on
 from mirjax.errors import InvalidArgumentError
 from mirjax.models import Model, Weight, weights_of
 
@@ -59,7 +59,7 @@ def require_loaded(model: Model) -> None:
 def layer_tensors(weight: Weight, index: tuple[int, ...], names: Names) -> dict[str, Array]:
     value, layout = on_auto_axes(weight.get_raw_value()), weight.layout
     sharding = value.sharding if layout.cuts > 1 else None
-    parts = _unjoined(value, index, Form.of(layout), sharding)
+    parts = in_turn(value, _unjoined(value, index, Form.of(layout), sharding))
     return {name: each for own, part in zip(names, parts, strict=True) for name, each in zip(own, part, strict=True)}
 
 

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+Result = TypeVar("Result")
 Place = Callable[[Array], Array]
 
 
@@ -31,7 +32,12 @@ def gathered(array: Array) -> Array:
     if array.is_fully_replicated:
         return array
     assert isinstance(array.sharding, NamedSharding)
-    return _identity(NamedSharding(array.sharding.mesh, PartitionSpec()))(array)
+    return in_turn(array, _identity(NamedSharding(array.sharding.mesh, PartitionSpec()))(array))
+
+
+def in_turn(given: Array, result: Result) -> Result:
+    """Waits if processes share the work. CPUs run programs side by side, and their collectives then deadlock."""
+    return result if given.is_fully_addressable else jax.block_until_ready(result)
 
 
 def on_auto_axes(array: Array) -> Array:
