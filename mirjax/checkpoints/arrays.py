@@ -12,11 +12,11 @@ from jaxtyping import Array
 
 from mirjax.checkpoints.catalogue import HEAD, Catalogue, Entry, dtype_code
 from mirjax.checkpoints.export import layer_tensors, require_loaded
-from mirjax.checkpoints.forms import layers_of
+from mirjax.checkpoints.forms import Names, layers_of
 from mirjax.checkpoints.placing import gathered, whole_on
 from mirjax.checks import suggestion
 from mirjax.errors import CheckpointError, InvalidArgumentError
-from mirjax.models import Model, weights_of
+from mirjax.models import Model, Weight, weights_of
 
 
 class Arrays(Catalogue):
@@ -85,7 +85,8 @@ class OtherModel(Arrays):
 
     def __init__(self, model: Model) -> None:
         require_loaded(model)
-        self.entries, self._model, self._places = {}, model, {}
+        self.entries, self._model = {}, model
+        self._places: dict[str, tuple[Weight, tuple[int, ...], Names]] = {}
         self.spans_processes = _span_processes(weight.get_raw_value() for weight in weights_of(model))
         for weight in weights_of(model):
             code = dtype_code(weight.dtype)

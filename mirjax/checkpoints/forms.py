@@ -46,7 +46,7 @@ class Form:
 
     @staticmethod
     def of(layout: Layout) -> "Form":
-        experts = [each for each in layout.stack if not isinstance(each, range)]
+        experts: list[Dimension] = [each for each in layout.stack if not isinstance(each, range)]
         parts = tuple((*(experts or [1]), *dimensions) for _, dimensions in layout.parts)
         return Form(parts, bool(experts), layout.pattern, layout.padding, layout.split, layout.cuts)
 
@@ -82,8 +82,8 @@ class Form:
             return blocks[0]
         firsts = []
         for table in tables.values():
-            places, first = np.unique(table, return_index=True)
-            firsts.append(np.divmod(first[places >= 0], table.shape[1]))
+            held, first = np.unique(table, return_index=True)
+            firsts.append(np.divmod(first[held >= 0], table.shape[1]))
         cuts, places = (np.ix_(*each) for each in zip(*firsts, strict=True))
         front = range(len(tables))
         blocks = jnp.moveaxis(blocks, [axis + 1 for axis in tables], [axis + 1 for axis in front])

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,5 +62,5 @@ def _placed(
         return share, jnp.concatenate([checksums(part) for part in parts])
 
     own, whole = sharding.spec, PartitionSpec()
-    specs = {"in_specs": (own, whole, whole), "out_specs": (own, whole)}
+    specs: dict[str, Any] = {"in_specs": (own, whole, whole), "out_specs": (own, whole)}
     return jax.shard_map(on_each_device, mesh=sharding.mesh, check_vma=False, **specs)(stack, index, tensors)
