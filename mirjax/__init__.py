@@ -1,5 +1,6 @@
 """A fast, small and exact LLM inference engine for JAX."""
 
+from mirjax.attention import Attention, AttentionContext, LayerSpec
 from mirjax.cache.eviction import PageFacts
 from mirjax.checkpoints import convert, load_model, tensors_of
 from mirjax.completion import Completion, Embedding, Piece, Score, Timings
@@ -26,6 +27,8 @@ from mirjax.sweeps import SweepResults, read_sweep, sweep
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "Attention",
+    "AttentionContext",
     "CheckpointError",
     "Completion",
     "Embedding",
@@ -35,6 +38,7 @@ __all__ = [
     "ErrorCode",
     "Handle",
     "InvalidArgumentError",
+    "LayerSpec",
     "LogitsContext",
     "MirjaxError",
     "OutOfMemoryError",

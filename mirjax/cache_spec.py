@@ -1,6 +1,11 @@
 """What a model's layers remember. The engine groups them into pools of pages."""
 
 import dataclasses
+import math
+
+import numpy as np
+
+from mirjax.attention import Attention, LayerSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,4 +73,41 @@ class CrossSpec:
         return 2 * self.layers * self.kv_heads * self.head_dim
 
 
-CacheSpec = AttentionSpec | RecurrentSpec | FeatureSpec | CrossSpec
+@dataclasses.dataclass(frozen=True)
+class OwnLayers:
+    """The model's layers with these `numbers` each keep a state, whose `leaves` have these shapes and dtypes."""
+
+    spec: LayerSpec
+    numbers: tuple[int, ...]
+    leaves: tuple[tuple[tuple[int, ...], np.dtype], ...]
+
+    @property
+    def layer_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.leaves)
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnSpec:
+    """The user's `attention` in place of every `AttentionSpec`, with a group for each."""
+
+    attention: Attention
+    groups: tuple[OwnLayers, ...]
+
+    @property
+    def layers(self) -> int:
+        """The groups' states may differ in shape, so to its pool they are all one layer."""
+        return 1
+
+    @property
+    def state_bytes(self) -> int:
+        return max(sum(len(group.numbers) * group.layer_bytes for group in self.groups), 1)
+
+    @property
+    def name(self) -> str:
+        """The class and its plain settings, which are the same in another process."""
+        own = getattr(self.attention, "__dict__", {}).items()
+        settings = (f"{name}={value!r}" for name, value in own if isinstance(value, str | int | float | None))
+        return f"{type(self.attention).__name__}({', '.join(settings)})"
+
+
+CacheSpec = AttentionSpec | RecurrentSpec | OwnSpec | FeatureSpec | CrossSpec

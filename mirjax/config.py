@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mirjax.attention import is_attention
 from mirjax.cache_spec import AttentionSpec, CacheSpec
 from mirjax.checks import Checks, NamedFields
 from mirjax.errors import InvalidArgumentError
@@ -76,7 +77,7 @@ class EngineConfig(NamedFields):
 
     logits_processor: Any = None
     deterministic: bool = False
-    attention: str = "auto"
+    attention: Any = "auto"
     interpret: bool = False
     scan_layers: bool | None = None
     compilation_cache: bool | str = True
@@ -90,7 +91,11 @@ class EngineConfig(NamedFields):
         check.choice("context_overflow", ("error", "slide"))
         check.choice("routing", ROUTINGS)
         check.choice("preemption", ("whole", "partial", "off"))
-        check.choice("attention", ("auto", "xla", "pallas_tpu", "pallas_gpu"))
+        if isinstance(self.attention, str):
+            check.choice("attention", ("auto", "xla", "pallas_tpu", "pallas_gpu"))
+        else:
+            wanted = "a name, or a hashable instance with the methods init and attend, such as a frozen dataclass"
+            check.require("attention", is_attention(self.attention), wanted)
         if isinstance(self.policy, str):
             check.choice("policy", POLICIES)
         else:
@@ -202,7 +207,7 @@ class EngineConfig(NamedFields):
             Load(max_num_seqs, MOST_POSITIONS if slides else max_model_len, budget),
             Sizes(spare_bytes=spare_bytes, **{n: getattr(self, n) for n in Sizes._fields if n != "spare_bytes"}),
         )
-        pages = {pool.kind: pool.pages for pool in pools[1:]}
+        pages = {pool.kind: pool.pages for pool in pools if pool is not pools[0] or pool.kind is Kind.RECURRENT}
         if not self.enable_chunked_prefill and self.max_num_batched_tokens is None:
             budget = min(budget, *(pool.max_tokens for pool in pools))
         sizes: dict[str, Any] = {

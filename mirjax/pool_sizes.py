@@ -38,6 +38,8 @@ def size_pools(pools: Sequence[PoolSpec], load: Load, sizes: Sizes) -> tuple[Poo
     """The pools that requests take from only at admission are sized first, and attention gets the rest."""
     memory = sizes.cache_bytes or sizes.spare_bytes
     attention = [pool for pool in pools if pool.kind in (Kind.FULL, Kind.WINDOW)]
+    if not attention:
+        return _size_own(pools, memory, load, sizes)
     others = [_size_other(pool, attention, memory, load, sizes) for pool in pools[len(attention) :]]
     taken = sum(pool.pages * pool.page_bytes for pool in others)
     if sizes.cache_bytes is not None and memory < (least := taken + _bytes(attention, [1] * len(attention))):
@@ -50,6 +52,19 @@ def size_pools(pools: Sequence[PoolSpec], load: Load, sizes: Sizes) -> tuple[Poo
         host = max(sizes.host_pages * pool.pages // sized[0].pages, 2) if tiered else 0
         sized.append(dataclasses.replace(pool, host_pages=host))
     return tuple(sized)
+
+
+def _size_own(pools: Sequence[PoolSpec], memory: int, load: Load, sizes: Sizes) -> tuple[PoolSpec, ...]:
+    """The first has the states of a user's attention. It keeps no checkpoints, so it needs a page for each request."""
+    own, others = pools[0], [_size_other(pool, (), memory, load, sizes) for pool in pools[1:]]
+    room = (memory - sum(pool.pages * pool.page_bytes for pool in others)) // own.page_bytes
+    pages = min(sizes.state_slots or sizes.num_pages or max(room, 1), load.requests)
+    if sizes.cache_bytes is not None and room < pages:
+        raise InvalidArgumentError(
+            f"cache_bytes is {memory}, but the attention's states take {own.page_bytes} for each of {pages} requests; "
+            "raise it, or lower state_slots or max_model_len"
+        )
+    return dataclasses.replace(own, pages=pages), *others
 
 
 def _size_other(pool: PoolSpec, attention: Sequence[PoolSpec], memory: int, load: Load, sizes: Sizes) -> PoolSpec:

@@ -5,7 +5,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any
 
-from mirjax.cache_spec import AttentionSpec, CacheSpec, CrossSpec, FeatureSpec, RecurrentSpec
+from mirjax.cache_spec import AttentionSpec, CacheSpec, CrossSpec, FeatureSpec, OwnSpec, RecurrentSpec
 from mirjax.errors import InvalidArgumentError
 
 # Positions are 32-bit integers on the device.
@@ -22,7 +22,7 @@ class Kind(enum.StrEnum):
     CROSS = "cross"
 
 
-_KINDS = {RecurrentSpec: Kind.RECURRENT, FeatureSpec: Kind.FEATURES, CrossSpec: Kind.CROSS}
+_KINDS = {RecurrentSpec: Kind.RECURRENT, OwnSpec: Kind.RECURRENT, FeatureSpec: Kind.FEATURES, CrossSpec: Kind.CROSS}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,14 +90,15 @@ def group_layers(
     # A window that no request can outgrow is no window.
     reach = max_model_len if keep_tokens is None else MOST_POSITIONS
     full = [spec for spec in attention if spec.window is None or spec.window >= reach]
-    first = pool(full) if keep_tokens is None else pool(full, max_model_len - keep_tokens, keep_tokens)
-    pools = [first] * bool(full) + [pool([spec], spec.window) for spec in attention if spec not in full]
+    sliding = () if keep_tokens is None else (max_model_len - keep_tokens, keep_tokens)
+    pools = [pool(full, *sliding)] if full else []
+    pools += [pool([spec], spec.window) for spec in attention if spec not in full]
     for spec in specs:
         if keep_tokens is not None and isinstance(spec, RecurrentSpec | CrossSpec):
             raise InvalidArgumentError(
                 f"the context of a model with {_KINDS[type(spec)]} layers cannot slide; set context_overflow='error'"
             )
-        if isinstance(spec, RecurrentSpec):
+        if isinstance(spec, RecurrentSpec | OwnSpec):
             pools.append(PoolSpec((spec,), page_size, spec.state_bytes))
         elif isinstance(spec, FeatureSpec):
             pools.append(PoolSpec((spec,), page_size, page_size * spec.token_bytes))

@@ -8,6 +8,7 @@ import jax
 from absl import flags
 
 import mirjax
+from mirjax.cache_spec import OwnSpec
 from mirjax.checkpoints import Source
 from mirjax.cli.config_flags import define_model, read_config
 from mirjax.engine.build import blueprint
@@ -55,6 +56,7 @@ def run(values: flags.FlagValues) -> int:
     for pool in config.pools if design.model.cache_specs else ():
         layers = f"{pool.layers} layers" + (f" with a window of {pool.window}" if pool.window else "")
         purpose = {Kind.FEATURES: "image features", Kind.CROSS: f"cross-attention in {layers}"}.get(pool.kind, layers)
+        purpose = "your attention" if isinstance(pool.specs[0], OwnSpec) else purpose
         unit = "slots of state" if pool.kind is Kind.RECURRENT else f"pages of {pool.page_size} tokens"
         size = f"{pool.pages * pool.page_bytes / GIB:.2f} GiB"
         _row("pool", f"{pool.pages} {unit}, {size}, for {purpose}")

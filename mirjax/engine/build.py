@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mirjax.cache_spec import AttentionSpec, RecurrentSpec
+from mirjax.cache_spec import AttentionSpec, OwnSpec, RecurrentSpec
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.deterministic import restrict
+from mirjax.engine.own_attention import with_own_attention
 from mirjax.errors import InvalidArgumentError
 from mirjax.models import T5, Bert, Decoder, Model, ModelConfig, Settings, family_of, model_config
 from mirjax.pools import Kind
@@ -74,6 +75,9 @@ def blueprint(
             raise InvalidArgumentError("an encoder generates nothing, so it takes no speculation and cannot slide")
         # Its pages hold nothing, so there are always enough.
         config = config.replace(num_pages=None)
+    specs = model.cache_specs
+    if not isinstance(config.attention, str):
+        config, specs = with_own_attention(config, model, dtype)
     if config.deterministic:
         config = restrict(config, placement, recurrent=any(isinstance(s, RecurrentSpec) for s in model.cache_specs))
     sizes = {"tensor_parallel_size": split.tensor, "expert_parallel_size": split.experts}
@@ -85,7 +89,7 @@ def blueprint(
             context=shape.context,
             token_bytes=_token_bytes(model, dtype),
             spare_bytes=pool_bytes,
-            specs=model.cache_specs,
+            specs=specs,
             draft_bytes=0 if drafter is None else _token_bytes(drafter, dtype),
             whole_spans=isinstance(model, Bert),
         )
@@ -150,6 +154,8 @@ def _working_bytes(config: ResolvedConfig, model: Model, most_rows: int) -> int:
     slots = sum(math.prod(each.shape) * each.dtype.itemsize for each in shapes)
     picks = max(largest.rows, config.check_tokens if config.speculation else 0)
     encoder = most_rows * (shape.vision or shape).activation_width
+    if isinstance(own := config.pools[0].specs[0], OwnSpec):  # A decode has a few copies of one layer's states.
+        slots += 3 * config.num_pages * max(group.layer_bytes for group in own.groups)
     return slots + 4 * max(activations + 8 * picks * shape.vocab_size, encoder)
 
 
@@ -165,6 +171,8 @@ def _require_pools(config: ResolvedConfig, placement: Placement, spare: int) -> 
 
 
 def _with_kernel(config: ResolvedConfig, model: Model, device: jax.Device) -> Blueprint:
+    if isinstance(own := config.pools[0].specs[0], OwnSpec):
+        return Blueprint(config, model, Choice(own.name, "you gave it"))
     if isinstance(model, Bert):
         if config.attention not in ("auto", "xla"):
             raise InvalidArgumentError(f"{config.attention} has no attention for an encoder; use 'auto' or 'xla'")

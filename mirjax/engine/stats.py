@@ -86,8 +86,9 @@ class Stats(Mapping[str, Any]):
         phases = [state.requests[request_id].phase for request_id in state.running]
         held = [len(each.device.holders) for each in state.cache.pools]
 
-        def beside(*kinds: Kind) -> int:
-            return sum(pages for pages, spec in zip(held[1:], config.pools[1:], strict=True) if spec.kind in kinds)
+        def beside(*kinds: Kind, first: int = 1) -> int:
+            pools = zip(held[first:], config.pools[first:], strict=True)
+            return sum(pages for pages, spec in pools if spec.kind in kinds)
 
         by_source = {
             name: {source: counts.get(source, 0) for source in ("device", "host", "conversation")}
@@ -105,7 +106,7 @@ class Stats(Mapping[str, Any]):
             pages_free=pool.device.free,
             pages_on_host=len(pool.host.idle),
             window_pages_in_use=beside(Kind.WINDOW),
-            state_slots_in_use=beside(Kind.RECURRENT),
+            state_slots_in_use=beside(Kind.RECURRENT, first=0),
             encoder_pages_in_use=beside(Kind.FEATURES, Kind.CROSS),
             bytes_in_use=sum(pages * spec.page_bytes for pages, spec in zip(held, config.pools, strict=True)),
             cached_tokens=sum(counters.hit_tokens.values()),

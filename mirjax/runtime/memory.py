@@ -9,10 +9,12 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
+from mirjax.cache_spec import OwnSpec
 from mirjax.fence import fence
 from mirjax.models.layers import Heads, Hidden, LayerIndex
 from mirjax.pools import Kind, PoolSpec
 from mirjax.runtime.batch import Rows
+from mirjax.runtime.own_attention import own_attention, state_shapes
 from mirjax.runtime.probe import Probe
 from mirjax.split import REPLICA_AXES, TENSOR_AXIS
 from mirjax_kernels import (
@@ -67,6 +69,10 @@ class PagedMemory:
         if self.tiled:
             # Or the rotation would be fused with the write to a pool, whose size differs between engines.
             q, k, v, kept_q = fence((q, k, v, kept_q))
+        if isinstance(spec := self.pools[0].specs[0], OwnSpec):
+            fixed = {"spec": spec, "scale": scale, "window": window, "decode": self.kernel.max_query_len == 1}
+            out, states = own_attention(layer, (q, k, v), sinks, self.pages[0], self.batches[0], **fixed)
+            return out, self._with(0, states)
         number, first = self._place(window)
         pool, arguments = self.pools[number], (q, k, v, self.pages[number], self.batches[number])
         options = {"scale": scale, "page_offset": (first + layer) * pool.pages, **self.kernel._asdict()}
@@ -177,6 +183,8 @@ class PagedMemory:
 def pool_shapes(pool: PoolSpec, dtype: Any) -> Any:
     """One device's block of the pool's array, or of a pytree of them. K and V are stored in `dtype`."""
     spec, size = pool.specs[0], pool.layers * pool.pages
+    if isinstance(spec, OwnSpec):
+        return state_shapes(spec, size)
     if pool.kind is Kind.RECURRENT:
         return delta_state_shapes(size, spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim, spec.taps)
     if pool.kind is Kind.FEATURES:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mirjax.cache_spec import OwnSpec
 from mirjax.pools import Kind
 from mirjax.runtime.mesh import Grid
 from mirjax.runtime.runner import Runner
@@ -57,6 +58,7 @@ def layout(runners: Sequence[Runner]) -> list[str]:
         facts += [f"a window of {pool.window} beside {pool.keep_tokens} kept tokens"] * bool(pool.window)
         # A convolution's inputs lie end to end on each device.
         facts += [f"split {grid.split.tensor} ways"] * (pool.kind is Kind.RECURRENT)
+        facts += [f"for {spec.name}" for spec in pool.specs if isinstance(spec, OwnSpec)]
         described.append(", ".join(facts))
     return described
 

@@ -1,0 +1,64 @@
+"""The protocol for an attention function of the user's own. `docs/attention.md` shows how to write one."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+class LayerSpec(NamedTuple):
+    """What `Attention.init` is told. The heads are one device's, and `dtype` is that of Q, K and V."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: np.dtype
+    max_model_len: int
+    window: int | None
+
+
+class AttentionContext(NamedTuple):
+    """What `Attention.attend` is told beside one token's Q, K and V. `scale` and `window` are plain Python values.
+
+    Attributes:
+        position: The token's place in its request, from 0.
+        layer: The layer's place in the model, from 0.
+        scale: The model multiplies its scores by this before the softmax.
+        window: The model's query sees so many of the latest keys, its own included, or all.
+        sinks: If the model has them, a logit for each head, which takes its share of the softmax and has no value.
+    """
+
+    position: Int[Array, ""]
+    layer: Int[Array, ""]
+    scale: float
+    window: int | None
+    sinks: Float[Array, " heads"] | None
+
+
+class Attention(Protocol):
+    """Two pure functions for one request in one layer. The object is compiled into the step, so it must be hashable."""
+
+    def init(self, spec: LayerSpec, /) -> Any:
+        """The state before a request's first token: any pytree of arrays."""
+
+    def attend(
+        self,
+        state: Any,
+        q: Float[Array, "heads dim"],
+        k: Float[Array, "kv_heads dim"],
+        v: Float[Array, "kv_heads dim"],
+        context: AttentionContext,
+        /,
+    ) -> tuple[Float[Array, "heads dim"], Any]:
+        """One token's output, and the next state, which has the same structure, shapes and dtypes.
+
+        `q` and `k` are already rotated. Query head `h` belongs to key head `h // (heads // kv_heads)`.
+        """
+
+
+def is_attention(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return not isinstance(value, type) and all(callable(getattr(value, name, None)) for name in ("init", "attend"))

@@ -1,0 +1,44 @@
+"""What an engine with the user's own attention refuses, what it turns off, and what its requests remember."""
+
+import numpy as np
+
+from mirjax.attention import LayerSpec
+from mirjax.cache_spec import AttentionSpec, CacheSpec, OwnSpec, RecurrentSpec
+from mirjax.config import EngineConfig
+from mirjax.errors import InvalidArgumentError
+from mirjax.models import Decoder, Model
+from mirjax.runtime.own_attention import describe, rehearse
+
+
+def with_own_attention(
+    config: EngineConfig, model: Model, dtype: np.dtype
+) -> tuple[EngineConfig, tuple[CacheSpec, ...]]:
+    """The config with nothing reused between requests, and the model's specs with the user's states for K and V."""
+    if refusal := _refusal(config, model):
+        raise InvalidArgumentError(f"attention of your own {refusal}, or set attention='auto'")
+    assert isinstance(model, Decoder)
+    shape, groups = model.config, []
+    for each in model.cache_specs:
+        if isinstance(each, AttentionSpec):
+            length = config.max_model_len or shape.context
+            layer = LayerSpec(each.heads, each.kv_heads, each.head_dim, dtype, length, each.window)
+            numbers = [number for number, own in enumerate(shape.layers) if own.window == each.window]
+            groups.append(describe(config.attention, layer, numbers))
+    spec = OwnSpec(config.attention, tuple(groups))
+    rehearse(spec, scale=shape.attention_scale, sinks=shape.sinks)
+    others = (each for each in model.cache_specs if not isinstance(each, AttentionSpec))
+    return config.replace(enable_prefix_caching=False, enable_conversations=False, host_pages=0), (spec, *others)
+
+
+def _refusal(config: EngineConfig, model: Model) -> str | None:
+    if not isinstance(model, Decoder):
+        return f"takes one token at a time, but {type(model).__name__} has an encoder; use a decoder-only model"
+    if any(isinstance(spec, RecurrentSpec) for spec in model.cache_specs):
+        return "needs a request's one slot of state, which this model's recurrent layers hold; use a model with none"
+    if config.speculation is not None:
+        return "cannot take its state back when a draft is rejected; leave out speculation"
+    if config.context_overflow == "slide":
+        return "decides for itself what is in view, so its context cannot slide; set context_overflow='error'"
+    if config.deterministic:
+        return "runs other code in a decode than in a prefill, so its last bits vary; set deterministic=False"
+    return None
