@@ -58,5 +58,5 @@ def main(_: list[str]) -> None:
 if __name__ == "__main__":
     flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A hub id or a folder.")
     flags.DEFINE_integer("tokens", 2048, "How much of the text to score.", lower_bound=2)
-    flags.DEFINE_list("budgets", "64,128,256", "The numbers of keys to keep.")
+    flags.DEFINE_list("budgets", "64,256", "The numbers of keys to keep.")
     app.run(main)

@@ -81,7 +81,7 @@ def own_attention(
 
     def advance(leaves: Leaves, position: Int[Array, ""], token: Inputs) -> tuple[Array, Leaves]:
         context = AttentionContext(position, number, scale, window, sinks)
-        return _attend(spec.attention, structure.unflatten(leaves), token, context)
+        return _attend(spec.attention, jax.tree.unflatten(structure, leaves), token, context)
 
     # With one index for a page and a layer, XLA updates the pool in place.
     flat = [each.reshape(len(each) * layers, *each.shape[2:]) for each in pool[index]]
@@ -97,9 +97,10 @@ def _side_by_side(
     """All requests at once. A row with no token runs as a new request would, and nothing of it is kept."""
     live, tokens = batch.query_lens > 0, batch.query_starts
     positions = jnp.where(live, batch.context_lens - 1, 0)
-    # Were a read of the pool fused into what comes after the write, the whole pool would be copied.
-    held = lax.optimization_barrier(jax.vmap(start)([each[places] for each in pool], positions == 0))
-    out, leaves = jax.vmap(advance)(held, positions, tuple(each[tokens] for each in inputs))
+    held, own = jax.vmap(start)([each[places] for each in pool], positions == 0), tuple(x[tokens] for x in inputs)
+    # A loop of one trip, since a CPU ignores a barrier. It would fuse reads of the pool past the write, and so copy it.
+    trips = live.any().astype(jnp.int32)
+    out, leaves = lax.fori_loop(0, trips, lambda _, old: jax.vmap(advance)(old[1], positions, own), (own[0], held))
 
     def put(whole: Array, rows: Array, new: Array) -> Array:
         return whole.at[jnp.where(live, rows, len(whole))].set(new.view(whole.dtype), mode="drop")

@@ -150,11 +150,12 @@ def test_each_layer_is_told_its_place_in_the_model_and_keeps_bfloat16_as_it_is(t
     assert windows.view(jnp.bfloat16).tolist() == [[1, 41]] and full.view(jnp.bfloat16).tolist() == [[101]]
 
 
-def test_a_step_copies_no_pool(tiny):
-    llm = engine(tiny, **SIZES | {"max_num_seqs": 64}, attention=HeavyHitters(1024, 1024))
+def test_a_step_copies_no_pool_even_if_the_output_reads_the_old_state(tiny):
+    own = Made(lambda spec: jnp.zeros((2048, spec.head_dim)), lambda s, q, k, v, c: (q + s[:4], s + k[0]))
+    llm = engine(tiny, **SIZES | {"max_num_seqs": 64}, attention=own)
     runner, pool = llm._core.runner, llm.config.pools[0]
     prefill = next(bucket for bucket in runner._buckets if not bucket.decode)
-    for bucket in (runner._buckets[1], prefill):
+    for bucket in (runner._buckets[0], prefill):
         assert runner.programs[bucket].memory_analysis().temp_size_in_bytes < pool.pages * pool.page_bytes / 8
 
 
