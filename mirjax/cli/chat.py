@@ -5,21 +5,34 @@ from collections.abc import Iterator
 
 from absl import flags
 
+from mirjax.batch import Chat, user_turn
+from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, load_engine
-from mirjax.cli.generate import show, user_turn
+from mirjax.cli.generate import show
 from mirjax.cli.sampling_flags import check_sampling, define_sampling, read_sampling
+from mirjax.errors import InvalidArgumentError
 
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("prompt", None, "A turn; may be repeated. Else a line of stdin each.", flag_values=values)
     flags.DEFINE_multi_string("image", [], "An image file for the first turn; may be repeated.", flag_values=values)
     flags.DEFINE_string("system", None, "The system message.", flag_values=values)
+    flags.DEFINE_integer("n", None, "Samples for each row of --input.", flag_values=values)
+    define_batch(values)
     define_sampling(values)
     define_model(values)
 
 
 def run(values: flags.FlagValues) -> int:
     check_sampling(values)
+    if is_batch(values, "prompt"):
+        return run_batch(
+            values,
+            Chat.COLUMNS,
+            lambda llm: Chat(llm, read_sampling(values, llm.default_params), values.image, values.system),
+        )
+    if values.n not in (None, 1):
+        raise InvalidArgumentError("a conversation goes on from one reply; leave out --n, or give --input=FILE")
     messages, failed = [] if values.system is None else [{"role": "system", "content": values.system}], False
     with load_engine(values) as llm:
         params, images = read_sampling(values, llm.default_params), values.image

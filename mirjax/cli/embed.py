@@ -3,6 +3,8 @@
 import numpy as np
 from absl import flags
 
+from mirjax.batch import Embeddings
+from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, literal, load_engine
 from mirjax.cli.texts import json_line, stdin_lines
 from mirjax.errors import InvalidArgumentError
@@ -17,17 +19,20 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_boolean("normalize", None, "Scales each vector to length 1.", flag_values=values)
     flags.DEFINE_string("truncate", None, "Cuts texts to so many tokens; or true or false.", flag_values=values)
     flags.DEFINE_string("prefix", None, "Comes before each text.", flag_values=values)
-    flags.DEFINE_string("output", None, "A .npy file for the vectors, in place of stdout.", flag_values=values)
+    define_batch(values, output="A .npy file for the vectors, or with --input a file of JSON Lines. Else stdout.")
     define_model(values, DEFAULT_MODEL)
 
 
 def run(values: flags.FlagValues) -> int:
-    if values.output is not None and not values.output.endswith(".npy"):
-        raise InvalidArgumentError("--output must name a .npy file; for JSON Lines, redirect stdout")
-    texts = values.prompt or stdin_lines("--prompt")
     options = {name: values[name].value for name in ("pooling", "normalize", "prefix")}
+    options["truncate"] = literal(values.truncate)
+    if is_batch(values, "prompt", own_output=True):
+        return run_batch(values, Embeddings.COLUMNS, lambda llm: Embeddings(llm, options))
+    if values.output is not None and not values.output.endswith(".npy"):
+        raise InvalidArgumentError("--output must name a .npy file; for JSON Lines, give --input or redirect stdout")
+    texts = values.prompt or stdin_lines("--prompt")
     with load_engine(values) as llm:
-        results = llm.embed(texts, truncate=literal(values.truncate), details=True, **options)
+        results = llm.embed(texts, details=True, **options)
     if values.output is not None:
         np.save(values.output, np.array([each.vector for each in results]))
     else:

@@ -1,16 +1,16 @@
-"""Continues one prompt or several."""
+"""Continues one prompt, several, or each row of a file."""
 
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 from absl import flags
 
+from mirjax.batch import Generation, user_turn, wants_template
+from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, load_engine
 from mirjax.cli.sampling_flags import check_sampling, define_sampling, read_sampling
 from mirjax.completion import Completion, Piece
 from mirjax.errors import InvalidArgumentError
-from mirjax.frontend import PLACEHOLDERS
 from mirjax.prompt import Prompt
 
 
@@ -18,20 +18,25 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("prompt", None, "The text to continue; may be repeated. Else stdin.", flag_values=values)
     flags.DEFINE_multi_string("image", [], "An image file for every prompt; may be repeated.", flag_values=values)
     flags.DEFINE_integer("n", None, "Samples for each prompt.", flag_values=values)
+    define_batch(values)
     define_sampling(values)
     define_model(values)
 
 
 def run(values: flags.FlagValues) -> int:
-    if values.prompt is None and sys.stdin.isatty():
-        raise InvalidArgumentError("there is no prompt; give --prompt=TEXT, or pipe the text in")
     check_sampling(values)
+    if is_batch(values, "prompt"):
+        return run_batch(
+            values,
+            Generation.COLUMNS,
+            lambda llm: Generation(llm, read_sampling(values, llm.default_params), values.image),
+        )
+    if values.prompt is None and sys.stdin.isatty():
+        raise InvalidArgumentError("there is no prompt; give --prompt=TEXT or --input=FILE, or pipe the text in")
     prompts = values.prompt or [sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")]
     with load_engine(values) as llm:
         params = read_sampling(values, llm.default_params)
-        # A text with no place for the images is a question about them, and the chat template knows where they go.
-        placed = not values.image or any(mark in text for text in prompts for mark in PLACEHOLDERS)
-        asks = not placed and getattr(llm.tokenizer, "chat_template", None)
+        asks = wants_template(llm, prompts, values.image)
         prompts = [[user_turn(text, values.image)] if asks else Prompt(text, images=values.image) for text in prompts]
         if len(prompts) == params.n == 1:
             return int(show(llm.stream(prompts[0], params)).error is not None)
@@ -40,11 +45,6 @@ def run(values: flags.FlagValues) -> int:
         print(f"--- prompt {completion.prompt_index}, sample {completion.sample_index}", file=sys.stderr, flush=True)
         print(completion.text, flush=True)
     return int(any(completion.error for completion in completions))
-
-
-def user_turn(text: str, images: Sequence[str]) -> dict[str, Any]:
-    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
-    return {"role": "user", "content": parts if images else text}
 
 
 def show(pieces: Iterable[Piece]) -> Completion:

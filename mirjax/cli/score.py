@@ -2,18 +2,26 @@
 
 from absl import flags
 
+from mirjax.batch import Scores
+from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, load_engine
 from mirjax.cli.texts import json_line, stdin_lines
+from mirjax.errors import InvalidArgumentError
 
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("prompt", [""], "The context; one, or one for each continuation.", flag_values=values)
     flags.DEFINE_multi_string("continuation", None, "May be repeated. Else a line of stdin each.", flag_values=values)
     flags.DEFINE_float("temperature", 1.0, "Divides the logits.", flag_values=values)
+    define_batch(values)
     define_model(values)
 
 
 def run(values: flags.FlagValues) -> int:
+    if is_batch(values, "continuation"):
+        if len(values.prompt) > 1:
+            raise InvalidArgumentError("with --input, give one --prompt, or a prompt in each row")
+        return run_batch(values, Scores.COLUMNS, lambda llm: Scores(llm, values.prompt[0], values.temperature))
     continuations = values.continuation or stdin_lines("--continuation")
     with load_engine(values) as llm:
         scores = llm.score(values.prompt, continuations, values.temperature)

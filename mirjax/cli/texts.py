@@ -1,11 +1,10 @@
 """A text for each line in, and a line of JSON for each result out."""
 
-import json
-import math
 import sys
 from typing import Any
 
 from mirjax.errors import InvalidArgumentError
+from mirjax.formats import json_lines
 
 
 def stdin_lines(flag: str) -> list[str]:
@@ -17,11 +16,5 @@ def stdin_lines(flag: str) -> list[str]:
 
 
 def json_line(**fields: Any) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
-
-    def finite(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(finite, value))
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps({name: finite(value) for name, value in fields.items()})
+    """In ASCII, which stdout takes under any locale."""
+    return json_lines.json_line(fields, only_ascii=True)

@@ -11,8 +11,9 @@ import numpy as np
 from mirjax.checks import as_float
 from mirjax.config import ResolvedConfig
 from mirjax.errors import InvalidArgumentError
+from mirjax.formats.json_lines import json_object
 from mirjax.scheduler import Plan, Result
-from mirjax.simulation.lines import FilePath, at_line, json_object, read_lines
+from mirjax.simulation.lines import FilePath, at_line, read_lines
 
 FORMAT_VERSION = 1
 

@@ -39,6 +39,13 @@ def test_an_id_is_the_same_as_a_number_and_as_text(write):
     assert first.blocks == second.blocks
 
 
+def test_a_mooncake_trace_is_read_with_notes_and_numbers_in_other_forms(write):
+    other = mooncake(timestamp="20", input_length=600.0, output_length="5", source="web")
+    assert read_trace(write("// A note", "```", mooncake(), " ", other, "```")) == read_trace(
+        write(mooncake(), mooncake(timestamp=20))
+    )
+
+
 def test_block_tokens_reads_a_trace_of_smaller_blocks(write):
     [request] = read_trace(write(mooncake(input_length=20)), block_tokens=16)
     assert request.blocks == (Block(0, 16), Block(1, 4))
@@ -79,8 +86,15 @@ def test_both_formats_are_read_with_any_line_end_and_encoding(write, end, encodi
         [HEADER, '2024-03-20T10:00:00Z,"1,374",44.0', "2024-03-20T12:00:03.25+02:00, 96, 1.09E+02"],
         [HEADER, "3/20/2024 11:59:58.5 PM,1374,44", "3/21/2024 12:00:01.75 AM,96,109"],
         [HEADER.replace(",", ";"), "20.03.2024 23:59:58,5;1.374;44", "21.03.2024 00:00:01,75;96;109"],
+        [HEADER, "20 Mar 2024 23:59:58.5,1374,44", '"March 21, 2024 00:00:01.75",96,109'],
+        ["sep=;", *(line.replace(",", ";") for line in (HEADER, *ROWS))],
+        ["```csv", *(line.replace(",", ", ") for line in (HEADER, *ROWS)), "```"],
+        [HEADER + ",note", ROWS[0] + ',"two', 'lines"', ROWS[1] + ","],
     ],
-    ids=["semicolons", "tabs", "title", "joined", "empty columns", "other columns", "zones", "american", "german"],
+    ids=[
+        *("semicolons", "tabs", "title", "joined", "empty columns", "other columns", "zones", "american", "german"),
+        *("month names", "sep line", "pasted", "a note of two lines"),
+    ],
 )
 def test_an_azure_trace_is_read_as_spreadsheets_save_it(write, lines):
     assert read_trace(write(*lines)) == AZURE

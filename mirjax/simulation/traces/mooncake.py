@@ -6,8 +6,10 @@ from typing import Any
 
 from mirjax.checks import as_float
 from mirjax.errors import InvalidArgumentError
-from mirjax.simulation.lines import FilePath, Lines, at_line, json_object
-from mirjax.simulation.traces.fields import output_count, plain_name, token_count
+from mirjax.formats.json_lines import json_object
+from mirjax.formats.spellings import plain_name
+from mirjax.simulation.lines import FilePath, Lines, at_line
+from mirjax.simulation.traces.fields import output_count, token_count
 from mirjax.simulation.workload import Block, TraceRequest
 
 _KEYS = ("timestamp", "input_length", "output_length", "hash_ids")

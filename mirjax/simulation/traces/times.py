@@ -11,6 +11,8 @@ _EXAMPLE = "2023-11-16 18:15:46.68"
 _DATE_AND_TIME = re.compile(
     r"(\d{1,4})[-/.](\d\d?)[-/.](\d{1,4}),?[ T]+(\d\d?)(:\d\d(?::\d\d(?:[.,]\d+)?)?) ?([AP]M)? ?(?:Z|UTC|([-+][\d:]+))?"
 )
+_MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+_NAMED_MONTH = re.compile(rf"^(?:(\d\d?)[- ])?({'|'.join(_MONTHS)})[A-Z]*[- ](?(1)|(\d\d?),? )(\d{{4}})")
 
 
 def seconds_from_first(path: FilePath, times: Sequence[tuple[int, str]]) -> list[float]:
@@ -32,9 +34,13 @@ def seconds_from_first(path: FilePath, times: Sequence[tuple[int, str]]) -> list
     return seconds[0]
 
 
+def _year_first(date: re.Match[str]) -> str:
+    return f"{date[4]}-{_MONTHS.index(date[2]) + 1}-{date[1] or date[3]}"
+
+
 def _parse(text: str, day_first: bool) -> datetime | None:
     """A time with no zone is in UTC."""
-    if not (match := _DATE_AND_TIME.fullmatch(text.upper())):
+    if not (match := _DATE_AND_TIME.fullmatch(_NAMED_MONTH.sub(_year_first, text.upper()))):
         return None
     first, second, third, hour, rest, half, zone = match.groups("")
     if len(first) == 4:

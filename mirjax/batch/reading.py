@@ -1,0 +1,191 @@
+"""Text lines, JSON Lines and CSV as rows, read as they are needed. A bad row is a row with an error."""
+
+import difflib
+import itertools
+import logging
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mirjax.batch.rows import Columns, Row, Rows, digest_of
+from mirjax.batch.values import value_of
+from mirjax.errors import InvalidArgumentError
+from mirjax.formats.json_lines import json_object
+from mirjax.formats.lines import COMMENTS, MOST_CHARS, UNDECODED, FilePath, Line, open_text
+from mirjax.formats.spellings import plain_name
+from mirjax.formats.tables import MOST_TITLE_LINES, Header, possible_headers, read_records, too_long
+
+logger = logging.getLogger("mirjax")
+
+FORMATS = ("text", "jsonl", "csv")
+_EXTENSIONS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_OBJECT = re.compile(r'\s*\{\s*("|$)')
+_ARRAY = re.compile(r"\s*\[\s*(\{|$)")
+_MOST_WARNINGS = 20
+_RAISE_LIMIT = "; shorten it, or raise --max_row_chars"
+
+
+class _Entry(NamedTuple):
+    """A row as the file spells it."""
+
+    line: int
+    items: list[tuple[str, Any]]
+    error: str | None = None
+    decoded: bool = True
+
+
+def read_rows(
+    path: FilePath | None,
+    columns: Columns,
+    form: str | None = None,
+    encoding: str = "utf-8",
+    most_chars: int = MOST_CHARS,
+) -> Rows:
+    """None is stdin. It reads up to the first row, and raises what is wrong with the file as a whole."""
+    name, reader = "stdin" if path is None else str(path), _Reader(columns, encoding, most_chars)
+    if path is None and sys.stdin.isatty():
+        raise InvalidArgumentError("stdin is a terminal; pipe the rows in, or give --input=FILE")
+    text = open_text(path, encoding, most_chars)
+    # The first line, and those after it that need no wait.
+    head = list(itertools.islice((line for line in text.lines if not line.blank), 1))
+    head += itertools.islice(text.lines, min(max(text.ready - head[0].number, 0), MOST_TITLE_LINES) if head else 0)
+    extension = Path(name).suffix.lower()
+    form = form or _EXTENSIONS.get(extension) or reader.sniff(head, extension)
+    try:
+        if head and head[0].text.count("\0") > len(head[0].text) // 3:
+            raise InvalidArgumentError("it is binary, or UTF-16 with no byte-order mark; give --input_encoding")
+        entries = {"text": reader.texts, "jsonl": reader.objects, "csv": reader.table}[form](head, text.lines)
+        first = next(entries, None) if head else None
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{name}: {error}") from None
+    if first is None:
+        raise InvalidArgumentError(f"{name} holds no rows; give at least one")
+    each = enumerate(itertools.chain([first], entries))
+    return Rows(name, (reader.row(index, entry, in_cells=form == "csv") for index, entry in each), text.pipe)
+
+
+class _Reader:
+    def __init__(self, columns: Columns, encoding: str, most_chars: int) -> None:
+        self._content, self._encoding, self._most_chars = columns.content, encoding, most_chars
+        self._too_long = f"{too_long(most_chars)}{_RAISE_LIMIT}"
+        self._known = {plain_name(name): name for name in ("id", *columns.content, *columns.options)}
+        self._warned: set[str] = set()
+
+    def sniff(self, head: list[Line], extension: str) -> str:
+        """A spreadsheet's `.txt` has tabs. Any other is taken at its word."""
+        header = self._best_header(head)
+        if header and (self._fit(header) > 1 or (header.number == head[0].number and self._names_content(header))):
+            return "csv" if extension != ".txt" or header.delimiter == "\t" else "text"
+        texts = [line.text for line in head if line.text.strip() and not line.text.lstrip().startswith(COMMENTS)]
+        objects = [bool(_OBJECT.match(text) or _ARRAY.match(text)) for text in texts]
+        is_json = objects and (objects[0] or 2 * sum(objects) >= len(objects))
+        return "jsonl" if is_json and extension != ".txt" else "text"
+
+    def texts(self, head: list[Line], rest: Iterator[Line]) -> Iterator[_Entry]:
+        for line in itertools.chain(head, rest):
+            if line.too_long:
+                yield _Entry(line.number, [], self._too_long)
+            elif not line.blank:
+                yield _Entry(line.number, [(self._content[0], line.text.rstrip())], None, UNDECODED not in line.text)
+
+    def objects(self, head: list[Line], rest: Iterator[Line]) -> Iterator[_Entry]:
+        if _ARRAY.match(head[0].text):
+            raise InvalidArgumentError("it is one JSON array; write an object on each line, as `jq -c '.[]'` does")
+        for line in itertools.chain(head, rest):
+            if line.too_long:
+                yield _Entry(line.number, [], self._too_long)
+            elif not line.blank and not line.text.lstrip().startswith(COMMENTS):
+                try:
+                    entry = _Entry(line.number, list(json_object(line.text).items()), None, UNDECODED not in line.text)
+                except InvalidArgumentError as error:
+                    entry = _Entry(line.number, [], str(error))
+                yield entry
+
+    def table(self, head: list[Line], rest: Iterator[Line]) -> Iterator[_Entry]:
+        while (header := self._best_header(head)) is None:
+            if sum(not line.blank for line in head) > MOST_TITLE_LINES or (line := next(rest, None)) is None:
+                raise InvalidArgumentError(
+                    f"no header names a column {' or '.join(self._content)}; add one, "
+                    "or give --input_format=text if each line is a text"
+                )
+            head = [*head, line] if not line.blank else head
+        names = header.plain_names
+        if twice := next((name for name in self._known if names.count(name) > 1), None):
+            raise InvalidArgumentError(f"line {header.number} has two columns {self._known[twice]}; keep one")
+        lines = itertools.chain((line for line in head if line.number > header.number), rest)
+        for number, cells, error in read_records(lines, header, self._most_chars, _RAISE_LIMIT):
+            if error is not None:
+                yield _Entry(number, [], error)
+                continue
+            items = [(name, _given(name, cell)) for name, cell in zip(header.names, cells, strict=True) if name]
+            used = (cell for name, cell in items if cell and plain_name(name) in (*self._known, "text"))
+            yield _Entry(number, items, None, not any(UNDECODED in cell for cell in used))
+
+    def row(self, index: int, entry: _Entry, *, in_cells: bool) -> Row:
+        given, error = self._named(entry)
+        name = given.pop("id", None)
+        name = name.strip() if in_cells and name else name
+        if isinstance(name, list | dict):
+            name, error = None, "id is a list or an object; write a string or a number"
+        if not entry.decoded:
+            error = (
+                f"it is not valid {self._encoding}; save the file as UTF-8, or give --input_encoding, such as cp1252"
+            )
+        if not (error := entry.error or error):
+            try:
+                fields = {key: value_of(key, value, in_cell=in_cells) for key, value in given.items()}
+                self._require_content(fields)
+                return Row(index, entry.line, name, fields, digest_of([name, sorted(fields.items())]))
+            except InvalidArgumentError as problem:
+                error = str(problem)
+            except RecursionError:
+                error = "its values are nested too deeply; flatten them"
+        return Row(index, entry.line, name, {}, digest_of([name]), error)
+
+    def _named(self, entry: _Entry) -> tuple[dict[str, Any], str | None]:
+        """By the fields' own names. A null is not given, and `text` stands in where there is no other content."""
+        items = [(key, plain_name(key), value) for key, value in entry.items if value is not None]
+        known = self._known
+        if not any(known.get(plain_name(key)) in self._content for key, _ in entry.items):
+            known = known | {"text": self._content[0]}
+        given, error = {}, None
+        for key, plain, value in items:
+            if plain not in known:
+                self._warn(entry.line, key)
+                continue
+            if known[plain] in given:
+                error = f"it gives {known[plain]} twice; keep one"
+            given[known[plain]] = value
+        return given, error
+
+    def _require_content(self, fields: dict[str, Any]) -> None:
+        given = [name for name in self._content if name in fields]
+        if not given:
+            raise InvalidArgumentError(f"it has no {' or '.join(self._content)}; give one, or remove the row")
+        if len(given) > 1:
+            raise InvalidArgumentError(f"it has both {given[0]} and {given[1]}; keep one")
+
+    def _warn(self, line: int, key: str) -> None:
+        if key not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(key)
+            nearest = difflib.get_close_matches(key[:80].lower(), self._known.values(), n=1, cutoff=0.7)
+            hint = "".join(f"; did you mean {name!r}?" for name in nearest)
+            logger.warning("line %d: %.60r is not a known field, and is passed over%s", line, key, hint)
+
+    def _best_header(self, lines: Iterable[Line]) -> Header | None:
+        """A title may itself be the name of a column, so the line that names the most wins."""
+        able = (each for each in possible_headers(lines) if self._names_content(each) or "text" in each.plain_names)
+        return max(able, key=self._fit, default=None)
+
+    def _names_content(self, header: Header) -> bool:
+        return any(self._known.get(name) in self._content for name in header.plain_names)
+
+    def _fit(self, header: Header) -> int:
+        return len({*self._known, "text"}.intersection(header.plain_names))
+
+
+def _given(name: str, cell: str) -> str | None:
+    """A line end or a space can be a stop string, or a continuation to score. In other columns it is an empty cell."""
+    return cell if cell.strip() or (cell and plain_name(name) in ("stop", "continuation")) else None

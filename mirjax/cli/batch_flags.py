@@ -1,0 +1,60 @@
+"""`--input`, `--output` and `--resume`, which run a command over the rows of a file."""
+
+import logging
+import os
+from collections.abc import Callable
+
+from absl import flags
+
+from mirjax.batch import FORMATS, Columns, Job, Output, read_rows, run_rows
+from mirjax.cli.config_flags import read_config
+from mirjax.engine import LLM
+from mirjax.errors import InvalidArgumentError
+from mirjax.formats.lines import MOST_CHARS
+
+_NEED_INPUT = ("input_format", "input_encoding", "max_row_chars", "resume", "overwrite")
+
+
+def define_batch(values: flags.FlagValues, output: str = "With --input, a file of JSON Lines. Else stdout.") -> None:
+    flags.DEFINE_string("input", None, "A file of text lines, JSON Lines or CSV; - is stdin.", flag_values=values)
+    told = "text, jsonl or csv. Else the file's extension or its content tells."
+    flags.DEFINE_enum("input_format", None, FORMATS, told, flag_values=values)
+    flags.DEFINE_string("input_encoding", "utf-8", "Of an input with no byte-order mark.", flag_values=values)
+    flags.DEFINE_integer("max_row_chars", MOST_CHARS, "A longer row is refused.", 1, 2**30, flag_values=values)
+    flags.DEFINE_string("output", None, output, flag_values=values)
+    flags.DEFINE_boolean("resume", False, "Goes on after the rows that --output has.", flag_values=values)
+    flags.DEFINE_boolean("overwrite", False, "Replaces an --output that exists.", flag_values=values)
+
+
+def is_batch(values: flags.FlagValues, rival: str, *, own_output: bool = False) -> bool:
+    """`rival` is the flag that gives texts without a file. With `own_output`, `--output` has a use without one."""
+    if values.input is None:
+        for name in (*_NEED_INPUT, *["output"] * (not own_output)):
+            if values[name].present:
+                raise InvalidArgumentError(f"--{name} goes with --input; give --input=FILE, or --input=- for stdin")
+        return False
+    if values[rival].present:
+        raise InvalidArgumentError(f"--input and --{rival} both say what to run; give one of them")
+    if values.resume and values.overwrite:
+        raise InvalidArgumentError("--resume keeps the output and --overwrite replaces it; give one of them")
+    return True
+
+
+def run_batch(values: flags.FlagValues, columns: Columns, job_for: Callable[[LLM], Job]) -> int:
+    """Whatever can be found wrong without the model is found before it loads."""
+    source, target = (
+        None if path in (None, "-") else os.path.expanduser(path) for path in (values.input, values.output)
+    )
+    if source and target and os.path.exists(source) and os.path.exists(target) and os.path.samefile(source, target):
+        raise InvalidArgumentError(f"--output is the input, {source}; name another file")
+    # The job bounds the queue itself, and a full one would fail rows that are good.
+    config = read_config(values).replace(max_waiting=None)
+    rows = read_rows(source, columns, values.input_format, values.input_encoding, values.max_row_chars)
+    with (
+        Output(target, resume=values.resume, overwrite=values.overwrite) as output,
+        LLM(values.model, config, revision=values.revision) as llm,
+    ):
+        run_rows(rows, job_for(llm), output)
+    if output.failed:
+        logging.getLogger("mirjax").warning("%d of %d rows failed; see `error` in each", output.failed, output.rows)
+    return int(output.failed > 0)

@@ -1,0 +1,1 @@
+"""Text files as people save them, and strict JSON. Batch files and traces share these."""
