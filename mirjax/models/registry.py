@@ -33,7 +33,7 @@ class Family(NamedTuple):
     """How to `read` a config, `build` the model from that, and find its tensors; and the calls that it serves."""
 
     read: Callable[[Settings], Any]
-    build: type[Any] = Decoder
+    build: Any = Decoder
     stored_name: Callable[[str], str] = stored_name
     abilities: tuple[str, ...] = ("generate", "score", "embed")
 

@@ -28,7 +28,7 @@ def forward(
     inputs = _checked(model.config.vocab_size, tokens=tokens, positions=positions, segment_ids=segment_ids)
     graph, state = nnx.split(model)
 
-    def run(state: nnx.State, inputs: list[Array | None]) -> Array:
+    def run(state: nnx.State, inputs: list[Any]) -> Array:
         model = nnx.merge(graph, state)
         return end(model, _hidden(model, *inputs)).reshape(*jnp.shape(inputs[0]), -1)
 
@@ -50,7 +50,7 @@ def _hidden(model: "Decoder", tokens: Any, positions: Array | None, segment_ids:
 
 
 def _checked(vocab_size: int, **given: Any) -> list[Array | None]:
-    arrays = {name: None if each is None else _integers(name, each) for name, each in given.items()}
+    arrays: dict[str, Any] = {name: None if each is None else _integers(name, each) for name, each in given.items()}
     shape = np.shape(arrays["tokens"])
     if len(shape) not in (1, 2) or 0 in shape:
         raise InvalidArgumentError(f"tokens must be [batch, length] or [length] and not empty, but are {shape}")

@@ -40,7 +40,7 @@ def routed_experts(
         mode only, also costs just the chosen experts.
     """
     _check(x, choices, shares, up, down, stacked=layer is not None)
-    rows = tile_rows(*choices.shape, among or up.kernel.shape[-3])
+    rows = tile_rows(len(choices), choices.shape[1], among or up.kernel.shape[-3])
     return mix(activation, rows, x, choices, shares, (up, down), layer)
 
 
