@@ -32,6 +32,7 @@ class EngineConfig(NamedFields):
     FIELD = "config field"
 
     dtype: str = "auto"
+    quantization: str | None = None
     seed: int | None = None
     max_model_len: int | None = None
     context_overflow: str = "error"
@@ -89,6 +90,7 @@ class EngineConfig(NamedFields):
             check.store("dtype", np.dtype(self.dtype).name)
         check.choice("dtype", ("auto", *DTYPES))
         check.choice("context_overflow", ("error", "slide"))
+        check.require("quantization", self.quantization in (None, "int8"), "'int8' or None")
         check.choice("routing", ROUTINGS)
         check.choice("preemption", ("whole", "partial", "off"))
         if isinstance(self.attention, str):

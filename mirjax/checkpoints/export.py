@@ -7,6 +7,7 @@ the Qwen families' experts, and with the text model nested only where the image 
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 from jax import lax
@@ -17,6 +18,7 @@ from mirjax.checkpoints.forms import Form, Names, layers_of
 from mirjax.checkpoints.placing import in_turn, on_auto_axes, whole_on
 from mirjax.errors import InvalidArgumentError
 from mirjax.models import Model, Weight, weights_of
+from mirjax.models.int8 import Int8
 
 
 def tensors_of(model: Model, mesh: Mesh | None = None) -> dict[str, Array]:
@@ -40,6 +42,7 @@ def each_tensor(model: Model) -> Iterator[tuple[str, Array]]:
 def require_loaded(model: Model) -> None:
     for weight in weights_of(model):
         value, name = weight.get_raw_value(), model.public_name(next(iter(weight.layout.tensors())))
+        value = value.codes if isinstance(value, Int8) else value
         if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
             raise InvalidArgumentError(
                 f"the model holds a {type(value).__name__} in place of {name}; "
@@ -57,17 +60,21 @@ def require_loaded(model: Model) -> None:
 
 
 def layer_tensors(weight: Weight, index: tuple[int, ...], names: Names) -> dict[str, Array]:
-    value, layout = on_auto_axes(weight.get_raw_value()), weight.layout
-    sharding = value.sharding if layout.cuts > 1 else None
-    parts = in_turn(value, _unjoined(value, index, Form.of(layout), sharding))
+    value, layout = jax.tree.map(on_auto_axes, weight.get_raw_value()), weight.layout
+    sharding = jax.tree.leaves(value)[0].sharding if layout.cuts > 1 else None
+    parts = in_turn(jax.tree.leaves(value)[0], _unjoined(value, index, Form.of(layout), sharding))
     return {name: each for own, part in zip(names, parts, strict=True) for name, each in zip(own, part, strict=True)}
 
 
 @functools.partial(jax.jit, static_argnames=("form", "sharding"))
-def _unjoined(value: Array, index: tuple[int, ...], form: Form, sharding: NamedSharding | None) -> list[list[Array]]:
-    shares = value.reshape(form.cuts, -1, *value.shape[1:])
-    for at in index:
-        shares = lax.dynamic_index_in_dim(shares, at, 1, keepdims=False)
+def _unjoined(value: Any, index: tuple[int, ...], form: Form, sharding: NamedSharding | None) -> list[list[Array]]:
+    def layer(array: Array) -> Array:
+        shares = array.reshape(form.cuts, -1, *array.shape[1:])
+        for at in index:
+            shares = lax.dynamic_index_in_dim(shares, at, 1, keepdims=False)
+        return shares
+
+    shares = jax.tree.map(layer, value).astype(value.dtype)
     return [[_spread(each, sharding) for each in part] for part in form.whole(shares)]
 
 

@@ -13,8 +13,9 @@ from jaxtyping import Array
 
 from mirjax.checkpoints.arrays import Arrays
 from mirjax.checkpoints.forms import Form, checksums, layers_of
-from mirjax.checkpoints.placing import Place
+from mirjax.checkpoints.placing import Place, as_held, blank, rounding_of, with_layer
 from mirjax.models import Weight
+from mirjax.models.int8 import Channels
 
 # The host runs ahead of the devices until so many bytes of whole tensors wait there.
 _AHEAD = 2**30
@@ -27,14 +28,14 @@ def fill_from_arrays(weights: Sequence[Weight], arrays: Arrays, mesh: Mesh, plac
         form, sharding, value = Form.of(weight.layout), NamedSharding(mesh, weight.layout.spec), None
         for index, own in layers_of(weight.layout):
             if index and value is None:
-                value = jnp.zeros(weight.shape, weight.dtype, device=sharding)
+                value = blank(weight, sharding)
             flat = [name for part in own for name in part]
             tensors = arrays.take(flat, mesh)
-            value, counted = _placed(value, index, tensors, form, sharding, weight.dtype)
+            value, counted = _placed(value, index, tensors, form, sharding, weight.dtype, rounding_of(weight))
             names += flat
             sums.append(counted)
             if (waiting := waiting + sum(each.nbytes for each in tensors)) > _AHEAD:
-                value.block_until_ready()
+                jax.block_until_ready(value)
                 waiting = 0
         assert value is not None
         weight.set_value(place(value))
@@ -42,7 +43,7 @@ def fill_from_arrays(weights: Sequence[Weight], arrays: Arrays, mesh: Mesh, plac
     return dict(zip(names, np.concatenate(jax.device_get(sums)), strict=True))
 
 
-@functools.partial(jax.jit, static_argnames=("form", "sharding", "dtype"), donate_argnames="stack")
+@functools.partial(jax.jit, static_argnames=("form", "sharding", "dtype", "rounding"), donate_argnames="stack")
 def _placed(
     stack: Array | None,
     index: tuple[int, ...],
@@ -50,6 +51,7 @@ def _placed(
     form: Form,
     sharding: NamedSharding,
     dtype: np.dtype,
+    rounding: Channels | None,
 ) -> tuple[Array, Array]:
     """The weight with this layer in it, and the checksums of the layer's tensors."""
 
@@ -57,9 +59,10 @@ def _placed(
         count, cast = len(tensors) // len(form.parts), [each.astype(dtype) for each in tensors]
         parts = [jnp.stack(cast[first : first + count]) for first in range(0, len(cast), count)]
         share = form.share(parts, lax.axis_index(sharding.spec[0]) if form.cuts > 1 else 0)
-        if stack is not None:
-            share = lax.dynamic_update_slice(stack, share[(None,) * len(index)], (*index, *[0] * share.ndim))
-        return share, jnp.concatenate([checksums(part) for part in parts])
+        held = as_held(share, rounding, sharding)
+        return held if stack is None else with_layer(stack, index, held), jnp.concatenate(
+            [checksums(part) for part in parts]
+        )
 
     own, whole = sharding.spec, PartitionSpec()
     specs: dict[str, Any] = {"in_specs": (own, whole, whole), "out_specs": (own, whole)}

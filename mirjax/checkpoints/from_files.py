@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
@@ -15,9 +14,10 @@ from tqdm.auto import tqdm
 
 from mirjax.checkpoints.blocks import Block, read_blocks
 from mirjax.checkpoints.fingerprint import LANES, checksum, factors
-from mirjax.checkpoints.placing import Place
+from mirjax.checkpoints.placing import Place, as_held, blank, rounding_of, with_layer
 from mirjax.checkpoints.tensors import Stored
 from mirjax.models import Weight
+from mirjax.models.int8 import Channels
 from mirjax.models.weight import Shape, join
 
 
@@ -52,7 +52,7 @@ def _fill(weight: Weight, tensors: Stored, sharding: NamedSharding) -> Iterator[
     weighting = spread({cut: [factors(block) for block in layout.blocks(cut, once=True)] for cut in cuts})
     # The experts on different devices make one array, so they need one dtype.
     mixed = layout.cuts > 1 and len(set(map(tensors.dtype, layout.tensors()))) > 1
-    value = jnp.zeros(weight.shape, weight.dtype, device=sharding) if layout.stack else None
+    value = blank(weight, sharding) if layout.stack else None
     for index in np.ndindex(layout.stack_shape):
         names = {cut: layout.names(index, cut) for cut in cuts}
         parts = spread(jax.tree.map(lambda x: x.astype(np.float32) if mixed else x, _read(tensors, names, blocks)))
@@ -60,7 +60,7 @@ def _fill(weight: Weight, tensors: Stored, sharding: NamedSharding) -> Iterator[
             _checksums(part, own, sharding, weight.dtype, part.dtype if tensors.recorded else weight.dtype)
             for part, own in zip(parts, weighting, strict=True)
         ]
-        joined = _join(parts, sharding, layout.pattern, layout.padding, weight.dtype)
+        joined = _join(parts, sharding, layout.pattern, layout.padding, weight.dtype, rounding_of(weight))
         value = jax.block_until_ready(_set_at(value, index, joined, sharding) if layout.stack else joined)
         del parts, joined
         yield [
@@ -118,17 +118,24 @@ def _checksums(part: Array, weighting: list[Array], sharding: NamedSharding, hel
     return _on_each_device(pair, sharding)(part, weighting)
 
 
-@functools.partial(jax.jit, static_argnames=("sharding", "pattern", "padding", "dtype"))
-def _join(parts: list[Array], sharding: NamedSharding, pattern: str | None, padding: Shape, dtype: np.dtype) -> Array:
-    return _on_each_device(lambda own: join([each.astype(dtype) for each in own], pattern, padding), sharding)(parts)
+@functools.partial(jax.jit, static_argnames=("sharding", "pattern", "padding", "dtype", "rounding"))
+def _join(
+    parts: list[Array],
+    sharding: NamedSharding,
+    pattern: str | None,
+    padding: Shape,
+    dtype: np.dtype,
+    rounding: Channels | None,
+) -> Any:
+    def run(own: list[Array]) -> Any:
+        return as_held(join([each.astype(dtype) for each in own], pattern, padding), rounding, sharding)
+
+    return _on_each_device(run, sharding)(parts)
 
 
 @functools.partial(jax.jit, static_argnames="sharding", donate_argnames="stack")
-def _set_at(stack: Array, index: tuple[int, ...], value: Array, sharding: NamedSharding) -> Array:
-    def run(stack: Array, value: Array) -> Array:
-        return jax.lax.dynamic_update_slice(stack, value[(None,) * len(index)], (*index, *[0] * value.ndim))
-
-    return _on_each_device(run, sharding)(stack, value)
+def _set_at(stack: Any, index: tuple[int, ...], value: Any, sharding: NamedSharding) -> Any:
+    return _on_each_device(lambda stack, value: with_layer(stack, index, value), sharding)(stack, value)
 
 
 def _on_each_device(function: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:

@@ -5,12 +5,37 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from mirjax.models import Weight
+from mirjax.models.int8 import Channels, Int8
+
 Result = TypeVar("Result")
 Place = Callable[[Array], Array]
+
+
+def blank(weight: Weight, sharding: NamedSharding) -> Any:
+    """A stack of layers to fill."""
+    return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype, device=sharding), weight.get_raw_value())
+
+
+def rounding_of(weight: Weight) -> Channels | None:
+    return weight.layout.channels if isinstance(weight.get_raw_value(), Int8) else None
+
+
+def as_held(block: Array, rounding: Channels | None, sharding: NamedSharding) -> Any:
+    """One device's block of one layer, as its weight holds it."""
+    return block if rounding is None else Int8.of(block, rounding, sharding.spec[0] if sharding.spec else None)
+
+
+def with_layer(stack: Any, index: tuple[int, ...], layer: Any) -> Any:
+    def update(whole: Array, own: Array) -> Array:
+        return jax.lax.dynamic_update_slice(whole, own[(None,) * len(index)], (*index, *[0] * own.ndim))
+
+    return jax.tree.map(update, stack, layer)
 
 
 def whole_on(mesh: Mesh, array: Any) -> Array:

@@ -15,6 +15,7 @@ from mirjax.engine.deterministic import restrict
 from mirjax.engine.own_attention import with_own_attention
 from mirjax.errors import InvalidArgumentError
 from mirjax.models import T5, Bert, Decoder, Model, ModelConfig, Settings, family_of, model_config
+from mirjax.models.weight import quantize
 from mirjax.pools import Kind
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets, history_length
@@ -65,8 +66,11 @@ def blueprint(
     scan_layers = placement.platform != "cpu" if config.scan_layers is None else config.scan_layers
     model = build(shape, dtype, scan_layers=scan_layers)
     drafter = None if draft is None else _draft_model(draft, model, dtype, scan_layers)
-    weight_bytes = sum(each.weight_bytes for each in (model, drafter) if each is not None)
-    narrower = "set dtype='bfloat16', or " if dtype.itemsize > 2 else ""
+    models = [each for each in (model, drafter) if each is not None]
+    for each in models if config.quantization else ():
+        quantize(each)
+    weight_bytes = sum(each.weight_bytes for each in models)
+    narrower = "set dtype='bfloat16', " * (dtype.itemsize > 2) + "set quantization='int8', " * (not config.quantization)
     placement.require(
         "the weights", weight_bytes, free, f"{narrower}use a smaller model, or raise tensor_parallel_size"
     )
@@ -97,7 +101,7 @@ def blueprint(
     ample = resolve(free)
     most_rows = ample.max_model_len if isinstance(model, T5) else 0
     most_rows = min(image_rows, ample.max_model_len * shape.vision.merged) if shape.vision else most_rows
-    spare = free - weight_bytes - sum(_working_bytes(ample, each, most_rows) for each in (model, drafter) if each)
+    spare = free - weight_bytes - sum(_working_bytes(ample, each, most_rows) for each in models)
     fix = "lower max_num_seqs, max_num_batched_tokens or max_model_len" + ", or the size in image_options" * bool(
         image_rows
     )

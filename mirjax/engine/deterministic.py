@@ -40,6 +40,8 @@ def restrict(config: EngineConfig, placement: Placement, *, recurrent: bool) -> 
             f"{config.attention} cannot be deterministic, as it tiles a prompt otherwise than a decode; "
             f"use attention='xla', {_OFF}"
         )
+    if config.quantization:
+        raise InvalidArgumentError(f"int8 weights are not known to repeat exactly; leave out quantization, {_OFF}")
     if recurrent and config.speculation:
         raise InvalidArgumentError(
             "a model with recurrent layers cannot check drafts deterministically, as it would take them in one chunk; "

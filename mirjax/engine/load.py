@@ -84,6 +84,7 @@ def load(
             for own, part in zip(tensors, plan.parts, strict=True)
         )
     hosts.require_equal("models", fingerprint.hex())
+    fingerprint += (config.quantization or "").encode()
     if config.context_overflow == "slide":
         fingerprint += f"slide {plan.config.max_model_len} {config.keep_tokens}".encode()
     if config.deterministic:

@@ -50,7 +50,9 @@ class Decoder(nnx.Module):
         # A tied table is also a matmul's operand, where padding would be work.
         padding = () if config.tied_head else (-config.width % TILE_COLUMNS,)
         vocab = Axis("vocab", config.vocab_size)
-        self.embedding = scope.weight({"model.embed_tokens.weight": (vocab, config.width)}, padding=padding)
+        self.embedding = scope.weight(
+            {"model.embed_tokens.weight": (vocab, config.width)}, padding=padding, summed=(-1, config.width)
+        )
         runs = repeating_runs(config.layers) if scan_layers else [(0, len(config.layers), 1)]
         self.stacks = nnx.List([Stack(scope / "model.layers", config, self.block, *run) for run in runs])
         self.norm = RMSNorm(scope / "model.norm", config.width, config)

@@ -31,7 +31,7 @@ class DeltaNet(nnx.Module):
             wide = {"in_proj_qkvz": Fused((keys, keys, values, values), groups=spec.key_heads)}
             narrow = {"in_proj_ba": Fused((heads, heads), groups=spec.key_heads)}
         # Side by side, the two would not fill a TPU's tiles.
-        self.qkvz, self.rates = Linear(scope, config.width, wide), Linear(scope, config.width, narrow)
+        self.qkvz, self.rates = Linear(scope, config.width, wide), Linear(scope, config.width, narrow, precise=True)
         exact = scope.in_float32
         self.conv = exact.weight({"conv1d.weight": (channels, 1, spec.taps)}, "channels 1 taps -> taps channels")
         self.log_rate, self.step_bias = exact.weight({"A_log": (heads,)}), exact.weight({"dt_bias": (heads,)})

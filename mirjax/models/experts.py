@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from mirjax.models.activations import swiglu
 from mirjax.models.axes import BY_GROUP, Axis, Dimension, Fused, held_length
+from mirjax.models.int8 import Int8
 from mirjax.models.layers import GatedMLP, Hidden, Linear, Place
 from mirjax.models.settings import Experts, ModelConfig
 from mirjax.models.weight import TILE_BYTE_ROWS, TRANSPOSED, Scope, Weight
@@ -27,8 +28,9 @@ class Projection(nnx.Module):
 
     @property
     def arrays(self) -> ExpertWeights:
+        kernel, scales, bias = (None if each is None else each[...] for each in (self.kernel, self.scales, self.bias))
         return ExpertWeights._make(
-            None if each is None else each[...] for each in (self.kernel, self.scales, self.bias)
+            (kernel.codes, kernel.scales, bias) if isinstance(kernel, Int8) else (kernel, scales, bias)
         )
 
 
@@ -71,9 +73,11 @@ class GatedExperts(Mixture):
 
     def __init__(self, scope: Scope, width: int, experts: Experts) -> None:
         each, inner = scope / "experts" / Axis("experts", experts.count), Axis("expert_mlp", experts.width)
-        up = each.weight({"gate_proj.weight": (inner, width), "up_proj.weight": (inner, width)}, TRANSPOSED)
-        down = each.weight({"down_proj.weight": (width, inner)}, TRANSPOSED)
-        router = Linear(scope, width, {"gate": experts.count})
+        up = each.weight(
+            {"gate_proj.weight": (inner, width), "up_proj.weight": (inner, width)}, TRANSPOSED, summed=(-2, width)
+        )
+        down = each.weight({"down_proj.weight": (width, inner)}, TRANSPOSED, summed=(-2, inner))
+        router = Linear(scope, width, {"gate": experts.count}, precise=True)
         super().__init__(scope.split, experts, router, Projection(up), Projection(down), swiglu)
 
 
@@ -83,7 +87,7 @@ class SharedExperts(nnx.Module):
     def __init__(self, scope: Scope, config: ModelConfig, experts: Experts) -> None:
         self.routed = GatedExperts(scope, config.width, experts)
         self.shared = GatedMLP(scope / "shared_expert", config, experts.shared_width)
-        self.gate = Linear(scope, config.width, {"shared_expert_gate": 1})
+        self.gate = Linear(scope, config.width, {"shared_expert_gate": 1}, precise=True)
 
     def __call__(self, x: Hidden, place: Place) -> Hidden:
         return self.routed(x, place) + jax.nn.sigmoid(self.gate(x)) * self.shared(x, place)
@@ -99,7 +103,9 @@ class ClampedExperts(Mixture):
         def projection(name: str, input_units: Dimension, outputs: Dimension, biased: Dimension) -> Projection:
             bias = own.weight({f"{name}_bias": (count, biased)})
             if not experts.mxfp4:
-                return Projection(own.weight({name: (count, input_units, outputs)}), bias=bias)
+                return Projection(
+                    own.weight({name: (count, input_units, outputs)}, summed=(-2, input_units)), bias=bias
+                )
             blocks, spare = (count, outputs, input_units), -held_length(input_units, scope.split) % TILE_BYTE_ROWS
             codes = {f"{name}_blocks": (*blocks, MXFP4_BLOCK // 2)}
             kernel = own.weight(codes, "e o block byte -> e (block byte) o", packed=True)
@@ -111,5 +117,5 @@ class ClampedExperts(Mixture):
         up = projection("gate_up_proj", width // unit, pairs, pairs)
         # The cuts of an expert are summed, so its bias is one unit: the first cut has it, and the others have padding.
         down = projection("down_proj", Axis("expert_mlp", inner.count), width, Axis("expert_mlp", 1, width))
-        router = Linear(scope, width, {"router": experts.count}, bias=True)
+        router = Linear(scope, width, {"router": experts.count}, bias=True, precise=True)
         super().__init__(scope.split, experts, router, up, down, experts.clamp)

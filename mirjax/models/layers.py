@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.models.activations import geglu, swiglu
 from mirjax.models.axes import Axis, Dimension, held_heads
+from mirjax.models.int8 import Int8
 from mirjax.models.rope import Rotation, rotate
 from mirjax.models.settings import ModelConfig
 from mirjax.models.weight import TRANSPOSED, Scope
@@ -85,8 +86,10 @@ class Place(NamedTuple):
     training: bool = False
 
 
-def matmul(x: Float[Array, "tokens in"], weight: Array, *, axis: int = 0) -> Float[Array, "tokens out"]:
+def matmul(x: Float[Array, "tokens in"], weight: Array | Int8, *, axis: int = 0) -> Float[Array, "tokens out"]:
     """Contracts with `axis` of the weight. Accelerators would round float32 inputs at the default precision."""
+    if isinstance(weight, Int8):
+        return weight.product(x, axis, functools.partial(matmul, axis=axis))
     precision = lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
     dot = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
     x = x.astype(weight.dtype)
@@ -106,12 +109,25 @@ def matmul(x: Float[Array, "tokens in"], weight: Array, *, axis: int = 0) -> Flo
 class Linear(nnx.Module):
     """One matmul for all the named projections of one input, with their outputs side by side.
 
-    Where the input is cut, the devices add up their products, and each has the whole output.
+    Where the input is cut, the devices add up their products, and each has the whole output. A `precise` one is
+    never quantised.
     """
 
-    def __init__(self, scope: Scope, width: Dimension, outputs: Mapping[str, Dimension], *, bias: bool = False) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        width: Dimension,
+        outputs: Mapping[str, Dimension],
+        *,
+        bias: bool = False,
+        precise: bool = False,
+    ) -> None:
         self.partial = not isinstance(width, int) and scope.split.tensor > 1
-        self.kernel = scope.weight({f"{name}.weight": (n, width) for name, n in outputs.items()}, TRANSPOSED)
+        self.kernel = scope.weight(
+            {f"{name}.weight": (n, width) for name, n in outputs.items()},
+            TRANSPOSED,
+            summed=None if precise else (-2, width),
+        )
         self.bias = scope.weight({f"{name}.bias": (n,) for name, n in outputs.items()}) if bias else None
 
     def __call__(self, x: Hidden) -> Hidden:

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from mirjax.models.axes import Axis, Dimension, Indices, axes_in, devices_along, held_length, indices, length
+from mirjax.models.int8 import Channels, Int8
 from mirjax.split import Split
 
 TRANSPOSED = "outputs inputs -> inputs outputs"
@@ -30,7 +31,7 @@ class Layout:
 
     The `pattern` is einops'. Each item of `stack` adds a leading axis, of layers or of experts, whose numbers replace
     a `{}` in the names. `padding` adds zeros to the ends of the last axes. The weight as a whole is the results of all
-    its `cuts`, end to end on the first axis.
+    its `cuts`, end to end on the first axis. One that has `channels` can be quantised.
     """
 
     parts: tuple[tuple[str, Dimensions], ...]
@@ -38,6 +39,7 @@ class Layout:
     stack: tuple[range | Axis, ...]
     padding: Shape
     split: Split
+    channels: Channels | None = None
 
     @property
     def axes(self) -> list[Axis]:
@@ -125,11 +127,22 @@ class Scope:
         return dataclasses.replace(self, dtype=np.dtype(np.float32))
 
     def weight(
-        self, shapes: Mapping[str, Dimensions], pattern: str | None = None, *, packed: bool = False, padding: Shape = ()
+        self,
+        shapes: Mapping[str, Dimensions],
+        pattern: str | None = None,
+        *,
+        packed: bool = False,
+        padding: Shape = (),
+        summed: tuple[int, Dimension] | None = None,
     ) -> Weight:
-        """A `packed` weight keeps the checkpoint's bytes, whatever the model's dtype."""
+        """A `packed` weight keeps the checkpoint's bytes, whatever the model's dtype.
+
+        A matrix that may be quantised names the axis that its products are `summed` over, and that dimension.
+        """
+        ways = [axis.cutting.ways(self.split) for axis in axes_in(summed[1])] if summed else []
+        channels = summed and Channels(summed[0], max(ways, default=1))
         parts = tuple((self.prefix + name, shape) for name, shape in shapes.items())
-        layout = Layout(parts, pattern, self.stack, padding, self.split)
+        layout = Layout(parts, pattern, self.stack, padding, self.split, channels)
         kind, dtype = (Weight, jnp.uint8) if packed else (Trainable, self.dtype)
         return kind(jax.ShapeDtypeStruct(layout.shape, dtype), layout=layout)
 
@@ -138,12 +151,20 @@ def weights_of(model: nnx.Module) -> list[Weight]:
     return [node for _, node in nnx.iter_graph(model) if isinstance(node, Weight)]
 
 
+def quantize(model: nnx.Module) -> None:
+    """Before it is loaded, so that each matrix is rounded as it comes."""
+    for weight in weights_of(model):
+        if (channels := weight.layout.channels) is not None:
+            weight.set_raw_value(Int8.shapes(weight.get_raw_value(), channels))
+
+
 def partition_specs(model: nnx.Module) -> list[PartitionSpec]:
     """In the order of the leaves of `nnx.state(model)`."""
     weights = jax.tree.leaves(nnx.state(model), is_leaf=lambda node: isinstance(node, Weight))
-    return [weight.layout.spec for weight in weights]
+    return [weight.layout.spec for weight in weights for _ in jax.tree.leaves(weight)]
 
 
 def bytes_of(model: nnx.Module) -> int:
     """On each device."""
-    return sum(math.prod(each.layout.shape) // each.layout.cuts * each.dtype.itemsize for each in weights_of(model))
+    arrays = ((array, weight.layout.cuts) for weight in weights_of(model) for array in jax.tree.leaves(weight))
+    return sum(math.prod(array.shape) // cuts * array.dtype.itemsize for array, cuts in arrays)

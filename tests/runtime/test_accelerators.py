@@ -49,6 +49,8 @@ MODELS["llama-70b"] = LLAMA_3 | {"hidden_size": 8192, "intermediate_size": 28672
 MODELS["llama-70b"] |= {"num_hidden_layers": 80}
 MODELS["gpt-oss-120b"] = GPT_OSS_20B | {"num_hidden_layers": 36, "num_local_experts": 128}
 MODELS["gpt-oss-120b"] |= {"layer_types": ["sliding_attention", "full_attention"] * 18}
+MODELS["qwen3-8b"] = LARGE | {"architectures": ["Qwen3ForCausalLM"], "vocab_size": 151936, "num_key_value_heads": 8}
+MODELS["qwen3-8b"] |= {"intermediate_size": 12288, "num_hidden_layers": 36, "max_position_embeddings": 40960}
 # The kernel, the default dtype, and the GiB that JAX may use.
 TARGETS = {
     "v6e": ("pallas_tpu", "bfloat16", 31.2),
@@ -58,13 +60,17 @@ TARGETS = {
 }
 # The longest come first, so that no core waits for one at the end.
 BUILDS = [(target, model) for target in ("v6e", "h100") for model in ("qwen3.5-9b", "gpt-oss-20b")]
-BUILDS += [pytest.param("v6e", "llama-8b", marks=pytest.mark.redundant)]
-BUILDS += [("v5e", "llama-3b"), ("h100", "llama-8b"), ("t4", "llama-3b")]
+# The split and the int8 builds below put a dense model through each of these compilers too.
+_DENSE = [("v6e", "llama-8b"), ("v5e", "llama-3b"), ("h100", "llama-8b"), ("t4", "llama-3b")]
+BUILDS += [pytest.param(*each, marks=pytest.mark.redundant) for each in _DENSE]
 
 
-def compile_engine(target, name):
+def compile_engine(target, name, fields=()):
     attention, dtype, gib = TARGETS[target]
-    placement, config = Placement((device_of(target),)), mirjax.EngineConfig(attention=attention, dtype=dtype)
+    placement, config = (
+        Placement((device_of(target),)),
+        mirjax.EngineConfig(attention=attention, dtype=dtype, **dict(fields)),
+    )
     # Qwen3.5's processor takes an image of up to 4,096 pixels square, which is so many patches.
     design = blueprint(Settings(MODELS[name]), config, placement, 65536, free=int(gib * 2**30))
     config, model = design[:2]
@@ -153,3 +159,18 @@ def test_the_step_compiles_fits_and_never_copies_the_cache(target, model):
         assert memory["arguments"] + memory["temporary"] < gib * 2**30
     assert report["mixed"]["arguments"] + report.get("encoder", 0) < gib * 2**30
     assert bool(spills) == (attention == "pallas_gpu") and not any(spills)
+
+
+@pytest.mark.offline_compile
+@pytest.mark.parametrize("target", ["v5e", "t4"])
+def test_an_8b_model_in_int8_fits_16_gb_with_a_pool_of_16000_tokens(target):
+    attention, _, gib = TARGETS[target]
+    fields = {"quantization": "int8", "max_num_seqs": 64, "page_size": 128, "num_pages": 125}
+    report, _ = in_compiler_process(target, compile_engine, "qwen3-8b", fields)
+    print(report)
+    assert report["tokens"] == 16000 and report["moves"] < report["smallest"] / 8
+    for memory in (report["decode"], report["mixed"]):
+        assert memory["kernel"] == (attention != "xla") and memory["aliased"] >= report["state"]
+        # Less than the head alone would take in 16 bits.
+        assert memory["temporary"] < 2 * 151936 * 4096
+        assert memory["arguments"] + memory["temporary"] < gib * 2**30

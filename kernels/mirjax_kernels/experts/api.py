@@ -63,10 +63,12 @@ def _check(x: Array, choices: Array, shares: Array, up: ExpertWeights, down: Exp
             f"inputs, but they are {up.kernel.shape} and {down.kernel.shape}"
         )
     for name, each in {"up": up, "down": down}.items():
-        dtype = x.dtype if each.scales is None else jnp.dtype("uint8")
+        dtype = x.dtype if each.scales is None else jnp.dtype("int8" if each.scales.dtype == jnp.float32 else "uint8")
         if each.kernel.dtype != dtype:
             raise ValueError(f"the kernel of {name} must be {dtype}, but is {each.kernel.dtype}")
-        if each.scales is not None and not _scales_fit(each, each.scales):
+        if each.scales is not None and dtype == jnp.int8 and each.scales.shape != (*leading, 1, each.outputs):
+            raise ValueError(f"the scales of {name} must be {(*leading, 1, each.outputs)}, but are {each.scales.shape}")
+        if each.scales is not None and dtype == jnp.uint8 and not _scales_fit(each, each.scales):
             raise ValueError(
                 f"{name} must have a uint8 scale for each {MXFP4_BLOCK} of its {each.inputs} inputs and each output, "
                 f"but has {each.scales.dtype}{list(each.scales.shape)}"

@@ -1,4 +1,4 @@
-"""One projection of every expert, in floats or packed as MXFP4, and the product with one expert's matrix."""
+"""One projection of every expert, in floats, int8 or MXFP4, and the product with one expert's matrix."""
 
 from typing import NamedTuple
 
@@ -14,10 +14,11 @@ Halves = Float[Array, "blocks 16 out"]
 
 
 class ExpertWeights(NamedTuple):
-    """With `scales`, the kernel is MXFP4: its row `i` has input `2 * i` in the low four bits, and the next above.
+    """A kernel of uint8 is MXFP4: its row `i` has input `2 * i` in the low four bits, and the next above.
 
     Outputs lie last, since a TPU would pad the 16 bytes of a block to its 128 lanes. Spare rows of `scales` are
     ignored: pad them to a multiple of 32, or a TPU stores them in another order and copies them in every call.
+    A kernel of int8 has one row of float32 `scales`.
     """
 
     kernel: Float[Array, "*experts in out"] | UInt8[Array, "*experts in/2 out"]
@@ -26,7 +27,7 @@ class ExpertWeights(NamedTuple):
 
     @property
     def inputs(self) -> int:
-        return self.kernel.shape[-2] * (1 if self.scales is None else 2)
+        return self.kernel.shape[-2] * (2 if self.kernel.dtype == jnp.uint8 else 1)
 
     @property
     def outputs(self) -> int:
@@ -37,6 +38,8 @@ def project(x: Rows, expert: ExpertWeights) -> Products:
     """Multiplies in the dtype of `x`, and sums in float32."""
     if expert.scales is None:
         y = _dot(x, expert.kernel)
+    elif expert.kernel.dtype == jnp.int8:
+        y = _dot(x, expert.kernel.astype(x.dtype)) * expert.scales
     elif len(x) == 1:
         y = lax.platform_dependent(x, expert.kernel, expert.scales, cuda=sum_packed, default=dot_packed)
     else:
