@@ -49,15 +49,16 @@ class Programs:
 
     def run(self, name: Hashable, *arguments: Any) -> Any:
         """An argument on the host has a block for each replica, and is the same in every process."""
-        if self._grid.processes[1:]:
-            sharding = self._grid.sharding.update(spec=BY_REPLICA)
+        if not self._grid.processes[1:]:
+            return self[name](*arguments)
+        sharding = self._grid.sharding.update(spec=BY_REPLICA)
 
-            def placed(leaf: Any) -> jax.Array:
-                on_host = isinstance(leaf, np.ndarray)
-                return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__) if on_host else leaf
+        def placed(leaf: Any) -> jax.Array:
+            on_host = isinstance(leaf, np.ndarray)
+            return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__) if on_host else leaf
 
-            arguments = jax.tree.map(placed, arguments)
-        return self[name](*arguments)
+        # CPUs would run two programs side by side, and their collectives could then meet in different orders.
+        return jax.block_until_ready(self[name](*jax.tree.map(placed, arguments)))
 
     def prepare(self, names: Iterable[Hashable] | None = None) -> None:
         """Compiles those of `names`, or of all, that are not yet compiled."""
