@@ -272,4 +272,6 @@ class Core:
 def _checksum(client: Client) -> int:
     request = client.request(client.id, 0.0)
     digests = b"".join(each.digest for each in request.encodings)
-    return zlib.crc32(request.prompt.tobytes() + digests + repr(request._replace(prompt=None, encodings=())).encode())
+    return zlib.crc32(
+        request.prompt.tobytes() + digests + repr(request._replace(prompt=request.prompt[:0], encodings=())).encode()
+    )

@@ -1,5 +1,7 @@
 """Fits a request's steering vectors and the layers that it records to the model."""
 
+from typing import Any
+
 import numpy as np
 
 from mirjax.errors import ErrorCode
@@ -16,7 +18,7 @@ def with_probes(source: Input, depth: int | None, width: int, refusal: str | Non
         return source.refuse(
             ErrorCode.INVALID_PARAMS, refusal or "hidden_states and steering need a decoder-only model"
         )
-    recorded = range(depth + 1) if asked is True else asked or ()
+    recorded: Any = range(depth + 1) if asked is True else asked or ()
     if outside := [layer for layer in (*recorded, *vectors) if not -depth - 1 <= layer <= depth]:
         message = f"the model has no layer {outside[0]}; use 0 for the embeddings, or 1 to {depth} for a block's output"
         return source.refuse(ErrorCode.INVALID_PARAMS, message)

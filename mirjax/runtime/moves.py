@@ -74,7 +74,7 @@ class Mover:
         return pages
 
     def batches(self, count: int) -> list[int]:
-        sizes = []
+        sizes: list[int] = []
         for size in self._sizes:
             sizes, count = sizes + [size] * (count // size), count % size
         return sizes
@@ -102,7 +102,7 @@ class Mover:
         def block(leaf: int, seat: Seat) -> np.ndarray:
             return self._host[seat][leaf][np.maximum(sources[seat[0]] - self._pool.pages, 0)]
 
-        return structure.unflatten(
+        return jax.tree.unflatten(structure, 
             self._grid.assemble(like, functools.partial(block, n)) for n, like in enumerate(shapes)
         )
 

@@ -81,7 +81,7 @@ def _narrow(grid: Grid, replica: int, array: jax.Array, like: jax.ShapeDtypeStru
 def _widen(grid: Grid, replica: int, array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
     if isinstance(array, np.ndarray):
         ways = grid.split.tensor if like.sharding.spec[2:] else 1
-        blocks = dict(enumerate(np.split(array, ways, axis=2) * (grid.split.tensor // ways)))
+        blocks: dict[int, Any] = dict(enumerate(np.split(array, ways, axis=2) * (grid.split.tensor // ways)))
     else:
         own = grid.replica(replica)
         array = jax.device_put(array, like.sharding.update(mesh=own.mesh))
