@@ -102,9 +102,8 @@ class Mover:
         def block(leaf: int, seat: Seat) -> np.ndarray:
             return self._host[seat][leaf][np.maximum(sources[seat[0]] - self._pool.pages, 0)]
 
-        return jax.tree.unflatten(structure, 
-            self._grid.assemble(like, functools.partial(block, n)) for n, like in enumerate(shapes)
-        )
+        arrays = [self._grid.assemble(like, functools.partial(block, n)) for n, like in enumerate(shapes)]
+        return jax.tree.unflatten(structure, arrays)
 
     def _store(self, programs: Programs, pages: Any, targets: Numbers, contents: Any) -> Any:
         if targets.max() < self._pool.pages:
