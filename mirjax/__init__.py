@@ -5,7 +5,7 @@ from mirjax.cache.eviction import PageFacts
 from mirjax.checkpoints import convert, load_model, tensors_of
 from mirjax.completion import Completion, Embedding, Piece, Score, Timings
 from mirjax.config import EngineConfig
-from mirjax.engine import LLM, Handle, Stats
+from mirjax.engine import LLM, Handle, Outline, Run, Stats, replay
 from mirjax.errors import (
     CheckpointError,
     EngineAsleepError,
@@ -15,6 +15,7 @@ from mirjax.errors import (
     MirjaxError,
     OutOfMemoryError,
     PeerError,
+    SnapshotError,
 )
 from mirjax.models import register_model
 from mirjax.params import SamplingParams
@@ -23,8 +24,8 @@ from mirjax.sampling import LogitsContext
 from mirjax.scheduler import Plan, Policy, SchedulerState
 from mirjax.simulation import simulate
 from mirjax.sweeps import SweepResults, read_sweep, sweep
+from mirjax.version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Attention",
@@ -42,15 +43,18 @@ __all__ = [
     "LogitsContext",
     "MirjaxError",
     "OutOfMemoryError",
+    "Outline",
     "PageFacts",
     "PeerError",
     "Piece",
     "Plan",
     "Policy",
     "Prompt",
+    "Run",
     "SamplingParams",
     "SchedulerState",
     "Score",
+    "SnapshotError",
     "Stats",
     "SweepResults",
     "Timings",
@@ -58,6 +62,7 @@ __all__ = [
     "load_model",
     "read_sweep",
     "register_model",
+    "replay",
     "simulate",
     "sweep",
     "tensors_of",

@@ -15,6 +15,10 @@ class CheckpointError(MirjaxError, ValueError):
     """A model is missing, damaged or of a kind that is not supported."""
 
 
+class SnapshotError(MirjaxError, ValueError):
+    """A snapshot or a recorded run cannot be written, is damaged, or does not suit what it is used with."""
+
+
 class OutOfMemoryError(MirjaxError, MemoryError):
     """The weights or the page pool do not fit in the device's memory."""
 

@@ -20,12 +20,15 @@ from mirjax.models.axes import Indices
 
 LANES = 2
 _VERSION = 1
+# A fingerprint's first bytes stand for the tensors alone. Snapshots name weights by them, so they must never change.
+TENSOR_BYTES, FINGERPRINT_BYTES = 16, 32
 
 
 def fingerprint(model: Model, checksums: Mapping[str, UInt32[np.ndarray, " lanes"]]) -> bytes:
     """Of all that decides the model's output, given the checksum of each tensor in the dtype of its weight."""
     pairs = sorted((name, each.tolist()) for name, each in checksums.items())
-    return hashlib.sha256(repr((_VERSION, model.config, model.embedding.dtype.name, pairs)).encode()).digest()
+    tensors = hashlib.sha256(repr((model.embedding.dtype.name, pairs)).encode()).digest()[:TENSOR_BYTES]
+    return (tensors + hashlib.sha256(repr((_VERSION, model.config)).encode()).digest())[:FINGERPRINT_BYTES]
 
 
 def factors(block: Sequence[Indices]) -> list[UInt32[np.ndarray, "lanes held"]]:

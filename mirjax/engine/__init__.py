@@ -2,6 +2,7 @@
 
 from mirjax.engine.handle import Handle
 from mirjax.engine.llm import LLM
+from mirjax.engine.snapshots import Outline, Run, replay
 from mirjax.engine.stats import Stats
 
-__all__ = ["LLM", "Handle", "Stats"]
+__all__ = ["LLM", "Handle", "Outline", "Run", "Stats", "replay"]

@@ -1,9 +1,10 @@
 """One sample's output while it grows: tokens, log-probabilities and text."""
 
+import copy
 import hashlib
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +20,30 @@ from mirjax.scheduler.state import History
 logger = logging.getLogger("mirjax")
 
 
+class Progress(NamedTuple):
+    """All that a sample has come to, between two steps. Its text and its place in a grammar follow from its tokens.
+
+    Snapshots store it by these names.
+    """
+
+    id: int
+    arrival: float
+    first_token_at: float | None
+    tokens: list[int]
+    logprobs: list[float]
+    top: list[Top]
+    readouts: list[Readout]
+    logits: list[np.ndarray]
+    states: list[tuple[int, np.ndarray]]
+    completion: Completion | None
+
+
 class Answer:
-    """The device's output passes through `accept` on its way to `commit`, and comes back to `report` as an event."""
+    """The device's output passes through `accept` on its way to `commit`, and comes back to `report` as an event.
+
+    Attributes:
+        handle: Keeps the caller's handle alive until the sample ends, so that the engine can give it out again.
+    """
 
     def __init__(
         self, source: Input, text: Detokenizer, seed: int, index: tuple[int, int], deliver: Callable[[Piece], None]
@@ -37,11 +60,30 @@ class Answer:
         self._states: list[tuple[int, np.ndarray]] = []
         self._arrival = 0.0
         self._first_token_at: float | None = None
-        self._ended = False
+        self._completion: Completion | None = None
+        self.handle: Any = None
 
     @property
     def readout(self) -> Readout:
         return Readout.joined(self._readouts)
+
+    def progress(self) -> Progress:
+        """A copy, but for arrays that nothing changes."""
+        made = [*self._tokens], [*self._logprobs], [*map(dict, self._top)], [*self._readouts], [*self._logits]
+        ended = copy.deepcopy(self._completion)
+        return Progress(self.id, self._arrival, self._first_token_at, *made, [*self._states], ended)
+
+    def resume(self, progress: Progress) -> None:
+        """For a new answer, which takes the progress as its own. All of that becomes its first piece."""
+        self.id, self._arrival, self._first_token_at = progress.id, progress.arrival, progress.first_token_at
+        self._readouts, self._logits, self._states = progress.readouts, progress.logits, progress.states
+        if (ended := progress.completion) is not None:
+            self._tokens, self._logprobs, self._completion = progress.tokens, progress.logprobs, ended
+            self.handle = None
+            self._deliver(Piece(ended.text, [*self._tokens], [*self._logprobs], self._sample_index, ended))
+        elif progress.tokens:
+            self.accept(Output(progress.tokens, progress.logprobs, top=progress.top))
+            self._report(progress.tokens, None, History(), self._arrival)
 
     def request(self, request_id: int, now: float) -> Request:
         prompt, self._arrival = self._source.prompt, now
@@ -96,17 +138,18 @@ class Answer:
 
     def abandon(self, outcome: Outcome, now: float) -> None:
         """Ends it with no word from the scheduler."""
-        if not self._ended:
+        if self._completion is None:
             self._report([], outcome, History(), now)
 
     def _report(self, tokens: list[int], outcome: Outcome | None, history: History, now: float) -> None:
         logprobs = self._logprobs[len(self._tokens) : len(self._tokens) + len(tokens)]
         self._tokens += tokens
-        self._ended = outcome is not None
         if tokens and self._first_token_at is None:
             self._first_token_at = now
-        completion = None if outcome is None else self._complete(outcome, history, now)
-        self._deliver(Piece(self._text.take(final=self._ended), tokens, logprobs, self._sample_index, completion))
+        if outcome is not None:
+            self._completion, self.handle = self._complete(outcome, history, now), None
+        text = self._text.take(final=outcome is not None)
+        self._deliver(Piece(text, tokens, logprobs, self._sample_index, self._completion))
 
     def _complete(self, outcome: Outcome, history: History, now: float) -> Completion:
         if outcome.code not in (None, ErrorCode.CANCELLED):

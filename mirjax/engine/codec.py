@@ -5,8 +5,10 @@ Fields go by name. So a value that was stored before a field with a default was 
 
 import dataclasses
 import enum
+import functools
 import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -33,10 +35,19 @@ _MAPS: dict[str, Any] = {"dict": dict, "HashTrieMap": lambda items: HashTrieMap(
 
 
 class Codec:
-    """Beside the `types`, it takes scalars, bytes, NumPy arrays and the engine's containers."""
+    """Beside the `types`, it takes scalars, bytes, NumPy arrays and the engine's containers.
 
-    def __init__(self, *types: type) -> None:
+    Nothing is stored of a value whose type is among the `stand_ins`. It comes back as the value given there.
+    """
+
+    def __init__(self, *types: type, stand_ins: Mapping[type, Any] = {}) -> None:
         self._types = {kind.__name__: kind for kind in types}
+        self._stand_ins = {kind.__name__: value for kind, value in stand_ins.items()}
+
+    @property
+    def schema(self) -> dict[str, list[str]]:
+        """Each type's fields, or its members."""
+        return {name: _names(kind) for name, kind in self._types.items()}
 
     def dumps(self, value: Any) -> bytes:
         data, places = bytearray(), dict[bytes, list[int]]()
@@ -50,11 +61,12 @@ class Codec:
 
         def tree(value: Any) -> Any:
             kind = type(value)
+            if kind.__name__ in self._stand_ins:
+                return {kind.__name__: None}
             if self._types.get(kind.__name__) is kind:
                 if isinstance(value, enum.Enum):
                     return {kind.__name__: value.value}
-                names = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
-                return {kind.__name__: {name: tree(getattr(value, name)) for name in names}}
+                return {kind.__name__: {name: tree(getattr(value, name)) for name in _names(kind)}}
             if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
                 return value
             if kind is list:
@@ -79,6 +91,7 @@ class Codec:
         """Arrays are read-only. It raises `ValueError` if `dumps` did not give these bytes."""
         text, _, data = stored.partition(b"\n")
 
+        @functools.cache
         def fetch(start: int, size: int) -> bytes:
             if not 0 <= start <= start + size <= len(data):
                 raise ValueError("it is cut off")
@@ -96,6 +109,8 @@ class Codec:
                 return np.frombuffer(fetch(*body[2]), jnp.dtype(body[0])).reshape(body[1])
             if name in _SEQUENCES or name in _MAPS:
                 return (_SEQUENCES | _MAPS)[name](value(body))
+            if name in self._stand_ins:
+                return self._stand_ins[name]
             kind = self._types[name]
             return kind(body) if issubclass(kind, enum.Enum) else kind(**{key: value(own) for key, own in body.items()})
 
@@ -103,3 +118,9 @@ class Codec:
             return value(json.loads(text))
         except (KeyError, TypeError, IndexError, AttributeError, RecursionError) as error:
             raise ValueError(f"{type(error).__name__}: {error}") from error
+
+
+def _names(kind: Any) -> list[str]:
+    if issubclass(kind, enum.Enum):
+        return [member.value for member in kind]
+    return list(getattr(kind, "_fields", None) or (field.name for field in dataclasses.fields(kind)))

@@ -43,7 +43,7 @@ class Core:
         clients: By request, until it ends.
         observer: Is told of every event, inside the edit that brings it.
         role: That of new requests which another engine could prefill.
-        journal: While it is a list, it gets the name and the arguments of each change to the state.
+        journals: Each is told the name, the arguments and the result of every change to the state.
     """
 
     def __init__(self, config: ResolvedConfig, runner: AnyRunner, fingerprint: bytes, hosts: Hosts) -> None:
@@ -53,7 +53,7 @@ class Core:
         self.observer: Callable[[Event], None] = lambda event: None
         self.role, self.next_id, self.last_step_s = Role.WHOLE, 0, 0.0
         self._idle_at: Replicas | None = None
-        self.journal: list[tuple[str, tuple[Any, ...]]] | None = None
+        self.journals: list[Callable[[str, tuple[Any, ...], Any], None]] = []
         self.asleep = False
         self._arrivals: list[Client] = []
         self._cancels: list[int] = []
@@ -164,8 +164,8 @@ class Core:
 
     def _change(self, change: Callable[..., T], *arguments: Any) -> T:
         result = change(self.config, self.replicas, *arguments)
-        if self.journal is not None:
-            self.journal.append((change.__name__, arguments))
+        for journal in self.journals:
+            journal(change.__name__, arguments, result)
         return result
 
     def _cancel(self, *arguments: Any) -> None:

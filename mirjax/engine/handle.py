@@ -5,11 +5,20 @@ import contextlib
 import functools
 import itertools
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from mirjax.completion import Completion, Piece
 from mirjax.engine.answer import Answer
 from mirjax.engine.loop import Loop
+from mirjax.frontend import Frontend, Input
+
+
+class Submission(NamedTuple):
+    """What was asked: a prompt, the seed of its samples, and its place in the call that gave it."""
+
+    source: Input
+    seed: int
+    prompt_index: int
 
 
 class Feed:
@@ -40,8 +49,15 @@ class Feed:
 class Handle:
     """Wait with `result()` or `await`; read pieces with `for` or `async for`. Waiting makes the engine run."""
 
-    def __init__(self, loop: Loop, feed: Feed, answers: list[Answer]) -> None:
-        self._loop, self._feed, self.answers = loop, feed, answers
+    def __init__(self, loop: Loop, frontend: Frontend, submission: Submission, *, keep_pieces: bool = True) -> None:
+        source, seed, index = self.submission = submission
+        self._loop, self._feed = loop, Feed(source.params.n, keep_pieces=keep_pieces)
+        self.answers = [
+            Answer(source, frontend.detokenizer(source), seed, (index, sample), self._feed.deliver)
+            for sample in range(source.params.n)
+        ]
+        for answer in self.answers:
+            answer.handle = self
 
     @property
     def ids(self) -> list[int]:

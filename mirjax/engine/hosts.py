@@ -50,6 +50,10 @@ class Hosts:
     def __init__(self, placement: Placement, timeout_s: float) -> None:
         self.many, self._placement, self._timeout_s = len(placement.processes) > 1, placement, timeout_s
 
+    @property
+    def leads(self) -> bool:
+        return self._placement.device.process_index == self._placement.processes[0]
+
     def share(self, value: Any) -> list[Any]:
         """Each process's JSON value, the leader's first."""
         return self.guard(lambda: self._exchange(value)) if self.many else [value]

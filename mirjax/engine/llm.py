@@ -5,7 +5,6 @@ import functools
 import logging
 import math
 import os
-import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -18,14 +17,12 @@ from mirjax.checkpoints import WeightSource
 from mirjax.checks import as_float, is_integer
 from mirjax.completion import Completion, Piece, Score
 from mirjax.config import EngineConfig, ResolvedConfig, config_of
-from mirjax.engine import training
-from mirjax.engine.answer import Answer
-from mirjax.engine.core import Core
-from mirjax.engine.handle import Feed, Handle
+from mirjax.engine import snapshots, training
+from mirjax.engine.handle import Handle, Submission
 from mirjax.engine.handover import Pairs
 from mirjax.engine.load import load
-from mirjax.engine.loop import Loop
 from mirjax.engine.results import embedding_of, score_of
+from mirjax.engine.shell import Shell
 from mirjax.engine.stats import Stats
 from mirjax.errors import InvalidArgumentError
 from mirjax.frontend import (
@@ -71,13 +68,27 @@ class LLM:
         mesh: Mesh | None = None,
         **fields: Any,
     ) -> None:
-        parts = load(model, config_of(config).replace(**fields), revision, mesh, weights)
-        self._source, self._frontend = parts.source, parts.frontend
-        self._core = Core(parts.config, parts.runner, parts.fingerprint, parts.hosts)
-        self._loop = Loop(self._core)
-        self._pairs = Pairs(self._loop)
-        self._seeds, self._started = random.Random(parts.seed), False
-        self._read_json = functools.cache(parts.source.read_json)
+        self._inhabit(Shell(load(model, config_of(config).replace(**fields), revision, mesh, weights)))
+
+    @classmethod
+    def restore(
+        cls,
+        folder: str | os.PathLike[str],
+        *,
+        model: str | os.PathLike[str] | None = None,
+        weights: WeightSource | None = None,
+        mesh: Mesh | None = None,
+        **fields: Any,
+    ) -> Self:
+        """The engine that `save` wrote there. `handles()` gives its requests in flight.
+
+        Args:
+            model: Where the checkpoint is now, if it has moved.
+            weights: Those that the engine had, if they were not its checkpoint's.
+            mesh: The devices to run on.
+            **fields: Change the config as in `fork`, and give again any policy or function of your own.
+        """
+        return cls.__new__(cls)._inhabit(snapshots.restore(folder, model, weights, mesh, fields))
 
     @property
     def config(self) -> ResolvedConfig:
@@ -158,6 +169,13 @@ class LLM:
         handle = self._handle(self._read_one(prompt, params, **chat))
         self._submit([handle])
         return handle
+
+    def handles(self) -> list[Handle]:
+        """Those of the requests in flight, in order of submission.
+
+        After a restore or a fork, the first call has all that came with the engine, even any that have ended since.
+        """
+        return self._shell.handles()
 
     def embed(
         self,
@@ -279,6 +297,24 @@ class LLM:
         if self._started:
             self._loop.run_in_background()
 
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the config, the caches and the requests in flight, but no weights. The engine then goes on.
+
+        An earlier snapshot in the folder stays whole until this one is.
+        """
+        snapshots.save(self._shell, folder)
+
+    def fork(self, **fields: Any) -> Self:
+        """An independent engine that shares the weights, and starts from a copy of the caches and the requests.
+
+        If the `fields` change what pages or the scheduler's state mean, requests keep their tokens and are recomputed.
+        """
+        return type(self).__new__(type(self))._inhabit(snapshots.fork(self._shell, fields))
+
+    def record(self) -> contextlib.AbstractContextManager[snapshots.Run]:
+        """Notes all that reaches the scheduler within the block, for `mirjax.replay`."""
+        return snapshots.record(self._core)
+
     def offload_cache(self) -> None:
         """Moves cached pages to the host tier. Those that do not fit there are dropped."""
         self._core.change_caches("offload")
@@ -308,6 +344,13 @@ class LLM:
         shown = (f"{name}={getattr(self.config, name)!r}" for name in ("dtype", "attention", "num_pages"))
         return f"LLM({self._source.name!r}, {', '.join(shown)})"
 
+    def _inhabit(self, shell: Shell) -> Self:
+        self._shell, self._core, self._loop = shell, shell.core, shell.loop
+        self._source, self._frontend = shell.parts.source, shell.parts.frontend
+        self._pairs, self._started = Pairs(shell.loop), False
+        self._read_json = functools.cache(self._source.read_json)
+        return self
+
     def _params_for(self, count: int, params: Params) -> list[SamplingParams]:
         each: list[Any] = list(params) if isinstance(params, list | tuple) else [params] * count
         if len(each) != count:
@@ -330,13 +373,8 @@ class LLM:
 
     def _handle(self, source: Input, index: int = 0, *, keep_pieces: bool = True, seed: int | None = None) -> Handle:
         seed = next((each for each in (source.params.seed, seed) if each is not None), None)
-        seed = self._seeds.getrandbits(128) if seed is None else seed
-        feed = Feed(source.params.n, keep_pieces=keep_pieces)
-        answers = [
-            Answer(source, self._frontend.detokenizer(source), seed, (index, sample), feed.deliver)
-            for sample in range(source.params.n)
-        ]
-        return Handle(self._loop, feed, answers)
+        seed = self._shell.seeds.getrandbits(128) if seed is None else seed
+        return Handle(self._loop, self._frontend, Submission(source, seed, index), keep_pieces=keep_pieces)
 
     def _submit(self, handles: Sequence[Handle]) -> None:
         self._core.submit([answer for handle in handles for answer in handle.answers])

@@ -1,17 +1,21 @@
 """Loads a checkpoint, and any draft model, into the parts of an engine."""
 
+import contextlib
+import dataclasses
 import os
 import random
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
 from mirjax.checkpoints import Source, WeightSource, load_weights, open_weights
+from mirjax.checkpoints.fingerprint import FINGERPRINT_BYTES
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.build import Blueprint, blueprint
 from mirjax.engine.deterministic import NO_PROBES, arithmetic, require_exact_repeats
 from mirjax.engine.hosts import Hosts
-from mirjax.engine.placing import place
+from mirjax.engine.placing import divide, place
 from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.frontend import Frontend
 from mirjax.models import Bert, Settings, family_of, model_config
@@ -20,18 +24,38 @@ from mirjax.runtime.programs import use_persistent_cache
 
 # Processes may differ in these, and in anything of the caller's own, which has no name that all would give it.
 _OWN_FIELDS = ("compilation_cache", "progress", "speculation", "seed")
+_FRONTEND_FIELDS = ("image_options", "max_image_pixels", "deterministic")
+
+
+class Checkpoint(NamedTuple):
+    """A model of the engine. Where another engine lends its `weights`, they come with their `fingerprint`."""
+
+    source: Source
+    settings: Settings
+    weights: Weights | None = None
+    fingerprint: bytes = b""
+
+    @staticmethod
+    def at(source: Source) -> "Checkpoint":
+        source = dataclasses.replace(source, folder=source.folder.absolute())  # A snapshot may name it much later.
+        return Checkpoint(source, Settings(source.read_json("config.json", required=True)))
 
 
 class Parts(NamedTuple):
-    """`seed` is the config's, or one that the leader drew."""
+    """`asked` is the config before its defaults were filled in. `seed` is its own, or one that the leader drew."""
 
-    source: Source
+    checkpoints: tuple[Checkpoint, ...]
+    asked: EngineConfig
     config: ResolvedConfig
     frontend: Frontend
     runner: AnyRunner
     fingerprint: bytes
     hosts: Hosts
     seed: int
+
+    @property
+    def source(self) -> Source:
+        return self.checkpoints[0].source
 
 
 def load(
@@ -41,26 +65,57 @@ def load(
     mesh: Mesh | None,
     weights: WeightSource | None = None,
 ) -> Parts:
-    use_persistent_cache(config.compilation_cache)
-    sources = [Source.find(model, revision)]
-    if config.speculation is not None and config.speculation != "ngram":
-        sources.append(find_draft(config.speculation))
-    settings = [Settings(source.read_json("config.json", required=True)) for source in sources]
-    placement = place(config, list(map(model_config, settings)), mesh)
-    hosts = Hosts(placement, config.peer_timeout_s)
-    frontend = Frontend(
-        sources[0].fetch_tokenizer(),
-        sources[0].read_json("generation_config.json"),
-        settings[0].values,
-        processor=sources[0].read_processor,
+    checkpoints = [Checkpoint.at(Source.find(model, revision)), *_drafts(config)]
+    placement = place(config, [model_config(each.settings) for each in checkpoints], mesh)
+    return _assemble(checkpoints, config, placement, _frontend(checkpoints[0], config, placement), weights)
+
+
+def load_beside(other: Parts, fingerprint: bytes, config: EngineConfig) -> Parts:
+    """On the devices and the weights of another engine, which is paused and now has that `fingerprint`."""
+    placement, checkpoints = other.runner.parts[0].placement, []
+    for number, (own, runner) in enumerate(zip(other.checkpoints, other.runner.parts, strict=True)):
+        part = fingerprint[number * FINGERPRINT_BYTES :][:FINGERPRINT_BYTES]
+        checkpoints.append(own._replace(weights=runner.weights, fingerprint=part))
+    if config.speculation != other.config.speculation:
+        checkpoints[1:] = _drafts(config)
+        divide(config, [model_config(each.settings) for each in checkpoints], len(placement.devices))
+    reads_alike = all(getattr(config, name) == getattr(other.config, name) for name in _FRONTEND_FIELDS)
+    frontend = other.frontend if reads_alike else _frontend(checkpoints[0], config, placement)
+    return _assemble(checkpoints, config, placement, frontend)
+
+
+def _drafts(config: EngineConfig) -> list[Checkpoint]:
+    named = config.speculation
+    return [] if named is None or named == "ngram" else [Checkpoint.at(find_draft(named))]
+
+
+def _frontend(checkpoint: Checkpoint, config: EngineConfig, placement: Placement) -> Frontend:
+    return Frontend(
+        checkpoint.source.fetch_tokenizer(),
+        checkpoint.source.read_json("generation_config.json"),
+        checkpoint.settings.values,
+        processor=checkpoint.source.read_processor,
         image_options=config.image_options,
         max_image_pixels=config.max_image_pixels,
         no_probes=NO_PROBES if config.deterministic else None,
     )
+
+
+def _assemble(
+    checkpoints: list[Checkpoint],
+    asked: EngineConfig,
+    placement: Placement,
+    frontend: Frontend,
+    weights: WeightSource | None = None,
+) -> Parts:
+    use_persistent_cache(asked.compilation_cache)
+    config, hosts = asked, Hosts(placement, asked.peer_timeout_s)
+    sources, settings = [each.source for each in checkpoints], [each.settings for each in checkpoints]
     plain = {k: v for k, v in config.to_dict().items() if k not in _OWN_FIELDS and isinstance(v, str | int | float)}
     hosts.require_equal("config", [plain, config.speculation is None])
     seed = hosts.share(random.SystemRandom().getrandbits(128) if config.seed is None else config.seed)[0]
-    free = min(hosts.share(placement.free_bytes()))
+    lent = sum(each.weights.model.weight_bytes for each in checkpoints if each.weights)
+    free = min(hosts.share(placement.free_bytes())) + lent
 
     def design() -> Blueprint:
         draft = settings[1] if settings[1:] else None
@@ -70,30 +125,49 @@ def load(
     if len({tuple(names) for names in hosts.share([part.kernel.name for part in plan.parts])}) > 1:
         config = config.replace(attention="xla")  # A kernel failed its check on some host.
         plan = design()
-    if len(sources) > 1:
+    if len(sources) > 1 and checkpoints[1].weights is None:
         _require_one_vocabulary(*sources)
     stores = [sources[0] if weights is None else weights, *sources[1:]]
-    tensors = [open_weights(store, family_of(own)) for store, own in zip(stores, settings, strict=True)]
-    for index, (own, part) in enumerate(zip(tensors, plan.parts, strict=True)):
-        if part.model.config.tied_head and own.has_own_head():
+    unloaded = [index for index, each in enumerate(checkpoints) if each.weights is None]
+    tensors = {index: open_weights(stores[index], family_of(settings[index])) for index in unloaded}
+    for index, own in tensors.items():
+        if plan.parts[index].model.config.tied_head and own.has_own_head():
             settings[index] = settings[index].replace(tie_word_embeddings=False)
             plan = design()
+    held, fingerprint = [], b""
     with placement.allocating("the weights", "use a smaller model, or raise tensor_parallel_size"):
-        fingerprint = b"".join(
-            load_weights(part.model, own, placement.mesh, progress=config.progress)
-            for own, part in zip(tensors, plan.parts, strict=True)
-        )
+        for index, (each, part) in enumerate(zip(checkpoints, plan.parts, strict=True)):
+            fingerprint += each.fingerprint or load_weights(
+                part.model, tensors[index], placement.mesh, progress=config.progress
+            )
+            held.append(each.weights or Weights(part.model))
     hosts.require_equal("models", fingerprint.hex())
     fingerprint += (config.quantization or "").encode()
     if config.context_overflow == "slide":
         fingerprint += f"slide {plan.config.max_model_len} {config.keep_tokens}".encode()
     if config.deterministic:
         fingerprint += arithmetic(plan.config, placement, plan.most_rows)
-    runner = _runner(plan, placement)
-    # Before anything else can take the memory. A CPU's is only claimed when the first step needs it.
-    for part in runner.parts if placement.platform != "cpu" else ():
-        part.allocate()
-    return Parts(sources[0], plan.config, frontend, runner, fingerprint, hosts, seed)
+    runner = _runner(plan, held, placement)
+    with closing_on_failure(runner):
+        if config.deterministic and isinstance(target := runner.parts[0], Runner):
+            require_exact_repeats(target)
+        # Before anything else can take the memory. A CPU's is only claimed when the first step needs it.
+        for each in runner.parts if placement.platform != "cpu" else ():
+            each.allocate()
+    return Parts(
+        tuple(map(Checkpoint, sources, settings)), asked, plan.config, frontend, runner, fingerprint, hosts, seed
+    )
+
+
+@contextlib.contextmanager
+def closing_on_failure(runner: AnyRunner) -> Iterator[None]:
+    """Or an engine that was never finished would keep its pools, and its hold on shared weights."""
+    try:
+        yield
+    except BaseException:
+        for part in runner.parts:
+            part.close()
+        raise
 
 
 def find_draft(name: str) -> Source:
@@ -103,14 +177,12 @@ def find_draft(name: str) -> Source:
         raise CheckpointError(f"speculation must be 'ngram' or a draft model, but {error}") from error
 
 
-def _runner(plan: Blueprint, placement: Placement) -> AnyRunner:
+def _runner(plan: Blueprint, weights: list[Weights], placement: Placement) -> AnyRunner:
     if isinstance(plan.model, Bert):
-        return EncoderOnlyRunner(plan.config, Weights(plan.model), placement)
-    target = Runner(plan.config, Weights(plan.model), placement, plan.most_rows)
-    if plan.config.deterministic:
-        require_exact_repeats(target)
+        return EncoderOnlyRunner(plan.config, weights[0], placement)
+    target = Runner(plan.config, weights[0], placement, plan.most_rows)
     if plan.draft is not None:
-        return DraftModelRunner(target, Runner(plan.draft.config, Weights(plan.draft.model), placement))
+        return DraftModelRunner(target, Runner(plan.draft.config, weights[1], placement))
     return LookupRunner(target) if plan.config.speculation else target
 
 

@@ -5,19 +5,20 @@ Their shapes count all of a replica's heads, so engines that split those otherwi
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from mirjax.cache_spec import OwnSpec
-from mirjax.pools import Kind
+from mirjax.pools import Kind, PoolSpec
 from mirjax.runtime.mesh import Grid
 from mirjax.runtime.runner import Runner
 
 Parcel = list[list[Any]]
 # For each pool, some of its pages, all on the device or all in the host tier.
 Pages = Sequence[Sequence[int]]
+Numbers = TypeVar("Numbers", range, list[int])
 
 
 def export(runners: Sequence[Runner], replica: int, pages: Pages, *, to_host: bool = False) -> Parcel:
@@ -41,6 +42,23 @@ def insert(runners: Sequence[Runner], replica: int, pages: Pages, parcel: Parcel
         pairs = zip(batches, map(mover.shapes, mover.batches(len(pages[pool]))), strict=True)
         contents = (jax.tree.map(lambda *own, grid=grid: _widen(grid, replica, *own), *pair) for pair in pairs)
         runner.replace_pool(pool, mover.insert(runner.programs, state.pages[pool], replica, pages[pool], contents))
+
+
+def copy(sources: Sequence[Runner], targets: Sequence[Runner], replica: int, pages: Pages) -> None:
+    """To the same numbers in an engine on the same mesh. Only a batch at a time lies outside the pools."""
+    for (source, pool), (target, _) in zip(_pools(sources), _pools(targets), strict=True):
+        contents = source.movers[pool].export(source.programs, source.allocate().pages[pool], replica, pages[pool])
+        filled = target.movers[pool].insert(
+            target.programs, target.allocate().pages[pool], replica, pages[pool], contents
+        )
+        target.replace_pool(pool, filled)
+
+
+def in_parts(pools: Sequence[PoolSpec], pages: Sequence[Numbers], most_bytes: int) -> Iterator[list[Numbers]]:
+    """Each part has an even share of every pool's pages, and takes about `most_bytes` on a device at most."""
+    parts = -(-sum(len(own) * pool.page_bytes for pool, own in zip(pools, pages, strict=True)) // most_bytes)
+    for part in range(parts):
+        yield [own[len(own) * part // parts : len(own) * (part + 1) // parts] for own in pages]
 
 
 def shapes(runners: Sequence[Runner], replica: int, counts: Sequence[int]) -> Parcel:

@@ -18,6 +18,7 @@ from support.encoder_checkpoints import make_bert_checkpoint, make_t5_checkpoint
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand
 from support.judge import needs_torch
 from support.oracle import assert_same_answer, sequence_logprobs
+from support.snapshots import finish, in_mid_flight, results, totals
 
 HeavyHitters = runpy.run_path(str(Path(__file__).parents[2] / "experiments/heavy_hitters.py"))["HeavyHitters"]
 SIZES = {"max_num_seqs": 2, "max_model_len": 96, "scan_layers": True}
@@ -51,6 +52,20 @@ class Plain:
 class Made:
     init: Callable = lambda spec: jnp.zeros(3)
     attend: Callable = lambda state, q, k, v, context: (q, state)
+
+
+def test_its_states_go_into_a_snapshot_and_a_fork(tiny, tmp_path):
+    llm = engine(tiny, **SIZES, attention=Plain())
+    in_mid_flight(llm)
+    llm.save(tmp_path / "snapshot")
+    with pytest.raises(mirjax.InvalidArgumentError, match="the attention Plain"):
+        mirjax.LLM.restore(tmp_path / "snapshot")
+    copies = llm.fork(), mirjax.LLM.restore(tmp_path / "snapshot", attention=Plain())
+    with llm.record() as run:
+        expected = results(finish(llm))
+    assert all(results(finish(copy)) == expected and totals(copy) == totals(llm) for copy in copies)
+    run.save(tmp_path / "run")
+    assert [*mirjax.replay(tmp_path / "run")][-1].state.counters == llm.state.counters
 
 
 def test_plain_attention_chunked_batched_and_in_used_slots(tiny):

@@ -31,7 +31,7 @@ def model(tmp_path_factory):
     return str(make_checkpoint(tmp_path_factory.mktemp("model"), name, tokenizer=False, **settings))
 
 
-def one_script(model, port, rank, sizes):
+def one_script(model, port, rank, sizes, folder):
     """The second process is slow, and alone in its cancel. The first alone has a timeout that passes on its clock."""
     join(port, rank)
     llm, prompts = engine(model, **SIZES, **sizes), random_prompts(43, 5, 18)
@@ -46,6 +46,14 @@ def one_script(model, port, rank, sizes):
     (kept if rank else dropped).cancel()
     timed = llm.submit(mirjax.Prompt(token_ids=prompts[0], timeout_s=1000), greedy(20))
     llm.step()
+    with pytest.raises(mirjax.SnapshotError, match="no snapshot"):
+        llm.save(model)
+    llm.save(folder)
+    copies = []
+    for copy in (mirjax.LLM.restore(folder), llm.fork()):
+        copies += [handle.result() for handle in copy.handles()]
+        assert not copy.stats().preemptions and copy.stats().hits == llm.stats().hits
+        copy.close()
     if rank == 0:
         llm._core.clock.set(llm._core.clock.now() + 1000)
     ended = [handle.result() for handle in (kept, dropped, timed)]
@@ -58,7 +66,7 @@ def one_script(model, port, rank, sizes):
     llm.clear_cache()
     background = [handle.result() for handle in handles]
     assert_idle(llm)
-    results = {"first": first, "unseeded": unseeded, "ended": ended, "background": background}
+    results = {"first": first, "unseeded": unseeded, "ended": ended, "background": background, "copies": copies}
     say({name: plain(each) for name, each in results.items()} | {"scores": scores, "steps": llm.stats().steps})
 
     input()
@@ -79,13 +87,16 @@ def one_script(model, port, rank, sizes):
     [({"tensor_parallel_size": 2}, 1), ({"data_parallel_size": 4, "expert_parallel_size": 2}, 2)],
     ids=["heads across hosts, and one hangs", "replicas and experts, and one is killed"],
 )
-def test_every_process_of_one_engine_gets_all_the_results_and_none_outwaits_a_lost_one(model, sizes, devices):
+def test_every_process_of_one_engine_gets_all_the_results_and_none_outwaits_a_lost_one(model, sizes, devices, tmp_path):
     port = free_port()
     with contextlib.ExitStack() as stack:
-        both = [stack.enter_context(child(one_script, model, port, rank, sizes, devices=devices)) for rank in (0, 1)]
+        arguments = [(model, port, rank, sizes, str(tmp_path)) for rank in (0, 1)]
+        both = [stack.enter_context(child(one_script, *own, devices=devices)) for own in arguments]
         ours, theirs = (each.hear() for each in both)
         assert ours == theirs
         judge(model, ours["first"] + ours["background"] + ours["ended"][:1])
+        assert ours["copies"][:2] == ours["copies"][2:] and ours["copies"][0] == ours["ended"][0]
+        judge(model, ours["copies"])
         judge(model, ours["unseeded"], greedy=False)
         assert ours["unseeded"][0]["token_ids"] != ours["unseeded"][1]["token_ids"]
         assert ours["first"][3]["cache_source"] == "host"

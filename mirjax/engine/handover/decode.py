@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from mirjax.cache.contents import lacking, pages_by_pool
@@ -13,7 +13,6 @@ from mirjax.engine.core import Core
 from mirjax.engine.handover.carriers import Carrier
 from mirjax.engine.handover.link import Link
 from mirjax.errors import PeerError
-from mirjax.pools import PoolSpec
 from mirjax.runtime import parcels
 from mirjax.scheduler import Phase, RequestState, replicas
 
@@ -48,7 +47,8 @@ class DecodeSide:
             ready = self._reply(state.id, lambda: self._replica(state.id))
             if ready["fingerprint"] != core.replicas.fingerprint:
                 raise PeerError("the prefill side has other weights now; update both engines")
-            for places in _in_parts(core.config.pools, lacking(core.config.pools, state.table, len(state.tokens))):
+            wanted = lacking(core.config.pools, state.table, len(state.tokens))
+            for places in parcels.in_parts(core.config.pools, wanted, _MOST_PARCEL_BYTES):
                 with self._pulls:
                     self._pull(state, places)
             with core.turns.edit():
@@ -107,10 +107,3 @@ class DecodeSide:
     def _require_link(self) -> None:
         if self.link.lost:
             raise PeerError(self.link.lost)
-
-
-def _in_parts(pools: Sequence[PoolSpec], places: Sequence[range]) -> Iterator[list[range]]:
-    """Each part has an even share of every pool's places."""
-    parts = -(-sum(len(own) * pool.page_bytes for pool, own in zip(pools, places, strict=True)) // _MOST_PARCEL_BYTES)
-    for part in range(parts):
-        yield [own[len(own) * part // parts : len(own) * (part + 1) // parts] for own in places]

@@ -1,0 +1,216 @@
+"""Notes all that reaches a scheduler, and runs it again with no model and no device."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mirjax.cache_spec import RecurrentSpec
+from mirjax.config import EngineConfig, ResolvedConfig
+from mirjax.engine.core import Core
+from mirjax.engine.snapshots.folder import local_path, require_readable
+from mirjax.engine.snapshots.forms import state_codec, state_form
+from mirjax.engine.snapshots.settings import config_from, described
+from mirjax.errors import InvalidArgumentError, SnapshotError
+from mirjax.frontend.inputs import SourceTokens
+from mirjax.frontend.patches import Patches
+from mirjax.pools import Kind, PoolSpec
+from mirjax.scheduler import Plan, Span, replicas
+from mirjax.scheduler.replicas import Replicas
+
+_FORMAT, _VERSION = "mirjax run", 1
+_CHANGES = {
+    *("submit_all", "cancel", "schedule", "commit", "recover"),
+    *("restart", "receive", "recompute", "forget", "change_caches"),
+}
+# The scheduler reads neither an image's pixels nor a source's tokens.
+_UNREAD = dict.fromkeys((Patches, SourceTokens))
+
+
+class Outline(NamedTuple):
+    """A `Plan` in plain numbers, which is small and can be compared.
+
+    Attributes:
+        spans: Each one's request, start, length, samples, drafts, and a checksum of its slot and pages.
+        moves: Each one's source, target and pool.
+        events: Each one's request, and that request's phase.
+    """
+
+    spans: tuple[tuple[int, ...], ...]
+    moves: tuple[tuple[int, ...], ...]
+    events: tuple[tuple[int, str], ...]
+    trips: int
+
+    @staticmethod
+    def of(plan: Plan) -> "Outline":
+        spans = tuple((s.state.id, s.start, s.length, s.samples, s.drafts, _checksum(s)) for s in plan.spans)
+        events = tuple((event.state.id, event.state.phase.value) for event in plan.events)
+        return Outline(spans, tuple(map(tuple, plan.moves)), events, plan.trips)
+
+
+class Step(NamedTuple):
+    """As `llm.step()` gave the `plan` at the time `now`, and as `llm.state` then was."""
+
+    now: float
+    state: Any
+    plan: Any
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Run:
+    """What `llm.record()` noted: the state at its start, and each change to it in order."""
+
+    config: ResolvedConfig
+    _start: Replicas
+    _changes: list[tuple[str, tuple[Any, ...]]] = dataclasses.field(default_factory=list)
+    _outlines: list[tuple[Outline, ...]] = dataclasses.field(default_factory=list)
+
+    @property
+    def plans(self) -> list[Any]:
+        """The `Outline` of each step's plan, or a tuple with each replica's."""
+        return list(map(_one_or_each, self._outlines))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As one file, which appears whole or not at all. It has the tokens of every prompt and output."""
+        file, codec = local_path("a run's file", path), state_codec(self.config, _UNREAD)
+        changes = self._changes[:]  # First, as a recording may still go on.
+        outlines = [list(map(tuple, each)) for each in self._outlines[:]]
+        plain = dataclasses.replace(self.config, logits_processor=None, attention="auto", image_options=None)
+        configs = described(plain), tuple(map(_plain, self.config.pools))
+        # The configs have no bytes, so they are one line. They are read first, for the order of eviction.
+        body = zlib.compress(codec.dumps(configs) + codec.dumps((self._start, changes, outlines)))
+        head = {"format": _FORMAT, "version": _VERSION, "state_form": state_form(), "sha256": _digest(body)}
+        draft = file.parent / f".{file.name}.{os.getpid()}.partial"
+        try:
+            draft.write_bytes(json.dumps(head).encode() + b"\n" + body)
+            draft.replace(file)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise SnapshotError(
+                f"{file} cannot be written ({error.strerror}); check the path and the free space"
+            ) from error
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], **own: Any) -> "Run":
+        """A `policy` or an `eviction` of your own must be given again."""
+        if unknown := own.keys() - {"policy", "eviction"}:
+            raise InvalidArgumentError(f"a run replays under its own config; leave out {', '.join(sorted(unknown))}")
+        configs, _, rest = _read(path).partition(b"\n")
+        values, pools = state_codec(EngineConfig()).loads(configs)
+        config = ResolvedConfig(**config_from(values, own, "Run.load").to_dict(), pools=pools)
+        if (config.eviction == "lru") != (values["eviction"] == "lru"):
+            raise InvalidArgumentError(f"the run had the eviction {values['eviction']}; give that one")
+        start, changes, outlines = state_codec(config, _UNREAD).loads(rest)
+        return Run(config, start, changes, [tuple(Outline(*own) for own in each) for each in outlines])
+
+    def __repr__(self) -> str:
+        return f"Run(steps={len(self._outlines)})"
+
+    def _note(self, name: str, arguments: tuple[Any, ...], result: Any) -> None:
+        """Plans are left out, since a replay makes them anew."""
+        if name == "schedule":
+            self._outlines.append(tuple(map(Outline.of, result[1])))
+        elif name == "commit":
+            arguments = arguments[1:]
+        elif name == "recover":
+            arguments = any(plan.spans for plan in arguments[0]), arguments[1]
+        self._changes.append((name, arguments))
+
+
+@contextlib.contextmanager
+def record(core: Core) -> Iterator[Run]:
+    with contextlib.ExitStack() as stack:
+        with core.paused("record"), core.turns.edit():
+            run = Run(core.config, core.replicas)
+            core.journals.append(run._note)
+            stack.callback(_stop, core, run)
+        yield run
+
+
+def replay(run: Run | str | os.PathLike[str]) -> Iterator[Step]:
+    """Each step of a run, or of its file. It raises `SnapshotError` at the first plan that is not the recorded one."""
+    return _steps(run if isinstance(run, Run) else Run.load(run))
+
+
+def _steps(run: Run) -> Iterator[Step]:
+    config, state, recorded = run.config, run._start, enumerate(run._outlines)
+    plans = idle = (Plan(),) * config.data_parallel_size
+    began = None
+    for name, arguments in run._changes[:]:
+        if name not in _CHANGES:
+            raise SnapshotError(f"the run has the change {name!r}, which this mirjax does not know; upgrade it")
+        if name == "commit":
+            arguments = plans, *arguments
+        elif name == "recover":
+            arguments = plans if arguments[0] else idle, arguments[1]
+        state, made = getattr(replicas, name)(config, state, *arguments)
+        if name in ("schedule", "change_caches"):
+            plans = made
+        if name == "schedule":
+            _verify(*next(recorded), plans)
+            (began,) = arguments
+        if began is not None and (name in ("commit", "recover", "forget") or not any(p.has_work for p in plans)):
+            yield Step(began, _one_or_each(state.states), _one_or_each(plans))
+            began = None
+    if began is not None:  # The recording ended while another thread was in a step.
+        yield Step(began, _one_or_each(state.states), _one_or_each(plans))
+
+
+def _stop(core: Core, run: Run) -> None:
+    with core.turns.changed:
+        core.journals.remove(run._note)
+
+
+def _verify(number: int, recorded: Sequence[Outline], plans: Sequence[Plan]) -> None:
+    for theirs, ours in zip(recorded, map(Outline.of, plans), strict=True):
+        if ours != theirs:
+            raise SnapshotError(
+                f"step {number} of the replay has the plan {ours!s:.400}, but the run had {theirs!s:.400}; "
+                "use the run's own policy and eviction, and keep them pure"
+            )
+
+
+def _read(path: str | os.PathLike[str]) -> bytes:
+    file = local_path("a run's file", path)
+    try:
+        line, _, body = file.read_bytes().partition(b"\n")
+        head = dict(json.loads(line))
+        if head.get("format") != _FORMAT:
+            raise ValueError("it has another format")
+    except (OSError, ValueError, TypeError) as error:
+        raise SnapshotError(f"{file} is no recorded run ({error}); give a file that run.save wrote") from error
+    require_readable(file, head.get("version"), _VERSION)
+    if head.get("sha256") != _digest(body):
+        raise SnapshotError(f"{file} is damaged, as it has changed or is cut off; copy it again")
+    if head.get("state_form") != state_form():
+        raise SnapshotError(
+            f"{file} is a run of another scheduler ({head.get('state_form')}); replay it in that release"
+        )
+    return zlib.decompress(body)
+
+
+def _plain(pool: PoolSpec) -> PoolSpec:
+    """The scheduler never asks what a state holds, which may be the business of a user's attention."""
+    return dataclasses.replace(pool, specs=(RecurrentSpec(*[1] * 6),)) if pool.kind is Kind.RECURRENT else pool
+
+
+def _checksum(span: Span) -> int:
+    table = span.state.table
+    own = [span.state.slot, -1 if table.recurrence.slot is None else table.recurrence.slot, len(span.encodes)]
+    pages: Any = own, table.pages, *table.windows.pages, *(each.pages for each in table.encoded)
+    return zlib.crc32(np.concatenate(pages, dtype="<i4").tobytes())
+
+
+def _digest(body: bytes) -> str:
+    return hashlib.sha256(body).hexdigest()
+
+
+def _one_or_each(each: tuple[Any, ...]) -> Any:
+    return each if each[1:] else each[0]

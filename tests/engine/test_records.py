@@ -1,0 +1,119 @@
+"""A recorded run replays in the scheduler alone."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import mirjax
+from mirjax.runtime import Runner
+from support.engines import engine, greedy, random_prompts
+from support.snapshots import SPLIT, TIGHT, finish, in_mid_flight
+
+pytestmark = pytest.mark.xdist_group("snapshots")
+
+
+def assert_same(ours, theirs):
+    (leaves, structure), (others, other) = map(jax.tree.flatten, (ours, theirs))
+    assert structure == other and all(map(np.array_equal, leaves, others))
+
+
+def eventful(llm):
+    """Each step's state and plan."""
+    steps, run, fails = [], llm._core.runner.run, []
+
+    def advance(count):
+        for _ in range(count):
+            plan = llm.step()
+            steps.append((llm.state, plan))
+
+    def failing(*arguments):
+        if fails:
+            raise fails.pop()
+        return run(*arguments)
+
+    llm._core.runner.run = failing
+    long = [llm.submit(prompt, greedy(60)) for prompt in random_prompts(6, 7, 8, 9, seed=1)]
+    llm.submit(mirjax.Prompt(token_ids=[1, 2], timeout_s=1000, context_key="talk"), greedy(70))
+    llm.submit([], greedy())
+    advance(22)
+    long[3].cancel()
+    llm.offload_cache()
+    llm._core.clock.set(llm._core.clock.now() + 1000)
+    advance(2)
+    fails.append(RuntimeError("a fault"))
+    advance(3)
+    llm.submit(random_prompts(40)[0], greedy(3))
+    llm.update_weights(llm.weights(), "recompute")
+    advance(2)
+    llm.release_conversation("talk")
+    llm.clear_cache()
+    llm.sleep("recompute")
+    llm.wake()
+    while llm.handles():
+        advance(1)
+    advance(1)
+    stats = llm.stats()
+    assert stats.preemptions or llm.config.max_num_seqs == 1
+    assert (stats.failed, stats.failed_steps, stats.weights_version) == (3, 1, 1)
+    return steps
+
+
+@pytest.mark.usefixtures("on_cpus")
+@pytest.mark.parametrize("split", [{}, SPLIT], ids=["one", "replicas"])
+def test_every_state_and_plan_comes_again_with_no_device(tiny, tmp_path, monkeypatch, split):
+    llm = engine(tiny, **split, speculation=tiny) if split else engine(tiny, **TIGHT, host_pages=40)
+    in_mid_flight(llm)
+    with llm.record() as run:
+        steps = eventful(llm)
+    llm.generate([1], greedy(1))
+    llm.close()
+    monkeypatch.delattr(Runner, "run")
+    run.save(tmp_path / "run")
+    for source in (run, tmp_path / "run"):
+        assert_same([(step.state, step.plan) for step in mirjax.replay(source)], steps)
+    outlines = [tuple(map(mirjax.Outline.of, plan)) if split else mirjax.Outline.of(plan) for _, plan in steps]
+    assert run.plans == mirjax.Run.load(tmp_path / "run").plans == outlines
+
+
+class Shortest(mirjax.Policy):
+    def rank(self, request):
+        return len(request.prompt)
+
+
+def test_a_policy_must_be_given_again_and_one_that_plans_otherwise_is_found_out(tiny, tmp_path):
+    llm = engine(tiny, **TIGHT, policy=Shortest())
+    with llm.record() as run:
+        llm.start()
+        in_mid_flight(llm, steps=0)
+        finish(llm)
+        llm.generate(random_prompts(20, 9, 5), greedy(3))
+    run.save(path := tmp_path / "run")
+    with pytest.raises(mirjax.InvalidArgumentError, match="policy Shortest"):
+        mirjax.replay(path)
+    *_, last = mirjax.replay(mirjax.Run.load(path, policy=Shortest()))
+    assert last.state.counters == llm.state.counters
+    with pytest.raises(mirjax.SnapshotError, match=r"step \d+ of the replay has the plan"):
+        list(mirjax.replay(mirjax.Run.load(path, policy="balanced")))
+
+
+def test_a_file_that_is_damaged_newer_or_no_run_is_refused(tiny, tmp_path):
+    with engine(tiny, **TIGHT).record() as run:
+        pass
+    run.save(path := tmp_path / "run")
+    whole = path.read_bytes()
+    head, _, body = whole.partition(b"\n")
+    newer, other = (json.dumps(json.loads(head) | own).encode() for own in ({"version": 2}, {"state_form": "x"}))
+    contents = {
+        "damaged": whole[:-1],
+        "version 2": newer,
+        "no recorded run": body,
+        "another scheduler": other + b"\n" + body,
+    }
+    for message, content in contents.items():
+        path.write_bytes(content)
+        with pytest.raises(mirjax.SnapshotError, match=message):
+            mirjax.replay(path)
+    with pytest.raises(mirjax.SnapshotError, match="cannot be written"):
+        run.save(tmp_path / "absent" / "run")
