@@ -24,6 +24,7 @@ from mirjax.sampling import LogitsContext
 from mirjax.scheduler import Plan, Policy, SchedulerState
 from mirjax.simulation import simulate
 from mirjax.sweeps import SweepResults, read_sweep, sweep
+from mirjax.timeline import Timeline
 from mirjax.version import __version__ as __version__
 
 __all__ = [
@@ -57,6 +58,7 @@ __all__ = [
     "SnapshotError",
     "Stats",
     "SweepResults",
+    "Timeline",
     "Timings",
     "convert",
     "load_model",

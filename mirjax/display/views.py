@@ -100,8 +100,8 @@ def plan(value: Any) -> str:
 
 
 def report(value: Any) -> str:
-    title, _, body = value.table().partition("\n\n")
-    return card(title, text(body, len(body)))
+    body = value.table()
+    return card("Report", text(body, len(body)))
 
 
 def _in_order(state: Any) -> Iterator[Any]:

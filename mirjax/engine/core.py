@@ -7,6 +7,8 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
+from jax.profiler import StepTraceAnnotation, TraceAnnotation
+
 from mirjax.config import ResolvedConfig
 from mirjax.engine.hosts import Clock, Hosts, News
 from mirjax.engine.turns import Turns
@@ -54,7 +56,7 @@ class Core:
         self.role, self.next_id, self.last_step_s = Role.WHOLE, 0, 0.0
         self._idle_at: Replicas | None = None
         self.journals: list[Callable[[str, tuple[Any, ...], Any], None]] = []
-        self.asleep = False
+        self.asleep = self.freed = False
         self._arrivals: list[Client] = []
         self._cancels: list[int] = []
         self._ended: MirjaxError | None = None
@@ -151,6 +153,7 @@ class Core:
         with self.turns.turn(), self.turns.edit():
             for part in self.runner.parts:
                 part.close()
+            self.freed = True
             self.apply(replicas.forget, 0)
 
     def require_open(self) -> None:
@@ -208,14 +211,19 @@ class Core:
         return news
 
     def _step(self, now: float) -> tuple[Plan, ...]:
-        with self.turns.edit():
+        with StepTraceAnnotation("step", step_num=max(each.steps for each in self.replicas.counters)):
+            plans = self._plan(now)
+            self._execute(plans)
+        return plans
+
+    def _plan(self, now: float) -> tuple[Plan, ...]:
+        with self.turns.edit(), TraceAnnotation("schedule"):
             state, plans = self._change(replicas.schedule, now)
             idle = not any(plan.has_work or plan.events for plan in plans)
             if idle and state.busy and state.waits_until is None and state.counters == self.replicas.counters:
                 raise RuntimeError(f"the scheduler found nothing to do in {state.states}")
             self._idle_at = state if idle else None
             self._advance(state, [event for plan in plans for event in plan.events])
-        self._execute(plans)
         return plans
 
     def _execute(self, plans: Sequence[Plan]) -> None:
@@ -228,7 +236,7 @@ class Core:
         if (outputs := self.on_device(lambda: self.runner.run(plans, guides), plans)) is None:
             return
         self.last_step_s = time.perf_counter() - started
-        with self.turns.edit():
+        with self.turns.edit(), TraceAnnotation("commit"):
             results = []
             for plan, own in zip(plans, outputs, strict=True):
                 clients = (self.clients.get(span.state.id) for span in plan.spans)

@@ -15,9 +15,10 @@ from tqdm.auto import tqdm
 
 from mirjax.checkpoints import WeightSource
 from mirjax.checks import as_float, is_integer
-from mirjax.completion import Completion, Piece, Score
+from mirjax.completion import Completion, Completions, Piece, Score
 from mirjax.config import EngineConfig, ResolvedConfig, config_of
-from mirjax.engine import snapshots, training
+from mirjax.display import views
+from mirjax.engine import room, snapshots, timing, training
 from mirjax.engine.handle import Handle, Submission
 from mirjax.engine.handover import Pairs
 from mirjax.engine.load import load
@@ -40,6 +41,7 @@ from mirjax.frontend import (
 )
 from mirjax.params import SamplingParams
 from mirjax.runtime.output import Readout
+from mirjax.timeline import Timeline
 
 logger = logging.getLogger("mirjax")
 Prompts = PromptLike | Iterable[PromptLike]
@@ -68,7 +70,8 @@ class LLM:
         mesh: Mesh | None = None,
         **fields: Any,
     ) -> None:
-        self._inhabit(Shell(load(model, config_of(config).replace(**fields), revision, mesh, weights)))
+        with room.naming_other_engines():
+            self._inhabit(Shell(load(model, config_of(config).replace(**fields), revision, mesh, weights)))
 
     @classmethod
     def restore(
@@ -88,7 +91,8 @@ class LLM:
             mesh: The devices to run on.
             **fields: Change the config as in `fork`, and give again any policy or function of your own.
         """
-        return cls.__new__(cls)._inhabit(snapshots.restore(folder, model, weights, mesh, fields))
+        with room.naming_other_engines():
+            return cls.__new__(cls)._inhabit(snapshots.restore(folder, model, weights, mesh, fields))
 
     @property
     def config(self) -> ResolvedConfig:
@@ -315,6 +319,10 @@ class LLM:
         """Notes all that reaches the scheduler within the block, for `mirjax.replay`."""
         return snapshots.record(self._core)
 
+    def timeline(self) -> contextlib.AbstractContextManager[Timeline]:
+        """Notes each request's phases and each pool's pages within the block, for a plot or a trace after it."""
+        return timing.timeline(self._core, self._source.name)
+
     def offload_cache(self) -> None:
         """Moves cached pages to the host tier. Those that do not fit there are dropped."""
         self._core.change_caches("offload")
@@ -344,11 +352,19 @@ class LLM:
         shown = (f"{name}={getattr(self.config, name)!r}" for name in ("dtype", "attention", "num_pages"))
         return f"LLM({self._source.name!r}, {', '.join(shown)})"
 
+    def _repr_html_(self) -> str:
+        core = self._core
+        status = "closed" if core.freed else "asleep" if core.asleep else "ready"
+        return views.engine(
+            self._source.name, self.config, core.runner.parts[0].placement.devices, status, self.stats()
+        )
+
     def _inhabit(self, shell: Shell) -> Self:
         self._shell, self._core, self._loop = shell, shell.core, shell.loop
         self._source, self._frontend = shell.parts.source, shell.parts.frontend
         self._pairs, self._started = Pairs(shell.loop), False
         self._read_json = functools.cache(self._source.read_json)
+        room.register(self)
         return self
 
     def _params_for(self, count: int, params: Params) -> list[SamplingParams]:
@@ -391,7 +407,7 @@ class LLM:
             self._core.cancel([request_id for handle in handles if not handle.done() for request_id in handle.ids])
 
     def _complete(self, sources: list[Input]) -> list[Completion]:
-        return [completion for handle in self._run(sources, "Generating") for completion in handle.completions()]
+        return Completions(each for handle in self._run(sources, "Generating") for each in handle.completions())
 
     def _run(self, sources: list[Input], doing: str) -> list[Handle]:
         """Returns once all have ended."""

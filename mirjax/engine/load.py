@@ -16,6 +16,7 @@ from mirjax.engine.build import Blueprint, blueprint
 from mirjax.engine.deterministic import NO_PROBES, arithmetic, require_exact_repeats
 from mirjax.engine.hosts import Hosts
 from mirjax.engine.placing import divide, place
+from mirjax.engine.room import make_room
 from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.frontend import Frontend
 from mirjax.models import Bert, Settings, family_of, model_config
@@ -115,16 +116,17 @@ def _assemble(
     hosts.require_equal("config", [plain, config.speculation is None])
     seed = hosts.share(random.SystemRandom().getrandbits(128) if config.seed is None else config.seed)[0]
     lent = sum(each.weights.model.weight_bytes for each in checkpoints if each.weights)
-    free = min(hosts.share(placement.free_bytes())) + lent
 
-    def design() -> Blueprint:
+    def design(free: int) -> Blueprint:
         draft = settings[1] if settings[1:] else None
-        return blueprint(settings[0], config, placement, frontend.most_image_rows, draft, free)
+        return blueprint(settings[0], config, placement, frontend.most_image_rows, draft, free + lent)
 
-    plan = design()  # Before any weight is downloaded.
+    make_room(placement, design)
+    free = min(hosts.share(placement.free_bytes()))
+    plan = design(free)  # Before any weight is downloaded.
     if len({tuple(names) for names in hosts.share([part.kernel.name for part in plan.parts])}) > 1:
         config = config.replace(attention="xla")  # A kernel failed its check on some host.
-        plan = design()
+        plan = design(free)
     if len(sources) > 1 and checkpoints[1].weights is None:
         _require_one_vocabulary(*sources)
     stores = [sources[0] if weights is None else weights, *sources[1:]]
@@ -133,7 +135,7 @@ def _assemble(
     for index, own in tensors.items():
         if plan.parts[index].model.config.tied_head and own.has_own_head():
             settings[index] = settings[index].replace(tie_word_embeddings=False)
-            plan = design()
+            plan = design(free)
     held, fingerprint = [], b""
     with placement.allocating("the weights", "use a smaller model, or raise tensor_parallel_size"):
         for index, (each, part) in enumerate(zip(checkpoints, plan.parts, strict=True)):

@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -48,6 +49,11 @@ class Loop:
         self.core.end()
         self._stop()
         self.core.free()
+
+    def __del__(self) -> None:
+        """All that can run a step refers to the loop. The rest is in cycles, and would be freed late."""
+        for part in () if sys.is_finalizing() else self.core.runner.parts:
+            part.close()
 
     def _step(self, done: Callable[[], bool]) -> None:
         """Also waits, while all that is left depends on another engine."""

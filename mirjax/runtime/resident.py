@@ -20,7 +20,7 @@ class Weights:
 
     def __init__(self, model: Model) -> None:
         self.model, self.arrays = model, tuple(jax.tree.leaves(nnx.state(model)))
-        self._holders, self._lock = 0, threading.Lock()
+        self._holders, self._lock = 0, threading.RLock()  # The garbage collector may release them at any point.
 
     def hold(self) -> "Weights":
         with self._lock:
