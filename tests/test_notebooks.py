@@ -1,0 +1,135 @@
+"""The notebooks and the README's examples run as they are written, with a tiny model in SmolLM2's place."""
+
+import importlib.metadata
+import importlib.util
+import json
+import re
+import shlex
+import subprocess
+import types
+from pathlib import Path
+
+import matplotlib
+import matplotlib.pyplot as plt
+import pytest
+
+from mirjax import config
+from mirjax.checkpoints import Source
+from mirjax.cli.main import COMMANDS, main
+from support.checkpoints import make_checkpoint
+from support.notebooks import NOTEBOOKS, ROOT, code_cells, run_cell, session
+
+README = (ROOT / "README.md").read_text(encoding="utf-8")
+# How many results are shown as tables, and as pictures.
+SHOWN = {"quick_start": (5, 0), "scheduler": (5, 3), "attention_sinks": (0, 2), "sweep": (3, 0)}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=1, max_position_embeddings=1024)
+
+
+@pytest.fixture
+def sandbox(model, tmp_path, monkeypatch, caplog):
+    """Nothing is written outside it, and no request may fail."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MIRJAX_MODEL", str(model))
+    monkeypatch.setenv("MIRJAX_TOKENS", "300")
+    monkeypatch.setattr("mirjax.engine.load.use_persistent_cache", lambda setting: None)
+    monkeypatch.setattr(subprocess, "run", None)
+    matplotlib.use("agg")
+    yield
+    plt.close("all")
+    assert not [each.getMessage() for each in caplog.get_records("call") if each.name == "mirjax"]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs(path, sandbox, tmp_path, monkeypatch):
+    with session(tmp_path) as shell:
+        monkeypatch.setattr(plt, "show", lambda: shell.shown.append({"image/png": plt.gcf().canvas.draw()}))
+        monkeypatch.setattr(plt, "install_repl_displayhook", lambda: None)
+        for source in code_cells(path).values():
+            run_cell(shell, source)
+        counts = tuple(sum(kind in each for each in shell.shown) for kind in ("text/html", "image/png"))
+        assert counts == SHOWN[path.stem]
+        assert all(each.get("text/plain", "").count("False") == 0 for each in shell.shown if "text/html" not in each)
+
+
+def test_notebooks_are_stored_with_no_outputs_and_one_install_cell():
+    assert {path.stem for path in NOTEBOOKS} == set(SHOWN)
+    for path in NOTEBOOKS:
+        assert not any(
+            cell.get("outputs") or cell.get("execution_count") for cell in json.loads(path.read_bytes())["cells"]
+        )
+        assert next(iter(code_cells(path).values())) == code_cells(NOTEBOOKS[0])["install"]
+
+
+@pytest.mark.parametrize(
+    ("jax", "hardware", "extras", "pins"),
+    [
+        ("0.10.2", "nvidia-smi", "plot", "jax==0.10.2\njaxlib==0.10.2\n"),
+        ("0.12.1.dev3", "/dev/accel[0-9]*", "plot", "jax==0.12.1.dev3\njaxlib==0.12.1.dev3\n"),
+        ("0.7.2", "nvidia-smi", "plot,cuda12", ""),
+        ("0.10.1", "/dev/vfio/[0-9]*", "plot,tpu", ""),
+        (None, None, "plot", ""),
+    ],
+)
+def test_installing_keeps_a_supported_jax_and_otherwise_picks_the_extra(jax, hardware, extras, pins, monkeypatch):
+    calls, cell = [], code_cells(NOTEBOOKS[0])["install"]
+
+    def pip(command, **_):
+        calls.append((command[-1], Path(command[command.index("-c") + 1]).read_text()))
+        return subprocess.CompletedProcess(command, int("absent" in command[-1]), stderr="no such file")
+
+    installed = [types.SimpleNamespace(name=name, version=jax) for name in ("jax", "jaxlib") if jax]
+    with monkeypatch.context() as patch:
+        patch.setattr(importlib.util, "find_spec", lambda name: None)
+        patch.setattr(importlib.metadata, "distributions", lambda: installed)
+        patch.setattr("shutil.which", lambda name: name == hardware)
+        patch.setattr("glob.glob", lambda pattern: pattern == hardware)
+        patch.setattr(subprocess, "run", pip)
+        with pytest.raises(ValueError, match="set SOURCE"):
+            exec(cell, {})
+        exec(cell.replace('SOURCE = ""', 'SOURCE = "/my files/mirjax"'), {})
+        with pytest.raises(RuntimeError, match="no such file"):
+            exec(cell.replace('SOURCE = ""', 'SOURCE = "/absent"'), {})
+    assert calls[0] == (f"mirjax[{extras}] @ file:///my%20files/mirjax", pins)
+
+
+def blocks(text, *languages):
+    return re.findall(rf"^```(?:{'|'.join(languages)})\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def commands(text):
+    """The arguments of each `mirjax` in a block, and of each that the prose gives with flags."""
+    lines = [line for block in blocks(text, "bash", "sh") for line in block.replace("\\\n", " ").splitlines()]
+    lines += re.findall(r"`(mirjax \w+\s+--[^`]*)`", text)
+    return [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"(\S*/)?mirjax ", line)]
+
+
+@pytest.fixture
+def readme_sandbox(sandbox, model, tmp_path, monkeypatch):
+    """Smaller default batches leave fewer programs to compile."""
+    find = Source.find
+    monkeypatch.setattr(
+        Source, "find", lambda name, *rest: find(model) if "SmolLM2" in str(name) else find(name, *rest)
+    )
+    monkeypatch.setitem(config._PLATFORM_DEFAULTS, "cpu", (16, 4, 64))
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
+
+
+def test_the_python_in_the_readme_runs(readme_sandbox, capsys):
+    namespace = {"__name__": "readme"}
+    for block in blocks(README, "python"):
+        exec(compile(block, "README.md", "exec"), namespace)
+    assert capsys.readouterr().out.strip()
+
+
+def test_the_commands_in_the_readme_run(readme_sandbox):
+    sample = (
+        "```sh\nmake run\n.venv/bin/mirjax chat \\\n --prompt='a # b'  # c\n```\n`mirjax doctor`, `mirjax embed --x=1`"
+    )
+    assert commands(sample) == [["chat", "--prompt=a # b"], ["embed", "--x=1"]]
+    assert set(re.findall(r"`mirjax (\w+)", README)) <= set(COMMANDS)
+    for arguments in commands(README):
+        assert main(arguments) == 0, arguments
