@@ -152,7 +152,7 @@ def _draw_counts(
             order = np.argsort(places, kind="stable")
             layers[phase] = _means(places[order], np.tile([1, -1], len(times))[order].cumsum(), edges)
     _stack(panel, edges, layers, _COLOURS)
-    panel.set_ylabel(f"{engine} engine\n" * bool(engine) + group)
+    panel.set_ylabel(f"{engine}:\n" * bool(engine) + group)
     panel.set_ylim(0, max(panel.get_ylim()[1], 1))
     panel.yaxis.set_major_locator(MaxNLocator(4, integer=True))
 
@@ -172,7 +172,7 @@ def _draw_pages(panel: Any, records: Records, pools: Sequence[Pool], scale: Scal
         keys.insert(0, Line2D([], [], linestyle="none", label=f"pool of {size:,}"))
     panel.legend(handles=keys, **_BESIDE)
     engine, name = pools[0].lane.engine, pools[0].name
-    panel.set_ylabel(f"{engine} engine\n" * bool(engine) + ("pages" if name == "full" else f"{name}\npages"))
+    panel.set_ylabel(f"{engine}:\n" * bool(engine) + ("pages" if name == "full" else f"{name}\npages"))
     panel.set_ylim(0, 1.08 * max(most, size * near))
     panel.yaxis.set_major_locator(MaxNLocator(4, integer=True))
 
