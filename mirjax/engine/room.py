@@ -126,7 +126,7 @@ def _replaced() -> list[Engine]:
 def _assigned(frame: FrameType) -> set[str]:
     """The names that will take the value which the frame is computing, unless it reads them first."""
     rest = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
-    read = set()
+    read: set[str] = set()
     for instruction in rest:
         if instruction.opname in _STORES:
             stores = itertools.takewhile(lambda each: each.opname in _STORES, itertools.chain([instruction], rest))

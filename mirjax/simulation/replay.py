@@ -40,8 +40,9 @@ class Replay:
     @contextlib.contextmanager
     def recording(self, timeline: Timeline | None) -> Iterator[None]:
         engines = {"": self.engine} if self.link is None else {"prefill": self.link.prefill, "decode": self.engine}
-        for name, engine in engines.items():
-            engine.recorder = timeline and Recorder(timeline, engine.config, engine.replicas, engine.now, name)
+        if timeline is not None:
+            for name, engine in engines.items():
+                engine.recorder = Recorder(timeline, engine.config, engine.replicas, engine.now, name)
         yield
         for engine in engines.values():
             if engine.recorder is not None:
