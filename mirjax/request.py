@@ -27,13 +27,14 @@ class Reading(NamedTuple):
     """A result that is read from a prompt's positions, from `first` to `stop`.
 
     With `pooled`, it is the mean of their hidden states, and the prefix cache is bypassed. Otherwise it is the
-    log-probability that each gives the next token, at a `temperature`.
+    log-probability that each gives the next token, at a `temperature`. Those `beyond` come after the prompt's last.
     """
 
     first: int
     stop: int
     pooled: bool = False
     temperature: float = 1.0
+    beyond: tuple[int, ...] = ()
 
 
 class Steering(NamedTuple):

@@ -24,5 +24,5 @@ def embedding_of(source: Input, completion: Completion, readout: Readout, width:
 def score_of(source: Input, completion: Completion, readout: Readout) -> Score:
     if completion.error is not None or source.reading is None:
         return Score(math.nan, [], False, error=completion.error, error_code=completion.error_code)
-    logprobs, tokens = list(readout.logprobs), source.sequence[source.reading.first + 1 :]
+    logprobs, tokens = list(readout.logprobs), [*source.sequence[source.reading.first + 1 :], *source.reading.beyond]
     return Score(math.fsum(logprobs), logprobs, all(readout.greedy), tokens, completion.cached_tokens)

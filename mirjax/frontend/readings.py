@@ -11,7 +11,8 @@ from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
 from mirjax.request import Reading
 
-_PLAIN = SamplingParams()
+# With a seed of their own they draw none from the engine, so they change no later sample.
+_PLAIN = SamplingParams(seed=0)
 
 
 def read_embedding(frontend: Frontend, prompt: Prompt, how: Pooling, context: int) -> Input:
@@ -38,23 +39,24 @@ def read_embedding(frontend: Frontend, prompt: Prompt, how: Pooling, context: in
 
 
 def read_score(frontend: Frontend, context: Prompt, continuation: Prompt, temperature: float) -> Input:
-    """The continuation is the input's last `reading.stop - reading.first` tokens."""
+    """The continuation's last token predicts nothing, so it is not run and needs no room in the context."""
     if continuation.images:
         return Input.refused(context, _PLAIN, "a continuation cannot have images; give them with the context")
     if problem := invalid_unicode((context.text or "") + (continuation.text or "")):
         return Input.refused(context, _PLAIN, problem)
     if frontend.start_token is not None:
         source, ids = frontend.read(context, _PLAIN), _bare(frontend, continuation)
-        if problem := outside_vocabulary("the continuation", ids, frontend.vocab_size):
-            return source.refuse(ErrorCode.INVALID_PROMPT, problem)
-        source = source._replace(decoder_ids=[frontend.start_token, *ids])
+        source = source._replace(decoder_ids=[frontend.start_token, *ids[:-1]])
     else:
         before, ids = _split(frontend, context, continuation)
         if not before:
             return Input.refused(context, _PLAIN, "the context is empty, and there is no start token; give a context")
-        source = frontend.read_tokens(context, _PLAIN, before + ids)
-    stop = len(source.sequence) - 1
-    return source._replace(reading=Reading(stop - len(ids), stop, temperature=temperature), samples=False)
+        source = frontend.read_tokens(context, _PLAIN, before + ids[:-1])
+    if problem := outside_vocabulary("the continuation", ids, frontend.vocab_size):
+        return source.refuse(ErrorCode.INVALID_PROMPT, problem)
+    first = len(source.sequence) - max(len(ids), 1)
+    reading = Reading(first, first + len(ids), temperature=temperature, beyond=tuple(ids[-1:]))
+    return source._replace(reading=reading, samples=False)
 
 
 def _split(frontend: Frontend, context: Prompt, continuation: Prompt) -> tuple[list[int], list[int]]:

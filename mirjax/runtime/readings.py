@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.config import ResolvedConfig
 from mirjax.models import Generator
-from mirjax.request import Tokens
+from mirjax.request import Tokens, frozen_ints
 from mirjax.runtime.mesh import Grid
 from mirjax.runtime.output import Readout, tops
 from mirjax.runtime.programs import Recipe
@@ -66,7 +66,7 @@ def read(
         else:
             counts[state.id] = state.request.params.top_logprobs
             options = np.float32(factor(reading.temperature)), np.bool_(counts[state.id])
-            targets = ids(state.tokens[positions.start + 1 : positions.stop + 1])
+            targets = ids(frozen_ints(state.tokens[positions.start + 1 :], reading.beyond)[: len(positions)])
             scored[state.id] = states, targets, *(np.full(len(states), each) for each in options)
 
     readouts, size = {}, _slice_rows(config, runner.placement) * runner.placement.split.replicas

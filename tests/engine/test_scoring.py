@@ -36,7 +36,7 @@ def test_continuations_of_one_context_share_it_and_a_warm_cache_gives_the_same(t
     llm.clear_cache()
     continuations, before = [*random_prompts(1, 70, 6, seed=1), likeliest], llm.stats()
     cold = llm.score(context, continuations)
-    assert llm.stats().computed_tokens - before.computed_tokens == 60 + sum(len(each) + 1 for each in continuations)
+    assert llm.stats().computed_tokens - before.computed_tokens == 60 + sum(map(len, continuations))
     warm = llm.score([context] * 4, continuations, temperature=0.5)
     assert [each.cached_tokens for each in cold + warm] == [0] + [60] * 7
     assert [each.is_greedy for each in cold] == [False, False, False, True]
@@ -58,7 +58,7 @@ def test_text_gets_one_start_token_which_also_stands_for_an_empty_context(tiny, 
 
 
 def test_a_bad_pair_fails_alone_and_a_bad_call_raises(tiny, llm):
-    outside, long, whole = llm.score([[1], [1] * 250, [1] * 250], [[999], [2] * 7, [2] * 6])
+    outside, long, whole = llm.score([[1], [1] * 250, [1] * 250], [[999], [2] * 8, [2] * 7])
     assert (outside.error_code, long.error_code) == (ErrorCode.INVALID_PROMPT, ErrorCode.TOO_LONG_FOR_MODEL)
     assert math.isnan(outside.total)
     assert_scores(tiny, [1] * 250, whole)
