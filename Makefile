@@ -58,9 +58,9 @@ accelerator-venv: $(ACCELERATOR_VENV)/.ready
 	@touch $@
 
 .venv/.test: .venv/.run
-	$(BIN)/pip install -q -e '.[runner,lint]'
+	$(BIN)/pip install -q -e '.[runner,lint,eval]'
 	test -d $(TORCH_VENV) || $(PYTHON) -m venv $(TORCH_VENV)
-	$(TORCH_VENV)/bin/pip install -q -e . $(TORCH)
+	$(TORCH_VENV)/bin/pip install -q -e '.[eval]' $(TORCH) accelerate
 	@touch $@
 
 # Only the dependencies stay. They are installed from a copy, as two builds in one folder would collide.

@@ -9,6 +9,8 @@ JAX = ">=0.10.2"
 RUNNER = ["pytest>=8", "pytest-xdist>=3.6", "hypothesis>=6.100", "jsonschema>=4", "pydantic>=2"]
 # For the notebooks and the plots.
 RUNNER += ["ipython>=8", "matplotlib>=3.8"]
+# It needs no torch. Scores follow the transformers model of this release.
+HARNESS = ["lm_eval>=0.4.13"]
 
 setup(
     name="mirjax",
@@ -46,7 +48,8 @@ setup(
     extras_require={
         "cuda12": [f"jax[cuda12]{JAX}"],
         "tpu": [f"jax[tpu]{JAX}"],
-        "test": ["torch>=2.6", *RUNNER],
+        "eval": HARNESS,
+        "test": ["torch>=2.6", "accelerate", *HARNESS, *RUNNER],
         "runner": RUNNER,
         "lint": ["ruff", "mypy", "import-linter", "types-psutil", "types-tqdm"],
         "plot": ["matplotlib>=3.8"],

@@ -1,0 +1,66 @@
+"""A task's `generation_kwargs`, read as transformers reads them."""
+
+import random
+from typing import Any, NamedTuple
+
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+
+from mirjax.engine import LLM
+from mirjax.errors import InvalidArgumentError
+from mirjax.params import SamplingParams
+
+# What transformers samples from when neither the task nor the checkpoint says.
+_TOP_K = 50
+_RENAMED = {"min_new_tokens": "min_tokens"}
+_ONE_ANSWER = ("num_beams", "num_return_sequences", "n")
+
+
+class Generation(NamedTuple):
+    prompt: list[int]
+    params: SamplingParams
+
+
+def read_generation(llm: LLM, prompt: list[int], kwargs: dict[str, Any], context: int, *, causal: bool) -> Generation:
+    """The prompt is cut from the left, to leave room for the output in `context` tokens."""
+    given = normalize_gen_kwargs(kwargs)
+    until, most, samples = given.pop("until"), given.pop("max_gen_toks"), given.pop("do_sample")
+    room = context - most if causal else context
+    if room < 1:
+        raise InvalidArgumentError(
+            f"max_gen_toks is {most}, which leaves no room for a prompt in {context} tokens; lower it"
+        )
+    prompt = prompt[-room:]
+    if (length := given.pop("max_length", None)) is not None:
+        most = length - (len(prompt) if causal else 1)
+    for name in _ONE_ANSWER:
+        if (count := given.pop(name, 1)) != 1:
+            raise InvalidArgumentError(f"{name} is {count}, but each request gets one sample; use the task's repeats")
+    temperature = float(given.pop("temperature", 0))
+    if samples and not temperature:
+        raise InvalidArgumentError("do_sample needs a temperature above 0; give one, or set do_sample to false")
+
+    checkpoint = llm.default_params
+    fields = {
+        "max_tokens": most,
+        "temperature": temperature,
+        "top_k": checkpoint.top_k or _TOP_K if samples else 0,
+        "top_p": checkpoint.top_p,
+        "min_p": checkpoint.min_p,
+        "repetition_penalty": checkpoint.repetition_penalty,
+        # The harness seeds `random`. A seed from the engine would change the samples that a trainer gets next.
+        "seed": random.getrandbits(64) ^ (llm.config.seed or 0) if samples else 0,
+        "stop": [each for each in until if each],
+        "skip_special_tokens": False,  # A special token may be a stop string.
+    }
+    fields |= {_RENAMED.get(name, name): value for name, value in given.items() if value is not None}
+    return Generation(prompt, SamplingParams(**fields))
+
+
+def answer_of(tokenizer: Any, tokens: list[int], params: SamplingParams, think_end: str | int | None) -> str:
+    """The text after any thinking, and before any stop string."""
+    if isinstance(think_end, int):
+        start = max((index + 1 for index, token in enumerate(tokens) if token == think_end), default=0)
+        text, think_end = tokenizer.decode(tokens[start:], skip_special_tokens=True).lstrip(), None
+    else:
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+    return postprocess_generated_text(text, [*params.stop, tokenizer.eos_token or ""], think_end)
