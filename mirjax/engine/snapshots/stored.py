@@ -98,8 +98,9 @@ def _led(hosts: Hosts, folder: Path, work: Callable[..., None], *arguments: Any)
             work(*arguments)
     except SnapshotError as error:
         failure = str(error)
-    except Exception as error:  # Under orbax, a full disk raises one of several kinds.
-        failure, cause = f"nothing was saved in {folder} ({error!s:.300}); check the path and the free space", error
+    except Exception as error:  # Under orbax, a full disk raises one of several kinds, with the cause at the end.
+        reason = getattr(error, "strerror", None) or str(error).partition(" [")[0].rpartition(": ")[2]
+        failure, cause = f"nothing was saved in {folder} ({reason:.300}); check the path and the free space", error
     if failure := hosts.share(failure)[0]:
         raise SnapshotError(failure) from cause
 
