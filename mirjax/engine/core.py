@@ -111,7 +111,13 @@ class Core:
                     self._step(news.now)
             if not unless_ended:
                 self.require_open()
-            yield
+            try:
+                yield
+            except PeerError as error:
+                if self.hosts.many:
+                    with self.turns.edit():
+                        self._fail_all(error)
+                raise
 
     def change_caches(self, method: str, *arguments: Any) -> None:
         """Calls a method of each replica's `Cache`, and runs the page moves that it asks for."""
@@ -200,9 +206,10 @@ class Core:
             return News(self.clock.now(), [], [], pause)
         with self.turns.changed:
             own = News(self.clock.now(), list(map(_checksum, self._arrivals)), list(self._cancels), pause)
-        news = self.hosts.agree(own)
+        news = self.hosts.agree(own, busy=self.replicas.busy)
         with self.turns.edit():
-            self.clock.set(news.now)
+            if not self.hosts.leads:
+                self.clock.set(news.now)
             arrived, self._arrivals = self._arrivals[: len(news.arrivals)], self._arrivals[len(news.arrivals) :]
             self._arrive(arrived, news.now)
             self.apply(replicas.cancel, news.cancels)

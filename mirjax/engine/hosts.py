@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from mirjax.errors import MirjaxError, PeerError
@@ -49,6 +50,8 @@ class Hosts:
 
     def __init__(self, placement: Placement, timeout_s: float) -> None:
         self.many, self._placement, self._timeout_s = len(placement.processes) > 1, placement, timeout_s
+        self.leads = not self.many or jax.process_index() == placement.processes[0]
+        self._stuck_since: float | None = None
 
     @property
     def leads(self) -> bool:
@@ -63,12 +66,19 @@ class Hosts:
         if any(other != first for other in others):
             raise PeerError(f"the engine's processes differ in their {what}; run the same script in all of them")
 
-    def agree(self, own: News) -> News:
-        """The leader's clock and cancels, those of its arrivals that all have, and a pause once all ask for it."""
+    def agree(self, own: News, *, busy: bool) -> News:
+        """The leader's clock and cancels, those of its arrivals that all have, and a pause once all ask for it.
+
+        While the scheduler is `busy`, it is no fault that a process has yet to make a call.
+        """
         each = [News(*news) for news in self.share(own)]
         arrivals = list(zip(*(news.arrivals for news in each), strict=False))
         pauses = {news.pause for news in each}
-        if any(len(set(checksums)) > 1 for checksums in arrivals) or len(pauses - {None}) > 1:
+        now, waiting = each[0].now, any(news.arrivals or news.pause for news in each)
+        stuck = waiting and not (busy or arrivals or None not in pauses)
+        self._stuck_since = (self._stuck_since or now) if stuck else None
+        given_up = self._stuck_since is not None and ("close" in pauses or now - self._stuck_since > self._timeout_s)
+        if given_up or any(len(set(checksums)) > 1 for checksums in arrivals) or len(pauses - {None}) > 1:
             raise PeerError("the engine's processes made different calls; make the same ones in all, in one order")
         return each[0]._replace(arrivals=own.arrivals[: len(arrivals)], pause=None if None in pauses else own.pause)
 

@@ -298,7 +298,7 @@ class LLM:
     def wake(self) -> None:
         """Takes the caches' memory back. If that is not free, it raises `OutOfMemoryError` and the engine sleeps on."""
         training.wake(self._core)
-        if self._started:
+        if self._started or self._pairs.serves:
             self._loop.run_in_background()
 
     def save(self, folder: str | os.PathLike[str]) -> None:

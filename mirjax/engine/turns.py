@@ -15,11 +15,11 @@ class Turns:
 
     def __init__(self, settle: Callable[[], None]) -> None:
         self.changed, self.editing, self._settle = threading.Condition(), False, settle
-        self._given = self._over = 0
+        self._line: list[object] = []
 
     @property
     def taken(self) -> bool:
-        return self._over < self._given
+        return bool(self._line)
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[None]:
@@ -36,12 +36,13 @@ class Turns:
     def turn(self) -> Iterator[None]:
         """The sole use of the devices, in the order of asking."""
         with interrupts_deferred():
-            with self.changed:
-                turn, self._given = self._given, self._given + 1
-                self.changed.wait_for(lambda: self._over == turn)
+            ticket = object()
             try:
+                with self.changed:
+                    self._line.append(ticket)
+                    self.changed.wait_for(lambda: self._line[0] is ticket)
                 yield
             finally:
                 with self.changed:
-                    self._over += 1
+                    self._line = [other for other in self._line if other is not ticket]
                     self.changed.notify_all()

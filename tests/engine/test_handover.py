@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import Mesh
 
 import mirjax
-from mirjax.engine.handover import decode
+from mirjax.engine.handover import carriers, decode, prefill
 from mirjax.runtime import parcels
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint, make_vision_checkpoint
 from support.encoder_checkpoints import assert_same_answer_seq2seq, make_t5_checkpoint
@@ -148,6 +148,48 @@ def test_after_either_lease_runs_out_the_prompt_is_recomputed(tiny, held, side):
         held.set()
         assert_same_answer(tiny, [handle.result()])
         assert (decoder.stats().handovers, decoder.stats().failed_handovers) == (0, 1)
+
+
+@pytest.mark.parametrize("event", ["cancel", "the link ends"])
+def test_a_parcel_that_was_offered_is_not_left_behind(tiny, monkeypatch, event):
+    seen, going, take = [], threading.Event(), carriers.Direct.take
+    monkeypatch.setattr(carriers.Direct, "take", lambda *own: seen.append(own[0]) or (going.wait() and take(*own)))
+    with paired(tiny) as (_, decoder):
+        handle = decoder.submit(random_prompts(30)[0], greedy())
+        decoder.step()
+        eventually(lambda: seen)
+        assert seen[0]._offered
+        if event == "cancel":
+            handle.cancel()
+            going.set()
+        else:
+            decoder._pairs._prefillers[0].link.end("it broke")
+        eventually(lambda: not seen[0]._offered)
+        going.set()
+        assert handle.result().finish_reason == ("cancelled" if event == "cancel" else "length")
+        assert decoder.stats().handovers == 0
+
+
+def test_a_prefill_side_that_falls_silent_is_waited_for_once(tiny, monkeypatch):
+    monkeypatch.setattr(prefill.PrefillSide, "_handle", lambda self, message: None)
+    with paired(tiny, peer_timeout_s=0.1) as (_, decoder):
+        completions = decoder.generate(random_prompts(9), greedy())
+        eventually(lambda: decoder._pairs._prefillers[0].link.lost)
+        assert "said nothing in 0.1 s" in decoder._pairs._prefillers[0].link.lost
+    assert_same_answer(tiny, completions)
+
+
+def test_a_prefill_side_goes_on_with_its_queue_when_it_wakes(tiny, monkeypatch):
+    with paired(tiny) as (prefiller, decoder):
+        with monkeypatch.context() as patch:
+            patch.setattr(prefiller._loop, "run_in_background", lambda: None)
+            handle = decoder.submit(random_prompts(30)[0], greedy())
+            decoder.step()
+            eventually(lambda: prefiller.stats().waiting)
+            prefiller.sleep(in_flight="recompute")
+        prefiller.wake()
+        eventually(lambda: decoder.stats().handovers)
+        assert_same_answer(tiny, [handle.result()])
 
 
 def test_what_the_prefill_side_refuses_or_drops_is_prefilled_here(tiny, held, caplog):

@@ -97,6 +97,7 @@ def collectives_of(text):
     """Each one's kind, the shape that it gives, and whether it lies in the loop over layers, inside that over trips."""
     kinds = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute"
     found = re.findall(rf'= .*\[([\d,]*)\]\S* ({kinds})(?:-start)?\(.*op_name="(.*?)"', text)
+    assert len(found) == len(re.findall(rf" ({kinds})(?:-start)?\(", text))
     return [(kind, json.loads(f"[{shape}]"), scope.count("while/body") > 1) for shape, kind, scope in found]
 
 

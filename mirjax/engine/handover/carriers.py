@@ -17,12 +17,19 @@ class Direct:
 
     def __init__(self) -> None:
         self._offered: dict[int, Parcel] = {}
+        self._closed = False
 
     def offer(self, ticket: int, parcel: Parcel) -> None:
         self._offered[ticket] = parcel
+        if self._closed:
+            self.close()
 
     def take(self, ticket: int, shapes: Parcel, check: Callable[[], None]) -> Parcel:
         return self._offered.pop(ticket)
+
+    def close(self) -> None:
+        self._closed = True
+        self._offered.clear()
 
 
 class Transfer:
@@ -35,7 +42,8 @@ class Transfer:
         from jax.experimental import transfer
 
         any_port = f"[{host}]:0" if ":" in host else f"{host}:0"
-        self._server, self._alike = transfer.start_transfer_server(device.client, any_port, [any_port]), alike
+        self._server: Any = transfer.start_transfer_server(device.client, any_port, [any_port])
+        self._alike = alike
         self._connection: Any = None
 
     @property
@@ -57,6 +65,10 @@ class Transfer:
                 check()
                 time.sleep(_POLL_S)
         return jax.block_until_ready(parcel)
+
+    def close(self) -> None:
+        """What was offered and not taken goes with the server."""
+        self._server = self._connection = None
 
     def _sharding(self, array: Any) -> Any:
         first = Mesh(array.sharding.mesh.devices.ravel()[:1], ("first",))

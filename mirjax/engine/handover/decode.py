@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import queue
 import threading
 import time
@@ -25,11 +26,14 @@ _POLL_S = 0.05
 class DecodeSide:
     """Whatever fails, the request is then prefilled here."""
 
-    def __init__(self, core: Core, link: Link, carrier: Carrier) -> None:
+    def __init__(self, core: Core, link: Link, carrier: Carrier, *, alike: bool) -> None:
         self.link, self._core, self._carrier = link, core, carrier
         self.replies: dict[int, queue.SimpleQueue[dict[str, Any]]] = {}
         self._tickets, self._pulls = itertools.count(), threading.Semaphore(_MOST_PULLS)
-        link.start(self._handle, lambda: None)
+        # If the other side is split otherwise, one device may hold a whole parcel.
+        self._parcel_bytes = _MOST_PARCEL_BYTES // (1 if alike else core.config.tensor_parallel_size)
+        self._heard_at = -math.inf
+        link.start(self._handle, carrier.close)
 
     def fetch(self, state: RequestState) -> None:
         """Starts a request's hand-over. It needs an edit."""
@@ -38,17 +42,18 @@ class DecodeSide:
         self.link.spawn(self._fetch, state)
 
     def _handle(self, message: dict[str, Any]) -> None:
+        self._heard_at = self._core.clock.now()
         if (replies := self.replies.get(message["id"])) is not None:
             replies.put(message)
 
     def _fetch(self, state: RequestState) -> None:
         core, pulled = self._core, False
         try:
-            ready = self._reply(state.id, lambda: self._replica(state.id))
+            ready = self._reply(state.id, lambda: self._require_hope(state))
             if ready["fingerprint"] != core.replicas.fingerprint:
                 raise PeerError("the prefill side has other weights now; update both engines")
             wanted = lacking(core.config.pools, state.table, len(state.tokens))
-            for places in parcels.in_parts(core.config.pools, wanted, _MOST_PARCEL_BYTES):
+            for places in parcels.in_parts(core.config.pools, wanted, self._parcel_bytes):
                 with self._pulls:
                     self._pull(state, places)
             with core.turns.edit():
@@ -97,6 +102,14 @@ class DecodeSide:
             if "failure" in message:
                 raise PeerError(message["failure"])
             return message
+
+    def _require_hope(self, state: RequestState) -> None:
+        """A side that says nothing for a whole lease is dropped, or every later request would wait as long."""
+        patience = self._core.config.peer_timeout_s
+        if state.lease is not None and self._heard_at + patience < state.lease <= self._core.clock.now():
+            self.link.end(f"the prefill side said nothing in {patience:g} s; pair again, or raise peer_timeout_s")
+            logger.warning("%s", self.link.lost)
+        self._replica(state.id)
 
     def _replica(self, request_id: int) -> int:
         """That of a request which is still receiving."""

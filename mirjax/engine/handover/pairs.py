@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 import threading
+import time
 from typing import Any
 
 from mirjax.checks import is_integer
@@ -20,7 +21,7 @@ from mirjax.scheduler import Event, Phase
 
 logger = logging.getLogger("mirjax")
 PROTOCOL_VERSION = 1
-_GREETING_S = 30.0
+_GREETING_S, _RETRY_S = 30.0, 0.5
 _DIFFERENCES = {
     "version": "releases of mirjax; install one release on both",
     "layout": "page layouts; give both the same dtype, page_size, max_model_len and speculation",
@@ -37,7 +38,7 @@ class Pairs:
         self._prefillers: list[DecodeSide] = []
         self._links: list[Link] = []
         self._servers: list[socket.socket] = []
-        self._lock = threading.Lock()
+        self._lock, self.serves = threading.Lock(), False
 
     def listen(self, host: str, port: int) -> str:
         self._require_able()
@@ -48,21 +49,23 @@ class Pairs:
         except OSError as error:
             raise PeerError(f"cannot listen on {host}:{port} ({error}); use a free port of this machine") from error
         self._servers.append(server)
+        self.serves = True
         threading.Thread(target=self._accept, args=(server,), name="mirjax-listener", daemon=True).start()
         host, port = server.getsockname()[:2]
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     def connect(self, other: "Pairs | str") -> None:
         self._require_able()
-        link, carrier = self._within(other) if isinstance(other, Pairs) else self._dial(other)
-        side = DecodeSide(self._core, link, carrier)
+        link, carrier, theirs = self._within(other) if isinstance(other, Pairs) else self._dial(other)
+        side = DecodeSide(self._core, link, carrier, alike=self._facts()["split"] == theirs["split"])
         with self._core.turns.edit():
             self._prefillers = [*(each for each in self._prefillers if not each.link.lost), side]
             self._core.observer, self._core.role = self._observe, Role.DECODE
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        for server in self._servers:
+        servers, self._servers = self._servers, []
+        for server in servers:
             with contextlib.suppress(OSError):
                 server.shutdown(socket.SHUT_RDWR)
             server.close()
@@ -78,16 +81,22 @@ class Pairs:
             if side.link.lost:
                 self._core.role = Role.WHOLE
 
-    def _within(self, other: "Pairs") -> tuple[Link, Carrier]:
+    def _within(self, other: "Pairs") -> tuple[Link, Carrier, dict[str, Any]]:
         if other is self:
             raise InvalidArgumentError("an engine cannot pair with itself; make another for the prefill")
         other._require_able()
         _require_suited(self._facts(), other._facts())
+        here, there = (side._core.runner.parts[0].placement for side in (self, other))
+        if here.platform != "cpu" and len(set(here.devices) & set(there.devices)) > 1:
+            raise InvalidArgumentError(
+                "the two engines share devices, where their collectives could deadlock; give each a mesh of its own"
+            )
         (ours, theirs), carrier = socket.socketpair(), Direct()
         PrefillSide(other._loop, other._link(theirs), carrier)
-        return self._link(ours), carrier
+        other.serves = True
+        return self._link(ours), carrier, other._facts()
 
-    def _dial(self, address: Any) -> tuple[Link, Carrier]:
+    def _dial(self, address: Any) -> tuple[Link, Carrier, dict[str, Any]]:
         host, _, port = address.rpartition(":") if isinstance(address, str) else ("", "", "")
         if not host or not port.isdecimal() or int(port) >= 2**16:
             raise InvalidArgumentError(f"pair takes an LLM, or the host:port that listen gave, not {address!r:.80}")
@@ -103,13 +112,17 @@ class Pairs:
         except BaseException:
             link.close()
             raise
-        return link, carrier
+        return link, carrier, theirs
 
     def _accept(self, server: socket.socket) -> None:
-        with contextlib.suppress(OSError):  # It was closed.
-            while True:
+        while self._servers:
+            try:
                 link = self._link(server.accept()[0])
                 link.spawn(self._welcome, link)
+            except OSError as error:
+                if self._servers:
+                    logger.warning("a connection could not be accepted: %s", error)
+                    time.sleep(_RETRY_S)
 
     def _welcome(self, link: Link) -> None:
         """A side that does not suit is told the facts too, so that it can name the difference."""

@@ -25,7 +25,11 @@ class PrefillSide:
     def __init__(self, loop: Loop, link: Link, carrier: Carrier) -> None:
         self.link, self._loop, self._core, self._carrier = link, loop, loop.core, carrier
         self._errands: dict[int, _Errand] = {}
-        link.start(self._handle, lambda: self._release(list(self._errands), _DROPPED))
+        link.start(self._handle, self._drop_all)
+
+    def _drop_all(self) -> None:
+        self._carrier.close()
+        self._release(list(self._errands), _DROPPED)
 
     def _handle(self, message: dict[str, Any]) -> None:
         kind, key = message.pop("kind"), message.pop("id")
