@@ -168,7 +168,6 @@ def test_an_8b_model_in_int8_fits_16_gb_with_a_pool_of_16000_tokens(target):
     attention, _, gib = TARGETS[target]
     fields = {"quantization": "int8", "max_num_seqs": 64, "page_size": 128, "num_pages": 125}
     report, _ = in_compiler_process(target, compile_engine, "qwen3-8b", fields)
-    print(report)
     assert report["tokens"] == 16000 and report["moves"] < report["smallest"] / 8
     for memory in (report["decode"], report["mixed"]):
         assert memory["kernel"] == (attention != "xla") and memory["aliased"] >= report["state"]
