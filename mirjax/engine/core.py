@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -57,6 +58,7 @@ class Core:
         self._idle_at: Replicas | None = None
         self.journals: list[Callable[[str, tuple[Any, ...], Any], None]] = []
         self.asleep = self.freed = False
+        self.sleeper: threading.Thread | None = None
         self._arrivals: list[Client] = []
         self._cancels: list[int] = []
         self._ended: MirjaxError | None = None

@@ -13,7 +13,7 @@ from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.encoding import Encoding
 from mirjax.errors import InvalidArgumentError
 from mirjax.frontend.inputs import SourceTokens
-from mirjax.params import SamplingParams
+from mirjax.params import MOST_PROCESSOR_ARGS, SamplingParams
 from mirjax.pools import Kind
 from mirjax.request import Reading, Request, frozen_ints
 from mirjax.runtime import Placement, Runner
@@ -75,6 +75,11 @@ def require_exact_repeats(runner: Runner) -> None:
     length = min(rows + 4, max_positions(config))
     findings: Findings = collections.defaultdict(set)
     (sequence,) = _run(runner, [_request(config, 0, [0], length)], (), findings)
+    if len(sequence) < length:
+        raise InvalidArgumentError(
+            "the check of exact repeats could not run, as its request met NaN or infinity; check the weights, and that "
+            f"any logits_processor is finite when its args are all 1, {_OFF}"
+        )
     # The first outlasts the others, since a full batch gets no drafts.
     requests = [_request(config, n, sequence[:n], n + 2 if n > 1 else length) for n in range(1, len(sequence) - 1)]
     scored = _request(config, length, sequence, length)._replace(reading=Reading(0, len(sequence) - 1), samples=False)
@@ -92,7 +97,7 @@ def require_exact_repeats(runner: Runner) -> None:
 def _request(config: ResolvedConfig, number: int, prompt: Sequence[int], length: int) -> Request:
     source = SourceTokens(np.arange(2, dtype="<i4").tobytes())
     encodings = (Encoding(source, hashlib.sha256(source.data).digest(), 2, 2),) if config.pools_of(Kind.CROSS) else ()
-    params = SamplingParams(max_tokens=max(length - len(prompt), 1))
+    params = SamplingParams(max_tokens=max(length - len(prompt), 1), processor_args=(1,) * MOST_PROCESSOR_ARGS)
     return Request(number, frozen_ints(prompt), params, encodings=encodings)
 
 

@@ -50,7 +50,6 @@ class Hosts:
 
     def __init__(self, placement: Placement, timeout_s: float) -> None:
         self.many, self._placement, self._timeout_s = len(placement.processes) > 1, placement, timeout_s
-        self.leads = not self.many or jax.process_index() == placement.processes[0]
         self._stuck_since: float | None = None
 
     @property

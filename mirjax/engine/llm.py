@@ -291,13 +291,14 @@ class LLM:
 
         Args:
             in_flight: `finish` first runs the requests in the engine to their end. With `recompute` they keep their
-                tokens, and go on after `wake`.
+                tokens, and go on after `wake`. Other threads that wait for them go on waiting.
         """
         training.sleep(self._loop, in_flight)
 
     def wake(self) -> None:
         """Takes the caches' memory back. If that is not free, it raises `OutOfMemoryError` and the engine sleeps on."""
         training.wake(self._core)
+        self._loop.resume()
         if self._started or self._pairs.serves:
             self._loop.run_in_background()
 

@@ -18,28 +18,40 @@ class Loop:
     def __init__(self, core: Core) -> None:
         self.core, self._changed = core, core.turns.changed
         self._thread: threading.Thread | None = None
-        self._exiting = False
+        self._exiting = self._put_off = False
 
     def run_until(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
         """Returns False if the time ran out first. `done` must hold by the time that every request has ended."""
         deadline = None if timeout is None else time.monotonic() + timeout
+
+        def lent() -> bool:
+            """Another thread has put the engine to sleep, and so may wake it. This one would wait for itself."""
+            return self.core.asleep and self.core.sleeper not in (None, threading.current_thread())
+
         if timeout and not done():
             self.run_in_background()  # A step on this thread, which may compile, could not be cut short.
         while True:
             with self._changed:
                 left = None if deadline is None else deadline - time.monotonic()
-                self._changed.wait_for(lambda: done() or not (self._thread or self.core.turns.taken), left)
+                self._changed.wait_for(lambda: done() or not (self._thread or self.core.turns.taken or lent()), left)
                 if done() or (deadline is not None and time.monotonic() >= deadline):
                     return done()
-            self._step(done)
+            self._step(lambda: done() or lent())
 
     def run_in_background(self) -> None:
         """Runs steps on a thread until no request is left. An idle engine has no thread, so it costs nothing."""
         with self.core.turns.edit():
+            self._put_off = self.core.asleep
             if self._thread is None and self.core.busy:
                 self._thread = threading.Thread(target=self._run, name="mirjax-loop", daemon=True)
                 atexit.register(self._stop)
                 self._thread.start()
+
+    def resume(self) -> None:
+        """After a sleep that kept the background from running."""
+        with self._changed:
+            if self._put_off:
+                self.run_in_background()
 
     def close(self) -> None:
         if self.core.hosts.many:
@@ -68,7 +80,7 @@ class Loop:
         while True:
             with self._changed:
                 if self._exiting or not self.core.busy:
-                    self._thread = None
+                    self._thread, self._put_off = None, self.core.asleep
                     atexit.unregister(self._stop)
                     self._changed.notify_all()
                     return

@@ -1,5 +1,7 @@
 """What an engine does beside a trainer: it lends its caches' memory, and takes new weights."""
 
+import threading
+
 from jaxtyping import Array
 
 from mirjax.checkpoints import WeightSource, check_weights, load_weights, tensors_of
@@ -45,7 +47,7 @@ def sleep(loop: Loop, in_flight: str) -> None:
     with core.paused("sleep"):
         _drop_caches(core)
         with core.turns.edit():
-            core.asleep = True
+            core.asleep, core.sleeper = True, threading.current_thread()
 
 
 def wake(core: Core) -> None:

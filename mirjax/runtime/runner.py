@@ -115,6 +115,11 @@ class Runner(Resident):
         """For a request that gained tokens which no step here sampled from. Its slot is then filled anew."""
         self._tenants.pop((replica, slot), None)
 
+    def swap(self, weights: Weights) -> None:
+        """Every request is then admitted again, perhaps to a slot that it had before and has not kept up."""
+        super().swap(weights)
+        self._tenants = {}
+
     def replace_pool(self, number: int, arrays: Any) -> None:
         pages, slots = self.allocate()
         self._state = DeviceState((*pages[:number], arrays, *pages[number + 1 :]), slots)

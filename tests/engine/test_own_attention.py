@@ -12,6 +12,7 @@ import pytest
 import transformers
 
 import mirjax
+from mirjax.cache_spec import OwnSpec
 from mirjax.runtime import parcels
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint
 from support.encoder_checkpoints import make_bert_checkpoint, make_t5_checkpoint
@@ -228,3 +229,13 @@ def make_hybrid_checkpoint(folder):
 def test_other_kinds_of_model_are_refused(tmp_path, make, cause):
     with pytest.raises(mirjax.InvalidArgumentError, match=cause):
         engine(make(tmp_path), attention=Made())
+
+
+def test_attentions_that_differ_in_any_setting_have_different_names():
+    @dataclasses.dataclass(frozen=True, slots=True)
+    class Decay:
+        rates: object
+
+    settings = (0.9,), (0.1,), {"a": 0.9}, np.ones(2), np.zeros(2), np.sum, np.mean, Decay(1), Decay(2)
+    names = [OwnSpec(Decay(each), ()).name for each in settings]
+    assert len(set(names)) == len(names) and names[0] == "Decay(rates=tuple(0.9))"

@@ -244,6 +244,19 @@ def test_with_other_fields_pages_are_carried_if_they_can_be_and_requests_always(
     assert_idle(copy)
 
 
+def test_a_fork_refuses_what_its_weights_or_its_requests_cannot_follow(llm):
+    with pytest.raises(mirjax.InvalidArgumentError, match="quantization cannot change"):
+        llm.fork(quantization="int8")
+    steered = llm.submit([1, 2], greedy(steering={1: np.ones(48)}))
+    with pytest.raises(mirjax.InvalidArgumentError, match="a request in flight cannot go on"):
+        llm.fork(deterministic=True)
+    steered.cancel()
+
+
+def test_a_default_pool_grows_with_a_longer_context(tiny):
+    assert engine(tiny, num_pages=None, max_model_len=16).fork(max_model_len=256).config.num_pages == 4 * 64
+
+
 def test_a_request_that_is_past_a_new_limit_ends_with_its_tokens(llm):
     handles = in_mid_flight(llm)
     ended = finish(llm.fork(max_model_len=6))

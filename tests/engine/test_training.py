@@ -1,5 +1,7 @@
 """New weights in a live engine, and lending its memory. A page is 4 tokens."""
 
+import asyncio
+import concurrent.futures
 import dataclasses
 import shutil
 import threading
@@ -13,7 +15,7 @@ from safetensors.numpy import load_file
 import mirjax
 from mirjax.runtime import Placement
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint
-from support.engines import assert_idle, engine, greedy, random_prompts, tokens_of
+from support.engines import assert_idle, engine, eventually, greedy, random_prompts, tokens_of
 from support.oracle import assert_same_answer, sequence_logprobs
 
 
@@ -125,6 +127,22 @@ def test_or_they_keep_their_tokens_and_are_recomputed_on_the_new(tiny, other, ll
     assert whole.weights_version == 1 and len(whole.token_ids) == 30
 
 
+def test_a_request_that_returns_to_a_slot_has_its_whole_history_there(tiny, llm):
+    (prompt, beside), params = random_prompts(9, 9), greedy(90, frequency_penalty=5)
+    (wanted,), slots = llm.generate(prompt, params), []
+    gone, older = (half_done(llm, beside, greedy(200)) for _ in range(2))
+    gone.cancel()
+    handle = half_done(llm, prompt, params)
+    for change in (lambda: None, older.cancel):
+        slots.append(llm.state.requests[handle.ids[0]].slot)
+        change()
+        llm.update_weights(tiny, in_flight="recompute")
+        for _ in range(8):
+            llm.step()
+    assert [*slots, llm.state.requests[handle.ids[0]].slot] == [0, 1, 0]
+    assert handle.result().token_ids == wanted.token_ids
+
+
 def test_an_update_from_one_thread_while_others_generate(tiny, other, llm):
     completions, started, stop = [], threading.Event(), threading.Event()
 
@@ -162,6 +180,39 @@ def test_sleep_frees_the_caches_and_requests_go_on_after_wake(tiny, llm):
     llm.sleep()
     assert last.done()
     llm.wake()
+
+
+def test_threads_and_tasks_that_wait_through_a_sleep_get_their_answers(tiny, llm, monkeypatch):
+    (prompt,), params, run = random_prompts(9), greedy(40), llm._core.runner.run
+
+    def held(*arguments):
+        """A first step ends only once `sleep` is next in line."""
+        eventually(lambda: not first.is_set() or llm._core.turns._line[1:])
+        first.clear()
+        return run(*arguments)
+
+    def nap():
+        eventually(lambda: llm.stats().running)
+        llm.sleep(in_flight="recompute")
+        eventually(lambda: llm._loop._thread is None)
+        assert llm.stats().preempted
+        llm.wake()
+
+    async def awaiting():
+        task = asyncio.ensure_future(llm.submit(prompt, params))
+        await asyncio.sleep(0)
+        nap()
+        return await asyncio.wait_for(task, 120)
+
+    first = threading.Event()
+    monkeypatch.setattr(llm._core.runner, "run", held)
+    with concurrent.futures.ThreadPoolExecutor(1) as other:
+        first.set()
+        rollout = other.submit(llm.generate, prompt, params)
+        nap()
+        completions = rollout.result()
+    first.set()
+    assert_same_answer(tiny, [*completions, asyncio.run(awaiting())])
 
 
 def test_an_engine_that_cannot_wake_sleeps_on(tiny, llm, monkeypatch):

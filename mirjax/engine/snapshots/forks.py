@@ -14,7 +14,7 @@ from mirjax.runtime import parcels
 from mirjax.runtime.device import GIB
 
 logger = logging.getLogger("mirjax")
-_OF_WEIGHTS = ("dtype", "scan_layers", *DEVICES)
+_OF_WEIGHTS = ("dtype", "quantization", "scan_layers", *DEVICES)
 
 
 def fork(parent: Shell, fields: Mapping[str, Any]) -> Shell:

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from mirjax.encoding import Encoding
 from mirjax.engine.answer import Progress
+from mirjax.engine.deterministic import NO_PROBES
 from mirjax.engine.handle import Handle, Submission
 from mirjax.engine.shell import Shell
+from mirjax.errors import InvalidArgumentError
 from mirjax.frontend import Input
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
@@ -77,6 +79,8 @@ def handle_for(shell: Shell, submitted: Submitted) -> Handle:
     frontend, values = shell.parts.frontend, submitted._asdict()
     prompt = Prompt(token_ids=submitted.token_ids, **{name: values[name] for name in _OF_PROMPT})
     source = Input(prompt, samples=submitted.generates, **{name: values[name] for name in _OF_INPUT})
+    if shell.core.config.deterministic and (source.steering or source.recorded):
+        raise InvalidArgumentError(f"a request in flight cannot go on: {NO_PROBES}")
     if source.params.stop:
         frontend.require_tokenizer("a request with a stop string")
     if source.params.constrained:

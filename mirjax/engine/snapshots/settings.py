@@ -14,7 +14,9 @@ DEVICES = ("tensor_parallel_size", "expert_parallel_size", "data_parallel_size")
 # Defaults that a new engine keeps, as they follow the device and its free memory, unless the fields beside them change.
 _KEPT = {
     **dict.fromkeys(("dtype", "page_size", "max_num_seqs", "max_model_len"), ()),
-    **dict.fromkeys(_POOLS, ("num_pages", "cache_bytes", "page_size", "context_overflow")),
+    **dict.fromkeys(
+        _POOLS, ("num_pages", "cache_bytes", "page_size", "context_overflow", "max_model_len", "max_num_seqs")
+    ),
     **dict.fromkeys(DEVICES, ("mesh", *DEVICES)),
     "max_num_batched_tokens": ("enable_chunked_prefill", "max_model_len"),
 }

@@ -133,6 +133,8 @@ def _require_weights(shell: Shell, facts: Mapping[str, Any], *, given: bool) -> 
     raise SnapshotError(
         f"the snapshot needs other weights: it has the fingerprint {facts['weights']}, from an engine of "
         f"{facts['model']} {history}, but {whose} have {ours}; give the engine's own with weights= or model="
+        + ", as they were before they were quantised"
+        * bool(shell.core.config.quantization)
     )
 
 
