@@ -92,7 +92,7 @@ def _panel(axes: Any, rows: Sequence[Row], series: dict[str, list[Row]], x: str,
         axes.set_xticks(places, labels, parse_math=False, **slant)
         axes.set_xticks([], minor=True)
 
-    width, every = 0.8 / len(series), []
+    width, every = 0.8 / len(series), list[Any]()
     for index, own in enumerate(series.values()):
         samples = [[row[metric] for row in own if row[x] == value and _plottable(row[metric])] for value in values]
         means, lows, highs = (

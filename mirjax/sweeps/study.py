@@ -66,7 +66,8 @@ class Study:
         grid = dict(_axes(_settings("grid", own.get("grid", still_swept(self.grid, fixed))))) | axes
         runs = own.get("runs", [still_swept(each, fixed | axes) for each in self.runs])
         fields = _assign_all(self.fields, fixed)
-        return dataclasses.replace(self, **own | {"fields": fields, "grid": grid, "runs": runs})
+        changed: dict[str, Any] = own | {"fields": fields, "grid": grid, "runs": runs}
+        return dataclasses.replace(self, **changed)
 
     def expand(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         """Each run's config, and the part of it that was swept. The grid's last axis changes fastest."""

@@ -92,7 +92,7 @@ def _scale(records: Records, axis: str) -> Scale:
     if len({step.engine for step in records.steps}) != 1:
         raise InvalidArgumentError("an axis of steps needs the steps of one engine; use axis='seconds'")
     times = np.ravel([(step.start_s, step.end_s) for step in records.steps])
-    return lambda seconds: np.interp(seconds, times, (np.arange(len(times)) + 1) // 2)
+    return lambda seconds: np.asarray(np.interp(seconds, times, (np.arange(len(times)) + 1) // 2))
 
 
 def _range(between: Any) -> tuple[float, float]:
@@ -109,7 +109,7 @@ def _draw_requests(panel: Any, records: Records, bands: dict[Lane, list[Stretch]
         rows = {lane: rows_of(own, packed=False) for lane, own in bands.items()}
     sizes = [max(own.values(), default=0) + 1 for own in rows.values()]
     gap, thin = max(0.6, sum(sizes) / 50), sum(sizes) > 80
-    row_of, first = {}, 0.0
+    row_of, first = dict[tuple[Lane, int], float](), 0.0
     for (lane, own), size in zip(rows.items(), sizes, strict=True):
         row_of |= {(lane, request): first + row for request, row in own.items()}
         if len(records.lanes) > 1:
