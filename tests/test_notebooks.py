@@ -131,5 +131,6 @@ def test_the_commands_in_the_readme_run(readme_sandbox):
     )
     assert commands(sample) == [["chat", "--prompt=a # b"], ["embed", "--x=1"]]
     assert set(re.findall(r"`mirjax (\w+)", README)) <= set(COMMANDS)
+    assert commands(README)
     for arguments in commands(README):
         assert main(arguments) == 0, arguments

@@ -5,7 +5,7 @@ import itertools
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,7 +76,7 @@ class _Reader:
     def sniff(self, head: list[Line], extension: str) -> str:
         """A spreadsheet's `.txt` has tabs. Any other is taken at its word."""
         header = self._best_header(head)
-        if header and (self._fit(header) > 1 or (header.number == head[0].number and self._names_content(header))):
+        if header and self._opens_table(header, head):
             return "csv" if extension != ".txt" or header.delimiter == "\t" else "text"
         texts = [line.text for line in head if line.text.strip() and not line.text.lstrip().startswith(COMMENTS)]
         objects = [bool(_OBJECT.match(text) or _ARRAY.match(text)) for text in texts]
@@ -91,7 +91,7 @@ class _Reader:
                 yield _Entry(line.number, [(self._content[0], line.text.rstrip())], None, UNDECODED not in line.text)
 
     def objects(self, head: list[Line], rest: Iterator[Line]) -> Iterator[_Entry]:
-        if _ARRAY.match(head[0].text):
+        if _ARRAY.match(head[0].text) and not (head[1:] and head[0].text.rstrip().endswith("]")):
             raise InvalidArgumentError("it is one JSON array; write an object on each line, as `jq -c '.[]'` does")
         for line in itertools.chain(head, rest):
             if line.too_long:
@@ -111,6 +111,8 @@ class _Reader:
                     "or give --input_format=text if each line is a text"
                 )
             head = [*head, line] if not line.blank else head
+        if title := [line.number for line in head if line.number < header.number and not line.blank]:
+            logger.info("lines %d to %d are passed over as a title", title[0], title[-1])
         names = header.plain_names
         if twice := next((name for name in self._known if names.count(name) > 1), None):
             raise InvalidArgumentError(f"line {header.number} has two columns {self._known[twice]}; keep one")
@@ -129,6 +131,7 @@ class _Reader:
         name = name.strip() if in_cells and name else name
         if isinstance(name, list | dict):
             name, error = None, "id is a list or an object; write a string or a number"
+        label = None if name is None else str(name)  # A table has no numbers.
         if not entry.decoded:
             error = (
                 f"it is not valid {self._encoding}; save the file as UTF-8, or give --input_encoding, such as cp1252"
@@ -137,12 +140,12 @@ class _Reader:
             try:
                 fields = {key: value_of(key, value, in_cell=in_cells) for key, value in given.items()}
                 self._require_content(fields)
-                return Row(index, entry.line, name, fields, digest_of([name, sorted(fields.items())]))
+                return Row(index, entry.line, name, fields, digest_of([label, sorted(fields.items())]))
             except InvalidArgumentError as problem:
                 error = str(problem)
             except RecursionError:
                 error = "its values are nested too deeply; flatten them"
-        return Row(index, entry.line, name, {}, digest_of([name]), error)
+        return Row(index, entry.line, name, {}, digest_of([label]), error)
 
     def _named(self, entry: _Entry) -> tuple[dict[str, Any], str | None]:
         """By the fields' own names. A null is not given, and `text` stands in where there is no other content."""
@@ -174,10 +177,18 @@ class _Reader:
             hint = "".join(f"; did you mean {name!r}?" for name in nearest)
             logger.warning("line %d: %.60r is not a known field, and is passed over%s", line, key, hint)
 
-    def _best_header(self, lines: Iterable[Line]) -> Header | None:
-        """A title may itself be the name of a column, so the line that names the most wins."""
-        able = (each for each in possible_headers(lines) if self._names_content(each) or "text" in each.plain_names)
-        return max(able, key=self._fit, default=None)
+    def _best_header(self, lines: list[Line]) -> Header | None:
+        """A title may itself be the name of a column, so the line just after it may win. A later one is a row."""
+        able = [each for each in possible_headers(lines) if self._names_content(each) or "text" in each.plain_names]
+        first_two = [line.number for line in lines if able and line.number >= able[0].number and not line.blank][:2]
+        return max((each for each in able if each.number in first_two), key=self._fit, default=None)
+
+    def _opens_table(self, header: Header, head: list[Line]) -> bool:
+        """A line of text may name columns by chance, but the next would not have its cells."""
+        if header.number == head[0].number:
+            return self._fit(header) > 1 or self._names_content(header)
+        after = [line.text for line in head if line.number > header.number and not line.blank][:1]
+        return self._fit(header) > 1 and all(header.delimiter in text for text in after)
 
     def _names_content(self, header: Header) -> bool:
         return any(self._known.get(name) in self._content for name in header.plain_names)

@@ -20,6 +20,11 @@ class Loop:
         self._thread: threading.Thread | None = None
         self._exiting = self._put_off = False
 
+    @property
+    def running(self) -> bool:
+        """Whether some thread is at work on the engine."""
+        return self._thread is not None or self.core.turns.taken
+
     def run_until(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
         """Returns False if the time ran out first. `done` must hold by the time that every request has ended."""
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -33,7 +38,7 @@ class Loop:
         while True:
             with self._changed:
                 left = None if deadline is None else deadline - time.monotonic()
-                self._changed.wait_for(lambda: done() or not (self._thread or self.core.turns.taken or lent()), left)
+                self._changed.wait_for(lambda: done() or not (self.running or lent()), left)
                 if done() or (deadline is not None and time.monotonic() >= deadline):
                     return done()
             self._step(lambda: done() or lent())

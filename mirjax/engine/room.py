@@ -17,6 +17,7 @@ from typing import Any, Protocol
 
 from mirjax.engine.build import Blueprint
 from mirjax.engine.core import Core
+from mirjax.engine.loop import Loop
 from mirjax.errors import OutOfMemoryError
 from mirjax.runtime import Placement
 from mirjax.runtime.device import GIB
@@ -27,6 +28,7 @@ _STORES = ("STORE_NAME", "STORE_GLOBAL")
 
 class Engine(Protocol):
     _core: Core
+    _loop: Loop
 
     def close(self) -> None: ...
 
@@ -44,7 +46,7 @@ def make_room(placement: Placement, design: Callable[[int], Blueprint]) -> None:
         return
     if held > placement.free_bytes() // 10:
         gc.collect()  # One that was dropped with requests in flight is in a cycle.
-    replaced = [each for each in _replaced() if _held([each], placement) and not each._core.clients]
+    replaced = [each for each in _replaced() if _held([each], placement) and not each._loop.running]
     if not replaced:
         return
     free = placement.free_bytes()

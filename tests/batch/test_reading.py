@@ -273,3 +273,20 @@ def test_a_row_from_a_pipe_needs_nothing_that_follows_it(monkeypatch, start, mor
         assert rows.pipe and next(rows.each).fields == {"prompt": "One"}
         writer.write(more.format("Two"))
         assert next(rows.each).fields == {"prompt": "Two"}
+
+
+def test_a_prompt_that_names_columns_is_no_header(read):
+    texts = ["What is JAX?", "Name a colour.", "Define these: token, prompt, temperature", "Last one"]
+    assert [row.fields["prompt"] for row in read(texts)] == texts
+    rows = read(["prompt", *texts], "rows.csv")
+    assert [row.line for row in rows] == [2, 3, 4, 5] and rows[0].fields == {"prompt": texts[0]}
+
+
+def test_a_list_on_the_first_line_costs_only_that_row(read):
+    bad, *rest = read(['[{"role": "user", "content": "x"}]', *OBJECTS], "rows.jsonl")
+    assert bad.error and content(rest) == CLEAN
+
+
+def test_a_row_with_a_number_for_its_id_is_the_same_in_any_format(read):
+    (ours,), (theirs,) = read(['{"id": 1, "prompt": "a"}']), read(["id,prompt", "1,a"])
+    assert ours.digest == theirs.digest

@@ -73,10 +73,11 @@ def test_a_fork_outlives_the_engine_that_lent_it_the_weights(tiny):
         BUILD,
         BUILD.replace("**fields", "seed=1, **fields"),
         "del llm\n" + BUILD,
+        "llm.submit('a', params)\n" + BUILD,
         "def build():\n    return mirjax.LLM(model, **fields)\n"
         + BUILD.replace("mirjax.LLM(model, **fields)", "build()"),
     ],
-    ids=["same", "edited", "only_in_the_history", "through_a_function"],
+    ids=["same", "edited", "only_in_the_history", "with_a_request", "through_a_function"],
 )
 def test_a_cell_that_builds_the_engine_runs_again(shell, again, caplog):
     for cell in (BUILD, again, again):
@@ -101,11 +102,10 @@ def test_a_pool_that_takes_what_is_free_is_as_large_the_second_time(shell, devic
         "other = mirjax.LLM(model, **fields)",
         "old = llm\n" + BUILD,
         "kept = {'engines': [llm]}\n" + BUILD,
-        "llm.submit('a', params)\n" + BUILD,
         "llm = (mirjax.LLM(model, **fields), llm)",
         "def second(first):\n    return mirjax.LLM(model, **fields)\nllm = second(llm)",
     ],
-    ids=["another_name", "an_alias", "a_container", "busy", "read_later", "an_argument"],
+    ids=["another_name", "an_alias", "a_container", "read_later", "an_argument"],
 )
 def test_an_engine_that_is_wanted_stays_open_and_the_error_names_it(shell, cell, caplog):
     run_cell(shell, BUILD)
@@ -113,6 +113,13 @@ def test_an_engine_that_is_wanted_stays_open_and_the_error_names_it(shell, cell,
         run_cell(shell, cell)
     assert not closings(caplog)
     assert shell.user_ns["llm"].generate("a", greedy(2))[0].finish_reason == "length"
+
+
+def test_an_engine_that_a_thread_is_running_stays_open(shell, caplog):
+    run_cell(shell, BUILD)
+    with shell.user_ns["llm"]._core.turns.turn(), pytest.raises(mirjax.OutOfMemoryError):
+        run_cell(shell, BUILD)
+    assert not closings(caplog)
 
 
 def test_nothing_is_closed_while_there_is_room_or_for_an_engine_that_cannot_be_built(shell, device, caplog):
