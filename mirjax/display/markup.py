@@ -1,5 +1,6 @@
 """The only place that writes HTML. Every value passes through `_literal`, so no text can become markup."""
 
+import base64
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -32,6 +33,11 @@ def table(columns: Sequence[str], rows: Sequence[Sequence[Any]], total: int | No
 
 def text(value: str, most: int = MOST_CHARACTERS) -> str:
     return f'<div style="padding:2px 8px">{_literal(value, most)}</div>'
+
+
+def image(png: bytes, description: str) -> str:
+    source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    return f'<img alt="{_escaped(description)}" style="max-width:100%" src="{source}">'
 
 
 def folded(summary: str, part: str) -> str:

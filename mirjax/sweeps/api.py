@@ -63,6 +63,12 @@ def run_study(study: Study, output: Folder | None, shard: Any, retry_failed: boo
     own = runs[first::stride]
     due = [run for run in own if is_due(run.id)]
     due = [due[place] for place in by_weights([run.config for run in due])]
+    # A run that was cut off may have ended the process itself. By their counts, two such runs take turns.
+    starts = {run.id: store.read_starts(run.id) if store else 0 for run in due}
+    due.sort(key=lambda run: starts[run.id])
+    cut_off = [run.id for run in due if starts[run.id]]
+    if cut_off:
+        logger.warning("runs that were started before and never ended go last: %s", ", ".join(cut_off))
     hidden = None if study.fields.get("progress", True) else True  # None keeps the bar out of logs and pipes.
     records = {}
     try:
@@ -71,6 +77,10 @@ def run_study(study: Study, output: Folder | None, shard: Any, retry_failed: boo
             tqdm(due, "Sweeping", len(own), initial=len(own) - len(due), unit="run", disable=hidden) as bar,
         ):
             for run in bar:
+                if store is not None:
+                    if run.id in cut_off[:1]:  # The sweep may never get past it.
+                        publish(store, index)
+                    store.write_start(run.id)
                 records[run.id] = record = perform(run, target, engines)
                 if store is not None:
                     store.write_run(record)

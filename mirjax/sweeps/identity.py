@@ -26,11 +26,14 @@ def digest(described: Any) -> str:
     return hashlib.sha256(json.dumps(described, sort_keys=True, allow_nan=False).encode()).hexdigest()[:16]
 
 
-def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
-    """What JSON lacks is an object that names its type. `within` are the ids of the values that hold this one."""
+def describe(value: Any, within: tuple[int, ...] = (), loose: bool = False) -> Any:
+    """What JSON lacks is an object that names its type. `within` are the ids of the values that hold this one.
+
+    `loose` is for a setting that comes with code. It may hold a log or an engine, so a plain object is only its type.
+    """
     if id(value) in within:
         return {TYPE: "cycle"}
-    inner = functools.partial(describe, within=(*within, id(value)))
+    inner = functools.partial(describe, within=(*within, id(value)), loose=loose)
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
     if isinstance(value, np.generic):
@@ -67,12 +70,15 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
     if isinstance(value, types.MethodType):
         return {TYPE: value.__name__, "hash": digest(inner([value.__func__, value.__self__]))}
     if isinstance(value, types.FunctionType):
-        return {TYPE: value.__name__, "hash": digest(inner([*_program(value), list(_captured(value))]))}
+        held = [each for each in _captured(value) if not loose or _is_constant(each) or callable(each)]
+        return {TYPE: value.__name__, "hash": digest(inner([*_program(value, inner), held]))}
     if isinstance(value, type):
         return {TYPE: value.__name__} | _methods(value, inner)
     if callable(value) and hasattr(value, "__wrapped__"):
         return inner(value.__wrapped__)
-    return inner(type(value)) | inner(_attributes(value))
+    if loose and not dataclasses.is_dataclass(value):
+        return {TYPE: type(value).__name__}
+    return inner(type(value)) | inner(_attributes(value, inner))
 
 
 def describe_target(target: Any) -> Any:
@@ -81,11 +87,12 @@ def describe_target(target: Any) -> Any:
         return target
     if isinstance(target, functools.partial):
         given = [*enumerate(target.args), *sorted(target.keywords.items())]
-        return describe_target(target.func) | {"given": describe([each for each in given if _is_setting(each[1])])}
+        settings = [each for each in given if _is_setting(each[1])]
+        return describe_target(target.func) | {"given": describe(settings, loose=True)}
     if isinstance(target, types.FunctionType):
         held = [each for each in _captured(target) if _is_constant(each)]
         wrapped = describe_target(target.__wrapped__) if hasattr(target, "__wrapped__") else None
-        return {TYPE: target.__name__, "hash": digest([describe([*_program(target), held]), wrapped])}
+        return {TYPE: target.__name__, "hash": digest([describe([*_program(target, describe), held]), wrapped])}
     if isinstance(target, types.MethodType):
         held = [each for each in sorted(getattr(target.__self__, "__dict__", {}).items()) if _is_constant(each)]
         return describe_target(target.__func__) | {"given": describe(held)}
@@ -127,13 +134,13 @@ def _hash(contents: bytes) -> str:
     return hashlib.sha256(contents).hexdigest()[:16]
 
 
-def _program(function: types.FunctionType) -> list[Any]:
+def _program(function: types.FunctionType, inner: Any) -> list[Any]:
     """Its code, which has no comments or line numbers, its defaults, and the constants that it reads."""
     names = sorted(name for name in set(_names(function.__code__)) if not name.startswith("__"))
     read = {name: function.__globals__[name] for name in names if name in function.__globals__}
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     constants = {name: each for name, each in read.items() if _is_constant(each)}
-    return [function.__code__, list(filter(_is_setting, defaults)), constants]
+    return [function.__code__, inner(list(filter(_is_setting, defaults)), loose=True), constants]
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
@@ -157,32 +164,37 @@ def _is_constant(value: Any) -> bool:
 
 
 def _is_setting(value: Any) -> bool:
-    if isinstance(value, list | tuple | Mapping):
-        return all(map(_is_setting, value.values() if isinstance(value, Mapping) else value))
-    return _is_constant(value) or isinstance(value, np.ndarray)
+    """Whether it counts as an argument of a partial, a default or an attribute of a class."""
+    data = isinstance(value, list | tuple | range | set | frozenset | Mapping | enum.Enum | np.ndarray | jax.Array)
+    return data or _is_constant(value) or dataclasses.is_dataclass(value) or callable(value)
 
 
 def _methods(kind: type, inner: Any) -> dict[str, str]:
-    """The code and constants of a user's class. Those of mirjax's own go with its version."""
+    """The code and settings of a user's class. Those of mirjax's own go with its version."""
     members = [
-        [name, getattr(member, "__func__", member)]
+        [name, inner(member) if isinstance(member, types.FunctionType) else inner(member, loose=True)]
         for base in kind.__mro__
         if base.__module__.partition(".")[0] not in ("mirjax", "builtins", "abc", "typing", "numpy", "jax")
-        for name, member in vars(base).items()
-        if (name == "__call__" or not name.startswith("__"))
-        and (isinstance(getattr(member, "__func__", member), types.FunctionType) or _is_constant(member))
+        for name, declared in vars(base).items()
+        if (name == "__call__" or not name.startswith("__")) and _is_setting(member := _unwrapped(declared))
     ]
-    return {"hash": digest(inner(members))} if members else {}
+    return {"hash": digest(members)} if members else {}
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _unwrapped(member: Any) -> Any:
+    if isinstance(member, property):
+        return member.fget
+    return member.func if isinstance(member, functools.cached_property) else getattr(member, "__func__", member)
+
+
+def _attributes(value: Any, inner: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(value):
         # A field at its default is left out, so that a release which adds one keeps the names of old runs.
-        pairs = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        pairs = ((field, getattr(value, field.name, None)) for field in dataclasses.fields(value))
         return {
             field.name: own
             for field, own in pairs
-            if not (type(own) is type(field.default) and describe(own) == describe(field.default))
+            if not (type(own) is type(field.default) and inner(own) == inner(field.default))
         }
     if not hasattr(value, "__dict__") or isinstance(value, Iterator):
         raise InvalidArgumentError(

@@ -1,14 +1,13 @@
 """What a sweep gives back."""
 
-import base64
 import collections
-import html
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mirjax.checks import suggestion
+from mirjax.display import markup
 from mirjax.errors import InvalidArgumentError
 from mirjax.sweeps.plots import NoMatplotlibError, as_png, draw, is_number
 from mirjax.sweeps.store import Store
@@ -22,7 +21,7 @@ class SweepResults(Sequence[Row]):
     """A row for each run, in the sweep's order.
 
     Attributes:
-        rows: Flat dicts with the same keys. `status` is `done`, `failed` or `pending`.
+        rows: Dicts with the same keys, flat but for metrics that are lists. `status` is `done`, `failed` or `pending`.
         records: All that each run stored, or None for one that is pending.
         swept, metrics: The names of those columns.
         folder: Where it is stored, if anywhere.
@@ -63,26 +62,17 @@ class SweepResults(Sequence[Row]):
         header, lines = self._cells()
         widths = [max(len(line[n]) for line in (header, *lines)) for n in range(len(header))]
         table = ["  ".join(map(str.rjust, line, widths)) for line in (header, *lines)]
+        table += [f"and {len(self) - len(lines):,} more"] * (len(self) > len(lines))
         return "\n".join([shown(self._title()), *table, *self._notes()])
 
     def _repr_html_(self) -> str:
-        def line(tag: str, texts: Sequence[str]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts) + "</tr>"
-
-        header, lines = self._cells()
-        body = "".join(line("td", each) for each in lines)
-        parts = [f"<p><b>{html.escape(shown(self._title()))}</b></p>"]
-        parts += [f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"]
-        notes = self._notes()
+        parts, notes = [markup.table(*self._cells(), total=len(self))], self._notes()
         try:
             if picture := self._picture():
-                source = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
-                parts.append(f'<img alt="The metrics, plotted" style="max-width:100%" src="{source}">')
+                parts.append(markup.image(picture, "The metrics, plotted"))
         except NoMatplotlibError as error:
             notes.append(str(error))
-        parts += [f"<div>{html.escape(note)}</div>" for note in notes]
-        # The classes keep MathJax from reading dollar signs.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        return markup.card(shown(self._title()), *parts, *map(markup.text, notes))
 
     def write(self, store: Store) -> None:
         store.write("results.csv", as_csv(self.rows))
@@ -130,7 +120,6 @@ class SweepResults(Sequence[Row]):
     def _notes(self) -> list[str]:
         counts = collections.Counter(row["status"] for row in self.rows)
         summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
-        summary += f" (the first {_MOST_ROWS} are shown)" * (len(self) > _MOST_ROWS)
         errors = collections.Counter(row["error"] for row in self.failed)
         notes = [f"{count} failed with {error:.300}" for error, count in errors.most_common(5)]
         return list(map(shown, [*notes, summary + (f", in {self.folder}" if self.folder else "")]))

@@ -4,6 +4,7 @@ import copy
 import datetime
 import functools
 import importlib.metadata
+import logging
 import platform
 import time
 import traceback
@@ -21,6 +22,7 @@ from mirjax.sweeps.study import Study
 from mirjax.sweeps.table import flatten
 from mirjax.sweeps.targets import Target
 
+logger = logging.getLogger("mirjax")
 _PACKAGES = ("mirjax", "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "flax", "numpy", "transformers")
 
 
@@ -37,7 +39,8 @@ def runs_of(study: Study, target: Target) -> list[Run]:
     """In the study's order. Two that would do the same are one."""
     runs: dict[str, Run] = {}
     program, read_files = describe_target(study.target), functools.cache(describe_files)
-    for given, swept in study.expand():
+    points = list(study.expand())
+    for given, swept in points:
         config = {**target.shown, **given}
         target.check(config)
         described = describe(config)
@@ -48,6 +51,13 @@ def runs_of(study: Study, target: Target) -> list[Run]:
         fields = dict(flatten(describe(swept))) | dict(flatten(described))
         stored = {"target": program, "config": described, "files": files, "seed": described["seed"]}
         runs.setdefault(name, Run(name, config, fields, stored))
+    if len(runs) < len(points):
+        logger.warning(
+            "%d of the sweep's %d configs cannot be told from an earlier one, and get no run or row of their own; "
+            "to repeat a config or vary its randomness, sweep seed, as in grid={'seed': [0, 1, 2]}",
+            len(points) - len(runs),
+            len(points),
+        )
     return list(runs.values())
 
 
@@ -71,13 +81,13 @@ def index_of(study: Study, target: Target, runs: Sequence[Run]) -> dict[str, Any
 
 
 def perform(run: Run, target: Target, engines: Engines) -> dict[str, Any]:
-    """Its record. Ctrl-C and an exit are no fault of the run's, so they leave none."""
+    """Its record. Ctrl-C is no fault of the run's, so it leaves none."""
     began, started = datetime.datetime.now(datetime.UTC), time.perf_counter()
     outcome: dict[str, Any]
     try:
         metrics, resolved = target.run(copy.deepcopy(run.config), engines)
         outcome = {"status": "done", "metrics": plain(metrics), "error": None, "resolved": describe(resolved)}
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         outcome = {"status": "failed", "metrics": {}, "error": f"{type(error).__name__}: {error}", "resolved": None}
         outcome["traceback"] = traceback.format_exc()
     timing = {"started": began.isoformat(timespec="seconds"), "wall_s": time.perf_counter() - started}

@@ -16,7 +16,10 @@ _INDEX_KEYS = {"target", "swept", "plot_x", "plot_metrics", "runs"}
 
 
 class Store:
-    """`sweep.json` lists the latest sweep's runs, and `runs/ID.json` is the record of each that has ended."""
+    """`sweep.json` lists the latest sweep's runs, and `runs/ID.json` is the record of each that has ended.
+
+    `runs/ID.started` counts the starts of a run that have left no record.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
@@ -37,6 +40,14 @@ class Store:
 
     def write_run(self, record: dict[str, Any]) -> None:
         self.write(f"runs/{record['id']}.json", _encode(record))
+        (self.folder / "runs" / f"{record['id']}.started").unlink(missing_ok=True)
+
+    def write_start(self, name: str) -> None:
+        self.write(f"runs/{name}.started", _encode({"starts": self.read_starts(name) + 1}))
+
+    def read_starts(self, name: str) -> int:
+        mark = self._read(self.folder / "runs" / f"{name}.started", {"starts"})
+        return mark["starts"] if mark else 0
 
     def read_run(self, name: str) -> dict[str, Any] | None:
         """None if it has not ended."""

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from mirjax.sweeps.store import FORMAT_VERSION
 
 Row = dict[str, Any]
 _OWN_COLUMNS = ("run_id", "status", "error", "target", "ran_on", "wall_s", "mirjax", "jax", "format_version")
+# A spreadsheet that splits at semicolons or tabs ignores our quotes, so a cell may start after those or a line end.
+_BREAKS = r"\t\n\v\f\r\x85\u2028\u2029"
+_FORMULA = re.compile(rf'^(?=[\t\r])|(?:^|(?<=[;{_BREAKS}]))(?=(?:"|[^\S{_BREAKS}])*[=+\-@])')
 
 
 class Table(NamedTuple):
@@ -21,19 +25,19 @@ class Table(NamedTuple):
     metrics: list[str]
 
 
-def flatten(described: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(described: Mapping[str, Any], prefix: str = "", keep_lists: bool = False) -> Iterator[tuple[str, Any]]:
     for name, value in described.items():
         if isinstance(value, dict) and TYPE not in value:
-            yield from flatten(value, f"{prefix}{name}.")
+            yield from flatten(value, f"{prefix}{name}.", keep_lists)
         else:
-            yield prefix + name, cell(value)
+            yield prefix + name, value if keep_lists and isinstance(value, list) else cell(value)
 
 
 def table_of(index: Mapping[str, Any], records: Sequence[Mapping[str, Any] | None]) -> Table:
     """A field or a metric whose name is taken gets a prefix."""
     given = _keys(run["fields"] for run in index["runs"])
     fields = {name: f"config.{name}" if name in _OWN_COLUMNS else name for name in given}
-    measured = [dict(flatten(record["metrics"])) if record else {} for record in records]
+    measured = [dict(flatten(record["metrics"], keep_lists=True)) if record else {} for record in records]
     metrics = {name: f"metrics.{name}" if name in (*_OWN_COLUMNS, *fields) else name for name in _keys(measured)}
     rows = []
     for run, ended, own in zip(index["runs"], records, measured, strict=True):
@@ -50,9 +54,8 @@ def table_of(index: Mapping[str, Any], records: Sequence[Mapping[str, Any] | Non
 
 def as_csv(rows: Sequence[Row]) -> bytes:
     text = io.StringIO()
-    # All text is quoted, or a spreadsheet that splits at semicolons could start a cell inside it.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows(map(_inert, line) for line in (rows[0], *(row.values() for row in rows)))
+    writer.writerows(map(_inert, map(cell, line)) for line in (rows[0], *(row.values() for row in rows)))
     return text.getvalue().encode("utf-8", "backslashreplace")
 
 
@@ -64,14 +67,13 @@ def shown(value: Any) -> str:
     """For people: about four digits, on one line, with nothing that a terminal would act on."""
     if isinstance(value, float):
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
-    text = "" if value is None else str(value)
+    text = "" if value is None else str(cell(value))
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def _inert(value: Any) -> Any:
     """A spreadsheet takes what follows an apostrophe as text."""
-    risky = isinstance(value, str) and (value.startswith(("\t", "\r")) or value.lstrip().startswith(tuple("=+-@")))
-    return f"'{value}" if risky else value
+    return _FORMULA.sub("'", value) if isinstance(value, str) else value
 
 
 def _keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:

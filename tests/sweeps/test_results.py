@@ -1,6 +1,8 @@
 """The table, the plots, the display and the command."""
 
+import base64
 import csv
+import html
 import json
 import sys
 from pathlib import Path
@@ -30,11 +32,27 @@ def csv_in(folder):
 
 
 def test_text_never_becomes_a_formula_and_numbers_stay_numbers(tmp_path, no_matplotlib):
-    texts, harmless = ["=1+1", "+1", "-1", "@SUM(A1)", "\tx", "\rx", " =1"], 'a;=1,"\n=2'
+    texts, harmless = ["=1+1", "+1", "-1", "@SUM(A1)", "\tx", "\rx", " =1"], 'a;b-1,"\nc=2'
     mirjax.sweep(lambda text: {"=echo": text, "loss": -1.5}, tmp_path, grid={"text": [*texts, harmless]})
     rows = csv_in(tmp_path)
     assert [row["text"] for row in rows] == [row["'=echo"] for row in rows] == [*(f"'{t}" for t in texts), harmless]
     assert (tmp_path / "results.csv").read_text().count(",-1.5,") == len(rows)
+
+
+@pytest.mark.parametrize("delimiter", [";", "\t", ","])
+def test_text_is_no_formula_wherever_a_spreadsheet_splits(delimiter, tmp_path, no_matplotlib):
+    texts = ["ok;=1+1;z", "l1\n=2+2;", "a\t@b\t", "a; +1;", 'a;"-1;', "a\r\n\t=1;", "a;\n=1", ["a;=1;"]]
+    mirjax.sweep(lambda n: {"x;=1;": texts[n]}, tmp_path, grid={"n": range(len(texts))})
+    with (tmp_path / "results.csv").open(newline="") as file:
+        cells = [cell for line in csv.reader(file, delimiter=delimiter) for cell in line]
+    assert [cell for cell in cells if cell.lstrip().startswith(tuple("=+-@"))] == []
+    assert csv_in(tmp_path)[0]["x;'=1;"] == "ok;'=1+1;z"
+
+
+def test_a_long_list_is_whole_in_json_lines_and_short_on_screen(tmp_path, no_matplotlib):
+    results = mirjax.sweep(lambda: {"loss": {"curve": np.arange(100)}}, tmp_path)
+    assert json.loads((tmp_path / "results.jsonl").read_text())["loss.curve"] == list(range(100))
+    assert "[0, 1, 2" in repr(results) and "98, 99" not in repr(results)
 
 
 def test_rows_are_flat_and_strict_json(tmp_path, no_matplotlib):
@@ -45,14 +63,14 @@ def test_rows_are_flat_and_strict_json(tmp_path, no_matplotlib):
     results = mirjax.sweep(odd, tmp_path, limit=float("inf"))
     for path in tmp_path.rglob("*.json*"):
         json.loads(path.read_text(), parse_constant=pytest.fail)
-    wanted = {"in.nan": None, "in.inf": None, "in.half": 0.5, "in.list": "[1.0, None]", "limit": "inf"}
+    wanted = {"in.nan": None, "in.inf": None, "in.half": 0.5, "in.list": [1.0, None], "limit": "inf"}
     assert (wanted | {"status": "done", "metrics.status": 7, "metrics.limit": 8}).items() <= results[0].items()
 
 
 def test_with_no_matplotlib_the_table_comes_and_the_log_says_why(tmp_path, no_matplotlib, caplog):
     results = mirjax.sweep(lambda a: a, tmp_path, grid={"a": [1, 2]})
     assert len(csv_in(tmp_path)) == 2 and not (tmp_path / "results.png").exists()
-    assert "mirjax[plot]" in caplog.text and "mirjax[plot]" in results._repr_html_()
+    assert "mirjax[plot]" in caplog.text and "mirjax[plot]" in html.unescape(results._repr_html_())
 
 
 def test_no_text_becomes_markup_in_a_notebook(tmp_path, no_matplotlib):
@@ -62,9 +80,10 @@ def test_no_text_becomes_markup_in_a_notebook(tmp_path, no_matplotlib):
         return {"<img>": text}
 
     hostile.__name__ = "<u>"
-    shown = mirjax.sweep(hostile, tmp_path / "<s>", grid={"text": ["<i>", "<em>"]})._repr_html_()
+    shown = mirjax.sweep(hostile, tmp_path / "<s>", grid={"text": ["<i>", "<em>$a$ [l](u) **b**"]})._repr_html_()
     for tag in ("i", "em", "script", "img", "u", "s"):
-        assert f"<{tag}>" not in shown and f"&lt;{tag}&gt;" in shown
+        assert f"<{tag}>" not in shown and f"<{tag}>" in html.unescape(shown)
+    assert not set("$[*") & set(shown) and "$a$ [l](u) **b**</pre>" in html.unescape(shown)
 
 
 def test_a_plot_has_a_line_for_each_series_with_seeds_averaged(tmp_path):
@@ -77,6 +96,7 @@ def test_a_plot_has_a_line_for_each_series_with_seeds_averaged(tmp_path):
     assert [text.get_text() for text in figure.legends[0].texts] == ["name = $\\bad$", "name = _b"]
     assert [bar.get_height() for bar in results.plot("y", x="name").axes[0].patches] == [25, 9, 7, 3, 13, 5]
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+    assert base64.b64decode(results._repr_html_().split("base64,")[1].split('"')[0]).startswith(b"\x89PNG")
     with pytest.raises(mirjax.InvalidArgumentError, match="did you mean 'size'"):
         results.plot(x="sizes")
 

@@ -1,8 +1,13 @@
 """Sweeps of functions and of the simulator: what runs, what is stored, and what a second call does."""
 
+import dataclasses
+import enum
 import functools
 import json
+import random
 import shutil
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -102,6 +107,58 @@ def test_a_constant_that_the_function_reads_counts_and_its_comments_do_not(tmp_p
     assert len(list((tmp_path / "runs").iterdir())) == 2
 
 
+@dataclasses.dataclass
+class Rates:
+    lr: float
+    lock: object = dataclasses.field(default_factory=threading.Lock)
+
+
+def as_argument(setting):
+    return functools.partial(lambda given: 0, given=setting), {}
+
+
+def as_default(setting):
+    return lambda given=setting: 0, {}
+
+
+def as_class_attribute(setting):
+    return lambda policy: 0, {"policy": type("Weighted", (mirjax.Policy,), {"W": setting})()}
+
+
+def runs_stored_after(sweeps, folder):
+    for target, fields in sweeps:
+        assert not mirjax.sweep(target, folder, **fields).failed
+    return len(list((folder / "runs").iterdir()))
+
+
+@pytest.mark.parametrize("held", [as_argument, as_default, as_class_attribute])
+def test_a_changed_setting_that_comes_with_code_is_run_again(held, tmp_path):
+    def settings(n):
+        mode = enum.Enum("Mode", ["A", "B"])(n)
+        return [Rates(n), mirjax.SamplingParams(temperature=n / 4), mode, {n}, {0: n}, [Rates(n)], scaled(n)]
+
+    assert runs_stored_after(map(held, [*settings(1), *settings(2), *settings(1)]), tmp_path) == 14
+
+
+@pytest.mark.parametrize("kind", [property, functools.cached_property])
+def test_a_changed_property_is_run_again(kind, tmp_path):
+    assert runs_stored_after((as_class_attribute(kind(scaled(n))) for n in (1, 2, 1)), tmp_path) == 2
+
+
+def test_a_setting_may_hold_itself_or_a_log(tmp_path):
+    log, lock, loop = [], threading.Lock(), []
+    loop += [loop, lambda: (log, lock)]
+    for _ in range(2):
+        assert runs_stored_after([as_argument(loop)], tmp_path) == 1
+        log.append("more")
+
+
+@pytest.mark.parametrize("fields", [{"grid": {"a": [random.Random(1), random.Random(2)]}}, {"runs": [{"a": 1}] * 3}])
+def test_configs_that_become_one_run_give_a_warning(fields, caplog):
+    assert len(mirjax.sweep(lambda a: 0, a=1, grid={"seed": [0, 1]})) == 2 and not caplog.text
+    assert len(mirjax.sweep(lambda a: 0, **fields)) == 1 and "sweep seed" in caplog.text
+
+
 def test_values_that_print_alike_are_different_runs():
     class Ranked(mirjax.Policy):
         def __init__(self, sign):
@@ -177,6 +234,33 @@ def test_ctrl_c_is_no_failure(tmp_path):
     assert len(CALLS) == 3
 
 
+def test_a_run_that_exits_has_failed():
+    results = mirjax.sweep(lambda a: a or sys.exit(3), grid={"a": [0, 1]})
+    assert column(results, "error") == ["SystemExit: 3", None]
+
+
+def test_runs_that_end_the_process_hold_up_no_other(tmp_path):
+    class Crash(BaseException):
+        """Nothing catches it."""
+
+    crashing = {1, 2}
+
+    def fatal(a):
+        CALLS.append(a)
+        if a in crashing:
+            raise Crash
+        return a
+
+    for attempt in range(4):
+        if attempt == 3:
+            crashing.remove(2)
+        with pytest.raises(Crash):
+            mirjax.sweep(fatal, tmp_path, grid={"a": [1, 2, 3]})
+    assert CALLS == [1, 2, 3, 1, 2, 1]
+    assert column(mirjax.read_sweep(tmp_path), "value") == [None, 2, 3]
+    assert table_in(tmp_path)[2]["status"] == "done"
+
+
 def simulated(page_size, policy, seed):
     CALLS.append((page_size, seed))
     if HOLD and len(CALLS) == 3:
@@ -207,7 +291,7 @@ def test_a_killed_sweep_resumes_to_the_results_of_an_unbroken_one(tmp_path):
     assert running.process.returncode == -9
     assert column(mirjax.read_sweep(tmp_path / "killed"), "status") == ["done"] * 2 + ["pending"] * 4
     six_runs(tmp_path / "killed")
-    assert CALLS == [(16, 0), (16, 1), (32, 0), (32, 1)]
+    assert CALLS == [(16, 1), (32, 0), (32, 1), (16, 0)]
     six_runs(tmp_path / "whole")
     killed, whole = ([row | {"wall_s": 0} for row in table_in(tmp_path / name)] for name in ("killed", "whole"))
     assert killed == whole and column(whole, "status") == ["done"] * 6
