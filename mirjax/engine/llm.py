@@ -299,8 +299,6 @@ class LLM:
         """Takes the caches' memory back. If that is not free, it raises `OutOfMemoryError` and the engine sleeps on."""
         training.wake(self._core)
         self._loop.resume()
-        if self._started or self._pairs.serves:
-            self._loop.run_in_background()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the config, the caches and the requests in flight, but no weights. The engine then goes on.

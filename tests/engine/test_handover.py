@@ -181,12 +181,15 @@ def test_a_prefill_side_that_falls_silent_is_waited_for_once(tiny, monkeypatch):
 
 def test_a_prefill_side_goes_on_with_its_queue_when_it_wakes(tiny, monkeypatch):
     with paired(tiny) as (prefiller, decoder):
+        core, run = prefiller._core, prefiller._core.runner.run
         with monkeypatch.context() as patch:
-            patch.setattr(prefiller._loop, "run_in_background", lambda: None)
-            handle = decoder.submit(random_prompts(30)[0], greedy())
+            # The first of the prompt's steps ends only once `sleep` is next in line.
+            patch.setattr(core.runner, "run", lambda *own: eventually(lambda: core.turns._line[1:]) or run(*own))
+            handle = decoder.submit(random_prompts(60)[0], greedy())
             decoder.step()
-            eventually(lambda: prefiller.stats().waiting)
+            eventually(lambda: prefiller.stats().running)
             prefiller.sleep(in_flight="recompute")
+        eventually(lambda: not prefiller._loop.running)
         prefiller.wake()
         eventually(lambda: decoder.stats().handovers)
         assert_same_answer(tiny, [handle.result()])

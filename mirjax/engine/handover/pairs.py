@@ -38,7 +38,7 @@ class Pairs:
         self._prefillers: list[DecodeSide] = []
         self._links: list[Link] = []
         self._servers: list[socket.socket] = []
-        self._lock, self.serves = threading.Lock(), False
+        self._lock = threading.Lock()
 
     def listen(self, host: str, port: int) -> str:
         self._require_able()
@@ -49,7 +49,6 @@ class Pairs:
         except OSError as error:
             raise PeerError(f"cannot listen on {host}:{port} ({error}); use a free port of this machine") from error
         self._servers.append(server)
-        self.serves = True
         threading.Thread(target=self._accept, args=(server,), name="mirjax-listener", daemon=True).start()
         host, port = server.getsockname()[:2]
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -93,7 +92,6 @@ class Pairs:
             )
         (ours, theirs), carrier = socket.socketpair(), Direct()
         PrefillSide(other._loop, other._link(theirs), carrier)
-        other.serves = True
         return self._link(ours), carrier, other._facts()
 
     def _dial(self, address: Any) -> tuple[Link, Carrier, dict[str, Any]]:
