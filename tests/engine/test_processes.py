@@ -51,8 +51,8 @@ def one_script(model, port, rank, sizes, folder):
     llm.save(folder)
     copies = []
     for copy in (mirjax.LLM.restore(folder), llm.fork()):
+        assert not copy.stats().preempted and copy.stats().pages_in_use == llm.stats().pages_in_use > 0
         copies += [handle.result() for handle in copy.handles()]
-        assert not copy.stats().preemptions and copy.stats().hits == llm.stats().hits
         copy.close()
     if rank == 0:
         llm._core.clock.set(llm._core.clock.now() + 1000)
@@ -69,10 +69,13 @@ def one_script(model, port, rank, sizes, folder):
     results = {"first": first, "unseeded": unseeded, "ended": ended, "background": background, "copies": copies}
     say({name: plain(each) for name, each in results.items()} | {"scores": scores, "steps": llm.stats().steps})
 
+    eventually(lambda: not llm._loop.running)
+    llm._started = False  # So that the request is still in flight when the other process goes.
+    handle = llm.submit(prompts[1], greedy(200))
+    llm.step()
+    say("running")
     input()
     llm._core.hosts._timeout_s = TIMEOUT_S  # Compiling is over.
-    handle = llm.submit(prompts[1], greedy(200))
-    next(iter(handle))
     if rank:
         signal.raise_signal(signal.SIGKILL if sizes.get("expert_parallel_size") else signal.SIGSTOP)
     say(plain([handle.result()]))
@@ -102,6 +105,7 @@ def test_every_process_of_one_engine_gets_all_the_results_and_none_outwaits_a_lo
         assert ours["first"][3]["cache_source"] == "host"
         assert ours["scores"][0] == pytest.approx(ours["first"][2]["logprobs"], abs=1e-4)
         assert [each["finish_reason"] for each in ours["ended"]] == ["length", "cancelled", "timeout"]
+        assert [each.hear() for each in both] == ["running"] * 2
         for each in both:
             each.tell()
         (lost,) = both[0].hear()

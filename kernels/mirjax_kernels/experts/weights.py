@@ -27,7 +27,7 @@ class ExpertWeights(NamedTuple):
 
     @property
     def inputs(self) -> int:
-        return self.kernel.shape[-2] * (2 if self.kernel.dtype == jnp.uint8 else 1)
+        return self.kernel.shape[-2] * (1 if self.scales is None or self.kernel.dtype == jnp.int8 else 2)
 
     @property
     def outputs(self) -> int:
