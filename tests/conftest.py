@@ -10,6 +10,8 @@ if not any(map(os.path.exists, ("/dev/accel0", "/dev/vfio/0"))):
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Test processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# No test follows the tiles that its user has tuned.
+os.environ["MIRJAX_TILES"] = ""
 jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite("support")
 # Tracing makes millions of objects, and at the usual threshold a tenth of the time goes to looking for cycles.

@@ -20,6 +20,7 @@ from mirjax.models import Generator
 from mirjax.models.layers import Hidden
 from mirjax.runtime.memory import PagedMemory
 from mirjax.runtime.mesh import Grid
+from mirjax_kernels.attention import tuning
 
 Carry = TypeVar("Carry")
 Outputs = TypeVar("Outputs")
@@ -90,7 +91,8 @@ class Tiles(NamedTuple):
         def run_tile(memory: PagedMemory, rows: Array, live: Array) -> tuple[PagedMemory, Hidden]:
             own = jax.tree.map(lambda whole: whole[rows], (tokens, kept_positions, by_token))
             (ids, kept, others), turned = lax.optimization_barrier((own, positions[..., rows]))
-            hidden, after = model.hidden(ids, turned, memory.token_by_token(rows, live), kept, live=live, **others)
+            with tuning.using(tuning.Table()):  # Tuned tiles would round otherwise.
+                hidden, after = model.hidden(ids, turned, memory.token_by_token(rows, live), kept, live=live, **others)
             return dataclasses.replace(memory, pages=after.pages), fence(hidden)
 
         memory, hidden = self.run(run_tile, live, memory, jnp.zeros((len(tokens), model.config.width), jnp.float32))

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from mirjax_kernels.attention import tuning
 from mirjax_kernels.attention.layout import (
     AttentionShape,
     KeysOrValues,
@@ -39,8 +40,8 @@ class Tiling(NamedTuple):
 
 # For decode and for prefill. A CPU wants a block to stay in its cache. A GPU wants few trips, since the host
 # reads the loop's condition on each.
-_CPU = Tiling(8, 1, 64), Tiling(1, 64, 128)
-_ACCELERATOR = Tiling(32, 1, 512), Tiling(4, 128, 512)
+_CPU = {"decode": Tiling(8, 1, 64), "prefill": Tiling(1, 64, 128)}
+_ACCELERATOR = {"decode": Tiling(32, 1, 512), "prefill": Tiling(4, 128, 512)}
 _MASKED = -1e30
 
 
@@ -69,6 +70,18 @@ def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
 def unsupported_device(device: jax.Device) -> str | None:
     """Every device runs it."""
     return None
+
+
+def candidates(shape: AttentionShape, phase: tuning.Phase) -> list[Tiling]:
+    """The default for this kind of device, with its sizes scaled one or two at a time."""
+    default = (_CPU if tuning.target().platform == "cpu" else _ACCELERATOR)[phase]
+    factors: list[tuple[float, float, float]] = [(1, 1, 2), (1, 1, 0.5), (2, 1, 1), (0.5, 1, 1), (1, 1, 4)]
+    if phase == "decode":
+        factors += [(0.5, 1, 2), (0.25, 1, 4), (0.125, 1, 4), (0.125, 1, 8), (2, 1, 0.5)]
+    else:
+        factors += [(1, 2, 1), (1, 0.5, 1), (1, 2, 2), (0.5, 4, 2), (1, 0.5, 2)]
+    scaled = (Tiling(*(max(int(size * by), 1) for size, by in zip(default, each, strict=True))) for each in factors)
+    return [each for each in dict.fromkeys(scaled) if each != default and each.keys >= shape.page_size]
 
 
 def attend(
@@ -109,16 +122,25 @@ def _read(
     max_query_len: int,
 ) -> Queries:
     """Serves the requests with one query and the longer ones, each with its own tiling. No key lies past `key_lens`."""
+    _, kv_heads, page_size, _ = pages.shape
+    shape = AttentionShape(q.shape[1], kv_heads, q.shape[2], page_size, q.dtype, *batch.block_tables.shape)
 
-    def both_passes(decode: Tiling, prefill: Tiling) -> Queries:
+    def tiling(phase: tuning.Phase, on_cpu: bool) -> Tiling:
+        sizes = default = (_CPU if on_cpu else _ACCELERATOR)[phase]
+        if on_cpu == (tuning.target().platform == "cpu"):
+            sizes = tuning.tuned("xla", shape, phase, default, candidates)
+        # Tiles are tuned on long contexts, and a block costs the same however little of it is in view.
+        keys = min(sizes.keys, max(default.keys, sight.window or sizes.keys))
+        return Tiling(sizes.tiles, min(sizes.queries, max_query_len), keys)
+
+    def both_passes(on_cpu: bool) -> Queries:
         run = functools.partial(_attend_tiles, q, pages, batch, sight, key_lens, page_offset, scale)
-        out = run(jnp.zeros_like(q), jnp.where(batch.query_lens == 1, 1, 0), decode)
+        out = run(jnp.zeros_like(q), jnp.where(batch.query_lens == 1, 1, 0), tiling("decode", on_cpu))
         if max_query_len > 1:
-            prefill = prefill._replace(queries=min(prefill.queries, max_query_len))
-            out = run(out, jnp.where(batch.query_lens > 1, batch.query_lens, 0), prefill)
+            out = run(out, jnp.where(batch.query_lens > 1, batch.query_lens, 0), tiling("prefill", on_cpu))
         return out
 
-    return lax.platform_dependent(cpu=lambda: both_passes(*_CPU), default=lambda: both_passes(*_ACCELERATOR))
+    return lax.platform_dependent(cpu=lambda: both_passes(True), default=lambda: both_passes(False))
 
 
 def _attend_tiles(
