@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,20 +38,33 @@ class Progress(NamedTuple):
     completion: Completion | None
 
 
+class Mark(NamedTuple):
+    """One piece of a sample: its tokens from `start` to `stop`, and the completion if they are the last."""
+
+    sample_index: int
+    start: int
+    stop: int
+    completion: Completion | None
+
+
 class Answer:
     """The device's output passes through `accept` on its way to `commit`, and comes back to `report` as an event.
+
+    A step makes text only to look for stop strings. Otherwise that is left to the end, and to whoever reads pieces.
 
     Attributes:
         handle: Keeps the caller's handle alive until the sample ends, so that the engine can give it out again.
     """
 
     def __init__(
-        self, source: Input, text: Detokenizer, seed: int, index: tuple[int, int], deliver: Callable[[Piece], None]
+        self, source: Input, text: Detokenizer, seed: int, index: tuple[int, int], deliver: Callable[[Mark], None]
     ) -> None:
         self.id, self.refusal = -1, source.refusal
         self.matcher = None if source.constraint is None else source.constraint.start()
         self._source, self._text, self._seed, self._deliver = source, text, seed, deliver
         self._prompt_index, self._sample_index = index
+        self._stop_tokens = frozenset(source.stop_tokens)
+        self._reads_each = self.matcher is not None or bool(source.params.stop)
         self._tokens: list[int] = []
         self._logprobs: list[float] = []
         self._top: list[Top] = []
@@ -80,7 +93,7 @@ class Answer:
         if (ended := progress.completion) is not None:
             self._tokens, self._logprobs, self._completion = progress.tokens, progress.logprobs, ended
             self.handle = None
-            self._deliver(Piece(ended.text, [*self._tokens], [*self._logprobs], self._sample_index, ended))
+            self._deliver(Mark(self._sample_index, 0, len(self._tokens), ended))
         elif progress.tokens:
             self.accept(Output(progress.tokens, progress.logprobs, top=progress.top))
             self._report(progress.tokens, None, History(), self._arrival)
@@ -108,18 +121,12 @@ class Answer:
 
     def accept(self, output: Output) -> Result:
         """Cuts the output after the first token that stops it."""
-        tokens, stopped, matcher = [], False, self.matcher
-        for token, logprob in zip(output.tokens, output.logprobs, strict=True):
-            if matcher is not None and matcher.error:
-                break
-            tokens.append(token)
-            self._logprobs.append(logprob)
-            if token in self._source.stop_tokens:
-                break
-            stopped = self._text.add(token, may_stop=len(self._logprobs) > self._source.params.min_tokens)
-            if stopped := stopped or (matcher is not None and matcher.add(token)):
-                break
-        self._top += output.top[: len(tokens)]
+        tokens, stopped, failure = tuple(output.tokens), False, None
+        if self._reads_each or not self._stop_tokens.isdisjoint(tokens):
+            tokens, stopped, failure = self._cut(tokens)
+        self._logprobs += output.logprobs[: len(tokens)]
+        if output.top:
+            self._top += output.top[: len(tokens)]
         # After an update of the weights, a prompt may be read again from its start.
         if (readout := output.readout) is not None:
             self._readouts = [*(each for each in self._readouts if each.first < readout.first), readout]
@@ -129,39 +136,66 @@ class Answer:
             self._states.append(output.states)
         if output.logits is not None:
             self._logits.append(output.logits)
-        failure = Outcome.failure(ErrorCode.INVALID_PARAMS, matcher.error) if matcher and matcher.error else None
-        return Result(tuple(tokens), output.finite, stopped, output.drafted, failure)
+        return Result(tokens, output.finite, stopped, output.drafted, failure)
 
     def report(self, event: Event, now: float) -> None:
-        if event.tokens or event.state.outcome is not None:
-            self._report(list(event.tokens), event.state.outcome, event.state.history, now)
+        state, tokens = event
+        if tokens or state.outcome is not None:
+            self._report(tokens, state.outcome, state.history, now)
+
+    def piece(self, mark: Mark, text: Detokenizer) -> Piece:
+        """On the reader's thread, whose own `text` has had every earlier piece of this sample."""
+        tokens, logprobs = self._tokens[mark.start : mark.stop], self._logprobs[mark.start : mark.stop]
+        if mark.completion is None:
+            for token in tokens:
+                text.add(token, may_stop=False)
+        else:
+            text.text = mark.completion.text
+        return Piece(text.take(final=mark.completion is not None), tokens, logprobs, mark.sample_index, mark.completion)
 
     def abandon(self, outcome: Outcome, now: float) -> None:
         """Ends it with no word from the scheduler."""
         if self._completion is None:
             self._report([], outcome, History(), now)
 
-    def _report(self, tokens: list[int], outcome: Outcome | None, history: History, now: float) -> None:
-        logprobs = self._logprobs[len(self._tokens) : len(self._tokens) + len(tokens)]
+    def _cut(self, tokens: tuple[int, ...]) -> tuple[tuple[int, ...], bool, Outcome | None]:
+        """The tokens that count, whether a stop string or the grammar ends with them, and the grammar's failure."""
+        count, stopped, matcher, params = 0, False, self.matcher, self._source.params
+        for token in tokens:
+            if matcher is not None and matcher.error:
+                break
+            count += 1
+            if token in self._stop_tokens:
+                break
+            may_stop = len(self._logprobs) + count > params.min_tokens
+            stopped = bool(params.stop) and self._text.add(token, may_stop=may_stop)
+            if stopped := stopped or (matcher is not None and matcher.add(token)):
+                break
+        failure = Outcome.failure(ErrorCode.INVALID_PARAMS, matcher.error) if matcher and matcher.error else None
+        return tokens[:count], stopped, failure
+
+    def _report(self, tokens: Sequence[int], outcome: Outcome | None, history: History, now: float) -> None:
+        start = len(self._tokens)
         self._tokens += tokens
-        if tokens and self._first_token_at is None:
+        if self._first_token_at is None and tokens:
             self._first_token_at = now
         if outcome is not None:
             self._completion, self.handle = self._complete(outcome, history, now), None
-        text = self._text.take(final=outcome is not None)
-        self._deliver(Piece(text, tokens, logprobs, self._sample_index, self._completion))
+        self._deliver(Mark(self._sample_index, start, len(self._tokens), self._completion))
 
     def _complete(self, outcome: Outcome, history: History, now: float) -> Completion:
         if outcome.code not in (None, ErrorCode.CANCELLED):
             logger.warning("prompt %d failed: %s", self._prompt_index, outcome.message)
         count, params = len(self._tokens), self._source.params
+        if count and not params.stop:
+            self._text.add_last(self._tokens[: count - (self._tokens[-1] in self._stop_tokens)])
         scores = self.readout if params.prompt_logprobs else None
         admitted, first = (
             at if at is None else at - self._arrival for at in (history.admitted_at, self._first_token_at)
         )
         return Completion(
             text=self._text.text,
-            token_ids=self._tokens,
+            token_ids=[*self._tokens],
             logprobs=self._logprobs[:count],
             finish_reason=outcome.finish_reason,
             error=outcome.message,

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 from mirjax.completion import Completion, Piece
-from mirjax.engine.answer import Answer
+from mirjax.engine.answer import Answer, Mark
 from mirjax.engine.loop import Loop
 from mirjax.frontend import Frontend, Input
 
@@ -25,17 +25,17 @@ class Feed:
     """What has come so far for a prompt's samples. The engine writes to it, and any thread reads."""
 
     def __init__(self, samples: int, *, keep_pieces: bool) -> None:
-        self.pieces: list[Piece] = []
+        self.marks: list[Mark] = []
         self.completions: dict[int, Completion] = {}
         self.listeners: list[Callable[[], None]] = []
         self._samples, self._keep_pieces = samples, keep_pieces
 
-    def deliver(self, piece: Piece) -> None:
+    def deliver(self, mark: Mark) -> None:
         if self._keep_pieces:
-            self.pieces.append(piece)
-        if piece.completion is not None:
-            self.completions[piece.sample_index] = piece.completion
-        for listener in list(self.listeners):
+            self.marks.append(mark)
+        if mark.completion is not None:
+            self.completions[mark.sample_index] = mark.completion
+        for listener in self.listeners.copy():
             listener()
 
     def done(self) -> bool:
@@ -43,7 +43,7 @@ class Feed:
 
     def has(self, index: int) -> bool:
         """Whether the piece at `index` is there, or never will be."""
-        return index < len(self.pieces) or self.done()
+        return index < len(self.marks) or self.done()
 
 
 class Handle:
@@ -51,7 +51,7 @@ class Handle:
 
     def __init__(self, loop: Loop, frontend: Frontend, submission: Submission, *, keep_pieces: bool = True) -> None:
         source, seed, index = self.submission = submission
-        self._loop, self._feed = loop, Feed(source.params.n, keep_pieces=keep_pieces)
+        self._loop, self._frontend, self._feed = loop, frontend, Feed(source.params.n, keep_pieces=keep_pieces)
         self.answers = [
             Answer(source, frontend.detokenizer(source), seed, (index, sample), self._feed.deliver)
             for sample in range(source.params.n)
@@ -84,30 +84,38 @@ class Handle:
 
     def __iter__(self) -> Iterator[Piece]:
         """Every piece from the first. To stop reading does not cancel."""
+        piece = self._reader()
         for index in itertools.count():
             self._loop.run_until(functools.partial(self._feed.has, index))
-            if index == len(self._feed.pieces):
+            if index == len(self._feed.marks):
                 return
-            yield self._feed.pieces[index]
+            yield piece(self._feed.marks[index])
 
     def __await__(self) -> Generator[Any, None, Any]:
         yield from self._until(self.done).__await__()
         return self.result()
 
     async def __aiter__(self) -> AsyncIterator[Piece]:
+        piece = self._reader()
         for index in itertools.count():
             await self._until(functools.partial(self._feed.has, index))
-            if index == len(self._feed.pieces):
+            if index == len(self._feed.marks):
                 return
-            yield self._feed.pieces[index]
+            yield piece(self._feed.marks[index])
+
+    def _reader(self) -> Callable[[Mark], Piece]:
+        """Makes the pieces, in order. Each reader decodes its own text, so no step waits for that."""
+        texts = [self._frontend.detokenizer(self.submission.source) for _ in self.answers]
+        return lambda mark: self.answers[mark.sample_index].piece(mark, texts[mark.sample_index])
 
     async def _until(self, done: Callable[[], bool]) -> None:
         """Steps run on the background loop, so the event loop stays free. A cancelled task cancels the request."""
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # The event loop may have closed.
-                loop.call_soon_threadsafe(changed.set)
+            if done():
+                with contextlib.suppress(RuntimeError):  # The event loop may have closed.
+                    loop.call_soon_threadsafe(changed.set)
 
         self._feed.listeners.append(wake)
         try:

@@ -34,6 +34,16 @@ class Detokenizer:
         self.text = self.text[:cut]
         return cut is not None
 
+    def add_last(self, tokens: Sequence[int]) -> None:
+        """All the tokens that are left, none of which may stop it. One decode serves, unless a character is broken."""
+        new = self._decode([*self._context, *self._pending, *tokens])[len(self._context_text) :]
+        if _UNFINISHED not in new:
+            self.text = self.text[: self._settled] + new
+            return
+        # Some decoders would give up on the sound bytes around it too.
+        for token in tokens:
+            self.add(token, may_stop=False)
+
     def take(self, *, final: bool) -> str:
         """The text since the last call. Until the end, it keeps back what could still become a stop string."""
         end = len(self.text)

@@ -7,7 +7,18 @@ from tokenizers import Tokenizer, decoders, models
 from mirjax.frontend import Detokenizer
 from support.checkpoints import byte_tokenizer
 
-BYTES = byte_tokenizer()
+
+def sentencepiece():
+    pieces = ["▁one", "▁two", "<0xE5>", "<0xAD>", "<0x97>", "<s>", "▁"]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    return tokenizer
+
+
+BYTES, PIECES = byte_tokenizer(), sentencepiece()
 
 
 def stream(text, stops=(), prompt=""):
@@ -46,18 +57,31 @@ def test_the_text_ends_before_the_first_stop_string_to_be_completed(text, stops)
 
 
 def test_sentencepiece_keeps_its_spaces_and_joins_its_bytes():
-    pieces = ["▁one", "▁two", "<0xE5>", "<0xAD>", "<0x97>", "<s>"]
-    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
-    tokenizer.add_special_tokens(["<s>"])
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    )
-    detokenizer, texts = Detokenizer(tokenizer.decode, [0], ()), []
+    detokenizer, texts = Detokenizer(PIECES.decode, [0], ()), []
     for token in [1, 5, 0, 2, 3, 4, 2, 3, 4, 1]:
         detokenizer.add(token)
         texts.append(detokenizer.take(final=False))
     assert texts == [" two", "", " one", "", "", "字", "", "", "字", " two"]
 
-    after_bytes = Detokenizer(tokenizer.decode, [0, 2, 3, 4, 2, 3, 4], ())
+    after_bytes = Detokenizer(PIECES.decode, [0, 2, 3, 4, 2, 3, 4], ())
     after_bytes.add(1)
     assert after_bytes.text == " two"
+
+
+@hypothesis.settings(derandomize=True, deadline=None)
+@hypothesis.given(st.booleans(), st.data())
+def test_all_tokens_at_once_give_the_text_that_they_give_one_by_one(of_bytes, data):
+    """Characters are broken anywhere, and SentencePiece then gives up on the whole run of bytes."""
+    parts = [[0], [1], [2, 3, 4], [2], [3, 4], [5], [6]]
+    if of_bytes:
+        parts = [BYTES.encode(text, add_special_tokens=False)[cut:] for text in ("a", " b", "字") for cut in (0, 1)]
+    decode = BYTES.decode if of_bytes else PIECES.decode
+    runs = (data.draw(st.lists(st.sampled_from(parts), max_size=4)) for _ in range(3))
+    prompt, first, rest = ([token for part in run for token in part] for run in runs)
+    one_by_one, at_once = Detokenizer(decode, prompt, ()), Detokenizer(decode, prompt, ())
+    for token in first + rest:
+        one_by_one.add(token)
+    for token in first:
+        at_once.add(token)
+    at_once.add_last(rest)
+    assert at_once.text == one_by_one.text
