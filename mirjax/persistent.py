@@ -4,6 +4,8 @@ rpds supplies the hash map and the list. Its maps iterate in another order in ea
 read in order lives in a `SortedMap`, which rpds lacks.
 """
 
+from __future__ import annotations
+
 import bisect
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
@@ -13,18 +15,63 @@ from rpds import HashTrieMap, List
 
 K = TypeVar("K")
 V = TypeVar("V")
+T = TypeVar("T", bound=tuple[Any, ...])
 
 _WIDTH = 64
 # A node is (keys, values). Above the leaves, each value is a node and its key is the least key in that node.
-_Node = tuple[tuple[Any, ...], tuple[Any, ...]]
+# They are lists only because a list is quicker to copy and then change. None changes once it is in a map.
+_Node = tuple[list[Any], list[Any]]
+
+
+def record(kind: type[T]) -> type[T]:
+    """Gives a `NamedTuple` a `_replace` that visits only the fields that change, in about half the time."""
+    places, new = {name: at for at, name in enumerate(kind._fields)}, tuple.__new__  # type: ignore[attr-defined]
+
+    def _replace(self: T, /, **changes: Any) -> T:
+        values = [*self]
+        for name in changes:
+            values[places[name]] = changes[name]
+        return new(kind, values)
+
+    kind._replace = _replace  # type: ignore[attr-defined]
+    return kind
+
+
+class Draft(dict[K, V]):
+    """A `HashTrieMap` while one function changes it. An entry is read from that once, and written back once.
+
+    Only indexing and `in` reach the entries that have not been read yet.
+    """
+
+    def __init__(self, base: HashTrieMap[K, V]) -> None:
+        self._base = base
+
+    def __missing__(self, key: K) -> V:
+        value = self[key] = self._base[key]
+        return value
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or key in self._base
+
+    def remove(self, key: K) -> None:
+        self._base = self._base.discard(key)
+        self.pop(key, None)
+
+    def copy(self) -> "Draft[K, V]":
+        other = Draft(self._base)
+        other.update(self)
+        return other
+
+    def finished(self) -> HashTrieMap[K, V]:
+        return self._base.update(self)
 
 
 class SortedMap(Generic[K, V]):
-    """A B+ tree. An update copies one path of small tuples; a node goes when it is empty."""
+    """A B+ tree. An update copies one path of small nodes; a node goes when it is empty."""
 
     __slots__ = ("_height", "_root", "_size")
 
-    def __init__(self, root: _Node = ((), ()), height: int = 0, size: int = 0) -> None:
+    def __init__(self, root: _Node = ([], []), height: int = 0, size: int = 0) -> None:
         self._root, self._height, self._size = root, height, size
 
     @classmethod
@@ -56,7 +103,7 @@ class SortedMap(Generic[K, V]):
     def get(self, key: K) -> V | None:
         keys, values = self._root
         for _ in range(self._height):
-            keys, values = values[max(bisect.bisect(keys, key) - 1, 0)]  # type: ignore[call-overload]
+            keys, values = values[bisect.bisect(keys, key, 1) - 1]  # type: ignore[call-overload]
         at = bisect.bisect(keys, key) - 1  # type: ignore[call-overload]
         return values[at] if at >= 0 and keys[at] == key else None
 
@@ -99,35 +146,50 @@ def _first(node: _Node, height: int) -> tuple[Any, Any]:
 
 
 def _parent_of(node: _Node) -> _Node:
-    """The entries that stand for `node` in its parent: none if it is empty, and two if it is too wide."""
-    keys, values = node
-    if len(keys) <= _WIDTH:
-        return (keys[:1], (node,)) if keys else node
-    half = len(keys) // 2
-    return (keys[0], keys[half]), ((keys[:half], values[:half]), (keys[half:], values[half:]))
-
-
-def _splice(node: _Node, start: int, stop: int, entries: _Node) -> _Node:
-    keys, values = node
-    return keys[:start] + entries[0] + keys[stop:], values[:start] + entries[1] + values[stop:]
+    """The two entries that stand for a node that is too wide."""
+    (keys, values), half = node, _WIDTH // 2
+    return [keys[0], keys[half]], [(keys[:half], values[:half]), (keys[half:], values[half:])]
 
 
 def _insert(node: _Node, height: int, key: Any, value: Any) -> tuple[_Node, bool]:
-    at = bisect.bisect(node[0], key)
+    keys, values = node[0], node[1].copy()
     if not height:
-        exists = at > 0 and node[0][at - 1] == key
-        return _splice(node, at - exists, at, ((key,), (value,))), not exists
-    at = max(at, 1)
-    child, added = _insert(node[1][at - 1], height - 1, key, value)
-    return _splice(node, at - 1, at, _parent_of(child)), added
+        at = bisect.bisect(keys, key)
+        if at and keys[at - 1] == key:
+            values[at - 1] = value
+            return (keys, values), False
+        keys = keys.copy()
+        keys.insert(at, key)
+        values.insert(at, value)
+        return (keys, values), True
+    at = bisect.bisect(keys, key, 1) - 1
+    child, added = _insert(values[at], height - 1, key, value)
+    if len(child[0]) <= _WIDTH:
+        return _with_child(keys, values, at, child), added
+    keys = keys.copy()
+    keys[at : at + 1], values[at : at + 1] = _parent_of(child)
+    return (keys, values), added
 
 
 def _remove(node: _Node, height: int, key: Any) -> _Node:
-    at = bisect.bisect(node[0], key)
-    if at == 0 or (not height and node[0][at - 1] != key):
+    keys, values = node[0], node[1].copy()
+    at = bisect.bisect(keys, key) - 1
+    if at < 0 or (not height and keys[at] != key):
         raise KeyError(key)
-    entries = _parent_of(_remove(node[1][at - 1], height - 1, key)) if height else ((), ())
-    return _splice(node, at - 1, at, entries)
+    if height and (child := _remove(values[at], height - 1, key))[0]:
+        return _with_child(keys, values, at, child)
+    keys = keys.copy()
+    del keys[at], values[at]
+    return keys, values
+
+
+def _with_child(keys: list[Any], values: list[Any], at: int, child: _Node) -> _Node:
+    """`values` is the caller's own copy. The keys stay shared unless the child's least one has changed."""
+    values[at] = child
+    if keys[at] is not child[0][0]:
+        keys = keys.copy()
+        keys[at] = child[0][0]
+    return keys, values
 
 
 def _flatten_map(mapping: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:

@@ -8,9 +8,11 @@ from mirjax.cache.pool import Move, PagePool
 from mirjax.cache.table import BlockTable, Match, Windows
 from mirjax.config import ResolvedConfig
 from mirjax.encoding import Encoding
+from mirjax.persistent import record
 from mirjax.request import Tokens, frozen_ints
 
 
+@record
 class FullCache(NamedTuple):
     """A `Cache` of block tables over one pool."""
 
@@ -45,8 +47,7 @@ class FullCache(NamedTuple):
         return len(table.pages) * self.page_size
 
     def need(self, table: BlockTable, tokens: int, match: Match | None = None) -> Need:
-        held = self.pool.device.holders
-        shared = sum(page in held for page in match.pages) if match else 0
+        shared = sum(map(self.pool.device.holders.__contains__, match.pages)) if match else 0
         return (max(-(-tokens // self.page_size) - len(table.pages) - shared, 0),)
 
     def fits(self, need: Need, reserve: float = 0) -> bool:
@@ -97,10 +98,10 @@ class FullCache(NamedTuple):
         return table.next_page(tokens, self.page_size)
 
     def publish(self, table: BlockTable, tokens: Tokens, written: int, tail: bool) -> tuple["FullCache", BlockTable]:
-        pool, first = self.pool, len(table.keys) - 1
+        pool, index = self.pool, len(table.keys) - 1
         table, addresses = table.extended(tokens, written, self.page_size)
-        for index, address in enumerate(addresses, first):
-            pool = pool.publish(address, int(table.pages[index]), index)
+        for address in addresses:
+            pool, index = pool.publish(address, table.pages.item(index), index), index + 1
         if tail and table.keys and written % self.page_size:
             last = written // self.page_size
             pool = pool.publish(table.address(tokens[:written], last, self.page_size), int(table.pages[last]), last)
@@ -117,7 +118,7 @@ class FullCache(NamedTuple):
         pool, count = self.pool, len(table.pages)
         while count and pool.available < sum(wanted):
             count -= 1
-            page = int(table.pages[count])
+            page = table.pages.item(count)
             if table.keys and count * self.page_size < table.written:
                 # Again, since the index may have named a twin that is gone. Tails go first, so they age first.
                 pool = pool.publish(table.address(tokens[: table.written], count, self.page_size), page, count)

@@ -44,9 +44,9 @@ class PrefixIndex(NamedTuple):
         return PrefixIndex(pages.insert(address, page), self.addresses.insert(page, address))
 
     def discard(self, page: int) -> PrefixIndex:
-        if page not in self.addresses:
+        if (address := self.addresses.get(page)) is None:
             return self
-        return PrefixIndex(self.pages.remove(self.addresses[page]), self.addresses.remove(page))
+        return PrefixIndex(self.pages.remove(address), self.addresses.remove(page))
 
     def closest_child(self, parent: bytes, tokens: Tokens) -> tuple[int | None, int]:
         """The child of `parent` that starts with the most of `tokens`, and how many; `(None, 0)` if none does."""

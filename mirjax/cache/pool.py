@@ -19,6 +19,7 @@ from mirjax.cache.eviction import Ranking
 from mirjax.cache.index import PrefixIndex
 from mirjax.cache.tier import Age, Tier
 from mirjax.config import EngineConfig
+from mirjax.persistent import record
 
 _LONG_AGO = 2**60
 
@@ -31,6 +32,7 @@ class Move(NamedTuple):
     pool: int = 0
 
 
+@record
 class PagePool(NamedTuple):
     """Every idle page is in the index. A held page is in it once it is published, unless it has a twin there."""
 
@@ -108,8 +110,8 @@ class PagePool(NamedTuple):
         if twin is not None and twin in self.device.holders:
             return self
         pool = self if twin is None else self.forget(twin)
-        earlier = page if twin is None and page in self.prefixes.addresses else twin
-        ranking = self.ranking and self.ranking.listed(page, depth, earlier)
+        if (ranking := self.ranking) is not None:
+            ranking = ranking.listed(page, depth, page if twin is None and page in self.prefixes.addresses else twin)
         return pool._replace(prefixes=pool.prefixes.add(address, page), ranking=ranking)
 
     def forget(self, page: int) -> PagePool:
@@ -191,9 +193,9 @@ class PagePool(NamedTuple):
         return self._replace(ranking=functools.reduce(Ranking.reused, pages, self.ranking))
 
     def _recorded(self, source: int | None, target: int) -> HashTrieMap[int, int]:
-        return (
-            self.sources.discard(target) if source is None or source == target else self.sources.insert(target, source)
-        )
+        if source is not None and source != target:
+            return self.sources.insert(target, source)
+        return self.sources.remove(target) if target in self.sources else self.sources
 
     def _age(self, page: int, last_used: int) -> Age | None:
         address = self.prefixes.addresses.get(page)

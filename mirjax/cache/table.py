@@ -8,9 +8,11 @@ from jaxtyping import Int
 from mirjax.cache.index import address_of, key_of
 from mirjax.cache.pool import PagePool
 from mirjax.encoding import Encoding
+from mirjax.persistent import record
 from mirjax.request import Tokens, frozen_ints
 
 
+@record
 class Windows(NamedTuple):
     """A running request's share of the window layers.
 
@@ -63,6 +65,7 @@ class Encoded(NamedTuple):
     ready: bool
 
 
+@record
 class BlockTable(NamedTuple):
     """A request's pages, in the order of its tokens.
 
@@ -118,11 +121,14 @@ class BlockTable(NamedTuple):
 
     def extended(self, tokens: Tokens, written: int, page_size: int) -> tuple["BlockTable", list[bytes]]:
         """The table with `written` positions and a key for each whole page, and the addresses of the new ones."""
-        addresses, keys = [], [*self.keys[-1:]]
-        for index in range(len(self.keys) - 1, written // page_size) if keys else ():
-            addresses.append(address_of(keys[-1], tokens[index * page_size : (index + 1) * page_size]))
-            keys.append(key_of(addresses[-1]))
-        return BlockTable(self.pages, written, self.keys + tuple(keys[1:]), *self[3:]), addresses
+        keys, addresses = self.keys, []
+        if 0 < len(keys) <= written // page_size:
+            chain = [keys[-1]]
+            for start in range((len(keys) - 1) * page_size, written - page_size + 1, page_size):
+                addresses.append(address_of(chain[-1], tokens[start : start + page_size]))
+                chain.append(key_of(addresses[-1]))
+            keys += tuple(chain[1:])
+        return self._replace(written=written, keys=keys), addresses
 
 
 class Resume(NamedTuple):

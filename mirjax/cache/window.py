@@ -13,6 +13,7 @@ from jaxtyping import Int
 from mirjax.cache.pool import PagePool
 from mirjax.cache.table import Windows
 from mirjax.config import ResolvedConfig
+from mirjax.persistent import record
 from mirjax.pools import PoolSpec
 from mirjax.request import frozen_ints
 
@@ -21,6 +22,7 @@ Pages = Int[np.ndarray, " pages"]
 Addresses = Callable[[int], bytes]
 
 
+@record
 class WindowPool(NamedTuple):
     """A request holds its kept pages, and then a run that moves with each commit: `peak` in all, or `steady` to decode.
 

@@ -15,10 +15,12 @@ from mirjax.cache.resume import cheapest_start, kept_tokens
 from mirjax.cache.table import BlockTable, Match, Resume, Windows
 from mirjax.cache.window import Addresses, WindowPool
 from mirjax.encoding import Encoding
+from mirjax.persistent import record
 from mirjax.pools import MOST_POSITIONS
 from mirjax.request import Tokens
 
 
+@record
 class WindowedCache(NamedTuple):
     """A `Cache`. Only a running request has window pages: a waiter's are a checkpoint, and the pool may evict it."""
 

@@ -1,6 +1,5 @@
 """Waiting requests get a slot, their cached prefix, and pages for all the tokens that they have."""
 
-import copy
 import itertools
 
 from mirjax.cache.interface import Need
@@ -43,12 +42,12 @@ def _admit_in_order(edit: Edit, now: float) -> None:
     seats = config.max_num_seqs - len(edit.running)
     if not seats:
         return
-    running = list(edit.each_running())
-    decodes = sum(state.decoding for state in running)
-    left = edit.policy.split_budget(budget, decodes, budget)[1] - (sum(s.work for s in running) - decodes)
+    running = edit.each_running()
+    prefills = [state for state in running if not state.decoding]
+    left = edit.policy.split_budget(budget, len(running) - len(prefills), budget)[1] - sum(s.work for s in prefills)
     if left <= 0:
         return
-    prefilling = (s for s in running if s.table.written < len(s.tokens) - 1 or s.table.unencoded(s.table.written))
+    prefilling = filter(_writes_its_prompt, running)
     receiving = (s for s in edit.each_handing_over() if s.phase is Phase.RECEIVING)
     coming = {each for state in (*prefilling, *receiving) for each in edit.cache.coming(state.table, state.tokens)}
     waiting = (edit.requests[request_id] for request_id in itertools.islice(edit.queue.values(), seats + _WINDOW))
@@ -75,9 +74,14 @@ def _admit_in_order(edit: Edit, now: float) -> None:
             break
 
 
+def _writes_its_prompt(state: RequestState) -> bool:
+    table = state.table
+    return table.written < len(state.tokens) - 1 or bool(table.encoded and table.unencoded(table.written))
+
+
 def _admit_by_force(edit: Edit, state: RequestState, now: float) -> None:
     """Takes pages and a slot from later arrivals, or from any waiter if nothing runs, but only if that is enough."""
-    trial = copy.copy(edit)
+    trial = edit.trial()
     while True:
         match, receives = _match(trial, state)
         need = _need(trial, state, match)
@@ -103,7 +107,7 @@ def _match(edit: Edit, state: RequestState) -> tuple[Match, bool]:
 
 def _reach(edit: Edit, state: RequestState) -> int:
     """The positions that admission allocates: its tokens and some headroom, or with no preemption all."""
-    most = min(state.limit - 1, edit.cache.max_tokens)
+    most = min(state.limit - 1, edit.max_tokens)
     return most if edit.config.preemption == "off" else min(most, len(state.tokens) + edit.config.decode_headroom)
 
 

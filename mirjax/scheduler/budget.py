@@ -11,11 +11,12 @@ FAILURES_BEFORE_ISOLATION = 2
 
 
 class Share(NamedTuple):
-    """The tokens that a request computes, and what the encoder must do for them."""
+    """The tokens that a request computes, and what the encoder must do for them. `decodes` is `state.decoding`."""
 
     state: RequestState
     length: int
     encodes: tuple[Encoded, ...] = ()
+    decodes: bool = False
 
     @property
     def cost(self) -> int:
@@ -24,13 +25,10 @@ class Share(NamedTuple):
 
 def split_budget(edit: Edit) -> list[Share]:
     budget, cache = edit.config.max_num_batched_tokens, edit.cache
-    ready = [s for s in edit.each_running() if s.planned < s.length < s.limit and s.length <= cache.room(s.table)]
-    ready = [s for s in ready if s.planned < cache.horizon(s.table) and not s.drafting.checking]
-    ready = [s for s in ready if s.failures >= FAILURES_BEFORE_ISOLATION][:1] or ready
-    decodes, prefills = [s for s in ready if s.decoding], [s for s in ready if not s.decoding]
+    decodes, prefills = _ready(edit)
     for_decode, for_prefill = edit.policy.split_budget(budget, len(decodes), sum(s.work for s in prefills))
 
-    shares = [Share(state, 1) for state in decodes[: max(min(for_decode, budget), 0)]]
+    shares = decodes[: max(min(for_decode, budget), 0)]
     left = budget - len(shares)
     # Whatever the policy says, a step with something to run runs something.
     for_prefill = for_prefill if shares else max(for_prefill, 1)
@@ -48,7 +46,28 @@ def split_budget(edit: Edit) -> list[Share]:
             break
         shares.append(share)
         left, for_prefill = left - share.cost, for_prefill - share.cost
-    return shares or [Share(state, 1) for state in decodes[:1]]
+    return shares or decodes[:1]
+
+
+def _ready(edit: Edit) -> tuple[list[Share], list[RequestState]]:
+    """A share for each request that could decode now, and the requests that could prefill."""
+    room, horizon = edit.cache.room, edit.cache.horizon
+    decodes: list[Share] = []
+    prefills: list[RequestState] = []
+    for state in edit.each_running():
+        table, planned, length = state.table, state.planned, state.length
+        if planned < length < state.limit and length <= room(table) and planned < horizon(table):
+            if state.drafting.checking:
+                continue
+            if alone := state.failures >= FAILURES_BEFORE_ISOLATION:
+                decodes, prefills = [], []
+            if state.decoding:
+                decodes.append(Share(state, 1, (), True))
+            else:
+                prefills.append(state)
+            if alone:
+                break
+    return decodes, prefills
 
 
 def _share(state: RequestState, length: int) -> Share:

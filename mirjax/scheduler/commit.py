@@ -18,12 +18,13 @@ def commit(
     """Appends each span's tokens, publishes the pages that it wrote, and ends the requests that are done."""
     edit = Edit(config, state)
     computed = generated = 0
+    ended = Phase.ENDED
     for span, result in zip(plan.spans, results, strict=True):
-        request = edit.requests[span.state.id]
-        computed += span.length + max(len(result.tokens) - 1, result.drafted, 0)
+        request, sampled = edit.requests[span.state.request.id], len(result.tokens)
+        computed += span.length + (sampled - 1 if sampled > result.drafted else result.drafted)
         if span.encodes:
             edit.count(encodings=len(span.encodes), encoded_rows=sum(each.encoding.rows for each in span.encodes))
-        if request.phase is Phase.ENDED:
+        if request.phase is ended:
             edit.retire(request._replace(in_flight=request.in_flight - 1))
         elif span.start != request.table.written:
             # It was planned on tokens that the step before did not give.
@@ -31,7 +32,7 @@ def commit(
         else:
             generated += commit_span(edit, request, span, result)
     edit.count(computed_tokens=computed, generated_tokens=generated)
-    return edit.state(), edit.events
+    return edit.result()
 
 
 def recover(
@@ -44,7 +45,7 @@ def recover(
     edit = Edit(config, state)
     edit.count(failed_steps=1)
     _lose_caches(edit, state.cache.fingerprint, cause, blamed={span.state.id for span in plan.spans})
-    return edit.state(), edit.events
+    return edit.result()
 
 
 def restart(
@@ -57,11 +58,11 @@ def restart(
     edit = Edit(config, state)
     _lose_caches(edit, fingerprint or state.cache.fingerprint, "the engine dropped its caches", blamed=set())
     edit.count(weights_version=fingerprint is not None)
-    for request in edit.requests.values():
+    for request in edit.state().requests.values():
         unread = fingerprint is not None and len(request.tokens) == len(request.request.prompt)
         table = new_table(edit.cache, request.request)
         edit.store(request._replace(table=table, scored=0 if unread else request.scored))
-    return edit.state(), edit.events
+    return edit.result()
 
 
 def _lose_caches(edit: Edit, fingerprint: bytes, cause: str, blamed: set[int]) -> None:
@@ -96,21 +97,23 @@ def commit_span(edit: Edit, state: RequestState, span: Span, result: Result) -> 
         # A decode leaves its partial page for later: listing it anew at every token would double a step's cost.
         edit.cache, table = edit.cache.publish(state.table, tokens, written, tail=not span.state.decoding)
 
-    in_flight, pending, planned = state.in_flight - 1, state.pending - span.samples, max(state.planned, table.written)
+    in_flight, pending, planned = state.in_flight - 1, state.pending - span.samples, state.planned
     if len(new) < span.samples:
         # Any later plan is void, and until it is committed the request must look as if it had nothing to run.
         pending, planned = 0, len(tokens) if in_flight else table.written
-    accepted = max(len(new) - 1, 0)
-    if result.drafted:
+    elif planned < table.written:
+        planned = table.written
+    if result.drafted or state.drafting.checking:
+        accepted = max(len(new) - 1, 0) if result.drafted else 0
         edit.count(drafts=result.drafted, accepted_drafts=accepted)
+        state = state._replace(drafting=state.drafting.after(result.drafted, accepted, len(tokens)))
     state = state._replace(
-        drafting=state.drafting.after(result.drafted, accepted, len(tokens)),
         tokens=tokens,
         table=table,
         in_flight=in_flight,
         pending=pending,
         planned=planned,
-        scored=max(state.scored, table.written),
+        scored=state.scored if state.scored > table.written else table.written,
         failures=0 if new else state.failures,
     )
     if outcome is not None and outcome.code is None and state.request.role is Role.PREFILL:
@@ -136,10 +139,12 @@ def _rewind(edit: Edit, state: RequestState) -> None:
 
 def _judge(edit: Edit, state: RequestState, span: Span, result: Result) -> tuple[tuple[int, ...], Outcome | None]:
     """The tokens that count, and the final status if they are the last."""
-    new = result.tokens[: span.samples]
-    for index, token in enumerate(new):
-        if token in state.request.stop_tokens:
-            return new[: index + 1], Outcome("stop")
+    new, stopped = result.tokens[: span.samples], False
+    for token in state.request.stop_tokens:
+        if token in new:
+            new, stopped = new[: new.index(token) + 1], True
+    if stopped:
+        return new, Outcome("stop")
     length = len(state.tokens) + len(new)
     if result.failure is not None:
         return new, result.failure
@@ -154,7 +159,7 @@ def _judge(edit: Edit, state: RequestState, span: Span, result: Result) -> tuple
         return new, Outcome("stop")
     if length >= state.limit:
         return new, Outcome("length")
-    if length > edit.cache.max_tokens:
+    if length > edit.max_tokens:
         message = f"the prompt and its output outgrew the pool at {length} tokens; raise num_pages or lower max_tokens"
         return new, Outcome.failure(ErrorCode.TOO_LARGE_FOR_POOL, message)
     return new, None

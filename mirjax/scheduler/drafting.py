@@ -17,7 +17,7 @@ class Drafting(NamedTuple):
     def after(self, drafted: int, accepted: int, length: int) -> "Drafting":
         """A check is poor if under a third is accepted. One may be an edit in a copy; more double the pause."""
         if not drafted:
-            return self._replace(checking=False) if self.checking else self
+            return self._replace(checking=False)
         misses = min(self.misses + 1, _LONGEST_PAUSE.bit_length()) if 3 * accepted < drafted else 0
         return Drafting(misses, length + (min(2 ** (misses + 1), _LONGEST_PAUSE) if misses > 1 else 0))
 

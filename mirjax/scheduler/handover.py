@@ -32,7 +32,7 @@ def receive(
     request = request._replace(table=table, planned=table.written, pending=samples, in_flight=1)
     generated = commit_span(edit, request, Span(request, table.written - 1, 1, samples), result)
     edit.count(handovers=1, generated_tokens=generated)
-    return edit.state(), edit.events
+    return edit.result()
 
 
 def recompute(
@@ -43,7 +43,7 @@ def recompute(
         return state, ()
     edit = Edit(config, state)
     _give_up(edit, edit.requests[request_id])
-    return edit.state(), edit.events
+    return edit.result()
 
 
 def expire_leases(edit: Edit, now: float) -> None:

@@ -24,7 +24,7 @@ def submit(
         edit.report_end(new, refusal)
     else:
         edit.arrive(new)
-    return edit.state(), edit.events
+    return edit.result()
 
 
 def cancel(
@@ -36,10 +36,9 @@ def cancel(
     """Ends these requests, or all, in whatever phase they are. Those that have ended keep their status."""
     edit = Edit(config, state)
     for request_id in sorted(state.requests.keys()) if ids is None else ids:
-        request = edit.requests.get(request_id)
-        if request is not None and request.phase is not Phase.ENDED:
+        if request_id in edit.requests and (request := edit.requests[request_id]).phase is not Phase.ENDED:
             edit.finish(request, outcome)
-    return edit.state(), edit.events
+    return edit.result()
 
 
 def _refusal(config: ResolvedConfig, state: SchedulerState, request: Request) -> Outcome | None:

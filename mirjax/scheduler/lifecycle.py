@@ -1,59 +1,60 @@
 """The moves of a request from phase to phase, which keep the state's queues and pages in agreement."""
 
-import operator
-from collections.abc import Iterator
-
-from rpds import List
+import copy
 
 from mirjax.cache.interface import Need
 from mirjax.config import ResolvedConfig
-from mirjax.persistent import SortedMap
+from mirjax.persistent import Draft, SortedMap
 from mirjax.request import Outcome
 from mirjax.scheduler.plan import Event
 from mirjax.scheduler.policies import policy_of
-from mirjax.scheduler.state import Phase, RequestState, SchedulerState
-
-_STATE_FIELDS = operator.attrgetter(*SchedulerState.__dataclass_fields__)
+from mirjax.scheduler.state import HANDING_OVER, Phase, RequestState, SchedulerState
 
 
 class Edit:
     """The next state, while one pure function builds it.
 
-    Only these attributes are rebound; every value in them is immutable. So starting an edit copies nothing,
-    and a shallow copy of one is a trial that can be thrown away.
+    `requests` and `events` are its own. The other attributes are only rebound, and every value in them is immutable.
+    So starting an edit copies nothing.
     """
 
     def __init__(self, config: ResolvedConfig, state: SchedulerState) -> None:
-        self.config, self.policy = config, policy_of(config)
-        self._latest_events: List[Event] = List()
+        self.config, self.policy, self.max_tokens = config, policy_of(config), state.cache.max_tokens
+        self.events: list[Event] = []
         self.victims: tuple[RequestState, ...] = ()
-        self.cache, self.requests, self.running = state.cache, state.requests, state.running
+        self.cache, self.requests, self.running = state.cache, Draft(state.requests), state.running
         self.queue, self.arrivals, self.deadlines = state.queue, state.arrivals, state.deadlines
         self.holding, self.preempted, self.turns = state.holding, state.preempted, state.turns
         self.passed_over, self.counters = state.passed_over, state.counters
+        self._free_slots: tuple[int, ...] = ()  # Found when one is first needed, and again after one is given back.
 
     def state(self) -> SchedulerState:
-        return SchedulerState(*_STATE_FIELDS(self))
+        fields = {name: getattr(self, name) for name in SchedulerState.__dataclass_fields__}
+        return SchedulerState(**fields | {"requests": self.requests.finished()})
 
-    @property
-    def events(self) -> tuple[Event, ...]:
-        return tuple(self._latest_events)[::-1]
+    def result(self) -> tuple[SchedulerState, tuple[Event, ...]]:
+        return self.state(), tuple(self.events)
+
+    def trial(self) -> "Edit":
+        """A copy that can be thrown away."""
+        other = copy.copy(self)
+        other.requests, other.events = self.requests.copy(), self.events.copy()
+        return other
 
     def report(self, state: RequestState, tokens: tuple[int, ...]) -> None:
-        self._latest_events = self._latest_events.push_front(Event(state, tokens))
+        self.events.append(Event(state, tokens))
 
-    def each_running(self) -> Iterator[RequestState]:
-        """Those that hold a slot and have not ended, each as it is when its turn comes."""
-        for request_id in self.running:
-            state = self.requests[request_id]
-            if state.phase is Phase.RUNNING:
-                yield state
+    def each_running(self) -> list[RequestState]:
+        """Those that hold a slot, and have neither ended nor entered a hand-over."""
+        requests, running = self.requests, Phase.RUNNING
+        return [state for request_id in self.running if (state := requests[request_id]).phase is running]
 
     def each_handing_over(self) -> list[RequestState]:
-        return [state for request_id in self.running if (state := self.requests[request_id]).handing_over]
+        requests = self.requests
+        return [state for request_id in self.running if (state := requests[request_id]).phase in HANDING_OVER]
 
     def store(self, state: RequestState) -> RequestState:
-        self.requests = self.requests.insert(state.request.id, state)
+        self.requests[state.request.id] = state
         return state
 
     def count(self, **increments: int) -> None:
@@ -74,8 +75,8 @@ class Edit:
     def start(self, state: RequestState) -> None:
         """Gives a slot to a waiter whose pages are allocated."""
         self._dequeue(state)
-        taken = {self.requests[request_id].slot for request_id in self.running}
-        slot = next(slot for slot in range(len(taken) + 1) if slot not in taken)
+        free = self._free_slots or self._find_free_slots()
+        slot, self._free_slots = free[0], free[1:]
         self.running += (state.id,)
         self.store(
             state._replace(phase=Phase.RUNNING, slot=slot, planned=state.table.written, last_step=self.counters.steps)
@@ -106,7 +107,7 @@ class Edit:
     def requeue(self, state: RequestState) -> None:
         """Puts a request that has run in the queue, with whatever its table still holds."""
         self._dequeue(state)
-        self.running = tuple(other for other in self.running if other != state.id)
+        self._vacate(state)
         state = state._replace(drafting=state.drafting._replace(checking=False), lease=None)
         self._enqueue(state._replace(phase=Phase.PREEMPTED, slot=-1, planned=0, pending=0, in_flight=0))
 
@@ -130,14 +131,22 @@ class Edit:
             self.store(state)
             return
         self.cache, _ = self.cache.release(state.table, state.tokens)
-        self.requests = self.requests.remove(state.id)
-        if state.slot >= 0:
-            self.running = tuple(other for other in self.running if other != state.id)
+        self.requests.remove(state.id)
+        self._vacate(state)
         if (key := state.table.context_key) is not None:
             turns = self.turns[key].remove(state.id)
             self.turns = self.turns.insert(key, turns) if turns else self.turns.remove(key)
             if turns and (following := self.requests[turns.first()[0]]).phase is Phase.BLOCKED:
                 self._enqueue(following._replace(phase=Phase.WAITING))
+
+    def _find_free_slots(self) -> tuple[int, ...]:
+        taken = {self.requests[request_id].slot for request_id in self.running}
+        return tuple(sorted(set(range(self.config.max_num_seqs)) - taken))
+
+    def _vacate(self, state: RequestState) -> None:
+        if state.slot >= 0:
+            at = self.running.index(state.id)
+            self.running, self._free_slots = self.running[:at] + self.running[at + 1 :], ()
 
     def _enqueue(self, state: RequestState) -> None:
         self.store(state)

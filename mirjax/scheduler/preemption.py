@@ -9,9 +9,11 @@ from mirjax.scheduler.state import Phase, RequestState
 
 def grow_running(edit: Edit) -> None:
     """The last victim in line is never reached, since any one request fits the pool. So one always advances."""
-    for state in edit.each_running():
+    room = edit.cache.room
+    for short in [state for state in edit.each_running() if room(state.table) < state.length]:
+        state = edit.requests[short.id]  # It may have lost its pages to one before it.
         # Past either limit, the plan in flight is the request's last.
-        if edit.cache.room(state.table) < state.length <= min(state.limit - 1, edit.cache.max_tokens):
+        if state.phase is Phase.RUNNING and state.length <= min(state.limit - 1, edit.max_tokens):
             _grow(edit, state)
 
 

@@ -4,7 +4,7 @@ Each takes a config and `Replicas`, and returns the next `Replicas` and the even
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mirjax import scheduler
@@ -137,13 +137,13 @@ def _on_replica_of(config: ResolvedConfig, replicas: Replicas, change: Any, requ
 
 
 def _updated(
-    config: ResolvedConfig, replicas: Replicas, changes: Mapping[int, tuple[SchedulerState, Iterable[Event]]]
+    config: ResolvedConfig, replicas: Replicas, changes: Mapping[int, tuple[SchedulerState, Sequence[Event]]]
 ) -> Next:
-    states, routes, events = list(replicas.states), replicas.routes, []
+    states, routes, events = list(replicas.states), replicas.routes, list[Event]()
     for index, (state, own) in changes.items():
         states[index] = state
-        for event in own:
-            events.append(event)
-            if states[1:] and event.state.outcome is not None:
+        events += own
+        for event in own if states[1:] else ():
+            if event.state.outcome is not None:
                 routes = leave(config, routes, index, event.state)
     return Replicas(tuple(states), routes), tuple(events)

@@ -36,7 +36,7 @@ def schedule_together(
     for edit, shares in chosen:
         spans = _place(edit, shares, trips, drafts)
         edit.cache, moves = edit.cache.drain_moves()
-        planned.append((edit.state(), Plan(spans, moves, edit.events, trips)))
+        planned.append((edit.state(), Plan(spans, moves, tuple(edit.events), trips)))
     return planned
 
 
@@ -63,37 +63,38 @@ def _expire(edit: Edit, now: float) -> None:
 
 def _pace(config: ResolvedConfig, shares: list[Share]) -> tuple[int, int]:
     """A step's trips, and the drafts for each request. A grammar needs the host between one trip and the next."""
-    if not all(share.state.decoding and not share.state.request.watched for share in shares):
+    most = config.decode_steps, drafts_each(config, len(shares))
+    if most == (1, 0) or not all(share.decodes and not share.state.request.watched for share in shares):
         return 1, 0
-    guided = any(share.state.request.params.constrained for share in shares)
-    return 1 if guided else config.decode_steps, drafts_each(config, len(shares))
+    return (1, most[1]) if any(share.state.request.params.constrained for share in shares) else most
 
 
 def _place(edit: Edit, shares: list[Share], trips: int, most_drafts: int) -> tuple[Span, ...]:
     """Turns shares into spans, and advances each request as if its span had run."""
-    prefills = sum(not share.state.decoding for share in shares)
+    prefills = len([share for share in shares if not share.decodes])
     edit.count(steps=bool(shares))
-    spans = []
-    for state, length, encodes in shares:
-        samples = int(length == state.uncomputed and state.request.samples)
+    spans, step = [], edit.counters.steps
+    for state, length, encodes, decodes in shares:
+        samples = 1 if state.request.samples and (decodes or length == state.uncomputed) else 0
         # A draft follows tokens that the host knows.
-        drafts = most_drafts if not state.pending and state.length >= state.drafting.resume_at else 0
-        if (wanted := max(trips, drafts + 1)) > 1:
-            state, samples = _look_ahead(edit, state, min(wanted, state.limit - state.length))
-            drafts = min(drafts, samples - 1)
+        drafts = most_drafts if most_drafts and not state.pending and state.length >= state.drafting.resume_at else 0
+        if trips > 1 or drafts:
+            state, samples = _look_ahead(edit, state, trips if trips > drafts else drafts + 1)
+            drafts = drafts and min(drafts, samples - 1)
+        spans.append(Span(state, state.planned, length, samples, encodes, drafts))
+        if drafts:
+            state = state._replace(drafting=state.drafting._replace(checking=True))
         history = state.history
-        if prefills > (not state.decoding):
+        if prefills > (not decodes):
             history = history._replace(
                 shared_steps=history.shared_steps + 1, shared_tokens=history.shared_tokens + length
             )
-        spans.append(Span(state, state.planned, length, samples, encodes, drafts))
         edit.store(
             state._replace(
-                planned=state.planned + length + max(samples - 1, 0),
+                planned=state.planned + length + (samples - 1 if samples else 0),
                 pending=state.pending + samples,
                 in_flight=state.in_flight + 1,
-                last_step=edit.counters.steps,
-                drafting=state.drafting._replace(checking=True) if drafts else state.drafting,
+                last_step=step,
                 history=history,
             )
         )
@@ -102,7 +103,8 @@ def _place(edit: Edit, shares: list[Share], trips: int, most_drafts: int) -> tup
 
 def _look_ahead(edit: Edit, state: RequestState, samples: int) -> tuple[RequestState, int]:
     """Finds slots for up to `samples` tokens in one step. They are a luxury: nothing is preempted for them."""
-    end = state.length + samples - 1
-    if end > edit.cache.room(state.table) and edit.cache.fits(edit.cache.need(state.table, end)):
+    cache, length = edit.cache, state.length
+    end = min(length + samples, state.limit) - 1
+    if end > cache.room(state.table) and cache.fits(cache.need(state.table, end)):
         state = edit.grow(state, end)
-    return state, min(end, edit.cache.horizon(state.table)) - state.length + 1
+    return state, min(end, edit.cache.horizon(state.table)) - length + 1

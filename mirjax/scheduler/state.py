@@ -15,7 +15,7 @@ from mirjax.cache.kinds import empty_cache
 from mirjax.cache.table import BlockTable
 from mirjax.config import ResolvedConfig
 from mirjax.display import views
-from mirjax.persistent import SortedMap
+from mirjax.persistent import SortedMap, record
 from mirjax.request import Outcome, Request, Tokens
 from mirjax.scheduler.drafting import Drafting
 
@@ -35,6 +35,10 @@ class Phase(enum.StrEnum):
     ENDED = "ended"  # It stays in the state only until the last plan that uses its pages is committed.
 
 
+HANDING_OVER = frozenset({Phase.RECEIVING, Phase.REMOTE})
+
+
+@record
 class History(NamedTuple):
     """What happened to a request that does not concern its next step."""
 
@@ -47,6 +51,7 @@ class History(NamedTuple):
     weights_version: int = 0
 
 
+@record
 class RequestState(NamedTuple):
     """How far a request has come.
 
@@ -90,7 +95,7 @@ class RequestState(NamedTuple):
 
     @property
     def handing_over(self) -> bool:
-        return self.phase in (Phase.RECEIVING, Phase.REMOTE)
+        return self.phase in HANDING_OVER
 
     @property
     def length(self) -> int:
@@ -127,6 +132,7 @@ class RequestState(NamedTuple):
         return alone and not (self.table.encoded and self.table.unencoded(self.planned))
 
 
+@record
 class Counters(NamedTuple):
     """Totals since the start. Prompts and hits count at first admission."""
 
