@@ -22,7 +22,7 @@ setup(
     # `kernels/` is a source root, not a package: transformers imports a PyPI package of that name.
     packages=find_packages(include=["mirjax", "mirjax.*"]) + find_packages("kernels"),
     package_dir={"mirjax": "mirjax", "mirjax_kernels": "kernels/mirjax_kernels"},
-    package_data={"mirjax": ["py.typed"], "mirjax_kernels": ["py.typed"]},
+    package_data={"mirjax": ["py.typed"], "mirjax_kernels": ["py.typed", "native/*.h", "native/*.cc"]},
     install_requires=[
         f"jax{JAX}",
         "absl-py>=2.1",

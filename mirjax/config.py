@@ -94,7 +94,7 @@ class EngineConfig(NamedFields):
         check.choice("routing", ROUTINGS)
         check.choice("preemption", ("whole", "partial", "off"))
         if isinstance(self.attention, str):
-            check.choice("attention", ("auto", "xla", "pallas_tpu", "pallas_gpu"))
+            check.choice("attention", ("auto", "xla", "native", "pallas_tpu", "pallas_gpu"))
         else:
             wanted = "a name, or a hashable instance with the methods init and attend, such as a frozen dataclass"
             check.require("attention", is_attention(self.attention), wanted)

@@ -7,6 +7,8 @@ from mirjax_kernels.attention.reference import dense_reference
 from mirjax_kernels.attention.selection import IMPLEMENTATIONS, Choice, choose_implementation
 from mirjax_kernels.experts.api import routed_experts
 from mirjax_kernels.experts.weights import MXFP4_BLOCK, ExpertWeights
+from mirjax_kernels.native.library import library as native_library
+from mirjax_kernels.native.linear import native_linear
 from mirjax_kernels.recurrent.api import gated_delta
 from mirjax_kernels.recurrent.layout import DeltaState, delta_state_shapes
 from mirjax_kernels.recurrent.reference import delta_reference
@@ -25,6 +27,8 @@ __all__ = [
     "delta_state_shapes",
     "dense_reference",
     "gated_delta",
+    "native_library",
+    "native_linear",
     "packed_attention",
     "paged_attention",
     "pages_dtype",

@@ -15,7 +15,7 @@ from mirjax.engine.deterministic import restrict
 from mirjax.engine.own_attention import with_own_attention
 from mirjax.errors import InvalidArgumentError
 from mirjax.models import T5, Bert, Decoder, Model, ModelConfig, Settings, family_of, model_config
-from mirjax.models.weight import quantize
+from mirjax.models.weight import make_native, quantize
 from mirjax.pools import Kind
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets, history_length
@@ -67,6 +67,8 @@ def blueprint(
     model = build(shape, dtype, scan_layers=scan_layers)
     drafter = None if draft is None else _draft_model(draft, model, dtype, scan_layers)
     models = [each for each in (model, drafter) if each is not None]
+    for each in models if placement.native else ():
+        make_native(each)
     for each in models if config.quantization else ():
         quantize(each)
     weight_bytes = sum(each.weight_bytes for each in models)

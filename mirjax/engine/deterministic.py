@@ -33,12 +33,12 @@ Findings = dict[tuple[int, ...], set[float]]
 
 
 def restrict(config: EngineConfig, placement: Placement, *, recurrent: bool) -> EngineConfig:
-    """The config with the one attention that can take a span a token at a time. Raises for what would not repeat."""
+    """The config with an attention that can take a span a token at a time. Raises for what would not repeat."""
     split = placement.split
-    if config.attention not in ("auto", "xla"):
+    if config.attention not in ("auto", "xla", "native"):
         raise InvalidArgumentError(
             f"{config.attention} cannot be deterministic, as it tiles a prompt otherwise than a decode; "
-            f"use attention='xla', {_OFF}"
+            f"use attention='auto', {_OFF}"
         )
     if config.quantization:
         raise InvalidArgumentError(f"int8 weights are not known to repeat exactly; leave out quantization, {_OFF}")
@@ -53,15 +53,15 @@ def restrict(config: EngineConfig, placement: Placement, *, recurrent: bool) -> 
             f"a sum over {parts} devices is not deterministic, as its order may follow a token's place in the batch; "
             f"cut the model at most two ways and use data_parallel_size for the rest, {_OFF}"
         )
-    return config.replace(attention="xla")
+    return config if placement.platform == "cpu" or config.attention != "auto" else config.replace(attention="xla")
 
 
 def arithmetic(config: ResolvedConfig, placement: Placement, most_rows: int) -> bytes:
     """For the fingerprint: what decides the last bits of a page, beside the weights."""
     split = placement.split
     machine = jax.__version__, placement.devices[0].device_kind, split.devices, split.tensor, split.experts
-    code = tile_rows(config, placement), config.page_size, config.scan_layers, most_rows
-    return f"deterministic {_VERSION} {machine} {code}".encode()
+    code = tile_rows(config, placement), config.page_size, config.scan_layers, most_rows, config.attention
+    return f"deterministic {_VERSION} {machine} {placement.native} {code}".encode()
 
 
 def require_exact_repeats(runner: Runner) -> None:

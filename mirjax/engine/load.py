@@ -114,6 +114,7 @@ def _assemble(
     sources, settings = [each.source for each in checkpoints], [each.settings for each in checkpoints]
     plain = {k: v for k, v in config.to_dict().items() if k not in _OWN_FIELDS and isinstance(v, str | int | float)}
     hosts.require_equal("config", [plain, config.speculation is None])
+    hosts.require_equal("use of the C++ kernels, which MIRJAX_NATIVE=0 turns off", bool(placement.native))
     seed = hosts.share(random.SystemRandom().getrandbits(128) if config.seed is None else config.seed)[0]
     lent = sum(each.weights.model.weight_bytes for each in checkpoints if each.weights)
 

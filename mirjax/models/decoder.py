@@ -16,7 +16,7 @@ from mirjax.cache_spec import AttentionSpec, CacheSpec, FeatureSpec
 from mirjax.models.axes import UNSPLIT, Axis, held_heads
 from mirjax.models.block import Block
 from mirjax.models.delta_net import held_state
-from mirjax.models.layers import Hidden, Linear, Memory, Place, RMSNorm, matmul, observe
+from mirjax.models.layers import Hidden, Linear, Memory, Place, RMSNorm, observe, project
 from mirjax.models.rope import rotation
 from mirjax.models.settings import Layer, ModelConfig
 from mirjax.models.stack import Stack, repeating_runs
@@ -51,7 +51,10 @@ class Decoder(nnx.Module):
         padding = () if config.tied_head else (-config.width % TILE_COLUMNS,)
         vocab = Axis("vocab", config.vocab_size)
         self.embedding = scope.weight(
-            {"model.embed_tokens.weight": (vocab, config.width)}, padding=padding, summed=(-1, config.width)
+            {"model.embed_tokens.weight": (vocab, config.width)},
+            padding=padding,
+            summed=(-1, config.width),
+            projected=True,
         )
         runs = repeating_runs(config.layers) if scan_layers else [(0, len(config.layers), 1)]
         self.stacks = nnx.List([Stack(scope / "model.layers", config, self.block, *run) for run in runs])
@@ -137,6 +140,8 @@ class Decoder(nnx.Module):
         x = look_up(table, tokens, self.split)[:, : self.config.width] * self.config.embedding_scale
         if features is not None:
             x = jnp.where(tokens[:, None] < 0, features.astype(x.dtype), x)
+        if live is not None and self.embedding.layout.native:
+            x = jnp.where(live[:, None], x, 0)  # Most layers keep a zero so, and the matmul skips those at the end.
         places = {layer: place(layer) for layer in dict.fromkeys(self.config.layers)}
         x, memory = observe(memory, 0, x)
         for stack in self.stacks:
@@ -146,5 +151,5 @@ class Decoder(nnx.Module):
     @jax.named_scope("logits")
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
         x = self.norm(hidden)
-        own = matmul(x, self.embedding[...], axis=1) if self.head is None else self.head(x)
+        own = project(x, self.embedding[...], self.embedding.layout) if self.head is None else self.head(x)
         return whole_logits(own, self.config.vocab_size, self.split)

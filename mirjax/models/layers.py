@@ -15,8 +15,9 @@ from mirjax.models.axes import Axis, Dimension, held_heads
 from mirjax.models.int8 import Int8
 from mirjax.models.rope import Rotation, rotate
 from mirjax.models.settings import ModelConfig
-from mirjax.models.weight import TRANSPOSED, Scope
+from mirjax.models.weight import TRANSPOSED, Layout, Scope
 from mirjax.split import TENSOR_AXIS
+from mirjax_kernels import native_linear
 
 Hidden = Float[Array, "tokens width"]
 Heads = Float[Array, "tokens heads dim"]
@@ -106,6 +107,15 @@ def matmul(x: Float[Array, "tokens in"], weight: Array | Int8, *, axis: int = 0)
     return whole()
 
 
+def project(x: Float[Array, "tokens in"], weight: Array | Int8, layout: Layout) -> Float[Array, "tokens out"]:
+    """By a weight that is `projected`, whichever way it lies."""
+    if not layout.native:
+        return matmul(x, weight, axis=0 if layout.pattern == TRANSPOSED else 1)
+    if isinstance(weight, Int8):
+        return native_linear(x, weight.codes) * weight.scales.reshape(-1)
+    return native_linear(x, weight)
+
+
 class Linear(nnx.Module):
     """One matmul for all the named projections of one input, with their outputs side by side.
 
@@ -127,11 +137,12 @@ class Linear(nnx.Module):
             {f"{name}.weight": (n, width) for name, n in outputs.items()},
             TRANSPOSED,
             summed=None if precise else (-2, width),
+            projected=True,
         )
         self.bias = scope.weight({f"{name}.bias": (n,) for name, n in outputs.items()}) if bias else None
 
     def __call__(self, x: Hidden) -> Hidden:
-        y = matmul(x, self.kernel[...])
+        y = project(x, self.kernel[...], self.kernel.layout)
         y = lax.psum(y, TENSOR_AXIS) if self.partial else y
         return y if self.bias is None else y + self.bias[...]
 

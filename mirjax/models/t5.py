@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.cache_spec import AttentionSpec, CrossSpec
 from mirjax.models.axes import UNSPLIT, Axis, held_heads
-from mirjax.models.layers import Hidden, Linear, matmul
+from mirjax.models.layers import Hidden, Linear, project
 from mirjax.models.repeated import Repeated
 from mirjax.models.t5_config import EMBEDDING, T5Config, read, stored_name
 from mirjax.models.t5_layers import CrossMemory, DecoderBlock, EncoderBlock, Norm, RelativeBias, Segments
@@ -29,7 +29,7 @@ class SourceEncoder(nnx.Module):
 
     def __init__(self, scope: Scope, config: T5Config, *, scan_layers: bool) -> None:
         self.config, self.split, inner = config, scope.split, Axis("heads", config.heads, config.head_dim)
-        self.embedding = scope.weight({EMBEDDING: (Axis("vocab", config.vocab_size), config.width)})
+        self.embedding = scope.weight({EMBEDDING: (Axis("vocab", config.vocab_size), config.width)}, projected=True)
         self.bias = RelativeBias(scope / "encoder", config, causal=False)
         block = functools.partial(EncoderBlock, config=config)
         self.stack = Repeated(scope / "encoder.block", config.encoder_layers, block, scan_layers=scan_layers)
@@ -47,10 +47,11 @@ class SourceEncoder(nnx.Module):
         (tokens,) = inputs
         x = self.norm(self.stack(look_up(self.embedding[...], tokens, self.split), starts, lens, self.bias()))
 
-        def project(kernel: Float[Array, "width inner"]) -> Float[Array, "rows heads dim"]:
-            return matmul(x, kernel).astype(kernel.dtype).reshape(len(x), -1, self.config.head_dim)
+        def heads(kernel: Array) -> Float[Array, "rows heads dim"]:
+            projected = project(x, kernel, self.keys.kernel.layout)
+            return projected.astype(kernel.dtype).reshape(len(x), -1, self.config.head_dim)
 
-        return lax.map(project, self.keys.kernel[...]), lax.map(project, self.values.kernel[...])
+        return lax.map(heads, self.keys.kernel[...]), lax.map(heads, self.values.kernel[...])
 
 
 class T5(nnx.Module):
@@ -103,5 +104,5 @@ class T5(nnx.Module):
     @jax.named_scope("logits")
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
         x = self.norm(hidden) * self.config.head_scale
-        own = matmul(x, self.embedding[...], axis=1) if self.head is None else self.head(x)
+        own = project(x, self.embedding[...], self.embedding.layout) if self.head is None else self.head(x)
         return whole_logits(own, self.config.vocab_size, self.split)

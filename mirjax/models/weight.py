@@ -31,7 +31,8 @@ class Layout:
 
     The `pattern` is einops'. Each item of `stack` adds a leading axis, of layers or of experts, whose numbers replace
     a `{}` in the names. `padding` adds zeros to the ends of the last axes. The weight as a whole is the results of all
-    its `cuts`, end to end on the first axis. One that has `channels` can be quantised.
+    its `cuts`, end to end on the first axis. One that has `channels` can be quantised. One that is `projected`
+    is multiplied only by `layers.project`, and so can be made `native`, for the C++ matmul.
     """
 
     parts: tuple[tuple[str, Dimensions], ...]
@@ -40,6 +41,8 @@ class Layout:
     padding: Shape
     split: Split
     channels: Channels | None = None
+    projected: bool = False
+    native: bool = False
 
     @property
     def axes(self) -> list[Axis]:
@@ -134,6 +137,7 @@ class Scope:
         packed: bool = False,
         padding: Shape = (),
         summed: tuple[int, Dimension] | None = None,
+        projected: bool = False,
     ) -> Weight:
         """A `packed` weight keeps the checkpoint's bytes, whatever the model's dtype.
 
@@ -142,13 +146,23 @@ class Scope:
         ways = [axis.cutting.ways(self.split) for axis in axes_in(summed[1])] if summed else []
         channels = summed and Channels(summed[0], max(ways, default=1))
         parts = tuple((self.prefix + name, shape) for name, shape in shapes.items())
-        layout = Layout(parts, pattern, self.stack, padding, self.split, channels)
+        layout = Layout(parts, pattern, self.stack, padding, self.split, channels, projected)
         kind, dtype = (Weight, jnp.uint8) if packed else (Trainable, self.dtype)
         return kind(jax.ShapeDtypeStruct(layout.shape, dtype), layout=layout)
 
 
 def weights_of(model: nnx.Module) -> list[Weight]:
     return [node for _, node in nnx.iter_graph(model) if isinstance(node, Weight)]
+
+
+def make_native(model: nnx.Module) -> None:
+    """Before it is quantised or loaded. The C++ matmul takes a row for each output, and has no gradient."""
+    for weight in weights_of(model):
+        if weight.layout.projected:
+            channels = weight.layout.channels and weight.layout.channels._replace(axis=-1)
+            layout = dataclasses.replace(weight.layout, pattern=None, channels=channels, native=True)
+            weight.set_metadata("layout", layout)
+            weight.set_raw_value(jax.ShapeDtypeStruct(layout.shape, weight.dtype))
 
 
 def quantize(model: nnx.Module) -> None:

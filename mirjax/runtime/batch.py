@@ -84,8 +84,8 @@ class Batch(NamedTuple):
 def buckets(config: ResolvedConfig) -> list[Bucket]:
     """Every shape that a step can take, in the order in which they are tried."""
     budget = min(config.max_num_batched_tokens, config.max_num_seqs * max_positions(config))
-    # On a CPU, one row is nearly twice as fast as two in float32, and can be ten times slower in 16 bits.
-    fewest = 1 if config.dtype == "float32" else 2
+    # With XLA on a CPU, one row is nearly twice as fast as two in float32, and can be ten times slower in 16 bits.
+    fewest = 1 if config.dtype == "float32" or config.attention == "native" else 2
     rows = max(min(config.max_num_seqs, budget), fewest)
     decode = [Bucket(size, size, 1) for size in _doublings(fewest, rows)]
     longest, sizes = config.most_drafts + 1, _doublings(_FEWEST_CHECKED, max(config.check_tokens, 2))

@@ -10,6 +10,7 @@ import psutil
 
 from mirjax.errors import MirjaxError, OutOfMemoryError
 from mirjax.runtime.mesh import Grid
+from mirjax_kernels import native_library
 
 GIB = 2**30
 
@@ -40,6 +41,11 @@ class Placement(Grid):
     @property
     def platform(self) -> str:
         return self.device.platform
+
+    @property
+    def native(self) -> str:
+        """The name of the build of the C++ kernels, if they run here."""
+        return native_library().name if self.platform == "cpu" else ""
 
     def free_bytes(self) -> int:
         """The least of any device of this process. CPU devices share the host's."""

@@ -146,7 +146,7 @@ class PagedMemory:
         return lax.fori_loop(0, len(self.notes[0]), advance, dataclasses.replace(self, batches=batches, notes=()))
 
     def token_by_token(self, tokens: Int[Array, " tile"], live: Bool[Array, " tile"]) -> "PagedMemory":
-        """For just these packed tokens, each as a span of its own. `xla` writes all their keys before it reads any."""
+        """For just these packed tokens, each as a span of its own. All their keys are written before any is read."""
         starts, lens = self.batches[0].query_starts, self.batches[0].query_lens
         owners = ((tokens[:, None] >= starts) & (tokens[:, None] < starts + lens)).argmax(1)
         later, batches = (starts + lens - 1)[owners] - tokens, []

@@ -141,7 +141,8 @@ def step(
             return None, (sample(logits, chosen, slots, slot, position, mask, program.processor, exact=True), logits)
 
         def draw() -> tuple[Sample, Array]:
-            logits, own = model.logits(hidden[pick]), jax.tree.map(lambda field: field[row], options)
+            logits = model.logits(jnp.where(wanted[:, None], hidden[pick], 0))  # A CPU's matmul skips zeros.
+            own = jax.tree.map(lambda field: field[row], options)
             return sample(logits, own, slots, rows.slot[row], positions[pick] + 1, masks, program.processor), logits
 
         if tiles is not None:

@@ -24,8 +24,10 @@ def kernel(monkeypatch):
     selection._disagreement.cache_clear()
 
 
-def test_a_cpu_gets_xla_with_no_warning(recwarn):
-    assert auto(dataclasses.replace(SHAPE, requests=5)).name == "xla" and not recwarn
+def test_a_cpu_gets_the_native_kernel_or_else_xla_with_no_warning(recwarn):
+    assert auto(dataclasses.replace(SHAPE, requests=5)).name == "native"
+    biased = auto(dataclasses.replace(SHAPE, relative_bias=True))
+    assert biased.name == "xla" and "relative position bias" in biased.reason and not recwarn
 
 
 def test_a_kernel_that_agrees_with_xla_is_chosen(kernel):

@@ -12,6 +12,7 @@ TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 2.5e-3}
 # What a kernel must support. Only the rest may be skipped, so that a kernel cannot opt out of the suite.
 DTYPES = {
     "xla": {"float32", "bfloat16", "float16"},
+    "native": {"float32", "bfloat16", "float16"},
     "pallas_tpu": {"float32", "bfloat16"},
     "pallas_gpu": {"bfloat16", "float16"},
 }
@@ -25,6 +26,8 @@ def shape_for(implementation, spans, heads=4, kv_heads=2, head_dim=64, page_size
 
 def needs_interpreter(implementation):
     interpret = backend(implementation).unsupported_device(jax.devices()[0]) is not None
+    if interpret and implementation == "native":
+        pytest.skip("the native kernel runs where the CPU is the default device")
     if interpret and implementation == "pallas_gpu" and jax.__version_info__ < (0, 12):
         pytest.skip("the Mosaic GPU interpreter needs jax 0.12")
     return interpret

@@ -52,7 +52,7 @@ def paged_attention(
         bias: `[heads, 2 * R + 1]`. Entry `clip(key - query, -R, R) + R` is added to the scaled score, by `xla` only.
         page_offset: Is added to every table entry, so that all layers can share one array and one table.
         max_query_len: A promise that no request has more queries. With 1, no prefill code is compiled.
-        implementation: `auto`, `xla`, `pallas_tpu` or `pallas_gpu`. Only `auto` ever falls back.
+        implementation: `auto`, `xla`, `native`, `pallas_tpu` or `pallas_gpu`. Only `auto` ever falls back.
         interpret: Runs a Pallas kernel in its interpreter, on any device.
 
     Returns:
@@ -159,7 +159,7 @@ def _attend(
     check_bias(sight.bias, shape.heads)
     shape = dataclasses.replace(shape, sink_attention=not plain, relative_bias=sight.bias is not None)
     choice = choose_implementation(implementation, shape, interpret=interpret)
-    if pages.dtype != q.dtype and choice.name != "xla":
+    if pages.dtype not in (q.dtype, pages_dtype(q.dtype, choice.name, "cpu")):
         raise ValueError(f"{choice.name} needs pages in {q.dtype}, but they are {pages.dtype}; use pages_dtype")
     return backend(choice.name).attend(
         q,

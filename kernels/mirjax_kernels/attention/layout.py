@@ -79,7 +79,7 @@ class AttentionShape:
 
     @property
     def beyond_pallas(self) -> str | None:
-        """Why neither Pallas kernel can run the call, if it needs what only `xla` has."""
+        """Why no other back end can run the call, if it needs what only `xla` has."""
         needs = {"relative position bias": self.relative_bias, "cross-attention": self.cross_attention}
         return next((f"it has no {name}" for name, needed in needs.items() if needed), None)
 
@@ -102,9 +102,11 @@ def pages_shape(num_pages: int, page_size: int, kv_heads: int, head_dim: int) ->
 def pages_dtype(dtype: jnp.dtype, implementation: str, platform: str) -> jnp.dtype:
     """The dtype in which to keep pages of `dtype` values.
 
-    To write to a bfloat16 array on a CPU, XLA turns all of it into float32 and back. So `xla` also takes the bits.
+    To write to a bfloat16 array on a CPU, XLA turns all of it into float32 and back. So the back ends that
+    run there also take the bits.
     """
-    return jnp.dtype(jnp.uint16 if (dtype, implementation, platform) == (jnp.bfloat16, "xla", "cpu") else dtype)
+    bits = dtype == jnp.bfloat16 and platform == "cpu" and implementation in ("xla", "native")
+    return jnp.dtype(jnp.uint16 if bits else dtype)
 
 
 def locate_tokens(

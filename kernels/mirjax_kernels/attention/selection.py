@@ -15,7 +15,7 @@ from jaxtyping import Array, Int
 from mirjax_kernels.attention.cases import random_case
 from mirjax_kernels.attention.layout import AttentionShape, KeysOrValues, Pages, Queries, RaggedBatch, Sight
 
-IMPLEMENTATIONS = ("xla", "pallas_tpu", "pallas_gpu")
+IMPLEMENTATIONS = ("xla", "native", "pallas_tpu", "pallas_gpu")
 _PALLAS_FOR_PLATFORM = {"tpu": "pallas_tpu", "gpu": "pallas_gpu"}
 
 
@@ -84,7 +84,9 @@ def _unsupported(name: str, shape: AttentionShape, device: jax.Device | None, in
 def _automatic(shape: AttentionShape, device: jax.Device, interpret: bool) -> Choice:
     name = _PALLAS_FOR_PLATFORM.get(device.platform)
     if name is None:
-        return Choice("xla", f"there is no Pallas kernel for a {device.platform} device")
+        if reason := _unsupported("native", shape, device, interpret=False):
+            return Choice("xla", f"native is not usable: {reason}")
+        return Choice("native", "its C++ was compiled for this processor")
     try:
         # Tracing is local to a thread, so a new one runs the check for real even under the caller's jit.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:

@@ -1,0 +1,50 @@
+"""Paged attention on a CPU, by the C++ in `native/attention.h`. XLA would copy each page before it multiplied it."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from mirjax_kernels.attention.layout import AttentionShape, KeysOrValues, Pages, Queries, RaggedBatch, Sight
+from mirjax_kernels.native.library import library
+
+_DTYPES = "float32", "bfloat16", "float16"
+_FAR = 2**31 - 1
+
+
+def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
+    if jnp.dtype(shape.dtype).name not in _DTYPES:
+        return f"it takes {', '.join(_DTYPES)}, not {jnp.dtype(shape.dtype)}"
+    return shape.beyond_pallas or library().problem
+
+
+def unsupported_device(device: jax.Device) -> str | None:
+    return None if device.platform == "cpu" else f"it needs a CPU, not a {device.platform} device"
+
+
+def attend(
+    q: Queries,
+    k: KeysOrValues,
+    v: KeysOrValues,
+    pages: Pages,
+    batch: RaggedBatch,
+    sight: Sight,
+    *,
+    page_offset: Int[Array, ""],
+    scale: float,
+    max_query_len: int,
+    interpret: bool,
+) -> tuple[Queries, Pages]:
+    """As in `xla`, all K and V are written before any is read."""
+    sinks = jnp.full(q.shape[1], -jnp.inf) if sight.sinks is None else sight.sinks
+    floats = [each.astype(jnp.float32) for each in (q, q if sight.kept_q is None else sight.kept_q, sinks)]
+    firsts = (
+        jnp.zeros_like(batch.query_lens) if own is None else own for own in (batch.first_keys, batch.first_writes)
+    )
+    numbers = jnp.stack([page_offset, min(sight.window or _FAR, _FAR), min(sight.keep_tokens, _FAR)])
+    ints = batch.query_starts, batch.query_lens, batch.context_lens, batch.block_tables, *firsts, numbers
+    results = jax.ShapeDtypeStruct(q.shape, jnp.float32), jax.ShapeDtypeStruct(pages.shape, pages.dtype)
+    call = jax.ffi.ffi_call(
+        library().target("attention"), results, vmap_method="sequential", input_output_aliases={5: 1}
+    )
+    out, pages = call(*floats, k, v, pages, *(each.astype(jnp.int32) for each in ints), jnp.float32(scale))
+    return out.astype(q.dtype), pages

@@ -1,0 +1,123 @@
+"""Compiles the C++ kernels for this processor, once, and gives them to XLA."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jaxlib
+
+_SOURCES = Path(__file__).parent
+_CALLS = "linear", "attention"
+_FLAGS = "-std=c++17", "-O2", "-ffp-contract=fast", "-fvisibility=hidden", "-shared", "-fPIC", "-pthread", "-w"
+_COMPILE_TIMEOUT_S = 300
+_lock = threading.Lock()
+
+
+class Library(NamedTuple):
+    """Either the `name` of the build that is loaded, which differs wherever its arithmetic may, or the `problem`."""
+
+    name: str = ""
+    problem: str | None = None
+
+    def target(self, call: str) -> str:
+        return f"mirjax_{call}_{self.name}"
+
+
+def library() -> Library:
+    """The first call in a process loads it, and the first on a machine takes a few seconds to compile it."""
+    with _lock:
+        return _default()
+
+
+@functools.cache
+def _default() -> Library:
+    if os.environ.get("MIRJAX_NATIVE") == "0":
+        return Library(problem="MIRJAX_NATIVE is 0")
+    return load(["-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"])
+
+
+def load(flags: Sequence[str]) -> Library:
+    """A build that is missing or damaged is made anew. Where the cache cannot be written, each process makes one."""
+    sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir()) if path.suffix in (".cc", ".h")]
+    name = hashlib.sha256(repr((sources, _FLAGS, flags, jaxlib.__version__, _processor())).encode()).hexdigest()[:16]
+    try:
+        path = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mirjax" / "native" / f"{name}.so"
+        handle = _open(path) or _build(path, flags)
+    except (OSError, RuntimeError, subprocess.SubprocessError) as error:
+        return Library(problem=str(error))
+    handle.set_threads(_cores())
+    for call in _CALLS:
+        jax.ffi.register_ffi_target(Library(name).target(call), jax.ffi.pycapsule(getattr(handle, call)), "cpu")
+    return Library(name)
+
+
+def _open(path: Path) -> ctypes.CDLL | None:
+    """A digest lies beside each build, since loading one that was cut short would crash the process."""
+    try:
+        data = path.read_bytes()
+        return ctypes.CDLL(str(path)) if path.with_suffix(".sha256").read_text() == _digest(data) else None
+    except (OSError, ValueError):
+        return None
+
+
+def _build(path: Path, flags: Sequence[str]) -> ctypes.CDLL:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        folder, kept = tempfile.TemporaryDirectory(dir=path.parent), True
+    except OSError:
+        folder, kept = tempfile.TemporaryDirectory(), False
+    with folder:
+        built, digest = Path(folder.name) / path.name, Path(folder.name) / "digest"
+        command = [*_compiler(), *_FLAGS, *flags, "-I", jax.ffi.include_dir(), _SOURCES / "calls.cc", "-o", built]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_TIMEOUT_S)
+        if done.returncode:
+            errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr.strip()]
+            raise RuntimeError(f"{command[0]} could not compile the CPU kernels ({errors[0]:.300})")
+        handle = ctypes.CDLL(str(built))
+        if kept:
+            digest.write_text(_digest(built.read_bytes()))
+            built.replace(path)
+            digest.replace(path.with_suffix(".sha256"))
+    return handle
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _compiler() -> list[str]:
+    if named := os.environ.get("CXX"):
+        return shlex.split(named)
+    found = next(filter(None, map(shutil.which, ("c++", "g++", "clang++"))), None)
+    # A Mac without the developer tools has a stand-in, which opens a dialog.
+    stand_in = platform.system() == "Darwin" and subprocess.run(["xcode-select", "-p"], capture_output=True).returncode
+    if found is None or stand_in or os.name != "posix":
+        raise RuntimeError("there is no C++ compiler; install g++ or clang++, or name one in CXX")
+    return [found]
+
+
+def _processor() -> list[str]:
+    """Machines that share a home folder may differ in their instructions."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        return [line for line in lines if line.startswith(("flags", "Features", "model name", "CPU part"))]
+    except OSError:
+        return [platform.machine(), platform.node()]
+
+
+def _cores() -> int:
+    """Those that the process may use. `NPROC` limits them, as it does XLA's."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = os.environ.get("NPROC", "")
+    return min(allowed, int(limit)) if limit.isdecimal() and int(limit) else allowed

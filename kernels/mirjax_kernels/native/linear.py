@@ -1,0 +1,31 @@
+"""A matmul whose weight lies as checkpoints store it, with a row for each output."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Shaped
+
+from mirjax_kernels.native.library import library
+
+_NATIVE_DTYPES = "float32", "bfloat16", "float16", "int8"
+# The C++ kernel takes tokens in panels of at most so many, and needs room to rearrange them.
+_PANEL = 32
+
+
+@jax.jit
+def native_linear(
+    x: Float[Array, "tokens inputs"], weight: Shaped[Array, "outputs inputs"]
+) -> Float32[Array, "tokens outputs"]:
+    """`x @ weight.T` on a CPU, in float32 whatever the weight's dtype. It has no gradient.
+
+    Rows of zeros at the end of `x` are taken for padding: they cost nothing, and give zeros whatever the weight holds.
+    """
+    if (problem := library().problem) is not None:
+        raise ValueError(f"the native kernels cannot run here: {problem}")
+    if x.ndim != 2 or weight.ndim != 2 or x.shape[1] != weight.shape[1] or not x.shape[1]:
+        raise ValueError(f"x must be [tokens, inputs] and weight [outputs, inputs], but are {x.shape}, {weight.shape}")
+    if weight.dtype.name not in _NATIVE_DTYPES:
+        raise ValueError(f"weight must be one of {', '.join(_NATIVE_DTYPES)}, but is {weight.dtype}")
+    shapes = (len(x), len(weight)), (-(-len(x) // _PANEL) * _PANEL, x.shape[1])
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    call = jax.ffi.ffi_call(library().target("linear"), results, vmap_method="sequential")
+    return call(x.astype(jnp.float32), weight)[0]

@@ -1,0 +1,114 @@
+// Shares a loop among the cores. XLA's own pool sleeps between calls, and waking it takes as long as a small matmul.
+#pragma once
+
+#include <atomic>
+#include <cfenv>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "vectors.h"
+
+class Team {
+ public:
+  // It is never destroyed, as its threads outlive `main`.
+  static Team& get() {
+    static Team* team = new Team;
+    return *team;
+  }
+
+  std::atomic<int> size{1};
+
+  // Calls `task(n)` for each n below `count`, in any order and on any thread. Little `work` is not worth sharing.
+  // A caller that finds the team busy, as the CPU devices of one process may, works alone.
+  template <class Task>
+  void run(Index count, Index work, const Task& task) {
+    Job job{[](const void* task, Index n) { (*static_cast<const Task*>(task))(n); }, &task, count};
+    if (count > 1 && work >= kLeastShared && size > 1 && !busy_.exchange(true)) {
+      share(job);
+      busy_ = false;
+    } else {
+      job.drain();
+    }
+  }
+
+ private:
+  static constexpr Index kLeastShared = 1 << 16;
+  // Longer than the gaps between the calls of a step.
+  static constexpr std::chrono::microseconds kLinger{300};
+
+  struct Job {
+    void (*call)(const void*, Index);
+    const void* task;
+    Index count;
+    std::atomic<Index> next{0};
+    std::fenv_t rounding{};
+
+    void drain() {
+      for (Index n; (n = next++) < count;) call(task, n);
+    }
+  };
+
+  void share(Job& job) {
+    try {
+      for (; helpers_ + 1 < size; helpers_++) std::thread([this] { help(); }).detach();
+    } catch (const std::exception&) {
+      size = helpers_ + 1;
+    }
+    std::fegetenv(&job.rounding);
+    job_ = &job;
+    round_++;
+    if (asleep_) {
+      std::lock_guard<std::mutex> lock(mutex_);
+      woken_.notify_all();
+    }
+    job.drain();
+    // A helper counts itself in before it reads `job_`. So once the count is zero, none can still reach this job.
+    job_ = nullptr;
+    while (inside_) std::this_thread::yield();
+  }
+
+  void help() {
+    for (uint64_t seen = 0;;) {
+      auto until = std::chrono::steady_clock::now() + kLinger;
+      while (round_ == seen && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+      if (round_ == seen) {
+        std::unique_lock<std::mutex> lock(mutex_);
+        asleep_++;
+        woken_.wait(lock, [&] { return round_ != seen; });
+        asleep_--;
+      }
+      seen = round_;
+      inside_++;
+      if (Job* job = job_) {
+        std::fesetenv(&job->rounding);  // XLA flushes denormals, and no bit may depend on the thread.
+        job->drain();
+      }
+      inside_--;
+    }
+  }
+
+  std::atomic<Job*> job_{nullptr};
+  std::atomic<uint64_t> round_{0};
+  std::atomic<int> inside_{0}, asleep_{0};
+  std::atomic<bool> busy_{false};
+  int helpers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable woken_;
+};
+
+// Room for `count` floats, which the calling thread has until it asks again. The process ends if there is none.
+inline float* scratch(Index count) noexcept {
+  thread_local struct Room {
+    Floats* vectors = nullptr;
+    Index size = 0;
+    ~Room() { delete[] vectors; }
+  } room;
+  if (count > room.size) {
+    delete[] room.vectors;
+    room.vectors = new Floats[divide_up(count, kLanes)]();
+    room.size = count;
+  }
+  return reinterpret_cast<float*>(room.vectors);
+}

@@ -1,0 +1,179 @@
+// Vectors of floats as wide as the processor's, and the two inner loops that both kernels are made of.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+// PORTABLE_LANES lets a test run the code of other processors.
+#if defined(PORTABLE_LANES)
+constexpr int kLanes = PORTABLE_LANES;
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#include <immintrin.h>
+#define X86
+#ifdef __AVX512F__
+constexpr int kLanes = 16;
+#else
+constexpr int kLanes = 8;
+#endif
+#elif defined(__aarch64__)
+constexpr int kLanes = 4;
+#else
+#error "the processor has neither AVX2 nor NEON"
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+using Index = int64_t;
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+struct BFloat16 { uint16_t bits; };
+struct Float16 { uint16_t bits; };
+
+// `outer` makes a tile of kTall rows and kWide columns. Its 12 sums and their operands fill AVX2's 16 registers.
+constexpr int kTall = 6, kWide = 2 * kLanes, kLine = 64;
+
+constexpr Index divide_up(Index count, Index size) { return (count + size - 1) / size; }
+
+template <class To>
+INLINE To bits_at(const void* from) {
+  To to;
+  std::memcpy(&to, from, sizeof to);
+  return to;
+}
+
+INLINE Floats all(float value) { return value - Floats{}; }
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
+INLINE Floats load(const float* from) { return bits_at<Floats>(from); }
+
+#if defined(X86) && defined(__AVX512F__)
+INLINE Floats load(const BFloat16* from) { return Floats(Ints(_mm512_cvtepu16_epi32(bits_at<__m256i>(from))) << 16); }
+INLINE Floats load(const Float16* from) { return _mm512_cvtph_ps(bits_at<__m256i>(from)); }
+INLINE Floats load(const int8_t* from) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bits_at<__m128i>(from))); }
+#elif defined(X86)
+INLINE Floats load(const BFloat16* from) { return Floats(Ints(_mm256_cvtepu16_epi32(bits_at<__m128i>(from))) << 16); }
+INLINE Floats load(const Float16* from) { return _mm256_cvtph_ps(bits_at<__m128i>(from)); }
+INLINE Floats load(const int8_t* from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from))); }
+#else
+template <class To, class Narrow>
+INLINE To widened(const void* from) {
+  typedef Narrow Narrows __attribute__((vector_size(sizeof(Narrow) * kLanes)));
+  return __builtin_convertvector(bits_at<Narrows>(from), To);
+}
+INLINE Floats load(const BFloat16* from) { return Floats(widened<Ints, uint16_t>(from) << 16); }
+INLINE Floats load(const Float16* from) { return widened<Floats, _Float16>(from); }
+INLINE Floats load(const int8_t* from) { return widened<Floats, int8_t>(from); }
+#endif
+
+// Or the compiler would read it from memory again at each use.
+INLINE Floats in_register(Floats values) {
+#ifdef X86
+  asm("" : "+v"(values));
+#endif
+  return values;
+}
+
+// The first `count` lanes, and zeros. It reads nothing past them.
+template <class T>
+__attribute__((noinline)) Floats load_first(const T* from, Index count) {
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof(T));
+  return load(padded);
+}
+
+// `to` needs room for a whole last vector.
+template <class T>
+INLINE void widen(float* to, const T* from, Index count) {
+  Index at = 0;
+  for (; at + kLanes <= count; at += kLanes) store(to + at, load(from + at));
+  if (at < count) store(to + at, load_first(from + at, count - at));
+}
+
+// Combines the lanes by halves.
+template <class Combine>
+INLINE float across(Floats values, Combine combine) {
+  typedef float Four __attribute__((vector_size(16)));
+  union { Floats whole; Four parts[kLanes / 4]; } split = {values};
+  Four four = split.parts[0];
+  UNROLLED for (int part = 1; part < kLanes / 4; part++) four = combine(four, split.parts[part]);
+  four = combine(four, Four{four[2], four[3], four[2], four[3]});
+  return combine(four[0], four[1]);
+}
+INLINE float sum_of(Floats values) { return across(values, [](auto a, auto b) { return a + b; }); }
+INLINE float max_of(Floats values) { return across(values, [](auto a, auto b) { return a > b ? a : b; }); }
+
+// e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2, where Taylor's series to r^7 is within 1e-8. NaN stays NaN.
+INLINE Floats exp_of(Floats x) {
+  constexpr float kRounder = 0x1.8p23f, kLog2High = 0.693359375f, kLog2Low = -2.12194440e-4f;
+  Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder, r = x - n * kLog2High - n * kLog2Low;
+  Floats series = all(1.f / 5040);
+  UNROLLED for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) series = series * r + term;
+  return x < -87.f ? Floats{} : series * Floats((Ints(shifted) + 127) << 23);
+}
+
+// Asks memory for what comes next, a little at each turn of a loop, so that reading and arithmetic overlap.
+struct Ahead {
+  const char* at = nullptr;
+  Index step = 0;
+
+  template <int kLines>
+  INLINE void turn() {
+    UNROLLED for (int line = 0; line < kLines; line++) __builtin_prefetch(at + line * kLine);
+    at += step;
+  }
+};
+
+// Calls `run(size, first)` for parts of `count` rows, where `size` is a constant of at most kMost.
+template <int kMost, class Run>
+INLINE void in_parts(Index count, Run run, Index first = 0) {
+  for (; first + kMost <= count; first += kMost) run(std::integral_constant<int, kMost>(), first);
+  if constexpr (kMost > 1) {
+    if (first < count) in_parts<kMost - 1>(count, run, first);
+  }
+}
+
+// For few rows: out[i][j] = the dot product of row i of `a` and row j of `b`, of which there are at most kColumns.
+template <int kRows, int kColumns, int kLines, class T>
+INLINE void inner(float* out, Index out_stride, Index out_step, const float* a, const T* b, Index b_stride, Index columns, Index depth,
+                  Ahead& ahead) {
+  Floats sums[kRows][kColumns] = {};
+  const T* rows[kColumns];
+  UNROLLED for (int j = 0; j < kColumns; j++) rows[j] = b + std::min<Index>(j, columns - 1) * b_stride;
+  Index k = 0;
+  for (; k + kLanes <= depth; k += kLanes) {
+    ahead.turn<kLines>();
+    Floats right[kColumns];
+    UNROLLED for (int j = 0; j < kColumns; j++) right[j] = in_register(load(rows[j] + k));
+    UNROLLED for (int i = 0; i < kRows; i++) {
+      Floats left = in_register(load(a + i * depth + k));
+      UNROLLED for (int j = 0; j < kColumns; j++) sums[i][j] += left * right[j];
+    }
+  }
+  UNROLLED for (int j = 0; j < kColumns; j++) {
+    if (j < columns) UNROLLED for (int i = 0; i < kRows; i++) out[i * out_stride + j * out_step] = sum_of(sums[i][j]);
+  }
+  for (Index j = 0; k < depth && j < columns; j++) {
+    for (int i = 0; i < kRows; i++) {
+      out[i * out_stride + j * out_step] += sum_of(load_first(a + i * depth + k, depth - k) * load_first(b + j * b_stride + k, depth - k));
+    }
+  }
+}
+
+// For many: sums[i] += a[i][k] * (kWide columns of row k of `b`), for each k in order.
+template <int kRows, class T>
+INLINE void outer(Floats (&sums)[kRows][2], const float* a, Index a_stride, Index a_step, const T* b, Index b_stride,
+                  Index depth, Ahead& ahead) {
+  auto add = [&]() __attribute__((always_inline)) {
+    Floats low = in_register(load(b)), high = in_register(load(b + kLanes));
+    UNROLLED for (int i = 0; i < kRows; i++) {
+      sums[i][0] += a[i * a_stride] * low;
+      sums[i][1] += a[i * a_stride] * high;
+    }
+    a += a_step, b += b_stride;
+  };
+  for (; depth >= 2; depth -= 2) ahead.turn<1>(), add(), add();
+  if (depth) add();
+}
