@@ -19,8 +19,10 @@ gc.set_threshold(100_000)
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The tests of a file share their engines' programs, so they go to one process unless they name a group."""
+    if "install" not in config.option.markexpr:
+        items[:] = [item for item in items if not item.get_closest_marker("install")]
     for item in items:
         placed = item.get_closest_marker("xdist_group") or item.get_closest_marker("offline_compile")
         if not placed and item.path.parent.name != "kernels":
