@@ -5,6 +5,7 @@ import dataclasses
 import os
 import random
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
@@ -21,7 +22,7 @@ from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.frontend import Frontend
 from mirjax.models import Bert, Settings, family_of, model_config
 from mirjax.runtime import AnyRunner, DraftModelRunner, EncoderOnlyRunner, LookupRunner, Placement, Runner, Weights
-from mirjax.runtime.programs import use_persistent_cache
+from mirjax.runtime.programs import cache_folder, use_persistent_cache
 
 # Processes may differ in these, and in anything of the caller's own, which has no name that all would give it.
 _OWN_FIELDS = ("compilation_cache", "progress", "speculation", "seed")
@@ -91,6 +92,7 @@ def _drafts(config: EngineConfig) -> list[Checkpoint]:
 
 
 def _frontend(checkpoint: Checkpoint, config: EngineConfig, placement: Placement) -> Frontend:
+    folder = config.compilation_cache and cache_folder(config.compilation_cache)  # JAX also takes a bucket's URL.
     return Frontend(
         checkpoint.source.fetch_tokenizer(),
         checkpoint.source.read_json("generation_config.json"),
@@ -99,6 +101,7 @@ def _frontend(checkpoint: Checkpoint, config: EngineConfig, placement: Placement
         image_options=config.image_options,
         max_image_pixels=config.max_image_pixels,
         no_probes=NO_PROBES if config.deterministic else None,
+        cache=Path(folder, "tokenizers") if folder and "://" not in folder else None,
     )
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from mirjax.frontend.messages import split_images, with_parts, with_strings
 from mirjax.frontend.pictures import ImageError
 from mirjax.frontend.probes import with_probes
 from mirjax.frontend.prompts import Conversation
+from mirjax.frontend.tokenizer import Tokenizer
 from mirjax.models import BertConfig, ModelConfig, Settings, T5Config, family_of, model_config
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
@@ -35,7 +35,7 @@ _SAMPLING_DEFAULTS = {
 
 
 class Frontend:
-    """The tokenizer loads on first use, since transformers takes seconds to import.
+    """Reads prompts and chats into inputs.
 
     Args:
         folder: Holds the tokenizer's files; None if there are none.
@@ -45,6 +45,7 @@ class Frontend:
         image_options: Override those settings.
         max_image_pixels: A larger image is refused before it is decoded.
         no_probes: Why a request cannot have steering or hidden states here, if it cannot.
+        cache: A folder that keeps the tokenizer for later processes.
     """
 
     def __init__(
@@ -57,34 +58,31 @@ class Frontend:
         image_options: Mapping[str, Any] | None = None,
         max_image_pixels: int = EngineConfig.max_image_pixels,
         no_probes: str | None = None,
+        cache: Path | None = None,
     ) -> None:
         # A multimodal config nests the text model's, and may leave the vocabulary to its family's default.
         settings = Settings(config)
         model = model_config(settings)
-        self._folder, self._abilities = folder, family_of(settings).abilities
+        self._abilities = family_of(settings).abilities
         self.vocab_size, self.width, self.causal = model.vocab_size, model.width, not isinstance(model, BertConfig)
         self.start_token = model.start_token if isinstance(model, T5Config) else None
         self._no_probes = no_probes
         self.depth = len(model.layers) if isinstance(model, ModelConfig) else None
         self._images: ImageReader | None = None
-        self._template: str | None = None
+        template = None
         if (vision := model.vision) is not None:
             files = processor()
             self._images = ImageReader(vision, files.get("image_processor", {}), image_options or {}, max_image_pixels)
-            self._template = files.get("chat_template")
+            template = files.get("chat_template")
         elif image_options:
             raise InvalidArgumentError("this model reads text alone, so it has no image_options; leave them out")
-        self._tokenizer: Any = None
-        self._loading = threading.Lock()
+        self._tokenizer = Tokenizer(folder, template, cache)
         self._end_tokens = sum(map(_end_tokens, (generation, config, settings.section("text_config").values)), ())
         self._generation = generation
 
     @property
     def tokenizer(self) -> Any:
-        with self._loading:
-            if self._tokenizer is None and self._folder is not None:
-                self._tokenizer = _load_tokenizer(self._folder, self._template)
-            return self._tokenizer
+        return self._tokenizer.whole
 
     @functools.cached_property
     def grammars(self) -> Grammars:
@@ -182,7 +180,7 @@ class Frontend:
 
     def detokenizer(self, source: Input) -> Detokenizer:
         """With no tokenizer, every text is empty."""
-        if (tokenizer := self.tokenizer) is None or source.refusal or not source.samples:
+        if (tokenizer := self._tokenizer.plain) is None or source.refusal or not source.samples:
             return Detokenizer(lambda tokens: "", (), ())
         decode = functools.partial(
             tokenizer.decode, skip_special_tokens=source.params.skip_special_tokens, clean_up_tokenization_spaces=False
@@ -190,7 +188,7 @@ class Frontend:
         return Detokenizer(decode, source.sequence, source.params.stop)
 
     def _encode(self, prompt: Prompt, params: SamplingParams, text: str, *, add_special_tokens: bool) -> Input:
-        tokenizer = self.require_tokenizer("a text prompt")
+        tokenizer = self.require_tokenizer("a text prompt", plain=True)
         if problem := invalid_unicode(text):
             return Input.refused(prompt, params, problem)
         ids = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -201,12 +199,12 @@ class Frontend:
     def _for_sampling(self, source: Input) -> Input:
         params, size, bias = source.params, self.vocab_size, source.params.logit_bias or {}
         if params.stop:
-            self.require_tokenizer("a stop string")
+            self.require_tokenizer("a stop string", plain=True)
         if source.refusal:
             return source
         if not source.token_ids:
             return source.refuse(ErrorCode.INVALID_PROMPT, "the prompt is empty; give at least one token")
-        ends = () if params.ignore_eos else (*self._end_tokens, getattr(self.tokenizer, "eos_token_id", None))
+        ends = () if params.ignore_eos else (*self._end_tokens, getattr(self._tokenizer.plain, "eos_token_id", None))
         stops = tuple(dict.fromkeys([*(t for t in ends if t is not None and 0 <= t < size), *params.stop_token_ids]))
         for name, tokens in {"logit_bias": list(bias), "stop_token_ids": params.stop_token_ids}.items():
             if problem := outside_vocabulary(name, tokens, size):
@@ -230,12 +228,12 @@ class Frontend:
             source._replace(stop_tokens=stops, constraint=constraint), self.depth, self.width, self._no_probes
         )
 
-    def require_tokenizer(self, what: str) -> Any:
-        if self.tokenizer is None:
+    def require_tokenizer(self, what: str, *, plain: bool = False) -> Any:
+        if (tokenizer := self._tokenizer.plain if plain else self.tokenizer) is None:
             raise InvalidArgumentError(
                 f"{what} needs a tokenizer, but the checkpoint has none; add its tokenizer.json, or use token ids alone"
             )
-        return self.tokenizer
+        return tokenizer
 
 
 def _text_alone(images: Sequence[Any]) -> str:
@@ -250,16 +248,3 @@ def _end_tokens(values: Mapping[str, Any]) -> tuple[int, ...]:
             f"the checkpoint's eos_token_id must be an integer or a list of them, but is {ends!r:.80}"
         )
     return tokens
-
-
-def _load_tokenizer(folder: Path, template: str | None) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        # The first call clears any stored truncation, which is not safe while another thread uses the tokenizer.
-        tokenizer.encode("")
-    except Exception as error:  # The tokenizers library raises plain `Exception`.
-        raise CheckpointError(f"the tokenizer in {folder} cannot be loaded ({error}); download it again") from error
-    tokenizer.chat_template = template or tokenizer.chat_template
-    return tokenizer

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from mirjax.runtime.mesh import BY_REPLICA, Grid
 
 _MOST_MAPS = Path("/proc/sys/vm/max_map_count")
+_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 
 
 class Recipe(NamedTuple):
@@ -110,13 +111,19 @@ def _jitted(function: Callable[..., Any], donated: int | None) -> Any:
     return jax.jit(on_mesh, static_argnums=0, donate_argnums=() if donated is None else 1 + donated, keep_unused=True)
 
 
+def cache_folder(setting: bool | str) -> str:
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mirjax", "compiled")
+    return os.path.expanduser(setting if isinstance(setting, str) else default)
+
+
 def use_persistent_cache(setting: bool | str) -> None:
     """JAX's cache belongs to the whole process, so `True` yields to a folder that the user gave JAX."""
     current = jax.config.values["jax_compilation_cache_dir"]
     if setting is False or (setting is True and current):
         return
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mirjax" / "compiled"
-    folder = os.path.expanduser(default if setting is True else setting)
-    if folder != current:
+    if (folder := cache_folder(setting)) != current:
         jax.config.update("jax_compilation_cache_dir", folder)
         compilation_cache.reset_cache()
+        if jax.config.values[_THRESHOLD] == 1:
+            # By default JAX keeps only what took a second, but the dozen programs that load weights add up to that.
+            jax.config.update(_THRESHOLD, 0.0)

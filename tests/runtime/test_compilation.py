@@ -56,19 +56,19 @@ def test_nothing_compiles_after_warmup(tiny, compilations):
 
 PROGRAM = """
 import sys, jax, mirjax
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 events = []
 jax.monitoring.register_event_listener(lambda name, **details: events.append(name.rpartition("/")[2]))
 llm = mirjax.LLM(sys.argv[1], compilation_cache=sys.argv[2], num_pages=8, dtype="float32")
-tokens = llm.generate([1], mirjax.SamplingParams(max_tokens=3, temperature=0))[0].token_ids
-print(events.count("cache_misses") > 0, events.count("cache_hits") > 0, tokens)
+(answer,) = llm.generate("Hi", mirjax.SamplingParams(max_tokens=1, temperature=0, stop="never"))
+compiled = events.count("compile_requests_use_cache") - events.count("cache_hits")
+print(compiled > 0, "cache_hits" in events, "transformers" in sys.modules, answer.token_ids, ascii(answer.text))
 """
 
 
-def test_a_second_process_compiles_nothing(tiny, tmp_path):
+def test_a_second_process_compiles_nothing_and_never_imports_transformers(tiny, tmp_path):
     command = [sys.executable, "-c", PROGRAM, tiny, tmp_path]
-    first, second = (subprocess.check_output(command, text=True).split(maxsplit=2) for _ in range(2))
-    assert (first[0], second[:2], second[2]) == ("True", ["False", "True"], first[2])
+    first, second = (subprocess.check_output(command, text=True).split(maxsplit=3) for _ in range(2))
+    assert (first[0], first[2], second) == ("True", "True", ["False", "True", "False", first[3]])
 
 
 @pytest.mark.usual_code

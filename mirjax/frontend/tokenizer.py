@@ -1,0 +1,139 @@
+"""A checkpoint's tokenizer. transformers takes seconds to import, so what it builds is saved for later processes."""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+import os
+import threading
+import uuid
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from mirjax.errors import CheckpointError
+
+_VERSION = 1
+# A class that has its own version of one of these does more to a text than its backend.
+_THROUGH_BACKEND = "encode", "_encode_plus", "_convert_encoding", "decode", "_decode"
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """The backend of a transformers tokenizer, with as much of that one's interface as plain text needs."""
+
+    backend: tokenizers.Tokenizer
+    bos_token_id: int | None
+    eos_token_id: int | None
+
+    def encode(self, text: str, *, add_special_tokens: bool = True, verbose: bool = False) -> list[int]:
+        # Unlike `encode`, it lets other threads run.
+        return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, tokens: list[int], *, skip_special_tokens: bool, clean_up_tokenization_spaces: bool) -> str:
+        assert not clean_up_tokenization_spaces
+        return self.backend.decode(tokens, skip_special_tokens=skip_special_tokens)
+
+
+class Tokenizer:
+    """Loads on first use. Without a `folder` there is none, and without a `cache` nothing is saved."""
+
+    def __init__(self, folder: Path | None, template: str | None, cache: Path | None) -> None:
+        self._folder, self._template, self._cache = folder, template, cache
+        self._whole: Any = None
+        self._saved: Saved | None = None
+        self._loading = threading.RLock()
+
+    @property
+    def whole(self) -> Any:
+        """The transformers tokenizer."""
+        with self._loading:
+            if self._whole is None and self._folder is not None:
+                self._whole = _load(self._folder, self._template)
+            return self._whole
+
+    @property
+    def plain(self) -> Any:
+        """The `Saved` one, if there is one, until the `whole` is loaded: whoever holds that may change it."""
+        with self._loading:
+            if self._whole is None and self._saved is None and (entry := self._entry()) is not None:
+                self._saved = entry.read()
+                if self._saved is None:
+                    entry.write(self.whole)
+            return self._saved if self._whole is None and self._saved is not None else self.whole
+
+    def _entry(self) -> "_Entry | None":
+        if self._folder is None or self._cache is None:
+            return None
+        try:
+            return _Entry(self._cache / f"{_digest(os.fsencode(self._folder))}.json", _origin(self._folder))
+        except (OSError, importlib.metadata.PackageNotFoundError):
+            return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    """A file in the cache, which counts only if it was made from this `origin`. Any fault in it is a miss."""
+
+    path: Path
+    origin: str
+
+    def read(self) -> Saved | None:
+        try:
+            head, _, body = self.path.read_bytes().partition(b"\n")
+            facts = json.loads(head)
+            if (facts["origin"], facts["digest"]) != (self.origin, _digest(body)):
+                return None
+            backend = tokenizers.Tokenizer.from_buffer(body)
+            backend.encode_special_tokens = facts["split_special_tokens"]
+            return Saved(backend, facts["bos_token_id"], facts["eos_token_id"])
+        except Exception:  # The tokenizers library raises plain `Exception`.
+            return None
+
+    def write(self, tokenizer: Any) -> None:
+        from transformers import TokenizersBackend
+
+        if any(
+            getattr(type(tokenizer), name, None) is not getattr(TokenizersBackend, name) for name in _THROUGH_BACKEND
+        ):
+            return
+        scratch = self.path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
+        with contextlib.suppress(Exception):  # A backend with parts in Python cannot be saved, nor any on a full disk.
+            body = tokenizer.backend_tokenizer.to_str().encode()
+            facts = {
+                name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "split_special_tokens")
+            }
+            head = json.dumps({"version": _VERSION, "origin": self.origin, "digest": _digest(body), **facts})
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                scratch.write_bytes(head.encode() + b"\n" + body)
+                scratch.replace(self.path)
+            finally:
+                scratch.unlink(missing_ok=True)
+
+
+def _origin(folder: Path) -> str:
+    """Changes with anything that decides what transformers builds."""
+    versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
+    found = {path.name: path.stat() for path in sorted(folder.iterdir()) if path.suffix in (".json", ".txt", ".model")}
+    files = {name: (each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in found.items()}
+    return _digest(repr((_VERSION, versions, files)).encode())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def _load(folder: Path, template: str | None) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # The first call clears any stored truncation, which is not safe while another thread uses the tokenizer.
+        tokenizer.encode("")
+    except Exception as error:  # The tokenizers library raises plain `Exception`.
+        raise CheckpointError(f"the tokenizer in {folder} cannot be loaded ({error}); download it again") from error
+    tokenizer.chat_template = template or tokenizer.chat_template
+    return tokenizer
