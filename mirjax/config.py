@@ -63,6 +63,7 @@ class EngineConfig(NamedFields):
     decode_headroom: int = 16
     starvation_limit: int = 64
     decode_steps: int = 8
+    overlap: bool = True
 
     speculation: str | None = None
     draft_tokens: int | None = None
@@ -140,6 +141,7 @@ class EngineConfig(NamedFields):
             "enable_prefix_caching",
             "enable_conversations",
             "enable_chunked_prefill",
+            "overlap",
             "deterministic",
             "interpret",
             "progress",

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from jax.profiler import StepTraceAnnotation, TraceAnnotation
 
 from mirjax.config import ResolvedConfig
+from mirjax.engine.flight import Flight
 from mirjax.engine.hosts import Clock, Hosts, News
 from mirjax.engine.turns import Turns
 from mirjax.errors import EngineAsleepError, EngineClosedError, ErrorCode, MirjaxError, PeerError
@@ -44,6 +45,7 @@ class Core:
 
     Attributes:
         clients: By request, until it ends.
+        flights: The steps that were sent to the devices and are not yet committed.
         observer: Is told of every event, inside the edit that brings it.
         role: That of new requests which another engine could prefill.
         journals: Each is told the name, the arguments and the result of every change to the state.
@@ -56,6 +58,8 @@ class Core:
         self.observer: Callable[[Event], None] = lambda event: None
         self.role, self.next_id, self.last_step_s = Role.WHOLE, 0, 0.0
         self._idle_at: Replicas | None = None
+        self.flights: list[Flight] = []
+        self._landed_at = 0.0
         self.journals: list[Callable[[str, tuple[Any, ...], Any], None]] = []
         self.asleep = self.freed = False
         self.sleeper: threading.Thread | None = None
@@ -94,21 +98,32 @@ class Core:
                 with self.turns.edit():
                     pass
 
-    def step(self, *, unless: Callable[[], bool] = lambda: False) -> tuple[Plan, ...]:
+    def step(self, *, unless: Callable[[], bool] = lambda: False, ahead: bool = False) -> tuple[Plan, ...]:
+        """With `ahead` it may leave its step in flight, and commit the one before. Call `land` after the last such.
+
+        Hosts plan only after they have met, and that waits for the devices.
+        """
         with self.turns.turn():
             with self.turns.changed:
                 if wanted := not unless():
                     self.require_awake()
             if wanted:
                 with self._failing_all():
-                    return self._step(self._meet(None).now)
+                    ahead = ahead and self.config.overlap and not self.hosts.many
+                    return self._step(self._meet(None).now, ahead=ahead)
             return (Plan(),) * self.config.data_parallel_size
+
+    def land(self) -> None:
+        if self.flights:
+            with self.turns.turn(), self._failing_all():
+                self._land()
 
     @contextlib.contextmanager
     def paused(self, purpose: str, *, unless_ended: bool = False) -> Iterator[None]:
         """Between steps, and the same two in every process. The block has the devices to itself."""
         with self.turns.turn():
             with self._failing_all():
+                self._land()
                 while self._ended is None and (news := self._meet(purpose)).pause is None:
                     self._step(news.now)
             if not unless_ended:
@@ -126,7 +141,8 @@ class Core:
         with self.paused(method), self._failing_all():
             with self.turns.edit():
                 self.replicas, plans = self._change(replicas.change_caches, method, *arguments)
-            self._execute(plans)
+            self._send(plans)
+            self._land()
 
     def apply(self, change: Callable[..., replicas.Next], *arguments: Any) -> None:
         """One of the functions in `scheduler.replicas`. It needs an edit."""
@@ -141,6 +157,7 @@ class Core:
                 raise  # The other processes would not know to recover.
             cause = f"{type(error).__name__}: {error}"
             logger.warning("a device step failed, so the caches are rebuilt and its requests run again (%s)", cause)
+            self.flights.clear()
             for part in self.runner.parts:
                 part.drop_caches()
             with self.turns.edit():
@@ -159,6 +176,7 @@ class Core:
 
     def free(self) -> None:
         with self.turns.turn(), self.turns.edit():
+            self.flights.clear()
             for part in self.runner.parts:
                 part.close()
             self.freed = True
@@ -219,38 +237,45 @@ class Core:
             self._cancels[: len(own.cancels)] = [each for each in own.cancels if each in later]
         return news
 
-    def _step(self, now: float) -> tuple[Plan, ...]:
+    def _step(self, now: float, *, ahead: bool = False) -> tuple[Plan, ...]:
         with StepTraceAnnotation("step", step_num=max(each.steps for each in self.replicas.counters)):
             plans = self._plan(now)
-            self._execute(plans)
+            self._send(plans)
+            self._land(keep=plans if ahead else None)
         return plans
 
     def _plan(self, now: float) -> tuple[Plan, ...]:
         with self.turns.edit(), TraceAnnotation("schedule"):
             state, plans = self._change(replicas.schedule, now)
-            idle = not any(plan.has_work or plan.events for plan in plans)
+            idle = not self.flights and not any(plan.has_work or plan.events for plan in plans)
             if idle and state.busy and state.waits_until is None and state.counters == self.replicas.counters:
                 raise RuntimeError(f"the scheduler found nothing to do in {state.states}")
             self._idle_at = state if idle else None
             self._advance(state, [event for plan in plans for event in plan.events])
         return plans
 
-    def _execute(self, plans: Sequence[Plan]) -> None:
-        if not any(plan.has_work for plan in plans):
-            return
-        started = time.perf_counter()
-        with self.turns.changed:
-            asking = (self.clients.get(span.state.id) for plan in plans for span in plan.spans if span.samples)
-            guides = {client.id: client.matcher for client in asking if client and client.matcher}
-        if (outputs := self.on_device(lambda: self.runner.run(plans, guides), plans)) is None:
-            return
-        self.last_step_s = time.perf_counter() - started
-        with self.turns.edit(), TraceAnnotation("commit"):
-            results = []
-            for plan, own in zip(plans, outputs, strict=True):
-                clients = (self.clients.get(span.state.id) for span in plan.spans)
-                results.append([c.accept(output) if c else Result() for c, output in zip(clients, own, strict=True)])
-            self.apply(replicas.commit, plans, results)
+    def _send(self, plans: Sequence[Plan]) -> None:
+        if any(plan.has_work for plan in plans):
+            with self.turns.changed:
+                asking = (self.clients.get(span.state.id) for plan in plans for span in plan.spans if span.samples)
+                guides = {client.id: client.matcher for client in asking if client and client.matcher}
+            self.flights.append(Flight.of(plans, lambda: self.hosts.guard(lambda: self.runner.start(plans, guides))))
+
+    def _land(self, keep: Sequence[Plan] | None = None) -> None:
+        """Waits for the steps in flight and commits them, but for that of `keep` if the next may be planned on it."""
+        while self.flights and not (self.flights[0].plans is keep and self.flights[0].lets_plan and self.clients):
+            plans, sent_at, outputs, _ = self.flights[0]
+            if (done := self.on_device(outputs, plans)) is None:
+                return
+            began, self._landed_at = max(sent_at, self._landed_at), time.perf_counter()
+            self.last_step_s = self._landed_at - began
+            with self.turns.edit(), TraceAnnotation("commit"):
+                del self.flights[:1]
+                results = []
+                for plan, own in zip(plans, done, strict=True):
+                    clients = (self.clients.get(span.state.id) for span in plan.spans)
+                    results.append([c.accept(each) if c else Result() for c, each in zip(clients, own, strict=True)])
+                self.apply(replicas.commit, plans, results)
 
     def _advance(self, state: Replicas, events: Iterable[Event]) -> None:
         self.replicas, now = state, self.clock.now()
@@ -274,6 +299,7 @@ class Core:
     def _fail_all(self, error: Exception) -> None:
         lost = isinstance(error, PeerError)
         message = str(error) if lost else f"the engine raised {type(error).__name__}: {error}"
+        self.flights.clear()
         self.apply(replicas.forget, len(self.clients))
         self._abandon(Outcome.failure(ErrorCode.PEER_LOST if lost else ErrorCode.INTERNAL, message))
         if self.hosts.many:

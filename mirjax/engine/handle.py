@@ -86,7 +86,7 @@ class Handle:
         """Every piece from the first. To stop reading does not cancel."""
         piece = self._reader()
         for index in itertools.count():
-            self._loop.run_until(functools.partial(self._feed.has, index))
+            self._loop.run_until(functools.partial(self._feed.has, index), ahead=False)
             if index == len(self._feed.marks):
                 return
             yield piece(self._feed.marks[index])

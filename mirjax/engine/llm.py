@@ -1,5 +1,6 @@
 """`LLM`: the engine as its users meet it."""
 
+import collections
 import contextlib
 import functools
 import logging
@@ -412,9 +413,16 @@ class LLM:
         """Returns once all have ended."""
         handles = [self._handle(source, index, keep_pieces=False) for index, source in enumerate(sources)]
         shown = self.config.progress and len(handles) > 1
-        with self._submitted(handles), tqdm(handles, doing, unit="prompt", delay=2, disable=not shown) as bar:
-            for handle in bar:
-                handle.completions()
+        waiting, bar = collections.deque(handles), tqdm(handles, doing, unit="prompt", delay=2, disable=not shown)
+
+        def done() -> bool:
+            while waiting and waiting[0].done():
+                waiting.popleft()
+                bar.update()
+            return not waiting
+
+        with self._submitted(handles), bar:
+            self._loop.run_until(done)  # One wait for all, since the device runs dry at the end of each.
         return handles
 
     def _read(self, sources: list[Input], doing: str) -> Iterator[tuple[Input, Completion, Readout]]:

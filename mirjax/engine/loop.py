@@ -25,8 +25,11 @@ class Loop:
         """Whether some thread is at work on the engine."""
         return self._thread is not None or self.core.turns.taken
 
-    def run_until(self, done: Callable[[], bool], timeout: float | None = None) -> bool:
-        """Returns False if the time ran out first. `done` must hold by the time that every request has ended."""
+    def run_until(self, done: Callable[[], bool], timeout: float | None = None, *, ahead: bool = True) -> bool:
+        """Returns False if the time ran out first. `done` must hold by the time that every request has ended.
+
+        Steps that are planned `ahead` keep the device busy, but one more may run before this returns.
+        """
         deadline = None if timeout is None else time.monotonic() + timeout
 
         def lent() -> bool:
@@ -35,13 +38,19 @@ class Loop:
 
         if timeout and not done():
             self.run_in_background()  # A step on this thread, which may compile, could not be cut short.
-        while True:
-            with self._changed:
-                left = None if deadline is None else deadline - time.monotonic()
-                self._changed.wait_for(lambda: done() or not (self.running or lent()), left)
-                if done() or (deadline is not None and time.monotonic() >= deadline):
-                    return done()
-            self._step(lambda: done() or lent())
+        stepped = False
+        try:
+            while True:
+                with self._changed:
+                    left = None if deadline is None else deadline - time.monotonic()
+                    self._changed.wait_for(lambda: done() or not (self.running or lent()), left)
+                    if done() or (deadline is not None and time.monotonic() >= deadline):
+                        return done()
+                stepped = True
+                self._step(lambda: done() or lent(), ahead=ahead)
+        finally:
+            if stepped or not self.core.clients:  # So that an engine whose requests have all ended holds no page.
+                self.core.land()
 
     def run_in_background(self) -> None:
         """Runs steps on a thread until no request is left. An idle engine has no thread, so it costs nothing."""
@@ -72,10 +81,10 @@ class Loop:
         for part in () if sys.is_finalizing() else self.core.runner.parts:
             part.close()
 
-    def _step(self, done: Callable[[], bool]) -> None:
+    def _step(self, done: Callable[[], bool], *, ahead: bool) -> None:
         """Also waits, while all that is left depends on another engine."""
         core = self.core
-        core.step(unless=done)
+        core.step(unless=done, ahead=ahead)
         with self._changed:
             if core.stalled and (until := core.replicas.waits_until) is not None:
                 seconds = min(max(until - core.clock.now(), 0), threading.TIMEOUT_MAX)
@@ -84,13 +93,17 @@ class Loop:
     def _run(self) -> None:
         while True:
             with self._changed:
-                if self._exiting or not self.core.busy:
+                over = self._exiting or not self.core.busy
+                if over and not self.core.flights:
                     self._thread, self._put_off = None, self.core.asleep
                     atexit.unregister(self._stop)
                     self._changed.notify_all()
                     return
             try:
-                self._step(lambda: not self.core.busy)
+                if over:
+                    self.core.land()
+                else:
+                    self._step(lambda: not self.core.busy, ahead=True)
             except Exception:
                 logger.exception("a step raised, and every request in the engine was failed")
 

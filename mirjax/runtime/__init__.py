@@ -3,11 +3,11 @@
 from mirjax.runtime.device import Placement
 from mirjax.runtime.drafts import DraftModelRunner, LookupRunner
 from mirjax.runtime.encoder_only import EncoderOnlyRunner
-from mirjax.runtime.output import Output
+from mirjax.runtime.output import Output, Started
 from mirjax.runtime.resident import Weights
 from mirjax.runtime.runner import Runner
 
-# Each has `run`, and the `parts` that hold its models.
+# Each has `start`, and the `parts` that hold its models.
 AnyRunner = Runner | LookupRunner | DraftModelRunner | EncoderOnlyRunner
 
 __all__ = [
@@ -18,5 +18,6 @@ __all__ = [
     "Output",
     "Placement",
     "Runner",
+    "Started",
     "Weights",
 ]

@@ -1,5 +1,9 @@
-"""A plan's spans as a few arrays, padded to one of a few shapes."""
+"""A plan's spans as one array, padded to one of a few shapes."""
 
+import array
+import dataclasses
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +16,9 @@ from mirjax.cache.contents import pages_by_pool
 from mirjax.config import ResolvedConfig
 from mirjax.models import ModelConfig, T5Config
 from mirjax.pools import Kind
+from mirjax.request import Request
 from mirjax.runtime.images import feature_tokens, position_shifts
-from mirjax.runtime.probe import Layers, Taps
+from mirjax.runtime.probe import Taps
 from mirjax.sampling import OPTIONS, Options, options_row
 from mirjax.scheduler import Span
 
@@ -25,6 +30,7 @@ _FINE_FROM = 256
 class Rows(NamedTuple):
     """Each span's place among the packed tokens, its context's length after it, its samples and its slot.
 
+    The token of one that `follows` is still on the device, where the step before sampled it.
     `written`, `first_key` and `read_only` are those of its block table. `source` counts its cross K and V.
     """
 
@@ -33,6 +39,7 @@ class Rows(NamedTuple):
     context: Int[Array, " rows"]
     samples: Int[Array, " rows"]
     slot: Int[Array, " rows"]
+    follows: Int[Array, " rows"]
     written: Int[Array, " rows"]
     first_key: Int[Array, " rows"]
     read_only: Int[Array, " rows"]
@@ -59,26 +66,43 @@ class Bucket(NamedTuple):
         return self.longest == 1
 
 
-class Batch(NamedTuple):
-    """`records` holds each row's `Rows` and `Options` as words, since every array costs a transfer of its own.
+class Sections(NamedTuple):
+    """The shapes of what lies in a batch's words, or those arrays. `records` has each row's `Rows` and `Options`.
 
-    Features have no table, as their tokens name them. `shifts` is there if the model rotates an image by its grid.
-    `masks` has a row of bits for each token that is sampled from.
+    Features have no table, as their tokens name them. `shifts` is empty unless the model rotates an image by its grid.
     """
 
-    tokens: Int[Array | np.ndarray, " tokens"]
-    records: Int[Array | np.ndarray, "rows words"]
-    tables: tuple[Int[Array | np.ndarray, "rows max_pages"], ...]
-    shifts: Int[Array | np.ndarray, "3 tokens"] | None
+    tokens: Any
+    records: Any
+    shifts: Any
+    tables: tuple[Any, ...]
+
+    def of(self, words: Any) -> "Sections":
+        shapes = (*self[:3], *self.tables)
+        ends = itertools.accumulate(map(math.prod, shapes))
+        parts = [words[end - math.prod(shape) : end].reshape(shape) for shape, end in zip(shapes, ends, strict=True)]
+        return Sections(parts[0], parts[1], parts[2], tuple(parts[3:]))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Every array costs a transfer of its own, so all that an ordinary step is told lies in `words`.
+
+    `masks` has a row of bits for each token that is sampled from. It stays on the device unless a grammar is in use.
+    """
+
+    words: Int[Array | np.ndarray, " words"]
     masks: UInt32[Array | np.ndarray, "picks words"]
     taps: Taps | None
+    sections: Sections = dataclasses.field(metadata={"static": True})
 
-    def unpack(self) -> tuple[Rows, Options]:
-        fields: dict[str, Any] = {}
+    def unpack(self) -> tuple[Sections, Rows, Options]:
+        parts, fields = self.sections.of(self.words), dict[str, Any]()
         for name, (dtype, offset, *_) in (_RECORD.fields or {}).items():
-            words = self.records[:, offset // 4 : (offset + dtype.itemsize) // 4]
+            words = parts.records[:, offset // 4 : (offset + dtype.itemsize) // 4]
             fields[name] = lax.bitcast_convert_type(words if dtype.shape else words[:, 0], dtype.base)
-        return Rows(*map(fields.pop, Rows._fields)), Options(**fields)
+        return parts, Rows(*map(fields.pop, Rows._fields)), Options(**fields)
 
 
 def buckets(config: ResolvedConfig) -> list[Bucket]:
@@ -122,41 +146,56 @@ def ladder(unit: int, most: int) -> list[int]:
 
 
 def batch_shapes(config: ResolvedConfig, model: ModelConfig | T5Config, bucket: Bucket) -> Batch:
-    def ints(*shape: int) -> Any:
-        return jax.ShapeDtypeStruct(shape, np.int32)
-
-    tables = tuple(ints(bucket.rows, config.width(pool)) for pool in config.pools if pool.kind is not Kind.FEATURES)
-    records = ints(bucket.rows, _RECORD.itemsize // 4)
-    shifts = ints(3, bucket.tokens) if model.vision and model.vision.rotates_by_grid else None
-    masks = bucket.tokens if bucket.checks else bucket.rows, -(-model.vocab_size // 32)
+    tables = tuple((bucket.rows, config.width(pool)) for pool in config.pools if pool.kind is not Kind.FEATURES)
+    shifts = 3 if model.vision and model.vision.rotates_by_grid else 0, bucket.tokens
+    sections = Sections((bucket.tokens,), (bucket.rows, _RECORD.itemsize // 4), shifts, tables)
+    words: Any = jax.ShapeDtypeStruct((sum(map(math.prod, (*sections[:3], *tables))),), np.int32)
+    picks = bucket.tokens if bucket.checks else bucket.rows
+    masks: Any = jax.ShapeDtypeStruct((picks, -(-model.vocab_size // 32)), np.uint32)
     taps = Taps.shapes(*bucket.probes, bucket.rows, model.width) if any(bucket.probes) else None
-    return Batch._make((ints(bucket.tokens), records, tables, shifts, jax.ShapeDtypeStruct(masks, np.uint32), taps))
+    return Batch(words, masks, taps, sections)
 
 
-def pack(config: ResolvedConfig, shapes: Batch, bucket: Bucket, spans: Sequence[Span], layers: Layers) -> Batch:
-    """All but the masks. The arrays are new each time, since a CPU device reads them in place while the step runs."""
-    tokens, words, tables, shifts = jax.tree.map(lambda each: np.zeros(each.shape, np.int32), shapes[:4])
-    kinds, records, start = [pool.kind for pool in config.pools], [], 0
-    for row, span in enumerate(spans):
-        state, table, own = span.state, span.state.table, slice(start, start + span.length)
-        end = span.start + span.length
-        tokens[own] = feature_tokens(span, config.page_size) if table.encoded else state.tokens[span.start : end]
-        if shifts is not None and table.encodings:
-            shifts[:, own] = position_shifts(span)
-        for whole, pages in zip(tables, pages_by_pool(kinds, table), strict=False):
-            whole[row, : len(pages)] = pages
-        view = table.written, table.windows.first_key, table.read_only, state.request.source_length
-        options = options_row(state.request, config.max_model_len)
-        records.append((start, span.length, end, span.samples, state.slot, *view, *options))
-        start += span.length
-    padded = words.view(_RECORD)[:, 0]
-    padded["start"] = np.minimum(np.arange(start, start + bucket.rows) - len(spans), bucket.tokens - 1)
-    padded[: len(spans)] = records
-    for whole, pool in zip(tables, config.pools, strict=False):
-        if whole.min() < 0 or whole.max() >= pool.pages:
-            # The device would clamp the entry, or reach into the next layer's pages, with no error.
-            raise IndexError(f"a block table names a page outside the pool of {pool.pages}")
-    return Batch._make((tokens, words, tables, shifts, None, shapes.taps and shapes.taps.pack(layers, spans)))
+class Packer:
+    """Makes one replica's words. A request's options never change, so they are kept from one step to the next."""
+
+    def __init__(self, config: ResolvedConfig) -> None:
+        self._config, self._kinds = config, [pool.kind for pool in config.pools]
+        self._known: dict[int, tuple[Request, bytes]] = {}
+
+    def pack(self, shapes: Batch, spans: Sequence[Span]) -> Int[np.ndarray, " words"]:
+        """They are new each time, since a CPU device reads them in place while the step runs."""
+        words, config = np.zeros(shapes.words.shape, np.int32), self._config
+        tokens, records, shifts, tables = shapes.sections.of(words)
+        rows, known, start = array.array("i"), {}, 0
+        for row, (state, first, length, samples, *_) in enumerate(spans):
+            request, table, follows = state.request, state.table, first >= len(state.tokens)
+            if not follows:
+                own = feature_tokens(spans[row], config.page_size) if table.encoded else state.tokens[first:][:length]
+                tokens[start : start + length] = own
+            if table.encodings and len(shifts):
+                shifts[:, start : start + length] = position_shifts(spans[row])
+            for whole, pages in zip(tables, pages_by_pool(self._kinds, table), strict=False):
+                whole[row, : len(pages)] = pages
+            kept = self._known.get(state.slot)
+            known[state.slot] = kept = kept if kept and kept[0] is request else (request, self._options(request))
+            view = table.written, table.windows.first_key, table.read_only
+            rows.extend((start, length, first + length, samples, state.slot, follows, *view))
+            rows.frombytes(kept[1])
+            start += length
+        self._known = known
+        records[:, 0] = np.minimum(np.arange(start, start + len(records)) - len(spans), len(tokens) - 1)
+        records.reshape(-1)[: len(rows)] = rows
+        for whole, pool in zip(tables, config.pools, strict=False):
+            if whole.view(np.uint32).max() >= pool.pages:
+                # The device would clamp the entry, or reach into the next layer's pages, with no error.
+                raise IndexError(f"a block table names a page outside the pool of {pool.pages}")
+        return words
+
+    def _options(self, request: Request) -> bytes:
+        """The end of its record, from `source` on."""
+        options = np.array([options_row(request, self._config.max_model_len)], OPTIONS)
+        return np.int32(request.source_length).tobytes() + options.tobytes()
 
 
 def _doublings(first: int, last: int) -> list[int]:

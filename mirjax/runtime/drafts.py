@@ -1,6 +1,7 @@
 """Guesses at a request's next tokens, from its own text or from a smaller model.
 
 The step takes only its own samples, so nothing here can change an answer. A poor guess just costs time.
+Guesses follow tokens that the host knows, so no step is planned ahead.
 """
 
 import itertools
@@ -11,7 +12,7 @@ import numpy as np
 from mirjax.cache.table import BlockTable
 from mirjax.pools import Kind
 from mirjax.request import Tokens, frozen_ints
-from mirjax.runtime.output import Output
+from mirjax.runtime.output import Output, Started
 from mirjax.runtime.runner import Guide, Runner
 from mirjax.scheduler import Plan, Span
 
@@ -42,12 +43,12 @@ class LookupRunner:
     def __init__(self, target: Runner) -> None:
         self.target, self.parts = target, (target,)
 
-    def run(self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}) -> list[list[Output]]:
+    def start(self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}) -> Started:
         asking = (span for plan in plans for span in plan.spans if span.drafts)
         if drafts := {span.state.id: look_up(span.state.tokens, span.drafts) for span in asking}:
             # With no match yet, look again soon.
             plans = [plan._replace(trips=-(-plan.trips // 2)) for plan in plans]
-        return self.target.run(plans, guides, drafts)
+        return Started(self.target.start(plans, guides, drafts).outputs)
 
 
 class DraftModelRunner:
@@ -60,7 +61,7 @@ class DraftModelRunner:
     def __init__(self, target: Runner, draft: Runner) -> None:
         self.target, self.draft, self.parts = target, draft, (target, draft)
 
-    def run(self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}) -> list[list[Output]]:
+    def start(self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}) -> Started:
         asking = list(map(self._asking, plans))
         drafts = {span.state.id: guess.tokens for span, guess in _pairs(asking, self.draft.run(asking))}
         outputs, behind = self.target.run(plans, guides, drafts), []
@@ -72,7 +73,7 @@ class DraftModelRunner:
         for replica, spans in enumerate(behind):
             for span in spans:
                 self.draft.vacate(replica, span.state.slot)
-        return outputs
+        return Started(lambda: outputs)
 
     def _asking(self, plan: Plan) -> Plan:
         spans = tuple(self._own(span)._replace(samples=span.drafts) for span in plan.spans if span.drafts)

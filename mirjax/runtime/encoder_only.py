@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from mirjax.config import ResolvedConfig
 from mirjax.runtime.batch import ladder
 from mirjax.runtime.device import Placement
-from mirjax.runtime.output import Output, Readout
+from mirjax.runtime.output import Output, Readout, Started
 from mirjax.runtime.programs import Recipe
 from mirjax.runtime.readings import wanted_rows
 from mirjax.runtime.resident import Resident, Weights, model_signature, with_weights
@@ -39,19 +39,26 @@ class EncoderOnlyRunner(Resident):
         }
         super().__init__(weights, placement, recipes, progress=config.progress)
 
-    def run(self, plans: Sequence[Plan], guides: Mapping[int, Any] = {}) -> list[list[Output]]:
+    def start(self, plans: Sequence[Plan], guides: Mapping[int, Any] = {}) -> Started:
         spans = [plan.spans for plan in plans]
-        rounds = [self._run(own) for own in (one_at_a_time(spans) if self._alone else [spans])]
-        return [[output for each in rounds for output in each[replica]] for replica in range(len(plans))]
+        rounds = [(own, self._send(own)) for own in (one_at_a_time(spans) if self._alone else [spans]) if any(own)]
 
-    def _run(self, spans: Sequence[Sequence[Span]]) -> list[list[Output]]:
-        if not (most := max(sum(span.length for span in own) for own in spans)):
-            return [[] for _ in spans]
-        size, outputs = next(each for each in self._buckets if each >= most), []
+        def outputs() -> list[list[Output]]:
+            each = [self._outputs(*own) for own in rounds]
+            return [[output for own in each for output in own[replica]] for replica in range(len(plans))]
+
+        return Started(outputs, leads=True)
+
+    def _send(self, spans: Sequence[Sequence[Span]]) -> Array:
+        most = max(sum(span.length for span in own) for own in spans)
+        size = next(each for each in self._buckets if each >= most)
         with TraceAnnotation("pack"):
             inputs = self.placement.join([self._pack(own, size) for own in spans])
+            return self.programs.run(size, self.weights.arrays, *inputs)
+
+    def _outputs(self, spans: Sequence[Sequence[Span]], sent: Array) -> list[list[Output]]:
         with TraceAnnotation("device"):
-            states = self.placement.fetch(self.programs.run(size, self.weights.arrays, *inputs))
+            states, outputs = self.placement.fetch(sent), []
         for own, hidden in zip(spans, states, strict=True):
             readouts = (Readout(total=hidden[rows].sum(0, np.float64)) for rows, _ in wanted_rows(own).values())
             outputs.append([Output(finite=readout.valid, readout=readout) for readout in readouts])

@@ -1,6 +1,6 @@
 """What the device gives for one span."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +51,16 @@ class Output(NamedTuple):
     drafted: int = 0
     readout: Readout | None = None
     states: tuple[int, Float[np.ndarray, "layers tokens width"]] | None = None
+
+
+class Started(NamedTuple):
+    """A step that was sent to the devices. `outputs` waits for it, and gives each replica's.
+
+    If it `leads`, the next one may be planned and sent before that.
+    """
+
+    outputs: Callable[[], list[list[Output]]]
+    leads: bool = False
 
 
 def tops(tokens: Int[np.ndarray, "rows most"], logprobs: Float[np.ndarray, "rows most"], count: int) -> list[Top]:

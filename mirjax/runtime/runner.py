@@ -1,5 +1,7 @@
-"""Owns the arrays on the devices, and runs one plan for each replica at a time."""
+"""Owns the arrays on the devices, and runs a plan for each replica."""
 
+import dataclasses
+import functools
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
@@ -13,11 +15,11 @@ from jaxtyping import Array, Int, UInt32
 
 from mirjax.config import ResolvedConfig
 from mirjax.request import Request, Tokens, frozen_ints
-from mirjax.runtime.batch import Bucket, batch_shapes, bucket_for, buckets, pack
+from mirjax.runtime.batch import Bucket, Packer, batch_shapes, bucket_for, buckets
 from mirjax.runtime.device import Placement, delete
 from mirjax.runtime.encoder import Encoder
 from mirjax.runtime.moves import Mover
-from mirjax.runtime.output import Output, tops
+from mirjax.runtime.output import Output, Started, tops
 from mirjax.runtime.probe import Layers, states_of
 from mirjax.runtime.programs import Recipe
 from mirjax.runtime.readings import read, reading_recipes
@@ -44,6 +46,8 @@ class Runner(Resident):
         model: Any = weights.model
         self.config, self._shape, self._buckets = config, model.config, buckets(config)
         self._state: DeviceState | None = None
+        self._packers = [Packer(config) for _ in range(placement.split.replicas)]
+        self._batch_shapes = functools.cache(functools.partial(batch_shapes, config, model.config))
         self._tenants: dict[tuple[int, int], tuple[int, int]] = {}
         self._unused_masks: dict[tuple[int, ...], jax.Array] = {}
 
@@ -78,10 +82,16 @@ class Runner(Resident):
 
         `guides` and `drafts` go by the request's id.
         """
+        return self.start(plans, guides, drafts).outputs()
+
+    def start(
+        self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}, drafts: Mapping[int, Sequence[int]] = {}
+    ) -> Started:
+        """`run`, with no wait for the device."""
         with TraceAnnotation("prepare"):
             self._prepare(plans)
         if not any(plan.spans for plan in plans):
-            return [[] for _ in plans]
+            return Started(lambda: [[] for _ in plans])
         masks = {key: guide.masks(drafts.get(key, ())) for key, guide in guides.items()}
         drafts = {key: own[: len(masks[key]) - 1] if key in masks else own for key, own in drafts.items()}
         if checks := any(map(len, drafts.values())):
@@ -95,12 +105,14 @@ class Runner(Resident):
             # Its decode too, or that would stall a stream after one token, and draw a bar over the text.
             self.programs.prepare(dict.fromkeys([bucket, self._probing(self._buckets[0], layers)]))
         with TraceAnnotation("pack"):
-            shapes = batch_shapes(self.config, self._shape, bucket)
-            batch = self.placement.join([pack(self.config, shapes, bucket, own, layers) for own in spans])
-            batch = batch._replace(masks=self._masks(shapes.masks, bucket, spans, masks))
-        with TraceAnnotation("device"):
+            shapes, join = self._batch_shapes(bucket), self.placement.join
+            words = join([packer.pack(shapes, own) for packer, own in zip(self._packers, spans, strict=True)])
+            taps = shapes.taps and join([shapes.taps.pack(layers, own) for own in spans])
+            allowed = self._masks(shapes.masks, bucket, spans, masks)
+            batch = dataclasses.replace(shapes, words=words, masks=allowed, taps=taps)
             self._state, sampled, seen = self.programs.run(bucket, self.weights.arrays, self._state, batch)
-            return self._outputs(spans, sampled, seen, layers, checks=checks)
+        # A grammar's next mask needs these tokens on the host.
+        return Started(functools.partial(self._outputs, spans, sampled, seen, layers, checks=checks), not guides)
 
     def compile_for(self, request: Request) -> None:
         """The steps that steer and record as many layers as it does."""
@@ -121,8 +133,8 @@ class Runner(Resident):
         self._tenants = {}
 
     def replace_pool(self, number: int, arrays: Any) -> None:
-        pages, slots = self.allocate()
-        self._state = DeviceState((*pages[:number], arrays, *pages[number + 1 :]), slots)
+        state = self.allocate()
+        self._state = state._replace(pages=(*state.pages[:number], arrays, *state.pages[number + 1 :]))
 
     def drop_caches(self) -> None:
         delete(self._state)
@@ -143,7 +155,7 @@ class Runner(Resident):
 
     def _prepare(self, plans: Sequence[Plan]) -> None:
         """All that comes before the step: moves, the encoder, and the slots of new requests."""
-        (*pages,), slots = self.allocate()
+        (*pages,), slots, latest = self.allocate()
         for number in sorted({move.pool for plan in plans for move in plan.moves}):
             moves = [[move for move in plan.moves if move.pool == number] for plan in plans]
             pages[number] = self.movers[number].run(self.programs, pages[number], moves)
@@ -153,7 +165,7 @@ class Runner(Resident):
         new = ([s.state for s in plan.spans if self._moves_in(n, s.state)] for n, plan in enumerate(plans))
         for states in itertools.zip_longest(*new):
             slots = self.programs.run("fill", slots, *self.placement.join([self._tenant(own, slots) for own in states]))
-        self._state = DeviceState(tuple(pages), slots)
+        self._state = DeviceState(tuple(pages), slots, latest)
 
     def _moves_in(self, replica: int, state: RequestState) -> bool:
         """A request's slot is filled once for each stay in it. The step keeps the history from there on."""
@@ -191,7 +203,8 @@ class Runner(Resident):
     ) -> list[list[Output]]:
         """The large arrays come to the host only if a request asks for them."""
         fetch, samples = self.placement.fetch, sampled.samples
-        fields = fetch((samples.token, samples.logprob, sampled.length, sampled.finite))
+        with TraceAnnotation("device"):
+            fields = fetch((samples.token, samples.logprob, sampled.length, sampled.finite))
         asked = [span.state.request.params for own in spans for span in own]
         top = fetch((samples.top_tokens, samples.top_logprobs)) if any(each.top_logprobs for each in asked) else ()
         rows = fetch(seen.logits) if any(each.return_logits for each in asked) else ()

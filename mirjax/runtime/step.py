@@ -26,21 +26,26 @@ from mirjax_kernels.attention.layout import locate_tokens
 
 
 class DeviceState(NamedTuple):
-    """All that steps change, in place: the arrays of each pool, and the slots."""
+    """All that steps change, in place: the arrays of each pool, and the slots.
+
+    `latest` has the token with which each slot's request goes on, or -1 if its last step stopped it.
+    """
 
     pages: tuple[Any, ...]
     slots: Slots
+    latest: Int[Array, " slots"]
 
     @staticmethod
     def shapes(config: ResolvedConfig, model: Generator, platform: str) -> "DeviceState":
         """Those of one device's blocks."""
         slots = Slots.shapes(config.max_num_seqs, history_length(config), model.config.vocab_size)
         dtype = pages_dtype(jnp.dtype(config.dtype), config.attention, platform)
-        return DeviceState._make((tuple(pool_shapes(pool, dtype) for pool in config.pools), slots))
+        latest = jax.ShapeDtypeStruct((config.max_num_seqs,), jnp.int32)
+        return DeviceState._make((tuple(pool_shapes(pool, dtype) for pool in config.pools), slots, latest))
 
     @staticmethod
     def specs(config: ResolvedConfig) -> "DeviceState":
-        return DeviceState._make((tuple(map(pool_spec, config.pools)), BY_REPLICA))
+        return DeviceState._make((tuple(map(pool_spec, config.pools)), BY_REPLICA, BY_REPLICA))
 
     def spread(self, config: ResolvedConfig, grid: Grid) -> "DeviceState":
         return jax.tree.map(lambda spec, blocks: grid.spread(blocks, spec), DeviceState.specs(config), self)
@@ -107,8 +112,10 @@ def step(
     program: Program, weights: tuple[Array, ...], state: DeviceState, batch: Batch
 ) -> tuple[DeviceState, Sampled, Seen]:
     """Runs every span, and then each sampled token in its turn until every row has stopped."""
-    rows, options = batch.unpack()
-    tables, masks, picks = tuple(map(jnp.asarray, batch.tables)), jnp.asarray(batch.masks), len(batch.masks)
+    (tokens, _, shifts, tables), rows, options = batch.unpack()
+    masks, picks, latest = jnp.asarray(batch.masks), len(batch.masks), state.latest[rows.slot]
+    tokens = tokens.at[jnp.where(rows.follows, rows.start, len(tokens))].set(jnp.maximum(latest, 0), mode="drop")
+    rows = rows._replace(length=jnp.where((rows.follows > 0) & (latest < 0), 0, rows.length))
     tiles = None if program.tile is None else Tiles(program.tile, program.anyone)
 
     def run(trip: _Trip) -> _Trip:
@@ -119,7 +126,7 @@ def step(
         memory = PagedMemory(trip.state.pages, batches, program.pools, program.kernel, probe=probe)
         memory = memory.tentative(len(trip.tokens)) if program.checks else memory
         kept = None if program.last_position is None else jnp.minimum(positions, program.last_position)
-        turned = positions if batch.shifts is None else positions + batch.shifts
+        turned = positions + shifts if len(shifts) else positions
         features = memory.features(trip.tokens)
         forward = model.hidden if tiles is None else functools.partial(tiles.hidden, model)
         hidden, memory = forward(trip.tokens, turned, memory, kept, live=owned, features=features)
@@ -163,16 +170,16 @@ def step(
             program.anyone(going),
             trip.tokens.at[jnp.where(going[row], pick, len(trip.tokens))].set(new.token, mode="drop"),
             dataclasses.replace(spans, query_lens=going, context_lens=spans.context_lens + going),
-            DeviceState(memory.pages, slots),
+            trip.state._replace(pages=memory.pages, slots=slots),
             sampled,
             Seen(logits, hidden, states),
         )
 
-    hidden, recorded = jnp.zeros((len(batch.tokens), program.width), jnp.float32), batch.taps and batch.taps.recorded
+    hidden, recorded = jnp.zeros((len(tokens), program.width), jnp.float32), batch.taps and batch.taps.recorded
     first = _Trip(
         jnp.int32(0),
         program.anyone(rows.length),
-        jnp.asarray(batch.tokens),
+        tokens,
         RaggedBatch(rows.start, rows.length, rows.context, tables[0]),
         state,
         Sampled(no_sample((program.samples, len(rows.start))), rows.start * 0, rows.start >= 0),
@@ -183,7 +190,11 @@ def step(
         ),
     )
     last = lax.while_loop(lambda trip: trip.needed, run, first)
-    return last.state, last.sampled, last.seen
+    final = last.sampled.samples.token[jnp.maximum(last.sampled.length - 1, 0), jnp.arange(len(rows.start))]
+    goes_on = (last.sampled.length == rows.samples) & last.sampled.finite & ~_stops(final, options)
+    slot = jnp.where(rows.samples > 0, rows.slot, len(state.latest))
+    latest = state.latest.at[slot].set(jnp.where(goes_on, final, -1), mode="drop")
+    return last.state._replace(latest=latest), last.sampled, last.seen
 
 
 def _take(

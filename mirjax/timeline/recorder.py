@@ -17,7 +17,7 @@ class Recorder:
     def __init__(self, records: Records, config: ResolvedConfig, first: Replicas, now: float, engine: str = "") -> None:
         self._records, self._engine, self._origin = records, engine, now
         self._tracks = [_Track(records, Lane(engine, n), config, state, now) for n, state in enumerate(first.states)]
-        self._step: StepTime | None = None
+        self._flying: list[StepTime | None] = []
 
     def observe(self, now: float, change: str, arguments: Sequence[Any], result: Any) -> None:
         """`change` names a function of `scheduler.replicas`, which has just given `result`."""
@@ -30,10 +30,14 @@ class Recorder:
         if spans := [span for plan in plans for span in plan.spans]:
             prefill = sum(span.length for span in spans if not span.state.decoding)
             decode = sum(span.samples for span in spans if span.state.decoding)
-            self._step = StepTime(self._engine, at, at, prefill, decode)
-        elif change in ("commit", "recover") and self._step is not None:
-            self._records.steps.append(self._step._replace(end_s=at))
-            self._step = None
+            self._flying.append(StepTime(self._engine, at, at, prefill, decode))
+        elif any(plan.has_work for plan in plans):
+            self._flying.append(None)
+        elif change in ("commit", "recover", "forget") and self._flying:
+            step, *later = self._flying
+            self._records.steps += [step._replace(end_s=at)] if step else []
+            # A step that was planned ahead begins now.
+            self._flying = [each and each._replace(start_s=at) for each in later if change == "commit"]
 
     def close(self, now: float) -> None:
         """Cuts off the requests that are still there."""
@@ -79,7 +83,7 @@ class _Track:
                 # A simulated engine sees an arrival only after its step. A prefill side is asked later still.
                 arrival = at if state.request.role is Role.PREFILL else state.request.arrival - self._origin
                 self._open[key] = _phase(state), min(max(arrival, 0.0), at)
-            elif (phase := _phase(state)) != self._open[key][0] and not (state.in_flight and phase == "decode"):
+            elif (phase := _phase(state)) != self._open[key][0] and not (phase == "decode" and _prefilling(state)):
                 self._leave(at, key)
                 self._open[key] = phase, at
 
@@ -108,6 +112,11 @@ def _phase(state: RequestState) -> str:
     if state.phase is Phase.RUNNING:
         return "decode" if state.decoding else "prefill"
     return state.phase.value
+
+
+def _prefilling(state: RequestState) -> bool:
+    """Its last chunk is planned, but not yet committed."""
+    return bool(state.in_flight) and state.table.written < max(len(state.tokens) - 1, len(state.request.prompt))
 
 
 def _next_turns(state: SchedulerState, left: Iterable[RequestState]) -> Iterator[int]:

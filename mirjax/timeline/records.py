@@ -39,7 +39,7 @@ class Ending(NamedTuple):
 
 
 class StepTime(NamedTuple):
-    """From a plan to its commit, with the tokens that it planned in all replicas."""
+    """From a plan, or the commit before it, to its own commit, with the tokens that it planned in all replicas."""
 
     engine: str
     start_s: float

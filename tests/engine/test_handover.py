@@ -181,10 +181,10 @@ def test_a_prefill_side_that_falls_silent_is_waited_for_once(tiny, monkeypatch):
 
 def test_a_prefill_side_goes_on_with_its_queue_when_it_wakes(tiny, monkeypatch):
     with paired(tiny) as (prefiller, decoder):
-        core, run = prefiller._core, prefiller._core.runner.run
+        core, run = prefiller._core, prefiller._core.runner.start
         with monkeypatch.context() as patch:
             # The first of the prompt's steps ends only once `sleep` is next in line.
-            patch.setattr(core.runner, "run", lambda *own: eventually(lambda: core.turns._line[1:]) or run(*own))
+            patch.setattr(core.runner, "start", lambda *own: eventually(lambda: core.turns._line[1:]) or run(*own))
             handle = decoder.submit(random_prompts(60)[0], greedy())
             decoder.step()
             eventually(lambda: prefiller.stats().running)

@@ -20,15 +20,20 @@ PATIENCE_S = 300
 def after_each_run(llm, action):
     """Calls `action(number, plan)` after the device has run a plan, and so has taken the donated caches."""
     runner = llm._core.runner
-    run, plans = runner.run, []
+    start, plans = runner.start, []
 
     def wrapped(each, guides):
-        outputs = run(each, guides)
-        plans.extend(each)
-        action(len(plans), each[0])
-        return outputs
+        started = start(each, guides)
 
-    runner.run = wrapped
+        def outputs():
+            given = started.outputs()
+            plans.extend(each)
+            action(len(plans), each[0])
+            return given
+
+        return started._replace(outputs=outputs)
+
+    runner.start = wrapped
 
 
 def loops():
@@ -161,7 +166,13 @@ def test_ctrl_c_cancels_its_own_call_and_nothing_else(tiny, llm):
     with pytest.raises(KeyboardInterrupt):
         llm.generate(random_prompts(5, 6, 7, 8, 9), greedy(200))
     stats = llm.stats()
-    assert (stats.steps, stats.running, stats.waiting, stats.failed, stats.failed_steps) == (2, 1, 0, 5, 0)
+    assert (stats.steps, stats.running, stats.waiting, stats.failed, stats.failed_steps) == (
+        3,
+        1,
+        0,
+        5,
+        0,
+    )  # One was sent ahead.
     assert_same_answer(tiny, [other.result(), *llm.generate("a", greedy())])
 
 

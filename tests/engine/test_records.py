@@ -21,7 +21,7 @@ def assert_same(ours, theirs):
 
 def eventful(llm):
     """Each step's state and plan."""
-    steps, run, fails = [], llm._core.runner.run, []
+    steps, run, fails = [], llm._core.runner.start, []
 
     def advance(count):
         for _ in range(count):
@@ -33,7 +33,7 @@ def eventful(llm):
             raise fails.pop()
         return run(*arguments)
 
-    llm._core.runner.run = failing
+    llm._core.runner.start = failing
     long = [llm.submit(prompt, greedy(60)) for prompt in random_prompts(6, 7, 8, 9, seed=1)]
     llm.submit(mirjax.Prompt(token_ids=[1, 2], timeout_s=1000, context_key="talk"), greedy(70))
     llm.submit([], greedy())
@@ -69,7 +69,7 @@ def test_every_state_and_plan_comes_again_with_no_device(tiny, tmp_path, monkeyp
         steps = eventful(llm)
     llm.generate([1], greedy(1))
     llm.close()
-    monkeypatch.delattr(Runner, "run")
+    monkeypatch.delattr(Runner, "start")
     run.save(tmp_path / "run")
     for source in (run, tmp_path / "run"):
         assert_same([(step.state, step.plan) for step in mirjax.replay(source)], steps)

@@ -99,7 +99,7 @@ def test_a_head_that_gives_nan_fails_with_that_cause_and_a_tiny_temperature_does
 
 
 def test_a_failed_step_in_the_middle_changes_no_score_and_no_embedding(tiny, llm):
-    (prompt,), run, calls = random_prompts(100), llm._core.runner.run, itertools.count()
+    (prompt,), run, calls = random_prompts(100), llm._core.runner.start, itertools.count()
     vector = llm.embed(prompt, pooling="mean")
 
     def failing(plan, guides):
@@ -107,7 +107,7 @@ def test_a_failed_step_in_the_middle_changes_no_score_and_no_embedding(tiny, llm
             raise RuntimeError("lost")
         return run(plan, guides)
 
-    llm._core.runner.run = failing
+    llm._core.runner.start = failing
     assert_scores(tiny, prompt[:9], llm.score(prompt[:9], prompt[9:])[0])
     np.testing.assert_allclose(llm.embed(prompt, pooling="mean"), vector, atol=1e-5)
     assert llm.stats().failed_steps == 2

@@ -183,7 +183,7 @@ def test_sleep_frees_the_caches_and_requests_go_on_after_wake(tiny, llm):
 
 
 def test_threads_and_tasks_that_wait_through_a_sleep_get_their_answers(tiny, llm, monkeypatch):
-    (prompt,), params, run = random_prompts(9), greedy(40), llm._core.runner.run
+    (prompt,), params, run = random_prompts(9), greedy(40), llm._core.runner.start
 
     def held(*arguments):
         """A first step ends only once `sleep` is next in line."""
@@ -205,7 +205,7 @@ def test_threads_and_tasks_that_wait_through_a_sleep_get_their_answers(tiny, llm
         return await asyncio.wait_for(task, 120)
 
     first = threading.Event()
-    monkeypatch.setattr(llm._core.runner, "run", held)
+    monkeypatch.setattr(llm._core.runner, "start", held)
     with concurrent.futures.ThreadPoolExecutor(1) as other:
         first.set()
         rollout = other.submit(llm.generate, prompt, params)

@@ -52,7 +52,7 @@ def load(flags: Sequence[str]) -> Library:
     sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir()) if path.suffix in (".cc", ".h")]
     name = hashlib.sha256(repr((sources, _FLAGS, flags, jaxlib.__version__, _processor())).encode()).hexdigest()[:16]
     try:
-        path = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mirjax" / "native" / f"{name}.so"
+        path = folder() / f"{name}.so"
         handle = _open(path) or _build(path, flags)
     except (OSError, RuntimeError, subprocess.SubprocessError) as error:
         return Library(problem=str(error))
@@ -60,6 +60,10 @@ def load(flags: Sequence[str]) -> Library:
     for call in _CALLS:
         jax.ffi.register_ffi_target(Library(name).target(call), jax.ffi.pycapsule(getattr(handle, call)), "cpu")
     return Library(name)
+
+
+def folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mirjax" / "native"
 
 
 def _open(path: Path) -> ctypes.CDLL | None:
@@ -74,11 +78,11 @@ def _open(path: Path) -> ctypes.CDLL | None:
 def _build(path: Path, flags: Sequence[str]) -> ctypes.CDLL:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        folder, kept = tempfile.TemporaryDirectory(dir=path.parent), True
+        work, kept = tempfile.TemporaryDirectory(dir=path.parent), True
     except OSError:
-        folder, kept = tempfile.TemporaryDirectory(), False
-    with folder:
-        built, digest = Path(folder.name) / path.name, Path(folder.name) / "digest"
+        work, kept = tempfile.TemporaryDirectory(), False
+    with work:
+        built, digest = Path(work.name) / path.name, Path(work.name) / "digest"
         command = [*_compiler(), *_FLAGS, *flags, "-I", jax.ffi.include_dir(), _SOURCES / "calls.cc", "-o", built]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_TIMEOUT_S)
         if done.returncode:

@@ -24,7 +24,7 @@ _KEPT = {
 _HARMLESS = {
     *("seed", "progress", "compilation_cache", "peer_timeout_s", "max_image_pixels", "image_options"),
     *("policy", "max_waiting", "admission_reserve", "decode_headroom", "starvation_limit", "routing"),
-    *("logits_processor", "interpret", "scan_layers", "tensor_parallel_size", "expert_parallel_size"),
+    *("logits_processor", "overlap", "interpret", "scan_layers", "tensor_parallel_size", "expert_parallel_size"),
 }
 # Only a window pool's share for each request depends on these.
 _LOOKAHEAD = {"decode_steps", "draft_tokens", "speculation"}

@@ -1,0 +1,134 @@
+"""What is peculiar to the C++ kernels. The suites of paged and sink attention judge them with the other back ends."""
+
+import concurrent.futures
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from mirjax_kernels import dense_reference, native_library, native_linear, paged_attention
+from mirjax_kernels.attention import native
+from mirjax_kernels.attention.cases import random_case
+from mirjax_kernels.attention.layout import Sight
+from mirjax_kernels.native import library, linear
+from support.devices import TOLERANCE, shape_for
+
+pytestmark = pytest.mark.usefixtures("on_cpus")
+SPANS = [(1, 37), (20, 20), (0, 0), (70, 150), (1, 1)]
+# Few tokens and many, on both sides of a vector's and a task's edges.
+SHAPES = [(1, 5, 7), (1, 96, 1001), (2, 77, 13), (7, 64, 700), (16, 33, 50), (70, 576, 301)]
+
+
+def operands(tokens, inputs, outputs, dtype="float32"):
+    generator = np.random.default_rng(0)
+    weight = (9 * generator.normal(size=(outputs, inputs))).astype(jnp.dtype(dtype))
+    return generator.normal(size=(tokens, inputs)).astype(np.float32), weight
+
+
+def check_products(multiply, dtype):
+    for shape in SHAPES:
+        x, weight = operands(*shape, dtype)
+        expected = x.astype(np.float64) @ weight.astype(np.float64).T
+        np.testing.assert_allclose(multiply(x, weight), expected, rtol=0, atol=2e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8"])
+def test_the_matmul_equals_numpys(dtype):
+    check_products(native_linear, dtype)
+
+
+@pytest.mark.parametrize("tokens", [4, 7, 48])
+def test_a_rows_bits_depend_on_no_other_row_and_padding_gives_zeros(tokens):
+    x, weight = operands(tokens, 77, 500)
+    whole = np.asarray(native_linear(x, weight))
+    for live in (0, 1, 2, tokens - 1):
+        padded = np.where(np.arange(tokens)[:, None] < live, x, 0)
+        np.testing.assert_array_equal(native_linear(padded, weight), np.where(padded[:, :1] != 0, whole, 0))
+    x[0], x[-1] = 0, np.nan
+    out = np.asarray(native_linear(x, weight))
+    assert not out[0].any() and np.isnan(out[-1]).all() and np.array_equal(out[1:-1], whole[1:-1])
+
+
+def test_threads_that_multiply_at_once_get_their_own_products():
+    x, weight = operands(20, 256, 600)
+    expected, devices = np.asarray(native_linear(x, weight)), jax.devices("cpu")
+
+    def product(number):
+        return np.asarray(native_linear(jax.device_put(x * 2 ** (number % 7), devices[number % 2]), weight))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        for number, out in enumerate(threads.map(product, range(200))):
+            np.testing.assert_array_equal(out, expected * 2 ** (number % 7))
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "cause"), [((2, 3), "f4", "must be .tokens, inputs."), ((2, 4), "i4", "int32")]
+)
+def test_operands_that_it_cannot_take_are_refused(x, weight, cause):
+    with pytest.raises(ValueError, match=cause):
+        native_linear(np.ones(x, np.float32), np.ones((5, 4), weight))
+
+
+def test_a_batch_that_points_outside_its_arrays_harms_no_other_row():
+    shape = shape_for("native", SPANS)
+    q, k, v, pages, batch = random_case(shape, SPANS)
+    expected, _ = dense_reference(q, k, v, pages, batch)
+    fields = {name: np.array(getattr(batch, name)) for name in ("query_starts", "context_lens", "block_tables")}
+    fields["block_tables"][1], fields["block_tables"][3] = 2**31 - 1, -(2**31)
+    fields["context_lens"][1], fields["query_starts"][4] = 5000, len(q)
+    out, _ = paged_attention(q, k, v, pages, dataclasses.replace(batch, **fields), implementation="native")
+    first = batch.query_starts[0]
+    np.testing.assert_allclose(out[first], expected[first], atol=TOLERANCE["float32"])
+
+
+@pytest.mark.parametrize("lanes", [4, pytest.param(16, marks=pytest.mark.redundant)])
+def test_the_code_for_other_processors(lanes, monkeypatch):
+    """NEON has 4 lanes and AVX-512 has 16. The compiler builds such vectors from those that there are."""
+    built = library.load([f"-DPORTABLE_LANES={lanes}", "-O1"])
+    assert built.problem is None and built != native_library()
+    monkeypatch.setattr(linear, "library", lambda: built)
+    monkeypatch.setattr(native, "library", lambda: built)
+    for dtype in ("float16", "int8"):
+        check_products(native_linear.__wrapped__, dtype)
+    case = random_case(shape_for("native", SPANS, head_dim=72, dtype="bfloat16"), SPANS)
+    options = {"page_offset": 0, "scale": 72**-0.5, "max_query_len": 70, "interpret": False}
+    out, _ = native.attend(*jax.device_put(case), Sight(), **options)
+    np.testing.assert_allclose(np.asarray(out, np.float32), dense_reference(*case)[0], atol=TOLERANCE["bfloat16"])
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    """One that copies the real build, and counts its runs in a file."""
+    (real,) = library.folder().glob(f"{native_library().name}.so")
+    script = tmp_path / "compiler"
+    script.write_text(f'#!/bin/sh\necho >> "{tmp_path}/runs"\nfor last; do :; done\ncp "{real}" "$last"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("CXX", str(script))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *arguments: None)
+    return lambda: len((tmp_path / "runs").read_text())
+
+
+def test_a_build_is_kept_and_a_damaged_one_is_made_again(compiler):
+    first = library.load(["-DONE"])
+    assert first.problem is None and library.load(["-DONE"]) == first and compiler() == 1
+    path = library.folder() / f"{first.name}.so"
+    half = path.read_bytes()[:5000]
+    path.unlink()
+    path.write_bytes(half)
+    assert library.load(["-DONE"]) == first and compiler() == 2
+    assert library.load(["-DTWO"]) != first and compiler() == 3
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(compiler, tmp_path):
+    (tmp_path / "cache").write_text("a file")
+    assert [library.load([]).problem for _ in range(2)] == [None, None] and compiler() == 2
+
+
+@pytest.mark.parametrize(("name", "cause"), [("absent-compiler", "absent-compiler"), ("false", "could not compile")])
+def test_a_compiler_that_fails_is_named(compiler, monkeypatch, name, cause):
+    monkeypatch.setenv("CXX", name)
+    built = library.load([])
+    assert not built.name and cause in built.problem
