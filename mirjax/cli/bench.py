@@ -1,5 +1,6 @@
-"""Measures prefill and decode speed on random prompts."""
+"""Measures a model's speed on random prompts; or checks and times the device, or tunes tiles for it."""
 
+import math
 import statistics
 import time
 from typing import NamedTuple
@@ -8,12 +9,26 @@ import jax
 import numpy as np
 from absl import flags
 
+from mirjax.bench import Peaks, Report, Setup, peaks_of, run_suite, tune
+from mirjax.bench.setup import Heads
+from mirjax.cache_spec import AttentionSpec
+from mirjax.checkpoints import Source
 from mirjax.cli.config_flags import define_model, load_engine, read_config
+from mirjax.config import EngineConfig
 from mirjax.engine import LLM
+from mirjax.engine.build import blueprint
+from mirjax.engine.load import Checkpoint
+from mirjax.engine.placing import place
 from mirjax.errors import InvalidArgumentError, MirjaxError
+from mirjax.models import model_config
 from mirjax.params import SamplingParams
 from mirjax.scheduler import Plan
 from mirjax.simulation import Step, write_steps
+
+# The flags that only some kinds of run take, and the settings that leave `--device` its own work to measure.
+_FOR_PROMPTS = "batch_sizes", "prompt_tokens", "max_tokens", "record_steps"
+_FOR_DEVICE = "peak_gbps", "peak_tflops"
+_DEVICE_FIELDS = "dtype", "quantization", "page_size", "attention", "interpret", "decode_steps", "compilation_cache"
 
 
 class Run(NamedTuple):
@@ -31,10 +46,68 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("max_tokens", 64, "The length of each output.", lower_bound=2, flag_values=values)
     flags.DEFINE_integer("repeats", 3, "Runs to take the median of.", lower_bound=1, flag_values=values)
     flags.DEFINE_string("record_steps", None, "Writes each step's time here, for `simulate --fit`.", flag_values=values)
+    flags.DEFINE_boolean("device", False, "Checks and times every kernel and a random engine.", flag_values=values)
+    flags.DEFINE_boolean("tune", False, "Tunes attention's tiles for the model, or for --device.", flag_values=values)
+    flags.DEFINE_float("minutes", 8, "After so long, --device or --tune starts no more work.", flag_values=values)
+    flags.DEFINE_float("peak_gbps", None, "The device's peak memory bandwidth, in GB/s.", flag_values=values)
+    flags.DEFINE_float("peak_tflops", None, "Its peak of dense 16-bit products, in TFLOP/s.", flag_values=values)
     define_model(values)
 
 
 def run(values: flags.FlagValues) -> int:
+    for name in ("minutes", *_FOR_DEVICE):
+        if values[name].value is not None and not 0 < values[name].value < math.inf:
+            raise InvalidArgumentError(f"{name} must be a number above 0, but is {values[name].value}")
+    if values.device:
+        _refuse(values, (*_FOR_PROMPTS, "model", "revision"), "with --device, which makes its own model and work")
+        return _run_device(values)
+    _refuse(values, _FOR_DEVICE, "without --device")
+    if values.tune:
+        _refuse(values, _FOR_PROMPTS, "with --tune, which makes its own work")
+        return _run_tune(values)
+    _refuse(values, ("minutes",), "without --device or --tune")
+    return _run_prompts(values)
+
+
+def _refuse(values: flags.FlagValues, names: tuple[str, ...], when: str) -> None:
+    if name := next((name for name in names if values[name].present), None):
+        raise InvalidArgumentError(f"--{name} does nothing {when}; leave it out")
+
+
+def _run_device(values: flags.FlagValues) -> int:
+    config, plain = read_config(values).replace(progress=False), EngineConfig(progress=False).to_dict()
+    for name, value in config.to_dict().items():
+        if value != plain[name] and (name not in _DEVICE_FIELDS or not isinstance(value, str | int)):
+            raise InvalidArgumentError(
+                f"--device sets up its own engine on one device, so it cannot take {name}={value!r:.80}; "
+                f"it takes {', '.join(_DEVICE_FIELDS)}"
+            )
+    setup = Setup.here(config, values.repeats)
+    tuned = not values.tune or tune(setup, [setup.sizes.heads], 60 * values.minutes)
+    bandwidth, flops = peaks_of(setup.device.device_kind)
+    bandwidth = values.peak_gbps * 1e9 if values.peak_gbps else bandwidth
+    report = Report(Peaks(bandwidth, values.peak_tflops * 1e12 if values.peak_tflops else flops))
+    run_suite(setup, report, 60 * values.minutes)
+    return 0 if tuned and not report.failures else 1
+
+
+def _run_tune(values: flags.FlagValues) -> int:
+    """For the heads, the dtype and the pages that an engine would have on each device. No weight is read."""
+    config = read_config(values)
+    if config.deterministic or not isinstance(config.attention, str):
+        which = "a deterministic engine" if config.deterministic else "your own attention"
+        raise InvalidArgumentError(f"{which} takes no tuned tiles, so there is nothing to tune; leave out --tune")
+    settings = Checkpoint.at(Source.find(values.model, values.revision)).settings
+    design = blueprint(settings, config, place(config, [model_config(settings)]))
+    specs = [spec for spec in design.model.cache_specs if isinstance(spec, AttentionSpec)]
+    if not specs:
+        raise InvalidArgumentError(f"{values.model} keeps no K and V in pages, so it has no tiles to tune")
+    setup = Setup.here(config.replace(dtype=design.config.dtype), values.repeats)
+    shapes = list(dict.fromkeys(Heads(spec.heads, spec.kv_heads, spec.head_dim) for spec in specs))
+    return 0 if tune(setup, shapes, 60 * values.minutes) else 1
+
+
+def _run_prompts(values: flags.FlagValues) -> int:
     if not values.batch_sizes or not all(size.isdecimal() and int(size) for size in values.batch_sizes):
         raise InvalidArgumentError(f"batch_sizes must be positive integers such as 1,8,32, but is {values.batch_sizes}")
     steps: list[Step] = []
