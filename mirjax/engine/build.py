@@ -63,7 +63,9 @@ def blueprint(
     stored = settings.get("dtype", settings.get("torch_dtype"))
     default = placement.default_dtype(stored, widest, free, overflows_float16=shape.overflows_float16)
     dtype = jnp.dtype(default if config.dtype == "auto" else config.dtype)
-    scan_layers = placement.platform != "cpu" if config.scan_layers is None else config.scan_layers
+    # For XLA's matmul, a CPU would copy each layer out of its stack in every step.
+    in_place = placement.platform != "cpu" or bool(placement.native)
+    scan_layers = in_place if config.scan_layers is None else config.scan_layers
     model = build(shape, dtype, scan_layers=scan_layers)
     drafter = None if draft is None else _draft_model(draft, model, dtype, scan_layers)
     models = [each for each in (model, drafter) if each is not None]

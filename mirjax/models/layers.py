@@ -14,6 +14,7 @@ from mirjax.models.activations import geglu, swiglu
 from mirjax.models.axes import Axis, Dimension, held_heads
 from mirjax.models.int8 import Int8
 from mirjax.models.rope import Rotation, rotate
+from mirjax.models.scan import LayerOf
 from mirjax.models.settings import ModelConfig
 from mirjax.models.weight import TRANSPOSED, Layout, Scope
 from mirjax.split import TENSOR_AXIS
@@ -107,13 +108,15 @@ def matmul(x: Float[Array, "tokens in"], weight: Array | Int8, *, axis: int = 0)
     return whole()
 
 
-def project(x: Float[Array, "tokens in"], weight: Array | Int8, layout: Layout) -> Float[Array, "tokens out"]:
+def project(x: Float[Array, "tokens in"], weight: Array | Int8 | LayerOf, layout: Layout) -> Float[Array, "tokens out"]:
     """By a weight that is `projected`, whichever way it lies."""
+    weight, layer = (weight.stack, weight.index) if isinstance(weight, LayerOf) else (weight, None)
     if not layout.native:
         return matmul(x, weight, axis=0 if layout.pattern == TRANSPOSED else 1)
     if isinstance(weight, Int8):
-        return native_linear(x, weight.codes) * weight.scales.reshape(-1)
-    return native_linear(x, weight)
+        scales = weight.scales if layer is None else weight.scales[layer]
+        return native_linear(x, weight.codes, layer) * scales.reshape(-1)
+    return native_linear(x, weight, layer)
 
 
 class Linear(nnx.Module):
@@ -142,7 +145,7 @@ class Linear(nnx.Module):
         self.bias = scope.weight({f"{name}.bias": (n,) for name, n in outputs.items()}) if bias else None
 
     def __call__(self, x: Hidden) -> Hidden:
-        y = project(x, self.kernel[...], self.kernel.layout)
+        y = project(x, self.kernel.get_value(), self.kernel.layout)
         y = lax.psum(y, TENSOR_AXIS) if self.partial else y
         return y if self.bias is None else y + self.bias[...]
 

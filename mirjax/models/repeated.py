@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-import jax.numpy as jnp
 from flax import nnx
-from jax import lax
-from jaxtyping import Array
 
+from mirjax.models.scan import over_layers
 from mirjax.models.weight import Scope
 
 Carry = TypeVar("Carry")
@@ -27,10 +25,4 @@ class Repeated(nnx.Module):
             for index, block in enumerate(self.blocks):
                 carry = block(carry, index, *shared)
             return carry
-        graph, stacked = nnx.split(self.blocks[0])
-
-        def run(carry: Carry, own: tuple[nnx.State, Array]) -> tuple[Carry, None]:
-            weights, index = own
-            return nnx.merge(graph, weights)(carry, index, *shared), None
-
-        return lax.scan(run, carry, (stacked, jnp.arange(self.count)))[0]
+        return over_layers(self.blocks[0], self.count, lambda block, carry, index: block(carry, index, *shared), carry)

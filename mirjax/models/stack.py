@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array
 
 from mirjax.models.block import Block
 from mirjax.models.layers import Hidden, Memory, Place, observe
+from mirjax.models.scan import over_layers
 from mirjax.models.settings import Layer, ModelConfig
 from mirjax.models.weight import Scope
 
@@ -34,15 +33,12 @@ class Stack(nnx.Module):
             return self._run(x, places, memory, None)
         # A slice of all of a layer's experts would be a copy, so the experts index their own stack. But a gradient
         # of that whole stack in each trip would cost more.
-        graph, state = nnx.split(self)
-        stacked = nnx.Nothing() if places[self.layers[0]].training else nnx.PathContains("projections")
-        experts, others = nnx.split_state(state, stacked, ...)
+        whole = not places[self.layers[0]].training and nnx.PathContains("projections")
 
-        def run(carry: tuple[Hidden, Memory], own: tuple[nnx.State, Array]) -> tuple[tuple[Hidden, Memory], None]:
-            (x, memory), (weights, repeat) = carry, own
-            return nnx.merge(graph, experts, weights)._run(x, places, memory, repeat), None
+        def run(own: Stack, carry: tuple[Hidden, Memory], repeat: Array) -> tuple[Hidden, Memory]:
+            return own._run(carry[0], places, carry[1], repeat)
 
-        return lax.scan(run, (x, memory), (others, jnp.arange(self.repeats)))[0]
+        return over_layers(self, self.repeats, run, (x, memory), whole=whole)
 
     def _run(
         self, x: Hidden, places: Mapping[Layer, Place], memory: Memory, repeat: Array | None

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from mirjax.models.axes import Axis, Fused
 from mirjax.models.layers import Hidden, LayerNorm, Linear, matmul
 from mirjax.models.rope import Rotation, rotate, rotation
+from mirjax.models.scan import over_layers
 from mirjax.models.settings import VisionConfig
 from mirjax.models.weight import Scope
 from mirjax_kernels.attention.packed import packed_attention
@@ -100,13 +101,10 @@ class ImageEncoder(nnx.Module):
         Args:
             starts, lens: The rows of each image or tile. Rows of none are padding, and their outputs mean nothing.
         """
-        (patches, where), (graph, weights) = inputs, nnx.split(self.blocks)
+        patches, where = inputs
         learned, turn = self._positions(where)
-
-        def run(x: Hidden, own: nnx.State) -> tuple[Hidden, None]:
-            return nnx.merge(graph, own)(x, turn, starts, lens), None
-
-        x, _ = lax.scan(run, matmul(patches, self.kernel[...]) + self.bias[...] + learned, weights)
+        x = matmul(patches, self.kernel[...]) + self.bias[...] + learned
+        x = over_layers(self.blocks, self.config.layers, lambda block, x, _: block(x, turn, starts, lens), x)
         return self._project(self.norm(x).reshape(len(x) // self.config.merged, -1))
 
     def _positions(self, where: Where) -> tuple[Hidden, Rotation | None]:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import mirjax
+from mirjax.runtime.batch import buckets
 from support.engines import assert_idle, engine, greedy, run_by_hand
 from support.oracle import REAL_MODEL, assert_same_answer, sequence_logprobs, sixteen_bit_errors
 
@@ -28,9 +29,12 @@ def admitted(plans):
 
 @pytest.mark.usual_code
 def test_a_chat_on_the_code_that_users_get():
-    """A CPU unrolls the 30 layers, and then takes ten times as long over each program. So this needs only two."""
+    """That takes far longer to compile, so this needs only two programs. Neither copies a layer out of its stack."""
     with real(scan_layers=None) as llm:
         (reply,) = llm.chat([{"role": "user", "content": "What is the capital of France?"}], greedy(8))
+        if llm.config.attention == "native":
+            scratch = llm._core.runner.programs[buckets(llm.config)[0]].memory_analysis().temp_size_in_bytes
+            assert llm.config.scan_layers and scratch < 4 * 576 * 1536, "the bytes of one down projection"
     assert "Paris" in reply.text
     assert_same_answer(REAL_MODEL, [reply])
 

@@ -41,9 +41,12 @@ EXPORTED void set_threads(int count) { Team::get().size = count; }
 EXPORTED XLA_FFI_Error* linear(XLA_FFI_CallFrame* frame) {
   if (describes_itself(frame)) return nullptr;
   Buffer x = argument(frame, 0), weight = argument(frame, 1);
+  bool stacked = weight.buffer->rank == 3;
+  Index outputs = weight[stacked], last = stacked ? weight[0] - 1 : 0, asked = *argument(frame, 2).as<int32_t>();
+  Index start = (asked < 0 ? 0 : asked > last ? last : asked) * outputs * x[1];
   auto run = [&](auto value) {
     using T = decltype(value);
-    Linear<T>{x.as<float>(), weight.as<T>(), result(frame, 0).as<float>(), result(frame, 1).as<float>(), x[0], x[1], weight[0]}.run();
+    Linear<T>{x.as<float>(), weight.as<T>() + start, result(frame, 0).as<float>(), result(frame, 1).as<float>(), x[0], x[1], outputs}.run();
   };
   weight.buffer->dtype == XLA_FFI_DataType_S8 ? run(int8_t{}) : with_type_of(weight, run);
   return nullptr;
