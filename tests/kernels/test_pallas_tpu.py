@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import types
 
 import jax
@@ -12,10 +13,10 @@ from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
 from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference
-from mirjax_kernels.attention import pallas_tpu
+from mirjax_kernels.attention import pallas_tpu, tuning
 from mirjax_kernels.attention.cases import random_case
 from mirjax_kernels.attention.layout import Sight, pages_shape
-from mirjax_kernels.attention.pallas_tpu_kernel import STRIP, Tiles
+from mirjax_kernels.attention.pallas_tpu_kernel import LANES, STRIP, Tiles
 from mirjax_kernels.attention.pallas_tpu_tasks import Walk, covering, plan_tasks
 from support.layers import run_layers
 from support.targets import compile_for, in_compiler_process, memory_of
@@ -46,6 +47,8 @@ PROGRAMS = {
     "gemma-3-27b": (GEMMA_27B, 512, 512, {"window": 1024, "first_keys": True, "first_writes": True}),
     "llama-8b sliding": (LLAMA_8B, 1024, 1024, {"window": 8188, "keep_tokens": 4, "kept_q": True}),
 }
+# Others have their sizes and options, so one compiler is enough for these.
+ONLY_V6E = {"llama-8b decode", "llama-8b mixed", "gemma-3-4b"}
 
 
 def compile_program(target, shape, tokens, max_query_len, options):
@@ -70,15 +73,17 @@ def compile_program(target, shape, tokens, max_query_len, options):
 
 
 def compile_programs(target):
-    return {name: compile_program(target, *program) for name, program in PROGRAMS.items()}
+    names = [name for name in PROGRAMS if target == "v6e" or name not in ONLY_V6E]
+    return {name: compile_program(target, *PROGRAMS[name]) for name in names}
 
 
 @pytest.mark.offline_compile
 @pytest.mark.parametrize("target", ["v6e", "v5e"])
 def test_real_shapes_compile_and_update_the_pool_in_place(target):
     results, _ = in_compiler_process(target, compile_programs)
-    for name, (_, _, max_query_len, _) in PROGRAMS.items():
-        result = results[name]
+    assert results.keys() >= PROGRAMS.keys() - ONLY_V6E
+    for name, result in results.items():
+        _, _, max_query_len, _ = PROGRAMS[name]
         assert result["aliased"] >= result["pool"], name
         assert result["temporary"] < 64 << 20, name
         assert result["kernels"] == (1 if max_query_len == 1 else 2), name
@@ -97,8 +102,35 @@ def race_detectors(monkeypatch):
     return detectors
 
 
+@pytest.fixture
+def fetched_pages(monkeypatch):
+    """The page of each copy that the interpreter has started out of the pool."""
+    pages, start = [], interpret_pallas_call.dma_start
+    vmem = interpret_pallas_call.TPU_MEMORY_SPACE_IDXS[pltpu.VMEM]
+
+    def note_and_start(token, device, core, space, source, transforms, *args, **kwargs):
+        if int(space) != vmem:
+            pages.append(int(transforms[0].indices[0]))
+        return start(token, device, core, space, source, transforms, *args, **kwargs)
+
+    monkeypatch.setattr(interpret_pallas_call, "dma_start", note_and_start)
+    return pages
+
+
+def pages_in_view(batch, page_size, tile_tokens, window=None, keep_tokens=0, **_):
+    """For each request's tokens in each tile, the pages of the kept keys that they see, and those of the others."""
+    for row, (start, count, context) in enumerate(zip(*dataclasses.astuple(batch)[:3], strict=True)):
+        keys, tokens = np.arange(context), np.arange(count)
+        tiles, positions = (start + tokens) // tile_tokens, context - count + tokens[:, None]
+        kept, first = keys < keep_tokens, 0 if batch.first_keys is None else batch.first_keys[row]
+        sees = (keys <= positions) & (kept | ((keys > positions - (window or context)) & (keys >= first)))
+        for tile in set(tiles):
+            for part in kept, ~kept:
+                yield from set(batch.block_tables[row, keys[sees[tiles == tile].any(0) & part] // page_size])
+
+
 @pytest.fixture(params=["eager", "on_wait"])
-def check_copies(request, monkeypatch, race_detectors):
+def check_copies(request, monkeypatch, race_detectors, fetched_pages):
     """Runs a case in small tiles, under the race detector, with copies that end at once or as late as they may."""
     monkeypatch.setattr(pallas_tpu, "DECODE_TILES", Tiles(tokens=1, keys=128, kv_heads=2))
     monkeypatch.setattr(pallas_tpu, "PREFILL_TILES", Tiles(tokens=16, keys=128, kv_heads=1))
@@ -114,6 +146,7 @@ def check_copies(request, monkeypatch, race_detectors):
         np.testing.assert_allclose(out, expected, rtol=0, atol=2e-5, equal_nan=False)
         np.testing.assert_array_equal(pages, written)
         assert [detector.races_found for detector in race_detectors] == [False, False]
+        assert sorted(fetched_pages) == sorted(pages_in_view(batch, TINY.page_size, tile_tokens=16, **options))
 
     return check
 
@@ -163,6 +196,26 @@ def test_the_work_of_a_decode_follows_the_window_and_not_the_context(shape, wind
         return Walk(tasks, keep_tokens, keys, shape.page_size).length().max()
 
     assert jax.jit(most_blocks)() * keys == slots
+
+
+@pytest.mark.parametrize("phase", tuning.PHASES)
+def test_tiles_come_from_the_table_and_are_then_fitted_to_the_batch(phase):
+    longest, tiles = (1, Tiles(1, 1024, 8)) if phase == "decode" else (2048, Tiles(256, 512, 1))
+    key = tuning.Key.of(tuning.target().device_kind, "pallas_tpu", LLAMA_8B, phase)
+    assert pallas_tpu.tiles_for(LLAMA_8B, longest) != tiles
+    with tuning.using(tuning.Table().updated({key: tiles._asdict()})):
+        assert pallas_tpu.tiles_for(LLAMA_8B, longest) == tiles
+        assert pallas_tpu.tiles_for(like_llama(max_pages=2), min(longest, 5)) == (min(longest, STRIP), 256, 8)
+
+
+def test_every_candidate_keeps_the_rules_of_tiles():
+    for (shape, *_), phase in itertools.product(PROGRAMS.values(), tuning.PHASES):
+        offered = pallas_tpu.candidates(shape, phase)
+        assert offered
+        assert offered == pallas_tpu.candidates(dataclasses.replace(shape, requests=1, max_pages=1), phase)
+        for tokens, keys, kv_heads in [pallas_tpu.default_tiles(shape, phase), *offered]:
+            assert tokens == 1 if phase == "decode" else (tokens >= STRIP and tokens.bit_count() == 1)
+            assert keys % shape.page_size == keys % LANES == shape.kv_heads % kv_heads == 0
 
 
 def test_the_interpreter_carries_the_pool_through_loops():

@@ -4,7 +4,6 @@ Decodes and prefill chunks go through the same kernel, `pallas_tpu_kernel`, once
 """
 
 import dataclasses
-import functools
 import re
 
 import jax
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
+from mirjax_kernels.attention import tuning
 from mirjax_kernels.attention.layout import (
     AttentionShape,
     KeysOrValues,
@@ -28,11 +28,12 @@ DTYPES = ("float32", "bfloat16")
 HEAD_DIMS = (64, 128, 256)
 PAGE_SIZES = (16, 32, 64, 128, 256)
 
-# The largest tiles. `tiles_for` shrinks them until they fit the three bounds below.
+# The largest default tiles. `default_tiles` shrinks them until they fit the four bounds below.
 DECODE_TILES = Tiles(tokens=1, keys=1024, kv_heads=8)
-PREFILL_TILES = Tiles(tokens=128, keys=512, kv_heads=1)
+PREFILL_TILES = Tiles(tokens=128, keys=512, kv_heads=8)
 BLOCK_BYTES = 2 << 20  # K and V in one block: enough to hide the latency of its copies.
 ROWS_PER_KV_HEAD = 512  # Queries in one matmul: enough to hide loading the keys into the matrix unit.
+UNROLLED_ROWS = 1024  # One head's softmax fills the wait for another's matmul. More rows only add spills.
 TILE_ELEMENTS = 1 << 20  # Queries in one tile, times their width.
 
 # Every TPU from v5 on has 1 MiB of scalar and at least 64 MiB of vector memory. The compiler needs the rest.
@@ -67,7 +68,8 @@ def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
             f"scalar memory, but there are {SMEM_BYTES >> 10}; raise the page size, or lower the number of "
             "requests or the longest context"
         )
-    if (vmem := _vmem_bytes(shape, tiles_for(shape, PREFILL_TILES.tokens))) > VMEM_BYTES:
+    tiles = _fit(default_tiles(shape, "prefill"), shape, PREFILL_TILES.tokens, window=None)
+    if (vmem := _vmem_bytes(shape, tiles)) > VMEM_BYTES:
         return (
             f"{shape.kv_heads} K/V heads of size {shape.head_dim} in pages of {shape.page_size} need "
             f"{vmem >> 20} MiB of vector memory, but there are {VMEM_BYTES >> 20}; lower the page size, or "
@@ -76,26 +78,54 @@ def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
     return None
 
 
+def default_tiles(shape: AttentionShape, phase: tuning.Phase) -> Tiles:
+    """The tiles for long requests, where the table has none."""
+    largest, group = DECODE_TILES if phase == "decode" else PREFILL_TILES, shape.heads // shape.kv_heads
+    tokens = min(ROWS_PER_KV_HEAD // group, TILE_ELEMENTS // (shape.heads * _width(shape)))
+    tokens = min(largest.tokens, _power_of_two_up_to(max(tokens, STRIP)))
+    keys = _power_of_two_up_to(max(min(largest.keys, BLOCK_BYTES // _bytes_per_key(shape)), _fewest_keys(shape)))
+    kv_heads = min(largest.kv_heads, UNROLLED_ROWS // (group * tokens))
+    return Tiles(tokens, keys, _divisor_up_to(kv_heads, shape.kv_heads))
+
+
+def candidates(shape: AttentionShape, phase: tuning.Phase) -> list[Tiles]:
+    """The default with its sizes scaled one or two at a time, if they leave room for every option."""
+    default = default_tiles(shape, phase)
+    factors: list[tuple[float, float, float]] = [(1, 2, 1), (1, 0.5, 1), (1, 1, 2), (1, 1, 0.5)]
+    if phase == "decode":
+        factors += [(1, 4, 1), (1, 0.25, 1), (1, 2, 0.5)]
+    else:
+        factors += [(2, 1, 0.5), (0.5, 1, 2), (1, 2, 0.5), (1, 0.5, 2), (2, 0.5, 1), (0.5, 2, 1)]
+
+    def scaled(tokens: float, keys: float, kv_heads: float) -> Tiles:
+        return Tiles(
+            1 if phase == "decode" else max(int(default.tokens * tokens), STRIP),
+            max(int(default.keys * keys), _fewest_keys(shape)),
+            _divisor_up_to(int(default.kv_heads * kv_heads), shape.kv_heads),
+        )
+
+    with_sinks = dataclasses.replace(shape, sink_attention=True)
+    others = dict.fromkeys(tiles for each in factors if (tiles := scaled(*each)) != default)
+    return [tiles for tiles in others if _vmem_bytes(with_sinks, tiles) <= VMEM_BYTES]
+
+
 def tiles_for(shape: AttentionShape, max_query_len: int, window: int | None = None) -> Tiles:
     """The tiles for requests of at most `max_query_len` queries."""
-    largest = DECODE_TILES if max_query_len == 1 else PREFILL_TILES
-    tokens = min(
-        pl.next_power_of_2(max_query_len),
-        ROWS_PER_KV_HEAD // (shape.heads // shape.kv_heads),
-        TILE_ELEMENTS // (shape.heads * _width(shape)),
-    )
-    tokens = min(largest.tokens, _power_of_two_up_to(max(tokens, STRIP)))
-    fewest_keys = max(shape.page_size, LANES)
-    keys = min(
-        largest.keys, BLOCK_BYTES // _bytes_per_key(shape), pl.next_power_of_2(shape.max_pages * shape.page_size)
-    )
-    keys = _power_of_two_up_to(max(keys, fewest_keys))
+    phase: tuning.Phase = "decode" if max_query_len == 1 else "prefill"
+    tiles = tuning.tuned("pallas_tpu", shape, phase, default_tiles(shape, phase), candidates)
+    return _fit(tiles, shape, max_query_len, window)
+
+
+def _fit(tiles: Tiles, shape: AttentionShape, max_query_len: int, window: int | None) -> Tiles:
+    """Shrinks tiles to the longest query, the tables and the window. Fewer tokens leave room for more heads."""
+    tokens = min(tiles.tokens, max(pl.next_power_of_2(max_query_len), STRIP))
+    keys = min(tiles.keys, max(pl.next_power_of_2(shape.max_pages * shape.page_size), _fewest_keys(shape)))
     if window is not None:
         # A block costs the same however little of it is in view, so the most that a task spans is split evenly.
         span = (shape.page_size - 1) + (window - 1) + tokens
-        keys = _round_up(pl.cdiv(span, pl.cdiv(span, keys)), fewest_keys)
-    kv_heads = max(count for count in range(1, largest.kv_heads + 1) if shape.kv_heads % count == 0)
-    return Tiles(tokens, keys, kv_heads)
+        keys = _round_up(pl.cdiv(span, pl.cdiv(span, keys)), _fewest_keys(shape))
+    kv_heads = max(tiles.kv_heads, min(tiles.kv_heads * tiles.tokens // tokens, PREFILL_TILES.kv_heads))
+    return Tiles(tokens, keys, _divisor_up_to(kv_heads, shape.kv_heads))
 
 
 def attend(
@@ -112,42 +142,44 @@ def attend(
     interpret: bool,
 ) -> tuple[Queries, Pages]:
     """Either op, with its arguments checked and its defaults filled in."""
-    run = functools.partial(_attend_in_tiles, page_offset=page_offset, scale=scale, interpret=interpret)
+
+    def run(
+        q: Queries, new: Array, pages: Pages, batch: RaggedBatch, sight: Sight, longest: int
+    ) -> tuple[Queries, Pages]:
+        tiles = tiles_for(_shape_of(q, pages, batch, sight), longest, sight.window)
+        return attend_in_tiles(q, new, pages, batch, sight, page_offset, tiles=tiles, scale=scale, interpret=interpret)
+
     new = jnp.concatenate([k, v], axis=-1)
     if max_query_len == 1:
-        return run(q, new, pages, batch, sight, max_query_len=1)
+        return run(q, new, pages, batch, sight, 1)
 
     decoding = batch.query_lens == 1
     chunks = dataclasses.replace(batch, query_lens=jnp.where(decoding, 0, batch.query_lens))
-    out, pages = run(q, new, pages, chunks, sight, max_query_len=max_query_len)
+    out, pages = run(q, new, pages, chunks, sight, max_query_len)
 
     # A tile of one token is mostly padding, so only one token of each request is laid out that way.
     tokens = jnp.where(decoding, batch.query_starts, len(q))
     q, new, kept_q = jax.tree.map(lambda array: array.at[tokens].get(mode="clip"), (q, new, sight.kept_q))
     decodes = dataclasses.replace(batch, query_starts=jnp.arange(len(q)), query_lens=decoding.astype(int))
-    decoded, pages = run(q, new, pages, decodes, dataclasses.replace(sight, kept_q=kept_q), max_query_len=1)
+    decoded, pages = run(q, new, pages, decodes, dataclasses.replace(sight, kept_q=kept_q), 1)
     return out.at[tokens].set(decoded, mode="drop"), pages
 
 
-def _attend_in_tiles(
+def attend_in_tiles(
     q: Queries,
     new: Array,
     pages: Pages,
     batch: RaggedBatch,
     sight: Sight,
-    *,
     page_offset: Int[Array, ""],
+    *,
+    tiles: Tiles,
     scale: float,
-    max_query_len: int,
     interpret: bool,
 ) -> tuple[Queries, Pages]:
-    """One run of the kernel, with the tiles that suit `max_query_len`."""
-    tokens, heads, dim = q.shape
-    _, kv_heads, page_size, _ = pages.shape
-    has_arrays = sight.sinks is not None or sight.kept_q is not None
-    requests, max_pages = batch.block_tables.shape
-    shape = AttentionShape(heads, kv_heads, dim, page_size, q.dtype, requests, max_pages, sink_attention=has_arrays)
-    tiles = tiles_for(shape, max_query_len, sight.window)
+    """One run of the kernel. `new` is each token's K and V side by side."""
+    shape = _shape_of(q, pages, batch, sight)
+    (tokens, heads, dim), kv_heads = q.shape, shape.kv_heads
 
     # A K/V head's queries are the rows of one matrix: all the tile's tokens for each head of its group.
     rows = heads // kv_heads * tiles.tokens
@@ -179,6 +211,13 @@ def _attend_in_tiles(
     return jnp.where(live[:, None, None], out.reshape(-1, heads, dim)[:tokens], 0), pages
 
 
+def _shape_of(q: Queries, pages: Pages, batch: RaggedBatch, sight: Sight) -> AttentionShape:
+    (_, heads, dim), (_, kv_heads, page_size, _) = q.shape, pages.shape
+    requests, max_pages = batch.block_tables.shape
+    has_arrays = sight.sinks is not None or sight.kept_q is not None
+    return AttentionShape(heads, kv_heads, dim, page_size, q.dtype, requests, max_pages, sink_attention=has_arrays)
+
+
 def _cut_into_tiles(array: Array, tile_tokens: int) -> Array:
     """From `[tokens, heads, width]` to `[tiles, heads, tile_tokens, width]`."""
     array = jnp.pad(array, [(0, -len(array) % tile_tokens), (0, 0), (0, 0)])
@@ -198,12 +237,20 @@ def _width(shape: AttentionShape) -> int:
     return max(shape.head_dim, LANES)
 
 
+def _fewest_keys(shape: AttentionShape) -> int:
+    return max(shape.page_size, LANES)
+
+
 def _bytes_per_key(shape: AttentionShape) -> int:
     return shape.kv_heads * 2 * shape.head_dim * jnp.dtype(shape.dtype).itemsize
 
 
 def _round_up(value: int, multiple: int) -> int:
     return value + -value % multiple
+
+
+def _divisor_up_to(limit: int, value: int) -> int:
+    return max((each for each in range(1, limit + 1) if value % each == 0), default=1)
 
 
 def _power_of_two_up_to(limit: int) -> int:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +30,7 @@ _TEMPORARY_BYTES = 16 << 20  # Vector memory for the scores and whatever else do
 Ref = Any
 
 
-@dataclasses.dataclass(frozen=True)
-class Tiles:
+class Tiles(NamedTuple):
     """How much the kernel takes at once."""
 
     tokens: int  # Packed tokens in a tile: 1, or a power of two from STRIP.
@@ -240,15 +239,19 @@ class _Kernel:
         kv_heads, width = self.queries.shape[0], self.queries.shape[-1]
         queries = self.sight.kept_q if kept and self.sight.kept_q is not None else self.queries
         slots = min(self.tiles.keys, pl.cdiv(self.sight.keep_tokens, LANES) * LANES) if kept else self.tiles.keys
+        if masked:  # Once for all heads, and as numbers: a TPU has few registers for booleans.
+            live, ceiling = self.live_bits(task, block, slots, kept), self.ceiling(task, block, slots, kept)
 
         @pl.loop(0, kv_heads // self.tiles.kv_heads)
         def _(step: Array) -> None:
             heads = pl.ds(step * self.tiles.kv_heads, self.tiles.kv_heads)
             keys = self.buffers[buffer, heads, :slots, :width]
             values = self.buffers[buffer, heads, :slots, self.buffers.shape[-1] - width :]
+            if masked:
+                keys, values = _keep_bits(keys, live), _keep_bits(values, live)
             scores = _matmul("hrd,hkd->hrk", queries[heads], keys) * (self.scale * _LOG2_E)
             if masked:
-                scores, values = self.mask(task, block, scores, values, kept=kept)
+                scores = jnp.minimum(scores, ceiling)
 
             previous = self.maximum[heads]
             maximum = jnp.maximum(previous, scores.max(-1, keepdims=True))
@@ -259,21 +262,28 @@ class _Kernel:
             self.denominator[heads] = decay * self.denominator[heads] + weights.sum(-1, keepdims=True)
             self.numerator[heads] = _widen(decay, width) * self.numerator[heads] + weighted
 
-    def mask(self, task: Task, block: Block, scores: Array, values: Array, *, kept: bool) -> tuple[Array, Array]:
-        """Hides each key from the rows that cannot see it, and clears the values that none can.
+    def live_bits(self, task: Task, block: Block, slots: int, kept: bool) -> Array:
+        """Words of ones over the slots that hold a key of `block`.
 
-        A weight of zero would not cancel the NaN that a slot out of view or a stale buffer may hold.
+        A slot out of view or a stale buffer may hold NaN, which neither a ceiling nor a weight of zero would cancel.
         """
-        rows = self.positions_of(task, scores.shape)
-        keys = block.origin + lax.broadcasted_iota(jnp.int32, scores.shape, 2)
-        slots = lax.broadcasted_iota(jnp.int32, values.shape, 1)
-        visible, live = keys <= rows, slots < block.stop - block.origin
+        keys = block.origin + lax.broadcasted_iota(jnp.int32, (1, slots, LANES), 1)
+        live = keys < block.stop
+        if not kept and task.first_key is not None:
+            live &= keys >= block.start
+        bits = jnp.where(live, -1, 0).astype(f"int{8 * self.buffers.dtype.itemsize}")
+        return _widen(pltpu.bitcast(bits, jnp.int32), self.queries.shape[-1])
+
+    def ceiling(self, task: Task, block: Block, slots: int, kept: bool) -> Array:
+        """The most that each row may score against each slot: infinity if it sees that key, or else `_HIDDEN`."""
+        shape = 1, max(self.tiles.tokens, SUBLANES), slots  # These rows repeat for each head of a group.
+        rows, keys = self.positions_of(task, shape), block.origin + lax.broadcasted_iota(jnp.int32, shape, 2)
+        visible = keys <= rows
         if kept:
             visible &= keys < block.stop
         elif task.first_key is not None:
             visible &= keys >= self.sight.window_start(rows, task.first_key)
-            live &= slots >= block.start - block.origin
-        return jnp.where(visible, scores, _HIDDEN), jnp.where(live, values, 0)
+        return jnp.concatenate([jnp.where(visible, jnp.inf, _HIDDEN)] * (self.queries.shape[1] // shape[1]), axis=1)
 
     def finish_softmax(self, task: Task) -> None:
         out = self.numerator[...] * _widen(1 / self.denominator[...], self.out.shape[-1])
@@ -307,6 +317,10 @@ def _aligned(first: Array, size: int) -> pl.Slice | slice:
 def _widen(lanes: Array, width: int) -> Array:
     """Broadcasts a value that repeats across the lanes, by reusing its registers."""
     return jnp.concatenate([lanes] * (width // LANES), axis=-1)
+
+
+def _keep_bits(array: Array, words: Array) -> Array:
+    return pltpu.bitcast(pltpu.bitcast(array, jnp.int32) & words, array.dtype)
 
 
 def _matmul(subscripts: str, left: Array, right: Array) -> Array:
