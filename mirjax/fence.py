@@ -1,4 +1,4 @@
-"""Keeps the compiler from fusing across a point, where that could change how a result is rounded."""
+"""Keeps the compiler from fusing across a point, where that could change how a result is rounded, or repeat work."""
 
 from typing import TypeVar
 

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mirjax.errors import CheckpointError
+from mirjax.fence import fence
 from mirjax.models.settings import Rope, Settings
 
 Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
@@ -48,7 +49,8 @@ def rotation(rope: Rope, positions: Int[Array, "*axes tokens"], *, exact: bool =
     column = positions[:, None, None] if positions.ndim == 1 else positions[np.array(rope.axes)].T[:, None]
     frequencies = np.array(rope.frequencies)
     angles = _reduced(column, frequencies) if exact else column.astype(jnp.float32) * frequencies.astype(np.float32)
-    return jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale
+    # Without the fence, a CPU takes every sine again for each head of each layer.
+    return fence((jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale))
 
 
 def rotate(x: Float[Array, "tokens heads dim"], by: Rotation) -> Float[Array, "tokens heads dim"]:

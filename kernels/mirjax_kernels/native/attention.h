@@ -28,7 +28,8 @@ struct Paged {
   }
 
   char* slot(Index r, Index head, Index position) const {
-    Index row = (std::clamp<Index>(page(r, position), 0, pool - 1) * kv_heads + head) * page_size + position % page_size;
+    Index row =
+        (std::clamp<Index>(page(r, position), 0, pool - 1) * kv_heads + head) * page_size + position % page_size;
     return pages + row * 2 * dim * element;
   }
 
@@ -60,7 +61,10 @@ class Decode {
     weighted = scratch(rows * (stride + kKeys + 2));
     scores = weighted + rows * stride, peaks = scores + rows * kKeys, totals = peaks + rows;
     std::fill_n(weighted, rows * stride, 0.f);
-    for (Index i = 0; i < rows; i++) peaks[i] = std::max(c.sinks[head * rows + i], kLowest), totals[i] = peaks[i] > kLowest;
+    for (Index i = 0; i < rows; i++) {
+      peaks[i] = std::max(c.sinks[head * rows + i], kLowest);
+      totals[i] = peaks[i] > kLowest;
+    }
   }
 
   void run() {
@@ -75,23 +79,38 @@ class Decode {
  private:
   static constexpr int kKeys = 64, kColumns = 4, kMostRows = 3;
 
+  // The slots of up to kKeys keys. The last stands in for any past the end.
+  void find(const T** slots, Index key, Index end) const {
+    for (Index j = 0, run; j < kKeys; j += run) {
+      Index at = std::min(key + j, end - 1);
+      const T* first = reinterpret_cast<const T*>(c.slot(r, head, at));
+      run = std::min(kKeys - j, key + j < end ? c.page_size - at % c.page_size : kKeys);
+      for (Index n = 0; n < run; n++) slots[j + n] = first + std::min(n, end - 1 - at) * 2 * c.dim;
+    }
+  }
+
   void walk(const float* q, Index key, Index end) {
-    for (Index count; key < end; key += count) {
-      count = std::min({end - key, c.page_size - key % c.page_size, Index{kKeys}});
-      const T* slots = reinterpret_cast<const T*>(c.slot(r, head, key));
-      // Scores and values each ask for half of the next run of slots.
-      Index passes = divide_up(rows, kMostRows), half = count * c.dim * sizeof(T);
-      Ahead ahead{c.slot(r, head, std::min(key + count, end - 1))};
-      ahead.step = half / std::max<Index>(passes * divide_up(count, kColumns) * (c.dim / kLanes), 1);
-      for (Index j = 0; j < count; j += kColumns) {
+    const T *slots[kKeys], *next[kKeys];
+    if (key < end) find(next, key, end);
+    for (; key < end; key += kKeys) {
+      std::copy_n(next, kKeys, slots);
+      find(next, key + kKeys, end);
+      Index count = std::min<Index>(kKeys, end - key), apart = divide_up(count, kColumns);
+      for (Index first = 0; first < apart; first++) {
+        const T* keys[kColumns];  // Far apart, as memory gives several streams sooner than one.
+        UNROLLED for (int j = 0; j < kColumns; j++) keys[j] = slots[first + j * apart];
         in_parts<kMostRows>(rows, [&](auto size, Index i) {
-          inner<size, kColumns, divide_up(kColumns * kLanes * sizeof(T), kLine)>(scores + i * kKeys + j, kKeys, 1, q + i * c.dim, slots + j * 2 * c.dim, 2 * c.dim, count - j,
-                                c.dim, ahead);
+          float dots[size * kColumns];
+          inner<size, kColumns>(dots, q + i * c.dim, keys, c.dim, [&](Index k) {
+            UNROLLED for (int j = 0; j < kColumns; j++) __builtin_prefetch(keys[j] + c.dim + k);  // Their values.
+          });
+          UNROLLED for (int n = 0; n < size * kColumns; n++) {
+            scores[(i + n / kColumns) * kKeys + first + n % kColumns * apart] = dots[n];
+          }
         });
       }
       for (Index i = 0; i < rows; i++) weigh(i, count);
-      ahead.step = half / std::max<Index>(passes * (count / 2) * (c.dim / kWide), 1);
-      add_values(slots + c.dim, count, ahead);
+      add_values(slots, next, count);
     }
   }
 
@@ -103,7 +122,8 @@ class Decode {
     for (Index j = 0; j < count; j += kLanes) highest = larger(load(own + j) * c.scale, highest);
     if (float peak = max_of(highest); peak > peaks[i]) {
       Floats decay = exp_of(all(peaks[i] - peak));
-      for (float* sums = weighted + i * stride; sums < weighted + (i + 1) * stride; sums += kLanes) store(sums, load(sums) * decay);
+      for (float* sums = weighted + i * stride; sums < weighted + (i + 1) * stride; sums += kLanes)
+        store(sums, load(sums) * decay);
       peaks[i] = peak, totals[i] *= decay[0];
     }
     for (Index j = 0; j < count; j += kLanes) store(own + j, exp_of(load(own + j) * c.scale - peaks[i]));
@@ -112,22 +132,38 @@ class Decode {
     totals[i] += sum_of(total);
   }
 
-  void add_values(const T* values, Index count, Ahead& ahead) {
+  template <int kRows, int kVectors>
+  INLINE void add_channels(const T* const* slots, const T* const* next, Index count, Index first, Index d) {
+    Floats sums[kRows][kVectors];
+    auto place = [&](int n) { return weighted + (first + n / kVectors) * stride + d + n % kVectors * kLanes; };
+    UNROLLED for (int n = 0; n < kRows * kVectors; n++) sums[n / kVectors][n % kVectors] = load(place(n));
+    for (Index j = 0; j < count; j++) {
+      // The start of each of the next streams, from which the processor goes on by itself.
+      const char* stream = reinterpret_cast<const char*>(next[j % kColumns * (kKeys / kColumns)]);
+      __builtin_prefetch(stream + (d / (kVectors * kLanes) * kKeys + j) / kColumns * kLine);
+      Floats shares[kRows];
+      UNROLLED for (int i = 0; i < kRows; i++) shares[i] = in_register(all(scores[(first + i) * kKeys + j]));
+      UNROLLED for (int v = 0; v < kVectors; v++) {
+        Floats value = in_register(load(slots[j] + c.dim + d + v * kLanes));
+        UNROLLED for (int i = 0; i < kRows; i++) sums[i][v] += shares[i] * value;
+      }
+    }
+    UNROLLED for (int n = 0; n < kRows * kVectors; n++) store(place(n), sums[n / kVectors][n % kVectors]);
+  }
+
+  void add_values(const T* const* slots, const T* const* next, Index count) {
     Index d = 0;
-    for (; d + kWide <= c.dim; d += kWide) {
-      in_parts<kMostRows>(rows, [&](auto size, Index first) {
-        Floats sums[size][2] = {};
-        outer(sums, scores + first * kKeys, kKeys, 1, values + d, 2 * c.dim, count, ahead);
-        UNROLLED for (int i = 0; i < size; i++) {
-          float* to = weighted + (first + i) * stride + d;
-          store(to, load(to) + sums[i][0]), store(to + kLanes, load(to + kLanes) + sums[i][1]);
-        }
-      });
+    for (; d + 4 * kLanes <= c.dim; d += 4 * kLanes) {
+      in_parts<kMostRows>(rows, [&](auto size, Index first) { add_channels<size, 4>(slots, next, count, first, d); });
     }
     for (; d < c.dim; d += kLanes) {
       for (Index j = 0; j < count; j++) {
-        Floats value = load_first(values + j * 2 * c.dim + d, std::min<Index>(kLanes, c.dim - d));
-        for (Index i = 0; i < rows; i++) store(weighted + i * stride + d, load(weighted + i * stride + d) + scores[i * kKeys + j] * value);
+        const T* from = slots[j] + c.dim + d;
+        Floats value = d + kLanes <= c.dim ? load(from) : load_first(from, c.dim - d);
+        for (Index i = 0; i < rows; i++) {
+          float* to = weighted + i * stride + d;
+          store(to, load(to) + scores[i * kKeys + j] * value);
+        }
       }
     }
   }
@@ -147,9 +183,11 @@ class Tile {
   Tile(const Paged& call, Index r, Index head, Index offset, Index queries, Widen widen)
       : c(call), r(r), head(head), offset(offset), rows(queries * c.group()), widen(widen) {
     count = divide_up(rows, kWide), channels = divide_up(c.dim, kTall) * kTall;
-    float* room = scratch(count * (sizeof(Panel) / 4 + 2 * channels * kWide) + kKeys * (kWide + 2 * c.dim) + kLanes + kTall);
+    float* room =
+        scratch(count * (sizeof(Panel) / 4 + 2 * channels * kWide) + kKeys * (kWide + 2 * c.dim) + kLanes + kTall);
     panels = reinterpret_cast<Panel*>(room), q = reinterpret_cast<float*>(panels + count);
-    weighted = q + count * channels * kWide, scores = weighted + count * channels * kWide, slots = scores + kKeys * kWide;
+    weighted = q + count * channels * kWide, scores = weighted + count * channels * kWide,
+    slots = scores + kKeys * kWide;
     std::fill_n(weighted, count * channels * kWide, 0.f);
   }
 
@@ -205,10 +243,9 @@ class Tile {
   // Rows of `slots` past `keys`, and channels past a value's last, hold anything. What comes of them is never read.
   void visit(Index n, Index key, Index keys) {
     Panel& panel = panels[n];
-    Ahead none{reinterpret_cast<const char*>(slots)};
     for (Index j = 0; j < keys; j += kTall) {
       Floats sums[kTall][2] = {};
-      outer(sums, slots + j * 2 * c.dim, 2 * c.dim, 1, q + n * channels * kWide, kWide, c.dim, none);
+      outer(sums, slots + j * 2 * c.dim, 2 * c.dim, 1, q + n * channels * kWide, c.dim, [] {});
       UNROLLED for (int i = 0; i < 2 * kTall; i++) store(scores + j * kWide + i * kLanes, sums[i / 2][i % 2]);
     }
     Floats decays[2];
@@ -231,7 +268,7 @@ class Tile {
       Floats sums[kTall][2];
       float* own = weighted + (n * channels + d) * kWide;
       UNROLLED for (int i = 0; i < 2 * kTall; i++) sums[i / 2][i % 2] = load(own + i * kLanes) * decays[i % 2];
-      outer(sums, slots + c.dim + d, 1, 2 * c.dim, scores, kWide, keys, none);
+      outer(sums, slots + c.dim + d, 1, 2 * c.dim, scores, keys, [] {});
       UNROLLED for (int i = 0; i < 2 * kTall; i++) store(own + i * kLanes, sums[i / 2][i % 2]);
     }
   }
@@ -246,7 +283,9 @@ class Tile {
 // Every write comes before any read, so a row may read what another writes.
 template <class T>
 void attend(const Paged& c) {
-  struct Span { Index r, offset, queries; };
+  struct Span {
+    Index r, offset, queries;
+  };
   std::vector<Span> spans;
   Index work = 0, most = std::max<Index>(Tile::kRows / c.group(), 1);
   for (Index r = 0; r < c.requests; r++) {
@@ -261,7 +300,10 @@ void attend(const Paged& c) {
   std::fill_n(c.out, c.tokens * c.heads * c.dim, 0.f);
   Team::get().run(spans.size() * c.kv_heads, work, [&](Index task) {
     auto [r, offset, queries] = spans[task / c.kv_heads];
-    auto widen_slots = [](float* to, const char* from, Index count) { widen(to, reinterpret_cast<const T*>(from), count); };
-    c.lens[r] == 1 ? Decode<T>(c, r, task % c.kv_heads).run() : Tile(c, r, task % c.kv_heads, offset, queries, widen_slots).run();
+    auto widen_slots = [](float* to, const char* from, Index count) {
+      widen(to, reinterpret_cast<const T*>(from), count);
+    };
+    c.lens[r] == 1 ? Decode<T>(c, r, task % c.kv_heads).run()
+                   : Tile(c, r, task % c.kv_heads, offset, queries, widen_slots).run();
   });
 }

@@ -12,7 +12,9 @@ struct Buffer {
 
   Index operator[](int axis) const { return buffer->dims[axis]; }
   template <class T>
-  T* as() const { return static_cast<T*>(buffer->data); }
+  T* as() const {
+    return static_cast<T*>(buffer->data);
+  }
 };
 
 Buffer argument(XLA_FFI_CallFrame* frame, int n) { return {static_cast<XLA_FFI_Buffer*>(frame->args.args[n])}; }
@@ -46,7 +48,8 @@ EXPORTED XLA_FFI_Error* linear(XLA_FFI_CallFrame* frame) {
   Index start = (asked < 0 ? 0 : asked > last ? last : asked) * outputs * x[1];
   auto run = [&](auto value) {
     using T = decltype(value);
-    Linear<T>{x.as<float>(), weight.as<T>() + start, result(frame, 0).as<float>(), result(frame, 1).as<float>(), x[0], x[1], outputs}.run();
+    float *out = result(frame, 0).as<float>(), *panels = result(frame, 1).as<float>();
+    Linear<T>{x.as<float>(), weight.as<T>() + start, out, panels, x[0], x[1], outputs}.run();
   };
   weight.buffer->dtype == XLA_FFI_DataType_S8 ? run(int8_t{}) : with_type_of(weight, run);
   return nullptr;
@@ -59,10 +62,10 @@ EXPORTED XLA_FFI_Error* attention(XLA_FFI_CallFrame* frame) {
   Buffer q = argument(frame, 0), k = argument(frame, 3), pages = result(frame, 1), tables = argument(frame, 9);
   const int32_t* numbers = ints(12);
   with_type_of(k, [&](auto value) {
-    attend<decltype(value)>({floats(0), floats(1), floats(2), k.as<char>(), argument(frame, 4).as<char>(), pages.as<char>(),
-                             ints(6), ints(7), ints(8), ints(9), ints(10), ints(11), result(frame, 0).as<float>(),
-                             q[0], q[1], k[1], q[2], pages[0], pages[2], tables[0], tables[1], sizeof value,
-                             numbers[0], numbers[1], numbers[2], *floats(13)});
+    attend<decltype(value)>({floats(0), floats(1), floats(2), k.as<char>(), argument(frame, 4).as<char>(),
+                             pages.as<char>(), ints(6), ints(7), ints(8), ints(9), ints(10), ints(11),
+                             result(frame, 0).as<float>(), q[0], q[1], k[1], q[2], pages[0], pages[2], tables[0],
+                             tables[1], sizeof value, numbers[0], numbers[1], numbers[2], *floats(13)});
   });
   return nullptr;
 }

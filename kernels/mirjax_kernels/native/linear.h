@@ -1,4 +1,4 @@
-// out = x @ weight.T, in float32. The weight is read once, in the order in which it lies, and widened in registers.
+// out = x @ weight.T, in float32. The weight is read once, where it lies, and widened on the way.
 #pragma once
 
 #include "threads.h"
@@ -21,41 +21,46 @@ struct Linear {
   }
 
  private:
-  // A task's share of the weight, and of x. The second has to stay in a core's own cache.
-  static constexpr Index kWeightBytes = 1 << 17, kPanelBytes = 1 << 18, kLeadBytes = 1 << 12;
+  // A task's share of the weight, and of x. Both have to stay in a core's own cache.
+  static constexpr Index kWeightBytes = 1 << 17, kPanelBytes = 1 << 18;
 
-  bool is_zero(const float* row) const { return std::all_of(row, row + inputs, [](float value) { return !value; }); }
+  bool is_zero(const float* row) const {
+    return std::all_of(row, row + inputs, [](float value) { return !value; });
+  }
 
   Index task_outputs(Index unit) const { return divide_up(kWeightBytes, inputs * sizeof(T) * unit) * unit; }
 
-  // Memory sets the pace. A core reads it sooner in several streams that lie apart, so each column has its own.
-  template <int kRows, int kColumns>
+  // Memory sets the pace, and inputs lie along the vectors. A core reads sooner in several streams than in one, so the
+  // rows that it takes together lie far apart.
+  template <int kTokens, int kRows>
   void few() const {
-    Index size = task_outputs(kColumns);
+    Index size = task_outputs(kRows);
     Team::get().run(divide_up(outputs, size), tokens * inputs * outputs, [&](Index task) {
-      Index start = task * size, count = std::min(size, outputs - start), apart = divide_up(count, kColumns);
-      for (Index first = 0; first < apart; first++) {
-        in_parts<kRows>(tokens, [&](auto rows, Index token) {
-          Ahead none;
-          inner<rows, kColumns, 0>(out + token * outputs + start + first, outputs, apart, x + token * inputs,
-                                weight + (start + first) * inputs, apart * inputs, divide_up(count - first, apart),
-                                inputs, none);
+      Index start = task * size, end = std::min(start + size, outputs), apart = divide_up(end - start, kRows);
+      for (Index first = start; first < start + apart; first++) {
+        const T* rows[kRows];
+        UNROLLED for (int j = 0; j < kRows; j++) rows[j] = weight + std::min(first + j * apart, end - 1) * inputs;
+        in_parts<kTokens>(tokens, [&](auto count, Index token) {
+          float dots[count * kRows];
+          inner<count, kRows>(dots, x + token * inputs, rows, inputs, [](Index) {});
+          UNROLLED for (int n = 0; n < count * kRows; n++) {
+            if (Index row = first + n % kRows * apart; row < end) out[(token + n / kRows) * outputs + row] = dots[n];
+          }
         });
       }
     });
   }
 
-  // Arithmetic does. Tokens lie along the vectors, so it is x that is rearranged, and never the weight.
+  // Arithmetic does, and tokens lie along the vectors. So it is x that is rearranged, and never the weight.
   void many() const {
     Index count = divide_up(tokens, kWide), size = task_outputs(kTall);
     Team::get().run(count, 16 * tokens * inputs, [&](Index panel) { transpose(panel); });
     Index groups = divide_up(count, std::max<Index>(kPanelBytes / (4 * kWide * inputs), 2));
-    Index parts = divide_up(outputs, size);
     // A large weight is taken in bands, each of which serves all the tokens while the shared cache has it.
     constexpr Index kBand = 32;
-    Team::get().run(divide_up(parts, kBand) * kBand * groups, tokens * inputs * outputs, [&](Index task) {
-      Index group = task / kBand % groups, part = task / (kBand * groups) * kBand + task % kBand;
-      for (Index first = part * size; first < std::min((part + 1) * size, outputs); first += kTall) {
+    Team::get().run(divide_up(outputs, size * kBand) * kBand * groups, tokens * inputs * outputs, [&](Index task) {
+      Index group = task / kBand % groups, start = (task / (kBand * groups) * kBand + task % kBand) * size;
+      for (Index first = start; first < std::min(start + size, outputs); first += kTall) {
         multiply(first, count * group / groups, count * (group + 1) / groups);
       }
     });
@@ -66,11 +71,11 @@ struct Linear {
     const float* rows[kWide];
     for (int lane = 0; lane < kWide; lane++) rows[lane] = x + std::min(panel * kWide + lane, tokens - 1) * inputs;
     for (Index k = 0; k < inputs; k++) {
-      UNROLLED for (int lane = 0; lane < kWide; lane++) *to++ = rows[lane][k];
+      UNROLLED for (int lane = 0; lane < kWide; lane++)* to++ = rows[lane][k];
     }
   }
 
-  // kTall outputs from `first` on, for the tokens of some panels.
+  // kTall outputs from `first` on, for the tokens of some panels. The next rows are fetched meanwhile.
   void multiply(Index first, Index panel, Index end) const {
     Index rows = std::min<Index>(kTall, outputs - first);
     const float* wide = reinterpret_cast<const float*>(weight + first * inputs);
@@ -79,11 +84,11 @@ struct Linear {
       widen(room, weight + first * inputs, rows * inputs);
       wide = room;
     }
-    Index bytes = kTall * inputs * sizeof(T), turns = std::max<Index>((end - panel) * (inputs / 2), 1);
-    Ahead ahead{reinterpret_cast<const char*>(weight + first * inputs) + std::max(bytes, kLeadBytes), divide_up(bytes, turns)};
+    const char* next = reinterpret_cast<const char*>(weight + (first + rows) * inputs);
+    Index step = divide_up(kTall * inputs * sizeof(T), std::max<Index>((end - panel) * (inputs / 2), 1));
     for (; panel < end; panel++) {
       Floats sums[kTall][2] = {};
-      outer(sums, wide, inputs, 1, panels + panel * kWide * inputs, kWide, inputs, ahead);
+      outer(sums, wide, inputs, 1, panels + panel * kWide * inputs, inputs, [&] { __builtin_prefetch(next += step); });
       float tile[kTall][kWide];
       UNROLLED for (int i = 0; i < kTall; i++) store(tile[i], sums[i][0]), store(tile[i] + kLanes, sums[i][1]);
       for (Index lane = 0; lane < std::min<Index>(kWide, tokens - panel * kWide); lane++) {

@@ -29,8 +29,13 @@ constexpr int kLanes = 4;
 using Index = int64_t;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
-struct BFloat16 { uint16_t bits; };
-struct Float16 { uint16_t bits; };
+typedef float Four __attribute__((vector_size(16)));
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
 
 // `outer` makes a tile of kTall rows and kWide columns. Its 12 sums and their operands fill AVX2's 16 registers.
 constexpr int kTall = 6, kWide = 2 * kLanes, kLine = 64;
@@ -56,7 +61,9 @@ INLINE Floats load(const int8_t* from) { return _mm512_cvtepi32_ps(_mm512_cvtepi
 #elif defined(X86)
 INLINE Floats load(const BFloat16* from) { return Floats(Ints(_mm256_cvtepu16_epi32(bits_at<__m128i>(from))) << 16); }
 INLINE Floats load(const Float16* from) { return _mm256_cvtph_ps(bits_at<__m128i>(from)); }
-INLINE Floats load(const int8_t* from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from))); }
+INLINE Floats load(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+}
 #else
 template <class To, class Narrow>
 INLINE To widened(const void* from) {
@@ -92,18 +99,37 @@ INLINE void widen(float* to, const T* from, Index count) {
   if (at < count) store(to + at, load_first(from + at, count - at));
 }
 
-// Combines the lanes by halves.
 template <class Combine>
-INLINE float across(Floats values, Combine combine) {
-  typedef float Four __attribute__((vector_size(16)));
-  union { Floats whole; Four parts[kLanes / 4]; } split = {values};
+INLINE Four folded(Floats values, Combine combine) {
+  union {
+    Floats whole;
+    Four parts[kLanes / 4];
+  } split = {values};
   Four four = split.parts[0];
   UNROLLED for (int part = 1; part < kLanes / 4; part++) four = combine(four, split.parts[part]);
-  four = combine(four, Four{four[2], four[3], four[2], four[3]});
-  return combine(four[0], four[1]);
+  return four;
 }
-INLINE float sum_of(Floats values) { return across(values, [](auto a, auto b) { return a + b; }); }
-INLINE float max_of(Floats values) { return across(values, [](auto a, auto b) { return a > b ? a : b; }); }
+
+inline constexpr auto plus = [](auto a, auto b) { return a + b; };
+
+template <class Combine>
+INLINE float across(Floats values, Combine combine) {
+  Four four = folded(values, combine);
+  return combine(combine(four[0], four[2]), combine(four[1], four[3]));
+}
+INLINE float sum_of(Floats values) { return across(values, plus); }
+INLINE float max_of(Floats values) {
+  return across(values, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// `sum_of` each of four vectors.
+INLINE Four sums_of(const Floats* values) {
+  Four a = folded(values[0], plus), b = folded(values[1], plus), c = folded(values[2], plus),
+       d = folded(values[3], plus);
+  Four ab = Four{a[0], a[1], b[0], b[1]} + Four{a[2], a[3], b[2], b[3]};
+  Four cd = Four{c[0], c[1], d[0], d[1]} + Four{c[2], c[3], d[2], d[3]};
+  return Four{ab[0], ab[2], cd[0], cd[2]} + Four{ab[1], ab[3], cd[1], cd[3]};
+}
 
 // e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2, where Taylor's series to r^7 is within 1e-8. NaN stays NaN.
 INLINE Floats exp_of(Floats x) {
@@ -114,18 +140,6 @@ INLINE Floats exp_of(Floats x) {
   return x < -87.f ? Floats{} : series * Floats((Ints(shifted) + 127) << 23);
 }
 
-// Asks memory for what comes next, a little at each turn of a loop, so that reading and arithmetic overlap.
-struct Ahead {
-  const char* at = nullptr;
-  Index step = 0;
-
-  template <int kLines>
-  INLINE void turn() {
-    UNROLLED for (int line = 0; line < kLines; line++) __builtin_prefetch(at + line * kLine);
-    at += step;
-  }
-};
-
 // Calls `run(size, first)` for parts of `count` rows, where `size` is a constant of at most kMost.
 template <int kMost, class Run>
 INLINE void in_parts(Index count, Run run, Index first = 0) {
@@ -135,45 +149,50 @@ INLINE void in_parts(Index count, Run run, Index first = 0) {
   }
 }
 
-// For few rows: out[i][j] = the dot product of row i of `a` and row j of `b`, of which there are at most kColumns.
-template <int kRows, int kColumns, int kLines, class T>
-INLINE void inner(float* out, Index out_stride, Index out_step, const float* a, const T* b, Index b_stride, Index columns, Index depth,
-                  Ahead& ahead) {
-  Floats sums[kRows][kColumns] = {};
-  const T* rows[kColumns];
-  UNROLLED for (int j = 0; j < kColumns; j++) rows[j] = b + std::min<Index>(j, columns - 1) * b_stride;
+// For few rows: dots[i * kColumns + j] = row i of `a` times b[j]. `each(k)` is called as the loop passes k.
+template <int kRows, int kColumns, class T, class Each>
+INLINE void inner(float* dots, const float* a, const T* const* b, Index depth, Each each) {
+  Floats sums[divide_up(kRows * kColumns, 4) * 4] = {};
   Index k = 0;
   for (; k + kLanes <= depth; k += kLanes) {
-    ahead.turn<kLines>();
-    Floats right[kColumns];
-    UNROLLED for (int j = 0; j < kColumns; j++) right[j] = in_register(load(rows[j] + k));
-    UNROLLED for (int i = 0; i < kRows; i++) {
-      Floats left = in_register(load(a + i * depth + k));
-      UNROLLED for (int j = 0; j < kColumns; j++) sums[i][j] += left * right[j];
+    each(k);
+    Floats right[kColumns], left[kRows];
+    // Only the shorter side stays in registers.
+    if constexpr (kRows > kColumns) {
+      UNROLLED for (int j = 0; j < kColumns; j++) right[j] = in_register(load(b[j] + k));
+      UNROLLED for (int i = 0; i < kRows; i++) {
+        left[i] = in_register(load(a + i * depth + k));
+        UNROLLED for (int j = 0; j < kColumns; j++) sums[i * kColumns + j] += left[i] * right[j];
+      }
+    } else {
+      UNROLLED for (int i = 0; i < kRows; i++) left[i] = in_register(load(a + i * depth + k));
+      UNROLLED for (int j = 0; j < kColumns; j++) {
+        right[j] = in_register(load(b[j] + k));
+        UNROLLED for (int i = 0; i < kRows; i++) sums[i * kColumns + j] += left[i] * right[j];
+      }
     }
   }
-  UNROLLED for (int j = 0; j < kColumns; j++) {
-    if (j < columns) UNROLLED for (int i = 0; i < kRows; i++) out[i * out_stride + j * out_step] = sum_of(sums[i][j]);
+  UNROLLED for (int n = 0; n < kRows * kColumns; n += 4) {
+    Four four = sums_of(sums + n);
+    std::memcpy(dots + n, &four, sizeof(float) * std::min(4, kRows * kColumns - n));
   }
-  for (Index j = 0; k < depth && j < columns; j++) {
-    for (int i = 0; i < kRows; i++) {
-      out[i * out_stride + j * out_step] += sum_of(load_first(a + i * depth + k, depth - k) * load_first(b + j * b_stride + k, depth - k));
-    }
+  for (int n = 0; k < depth && n < kRows * kColumns; n++) {
+    dots[n] += sum_of(load_first(a + n / kColumns * depth + k, depth - k) * load_first(b[n % kColumns] + k, depth - k));
   }
 }
 
-// For many: sums[i] += a[i][k] * (kWide columns of row k of `b`), for each k in order.
-template <int kRows, class T>
-INLINE void outer(Floats (&sums)[kRows][2], const float* a, Index a_stride, Index a_step, const T* b, Index b_stride,
-                  Index depth, Ahead& ahead) {
+// For many: sums[i] += a[i][k] * (row k of `b`), for each k in order. `each()` is called at every other k.
+template <int kRows, int kVectors, class Each>
+INLINE void outer(Floats (&sums)[kRows][kVectors], const float* a, Index a_stride, Index a_step, const float* b,
+                  Index depth, Each each) {
   auto add = [&]() __attribute__((always_inline)) {
-    Floats low = in_register(load(b)), high = in_register(load(b + kLanes));
+    Floats right[kVectors];
+    UNROLLED for (int j = 0; j < kVectors; j++) right[j] = in_register(load(b + j * kLanes));
     UNROLLED for (int i = 0; i < kRows; i++) {
-      sums[i][0] += a[i * a_stride] * low;
-      sums[i][1] += a[i * a_stride] * high;
+      UNROLLED for (int j = 0; j < kVectors; j++) sums[i][j] += a[i * a_stride] * right[j];
     }
-    a += a_step, b += b_stride;
+    a += a_step, b += kVectors * kLanes;
   };
-  for (; depth >= 2; depth -= 2) ahead.turn<1>(), add(), add();
+  for (; depth >= 2; depth -= 2) each(), add(), add();
   if (depth) add();
 }
