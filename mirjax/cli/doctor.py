@@ -19,6 +19,7 @@ from mirjax.models import Settings, model_config
 from mirjax.pools import Kind
 from mirjax.runtime import Placement
 from mirjax.runtime.device import GIB
+from mirjax_kernels import native_library
 
 _PACKAGES = ("jax", "jaxlib", "jax-cuda12-plugin", "libtpu", "flax", "transformers")
 
@@ -62,6 +63,8 @@ def run(values: flags.FlagValues) -> int:
         _row("pool", f"{pool.pages} {unit}, {size}, for {purpose}")
     _row("step", f"{config.max_num_seqs} requests and {config.max_num_batched_tokens} tokens at most")
     _row("attention", f"{design.kernel.name}, as {design.kernel.reason}")
+    if placement.platform == "cpu":
+        _row("matmul", "native" if placement.native else f"xla, as {native_library().problem}")
     return 0
 
 
