@@ -1,73 +1,102 @@
-"""Runs mirjax, transformers and llama.cpp in one process, on the same prompts, cores and float32 weights.
+"""Decode and prefill by mirjax, llama.cpp and transformers, in one process, on the same prompts, cores and weights.
 
     pip install -e '.[peers]'    # builds llama.cpp for this machine, which takes minutes
     python experiments/peer_benchmark.py
+    python experiments/peer_benchmark.py --dtype float16 --prefill_tokens=
 
-The engines take turns within each repeat, so a noisy machine slows all alike. Decoding is greedy, and the
-table says on what share of the tokens each peer agrees with mirjax.
+For decode, every engine already holds the K/V of all but each prompt's last token, so a run is only decode steps.
+Decoding is greedy. One tie that falls the other way changes the rest of an output, as happens often in 16 bits.
 """
 
-import os
-import statistics
-import tempfile
-import time
-from pathlib import Path
+import functools
 
-import numpy as np
-import psutil
 from absl import app, flags
-from peers.llama_cpp_peer import LlamaCppPeer
-from peers.run import Run
-from peers.transformers_peer import TransformersPeer
+from peers import settings
+from peers.contest import Engine, Mirjax, Tokens, compare, print_heading, print_rows
+from peers.llama_cpp_peer import LlamaCppModel, LlamaCppPeer
+from peers.transformers_peer import StaticBatches, load_transformers
+from timing import take_turns
+from workloads import token_prompts
 
-import mirjax
+PEERS = ["llama.cpp", "transformers"]
+BATCH_SIZES = settings.define_numbers("batch_sizes", "1,8,32", "Requests that decode together.")
+CONTEXT = flags.DEFINE_integer("context", 128, "The tokens that each holds at the start, in whole pages.", 1)
+NEW_TOKENS = flags.DEFINE_integer("new_tokens", 32, "The length of each output.", 1)
+DECODE_PEERS = settings.define_choices("decode_peers", PEERS[:1], PEERS)
+PREFILL_TOKENS = settings.define_numbers("prefill_tokens", "128,2048", "Lengths of a prompt that runs alone.")
+PREFILL_PEERS = settings.define_choices("prefill_peers", PEERS, PEERS)
+FLASH_FROM = flags.DEFINE_integer(
+    "flash_from", None, "From so long a prompt, llama.cpp gets its flash attention with no trial, to save time."
+)
 
-MODEL = flags.DEFINE_string("model", "HuggingFaceTB/SmolLM2-135M-Instruct", "A Llama checkpoint with plain RoPE.")
-BATCH_SIZES = flags.DEFINE_list("batch_sizes", "1,8,32", "Requests that arrive together.")
-PROMPT_TOKENS = flags.DEFINE_integer("prompt_tokens", 128, "The length of each prompt.")
-NEW_TOKENS = flags.DEFINE_integer("new_tokens", 64, "The length of each output.")
-REPEATS = flags.DEFINE_integer("repeats", 3, "Runs to take the median of.")
+
+@functools.cache
+def llama_model() -> LlamaCppModel:
+    return LlamaCppModel(settings.MODEL.value, settings.DTYPE.value, settings.GGUF_DIR.value)
 
 
-def run_mirjax(llm: mirjax.LLM, prompts: np.ndarray, new_tokens: int) -> Run:
-    """Times take in the scheduler, sampling and the detokenizer. A step with any prefill counts as prefill."""
-    llm.clear_cache()
-    params = mirjax.SamplingParams(max_tokens=new_tokens, temperature=0, ignore_eos=True)
-    handles = [llm.submit(prompt, params) for prompt in prompts]
-    prefill_s = decode_s = decoded = 0.0
-    while llm.state.requests:
-        started = time.perf_counter()
-        spans = llm.step().spans
-        if all(span.state.decoding for span in spans):
-            decode_s, decoded = decode_s + time.perf_counter() - started, decoded + sum(s.samples for s in spans)
-        else:
-            prefill_s += time.perf_counter() - started
-    return Run(prompts.size / prefill_s, decoded / decode_s, np.array([h.result().token_ids for h in handles]))
+@functools.cache
+def torch_model() -> object:
+    return load_transformers(settings.MODEL.value, settings.DTYPE.value)
+
+
+def best_llama(prompt: Tokens, rows: int, *, decode: bool) -> LlamaCppPeer:
+    """With or without flash attention. In a trial of decode, all slots get a copy of one prompt's K/V."""
+    make = functools.partial(LlamaCppPeer, llama_model(), rows, len(prompt) + NEW_TOKENS.value)
+    if FLASH_FROM.value is not None and len(prompt) >= FLASH_FROM.value:
+        return make(flash=True)
+    peers = [make(flash=False), make(flash=True)]
+    for peer in peers if decode else ():
+        peer.generate([prompt], [1])
+    runs = {peer: functools.partial(peer.generate, [prompt] * rows, [2 if decode else 1] * rows) for peer in peers}
+    seconds = take_turns(runs, 7, lambda peer: decode or peer.clear(), settings.SECONDS.value / 10)
+    best, other = sorted(peers, key=lambda peer: min(seconds[peer]))
+    other.close()
+    best.clear()
+    return best
+
+
+def make_peers(names: list[str], prompts: list[Tokens], *, decode: bool) -> list[Engine]:
+    makers = {
+        "llama.cpp": lambda: best_llama(prompts[0], len(prompts), decode=decode),
+        "transformers": lambda: StaticBatches(torch_model(), len(prompts)),
+    }
+    return [makers[name]() for name in names]
+
+
+def time_decode(ours: Mirjax, size: int) -> None:
+    prompts, lengths = token_prompts(ours.llm.tokenizer, [CONTEXT.value + 1] * size), [NEW_TOKENS.value] * size
+    peers = make_peers(DECODE_PEERS.value, prompts, decode=True)
+    for engine in (ours, *peers):
+        engine.generate(prompts, [1] * size)  # Fills the cache.
+        engine.generate(prompts, [2] * size)  # Compiles.
+    before = ours.llm.stats().computed_tokens
+    rows = compare(ours, peers, prompts, lengths, tokens=sum(lengths), cold=False, **settings.rounds())
+    if (computed := ours.llm.stats().computed_tokens - before) != (wanted := len(rows[0].rates) * sum(lengths)):
+        print(f"mirjax computed {computed} tokens for {wanted}, so its times are not those of decode alone.")
+    print_rows(f"decode {size}", rows)
+
+
+def time_prefill(ours: Mirjax, length: int) -> None:
+    prompts, chunk = token_prompts(ours.llm.tokenizer, [length]), ours.llm.config.max_num_batched_tokens
+    peers = make_peers(PREFILL_PEERS.value, prompts, decode=False)
+    ours.clear()
+    ours.generate([prompts[0][: chunk + length % chunk]], [1])  # Compiles.
+    for peer in peers:
+        peer.generate([prompts[0][:32]], [1])
+    print_rows(f"prefill {length}", compare(ours, peers, prompts, [1], tokens=length, cold=True, **settings.rounds()))
 
 
 def main(_: list[str]) -> None:
-    # XLA uses every core that the process may, so the peers get as many. `taskset` limits all three.
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count()
-    sizes, new_tokens = [int(size) for size in BATCH_SIZES.value], NEW_TOKENS.value
-    llm = mirjax.LLM(MODEL.value, dtype="float32", progress=False)
-    reference = TransformersPeer(MODEL.value, threads)
-    with tempfile.TemporaryDirectory() as folder:
-        llama = LlamaCppPeer(reference.model, Path(folder) / "model.gguf", threads)
-    engines = {"mirjax": lambda *job: run_mirjax(llm, *job), "transformers": reference.run, "llama.cpp": llama.run}
-
-    print(f"Measured in float32 on {threads} threads: tokens a second, and in brackets mirjax's ratio to that.")
-    print(f"{'batch':>5}  {'engine':14}{'prefill':>16}{'decode':>16}{'same tokens':>14}")
-    for size in sizes:
-        prompts = np.random.default_rng(size).integers(llm.vocab_size, size=(size, PROMPT_TOKENS.value))
-        run_mirjax(llm, prompts, new_tokens)  # Compiles.
-        repeats = [{name: run(prompts, new_tokens) for name, run in engines.items()} for _ in range(REPEATS.value)]
-        for name in engines:
-            cells = []
-            for rate in ("prefill_rate", "decode_rate"):
-                ours, theirs = (statistics.median(getattr(r[each], rate) for r in repeats) for each in ("mirjax", name))
-                cells.append(f"{theirs:.1f} ({ours / theirs:.2f})")
-            same = (repeats[0][name].tokens == repeats[0]["mirjax"].tokens).mean()
-            print(f"{size:5}  {name:14}{cells[0]:>16}{cells[1]:>16}{same:14.1%}", flush=True)
+    llm = settings.load_mirjax()
+    if CONTEXT.value % llm.config.page_size:
+        raise app.UsageError(f"--context must be a multiple of the page size, {llm.config.page_size}")
+    settings.print_setting(llm)
+    print_heading()
+    for size in BATCH_SIZES.value:
+        time_decode(Mirjax(llm), int(size))
+    for length in PREFILL_TOKENS.value:
+        time_prefill(Mirjax(llm), int(length))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """English text that every Python has, so that benchmarks need no data set."""
 
 import pydoc_data.topics
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,3 +18,12 @@ def passages(count: int, median: int, most: int, seed: int = 0) -> list[str]:
     lengths = (median * generator.lognormal(0, 0.9, count)).astype(int).clip(2, most)
     starts = generator.integers(len(words) - most, size=count)
     return [" ".join(words[start : start + length]) for start, length in zip(starts, lengths, strict=True)]
+
+
+def token_prompts(tokenizer: Any, lengths: Sequence[int]) -> list[list[int]]:
+    """Stretches of the manual, of exactly these lengths. Its repeated sentences are left out, so none share a start."""
+    sentences = dict.fromkeys(" ".join(manual_words()).split(". "))
+    tokens = tokenizer(". ".join(sentences), add_special_tokens=False, verbose=False).input_ids
+    if sum(lengths) > len(tokens):
+        raise ValueError(f"the prompts need {sum(lengths)} tokens, but the manual has {len(tokens)}; ask for fewer")
+    return [tokens[end - length : end] for end, length in zip(np.cumsum(lengths), lengths, strict=True)]

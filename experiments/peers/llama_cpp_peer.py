@@ -1,70 +1,159 @@
-"""llama.cpp through its C API, with every sequence in one batch and float32 weights and K/V."""
+"""llama.cpp through its C API, batched as its server does it, with K/V in the type of the weights."""
 
-import time
+import collections
+import dataclasses
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import gguf
 import llama_cpp
 import numpy as np
+import torch
+from timing import usable_cores
 
-from peers.run import Run
+from peers.contest import Tokens
+from peers.transformers_peer import load_transformers
 
 _SILENT = llama_cpp.llama_log_callback(lambda level, text, data: None)
+_TYPES = {
+    torch.float32: gguf.GGMLQuantizationType.F32,
+    torch.float16: gguf.GGMLQuantizationType.F16,
+    torch.bfloat16: gguf.GGMLQuantizationType.BF16,
+}
+# The server's defaults: the tokens in a batch, and the share of a prompt that makes a slot's cache worth choosing.
+_BATCH_TOKENS, _SIMILAR = 2048, 0.1
+
+
+class LlamaCppModel:
+    """The weights of a transformers Llama, which all peers made from it share. `folder` keeps them for later runs."""
+
+    def __init__(self, model: str, dtype: str, folder: str | None = None) -> None:
+        llama_cpp.llama_log_set(_SILENT, None)
+        llama_cpp.llama_backend_init()
+        params = llama_cpp.llama_model_default_params()
+        params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # A new file that is mapped goes to disk during the runs.
+        with tempfile.TemporaryDirectory() as scratch:
+            path = converted(model, dtype, Path(folder or scratch))
+            self.pointer = llama_cpp.llama_model_load_from_file(bytes(path), params)
+        if not self.pointer:
+            raise RuntimeError(f"llama.cpp cannot load {path}; delete it, and it is converted again")
+        self.type = _TYPES[getattr(torch, dtype)]
+        self.vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.pointer))
+
+
+@dataclasses.dataclass(eq=False)
+class _Slot:
+    """Its K/V are those of `held`. While it has a request, `unread` is the rest of the prompt or the latest token."""
+
+    number: int
+    held: Tokens = dataclasses.field(default_factory=list)
+    unread: Tokens = dataclasses.field(default_factory=list)
+    output: Tokens = dataclasses.field(default_factory=list)
+    wanted: int = 0
 
 
 class LlamaCppPeer:
-    """It is timed with its flash attention on and off, and gets the better of the two."""
+    """Requests wait for one of the `slots`. Each batch has a token of every decode, and then as much prefill as fits.
 
-    def __init__(self, source: Any, path: Path, threads: int) -> None:
-        write_gguf(source, path)
-        llama_cpp.llama_log_set(_SILENT, None)
-        llama_cpp.llama_backend_init()
-        self._model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
-        self._threads, self._vocab = threads, source.config.vocab_size
+    Args:
+        length: The most tokens in a prompt and its output.
+        flash: Its flash attention, which rounds float32 K and V to 16 bits.
+        unified: All slots share one buffer of K/V, in place of having one each.
+    """
 
-    def run(self, prompts: np.ndarray, new_tokens: int) -> Run:
-        plain, flash = (self._run(prompts, new_tokens, flash) for flash in (False, True))
-        return Run(max(plain.prefill_rate, flash.prefill_rate), max(plain.decode_rate, flash.decode_rate), plain.tokens)
-
-    def _run(self, prompts: np.ndarray, new_tokens: int, flash: bool) -> Run:
-        rows, length = prompts.shape
+    def __init__(
+        self, model: LlamaCppModel, slots: int, length: int, *, flash: bool = False, unified: bool = False
+    ) -> None:
         params = llama_cpp.llama_context_default_params()
-        params.n_seq_max, params.n_batch, params.n_ctx = (
-            rows,
-            prompts.size,
-            rows * -(-(length + new_tokens) // 256) * 256,
-        )
-        params.n_threads = params.n_threads_batch = self._threads
-        params.type_k = params.type_v = llama_cpp.GGML_TYPE_F32
-        params.flash_attn_type = int(flash)
-        context = llama_cpp.llama_init_from_model(self._model, params)
-        batch = llama_cpp.llama_batch_init(prompts.size, 0, 1)
-        tokens, times = [prompts], [time.perf_counter()]
-        for step in range(new_tokens):
-            tokens.append(self._decode(context, batch, tokens[-1], length + step - 1 if step else 0))
-            times.append(time.perf_counter())
-        llama_cpp.llama_batch_free(batch)
-        llama_cpp.llama_free(context)
-        decode_rate = rows * (new_tokens - 1) / (times[-1] - times[1])
-        return Run(prompts.size / (times[1] - times[0]), decode_rate, np.concatenate(tokens[1:], 1))
+        params.n_seq_max, params.n_ctx, params.n_batch = slots, slots * -(-length // 256) * 256, _BATCH_TOKENS
+        params.n_threads = params.n_threads_batch = usable_cores()
+        params.type_k = params.type_v = model.type
+        params.flash_attn_type, params.kv_unified = int(flash), unified
+        self._context = llama_cpp.llama_init_from_model(model.pointer, params)
+        if not self._context:
+            raise RuntimeError(f"llama.cpp cannot make {slots} slots of {length} tokens; ask for fewer")
+        self._memory, self._vocab = llama_cpp.llama_get_memory(self._context), model.vocab
+        self._batch = llama_cpp.llama_batch_init(_BATCH_TOKENS, 0, 1)
+        self._room = llama_cpp.llama_n_batch(self._context)
+        self._slots = [_Slot(number) for number in range(slots)]
+        self.name = f"llama.cpp, {slots} slots" + ", flash" * flash + ", unified" * unified
 
-    def _decode(self, context: Any, batch: Any, tokens: np.ndarray, position: int) -> np.ndarray:
-        rows, length = tokens.shape
-        batch.n_tokens = tokens.size
-        for index, token in enumerate(tokens.ravel().tolist()):
-            row, column = divmod(index, length)
-            batch.token[index], batch.pos[index], batch.logits[index] = token, position + column, column == length - 1
-            batch.n_seq_id[index], batch.seq_id[index][0] = 1, row
-        if status := llama_cpp.llama_decode(context, batch):
+    def generate(self, prompts: list[Tokens], lengths: list[int]) -> list[Tokens]:
+        outputs: list[Tokens] = [[] for _ in prompts]
+        waiting, idle = collections.deque(zip(prompts, outputs, lengths, strict=True)), list(self._slots)
+        while waiting or len(idle) < len(self._slots):
+            while waiting and idle:
+                idle.remove(self._admit(idle, *waiting.popleft()))
+            idle += self._step()
+        return outputs
+
+    def clear(self) -> None:
+        llama_cpp.llama_memory_clear(self._memory, False)
+        self._slots = [_Slot(slot.number) for slot in self._slots]
+
+    def close(self) -> None:
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self._context)
+
+    def _admit(self, idle: list[_Slot], prompt: Tokens, output: Tokens, wanted: int) -> _Slot:
+        """Takes the idle slot that holds most of the prompt, or else the one that has been idle longest.
+
+        The server can also restore an ended request's K/V from the host. Here any slot's serve, even a busy one's.
+        """
+        common = {slot: _common_length(slot.held, prompt[:-1]) for slot in self._slots}
+        slot, donor = (max(among, key=common.__getitem__) for among in (idle, self._slots))
+        slot = slot if common[slot] > _SIMILAR * len(prompt) else idle[0]
+        if common[donor] - common[slot] > _SIMILAR * len(prompt):
+            llama_cpp.llama_memory_seq_rm(self._memory, slot.number, -1, -1)
+            llama_cpp.llama_memory_seq_cp(self._memory, donor.number, slot.number, -1, -1)
+            common[slot] = common[donor]
+        llama_cpp.llama_memory_seq_rm(self._memory, slot.number, kept := common[slot], -1)
+        slot.held, slot.unread, slot.output, slot.wanted = prompt[:kept], prompt[kept:], output, wanted
+        return slot
+
+    def _step(self) -> list[_Slot]:
+        """Returns the slots whose requests have ended."""
+        batch, count, sampling = self._batch, 0, []
+        for slot in sorted((slot for slot in self._slots if slot.unread), key=lambda slot: not slot.output):
+            taken, slot.unread = slot.unread[: self._room - count], slot.unread[self._room - count :]
+            for position, token in enumerate(taken, len(slot.held)):
+                batch.token[count], batch.pos[count], batch.logits[count] = token, position, False
+                batch.n_seq_id[count], batch.seq_id[count][0] = 1, slot.number
+                count += 1
+            slot.held += taken
+            if not slot.unread:
+                batch.logits[count - 1] = True
+                sampling.append((slot, count - 1))
+        batch.n_tokens = count
+        if status := llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
-        logits = (llama_cpp.llama_get_logits_ith(context, (row + 1) * length - 1) for row in range(rows))
-        return np.array([[np.ctypeslib.as_array(each, (self._vocab,)).argmax()] for each in logits])
+        for slot, index in sampling:
+            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, index), (self._vocab,))
+            slot.output.append(int(logits.argmax()))
+            slot.unread = slot.output[-1:] if len(slot.output) < slot.wanted else []
+        return [slot for slot, _ in sampling if not slot.unread]
 
 
-def write_gguf(model: Any, path: Path) -> None:
+def _common_length(one: Tokens, other: Tokens) -> int:
+    return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
+def converted(model: str, dtype: str, folder: Path) -> Path:
+    """The model's GGUF file, which is written if it is missing. One that was cut short never gets the name."""
+    path = folder.expanduser() / f"{model.strip('/').replace('/', '--')}-{dtype}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _write_gguf(load_transformers(model, dtype), partial := path.with_suffix(".partial"))
+        partial.replace(path)
+    return path
+
+
+def _write_gguf(model: Any, path: Path) -> None:
     """A transformers Llama as a GGUF file with no vocabulary, since the benchmark gives token ids."""
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    if (kind := (config.model_type, config.rope_parameters["rope_type"])) != ("llama", "default"):
+        raise ValueError(f"only a Llama with the default RoPE can be converted, but this is {kind}")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
@@ -77,12 +166,13 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.add_tokenizer_model("no_vocab")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, parameter in model.named_parameters():
-        tensor = parameter.detach().numpy()
+        tensor = parameter.detach() if parameter.ndim > 1 else parameter.detach().float()  # As its converter does.
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbouring channels, where transformers pairs the two halves of a head.
             halves = tensor.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor)
+        kind, data = _TYPES[tensor.dtype], tensor.view(torch.uint8).numpy()
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
