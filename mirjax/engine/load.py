@@ -5,6 +5,7 @@ import dataclasses
 import os
 import random
 from collections.abc import Iterator
+from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,11 +23,13 @@ from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.frontend import Frontend
 from mirjax.models import Bert, Settings, family_of, model_config
 from mirjax.runtime import AnyRunner, DraftModelRunner, EncoderOnlyRunner, LookupRunner, Placement, Runner, Weights
+from mirjax.runtime.aside import aside
 from mirjax.runtime.programs import cache_folder, use_persistent_cache
 
 # Processes may differ in these, and in anything of the caller's own, which has no name that all would give it.
 _OWN_FIELDS = ("compilation_cache", "progress", "speculation", "seed")
 _FRONTEND_FIELDS = ("image_options", "max_image_pixels", "deterministic")
+_KERNELS_LOAD_S = 0.2
 
 
 class Checkpoint(NamedTuple):
@@ -69,7 +72,12 @@ def load(
 ) -> Parts:
     checkpoints = [Checkpoint.at(Source.find(model, revision)), *_drafts(config)]
     placement = place(config, [model_config(each.settings) for each in checkpoints], mesh)
-    return _assemble(checkpoints, config, placement, _frontend(checkpoints[0], config, placement), weights)
+    kernels = aside(lambda: placement.native)
+    frontend = _frontend(checkpoints[0], config, placement)
+    if futures.wait([kernels], _KERNELS_LOAD_S).not_done:
+        # A compiler is at work on them, and they decide how the weights lie. The tokenizer takes about as long.
+        frontend.preload()
+    return _assemble(checkpoints, config, placement, frontend, weights)
 
 
 def load_beside(other: Parts, fingerprint: bytes, config: EngineConfig) -> Parts:

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, chat template and generation config."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -83,6 +84,11 @@ class Frontend:
     @property
     def tokenizer(self) -> Any:
         return self._tokenizer.whole
+
+    def preload(self) -> None:
+        """A damaged tokenizer is still reported by the first call that needs it."""
+        with contextlib.suppress(CheckpointError):
+            _ = self._tokenizer.plain
 
     @functools.cached_property
     def grammars(self) -> Grammars:

@@ -1,5 +1,6 @@
 """Compiles ahead of time, so that the engine knows every program that it runs and can prepare them all."""
 
+import contextlib
 import functools
 import gc
 import os
@@ -13,9 +14,11 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
+from mirjax.runtime.aside import in_order
 from mirjax.runtime.mesh import BY_REPLICA, Grid
 
 _MOST_MAPS = Path("/proc/sys/vm/max_map_count")
+_MOST_AT_ONCE = 4
 _THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 
 
@@ -66,17 +69,24 @@ class Programs:
         missing = [name for name in (self._recipes if names is None else names) if name not in self._compiled]
         if not missing:
             return
-        for name in tqdm(missing, "Compiling", unit="program", leave=False, disable=not self._progress):
-            if crowded_with_code():
-                # JAX keeps the programs of engines that are gone, for the next with equal shapes.
-                for recipe in self._recipes.values():
-                    _jitted(recipe.function, recipe.donated).clear_cache()
-                gc.collect()
-            self._compiled[name] = lower(self._recipes[name], self._grid.mesh).compile()
-            self.count += 1
+        # XLA compiles some while Python traces the next. Processes that tune a GPU's kernels together need one order.
+        most = 1 if self._grid.processes[1:] else min(len(missing), os.cpu_count() or 1, _MOST_AT_ONCE)
+        compiled = in_order((self._lower(name).compile for name in missing), most)
+        with contextlib.closing(compiled):
+            for name in tqdm(missing, "Compiling", unit="program", leave=False, disable=not self._progress):
+                self._compiled[name] = next(compiled)
+                self.count += 1
 
     def close(self) -> None:
         self._compiled.clear()
+
+    def _lower(self, name: Hashable) -> jax.stages.Lowered:
+        if crowded_with_code():
+            # JAX keeps the programs of engines that are gone, for the next with equal shapes.
+            for recipe in self._recipes.values():
+                _jitted(recipe.function, recipe.donated).clear_cache()
+            gc.collect()
+        return lower(self._recipes[name], self._grid.mesh)
 
 
 def crowded_with_code() -> bool:

@@ -1,0 +1,43 @@
+"""Waits for compilers on threads of their own, which end with their work."""
+
+import collections
+import threading
+from collections.abc import Callable, Generator, Iterable
+from concurrent import futures
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+def aside(work: Callable[[], Result]) -> futures.Future[Result]:
+    """An executor would refuse work once the main thread has ended, though others may still generate."""
+    future: futures.Future[Result] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name="mirjax-compile", daemon=False).start()
+    except RuntimeError:  # Python has no more threads to give.
+        run()
+    return future
+
+
+def in_order(works: Iterable[Callable[[], Result]], most: int) -> Generator[Result, None, None]:
+    """Their results, with `most` under way at once. None is left running when this fails or is closed."""
+    if most == 1:
+        yield from (work() for work in works)
+        return
+    started: collections.deque[futures.Future[Result]] = collections.deque()
+    try:
+        for work in works:
+            started.append(aside(work))
+            if len(started) == most:
+                yield started[0].result()
+                started.popleft()
+        yield from (each.result() for each in started)
+    finally:
+        futures.wait(started)
