@@ -1,7 +1,8 @@
-"""What only the Mosaic GPU back end has: its limits, its ring of buffers, and its compilation for an H100."""
+"""What only the Mosaic GPU back end has: its limits, its ring of buffers, its splits, and its build for each GPU."""
 
 import dataclasses
 import functools
+import itertools
 import math
 import types
 from typing import NamedTuple
@@ -11,14 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, sink_attention
 from mirjax_kernels.attention import pallas_gpu, pallas_gpu_kernel
+from mirjax_kernels.attention import pallas_gpu_hardware as hardware
 from mirjax_kernels.attention.cases import random_case
 from mirjax_kernels.attention.layout import pages_shape
+from mirjax_kernels.attention.pallas_gpu_sizes import default_sizes
+from mirjax_kernels.attention.tuning import PHASES
 from support.devices import needs_interpreter, options_for
 from support.layers import run_layers
-from support.targets import compile_for, in_compiler_process, memory_of
+from support.targets import GPUS, compile_for, in_compiler_process, memory_of
 
 BFLOAT16 = jnp.dtype("bfloat16")
 LLAMA_8B = AttentionShape(32, 8, 128, page_size=64, dtype=BFLOAT16, requests=256, max_pages=2048)
@@ -30,6 +35,7 @@ GPT_OSS_20B = dataclasses.replace(LLAMA_8B, heads=64, head_dim=64)
 SMALL = AttentionShape(4, 2, 64, page_size=16, dtype=BFLOAT16, requests=3, max_pages=40)
 LAYERS = 32
 POOL_BYTES = 55 * 10**9
+EVERY_OPTION = {"window": 8188, "keep_tokens": 4, "arrays": ("kept_q", "sinks", "firsts")}
 
 
 class Build(NamedTuple):
@@ -60,14 +66,22 @@ COMPILED = {
     "large gemma window": Build(GEMMA3_27B, 512, 512, window=1024, arrays=("firsts",)),
     "llama sliding decode": Build(LLAMA_8B, 256, 1, window=8188, keep_tokens=4, arrays=("kept_q",)),
     # Prefill at head size 128 has the fewest registers to spare, so it gets every option.
-    "llama sliding": Build(LLAMA_8B, 2048, 2048, window=8188, keep_tokens=4, arrays=("kept_q", "sinks", "firsts")),
+    "llama sliding": Build(LLAMA_8B, 2048, 2048, **EVERY_OPTION),
+    "qwen2 one sliding decode": Build(dataclasses.replace(QWEN2_7B, page_size=16), 1, 1, **EVERY_OPTION),
+}
+# The builds with the fewest registers to spare, and a split one. Whole engines put others through the H100's compiler.
+TIGHTEST = {
+    "h100": ["qwen2 one sliding decode", "llama sliding", "llama small pages", "llama float16", "gemma window"],
+    "a100": ["llama one decode", "llama sliding"],
+    "l4": ["gemma window", "smollm2 decode"],
 }
 
 
-def compile_all(target):
+def compile_all(target, names):
     array = jax.ShapeDtypeStruct
     memory = {}
-    for name, (shape, tokens, max_query_len, window, keep_tokens, given) in COMPILED.items():
+    for name in names:
+        shape, tokens, max_query_len, window, keep_tokens, given = COMPILED[name]
         page = pages_shape(1, shape.page_size, shape.kv_heads, shape.head_dim)
         pool = array((POOL_BYTES // (2 * math.prod(page)), *page[1:]), shape.dtype)
         q, kv = (array((tokens, n, shape.head_dim), shape.dtype) for n in (shape.heads, shape.kv_heads))
@@ -83,26 +97,19 @@ def compile_all(target):
     return memory
 
 
-@pytest.fixture(scope="module")
-def compiled_for_h100():
-    return in_compiler_process("h100", compile_all)
-
-
 @pytest.mark.offline_compile
-@pytest.mark.xdist_group("compiled_for_h100")
-def test_no_kernel_spills_registers_on_an_h100(compiled_for_h100):
-    _, spills = compiled_for_h100
-    assert len(spills) >= len(COMPILED), "ptxas did not report on every kernel"
-    assert not any(spills), spills
-
-
-@pytest.mark.offline_compile
-@pytest.mark.xdist_group("compiled_for_h100")
-@pytest.mark.parametrize("name", COMPILED)
-def test_a_pool_carried_through_loops_is_updated_in_place_on_an_h100(compiled_for_h100, name):
-    memory = compiled_for_h100[0][name]
-    assert memory["aliased"] >= memory["pool"]
-    assert memory["temporary"] <= 8 * memory["queries"] + 2**20
+@pytest.mark.parametrize("tightest", [True, pytest.param(False, marks=pytest.mark.redundant)], ids=["tightest", "rest"])
+@pytest.mark.parametrize("target", TIGHTEST)
+def test_no_kernel_spills_registers_or_copies_a_pool_that_is_carried_through_loops(target, tightest):
+    if target != "h100" and jax.__version_info__ < (0, 12, 1):
+        pytest.skip("Ampere needs jax 0.12.1")
+    names = [name for name in COMPILED if (name in TIGHTEST[target]) == tightest]
+    memories, spills = in_compiler_process(target, compile_all, names)
+    assert len(spills) >= len(names), "ptxas did not report on every kernel"
+    assert not any(spills), (names, spills)
+    for name, memory in memories.items():
+        assert memory["aliased"] >= memory["pool"], name
+        assert memory["temporary"] <= 8 * memory["queries"] + 2**20, name
 
 
 def check(shape, spans, *, max_query_len=None, first_keys=None, sinks=None, **sight):
@@ -156,6 +163,69 @@ def test_the_interpreter_finds_no_race_between_copies_and_stores(monkeypatch, si
     check(dataclasses.replace(SMALL, heads=3, kv_heads=1), [(1, 300), (50, 329), (3, 3)], **sight)
 
 
+@pytest.fixture
+def splits(monkeypatch):
+    """Gives the interpreter cores to fill, and lists each kernel's number of splits."""
+    monkeypatch.setattr(hardware, "INTERPRETED", hardware.H100)
+    attend, found = pallas_gpu.attend_tiles, []
+
+    def watched(*arguments, **options):
+        found.append(options["splits"])
+        return attend(*arguments, **options)
+
+    monkeypatch.setattr(pallas_gpu, "attend_tiles", watched)
+    return found
+
+
+def test_keys_that_are_split_over_blocks_give_the_same_answer(splits):
+    # No other test has this shape, so it is traced afresh.
+    shape = dataclasses.replace(SMALL, heads=6, kv_heads=2, requests=2, max_pages=25)
+    # The last split has no keys for the first request, and for the second only one, which only its last query sees.
+    check(shape, [(1, 130), (3, 257)], max_query_len=3)
+    assert splits == [3]
+
+
+def test_splits_count_a_sink_once_and_may_part_among_the_kept_keys(splits):
+    shape = dataclasses.replace(SMALL, heads=5, kv_heads=1, head_dim=128, requests=2)
+    sight = {"window": 260, "keep_tokens": 130, "sinks": np.float32([1, 3, 5, 7, -np.inf]), "first_keys": [0, 590]}
+    # The kept keys take three steps. The first split ends among them, and the second has keys of both kinds.
+    check(shape, [(3, 257), (2, 600)], max_query_len=3, **sight)
+    assert splits == [3]
+
+
+def test_on_ampere_a_wait_covers_its_own_copies_and_leaves_the_later_ones_in_flight(monkeypatch, splits):
+    """The interpreter has no `cp.async`, so Hopper's instructions do the work while Ampere's waits are recorded."""
+    if not needs_interpreter("pallas_gpu"):
+        pytest.skip("only the interpreter shows its copies")
+    flying, left = [], []
+
+    def note(event, *arguments):
+        jax.debug.callback(event, *arguments, ordered=True)
+
+    def all_land_but(latest):
+        del flying[: max(0, len(flying) - latest)]
+
+    class Recorded(hardware.Hopper):
+        def fetch(self, source, buffer, signals, index):
+            note(lambda index: flying.append((signals.shape, int(index))), index)
+            super().fetch(source, buffer, signals, index)
+
+        def wait(self, signals, index, *arguments, **options):
+            hardware.Ampere().wait(signals, index, *arguments, **options)
+            note(lambda index: left.append((flying.count((signals.shape, int(index))), len(flying))), index)
+            super().wait(signals, index)
+
+    monkeypatch.setattr(plgpu, "wait_gmem_to_smem", lambda latest: note(functools.partial(all_land_but, latest)))
+    monkeypatch.setattr(hardware, "INTERPRETED", hardware.H100._replace(generation=Recorded(), cores=2))
+    # No other test has this shape, so it is traced afresh.
+    shape = dataclasses.replace(SMALL, heads=1, kv_heads=1, head_dim=128, requests=2)
+    check(shape, [(1, 500), (1, 3)], max_query_len=1, window=400, keep_tokens=4)
+    jax.effects_barrier()
+    own, others = zip(*left, strict=True)
+    # Two buffers of four pages fill while the third is read.
+    assert splits == [2] and not any(own) and 8 in others and not flying
+
+
 def test_only_pages_in_view_are_fetched_however_long_the_context(monkeypatch):
     if not needs_interpreter("pallas_gpu"):
         pytest.skip("only the interpreter shows its copies")
@@ -200,19 +270,36 @@ def test_only_the_interpreter_needs_a_new_jax(monkeypatch):
     assert "needs jax 0.12" in pallas_gpu.unsupported_shape(LLAMA_8B, interpret=True)
 
 
-def gpu(kind, capability):
-    return types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability)
+def gpu(kind, capability, **facts):
+    return types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability, **facts)
 
 
-def test_hopper_is_supported():
-    assert pallas_gpu.unsupported_device(gpu("NVIDIA H100", "9.0")) is None
+@pytest.mark.parametrize("capability", ["8.0", "8.9", "9.0"])
+def test_hopper_is_supported_and_on_a_new_jax_ampere_and_ada_are(monkeypatch, capability):
+    device = gpu("NVIDIA", capability)
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
+    assert pallas_gpu.unsupported_device(device) is None
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    reason = pallas_gpu.unsupported_device(device)
+    assert reason is None if capability == "9.0" else "needs jax 0.12.1" in reason
+
+
+@pytest.mark.parametrize(("target", "capability"), [("h100", "9.0"), ("a100", "8.0"), ("l4", "8.9")])
+def test_every_tile_size_fits_in_the_shared_memory_of_its_gpu(monkeypatch, target, capability):
+    kind, _, cores, _, _, limit = GPUS[target]
+    device = gpu(kind, capability, core_count=cores, shared_memory_per_block_optin=limit)
+    monkeypatch.setattr(hardware, "get_default_device", lambda: device)
+    for shape, phase in itertools.product([SMOLLM2, LLAMA_8B, GEMMA3_4B], PHASES):
+        offered = pallas_gpu.candidates(shape, phase)
+        assert offered[0] == default_sizes(hardware.target_gpu(), shape.head_dim, phase)
+        # The queries, and the K and V of each buffer, in 16 bits.
+        assert all(2 * shape.head_dim * (each.rows + 2 * each.stages * each.keys) < limit for each in offered)
 
 
 @pytest.mark.parametrize(
     "device",
     [
         gpu("Tesla T4", "7.5"),
-        gpu("NVIDIA A100", "8.0"),
         gpu("NVIDIA B200", "10.0"),
         gpu("AMD Instinct MI300X", "gfx942"),
         types.SimpleNamespace(platform="cpu", device_kind="cpu"),
@@ -221,5 +308,5 @@ def test_hopper_is_supported():
 )
 def test_any_other_device_is_named(device):
     reason = pallas_gpu.unsupported_device(device)
-    assert "needs an NVIDIA Hopper GPU" in reason
+    assert "needs an NVIDIA GPU of compute capability 8.x or 9.x" in reason
     assert f"the device is {device.device_kind}" in reason

@@ -28,6 +28,8 @@ GPUS = {
         233472,
         232448,
     ),
+    "a100": ("NVIDIA A100-SXM4-80GB", "major: 8", 108, 2048, 167936, 166912),
+    "l4": ("NVIDIA L4", "major: 8 minor: 9", 58, 1536, 102400, 101376),
     "t4": ("Tesla T4", "major: 7 minor: 5", 40, 1024, 65536, 65536),
 }
 
@@ -70,10 +72,12 @@ def devices_of(target, count):
 
 def compile_for(target, function, *args, **jit_options):
     """Compiles `function` for arguments shaped like the pytrees `args`. Call it in the compiler's process."""
-    mesh = Mesh(np.array([device_of(target)]), ("model",))
+    device = device_of(target)
+    mesh = Mesh(np.array([device]), ("model",))
     sharding = NamedSharding(mesh, PartitionSpec())
     args = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), args)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    # Mosaic GPU takes its instructions from the default device, and without one assumes a Hopper.
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(device if target in GPUS else None):
         return jax.jit(function, **jit_options).lower(*args).compile()
 
 

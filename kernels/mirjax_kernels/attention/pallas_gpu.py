@@ -1,7 +1,8 @@
-"""Both attention ops for Hopper GPUs: what they support, the tile sizes, and the packing around the kernel.
+"""Both attention ops for Ampere, Ada and Hopper GPUs: what they support, and the packing around the kernel.
 
 The query heads that share a K/V head are rows of one matrix, a row for each token and head, so a page is read
 once for all of them. A request's rows are cut into tiles, and a decode is just a tile with few live rows.
+Where that gives too few blocks to fill the GPU, each tile's keys are split over several, and merged afterwards.
 """
 
 import dataclasses
@@ -9,8 +10,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
+from mirjax_kernels.attention import pallas_gpu_hardware as hardware
 from mirjax_kernels.attention.layout import (
     AttentionShape,
     KeysOrValues,
@@ -21,21 +23,14 @@ from mirjax_kernels.attention.layout import (
     locate_tokens,
     write_pages,
 )
-from mirjax_kernels.attention.pallas_gpu_kernel import ROW_ALIGNMENT, Rows, TileSizes, attend_tiles
+from mirjax_kernels.attention.pallas_gpu_hardware import ROW_ALIGNMENT
+from mirjax_kernels.attention.pallas_gpu_kernel import Rows, attend_tiles
 from mirjax_kernels.attention.pallas_gpu_keys import Tiles
+from mirjax_kernels.attention.pallas_gpu_sizes import DECODE_ROWS, HEAD_SIZES, TileSizes, default_sizes, sizes_to_try
+from mirjax_kernels.attention.tuning import Phase, tuned
 
-# By head size. Up to 128, two blocks fit in a core's shared memory and registers, so that one's softmax can
-# overlap the other's matmuls. Prefill has as many rows as the registers hold, to read each page less often.
-DECODE_SIZES = {
-    64: TileSizes(rows=64, keys=128, stages=3),
-    128: TileSizes(rows=64, keys=64, stages=3),
-    256: TileSizes(rows=64, keys=64, stages=3),
-}
-PREFILL_SIZES = {
-    64: TileSizes(rows=128, keys=64, stages=3),
-    128: TileSizes(rows=128, keys=64, stages=2),
-    256: TileSizes(rows=64, keys=64, stages=2),
-}
+# There are no more splits than the longest view has runs of so many keys.
+_KEYS_FOR_A_SPLIT = 128
 
 
 def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
@@ -44,7 +39,7 @@ def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
         return shape.beyond_pallas
     if shape.dtype not in (jnp.bfloat16, jnp.float16):
         return f"it needs bfloat16 or float16, but the dtype is {jnp.dtype(shape.dtype).name}"
-    if shape.head_dim not in DECODE_SIZES:
+    if shape.head_dim not in HEAD_SIZES:
         return f"it needs a head size of 64, 128 or 256, but the model's is {shape.head_dim}"
     if shape.page_size % 16:
         return f"it needs a page_size that is a multiple of 16, such as 64, but it is {shape.page_size}"
@@ -55,12 +50,19 @@ def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
 
 def unsupported_device(device: jax.Device) -> str | None:
     """Why the kernel cannot run on this device, or None if it can."""
-    # An AMD GPU has this attribute too, with a value such as "gfx942".
-    capability = str(getattr(device, "compute_capability", ""))
-    if device.platform == "gpu" and capability.startswith("9."):
-        return None
+    capability = getattr(device, "compute_capability", None)
     found = f"{device.device_kind} ({capability})" if capability else device.device_kind
-    return f"it needs an NVIDIA Hopper GPU (compute capability 9.x), but the device is {found}"
+    generation = hardware.generation_of(device)
+    if generation is None:
+        return f"it needs an NVIDIA GPU of compute capability 8.x or 9.x (Ampere to Hopper), but the device is {found}"
+    if isinstance(generation, hardware.Ampere) and jax.__version_info__ < (0, 12, 1):
+        return f"on {found} it needs jax 0.12.1, but this is {jax.__version__} (upgrade, on Python 3.12)"
+    return None
+
+
+def candidates(shape: AttentionShape, phase: Phase) -> list[TileSizes]:
+    """The tile sizes that are worth timing on the GPU that is being compiled for."""
+    return sizes_to_try(hardware.target_gpu(), shape.head_dim, phase)
 
 
 def attend(
@@ -78,9 +80,12 @@ def attend(
 ) -> tuple[Queries, Pages]:
     """Either op, with its arguments checked and its defaults filled in."""
     tokens, heads, dim = q.shape
-    kv_heads = pages.shape[1]
-    group = heads // kv_heads
-    sizes = DECODE_SIZES[dim] if max_query_len * group <= DECODE_SIZES[dim].rows else PREFILL_SIZES[dim]
+    _, kv_heads, page_size, _ = pages.shape
+    group, max_pages = heads // kv_heads, batch.block_tables.shape[1]
+    gpu = hardware.INTERPRETED if interpret else hardware.target_gpu()
+    shape = AttentionShape(heads, kv_heads, dim, page_size, q.dtype, len(batch.block_tables), max_pages)
+    phase: Phase = "decode" if max_query_len * group <= DECODE_ROWS else "prefill"
+    sizes = tuned("pallas_gpu", shape, phase, default_sizes(gpu, dim, phase), candidates)
 
     # Shapes are static, so they allow for the worst batch: every request ends just past an edge.
     requests = min(len(batch.query_lens), tokens)
@@ -90,28 +95,49 @@ def attend(
     )
     # A tile is loaded whole, so there is room for one past the last request.
     num_rows = num_bands * ROW_ALIGNMENT + sizes.rows
+    in_view = max_pages * page_size
+    in_view = in_view if sight.window is None else min(in_view, sight.keep_tokens + sight.window)
+    splits = max(1, min(sizes.blocks * gpu.cores // (num_tiles * kv_heads), in_view // _KEYS_FOR_A_SPLIT))
 
     pages = write_pages(k, v, pages, batch, page_offset)
-    rows = _rows_of_tokens(batch, tokens, group, nowhere=num_rows)
+    request, _, live = locate_tokens(batch, tokens)
+    # Each token's query heads, counted from its request's first row and from the first of all.
+    own_rows = jnp.arange(tokens * group).reshape(tokens, group) - batch.query_starts[request, None] * group
+    rows = jnp.where(live[:, None], _first_bands(batch, group)[request, None] * ROW_ALIGNMENT + own_rows, num_rows)
 
     def pack(queries: Queries) -> Rows:
-        by_row = queries.reshape(tokens, kv_heads, group, dim).swapaxes(1, 2)
-        return jnp.zeros((num_rows, kv_heads, dim), q.dtype).at[rows].set(by_row, mode="drop")
+        by_row = queries.reshape(tokens, kv_heads, group, dim).swapaxes(1, 2).reshape(tokens, group, -1)
+        return jnp.zeros((num_rows, kv_heads * dim), q.dtype).at[rows].set(by_row, mode="drop")
 
-    packed = attend_tiles(
+    parts = attend_tiles(
         pack(q),
         pages,
         batch.block_tables,
         page_offset,
         _cut_into_tiles(batch, sight, num_tiles, group, sizes.rows),
         sight if sight.kept_q is None else dataclasses.replace(sight, kept_q=pack(sight.kept_q)),
+        generation=gpu.generation,
         sizes=sizes,
+        splits=splits,
         group=group,
         scale=scale,
         interpret=interpret,
     )
-    by_row = packed.at[rows].get(mode="fill", fill_value=0)
-    return by_row.swapaxes(1, 2).reshape(q.shape), pages
+    outputs = parts.outputs.at[:, rows].get(mode="fill", fill_value=0).reshape(splits, tokens, group, kv_heads, dim)
+    if parts.masses is None:
+        return outputs[0].swapaxes(1, 2).reshape(q.shape), pages
+    tile = _tile_ends(batch, group, sizes.rows)[request, None] - 1 - own_rows // sizes.rows
+    masses = jnp.where(live[:, None, None, None], parts.masses[tile, :, :, own_rows % sizes.rows], 0)
+    return _merge(outputs, jnp.moveaxis(masses, 2, 0)).swapaxes(1, 2).reshape(q.shape), pages
+
+
+def _merge(
+    outputs: Float[Array, "splits *rows dim"], masses: Float[Array, "splits *rows"]
+) -> Float[Array, "*rows dim"]:
+    """Weighs each split by its share of the softmax. One with no keys may hold NaN, which a weight would not hide."""
+    weights = jnp.exp2(masses - masses.max(0))[..., None]
+    defined = jnp.where(masses[..., None] == -jnp.inf, 0, outputs)
+    return ((defined * weights).sum(0) / weights.sum(0)).astype(outputs.dtype)
 
 
 def _first_bands(batch: RaggedBatch, group: int) -> Int[Array, " requests"]:
@@ -120,17 +146,14 @@ def _first_bands(batch: RaggedBatch, group: int) -> Int[Array, " requests"]:
     return jnp.cumsum(bands) - bands
 
 
-def _rows_of_tokens(batch: RaggedBatch, tokens: int, group: int, nowhere: int) -> Int[Array, "tokens group"]:
-    """The row of each token's query heads, or `nowhere` for a token of no request."""
-    request, _, live = locate_tokens(batch, tokens)
-    origins = _first_bands(batch, group) * ROW_ALIGNMENT - batch.query_starts * group
-    rows = origins[request, None] + jnp.arange(tokens * group).reshape(tokens, group)
-    return jnp.where(live[:, None], rows, nowhere)
+def _tile_ends(batch: RaggedBatch, group: int, tile_rows: int) -> Int[Array, " requests"]:
+    """Where each request's tiles end in the work list."""
+    return jnp.cumsum(pl.cdiv(batch.query_lens * group, tile_rows))
 
 
 def _cut_into_tiles(batch: RaggedBatch, sight: Sight, num_tiles: int, group: int, tile_rows: int) -> Tiles:
     """Lists each request's tiles, last first: those see the most keys, so they should start the soonest."""
-    ends = jnp.cumsum(pl.cdiv(batch.query_lens * group, tile_rows))
+    ends = _tile_ends(batch, group, tile_rows)
     tile = jnp.arange(num_tiles)
     request = jnp.minimum((tile[:, None] >= ends).sum(1), len(ends) - 1)
     rows_before = (ends[request] - 1 - tile) * tile_rows

@@ -1,12 +1,11 @@
 """The Mosaic GPU kernel: flash attention (arXiv 2205.14135) of one tile of rows over one K/V head's pages.
 
-A block is one warpgroup. It walks the visible keys in steps, while TMA fills a ring of buffers ahead of it.
+A block is one warpgroup. It walks its split of the visible keys in steps, while copies fill a ring ahead of it.
 
 Its four warps drift apart between barriers. Pallas joins them before every copy into shared memory and around
 every store to it, and the comments on synchronisation rely on that: never set `unsafe_no_auto_barriers`.
 """
 
-import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -16,28 +15,28 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from mirjax_kernels.attention import pallas_gpu_hardware as hardware
 from mirjax_kernels.attention.layout import Pages, Sight
-from mirjax_kernels.attention.pallas_gpu_keys import Ref, Ring, Scalar, Span, Tiles, Walk, divide
+from mirjax_kernels.attention.pallas_gpu_hardware import ROW_ALIGNMENT, SWIZZLE_COLUMNS, Generation, Ref
+from mirjax_kernels.attention.pallas_gpu_keys import Ring, Scalar, Span, Tiles, Walk, divide
+from mirjax_kernels.attention.pallas_gpu_sizes import TileSizes
 
-# Shared memory is swizzled in pieces of 8 rows by 128 bytes, and a copy moves whole pieces.
-# So rows are addressed in bands of 8.
-ROW_ALIGNMENT = 8
-_SWIZZLE_COLUMNS = 64
 _TO_BASE_2 = math.log2(math.e)
 
-Rows = Float[Array, "rows kv_heads dim"]
+# The K/V heads lie side by side, since `cp.async` cannot index an axis between the two that it copies.
+Rows = Float[Array, "rows kv_heads*dim"]
 Scores = Float[Array, "rows keys"]
 
 
-@dataclasses.dataclass(frozen=True)
-class TileSizes:
-    """Query rows in a tile and keys in a step, both multiples of 64, and buffers in the ring."""
+class Parts(NamedTuple):
+    """What each split of the keys gives."""
 
-    rows: int
-    keys: int
-    stages: int
+    # Attention over that split alone. A row is undefined if it is of no request, or if its mass is `-inf`.
+    outputs: Float[Array, "splits rows kv_heads*dim"]
+    # The logarithm in base 2 of each row's denominator, or None if there is only one split.
+    masses: Float[Array, "tiles splits kv_heads tile_rows"] | None
 
 
 class _Softmax(NamedTuple):
@@ -56,28 +55,30 @@ def attend_tiles(
     tiles: Tiles,
     sight: Sight,
     *,
+    generation: Generation,
     sizes: TileSizes,
+    splits: int,
     group: int,
     scale: float,
     interpret: bool,
-) -> Rows:
-    """Runs a block for each tile and K/V head. `sight.kept_q` is laid out as `q` is.
-
-    Rows of no request come back undefined.
-    """
+) -> Parts:
+    """Runs a block for each tile, split and K/V head. `sight.kept_q` is laid out as `q` is."""
     _, kv_heads, page_size, width = pages.shape
-    swizzled = plgpu.TilingTransform((ROW_ALIGNMENT, _SWIZZLE_COLUMNS)), plgpu.SwizzleTransform(128)
-    copies = sizes.keys // math.gcd(sizes.keys, page_size)
+    swizzled = plgpu.TilingTransform((ROW_ALIGNMENT, SWIZZLE_COLUMNS)), plgpu.SwizzleTransform(128)
+    blocks = len(tiles.request), splits, kv_heads
+    # Only live bands are stored, so the result needs no room past the last request.
+    outputs = [jax.ShapeDtypeStruct((splits, len(q) - sizes.rows, q.shape[1]), q.dtype)]
+    outputs += [jax.ShapeDtypeStruct((math.prod(blocks), sizes.rows), jnp.float32)] * (splits > 1)
     kernel = plgpu.kernel(
-        functools.partial(_block, sizes=sizes, group=group, scale=scale),
-        out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
-        scratch_types=(
-            plgpu.SMEM((sizes.rows, width // 2), q.dtype, transforms=swizzled),
-            plgpu.SMEM((sizes.stages, sizes.keys, width), q.dtype, transforms=swizzled),
-            plgpu.Barrier(),
-            plgpu.Barrier(num_arrivals=copies, num_barriers=sizes.stages),
-        ),
-        grid=(len(tiles.request) * kv_heads,),
+        functools.partial(_block, generation=generation, sizes=sizes, group=group, scale=scale),
+        out_type=outputs,
+        scratch_types={
+            "q_buffer": plgpu.SMEM((sizes.rows, width // 2), q.dtype, transforms=swizzled),
+            "kv_buffers": plgpu.SMEM((sizes.stages, sizes.keys, width), q.dtype, transforms=swizzled),
+            "q_signal": generation.signals(1, copies=1),
+            "kv_signals": generation.signals(sizes.stages, copies=sizes.keys // math.gcd(sizes.keys, page_size)),
+        },
+        grid=(math.prod(blocks),),
         grid_names=("block",),
         kernel_name="paged_attention",
         compiler_params=plgpu.CompilerParams(
@@ -90,7 +91,8 @@ def attend_tiles(
     )
     # A TMA descriptor has five axes at most, and tiling adds two. Its strides are 64-bit, so any pool fits.
     by_head = pages.reshape(-1, page_size, width)
-    return kernel(q, by_head, block_tables.astype(jnp.int32), page_offset[None], tiles, sight)
+    out, *masses = kernel(q, by_head, block_tables.astype(jnp.int32), page_offset[None], tiles, sight)
+    return Parts(out, masses[0].reshape(*blocks, sizes.rows) if masses else None)
 
 
 def _interpreter() -> Any:
@@ -108,24 +110,31 @@ def _block(
     tiles: Tiles,
     sight: Sight,
     out: Ref,
+    masses: Ref | None = None,
+    *,
     q_buffer: Ref,
     kv_buffers: Ref,
-    q_arrived: Ref,
-    kv_arrived: Ref,
-    *,
+    q_signal: Ref,
+    kv_signals: Ref,
+    generation: Generation,
     sizes: TileSizes,
     group: int,
     scale: float,
 ) -> None:
-    _, kv_heads, dim = q.shape
-    index, head = divide(lax.axis_index("block"), kv_heads)
+    splits, dim = out.shape[0], q_buffer.shape[1]
+    block, kv_heads = lax.axis_index("block"), q.shape[1] // dim
+    task, head = divide(block, kv_heads)
+    index, split = divide(task, splits)
     tile = jax.tree.map(lambda field: field[index], tiles)
-    walk = Walk(tile, sight, sizes.keys, pages.shape[1])
-    ring = Ring(pages, block_tables, kv_buffers, kv_arrived, walk, page_offset[0] * kv_heads + head, kv_heads)
+    walk = Walk(tile, sight, sizes.keys, pages.shape[1], split, splits)
+    origin = page_offset[0] * kv_heads + head
+    ring = Ring(generation, pages, block_tables, kv_buffers, kv_signals, walk, origin, kv_heads)
+
+    def rows_from(band: Scalar | int, count: int) -> tuple[pl.Slice, pl.Slice]:
+        return pl.ds((tile.first_band + band) * ROW_ALIGNMENT, count), pl.ds(head * dim, dim)
 
     def fetch_queries(source: Ref) -> None:
-        rows = pl.ds(tile.first_band * ROW_ALIGNMENT, sizes.rows)
-        plgpu.copy_gmem_to_smem(source.at[rows, head], q_buffer, q_arrived)
+        generation.fetch(source.at[rows_from(0, sizes.rows)], q_buffer, q_signal, 0)
 
     def attend_step(step: Scalar, softmax: _Softmax) -> _Softmax:
         span = walk.span(step)
@@ -134,55 +143,64 @@ def _block(
         # The table is read a step's work before the copy that needs it, which hides the latency.
         refill = ring.locate(step + sizes.stages)
         keys, values = ring.wait(step)
-        pl.when(span.overhangs(sizes.keys))(lambda: _clear_outside(values, span))
-        scores = _scores(q_buffer, keys) * (scale * _TO_BASE_2)
-        # Each warp has awaited the last matmul of `kept_q`, and the warps join before the copy. So the buffer has
-        # no reader, and every warp has seen the barrier's first phase before its second can end.
+        pl.when(span.overhangs(sizes.keys))(lambda: _clear_outside(generation, values, span))
+        scores = generation.scores(q_buffer, keys) * (scale * _TO_BASE_2)
+        # Each warp is done with `kept_q`, and the warps join before the copy. So the buffer has no reader, and every
+        # warp has seen the first signal before the second can be given.
         when_queries_change(lambda: fetch_queries(q))
-        softmax = _accumulate(softmax, _mask(scores, span, tile, group), values)
-        # Each warp has awaited both matmuls, and the warps join before the copy: the buffer has no reader.
-        pl.when(step + sizes.stages < walk.steps)(lambda: ring.fetch(step + sizes.stages, refill))
-        # Awaited in the step that began the copy, since `_store` writes to this buffer if no step follows.
-        when_queries_change(lambda: plgpu.barrier_wait(q_arrived))
+        softmax = _accumulate(generation, softmax, _mask(scores, span, tile, group), values)
+        # Awaited in the step that began the copy, since the result goes to this buffer if no step follows.
+        when_queries_change(lambda: generation.wait(q_signal, 0))
+        # Each warp is done with both matmuls, and the warps join before the copy: the buffer has no reader.
+        pl.when(step + sizes.stages < walk.stop)(lambda: ring.fetch(step + sizes.stages, refill))
         return softmax
 
-    @pl.when(walk.steps > 0)
+    @pl.when(walk.first < walk.stop)
     def attend_tile() -> None:
-        # Every row sees key 0 if it is kept, so with `kept_q` the first step is always over kept keys.
-        fetch_queries(q if sight.kept_q is None else sight.kept_q)
-        pl.loop(0, jnp.minimum(walk.steps, sizes.stages))(lambda step: ring.fetch(step, ring.locate(step)))
+        if sight.kept_q is None:
+            fetch_queries(q)
+        else:
+            # Every row sees key 0 if it is kept, so step 0 is always over kept keys.
+            among_kept = splits == 1 or walk.first < walk.kept_steps
+            pl.when(among_kept)(lambda: fetch_queries(sight.kept_q))
+            pl.when(splits > 1 and ~among_kept)(lambda: fetch_queries(q))
+        ahead = jnp.minimum(walk.first + sizes.stages, walk.stop)
+        pl.loop(walk.first, ahead)(lambda step: ring.fetch(step, ring.locate(step)))
         softmax = _empty_softmax(sizes.rows, dim)
         if sight.sinks is not None:
-            softmax = _meet_sinks(softmax, [sight.sinks[head * group + i] for i in range(group)], tile.rank)
-        plgpu.barrier_wait(q_arrived)
-        # Exactly the steps below `walk.steps` are fetched and awaited, so no copy outlives the block.
-        softmax = lax.fori_loop(0, walk.steps, attend_step, softmax)
-        result = softmax.numerator * _along_rows(1 / softmax.denominator, dim)
-        _store(result, q_buffer, out, tile, head)
+            logits = [sight.sinks[head * group + i] for i in range(group)]
+            softmax = _meet_sinks(softmax, logits, tile.rank, counted=split == 0)
+        generation.wait(q_signal, 0, *ring.copies_after(walk.first))
+        # Exactly this block's steps are fetched and awaited, so no copy outlives it.
+        softmax = lax.fori_loop(walk.first, walk.stop, attend_step, softmax)
+        if masses is not None:
+            _store_row(masses.at[block], softmax.maximum + jnp.log2(softmax.denominator))
+        # The result leaves by way of the queries' buffer, which no warp reads any more.
+        q_buffer[...] = (softmax.numerator * _along_rows(1 / softmax.denominator, dim)).astype(q_buffer.dtype)
+        generation.publish()
+        generation.store_bands(q_buffer, tile.bands, lambda band: out.at[split, *rows_from(band, ROW_ALIGNMENT)])
+
+    if masses is not None:
+        pl.when(walk.first >= walk.stop)(lambda: _store_row(masses.at[block], jnp.full(sizes.rows, -jnp.inf)))
 
 
-def _clear_outside(values: Ref, span: Span) -> None:
+def _store_row(place: Ref, x: Float[Array, " rows"]) -> None:
+    place[...] = plgpu.layout_cast(x, plgpu.Layout.WGMMA.reduce(1))
+
+
+def _clear_outside(generation: Generation, values: Ref, span: Span) -> None:
     """Zeroes the values that do not count. They may be NaN, which a weight of zero would not hide."""
     keys, dim = values.shape
-    slots = _iota((keys, _SWIZZLE_COLUMNS), 0)
+    slots = generation.slots(keys)
     live = slots < span.end - span.first
     if span.start is not None:
         live &= slots >= span.start - span.first
     # A strip at a time, since the numerator leaves few registers.
-    for column in range(0, dim, _SWIZZLE_COLUMNS):
-        strip = slice(column, column + _SWIZZLE_COLUMNS)
+    for column in range(0, dim, SWIZZLE_COLUMNS):
+        strip = slice(column, column + SWIZZLE_COLUMNS)
         values[:, strip] = jnp.where(live, values[:, strip], 0)
-    # This fence puts the stores before what follows in the async proxy: wgmma's reads, and the copy that
-    # refills the buffer.
-    plgpu.commit_smem()
-
-
-def _scores(queries: Ref, keys: Ref) -> Scores:
-    def multiply(accumulator: Ref) -> Scores:
-        plgpu.wgmma(accumulator, queries, keys.transpose((1, 0)))
-        return accumulator[...]  # Reading an accumulator awaits its matmul.
-
-    return pl.run_scoped(multiply, plgpu.ACC((queries.shape[0], keys.shape[0]), jnp.float32))
+    # Before the matmul's reads, and before the copy that refills the buffer.
+    generation.publish()
 
 
 def _mask(scores: Scores, span: Span, tile: Tiles, group: int) -> Scores:
@@ -191,7 +209,10 @@ def _mask(scores: Scores, span: Span, tile: Tiles, group: int) -> Scores:
 
     def mask() -> Scores:
         # Key `j` is compared as rank `j * group`, the first of its position, which saves a division for each row.
-        key_ranks, ranks = (span.first + _iota(scores.shape, 1)) * group, tile.rank + _iota(scores.shape, 0)
+        key_ranks, ranks = (
+            (span.first + hardware.iota(scores.shape, 1)) * group,
+            tile.rank + hardware.iota(scores.shape, 0),
+        )
         if span.start is None:
             return jnp.where(key_ranks <= ranks, scores, -jnp.inf)
         oldest, newest = span.start * group, jnp.minimum(ranks, (span.end - 1) * group)
@@ -216,53 +237,24 @@ def _empty_softmax(rows: int, dim: int) -> _Softmax:
     )
 
 
-def _meet_sinks(empty: _Softmax, logits: list[Float[Array, ""]], rank: Scalar) -> _Softmax:
+def _meet_sinks(empty: _Softmax, logits: list[Float[Array, ""]], rank: Scalar, counted: Bool[Array, ""]) -> _Softmax:
     """A sink is a key that has already been met, with no value. `logits` has one for each head of the group."""
-    _, heads = divide(rank + _count(len(empty.maximum), 0), len(logits))
+    _, heads = divide(rank + hardware.count_along(len(empty.maximum), 0), len(logits))
     maximum = empty.maximum
     for head, logit in enumerate(logits):
-        maximum = jnp.where(heads == head, logit * _TO_BASE_2, maximum)
-    return _Softmax(jnp.maximum(maximum, empty.maximum), empty.denominator + 1, empty.numerator)
+        maximum = jnp.where(heads == head, jnp.where(counted, logit * _TO_BASE_2, -jnp.inf), maximum)
+    denominator = empty.denominator + counted.astype(jnp.float32)
+    return _Softmax(jnp.maximum(maximum, empty.maximum), denominator, empty.numerator)
 
 
-def _accumulate(softmax: _Softmax, scores: Scores, values: Ref) -> _Softmax:
+def _accumulate(generation: Generation, softmax: _Softmax, scores: Scores, values: Ref) -> _Softmax:
     keys, dim = values.shape
     maximum = jnp.maximum(softmax.maximum, scores.max(1))
     decay = jnp.exp2(softmax.maximum - maximum)
     weights = jnp.exp2(scores - _along_rows(maximum, keys))
     denominator = softmax.denominator * decay + weights.sum(1)
-    narrow = weights.astype(values.dtype)
-    # `run_state` awaits the matmul before it returns the accumulator's value.
-    numerator = pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, narrow, values))(
-        plgpu.ACC.init(softmax.numerator * _along_rows(decay, dim))
-    )
+    numerator = generation.add_product(softmax.numerator * _along_rows(decay, dim), weights, values)
     return _Softmax(maximum, denominator, numerator)
-
-
-def _store(result: Float[Array, "rows dim"], buffer: Ref, out: Ref, tile: Tiles, head: Scalar) -> None:
-    """Writes the tile's live bands, by way of the queries' buffer, whose every matmul has been awaited."""
-    buffer[...] = result.astype(buffer.dtype)
-    plgpu.commit_smem()  # TMA too reads through the async proxy.
-
-    @pl.loop(0, tile.bands)
-    def store_band(band: Scalar) -> None:
-        plgpu.copy_smem_to_gmem(
-            buffer.at[pl.ds(band * ROW_ALIGNMENT, ROW_ALIGNMENT)],
-            out.at[pl.ds((tile.first_band + band) * ROW_ALIGNMENT, ROW_ALIGNMENT), head],
-        )
-
-    # The next block takes over this shared memory, so the copies must be done before this one ends.
-    plgpu.wait_smem_to_gmem(0)
-
-
-def _iota(shape: tuple[int, ...], axis: int) -> Int[Array, "rows columns"]:
-    """Broadcast from one axis. In a 2-D iota LLVM misses that entries repeat, and holds so many that some spill."""
-    return lax.broadcast_in_dim(_count(shape[axis], axis), shape, [axis])
-
-
-def _count(length: int, axis: int) -> Int[Array, " length"]:
-    """`arange(length)`, spread over the threads as that axis of a matmul's result is."""
-    return plgpu.broadcasted_iota(jnp.int32, (length,), 0, layout=plgpu.Layout.WGMMA.reduce(1 - axis))
 
 
 def _along_rows(x: Float[Array, " rows"], columns: int) -> Float[Array, "rows columns"]:

@@ -3,18 +3,17 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Int
 
 from mirjax_kernels.attention.layout import Sight
+from mirjax_kernels.attention.pallas_gpu_hardware import Generation, Ref
 
-Ref = Any
 Scalar = Int[Array, ""]
 
 
@@ -51,10 +50,11 @@ class Walk:
     """A tile's steps of `keys` keys: those over the kept keys, then those from `key_start` on.
 
     A step is made of pieces, each within one page, and begins at the edge of one. A page that holds keys of both
-    kinds is visited by both kinds of step.
+    kinds is visited by both kinds of step. The steps are dealt out to `splits` blocks in equal runs, and
+    this block has those from `first` to `stop`. The last blocks may get none, but the first always gets some.
     """
 
-    def __init__(self, tile: Tiles, sight: Sight, keys: int, page_size: int) -> None:
+    def __init__(self, tile: Tiles, sight: Sight, keys: int, page_size: int, split: Scalar, splits: int) -> None:
         self.tile, self.keys, self.piece = tile, keys, math.gcd(keys, page_size)
         # Capped, so that a huge window cannot overflow when it is counted in rows.
         self.window = None if sight.window is None else jnp.minimum(sight.window, tile.key_end)
@@ -64,7 +64,9 @@ class Walk:
         length = tile.key_end - self.origin
         if tile.key_start is not None:
             length = jnp.where(tile.key_start < tile.key_end, length, 0)
-        self.steps = self.kept_steps + pl.cdiv(length, keys)
+        steps = self.kept_steps + pl.cdiv(length, keys)
+        share = pl.cdiv(steps, splits)
+        self.first, self.stop = (0, steps) if splits == 1 else (split * share, jnp.minimum((split + 1) * share, steps))
 
     def span(self, step: Scalar) -> Span:
         """The keys of a step, which may lie past the last step."""
@@ -80,16 +82,17 @@ class Walk:
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """Streams a tile's K and V through shared memory. Step `s` uses buffer and barrier `s % stages`.
+    """Streams a block's K and V through shared memory. Step `s` uses buffer and signal `s % stages`.
 
-    A step is copied in equal pieces, each within one page. Its barrier completes a phase when all have
-    landed, and is awaited before the buffer's next fetch, so no phase is skipped.
+    A step is copied in equal pieces, each within one page. Its signal is given when all have landed, and is
+    awaited before the buffer's next fetch, so none is skipped.
     """
 
+    generation: Generation
     pages: Ref
     block_tables: Ref
     buffers: Ref
-    arrived: Ref
+    signals: Ref
     walk: Walk
     # Page `p` of the table is `pages[origin + p * kv_heads]`, for this layer and K/V head.
     origin: Scalar
@@ -98,7 +101,7 @@ class Ring:
     def locate(self, step: Scalar) -> list[tuple[Scalar, Scalar]]:
         """The page of each of a step's pieces, and which piece of that page it is."""
         span, piece = self.walk.span(step), self.walk.piece
-        # Pieces past the end repeat the last: the barrier gets its count, and no dead table entry is read.
+        # Pieces past the end repeat the last: the signal gets its count, and no dead table entry is read.
         first, last = divide(span.first, piece)[0], pl.cdiv(span.end, piece) - 1
         pieces = [jnp.minimum(first + i, last) for i in range(self.walk.keys // piece)]
         places = [divide(each, self.pages.shape[1] // piece) for each in pieces]
@@ -108,18 +111,20 @@ class Ring:
         _, stage = divide(step, self.buffers.shape[0])
         piece = self.walk.piece
         for i, (page, part) in enumerate(pieces):
-            plgpu.copy_gmem_to_smem(
-                self.pages.at[self.origin + page * self.kv_heads, pl.ds(part * piece, piece)],
-                self.buffers.at[stage, pl.ds(i * piece, piece)],
-                self.arrived.at[stage],
-            )
+            source = self.pages.at[self.origin + page * self.kv_heads, pl.ds(part * piece, piece)]
+            self.generation.fetch(source, self.buffers.at[stage, pl.ds(i * piece, piece)], self.signals, stage)
 
     def wait(self, step: Scalar) -> tuple[Ref, Ref]:
         """A step's keys and values, once they have landed."""
         stages, _, width = self.buffers.shape
         _, stage = divide(step, stages)
-        plgpu.barrier_wait(self.arrived.at[stage])
+        self.generation.wait(self.signals, stage, *self.copies_after(step))
         return self.buffers.at[stage, :, : width // 2], self.buffers.at[stage, :, width // 2 :]
+
+    def copies_after(self, step: Scalar) -> tuple[int, Bool[Array, ""]]:
+        """How many copies fill the other buffers while a step is awaited, and whether there are steps for them all."""
+        stages, keys, _ = self.buffers.shape
+        return (stages - 1) * (keys // self.walk.piece), step + stages <= self.walk.stop
 
 
 def divide(x: Scalar, divisor: int) -> tuple[Scalar, Scalar]:

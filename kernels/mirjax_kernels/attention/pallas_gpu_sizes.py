@@ -1,0 +1,63 @@
+"""The tile sizes of the Mosaic GPU kernel: the default for each GPU, and the others that are worth timing."""
+
+from typing import NamedTuple
+
+from mirjax_kernels.attention.pallas_gpu_hardware import Gpu, Hopper
+from mirjax_kernels.attention.tuning import Phase
+
+HEAD_SIZES = 64, 128, 256
+DECODE_ROWS = 64
+
+
+class TileSizes(NamedTuple):
+    """Query rows in a tile, keys in a step, buffers in the ring, and the blocks that a core should get.
+
+    Keys are split until there are so many blocks, and so never if that is 0.
+    """
+
+    rows: int
+    keys: int
+    stages: int
+    blocks: int = 0
+
+    def shared_bytes(self, head_dim: int) -> int:
+        return 2 * head_dim * (self.rows + 2 * self.stages * self.keys)
+
+
+# By head size. Up to 128, two blocks fit in a core's shared memory and registers, so that one's softmax can
+# overlap the other's matmuls. Prefill has as many rows as the registers hold, to read each page less often.
+_HOPPER = {
+    "decode": {64: TileSizes(64, 128, 3, 2), 128: TileSizes(64, 64, 3, 2), 256: TileSizes(64, 64, 3, 1)},
+    "prefill": {64: TileSizes(128, 64, 3), 128: TileSizes(128, 64, 2), 256: TileSizes(64, 64, 2)},
+}
+# An A100 has 164 KiB in a core. `mma` needs registers for its operands too.
+_LARGE_AMPERE = {
+    "decode": {64: TileSizes(64, 64, 4, 2), 128: TileSizes(64, 64, 2, 2), 256: TileSizes(64, 32, 4, 1)},
+    "prefill": {64: TileSizes(128, 64, 3), 128: TileSizes(128, 32, 3), 256: TileSizes(64, 32, 3)},
+}
+# The others of that generation, such as an L4, have 100 KiB.
+_SMALL_AMPERE = {
+    "decode": {64: TileSizes(64, 64, 2, 2), 128: TileSizes(64, 32, 2, 2), 256: TileSizes(64, 32, 2, 1)},
+    "prefill": {64: TileSizes(128, 64, 2), 128: TileSizes(64, 32, 2), 256: TileSizes(64, 32, 2)},
+}
+
+
+def default_sizes(gpu: Gpu, head_dim: int, phase: Phase) -> TileSizes:
+    ampere = _LARGE_AMPERE if gpu.shared_bytes >= 160 << 10 else _SMALL_AMPERE
+    return (_HOPPER if isinstance(gpu.generation, Hopper) else ampere)[phase][head_dim]
+
+
+def sizes_to_try(gpu: Gpu, head_dim: int, phase: Phase) -> list[TileSizes]:
+    """The default, then those of its neighbours that fit in shared memory."""
+    first = default_sizes(gpu, head_dim, phase)
+    # `wgmma` takes keys by 64.
+    fewest_keys = 64 if isinstance(gpu.generation, Hopper) else 32
+    steps = [keys for keys in (first.keys, first.keys // 2, first.keys * 2) if fewest_keys <= keys <= 128]
+    rings = [{"keys": keys, "stages": stages} for keys in steps for stages in (2, 3, 4)]
+    if phase == "decode":
+        changes = [{"blocks": blocks} for blocks in (1, 2, 4, 0)] + rings
+    else:
+        other_rows = [{"rows": rows} for rows in (64, 128) if rows != first.rows and rows * head_dim <= 128 * 128]
+        changes = other_rows + rings + [rows | ring for rows in other_rows for ring in rings]
+    near = dict.fromkeys([first, *(first._replace(**change) for change in changes)])
+    return [sizes for sizes in near if sizes.shared_bytes(head_dim) < gpu.shared_bytes][:12]
