@@ -6,7 +6,7 @@ from mirjax.cache.interface import Need
 from mirjax.cache.table import Match
 from mirjax.request import Role
 from mirjax.scheduler.lifecycle import Edit
-from mirjax.scheduler.preemption import victims
+from mirjax.scheduler.preemption import Victims
 from mirjax.scheduler.state import Phase, RequestState
 
 # The policy sees this many waiters more than there are slots, so a step's cost does not follow the queue.
@@ -82,6 +82,7 @@ def _writes_its_prompt(state: RequestState) -> bool:
 def _admit_by_force(edit: Edit, state: RequestState, now: float) -> None:
     """Takes pages and a slot from later arrivals, or from any waiter if nothing runs, but only if that is enough."""
     trial = edit.trial()
+    victims = Victims(trial, after=state.id if edit.running else -1)
     while True:
         match, receives = _match(trial, state)
         need = _need(trial, state, match)
@@ -89,9 +90,7 @@ def _admit_by_force(edit: Edit, state: RequestState, now: float) -> None:
             _admit(trial, state, match, now, receives=receives)
             vars(edit).update(vars(trial))
             return
-        candidates = victims(trial, need, after=state.id if edit.running else -1)
-        victim = next((v for v in candidates if v.id != state.id), None)
-        if victim is None:
+        if (victim := victims.first(need, but=state.id)) is None:
             return
         trial.preempt(victim, wanted=need)
 

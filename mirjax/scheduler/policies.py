@@ -31,7 +31,7 @@ class Policy:
         return waiting
 
     def order_victims(self, requests: Sequence[RequestState]) -> Iterable[RequestState]:
-        """The first is the first to lose its pages."""
+        """The first is the first to lose its pages. One answer serves for all that a step preempts."""
         return sorted(requests, key=lambda state: (state.rank, state.id), reverse=True)
 
     def split_budget(self, budget: int, decode: int, prefill: int) -> tuple[int, int]:

@@ -89,6 +89,23 @@ def test_a_users_policy_orders_admission_and_picks_victims():
     assert phases(machine) == [Phase.PREEMPTED, Phase.RUNNING, Phase.RUNNING]
 
 
+def test_a_step_asks_for_the_order_of_victims_once_however_many_it_takes():
+    asked = []
+
+    class Watched(Policy):
+        def order_victims(self, requests):
+            asked.append(len(requests))
+            return super().order_victims(requests)
+
+    machine = Machine(policy=Watched(), num_pages=6, max_num_seqs=6, max_num_batched_tokens=24)
+    for name in range(6):
+        machine.submit(prompt(name, 4))
+    machine.step()
+    machine.step()
+    assert phases(machine) == [Phase.RUNNING] * 3 + [Phase.PREEMPTED] * 3
+    assert [count for count in asked if count] == [6]
+
+
 def test_a_policy_that_omits_requests_and_passes_the_budget_breaks_no_guarantee():
     machine = Machine(policy=Hostile(), num_pages=6, max_num_batched_tokens=8)
     for name in range(9):
