@@ -7,7 +7,7 @@ read in order lives in a `SortedMap`, which rpds lacks.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -24,16 +24,12 @@ _Node = tuple[list[Any], list[Any]]
 
 
 def record(kind: type[T]) -> type[T]:
-    """Gives a `NamedTuple` a `_replace` that visits only the fields that change, in about half the time."""
-    places, new = {name: at for at, name in enumerate(kind._fields)}, tuple.__new__  # type: ignore[attr-defined]
-
-    def _replace(self: T, /, **changes: Any) -> T:
-        values = [*self]
-        for name in changes:
-            values[places[name]] = changes[name]
-        return new(kind, values)
-
-    kind._replace = _replace  # type: ignore[attr-defined]
+    """Gives a `NamedTuple` a `_replace` that is written out for its fields, and so about three times as fast."""
+    fields: tuple[str, ...] = kind._fields  # type: ignore[attr-defined]
+    parameters = ", ".join(f"{name}=..." for name in fields)
+    values = "".join(f"self[{at}] if {name} is ... else {name}, " for at, name in enumerate(fields))
+    scope = {"_new": tuple.__new__, "_kind": kind}
+    kind._replace = eval(f"lambda self, {parameters}: _new(_kind, ({values}))", scope)  # type: ignore[attr-defined]
     return kind
 
 
@@ -52,6 +48,10 @@ class Draft(dict[K, V]):
 
     def __contains__(self, key: object) -> bool:
         return super().__contains__(key) or key in self._base
+
+    def read(self, keys: Sequence[K]) -> None:
+        """Many entries at once, before any of them has changed. That is quicker than one by one."""
+        self.update(zip(keys, map(self._base.__getitem__, keys), strict=True))
 
     def remove(self, key: K) -> None:
         self._base = self._base.discard(key)

@@ -1,5 +1,6 @@
 import bisect
 import random
+from typing import NamedTuple
 
 import jax
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from rpds import HashTrieMap, List
 
 from mirjax import persistent
-from mirjax.persistent import SortedMap
+from mirjax.persistent import Draft, SortedMap, record
 
 
 def assert_agrees(mapping, plain, probes):
@@ -83,6 +84,35 @@ def test_a_map_is_a_pytree_with_its_leaves_in_the_order_of_the_keys(build):
     paths = [(jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(mapping)]
     assert paths == [("['a']", 1), ("['b']", 2), ("['c']", 3)]
     assert jax.tree.map(lambda leaf: -leaf, mapping) == build([("a", -1), ("b", -2), ("c", -3)])
+
+
+def test_a_draft_and_its_copy_change_neither_each_other_nor_their_map():
+    base = HashTrieMap(dict.fromkeys("abcd", 0))
+    draft = Draft(base)
+    draft.read("ab")
+    draft["a"], draft["e"] = 1, 1
+    other = draft.copy()
+    for key in "bce":
+        other.remove(key)
+    assert [key for key in "abcdef" if key in other] == ["a", "d"] and other["d"] == 0
+    with pytest.raises(KeyError):
+        other["c"]
+    assert dict(other.finished().items()) == {"a": 1, "d": 0}
+    assert dict(draft.finished().items()) == {"a": 1, "b": 0, "c": 0, "d": 0, "e": 1}
+    assert base == HashTrieMap(dict.fromkeys("abcd", 0))
+
+
+def test_a_record_replaces_only_the_fields_that_are_named():
+    @record
+    class Point(NamedTuple):
+        x: int
+        y: int | None = 2
+        z: int = 3
+
+    changed = Point(1)._replace(y=None, x=0)
+    assert type(changed) is Point and changed == (0, None, 3)
+    with pytest.raises(TypeError, match="'w'"):
+        changed._replace(w=1)
 
 
 def test_a_list_is_a_pytree():

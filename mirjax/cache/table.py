@@ -37,6 +37,7 @@ class Windows(NamedTuple):
     due: tuple[int, ...] = ()
 
 
+@record
 class Recurrence(NamedTuple):
     """A running request's share of the recurrent layers.
 

@@ -10,12 +10,14 @@ from mirjax.cache.pool import Move, PagePool
 from mirjax.cache.table import BlockTable, Match, Windows
 from mirjax.config import ResolvedConfig
 from mirjax.encoding import Encoding
+from mirjax.persistent import record
 from mirjax.pools import MOST_POSITIONS
 from mirjax.request import Tokens
 
 _REMEMBERED_PAGES = 16384
 
 
+@record
 class Trail(NamedTuple):
     """A `Cache` whose pages are only names, always idle. A key stands for its whole prefix, so one hit is enough."""
 

@@ -38,13 +38,9 @@ class Progress(NamedTuple):
     completion: Completion | None
 
 
-class Mark(NamedTuple):
-    """One piece of a sample: its tokens from `start` to `stop`, and the completion if they are the last."""
-
-    sample_index: int
-    start: int
-    stop: int
-    completion: Completion | None
+# One piece of a sample: its index, where its tokens start and stop, and the completion if they are the last.
+# Python's collector stops tracking a plain tuple of numbers, and a handle keeps one for every step.
+Mark = tuple[int, int, int, Completion | None]
 
 
 class Answer:
@@ -93,7 +89,7 @@ class Answer:
         if (ended := progress.completion) is not None:
             self._tokens, self._logprobs, self._completion = progress.tokens, progress.logprobs, ended
             self.handle = None
-            self._deliver(Mark(self._sample_index, 0, len(self._tokens), ended))
+            self._deliver((self._sample_index, 0, len(self._tokens), ended))
         elif progress.tokens:
             self.accept(Output(progress.tokens, progress.logprobs, top=progress.top))
             self._report(progress.tokens, None, History(), self._arrival)
@@ -143,15 +139,15 @@ class Answer:
         if tokens or state.outcome is not None:
             self._report(tokens, state.outcome, state.history, now)
 
-    def piece(self, mark: Mark, text: Detokenizer) -> Piece:
+    def piece(self, start: int, stop: int, completion: Completion | None, text: Detokenizer) -> Piece:
         """On the reader's thread, whose own `text` has had every earlier piece of this sample."""
-        tokens, logprobs = self._tokens[mark.start : mark.stop], self._logprobs[mark.start : mark.stop]
-        if mark.completion is None:
+        tokens, logprobs = self._tokens[start:stop], self._logprobs[start:stop]
+        if completion is None:
             for token in tokens:
                 text.add(token, may_stop=False)
         else:
-            text.text = mark.completion.text
-        return Piece(text.take(final=mark.completion is not None), tokens, logprobs, mark.sample_index, mark.completion)
+            text.text = completion.text
+        return Piece(text.take(final=completion is not None), tokens, logprobs, self._sample_index, completion)
 
     def abandon(self, outcome: Outcome, now: float) -> None:
         """Ends it with no word from the scheduler."""
@@ -181,7 +177,7 @@ class Answer:
             self._first_token_at = now
         if outcome is not None:
             self._completion, self.handle = self._complete(outcome, history, now), None
-        self._deliver(Mark(self._sample_index, start, len(self._tokens), self._completion))
+        self._deliver((self._sample_index, start, len(self._tokens), self._completion))
 
     def _complete(self, outcome: Outcome, history: History, now: float) -> Completion:
         if outcome.code not in (None, ErrorCode.CANCELLED):

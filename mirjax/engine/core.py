@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from jax.profiler import StepTraceAnnotation, TraceAnnotation
 
 from mirjax.config import ResolvedConfig
+from mirjax.engine.collector import collection_deferred
 from mirjax.engine.flight import Flight
 from mirjax.engine.hosts import Clock, Hosts, News
 from mirjax.engine.turns import Turns
@@ -237,6 +238,7 @@ class Core:
             self._cancels[: len(own.cancels)] = [each for each in own.cancels if each in later]
         return news
 
+    @collection_deferred()
     def _step(self, now: float, *, ahead: bool = False) -> tuple[Plan, ...]:
         with StepTraceAnnotation("step", step_num=max(each.steps for each in self.replicas.counters)):
             plans = self._plan(now)

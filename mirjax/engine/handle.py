@@ -33,8 +33,9 @@ class Feed:
     def deliver(self, mark: Mark) -> None:
         if self._keep_pieces:
             self.marks.append(mark)
-        if mark.completion is not None:
-            self.completions[mark.sample_index] = mark.completion
+        sample, _, _, completion = mark
+        if completion is not None:
+            self.completions[sample] = completion
         for listener in self.listeners.copy():
             listener()
 
@@ -89,7 +90,7 @@ class Handle:
             self._loop.run_until(functools.partial(self._feed.has, index), ahead=False)
             if index == len(self._feed.marks):
                 return
-            yield piece(self._feed.marks[index])
+            yield piece(*self._feed.marks[index])
 
     def __await__(self) -> Generator[Any, None, Any]:
         yield from self._until(self.done).__await__()
@@ -101,12 +102,12 @@ class Handle:
             await self._until(functools.partial(self._feed.has, index))
             if index == len(self._feed.marks):
                 return
-            yield piece(self._feed.marks[index])
+            yield piece(*self._feed.marks[index])
 
-    def _reader(self) -> Callable[[Mark], Piece]:
-        """Makes the pieces, in order. Each reader decodes its own text, so no step waits for that."""
+    def _reader(self) -> Callable[[int, int, int, Completion | None], Piece]:
+        """Makes a piece of each mark, in order. Each reader decodes its own text, so no step waits for that."""
         texts = [self._frontend.detokenizer(self.submission.source) for _ in self.answers]
-        return lambda mark: self.answers[mark.sample_index].piece(mark, texts[mark.sample_index])
+        return lambda sample, start, stop, end: self.answers[sample].piece(start, stop, end, texts[sample])
 
     async def _until(self, done: Callable[[], bool]) -> None:
         """Steps run on the background loop, so the event loop stays free. A cancelled task cancels the request."""

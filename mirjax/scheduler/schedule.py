@@ -42,6 +42,7 @@ def schedule_together(
 
 def _choose(config: ResolvedConfig, state: SchedulerState, now: float) -> tuple[Edit, list[Share]]:
     edit = Edit(config, state)
+    edit.requests.read(state.running)
     _expire(edit, now)
     expire_leases(edit, now)
     grow_running(edit)

@@ -11,6 +11,7 @@ import pytest
 
 import mirjax
 from mirjax import ErrorCode
+from mirjax.frontend import Detokenizer
 from support.engines import assert_idle, engine, greedy, random_prompts
 from support.oracle import assert_same_answer
 
@@ -60,6 +61,29 @@ def test_the_background_loop_runs_with_nobody_waiting_and_ends_when_idle(llm):
         for thread in loops():
             thread.join(PATIENCE_S)
         assert handle.done() and not loops()
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_the_collector_waits_for_the_end_of_a_step_and_is_left_as_it_was(llm, enabled):
+    seen = []
+    after_each_run(llm, lambda number, plan: seen.append(gc.isenabled()))
+    (gc.enable if enabled else gc.disable)()
+    try:
+        llm.generate([1, 2], greedy())
+        assert seen and not any(seen) and gc.isenabled() == enabled
+    finally:
+        gc.enable()
+
+
+def test_a_step_leaves_the_text_of_pieces_to_their_reader(llm, monkeypatch):
+    added, add = [], Detokenizer.add
+    monkeypatch.setattr(Detokenizer, "add", lambda self, token, **how: added.append(token) or add(self, token, **how))
+    handle = llm.submit([1, 2], greedy(12))
+    llm.step()
+    llm.step()
+    assert not added
+    assert next(iter(handle)).token_ids == added != []
+    assert "".join(piece.text for piece in handle) == handle.result().text
 
 
 def test_asyncio_awaits_and_streams_while_its_loop_stays_free(tiny, llm):
