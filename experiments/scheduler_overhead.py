@@ -1,12 +1,14 @@
-"""Measures the host's time for a step, and its memory, as the pool and the queue grow. It needs no model.
+"""Measures the host's time for a step: in an engine with a tiny model, and as the pool and the queue grow.
 
     python experiments/scheduler_overhead.py
 
-Times are this process's CPU time for `schedule` and `commit`, with Python's collector on. The cases take turns,
-so that a busy machine slows them all alike. It exits with 1 if a target is missed.
+Times are the CPU time of the thread that steps, with Python's collector on. The engine's include packing, dispatch and
+answers; the scheduler's are `schedule` and `commit` alone. The cases take turns, so that a busy machine slows them all
+alike. It exits with 1 if the scheduler's memory or time grows with what a step does not touch.
 """
 
 import gc
+import itertools
 import statistics
 import sys
 import time
@@ -16,18 +18,23 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 from absl import app, flags
+from tiny_model import VOCAB, tiny_checkpoint
 
+import mirjax
 from mirjax import scheduler
 from mirjax.config import EngineConfig
+from mirjax.engine.collector import collection_deferred
 from mirjax.params import SamplingParams
 from mirjax.request import Request, frozen_ints
 
 _RUNNING = flags.DEFINE_integer("running", 256, "Requests that run at once.", lower_bound=1)
 _PAGES = flags.DEFINE_integer("pages", 8192, "The smaller pool; the larger has ten times as many.", lower_bound=16)
+_PAGE_SIZE = flags.DEFINE_integer("page_size", 16, "The engine's. A GPU's default is 64.", lower_bound=1)
 _QUEUE = flags.DEFINE_integer("queue", 10_000, "The shorter queue; the longer is ten times as long.", lower_bound=1)
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Turns that each case takes.", lower_bound=1)
 _STEPS = flags.DEFINE_integer("steps", 100, "Steps in a turn.", lower_bound=1)
 _REQUESTS = flags.DEFINE_integer("requests", 100_000, "Requests for the memory test.", lower_bound=10)
+_PARTS = flags.DEFINE_multi_enum("part", ["memory", "growth", "engine"], ["memory", "growth", "engine"], "What to run.")
 
 _MOST_SLOWDOWN = 1.5
 # Over the second half of the requests. One object kept for every 50 of them, or 24 bytes for each, is more than this.
@@ -64,10 +71,8 @@ class Load:
             for request in requests:
                 self.state, _ = scheduler.submit(self.config, self.state, request)
             middle = time.process_time()
-            self.state, plan = scheduler.schedule(self.config, self.state, 0.0)
-            self.state, _ = scheduler.commit(self.config, self.state, plan, [_ONE_TOKEN] * len(plan.spans))
+            spans += self._step()
             stepping, submitting = stepping + time.process_time() - middle, submitting + middle - start
-            spans += len(plan.spans)
         return Turn(stepping / steps, submitting / max(self.submitted - submitted, 1), spans / steps)
 
     def fill(self) -> None:
@@ -75,11 +80,44 @@ class Load:
         while self.state.cache.pool.device.untouched < self.config.num_pages:
             self.run(1)
 
+    @collection_deferred()
+    def _step(self) -> int:
+        self.state, plan = scheduler.schedule(self.config, self.state, 0.0)
+        self.state, _ = scheduler.commit(self.config, self.state, plan, [_ONE_TOKEN] * len(plan.spans))
+        return len(plan.spans)
+
     def _request(self) -> Request:
         prompt = frozen_ints(np.arange(self.prompt // 4), self.rng.integers(50_000, size=self.prompt * 3 // 4))
         params = self.params[self.rng.integers(len(self.params))]
         self.submitted += 1
         return Request(self.submitted, prompt, params, deadline=1e9 + self.submitted)
+
+
+def generation(llm: mirjax.LLM, running: int, tokens: int) -> np.ndarray:
+    """The host's seconds and the steps in which a full batch gets so many tokens each. Its pages fill out of step."""
+    generator, page_size = np.random.default_rng(0), llm.config.page_size
+    prompts = [generator.integers(VOCAB, size=1 + row % page_size).tolist() for row in range(running)]
+    llm.clear_cache()
+    steps, start = llm.stats().steps, time.thread_time()
+    llm.generate(prompts, mirjax.SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True))
+    return np.array([time.thread_time() - start, llm.stats().steps - steps])
+
+
+def measure_engine() -> None:
+    """A step of decoding is the difference between a long run and a short one, so it bears its share of the text."""
+    short, long, page_size = 17, 17 + 128, _PAGE_SIZE.value
+    print(f"{'running':>8}{'page size':>11}{'decode_steps':>14}{'ms a step':>12}{'spread':>16}{'ms a token':>12}")
+    with tiny_checkpoint() as folder:
+        for running, trips in itertools.product((_RUNNING.value, max(_RUNNING.value // 8, 1)), (1, 8)):
+            fields = {"max_num_seqs": running, "max_num_batched_tokens": running * page_size, "decode_steps": trips}
+            pages = running * (2 + long // page_size)
+            size = {"page_size": page_size, "num_pages": pages, "max_model_len": page_size + long}
+            with mirjax.LLM(folder, **fields, **size, progress=False) as llm:
+                generation(llm, running, short)
+                extra = [generation(llm, running, long) - generation(llm, running, short) for _ in range(_ROUNDS.value)]
+            times = [1e3 * seconds / steps for seconds, steps in extra]
+            step, spread = statistics.median(times), f"{min(times):.2f} to {max(times):.2f}"
+            print(f"{running:>8}{page_size:>11}{trips:>14}{step:>12.2f}{spread:>16}{step / trips:>12.2f}", flush=True)
 
 
 def measure_time() -> bool:
@@ -115,7 +153,13 @@ def main(argv: Sequence[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError(f"unexpected arguments: {argv[1:]}")
     # Memory goes first: a leak could hide in what the long queues free.
-    verdicts = {"Memory is flat": measure_memory(), f"A step is at most {_MOST_SLOWDOWN} times slower": measure_time()}
+    verdicts = {}
+    if "memory" in _PARTS.value:
+        verdicts["Memory is flat"] = measure_memory()
+    if "growth" in _PARTS.value:
+        verdicts[f"A step is at most {_MOST_SLOWDOWN} times slower"] = measure_time()
+    if "engine" in _PARTS.value:
+        measure_engine()
     for target, met in verdicts.items():
         print(f"{target}: {'yes' if met else 'NO'}")
     sys.exit(not all(verdicts.values()))
