@@ -55,7 +55,7 @@ class Outline(NamedTuple):
 
 
 class Step(NamedTuple):
-    """As `llm.step()` gave the `plan` at the time `now`, and as `llm.state` then was."""
+    """The `plan` that was made at the time `now`, and `llm.state` after its commit, with any plan made ahead."""
 
     now: float
     state: Any
@@ -141,26 +141,31 @@ def replay(run: Run | str | os.PathLike[str]) -> Iterator[Step]:
 
 def _steps(run: Run) -> Iterator[Step]:
     config, state, recorded = run.config, run._start, enumerate(run._outlines)
-    plans = idle = (Plan(),) * config.data_parallel_size
-    began = None
+    idle = (Plan(),) * config.data_parallel_size
+    # Plans that await their commit, oldest first, each with the time of its step. A change of caches is no step.
+    flying: list[tuple[float | None, Sequence[Plan]]] = []
+
+    def landed(count: int) -> Iterator[Step]:
+        for began, plans in [flying.pop(0) for _ in flying[:count]]:
+            if began is not None:
+                yield Step(began, _one_or_each(state.states), _one_or_each(plans))
+
     for name, arguments in run._changes[:]:
         if name not in _CHANGES:
             raise SnapshotError(f"the run has the change {name!r}, which this mirjax does not know; upgrade it")
         if name == "commit":
-            arguments = plans, *arguments
+            arguments = flying[0][1], *arguments
         elif name == "recover":
-            arguments = plans if arguments[0] else idle, arguments[1]
+            arguments = flying[0][1] if arguments[0] else idle, arguments[1]
         state, made = getattr(replicas, name)(config, state, *arguments)
-        if name in ("schedule", "change_caches"):
-            plans = made
         if name == "schedule":
-            _verify(*next(recorded), plans)
-            (began,) = arguments
-        if began is not None and (name in ("commit", "recover", "forget") or not any(p.has_work for p in plans)):
-            yield Step(began, _one_or_each(state.states), _one_or_each(plans))
-            began = None
-    if began is not None:  # The recording ended while another thread was in a step.
-        yield Step(began, _one_or_each(state.states), _one_or_each(plans))
+            _verify(*next(recorded), made)
+        if name in ("schedule", "change_caches"):
+            flying.append((arguments[0] if name == "schedule" else None, made))
+        yield from landed(len(flying) if name in ("recover", "forget") else name == "commit")
+        while flying and not any(plan.has_work for plan in flying[0][1]):
+            yield from landed(1)
+    yield from landed(len(flying))  # The recording may have ended while another thread was in a step.
 
 
 def _stop(core: Core, run: Run) -> None:
