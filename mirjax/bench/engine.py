@@ -17,7 +17,7 @@ from mirjax.errors import MirjaxError, OutOfMemoryError
 from mirjax.params import SamplingParams
 
 _CHECKED_PROMPT, _CHECKED_OUTPUT = 24, 8
-# In nats. The likeliest token's logit is about 4 above the mean, and that is what a broken engine misses by.
+# In nats. Through 32 narrow layers, bfloat16 misses by 0.01 and int8 by 0.08, but attention with no scores by 0.6.
 _EXACT_LIMIT, _ROUNDED_LIMIT = 1e-3, 0.3
 
 
@@ -52,11 +52,11 @@ def check(llm: LLM, model: RandomLlama) -> Outcome:
     return Outcome((), float(error), _EXACT_LIMIT if exact else _ROUNDED_LIMIT)
 
 
-def cost(llm: LLM, setup: Setup, spans: Spans) -> Cost:
+def cost(setup: Setup, spans: Spans, *, int8: bool) -> Cost:
     """Of one pass through the model: a whole prefill, or the mean step of a decode."""
     spec, (requests, queries, context), itemsize = setup.sizes.model, spans, setup.dtype.itemsize
     keys = context + (setup.sizes.new_tokens - 1) / 2 * (queries == 1)
-    weights = (spec.layer_weights + spec.head_weights) * (1 if llm.config.quantization else itemsize)
+    weights = (spec.layer_weights + spec.head_weights) * (1 if int8 else itemsize)
     attention = 2 * spec.layers * spec.heads * spec.head_dim * queries * (keys - (queries - 1) / 2)
     products = queries * spec.layer_weights + spec.head_weights + attention
     return Cost(weights + requests * keys * spec.values_per_token * itemsize, 2 * requests * products, setup.dtype)

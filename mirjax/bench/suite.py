@@ -111,7 +111,8 @@ def _run_engine(setup: Setup, report: Report, deadline: float) -> None:
             for spans in setup.sizes.engine:
                 if time.monotonic() < deadline:
                     outcome = attempt(functools.partial(engine.measure, llm, setup, spans))
-                    report.add(Row(f"engine {spans}", by, outcome, engine.cost(llm, setup, spans), aim=spans.phase))
+                    cost = engine.cost(setup, spans, int8=held == "int8")
+                    report.add(Row(f"engine {spans}", by, outcome, cost, aim=spans.phase))
                 else:
                     report.skip(f"engine {spans}", by)
         return Outcome()

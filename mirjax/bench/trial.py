@@ -13,6 +13,8 @@ from jax import lax
 
 from mirjax.bench.setup import Setup
 
+# The output, the state and the inputs.
+Carry = tuple[Any, Any, tuple[Any, ...]]
 _PRIME = 1_048_573
 # A sample is long enough to hide the wait for the device, and slow work gets fewer of them.
 _SHORTEST_SAMPLE_S, _LONGEST_SAMPLING_S = 0.05, 15.0
@@ -66,35 +68,38 @@ def attempt(work: Callable[[], Outcome]) -> Outcome:
 
 def measure(trial: Trial, setup: Setup, dtype: np.dtype, *, timed: bool = True) -> Outcome:
     """A wrong kernel gets no time."""
-    arrays = jax.device_put((trial.state, trial.inputs), setup.device, may_alias=False)
-    program = repeated.lower(trial.run, trial.calls, arrays).compile()
-    out, arrays = program(arrays)
-    outcome = Outcome((), trial.error(jax.device_get(out)), max(1e-4, 2 * float(jnp.finfo(dtype).eps)))
+    carry = jax.device_put(first_carry(trial), setup.device, may_alias=False)
+    program = repeated.lower(trial.run, trial.calls, carry).compile()
+    carry = program(carry)
+    outcome = Outcome((), trial.error(jax.device_get(carry[0])), max(1e-4, 2 * float(jnp.finfo(dtype).eps)))
     if not (timed and outcome.sound):
         return outcome
 
     def launch(count: int) -> None:
-        nonlocal out, arrays
+        nonlocal carry
         for _ in range(count):
-            out, arrays = program(arrays)
-        jax.block_until_ready((out, arrays))
+            carry = program(carry)
+        jax.block_until_ready(carry)
 
     count = math.ceil(_SHORTEST_SAMPLE_S / sample(lambda: launch(1), 1)[0])
     seconds = sample(lambda: launch(count), setup.samples)
     return outcome._replace(seconds=tuple(each / (count * trial.calls) for each in seconds))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def repeated(run: Callable[..., tuple[Any, Any]], calls: int, arrays: tuple[Any, Any]) -> tuple[Any, tuple[Any, Any]]:
-    """Inputs go round the loop through a barrier, so that no work leaves it. They are donated, so none is copied."""
+def first_carry(trial: Trial) -> Carry:
+    out, _ = jax.eval_shape(trial.run, trial.state, *trial.inputs)
+    return jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), out), trial.state, trial.inputs
 
-    def call(_: Any, carry: tuple[Any, tuple[Any, Any]]) -> tuple[Any, tuple[Any, Any]]:
-        state, inputs = carry[1][0], lax.optimization_barrier(carry[1][1])
-        out, state = run(state, *inputs)
-        return out, (state, inputs)
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run, arrays[0], *arrays[1])[0])
-    return lax.fori_loop(0, calls, call, (blank, arrays))
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, keep_unused=True)
+def repeated(run: Callable[..., tuple[Any, Any]], calls: int, carry: Carry) -> Carry:
+    """Inputs go round the loop through a barrier, so that no work leaves it. All is donated, so nothing is copied."""
+
+    def call(_: Any, carry: Carry) -> Carry:
+        inputs = lax.optimization_barrier(carry[2])
+        return *run(carry[1], *inputs), inputs
+
+    return lax.fori_loop(0, calls, call, carry)
 
 
 def sample(work: Callable[[], object], samples: int) -> tuple[float, ...]:
