@@ -73,3 +73,16 @@ def on_cpus():
     """For tests that need several devices, whatever accelerator there is."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture
+def without_cpp(monkeypatch):
+    """As on a machine with no compiler. The matmuls are then those that accelerators run."""
+    from mirjax_kernels.attention import selection
+    from mirjax_kernels.native import library
+
+    monkeypatch.setenv("MIRJAX_NATIVE", "0")
+    monkeypatch.setattr(library, "_default", library._default.__wrapped__)
+    selection._automatic.cache_clear()
+    yield
+    selection._automatic.cache_clear()

@@ -48,7 +48,7 @@ def test_chat_keeps_the_turns(run, llm):
 def test_doctor_says_which_kernel_and_why(run):
     code, out, _ = run("doctor", "--config.attention=xla")
     assert code == 0 and "xla, as it was asked for by name" in out
-    assert all(word in out for word in ("jaxlib", "device 0", "128 pages of 4 tokens"))
+    assert all(word in out for word in ("jaxlib", "device 0", "matmul", "128 pages of 4 tokens"))
 
 
 def test_bench_records_steps_that_the_simulator_fits(run, tmp_path):

@@ -40,9 +40,13 @@ def rounded(llm, model, folder):
         (*WINDOW_FAMILIES["gpt-oss"], {"tensor_parallel_size": 4, "expert_parallel_size": 2, "scan_layers": True}),
         (*HYBRID_FAMILIES["qwen3-next"], {"scan_layers": True}),
     ],
-    ids=["tied", "split experts", "hybrid"],
+    ids=["tied", "split experts in xla", "hybrid"],
 )
-def test_each_channel_is_rounded_alike_however_it_is_split_or_given(tmp_path, family, settings, fields, on_cpus):
+def test_each_channel_is_rounded_alike_however_it_is_split_or_given(
+    tmp_path, request, family, settings, fields, on_cpus
+):
+    if "tensor_parallel_size" in fields:
+        request.getfixturevalue("without_cpp")
     old, new = (make_checkpoint(tmp_path / str(n), family, seed=n, tokenizer=False, **settings) for n in (0, 1))
     llm = engine(old, **SIZES, **fields)
     (completion,) = llm.generate(random_prompts(20), greedy(4))

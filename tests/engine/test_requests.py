@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import mirjax
 from mirjax import ErrorCode, SamplingParams
+from support.checkpoints import make_checkpoint
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand, tokens_of
 from support.oracle import assert_same_answer, dense_logits
 
@@ -152,3 +153,12 @@ def test_statistics_follow_the_work(llm):
     assert (first.shared_steps, first.shared_tokens) == (3, 6)
     assert 0 <= first.timings.queue_s < last.timings.queue_s < last.timings.first_token_s < last.timings.total_s
     assert dict(llm.stats()).items() >= {"completed": 3, "generated_tokens": 9, "prompt_tokens": 68}.items()
+
+
+def test_a_cpu_with_no_compiler_runs_on_xla(tmp_path, on_cpus, without_cpp):
+    model = make_checkpoint(tmp_path, tokenizer=False, tie_word_embeddings=True)
+    llm = engine(model, max_num_seqs=1)
+    assert (llm.config.attention, llm.config.scan_layers) == ("xla", False)
+    assert_same_answer(model, llm.generate(random_prompts(20), greedy()))
+    with pytest.raises(mirjax.InvalidArgumentError, match="native cannot run here: MIRJAX_NATIVE is 0"):
+        engine(model, attention="native")

@@ -29,7 +29,7 @@ def run(model, attention, params, **fields):
 
 
 @pytest.mark.parametrize("attention", ["xla", "pallas_tpu"])
-def test_float32_gives_the_same_answer(model, attention):
+def test_float32_gives_the_same_answer(model, attention, without_cpp):
     assert_same_answer(model, run(model, attention, greedy(7)))
 
 
