@@ -61,9 +61,9 @@ def _fill(weight: Weight, tensors: Stored, sharding: NamedSharding) -> Iterator[
             _checksums(part, own, sharding, weight.dtype, part.dtype if tensors.recorded else weight.dtype)
             for part, own in zip(parts, weighting, strict=True)
         ]
-        joined = _join(parts, sharding, layout.pattern, layout.padding, weight.dtype, rounding_of(weight))
-        value = jax.block_until_ready(_set_at(value, index, joined, sharding) if layout.stack else joined)
-        del parts, joined
+        value = _join(value, index, parts, sharding, layout.pattern, layout.padding, weight.dtype, rounding_of(weight))
+        jax.block_until_ready(value)
+        del parts
         yield [
             (names[_first_row(shard.index)][part], np.asarray(shard.data)[0])
             for part, each in enumerate(sums)
@@ -119,8 +119,12 @@ def _checksums(part: Array, weighting: list[Array], sharding: NamedSharding, hel
     return _on_each_device(pair, sharding)(part, weighting)
 
 
-@functools.partial(jax.jit, static_argnames=("sharding", "pattern", "padding", "dtype", "rounding"))
+@functools.partial(
+    jax.jit, static_argnames=("sharding", "pattern", "padding", "dtype", "rounding"), donate_argnames="stack"
+)
 def _join(
+    stack: Any,
+    index: tuple[int, ...],
     parts: list[Array],
     sharding: NamedSharding,
     pattern: str | None,
@@ -128,15 +132,13 @@ def _join(
     dtype: np.dtype,
     rounding: Channels | None,
 ) -> Any:
-    def run(own: list[Array]) -> Any:
-        return as_held(join([each.astype(dtype) for each in own], pattern, padding), rounding, sharding)
+    """The parts as one layer, in its place in the stack if there is one."""
 
-    return _on_each_device(run, sharding)(parts)
+    def run(stack: Any, own: list[Array]) -> Any:
+        layer = as_held(join([each.astype(dtype) for each in own], pattern, padding), rounding, sharding)
+        return layer if stack is None else with_layer(stack, index, layer)
 
-
-@functools.partial(jax.jit, static_argnames="sharding", donate_argnames="stack")
-def _set_at(stack: Any, index: tuple[int, ...], value: Any, sharding: NamedSharding) -> Any:
-    return _on_each_device(lambda stack, value: with_layer(stack, index, value), sharding)(stack, value)
+    return _on_each_device(run, sharding)(stack, parts)
 
 
 def _on_each_device(function: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:

@@ -35,7 +35,15 @@ def with_layer(stack: Any, index: tuple[int, ...], layer: Any) -> Any:
     def update(whole: Array, own: Array) -> Array:
         return jax.lax.dynamic_update_slice(whole, own[(None,) * len(index)], (*index, *[0] * own.ndim))
 
-    return jax.tree.map(update, stack, layer)
+    def update_bits(*pair: Array) -> Array:
+        """To write to a bfloat16 array, a CPU would pass over all of it."""
+        return update(*(each.view(jnp.uint16) for each in pair)).view(jnp.bfloat16)
+
+    def put(whole: Array, own: Array) -> Array:
+        on_cpu = update_bits if whole.dtype == jnp.bfloat16 else update
+        return jax.lax.platform_dependent(whole, own, cpu=on_cpu, default=update)
+
+    return jax.tree.map(put, stack, layer)
 
 
 def whole_on(mesh: Mesh, array: Any) -> Array:

@@ -39,6 +39,13 @@ def test_the_matmul_equals_numpys(dtype):
     check_products(native_linear, dtype)
 
 
+def test_a_layer_of_a_stack_is_read_in_place_and_no_index_reads_outside_it():
+    x, weight = operands(3, 45, 51, "bfloat16")
+    stack = weight.reshape(3, -1, weight.shape[1])
+    for asked, layer in {-1: 0, 0: 0, 1: 1, 2: 2, 2**30: 2}.items():
+        np.testing.assert_array_equal(native_linear(x, stack, asked), native_linear(x, stack[layer]))
+
+
 @pytest.mark.parametrize("tokens", [4, 7, 48])
 def test_a_rows_bits_depend_on_no_other_row_and_padding_gives_zeros(tokens):
     x, weight = operands(tokens, 77, 500)
