@@ -20,6 +20,7 @@ class Options(NamedTuple):
 
     Attributes:
         adjusted: Its slot holds a bias, stop tokens and a history, and they apply.
+        biased: Its bias is not all zeros.
         first_stop: The first position at which a stop token may be sampled.
         processed: It reports the log-probability in the distribution that it sampled.
         top: It reports the likeliest tokens too.
@@ -40,6 +41,7 @@ class Options(NamedTuple):
     prompt_length: Int[Array, " rows"]
     first_stop: Int[Array, " rows"]
     adjusted: Int[Array, " rows"]
+    biased: Int[Array, " rows"]
     processed: Int[Array, " rows"]
     top: Int[Array, " rows"]
     constrained: Int[Array, " rows"]
@@ -53,7 +55,7 @@ OPTIONS = np.dtype(
         *((name, np.float32) for name in ("temperature", "top_p", "min_p")),
         *((name, np.float32) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")),
         *((name, np.int32) for name in ("top_k", "penalty_window", "prompt_length", "first_stop")),
-        *((name, np.int32) for name in ("adjusted", "processed", "top", "constrained")),
+        *((name, np.int32) for name in ("adjusted", "biased", "processed", "top", "constrained")),
     ]
 )
 
@@ -81,6 +83,7 @@ def options_row(request: Request, context: int = _MOST) -> tuple[Any, ...]:
         prompt_length,
         min(prompt_length + params.min_tokens, _MOST),
         needs_slot(request),
+        bool(params.logit_bias),
         params.logprobs_mode == "processed",
         params.top_logprobs,
         params.constrained,

@@ -13,8 +13,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.request import Request, Tokens
 from mirjax.sampling.options import LARGEST, Options, bounded
+from mirjax.sampling.rows import Logits
 
-Logits = Float[Array, "rows vocab"]
 _HISTORY_BLOCK = 256
 _PART = 4096
 # No prompt has enough of these to add up to 1. So one array serves both counts, and each is as large as the logits.
@@ -59,14 +59,16 @@ def adjust(
     """Applies the bias, the penalties and `min_tokens` to the logits of the token at `position`."""
     adjusted = options.adjusted > 0
     counts = _count(slots, slot, jnp.where(adjusted, position, 0), options)
-    repetition, early = options.repetition_penalty[:, None], (position < options.first_stop)[:, None]
+    repetition, early, biased = options.repetition_penalty[:, None], position < options.first_stop, options.biased > 0
+    # Rows that need neither table all read the same slot, which spares the memory.
+    read = jnp.where(early | biased, slot, 0)
 
     def adjust_columns(logits: Array, counts: Array, bias: Array, stops: Array) -> Array:
-        bias, in_output = bias[slot], jnp.floor(counts)
+        bias, in_output = jnp.where(biased[:, None], bias[read], 0), jnp.floor(counts)
         x = logits + bias
         x = jnp.where(counts > 0, jnp.where(x > 0, x / repetition, x * repetition), x).clip(-LARGEST, LARGEST)
         x -= options.presence_penalty[:, None] * (in_output > 0) + options.frequency_penalty[:, None] * in_output
-        banned = (logits + bias == -jnp.inf) | (stops[slot] & early)
+        banned = (logits + bias == -jnp.inf) | (stops[read] & early[:, None])
         return jnp.where(adjusted[:, None], jnp.where(banned, -jnp.inf, x), logits)
 
     in_parts = functools.partial(_in_parts, adjust_columns)

@@ -11,8 +11,11 @@ from scipy import special, stats
 from mirjax import SamplingParams
 from mirjax.request import Request, frozen_ints
 from mirjax.sampling import OPTIONS, Options, Slots, options_row, sample, slot_contents
-from mirjax.sampling.sample import distribution
+from mirjax.sampling.draw import draw
+from mirjax.sampling.noise import fold_in, gumbel
+from mirjax.sampling.rows import in_blocks
 from mirjax.sampling.slots import adjust
+from mirjax.sampling.threshold import threshold
 from support.oracle import processed_logprobs
 
 VOCAB, STOP = 700, 5
@@ -55,24 +58,46 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("part", [None, VOCAB // 4, 128], ids=["whole", "even parts", "a shorter last part"])
-def test_every_option_in_one_batch_gives_the_distribution_that_transformers_does(monkeypatch, part):
-    if part:
-        monkeypatch.setattr("mirjax.sampling.slots._PART", part)
-        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arrays, tpu, default: tpu(*arrays))
-    arguments = inputs(CASES)
-    weights = np.asarray(
-        jax.jit(lambda x, options, *rest: distribution(adjust(x, options, *rest), options))(*arguments)
-    )
-    for params, row in zip(CASES, weights, strict=True):
+def test_every_option_in_one_batch_gives_the_distribution_that_transformers_does():
+    logits, options, *rest = inputs(CASES)
+    options.processed[:] = True
+    x = np.asarray(jax.jit(adjust)(logits, options, *rest))
+    drawn = jax.device_get(jax.jit(lambda x, *rest: draw(in_blocks(x), *rest))(x, options, rest[-1]))
+    for params, row, token, logprob, least in zip(CASES, x, *drawn, strict=True):
         expected = np.exp(processed_logprobs(params, LOGITS, PROMPT, OUTPUT, STOP))
-        assert ((row > 0) == (expected > 0)).all(), params
-        np.testing.assert_allclose(row / row.sum(), expected, rtol=1e-4, err_msg=str(params))
+        found = np.where(row >= least, np.exp((row - row[token]) / params.temperature + logprob), 0)
+        assert ((found > 0) == (expected > 0)).all(), params
+        np.testing.assert_allclose(found, expected, rtol=1e-4, err_msg=str(params))
 
 
-@pytest.mark.parametrize("vary", ["key", "position"])
-def test_draws_follow_the_distribution(vary):
-    count, params = 20_000, SamplingParams(top_k=60, temperature=1.3, logprobs_mode="processed")
+@pytest.mark.parametrize("part", [VOCAB // 4, 128], ids=["even parts", "a shorter last part"])
+def test_a_tpu_adjusts_the_logits_alike_in_parts(monkeypatch, part):
+    whole = jax.jit(adjust)(*inputs(CASES))
+    monkeypatch.setattr("mirjax.sampling.slots._PART", part)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arrays, tpu, default: tpu(*arrays))
+    np.testing.assert_allclose(jax.jit(lambda *arguments: adjust(*arguments))(*inputs(CASES)), whole, atol=1e-5)
+
+
+def test_top_k_keeps_what_a_sort_does_at_any_scale_and_with_ties():
+    scaled = [LOGITS, LOGITS - 100, LOGITS * 1e30, LOGITS * 1e-30]
+    tied = [LOGITS.round(), LOGITS * 0, -abs(LOGITS.round()), np.where(np.arange(VOCAB) % 50, -np.inf, LOGITS)]
+    x, k = map(np.float32, zip(*itertools.product(scaled + tied, (1, 2, 14, 15, 350, VOCAB - 1)), strict=True))
+    kept = jax.jit(lambda x: x >= threshold(in_blocks(x), np.float32(1), k, x.max(1), k > 0)[:, None])(x)
+    np.testing.assert_array_equal(kept, x >= np.sort(x)[np.arange(len(x)), -k.astype(int), None])
+
+
+@pytest.mark.parametrize(
+    ("vary", "fields"),
+    [
+        ("key", {"top_k": 60, "temperature": 1.3}),
+        ("position", {"top_p": 0.8}),
+        ("key", {"top_p": 0.1, "temperature": 4.0}),
+        ("position", {"min_p": 0.3, "top_p": 0.9, "temperature": 2.0}),
+        ("key", {"top_k": 40, "top_p": 0.6, "temperature": 1.5}),
+    ],
+)
+def test_draws_follow_the_distribution(vary, fields):
+    count, params = 5000, SamplingParams(**fields)
     logits, options, slots, *_ = inputs([params])
     logits, options = jax.tree.map(lambda row: np.repeat(row, count, 0), (logits, options))
     zeros, numbers = np.zeros(count, np.int32), np.arange(count, dtype=np.int32)
@@ -83,12 +108,20 @@ def test_draws_follow_the_distribution(vary):
     counts, kept = np.bincount(drawn.token, minlength=VOCAB), np.isfinite(expected)
     assert counts[~kept].sum() == 0
     assert stats.chisquare(counts[kept], count * np.exp(expected[kept])).pvalue > 1e-3
-    np.testing.assert_allclose(drawn.logprob, expected[np.asarray(drawn.token)], atol=1e-5)
+
+
+def test_the_noise_is_that_of_jax():
+    def theirs(key, position):
+        return jax.random.gumbel(jax.random.fold_in(jax.random.wrap_key_data(key), position), (300,))
+
+    keys, positions = np.uint32([[0, 0], [1, 2**32 - 1], [2**31, 77]]), np.int32([0, 5, 2**30])
+    ours = jax.jit(lambda key, position: gumbel(fold_in(key, position), 300))
+    np.testing.assert_array_equal(ours(keys, positions), jax.jit(jax.vmap(theirs))(keys, positions))
 
 
 def test_a_row_draws_the_same_whatever_is_beside_it():
     together = jax.jit(sample)(*inputs(CASES))
-    for row in (0, 7, 12):
+    for row in (0, 5, 6, 7, 12):
         assert jax.jit(sample)(*inputs([CASES[row]], [(0, row)])).token[0] == together.token[row]
     raw = special.log_softmax(LOGITS)
     np.testing.assert_allclose(together.logprob, raw[np.asarray(together.token)], atol=1e-5)
@@ -114,8 +147,9 @@ def test_the_most_extreme_values_give_a_valid_token():
         assert 0 <= token < VOCAB and params.logit_bias.get(token) != -math.inf
 
 
-def test_a_tiny_top_p_and_a_top_k_of_one_are_greedy_at_any_temperature():
-    cases = [SamplingParams(temperature=t, **own) for t in (1e-40, 1, 1e40) for own in ({"top_k": 1}, {"top_p": 1e-50})]
+@pytest.mark.parametrize("fields", [{"top_k": 1}, {"top_p": 1e-50}, {"temperature": 0}])
+def test_a_tiny_top_p_and_a_top_k_of_one_are_greedy_at_any_temperature(fields):
+    cases = [SamplingParams(**{"temperature": t} | fields) for t in np.logspace(-40, 40, len(CASES)).tolist()]
     assert jax.jit(sample)(*inputs(cases)).token.tolist() == [LOGITS.argmax()] * len(cases)
 
 

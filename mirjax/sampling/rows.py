@@ -1,0 +1,62 @@
+"""Work on rows of logits, in the forms that every device runs and compiles quickly."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+T = TypeVar("T")
+Logits = Float[Array, "rows vocab"]
+Blocks = Float[Array, "rows blocks block"]
+BLOCK = 256
+_LANES = 16
+# On narrower rows a TPU sorts in place of its own top-k, which takes seconds to compile.
+_TOP_K_WIDTH = 2048
+
+
+def if_any(rows: Bool[Array, " rows"], change: Callable[[T], T], value: T) -> T:
+    """Without the barrier, a TPU has both branches return a copy in each layout that later code wants."""
+    return lax.optimization_barrier(lax.cond(rows.any(), change, lambda same: same, value))
+
+
+@jax.jit
+def argmax(blocks: Blocks) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
+    """And the maximum. In two levels, since a CPU takes a maximum many times faster than its index."""
+    maxima = blocks.max(-1)
+    block = lax.argmax(maxima, 1, jnp.int32)
+    # XLA would turn a maximum of the maxima into a second pass.
+    return block * BLOCK + lax.argmax(pick(blocks, block), 1, jnp.int32), pick(maxima, block)
+
+
+def highest(x: Logits, count: int) -> tuple[Int[Array, "rows count"], Float[Array, "rows count"]]:
+    """Where the highest values are and what, in order. They lie in as many of the blocks with the highest maxima."""
+    blocks = in_blocks(x)
+    # Ties go to the first, so the padding is never picked.
+    maxima = jnp.pad(blocks.max(-1), ((0, 0), (0, -blocks.shape[1] % _TOP_K_WIDTH)), constant_values=-jnp.inf)
+    _, best = lax.top_k(maxima, min(count, blocks.shape[1]))
+    values, index = lax.top_k(pick(blocks, best).reshape(len(x), -1), count)
+    return pick(best, index // BLOCK) * BLOCK + index % BLOCK, values
+
+
+@jax.jit
+def block_sums(blocks: Blocks) -> Float[Array, "rows blocks"]:
+    """A CPU hands a plain sum to a library, and so first writes out its terms. One in disguise is fused with them."""
+
+    def fused(blocks: Blocks) -> Array:
+        lanes = blocks.reshape(*blocks.shape[:2], -1, _LANES)
+        return lax.reduce(lanes, np.float32(0), lambda a, b: lax.sub(a, lax.neg(b)), (2,)).sum(-1)
+
+    return lax.platform_dependent(blocks, cpu=fused, default=lambda blocks: blocks.sum(-1))
+
+
+def in_blocks(x: Logits) -> Blocks:
+    return jnp.pad(x, ((0, 0), (0, -x.shape[1] % BLOCK)), constant_values=-jnp.inf).reshape(len(x), -1, BLOCK)
+
+
+@jax.jit
+def pick(x: Array, index: Int[Array, "rows *picks"]) -> Array:
+    return jax.vmap(lambda row, own: row.at[own].get(mode="clip", wrap_negative_indices=False))(x, index)
