@@ -153,8 +153,8 @@ def ragged(name: str, problem: Problem) -> Trial:
 
     def error(found: tuple[np.ndarray, np.ndarray]) -> float:
         wanted, written = dense_reference(q, k, v, pages, batch, sinks=problem.sinks, **sight)  # type: ignore[arg-type]
-        stored = (each.view(setup.dtype).astype(np.float32) for each in (found[1], written))
-        return relative_error(found[0], wanted) if np.array_equal(*stored, equal_nan=True) else float("inf")
+        ours, theirs = (each.view(setup.dtype).astype(np.float32) for each in (found[1], written))
+        return relative_error(found[0], wanted) if np.array_equal(ours, theirs, equal_nan=True) else float("inf")
 
     kept = pages.view(pages_dtype(setup.dtype, name, setup.device.platform))
     return Trial(run, kept, (q, k, v, batch, problem.sinks), error, 1)

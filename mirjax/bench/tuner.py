@@ -33,16 +33,16 @@ def tune(setup: Setup, shapes: Sequence[Heads], seconds: float) -> bool:
     file, sound = _writable_file(), []
     print(f"Tuning on {setup.device.device_kind}: {setup.dtype}, pages of {setup.page_size}", flush=True)
     for name in names:
-        parts = [(heads, phase) for heads in shapes for phase in tuning.PHASES]
+        reasons = {heads: _why_untunable(name, Problem(setup, heads, setup.sizes.tuning[0])) for heads in shapes}
+        for reason in dict.fromkeys(filter(None, reasons.values())):
+            print(f"No {name}: {reason}", flush=True)
+        parts = [(heads, phase) for heads in shapes if not reasons[heads] for phase in tuning.PHASES]
         for done, (heads, phase) in enumerate(parts):
             problems = [Problem(setup, heads, spans) for spans in setup.sizes.tuning if spans.phase == phase]
-            reason = attention.why_not(name, problems[0])
-            if reason or not hasattr(backend(name), "candidates"):
-                print(f"No {name} {phase}: {reason or 'it has no tiles'}", flush=True)
-            elif (left := deadline - time.monotonic()) <= 0:
-                print(f"No {name} {phase}: out of time; raise --minutes", flush=True)
-            else:
+            if (left := deadline - time.monotonic()) > 0:
                 sound.append(_tune_phase(name, problems, file, time.monotonic() + left / (len(parts) - done)))
+            else:
+                print(f"No {name} {phase}: out of time; raise --minutes", flush=True)
     print(f"\nThe table is {file}" if any(sound) else "\nNothing was tuned.")
     return all(sound)
 
@@ -111,6 +111,10 @@ def _tune_phase(name: str, problems: list[Problem], file: Path, deadline: float)
     tuning.store(file, {key: tiles})
     print(f"  takes {_spelt(tiles) if tiles else 'the default'}", flush=True)
     return True
+
+
+def _why_untunable(name: str, problem: Problem) -> str | None:
+    return attention.why_not(name, problem) or (None if hasattr(backend(name), "candidates") else "it has no tiles")
 
 
 def _writable_file() -> Path:

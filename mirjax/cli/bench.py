@@ -56,8 +56,8 @@ def define(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> int:
     for name in ("minutes", *_FOR_DEVICE):
-        if values[name].value is not None and not 0 < values[name].value < math.inf:
-            raise InvalidArgumentError(f"{name} must be a number above 0, but is {values[name].value}")
+        if (value := values[name].value) is not None and not 0 < value < math.inf:
+            raise InvalidArgumentError(f"{name} must be a number above 0, but is {value}")
     if values.device:
         _refuse(values, (*_FOR_PROMPTS, "model", "revision"), "with --device, which makes its own model and work")
         return _run_device(values)
