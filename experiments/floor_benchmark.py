@@ -26,6 +26,7 @@ from workloads import token_prompts
 import mirjax
 import mirjax_kernels
 from mirjax.models.layers import project
+from mirjax.models.scan import LayerOf
 from mirjax.models.weight import TRANSPOSED, weights_of
 
 ALL_PARTS = ["matmuls", "sampling", "idle", "attention"]
@@ -79,23 +80,33 @@ class Decodes:
                 raise RuntimeError(error)
 
 
+def own_model(llm: mirjax.LLM) -> Any:
+    """No public name gives the arrays as the engine lays them out."""
+    return llm._core.runner.parts[0].weights.model
+
+
 def only_matmuls(llm: mirjax.LLM, rows: int) -> Callable[[int], jax.Array]:
-    """The engine's own matmul on its own arrays, whose layout no public name gives, for a number of steps.
+    """Runs those of so many steps: the engine's own matmul on its own arrays, under a scan if it has one.
 
     Each input takes its signs from the last output, so that they run in order and reuse memory, as in a step.
     """
-    model = llm._core.runner.parts[0].weights.model
+    model = own_model(llm)
     unused = None if model.config.tied_head else model.embedding
     weights = [each for each in weights_of(model) if each.layout.projected and each is not unused]
-    arrays, layouts = [each[...] for each in weights], [each.layout for each in weights]
-    widths = [layout.shape[0 if layout.pattern == TRANSPOSED else 1] for layout in layouts]
+    arrays, layouts = [each.get_value() for each in weights], [each.layout for each in weights]
+    widths = [layout.shape[-2 if layout.pattern == TRANSPOSED else -1] for layout in layouts]
     inputs = {width: jnp.asarray(np.random.default_rng(0).random((rows, width), np.float32)) for width in set(widths)}
 
     @jax.jit
     def program(arrays: list[jax.Array], inputs: dict[int, jax.Array], y: jax.Array) -> jax.Array:
-        for array, layout, width in zip(arrays, layouts, widths, strict=True):
-            y = project(jnp.copysign(inputs[width], y[:, :1]), array, layout)
-        return y[:, :1]
+        def multiply(layer: jax.Array | None, y: jax.Array) -> jax.Array:
+            for array, layout, width in zip(arrays, layouts, widths, strict=True):
+                if bool(layout.stack) == (layer is not None):
+                    own = array if layer is None else LayerOf(array, layer) if layout.native else array[layer]
+                    y = project(jnp.copysign(inputs[width], y), own, layout)[:, :1]
+            return y
+
+        return multiply(None, lax.fori_loop(0, len(model.config.layers), multiply, y))
 
     first = program(arrays, inputs, jnp.ones((rows, 1)))
     return lambda steps: functools.reduce(lambda y, _: program(arrays, inputs, y), range(steps), first)
@@ -164,7 +175,7 @@ def time_idle(llm: mirjax.LLM, rows: int) -> None:
 
 def time_attention(llm: mirjax.LLM, rows: int) -> None:
     """Pages lie in random order. The floor is the faster of two reads, which go through them from first to last."""
-    shape, page_size = llm._core.runner.parts[0].weights.model.config, llm.config.page_size
+    shape, page_size = own_model(llm).config, llm.config.page_size
     dtype, context, generator = jnp.dtype(llm.config.dtype), ATTENTION_CONTEXT.value, np.random.default_rng(0)
     each = rows * -(-context // page_size)
     layer_shape = mirjax_kernels.pages_shape(each, page_size, shape.kv_heads, shape.head_dim)
@@ -208,11 +219,9 @@ def time_attention(llm: mirjax.LLM, rows: int) -> None:
 def main(_: list[str]) -> None:
     llm, parts, sizes = settings.load_mirjax(), PARTS.value, sorted(map(int, BATCH_SIZES.value))
     settings.print_setting(llm)
-    # A scan stacks the layers' weights, and a program that took slices of those would be no floor.
-    unrolled = settings.load_mirjax(scan_layers=False) if "matmuls" in parts and llm.config.scan_layers else llm
     for rows in sizes:
         if (sampling := "sampling" in parts and rows == sizes[-1]) or "matmuls" in parts:
-            time_steps(llm, rows, only_matmuls(unrolled, rows) if "matmuls" in parts else None, sampling=sampling)
+            time_steps(llm, rows, only_matmuls(llm, rows) if "matmuls" in parts else None, sampling=sampling)
     if "idle" in parts and sizes:
         time_idle(llm, sizes[-1])
         for steps in map(int, DECODE_STEPS.value):

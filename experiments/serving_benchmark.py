@@ -23,7 +23,7 @@ TRACE = flags.DEFINE_string("trace", None, "The Azure conversation trace, or ano
 REQUESTS = flags.DEFINE_integer("requests", 128, "So many from its start.", 1)
 DIVISOR = flags.DEFINE_integer("divisor", 8, "Divides their lengths.", 1)
 PREFIX_TOKENS = flags.DEFINE_integer("prefix_tokens", 64, "The length of the shared text.", 0)
-LLAMA_CPP = flags.DEFINE_list("llama_cpp", "32+flash+unified", "Slots, each with any of +flash and +unified.")
+LLAMA_CPP = flags.DEFINE_list("llama_cpp", "16+flash", "Slots, each with any of +flash and +unified.")
 STATIC = settings.define_numbers("static", "16", "Sizes of transformers' sorted batches.")
 CONTINUOUS = settings.define_numbers("continuous", "", "Tokens a step for transformers' continuous batching.")
 flags.register_validator(
