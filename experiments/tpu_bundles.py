@@ -6,7 +6,8 @@ for one and multiplies, with each inner loop times its turns. A steady block nee
 and in our kernel also writes the tile's new K and V, which the peer leaves to another kernel.
 
 `scheduled` includes the empty bundles in which the schedule waits for a unit, and `issued` leaves them out. Neither
-includes a wait for memory, or the work once for each tile, so neither is a time.
+includes a wait for memory, or the work once for each tile, so neither is a time. A block that lacks some pages is not
+counted: ours then copies only the others, in a loop that costs more for each.
 """
 
 import functools
@@ -36,9 +37,10 @@ KV_HEADS = flags.DEFINE_integer("kv_heads", 8, "K/V heads.")
 HEAD_DIM = flags.DEFINE_integer("head_dim", 128, "The size of a head.")
 PAGE_SIZE = flags.DEFINE_integer("page_size", 128, "Tokens in a page.")
 TILES = flags.DEFINE_multi_string("tiles", [], "The fields of `Tiles`, with commas. By default, the kernel's defaults.")
-PEER = flags.DEFINE_bool("peer", True, "Whether to compile the peer too.")
+PEER = flags.DEFINE_bool("peer", True, "Whether to compile the peer too, which needs heads of size 128.")
 REQUESTS, MAX_PAGES, PAGES, TOKENS = 128, 512, 4096, 1024
 DUMP_OPTIONS = "--xla_jf_dump_llo_text=true --xla_jf_dump_llo_pass_label_regex=post-ra"
+PEER_HEAD_DIM = 128  # It compiles for neither 64 nor 256.
 FETCH, WAIT, WRITE, MATMUL = "dma.hbm_to_vmem", "dma.done.wait", "dma.vmem_to_hbm", "vmatmul"
 
 
@@ -120,7 +122,7 @@ def rows(dumps: Path, shape: AttentionShape, tiles: Tiles) -> Iterator[tuple[str
     yield "ours, steady", shortest_turn(bundles, [*fetch, multiply])
     yield "ours, last", shortest_turn(bundles, [*fetch, (WRITE, strips), multiply, (WAIT, strips)])
 
-    if PEER.value:
+    if shape.head_dim == PEER_HEAD_DIM and PEER.value:
         sizes = {"num_queries_per_block": tiles.tokens, "num_kv_pages_per_block": pages_in_block}
         peer = functools.partial(ragged_paged_attention, sm_scale=dim**-0.5, vmem_limit_bytes=100 << 20, **sizes)
         pages = floats(PAGES, shape.page_size, 2 * shape.kv_heads, dim)

@@ -47,8 +47,8 @@ PROGRAMS = {
     "gemma-3-27b": (GEMMA_27B, 512, 512, {"window": 1024, "first_keys": True, "first_writes": True}),
     "llama-8b sliding": (LLAMA_8B, 1024, 1024, {"window": 8188, "keep_tokens": 4, "kept_q": True}),
 }
-# Others have their sizes and options, so one compiler is enough for these.
-ONLY_V6E = {"llama-8b decode", "llama-8b mixed", "gemma-3-4b"}
+# The others put the same head sizes and vector code through the v5e's compiler.
+ONLY_V6E = {"llama-8b decode", "llama-8b mixed", "gpt-oss-20b full", "gemma-3-4b", "gemma-3-27b"}
 
 
 def compile_program(target, shape, tokens, max_query_len, options):

@@ -132,7 +132,7 @@ class _Kernel:
         @pl.when(index == 0)
         def _() -> None:
             self.first_buffer[0] = 0
-            self.fetch(walk.block(0), 0, _start)
+            self.fetch(walk.block(0), 0)
 
         self.begin_softmax()
         run_block = functools.partial(self.run_block, walk, following.block(0))
@@ -147,7 +147,6 @@ class _Kernel:
         """Attends to a block that is on its way into `buffer`, and sends for the next one."""
         task, block, last = walk.task, walk.block(index), index + 1 == walk.length()
         next_block = jax.tree.map(functools.partial(lax.select, last), after_last, walk.block(index + 1))
-        fetch_next = functools.partial(self.fetch, next_block, 1 - buffer, _start)
         accumulate = functools.partial(self.accumulate, task, block, buffer)
         # A request's next tile, or the window after its kept keys, can begin in a page that is written here.
         written = walk.written_in(block)
@@ -161,10 +160,10 @@ class _Kernel:
                 accumulate()
             # The writes read this buffer, so they must end before the next block sends for its successor.
             _for_pieces(written, STRIP, lambda first: self.strip_copy(block, buffer, first).wait())
-            pl.when(rereads)(fetch_next)
+            pl.when(rereads)(lambda: self.fetch(next_block, 1 - buffer))
 
-        pl.when(~rereads)(fetch_next)
-        self.fetch(block, buffer, _wait)
+        pl.when(~rereads)(lambda: self.fetch(next_block, 1 - buffer, unroll=True))
+        self.await_pages(block, buffer)
         if self.sight.window is not None and self.sight.window <= self.tiles.keys:
             write_and_attend()  # No block lies wholly inside so short a window.
         else:
@@ -184,14 +183,37 @@ class _Kernel:
     def page_size(self) -> int:
         return self.pages.shape[2]
 
-    def fetch(self, block: Block, buffer: Array | int, action: Callable[[Any], None]) -> None:
-        """Starts, or waits for, the copy of each page that holds a key of `block`."""
+    def fetch(self, block: Block, buffer: Array | int, *, unroll: bool = False) -> None:
+        """Starts the copy of each page that holds a key of `block`.
 
-        def copy_page(first: Array) -> None:
-            target = self.buffers.at[buffer, :, _aligned(first - block.origin, self.page_size)]
-            action(pltpu.make_async_copy(self.page_at(block, first), target, self.fetched.at[buffer]))
+        A copy's address is a long chain of scalar steps, and chains overlap only if they are unrolled.
+        """
+        first, stop = covering(block.start, block.stop, self.page_size)
+        most = self.tiles.keys // self.page_size
 
-        _for_pieces(block, self.page_size, copy_page)
+        def start(nth: Array) -> None:
+            target = self.buffers.at[buffer, :, _aligned(nth * self.page_size, self.page_size)]
+            pltpu.make_async_copy(self.page_at(block, first + nth), target, self.fetched.at[buffer]).start()
+
+        if unroll:
+            whole = stop - first == most
+            lax.cond(whole, lambda: pl.loop(0, most, unroll=True)(start), lambda: pl.loop(0, stop - first)(start))
+        else:
+            pl.loop(0, stop - first)(start)
+
+    def await_pages(self, block: Block, buffer: Array) -> None:
+        """A semaphore counts bytes, so one wait serves all the copies that fill a buffer."""
+        first, stop = covering(block.start, block.stop, self.page_size)
+
+        def wait(slots: int) -> None:
+            part = self.buffers.at[buffer, :, :slots]
+            pltpu.make_async_copy(part, part, self.fetched.at[buffer]).wait()
+
+        lax.cond(
+            (stop - first) * self.page_size == self.tiles.keys,
+            lambda: wait(self.tiles.keys),
+            lambda: pl.loop(first, stop)(lambda _: wait(self.page_size)),
+        )
 
     def write_strip(self, task: Task, written: Block, buffer: Array, first: Array) -> None:
         """Merges new K/V into the buffered strip at position `first`, and starts its copy to the page."""
@@ -217,11 +239,11 @@ class _Kernel:
 
     def strip_copy(self, block: Block, buffer: Array, first: Array) -> Any:
         source = self.buffers.at[buffer, :, _aligned(first - block.origin, STRIP)]
-        target = self.page_at(block, first).at[:, _aligned(first & (self.page_size - 1), STRIP)]
+        page = self.page_at(block, first >> (self.page_size.bit_length() - 1))
+        target = page.at[:, _aligned(first & (self.page_size - 1), STRIP)]
         return pltpu.make_async_copy(source, target, self.written)
 
-    def page_at(self, block: Block, position: Array) -> Ref:
-        entry = lax.div(position, self.page_size)
+    def page_at(self, block: Block, entry: Array) -> Ref:
         return self.pages.at[self.block_tables[block.request, entry] + self.page_offset[0]]
 
     # The online softmax.
@@ -294,14 +316,6 @@ class _Kernel:
     def positions_of(self, task: Task, shape: tuple[int, ...]) -> Array:
         """The position of each row's token, for an array shaped `[heads, rows, any]`."""
         return task.origin + (lax.broadcasted_iota(jnp.int32, shape, 1) & (self.tiles.tokens - 1))
-
-
-def _start(copy: Any) -> None:
-    copy.start()
-
-
-def _wait(copy: Any) -> None:
-    copy.wait()
 
 
 def _for_pieces(block: Block, size: int, body: Callable[[Array], None]) -> None:
