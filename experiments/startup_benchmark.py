@@ -1,6 +1,7 @@
 """Times a new process from its start to its first token: mirjax with a warm and a cold cache, and transformers.
 
-The processes take turns. A first turn is not counted: it fills mirjax's cache, the hub's, and Python's of bytecode.
+A cold cache has no compiled program, no saved tokenizer and no build of the C++ kernels. The processes take turns.
+A first turn is not counted: it fills mirjax's cache, the hub's, and Python's of bytecode.
 """
 
 import os

@@ -35,7 +35,9 @@ def over_layers(
     module: Module, count: int, run: Callable[[Module, Carry, Array], Carry], carry: Carry, *, whole: Any = False
 ) -> Carry:
     """Calls `run(layer, carry, index)` for each. Weights that match the filter `whole` stay stacked."""
-    graph, stacked, native, others = nnx.split(module, whole, _is_native, ...)
+    graph, state = nnx.split(module)
+    stacked, rest = nnx.split_state(state, whole, ...)
+    native, others = nnx.split_state(rest, _is_native, ...)
 
     def trip(carry: Carry, own: tuple[nnx.State, Array]) -> tuple[Carry, None]:
         sliced, index = own
