@@ -4,7 +4,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-JAX = ">=0.10.2"
+# The newest flax, 0.12.12, allows jax 0.12.2 but fails to import with it.
+JAX = ">=0.10.2,<0.12.2"
 # What the tests need beside torch, for environments that borrow it from another.
 RUNNER = ["pytest>=8", "pytest-xdist>=3.6", "hypothesis>=6.100", "jsonschema>=4", "pydantic>=2"]
 # For the notebooks and the plots.
