@@ -15,12 +15,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, sink_attention
-from mirjax_kernels.attention import pallas_gpu, pallas_gpu_kernel
+from mirjax_kernels.attention import pallas_gpu, pallas_gpu_kernel, tuning
 from mirjax_kernels.attention import pallas_gpu_hardware as hardware
 from mirjax_kernels.attention.cases import random_case
 from mirjax_kernels.attention.layout import pages_shape
 from mirjax_kernels.attention.pallas_gpu_sizes import default_sizes
-from mirjax_kernels.attention.tuning import PHASES
 from support.devices import needs_interpreter, options_for
 from support.layers import run_layers
 from support.targets import GPUS, compile_for, in_compiler_process, memory_of
@@ -68,12 +67,13 @@ COMPILED = {
     # Prefill at head size 128 has the fewest registers to spare, so it gets every option.
     "llama sliding": Build(LLAMA_8B, 2048, 2048, **EVERY_OPTION),
     "qwen2 one sliding decode": Build(dataclasses.replace(QWEN2_7B, page_size=16), 1, 1, **EVERY_OPTION),
+    "gemma sliding": Build(dataclasses.replace(GEMMA3_4B, page_size=16), 512, 512, **EVERY_OPTION),
 }
 # The builds with the fewest registers to spare, and a split one. Whole engines put others through the H100's compiler.
 TIGHTEST = {
     "h100": ["qwen2 one sliding decode", "llama sliding", "llama small pages", "llama float16", "gemma window"],
     "a100": ["llama one decode", "llama sliding"],
-    "l4": ["gemma window", "smollm2 decode"],
+    "l4": ["gemma sliding", "smollm2 decode"],
 }
 
 
@@ -193,6 +193,21 @@ def test_splits_count_a_sink_once_and_may_part_among_the_kept_keys(splits):
     assert splits == [3]
 
 
+def test_only_a_small_batch_is_split_and_the_table_of_tiles_says_how_far(splits):
+    shape = dataclasses.replace(LLAMA_8B, requests=1)
+    key = tuning.Key.of(tuning.target().device_kind, "pallas_gpu", shape, "decode")
+    half = tuning.Table().updated({key: pallas_gpu.candidates(shape, "decode")[0]._replace(blocks=1)._asdict()})
+    for requests, table in [(1, tuning.Table()), (64, tuning.Table()), (1, half)]:
+        q, kv = (jax.ShapeDtypeStruct((requests, heads, 128), BFLOAT16) for heads in (32, 8))
+        pool, lens = jax.ShapeDtypeStruct(pages_shape(8, 64, 8, 128), BFLOAT16), np.ones(requests, np.int32)
+        batch = RaggedBatch(lens, lens, lens, np.zeros((requests, 512), np.int32))
+        step = functools.partial(sink_attention, max_query_len=1, implementation="pallas_gpu")
+        with tuning.using(table):
+            jax.eval_shape(step, q, kv, kv, pool, batch)
+    cores = hardware.target_gpu().cores
+    assert splits == [2 * cores // 8, 1, cores // 8]
+
+
 def test_on_ampere_a_wait_covers_its_own_copies_and_leaves_the_later_ones_in_flight(monkeypatch, splits):
     """The interpreter has no `cp.async`, so Hopper's instructions do the work while Ampere's waits are recorded."""
     if not needs_interpreter("pallas_gpu"):
@@ -289,7 +304,7 @@ def test_every_tile_size_fits_in_the_shared_memory_of_its_gpu(monkeypatch, targe
     kind, _, cores, _, _, limit = GPUS[target]
     device = gpu(kind, capability, core_count=cores, shared_memory_per_block_optin=limit)
     monkeypatch.setattr(hardware, "get_default_device", lambda: device)
-    for shape, phase in itertools.product([SMOLLM2, LLAMA_8B, GEMMA3_4B], PHASES):
+    for shape, phase in itertools.product([SMOLLM2, LLAMA_8B, GEMMA3_4B], tuning.PHASES):
         offered = pallas_gpu.candidates(shape, phase)
         assert offered[0] == default_sizes(hardware.target_gpu(), shape.head_dim, phase)
         # The queries, and the K and V of each buffer, in 16 bits.

@@ -30,15 +30,15 @@ _HOPPER = {
     "decode": {64: TileSizes(64, 128, 3, 2), 128: TileSizes(64, 64, 3, 2), 256: TileSizes(64, 64, 3, 1)},
     "prefill": {64: TileSizes(128, 64, 3), 128: TileSizes(128, 64, 2), 256: TileSizes(64, 64, 2)},
 }
-# An A100 has 164 KiB in a core. `mma` needs registers for its operands too.
+# An A100 has 164 KiB in a core. `mma` needs registers for its operands too: at head size 256, 32 keys would spill.
 _LARGE_AMPERE = {
-    "decode": {64: TileSizes(64, 64, 4, 2), 128: TileSizes(64, 64, 2, 2), 256: TileSizes(64, 32, 4, 1)},
-    "prefill": {64: TileSizes(128, 64, 3), 128: TileSizes(128, 32, 3), 256: TileSizes(64, 32, 3)},
+    "decode": {64: TileSizes(64, 64, 4, 2), 128: TileSizes(64, 64, 2, 2), 256: TileSizes(64, 16, 3, 2)},
+    "prefill": {64: TileSizes(128, 64, 3), 128: TileSizes(128, 32, 3), 256: TileSizes(64, 16, 3)},
 }
 # The others of that generation, such as an L4, have 100 KiB.
 _SMALL_AMPERE = {
-    "decode": {64: TileSizes(64, 64, 2, 2), 128: TileSizes(64, 32, 2, 2), 256: TileSizes(64, 32, 2, 1)},
-    "prefill": {64: TileSizes(128, 64, 2), 128: TileSizes(64, 32, 2), 256: TileSizes(64, 32, 2)},
+    "decode": {64: TileSizes(64, 64, 2, 2), 128: TileSizes(64, 32, 2, 2), 256: TileSizes(64, 16, 4, 1)},
+    "prefill": {64: TileSizes(128, 64, 2), 128: TileSizes(64, 32, 2), 256: TileSizes(64, 16, 4)},
 }
 
 
@@ -50,8 +50,8 @@ def default_sizes(gpu: Gpu, head_dim: int, phase: Phase) -> TileSizes:
 def sizes_to_try(gpu: Gpu, head_dim: int, phase: Phase) -> list[TileSizes]:
     """The default, then those of its neighbours that fit in shared memory."""
     first = default_sizes(gpu, head_dim, phase)
-    # `wgmma` takes keys by 64.
-    fewest_keys = 64 if isinstance(gpu.generation, Hopper) else 32
+    # `wgmma` takes keys by 64, and `mma` by 16.
+    fewest_keys = 64 if isinstance(gpu.generation, Hopper) else 16
     steps = [keys for keys in (first.keys, first.keys // 2, first.keys * 2) if fewest_keys <= keys <= 128]
     rings = [{"keys": keys, "stages": stages} for keys in steps for stages in (2, 3, 4)]
     if phase == "decode":
