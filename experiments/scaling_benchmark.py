@@ -3,13 +3,15 @@
     python experiments/scaling_benchmark.py
 
 It runs an engine with a tiny model, and then the scheduler alone, with more requests and under each kind of pressure.
-The host's work is the tokens that are computed. The device's is FLOPs, since attention grows with the square of a
-prompt. The cases take turns, and each time is the least of its turns. It exits with 1 if anything grows too fast.
+The device's work is FLOPs, since attention grows with the square of a prompt. The host's is the tokens that are
+computed, and the spans that they come in: under more load, more steps have a prefill, and so only one trip.
+Each time is a mean over turns. It exits with 1 if anything grows too fast.
 """
 
 import contextlib
 import functools
 import gc
+import statistics
 import sys
 import time
 import tracemalloc
@@ -32,7 +34,7 @@ _PROMPT = flags.DEFINE_integer("prompt", 200, "Tokens in the usual prompt.", low
 _OUTPUT = flags.DEFINE_integer("output", 32, "Tokens that a request generates, on average.", lower_bound=2)
 _BATCH = flags.DEFINE_integer("batch", 16, "The engine's usual batch. As many requests wait.", lower_bound=1)
 _SCHEDULER_BATCH = flags.DEFINE_integer("scheduler_batch", 64, "The same for the scheduler alone.", lower_bound=1)
-_ROUNDS = flags.DEFINE_integer("rounds", 3, "Turns that each case takes.", lower_bound=1)
+_ROUNDS = flags.DEFINE_integer("rounds", 3, "Turns that each larger case takes.", lower_bound=1)
 _PARTS = flags.DEFINE_multi_enum("part", ["engine", "scheduler"], ["engine", "scheduler"], "What to measure.")
 
 _PAGE_SIZE = 16
@@ -105,13 +107,16 @@ def run_engine(llm: mirjax.LLM, size: Size) -> Figures:
     }
 
 
-def step(config: ResolvedConfig, state: scheduler.SchedulerState) -> scheduler.SchedulerState:
+@collection_deferred()
+def step(config: ResolvedConfig, state: scheduler.SchedulerState) -> tuple[scheduler.SchedulerState, int]:
+    """Also gives the number of spans."""
     state, plan = scheduler.schedule(config, state, 0.0)
-    return scheduler.commit(config, state, plan, [scheduler.Result((1,) * span.samples) for span in plan.spans])[0]
+    state, _ = scheduler.commit(config, state, plan, [scheduler.Result((1,) * span.samples) for span in plan.spans])
+    return state, len(plan.spans)
 
 
 def run_scheduler(pressure: Pressure, size: Size) -> Figures:
-    fields = size.fields(size.prompt // 2 if pressure.tight else size.longest)
+    fields = size.fields(size.prompt // 2 if pressure.tight else size.longest) | {"max_conversations": size.batch}
     config = mirjax.EngineConfig(**fields, **pressure.fields).resolve(
         "gpu", context=size.longest, token_bytes=1, spare_bytes=0
     )
@@ -120,24 +125,29 @@ def run_scheduler(pressure: Pressure, size: Size) -> Figures:
         Request(n, frozen_ints(prompt), params, deadline=1.0 + n, context_key=str(n % keys) if keys else None)
         for n, (prompt, params) in enumerate(zip(*size.workload(), strict=True))
     ]
-    state, start = scheduler.initial_state(config), time.thread_time()
+    state, spans, start = scheduler.initial_state(config), 0, time.thread_time()
     for request in requests:
         state, _ = scheduler.submit(config, state, request)
     while state.requests:
-        with collection_deferred():
-            state = step(config, state)
+        state, more = step(config, state)
+        spans += more
     totals = state.counters
     assert totals.completed == size.requests, "some requests failed"
     return {
         "host seconds": time.thread_time() - start,
         "tokens": totals.computed_tokens,
+        "spans": spans,
         "preempted": totals.preemptions,
     }
 
 
-def least(runs: Mapping[str, Callable[[], Figures]]) -> dict[str, Figures]:
-    rounds = [{name: run() for name, run in runs.items()} for _ in range(_ROUNDS.value)]
-    return {name: {key: min(each[name][key] for each in rounds) for key in rounds[0][name]} for name in runs}
+def means(runs: Mapping[str, Callable[[], Figures]]) -> dict[str, Figures]:
+    """The usual case is short, so it runs before each of the others, and meets the same noise."""
+    turns: dict[str, list[Figures]] = {name: [] for name in runs}
+    for other in [name for name in runs if name != "usual"] * _ROUNDS.value:
+        for name in ("usual", other):
+            turns[name].append(runs[name]())
+    return {name: {key: statistics.fmean(each[key] for each in own) for key in own[0]} for name, own in turns.items()}
 
 
 def host_mib(run: Callable[[], object]) -> float:
@@ -167,27 +177,27 @@ def measure_engine() -> bool:
             all_arrays, all_programs = on_device()
             scratch = max(each.get_compiled_memory_stats().temp_size_in_bytes for each in all_programs - programs)
             memory[name] = {"host MiB": host_mib(runs[name]), "device MiB": (all_arrays - arrays + scratch) / 2**20}
-        cases = {name: own | memory[name] for name, own in least(runs).items()}
-    works = {"seconds": "GFLOP", "host seconds": "tokens", "host MiB": "tokens", "device MiB": "tokens"}
+        cases = {name: own | memory[name] for name, own in means(runs).items()}
+    works = {"seconds": ["GFLOP"], "host seconds": ["tokens"], "host MiB": ["tokens"], "device MiB": ["tokens"]}
     return report("The engine", cases, works)
 
 
 def measure_scheduler() -> bool:
     sizes, verdicts = Size.cases(_SCHEDULER_BATCH.value), []
     for title, pressure in _PRESSURES.items():
-        cases = least({name: functools.partial(run_scheduler, pressure, size) for name, size in sizes.items()})
-        verdicts.append(report(f"The scheduler, with {title}", cases, {"host seconds": "tokens"}))
+        cases = means({name: functools.partial(run_scheduler, pressure, size) for name, size in sizes.items()})
+        verdicts.append(report(f"The scheduler, with {title}", cases, {"host seconds": ["tokens", "spans"]}))
     return all(verdicts)
 
 
-def report(title: str, cases: Mapping[str, Figures], works: Mapping[str, str]) -> bool:
-    """Prints each figure and its ratio to the usual. `works` names the figure that each cost must not outgrow."""
+def report(title: str, cases: Mapping[str, Figures], works: Mapping[str, Sequence[str]]) -> bool:
+    """Prints each figure and its ratio to the usual. A cost must not outgrow all of its `works`."""
     usual, met = cases["usual"], True
     print(f"\n{title}\n{'':12}" + "".join(f"{key:>13}{'':9}" for key in usual))
     for name, figures in cases.items():
         ratios = {key: value / usual[key] for key, value in figures.items() if usual[key]}
-        faster = [cost for cost, work in works.items() if ratios[cost] > _SLACK * ratios[work]]
-        cells = (f"{value:.6g}" if value % 1 == 0 else f"{value:.3f}" for value in figures.values())
+        faster = [cost for cost, work in works.items() if ratios[cost] > _SLACK * max(ratios[each] for each in work)]
+        cells = (f"{value:,.0f}" if value % 1 == 0 else f"{value:.3f}" for value in figures.values())
         growths = (f"({ratios[key]:.1f}x)" if key in ratios else "" for key in figures)
         row = "".join(f"{cell:>13}{growth:>9}" for cell, growth in zip(cells, growths, strict=True))
         print(f"{name:12}{row}" + f"  TOO FAST: {', '.join(faster)}" * bool(faster), flush=True)

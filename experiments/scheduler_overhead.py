@@ -114,6 +114,7 @@ def measure_engine() -> None:
             size = {"page_size": page_size, "num_pages": pages, "max_model_len": page_size + long}
             with mirjax.LLM(folder, **fields, **size, progress=False) as llm:
                 generation(llm, running, short)
+                gc.collect()  # Or loading and compiling would leave a full collection due in one of the runs.
                 extra = [generation(llm, running, long) - generation(llm, running, short) for _ in range(_ROUNDS.value)]
             times = [1e3 * seconds / steps for seconds, steps in extra]
             step, spread = statistics.median(times), f"{min(times):.2f} to {max(times):.2f}"
