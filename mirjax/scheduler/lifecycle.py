@@ -30,7 +30,8 @@ class Edit:
 
     def state(self) -> SchedulerState:
         fields = {name: getattr(self, name) for name in SchedulerState.__dataclass_fields__}
-        return SchedulerState(**fields | {"requests": self.requests.finished()})
+        fields["requests"] = self.requests.finished()
+        return SchedulerState(**fields)
 
     def result(self) -> tuple[SchedulerState, tuple[Event, ...]]:
         return self.state(), tuple(self.events)

@@ -143,7 +143,7 @@ def _steps(run: Run) -> Iterator[Step]:
     config, state, recorded = run.config, run._start, enumerate(run._outlines)
     idle = (Plan(),) * config.data_parallel_size
     # Plans that await their commit, oldest first, each with the time of its step. A change of caches is no step.
-    flying: list[tuple[float | None, Sequence[Plan]]] = []
+    flying: list[tuple[float | None, tuple[Plan, ...]]] = []
 
     def landed(count: int) -> Iterator[Step]:
         for began, plans in [flying.pop(0) for _ in flying[:count]]:
