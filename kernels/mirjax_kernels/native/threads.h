@@ -7,8 +7,26 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+#ifdef __linux__
+#include <sched.h>
+#endif
 
 #include "vectors.h"
+
+#ifdef __linux__
+inline int this_core() { return sched_getcpu(); }
+
+inline void leave_core(int core) {
+  cpu_set_t all, others;
+  if (sched_getaffinity(0, sizeof all, &all)) return;
+  others = all;
+  CPU_CLR(core, &others);
+  if (!sched_setaffinity(0, sizeof others, &others)) sched_setaffinity(0, sizeof all, &all);
+}
+#else
+inline int this_core() { return -1; }
+inline void leave_core(int) {}
+#endif
 
 class Team {
  public:
@@ -57,12 +75,16 @@ class Team {
       size = helpers_ + 1;
     }
     std::fegetenv(&job.rounding);
+    core_ = this_core();
     job_ = &job;
     round_++;
     if (asleep_) {
       std::lock_guard<std::mutex> lock(mutex_);
       woken_.notify_all();
     }
+    // XLA moves a step between its threads, and so at times onto a helper's core, where the helper would wait for
+    // milliseconds beside an idle core. This gives it the turn that it needs to leave.
+    if (core_ >= 0 && core_ == helper_core_) std::this_thread::yield();
     job.drain();
     // A helper counts itself in before it reads `job_`. So once the count is zero, none can still reach this job.
     job_ = nullptr;
@@ -80,6 +102,8 @@ class Team {
         asleep_--;
       }
       seen = round_;
+      if (int core = core_; core >= 0 && core == this_core()) leave_core(core);
+      helper_core_ = this_core();
       inside_++;
       if (Job* job = job_) {
         std::fesetenv(&job->rounding);  // XLA flushes denormals, and no bit may depend on the thread.
@@ -91,7 +115,7 @@ class Team {
 
   std::atomic<Job*> job_{nullptr};
   std::atomic<uint64_t> round_{0};
-  std::atomic<int> inside_{0}, asleep_{0};
+  std::atomic<int> inside_{0}, asleep_{0}, core_{-1}, helper_core_{-1};
   std::atomic<bool> busy_{false};
   int helpers_ = 0;
   std::mutex mutex_;
