@@ -63,7 +63,7 @@ class Draft(dict[K, V]):
         return other
 
     def finished(self) -> HashTrieMap[K, V]:
-        return self._base.update(self)
+        return self._base.update(self) if self else self._base
 
 
 class SortedMap(Generic[K, V]):
