@@ -23,7 +23,7 @@ TORCH_VENV := $(if $(filter cuda12,$(HARDWARE)),.venv-torch,.venv)
 # Tests run a process to a core, where the spare threads of torch and BLAS only spin.
 JUDGE := TORCH_PYTHON=$(CURDIR)/$(TORCH_VENV)/bin/python OMP_NUM_THREADS=1
 
-.PHONY: run test lint test-accelerators accelerator-venv
+.PHONY: run test test-install lint test-accelerators accelerator-venv
 
 run: .venv/.run
 	@$(BIN)/mirjax chat --prompt="$(PROMPT)" --temperature=0 --max_tokens=96
@@ -35,6 +35,9 @@ endif
 
 test: .venv/.test
 	$(JUDGE) $(BIN)/pytest $(if $(TPU),,-n 2 --dist loadgroup) -m "not offline_compile" $(TEST_ARGS) $(PYTEST_ARGS)
+
+test-install: .venv/.test
+	$(JUDGE) $(BIN)/pytest -m install tests/test_install.py $(PYTEST_ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
