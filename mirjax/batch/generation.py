@@ -72,7 +72,7 @@ class Generation(Job):
     def advance(self) -> list[tuple[Row, Records]]:
         # What was refused as it was submitted needs no step.
         if not any(handle.done() for *_, handle in self._running):
-            self.llm.step()
+            self.llm.step(ahead=True)
         ended, running = [], []
         for row, seed, handle in self._running:
             if handle.done():

@@ -2,7 +2,13 @@
 
 import contextlib
 import gc
+import os
 from collections.abc import Iterator
+
+# It has an entry while a step has turned the collector off. A process that is forked then has no step to end.
+_deferring: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: gc.enable() if _deferring else None)
 
 
 @contextlib.contextmanager
@@ -15,8 +21,10 @@ def collection_deferred() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
+    _deferring.append(None)
     gc.disable()
     try:
         yield
     finally:
         gc.enable()
+        _deferring.pop()

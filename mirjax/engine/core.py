@@ -1,6 +1,7 @@
 """Holds the current state, and advances it: `schedule`, the devices, `commit`."""
 
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -261,7 +262,8 @@ class Core:
             with self.turns.changed:
                 asking = (self.clients.get(span.state.id) for plan in plans for span in plan.spans if span.samples)
                 guides = {client.id: client.matcher for client in asking if client and client.matcher}
-            self.flights.append(Flight.of(plans, lambda: self.hosts.guard(lambda: self.runner.start(plans, guides))))
+            start = functools.partial(self.hosts.guard, lambda: self.runner.start(plans, guides))
+            self.flights.append(Flight.of(plans, start, self.config.page_size))
 
     def _land(self, keep: Sequence[Plan] | None = None) -> None:
         """Waits for the steps in flight and commits them, but for that of `keep` if the next may be planned on it."""

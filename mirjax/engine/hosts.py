@@ -3,7 +3,6 @@
 import concurrent.futures
 import itertools
 import json
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -12,6 +11,7 @@ import numpy as np
 
 from mirjax.errors import MirjaxError, PeerError
 from mirjax.runtime import Placement
+from mirjax.runtime.aside import aside
 
 T = TypeVar("T")
 _FRAME_BYTES = 1024
@@ -84,15 +84,7 @@ class Hosts:
         """For work that has a collective in it, which a process that is gone may block for ever."""
         if not self.many:
             return work()
-        done: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-        def run() -> None:
-            try:
-                done.set_result(work())
-            except BaseException as error:
-                done.set_exception(error)
-
-        threading.Thread(target=run, name="mirjax-collective", daemon=True).start()
+        done = aside(work, "mirjax-collective", daemon=True)
         if not concurrent.futures.wait([done], self._timeout_s).done:
             raise PeerError(
                 f"another process of the engine gave no answer in {self._timeout_s:g} s; "

@@ -222,9 +222,12 @@ class LLM:
         sources = [read_score(self._frontend, *pair, float(temperature)) for pair in pairs_of(contexts, continuations)]
         return [score_of(*own) for own in self._read(sources, "Scoring")]
 
-    def step(self) -> Any:
-        """Runs one step by hand, and returns its `Plan`, or a tuple with each replica's. An idle one's is empty."""
-        return _one_or_each(self._core.step())
+    def step(self, *, ahead: bool = False) -> Any:
+        """Runs one step by hand, and returns its `Plan`, or a tuple with each replica's. An idle one's is empty.
+
+        With `ahead`, it may return while that step runs, for the next step to commit. The device then never waits.
+        """
+        return _one_or_each(self._core.step(ahead=ahead))
 
     def start(self) -> None:
         """From now on, a background loop runs whatever is submitted, whether or not anyone waits."""

@@ -1,4 +1,4 @@
-"""Waits for compilers on threads of their own, which end with their work."""
+"""Runs work, such as a compilation, on a thread of its own that ends with it."""
 
 import collections
 import threading
@@ -9,7 +9,7 @@ from typing import TypeVar
 Result = TypeVar("Result")
 
 
-def aside(work: Callable[[], Result]) -> futures.Future[Result]:
+def aside(work: Callable[[], Result], name: str = "mirjax-compile", *, daemon: bool = False) -> futures.Future[Result]:
     """An executor would refuse work once the main thread has ended, though others may still generate."""
     future: futures.Future[Result] = futures.Future()
 
@@ -20,7 +20,7 @@ def aside(work: Callable[[], Result]) -> futures.Future[Result]:
             future.set_exception(error)
 
     try:
-        threading.Thread(target=run, name="mirjax-compile", daemon=False).start()
+        threading.Thread(target=run, name=name, daemon=daemon).start()
     except RuntimeError:  # Python has no more threads to give.
         run()
     return future

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from mirjax.runtime.aside import in_order
 from mirjax.runtime.mesh import BY_REPLICA, Grid
+from mirjax_kernels.cache_home import cache_home
 
 _MOST_MAPS = Path("/proc/sys/vm/max_map_count")
 _MOST_AT_ONCE = 4
@@ -122,8 +123,7 @@ def _jitted(function: Callable[..., Any], donated: int | None) -> Any:
 
 
 def cache_folder(setting: bool | str) -> str:
-    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "mirjax", "compiled")
-    return os.path.expanduser(setting if isinstance(setting, str) else default)
+    return os.path.expanduser(setting) if isinstance(setting, str) else str(cache_home() / "compiled")
 
 
 def use_persistent_cache(setting: bool | str) -> None:

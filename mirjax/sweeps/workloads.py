@@ -55,7 +55,7 @@ def send_trace(
         while live and live[0].done():
             live.popleft()
         if live:
-            llm.step()
+            llm.step(ahead=True)
         elif coming and not due:
             time.sleep(max(start + arrivals[coming[0]] - time.perf_counter(), 0))
     return [

@@ -17,7 +17,7 @@ class Recorder:
     def __init__(self, records: Records, config: ResolvedConfig, first: Replicas, now: float, engine: str = "") -> None:
         self._records, self._engine, self._origin = records, engine, now
         self._tracks = [_Track(records, Lane(engine, n), config, state, now) for n, state in enumerate(first.states)]
-        self._flying: list[StepTime | None] = []
+        self._flying: list[tuple[Plan, StepTime]] = []
 
     def observe(self, now: float, change: str, arguments: Sequence[Any], result: Any) -> None:
         """`change` names a function of `scheduler.replicas`, which has just given `result`."""
@@ -30,14 +30,12 @@ class Recorder:
         if spans := [span for plan in plans for span in plan.spans]:
             prefill = sum(span.length for span in spans if not span.state.decoding)
             decode = sum(span.samples for span in spans if span.state.decoding)
-            self._flying.append(StepTime(self._engine, at, at, prefill, decode))
-        elif any(plan.has_work for plan in plans):
-            self._flying.append(None)
-        elif change in ("commit", "recover", "forget") and self._flying:
-            step, *later = self._flying
-            self._records.steps += [step._replace(end_s=at)] if step else []
-            # A step that was planned ahead begins now.
-            self._flying = [each and each._replace(start_s=at) for each in later if change == "commit"]
+            self._flying.append((plans[0], StepTime(self._engine, at, at, prefill, decode)))
+        elif self._flying and change in ("commit", "recover") and arguments[0][0] is self._flying[0][0]:
+            self._records.steps.append(self._flying.pop(0)[1]._replace(end_s=at))
+        if change in ("commit", "recover", "forget"):
+            # A step that was planned ahead begins now, or is lost.
+            self._flying = [(plan, step._replace(start_s=at)) for plan, step in self._flying if change == "commit"]
 
     def close(self, now: float) -> None:
         """Cuts off the requests that are still there."""

@@ -113,7 +113,7 @@ def test_rows_are_read_as_needed_and_keep_the_batch_full_behind_a_long_one(llm, 
     (tmp_path / "in.jsonl").write_text(lines_of({"prompt": "Hi", "max_tokens": 200}, *[{"prompt": "Ho"}] * 40))
     rows, read, seen, step = read_rows(tmp_path / "in.jsonl", Generation.COLUMNS), [], [], llm.step
     counted = rows._replace(each=(read.append(row) or row for row in rows.each))
-    monkeypatch.setattr(llm, "step", lambda: seen.append((len(read), len(llm.state.requests))) or step())
+    monkeypatch.setattr(llm, "step", lambda **how: seen.append((len(read), len(llm.state.requests))) or step(**how))
     with Output(str(tmp_path / "out.jsonl")) as output:
         run_rows(counted, Generation(llm, greedy(4)), output)
     assert seen[0] == (8, 8) and {held for count, held in seen if count < 41} == {8}

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import gc
+import os
 import signal
 import threading
 
@@ -11,6 +12,7 @@ import pytest
 
 import mirjax
 from mirjax import ErrorCode
+from mirjax.engine.collector import collection_deferred
 from mirjax.frontend import Detokenizer
 from support.engines import assert_idle, engine, greedy, random_prompts
 from support.oracle import assert_same_answer
@@ -73,6 +75,15 @@ def test_the_collector_waits_for_the_end_of_a_step_and_is_left_as_it_was(llm, en
         assert seen and not any(seen) and gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_process_that_is_forked_during_a_step_has_its_collector():
+    with collection_deferred():
+        if not (child := os.fork()):
+            os._exit(7 if gc.isenabled() else 1)
+        assert not gc.isenabled()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
 def test_a_step_leaves_the_text_of_pieces_to_their_reader(llm, monkeypatch):

@@ -96,3 +96,14 @@ def test_a_stream_and_a_step_by_hand_leave_nothing_in_flight(llm):
     for _ in handle:
         assert not llm._core.flights
     assert len(steps) > 5 and not on_the_device(steps)
+
+
+def test_a_timeline_that_starts_with_a_step_in_flight_times_only_later_ones(llm):
+    handle = llm.submit(PROMPTS[0], greedy(9))
+    llm.step(ahead=True)
+    assert llm._core.flights
+    with llm.timeline() as timeline:
+        handle.result()
+    first, second = timeline.steps
+    assert [(each.prefill_tokens, each.decode_tokens) for each in timeline.steps] == [(0, 4)] * 2
+    assert first.start_s < first.end_s == second.start_s < second.end_s

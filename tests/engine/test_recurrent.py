@@ -27,6 +27,13 @@ def model(request, tmp_path_factory):
     return checkpoint_of(request.param, tmp_path_factory.mktemp("model"))
 
 
+def test_no_decode_sits_out_a_step_that_was_planned_ahead(model):
+    engines = [engine(model, **SIZES, overlap=overlap) for overlap in (False, True)]
+    for llm in engines:
+        llm.generate(random_prompts(5, 7), greedy(40))
+    assert engines[0].stats().steps == engines[1].stats().steps
+
+
 def test_cold_chunked_and_batched(model):
     llm = engine(model, **SIZES)
     alone = [llm.generate(prompt, greedy(6))[0] for prompt in random_prompts(1, 2, 16)]

@@ -99,6 +99,8 @@ def test_the_code_for_other_processors(lanes, monkeypatch):
     monkeypatch.setattr(native, "library", lambda: built)
     for dtype in ("float16", "int8"):
         check_products(native_linear.__wrapped__, dtype)
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)[:, None]
+    np.testing.assert_array_equal(native_linear.__wrapped__(np.ones((1, 1), np.float32), halves), halves.T)
     case = random_case(shape_for("native", SPANS, head_dim=72, dtype="bfloat16"), SPANS)
     options = {"page_offset": 0, "scale": 72**-0.5, "max_query_len": 70, "interpret": False}
     out, _ = native.attend(*jax.device_put(case), Sight(), **options)
@@ -108,25 +110,25 @@ def test_the_code_for_other_processors(lanes, monkeypatch):
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):
     """One that copies the real build, and counts its runs in a file."""
-    (real,) = library.folder().glob(f"{native_library().name}.so")
+    name = native_library().name
+    real = next(each for each in library.folder().glob("*.sha256") if each.read_text() == name).with_suffix(".so")
     script = tmp_path / "compiler"
     script.write_text(f'#!/bin/sh\necho >> "{tmp_path}/runs"\nfor last; do :; done\ncp "{real}" "$last"\n')
     script.chmod(0o755)
     monkeypatch.setenv("CXX", str(script))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *arguments: None)
     return lambda: len((tmp_path / "runs").read_text())
 
 
 def test_a_build_is_kept_and_a_damaged_one_is_made_again(compiler):
     first = library.load(["-DONE"])
     assert first.problem is None and library.load(["-DONE"]) == first and compiler() == 1
-    path = library.folder() / f"{first.name}.so"
+    (path,) = library.folder().glob("*.so")
     half = path.read_bytes()[:5000]
     path.unlink()
     path.write_bytes(half)
     assert library.load(["-DONE"]) == first and compiler() == 2
-    assert library.load(["-DTWO"]) != first and compiler() == 3
+    assert library.load(["-DTWO"]).problem is None and compiler() == 3
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(compiler, tmp_path):
@@ -139,3 +141,22 @@ def test_a_compiler_that_fails_is_named(compiler, monkeypatch, name, cause):
     monkeypatch.setenv("CXX", name)
     built = library.load([])
     assert not built.name and cause in built.problem
+
+
+@pytest.mark.parametrize(
+    ("files", "nproc", "expected"),
+    [
+        ({}, "", 64),
+        ({"cpu.max": "max 100000"}, "5", 5),
+        ({"cpu.max": "150000 100000"}, "5", 2),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, "0", 64),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, "", 3),
+    ],
+)
+def test_its_threads_keep_to_a_containers_quota(tmp_path, monkeypatch, files, nproc, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(library.os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setenv("NPROC", nproc)
+    assert library.cores(tmp_path) == expected

@@ -23,8 +23,8 @@ def phases(timeline):
     return each
 
 
-def test_a_real_run_has_the_timeline_of_its_simulation_in_other_seconds(llm):
-    with llm.timeline() as real:
+def test_a_real_run_has_the_timeline_of_its_simulation_in_other_seconds(tiny):
+    with (llm := engine(tiny, overlap=False)).timeline() as real:
         out = llm.generate([[n, *own] for n, own in enumerate(random_prompts(*LENGTHS))], greedy(OUTPUT))
     trace = [TraceRequest(0, length + 1, OUTPUT) for length in LENGTHS]
     simulated = mirjax.simulate(trace, timeline=True, max_model_len=256, **SMALL).timeline
@@ -66,8 +66,8 @@ def test_a_pair_shows_both_sides_of_a_hand_over(tiny):
     assert [*phases(ours).values(), *phases(theirs).values()] == [["receiving", "decode"], ["prefill", "remote"]]
 
 
-def test_the_parts_of_a_step_are_named_in_its_program(llm):
-    runner = llm._core.runner
+def test_the_parts_of_a_step_are_named_in_its_program(tiny, without_cpp):
+    runner = engine(tiny, scan_layers=False)._core.runner
     text = lower(runner.programs._recipes[runner._buckets[0]], runner.placement.mesh).as_text(debug_info=True)
     names = re.findall(r'loc\("([^"]*/[^"]*)"', text)
     assert {"embed", "attention", "mlp", "logits", "sample"} <= {part for name in names for part in name.split("/")}
@@ -75,7 +75,9 @@ def test_the_parts_of_a_step_are_named_in_its_program(llm):
     assert products and all(re.search("/(attention|mlp|logits|sample)/", name) for name in products)
 
 
-def test_a_profile_has_each_step_with_the_work_of_the_host_in_order(llm, tmp_path):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_profile_has_each_step_with_the_work_of_the_host_in_order(tiny, tmp_path, overlap):
+    llm = engine(tiny, overlap=overlap)
     llm.generate(random_prompts(5), greedy(6))
     first = llm.stats().steps
     with jax.profiler.trace(tmp_path):
@@ -83,7 +85,8 @@ def test_a_profile_has_each_step_with_the_work_of_the_host_in_order(llm, tmp_pat
     profile = jax.profiler.ProfileData.from_file(str(next(tmp_path.rglob("*.xplane.pb"))))
     events = [event for plane in profile.planes for line in plane.lines for event in line.events]
     steps, parts = [each for each in events if each.name == "step"], ["schedule", "prepare", "pack", "device", "commit"]
-    assert [dict(step.stats)["step_num"] for step in steps] == list(range(first, llm.stats().steps))
-    for step in steps:
+    expected = [parts[:3], parts, parts, ["schedule", *parts[3:]]] if overlap else [parts] * 3
+    assert [dict(step.stats)["step_num"] for step in steps] == list(range(first, llm.stats().steps + overlap))
+    for step, names in zip(steps, expected, strict=True):
         inside = (each for each in events if each.name in parts and step.start_ns <= each.start_ns <= step.end_ns)
-        assert [each.name for each in sorted(inside, key=lambda each: each.start_ns)] == parts
+        assert [each.name for each in sorted(inside, key=lambda each: each.start_ns)] == names

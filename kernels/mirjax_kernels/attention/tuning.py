@@ -30,6 +30,7 @@ import jax
 import jax.numpy as jnp
 
 from mirjax_kernels.attention.layout import AttentionShape
+from mirjax_kernels.cache_home import cache_home
 
 Phase = Literal["decode", "prefill"]
 PHASES: tuple[Phase, ...] = "decode", "prefill"
@@ -110,8 +111,7 @@ def using(table: Table) -> contextlib.AbstractContextManager[None]:
 
 def path() -> Path | None:
     """The user's file, or None if the variable is set and empty."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mirjax" / "tiles.json"
-    name = os.environ.get(VARIABLE, default)
+    name = os.environ.get(VARIABLE, cache_home() / "tiles.json")
     return Path(os.path.expanduser(name)) if name else None
 
 

@@ -1,5 +1,6 @@
 """Compiles the C++ kernels for this processor, once, and gives them to XLA."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -17,15 +18,18 @@ from typing import NamedTuple
 import jax
 import jaxlib
 
+from mirjax_kernels.cache_home import cache_home
+
 _SOURCES = Path(__file__).parent
 _CALLS = "linear", "attention"
 _FLAGS = "-std=c++17", "-O2", "-ffp-contract=fast", "-fvisibility=hidden", "-shared", "-fPIC", "-pthread", "-w"
 _COMPILE_TIMEOUT_S = 300
 _lock = threading.Lock()
+_registered: set[str] = set()
 
 
 class Library(NamedTuple):
-    """Either the `name` of the build that is loaded, which differs wherever its arithmetic may, or the `problem`."""
+    """Either the `name` of the build that is loaded, which is a digest of its code, or the `problem`."""
 
     name: str = ""
     problem: str | None = None
@@ -50,32 +54,34 @@ def _default() -> Library:
 def load(flags: Sequence[str]) -> Library:
     """A build that is missing or damaged is made anew. Where the cache cannot be written, each process makes one."""
     sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir()) if path.suffix in (".cc", ".h")]
-    name = hashlib.sha256(repr((sources, _FLAGS, flags, jaxlib.__version__, _processor())).encode()).hexdigest()[:16]
+    recipe = sources, _FLAGS, flags, os.environ.get("CXX"), jaxlib.__version__, _processor()
     try:
-        path = folder() / f"{name}.so"
-        handle = _open(path) or _build(path, flags)
+        path = folder() / f"{_digest(repr(recipe).encode())}.so"
+        handle, name = _open(path) or _build(path, flags)
     except (OSError, RuntimeError, subprocess.SubprocessError) as error:
         return Library(problem=str(error))
-    handle.set_threads(_cores())
-    for call in _CALLS:
-        jax.ffi.register_ffi_target(Library(name).target(call), jax.ffi.pycapsule(getattr(handle, call)), "cpu")
+    if name not in _registered:
+        _registered.add(name)
+        handle.set_threads(cores())
+        for call in _CALLS:
+            jax.ffi.register_ffi_target(Library(name).target(call), jax.ffi.pycapsule(getattr(handle, call)), "cpu")
     return Library(name)
 
 
 def folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mirjax" / "native"
+    return cache_home() / "native"
 
 
-def _open(path: Path) -> ctypes.CDLL | None:
+def _open(path: Path) -> tuple[ctypes.CDLL, str] | None:
     """A digest lies beside each build, since loading one that was cut short would crash the process."""
     try:
-        data = path.read_bytes()
-        return ctypes.CDLL(str(path)) if path.with_suffix(".sha256").read_text() == _digest(data) else None
+        name = _digest(path.read_bytes())
+        return (ctypes.CDLL(str(path)), name) if path.with_suffix(".sha256").read_text() == name else None
     except (OSError, ValueError):
         return None
 
 
-def _build(path: Path, flags: Sequence[str]) -> ctypes.CDLL:
+def _build(path: Path, flags: Sequence[str]) -> tuple[ctypes.CDLL, str]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         work, kept = tempfile.TemporaryDirectory(dir=path.parent), True
@@ -88,16 +94,16 @@ def _build(path: Path, flags: Sequence[str]) -> ctypes.CDLL:
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr.strip()]
             raise RuntimeError(f"{command[0]} could not compile the CPU kernels ({errors[0]:.300})")
-        handle = ctypes.CDLL(str(built))
+        handle, name = ctypes.CDLL(str(built)), _digest(built.read_bytes())
         if kept:
-            digest.write_text(_digest(built.read_bytes()))
+            digest.write_text(name)
             built.replace(path)
             digest.replace(path.with_suffix(".sha256"))
-    return handle
+    return handle, name
 
 
 def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def _compiler() -> list[str]:
@@ -120,8 +126,13 @@ def _processor() -> list[str]:
         return [platform.machine(), platform.node()]
 
 
-def _cores() -> int:
-    """Those that the process may use. `NPROC` limits them, as it does XLA's."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = os.environ.get("NPROC", "")
-    return min(allowed, int(limit)) if limit.isdecimal() and int(limit) else allowed
+def cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """Those that the process may use. `NPROC` limits them, as it does XLA's, and so does a container's quota."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    with contextlib.suppress(KeyError, ValueError):
+        limits.append(int(os.environ["NPROC"]))
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError, ZeroDivisionError):
+            quota, period = (int(word) for name in names for word in (cgroup / name).read_text().split())
+            limits.append(-(-quota // period))
+    return min(limit for limit in limits if limit > 0)

@@ -18,6 +18,7 @@ constexpr int kLanes = 16;
 constexpr int kLanes = 8;
 #endif
 #elif defined(__aarch64__)
+#include <arm_neon.h>
 constexpr int kLanes = 4;
 #else
 #error "the processor has neither AVX2 nor NEON"
@@ -71,7 +72,16 @@ INLINE To widened(const void* from) {
   return __builtin_convertvector(bits_at<Narrows>(from), To);
 }
 INLINE Floats load(const BFloat16* from) { return Floats(widened<Ints, uint16_t>(from) << 16); }
-INLINE Floats load(const Float16* from) { return widened<Floats, _Float16>(from); }
+#if defined(__aarch64__) && !defined(PORTABLE_LANES)
+INLINE Floats load(const Float16* from) { return Floats(vcvt_f32_f16(bits_at<float16x4_t>(from))); }
+#else
+// By its bits, as many compilers have no such type.
+INLINE Floats load(const Float16* from) {
+  Ints bits = widened<Ints, uint16_t>(from), size = bits & 0x7fff, moved = size << 13;
+  Floats normal = size < 0x7c00 ? Floats(moved + (112 << 23)) : Floats(moved | 0x7f800000);
+  return Floats(Ints(size < 0x400 ? __builtin_convertvector(size, Floats) * 0x1p-24f : normal) | (bits >> 15) << 31);
+}
+#endif
 INLINE Floats load(const int8_t* from) { return widened<Floats, int8_t>(from); }
 #endif
 
