@@ -59,7 +59,7 @@ def assert_alike(ours, theirs):
 def restoring():
     """Finishes each snapshot that it is told of. Then it saves over the last, and dies before that is whole."""
     while path := json.loads(input()):
-        llm = restore(last := path)
+        llm = restore(last := path, overlap=False)  # The run that was saved went step by step.
         say({"results": results(finish(llm)), "totals": totals(llm)})
     write = folders.Writer.write
 

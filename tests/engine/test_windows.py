@@ -42,14 +42,16 @@ def test_cold_around_the_window_in_chunks_longer_than_it_and_batched(model):
     assert_idle(llm)
 
 
+@pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("preemption", ["whole", "partial"])
-def test_preempted(model, preemption):
-    llm = engine(model, **SIZES, preemption=preemption)
+def test_preempted(model, preemption, overlap):
+    llm = engine(model, **SIZES, preemption=preemption, overlap=overlap)
     if len(llm.config.pools) == 1:
         # Windows alone never outgrow this pool.
-        llm = engine(model, **SIZES | {"num_pages": 5}, preemption=preemption)
+        llm = engine(model, **SIZES | {"num_pages": 5}, preemption=preemption, overlap=overlap)
     completions = llm.generate(random_prompts(3, 4), greedy(85))
-    assert completions[1].preemptions and any(methods(llm))
+    # In so small a pool, a step that is planned ahead may take the pages of the victim's checkpoint.
+    assert completions[1].preemptions and (any(methods(llm)) or overlap)
     assert_same_answer(model, completions)
     assert_idle(llm)
 

@@ -130,7 +130,7 @@ def _block(
     origin = page_offset[0] * kv_heads + head
     ring = Ring(generation, pages, block_tables, kv_buffers, kv_signals, walk, origin, kv_heads)
 
-    def rows_from(band: Scalar | int, count: int) -> tuple[pl.Slice, pl.Slice]:
+    def rows_from(band: Scalar | int, count: int) -> tuple[pl.Slice | slice, ...]:
         return pl.ds((tile.first_band + band) * ROW_ALIGNMENT, count), pl.ds(head * dim, dim)
 
     def fetch_queries(source: Ref) -> None:

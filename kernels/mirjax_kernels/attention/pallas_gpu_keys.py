@@ -66,7 +66,8 @@ class Walk:
             length = jnp.where(tile.key_start < tile.key_end, length, 0)
         steps = self.kept_steps + pl.cdiv(length, keys)
         share = pl.cdiv(steps, splits)
-        self.first, self.stop = (0, steps) if splits == 1 else (split * share, jnp.minimum((split + 1) * share, steps))
+        self.first: Scalar | int = 0 if splits == 1 else split * share
+        self.stop = steps if splits == 1 else jnp.minimum((split + 1) * share, steps)
 
     def span(self, step: Scalar) -> Span:
         """The keys of a step, which may lie past the last step."""
@@ -121,7 +122,7 @@ class Ring:
         self.generation.wait(self.signals, stage, *self.copies_after(step))
         return self.buffers.at[stage, :, : width // 2], self.buffers.at[stage, :, width // 2 :]
 
-    def copies_after(self, step: Scalar) -> tuple[int, Bool[Array, ""]]:
+    def copies_after(self, step: Scalar | int) -> tuple[int, Bool[Array, ""]]:
         """How many copies fill the other buffers while a step is awaited, and whether there are steps for them all."""
         stages, keys, _ = self.buffers.shape
         return (stages - 1) * (keys // self.walk.piece), step + stages <= self.walk.stop

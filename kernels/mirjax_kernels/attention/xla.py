@@ -123,7 +123,8 @@ def _read(
 ) -> Queries:
     """Serves the requests with one query and the longer ones, each with its own tiling. No key lies past `key_lens`."""
     _, kv_heads, page_size, _ = pages.shape
-    shape = AttentionShape(q.shape[1], kv_heads, q.shape[2], page_size, q.dtype, *batch.block_tables.shape)
+    requests, max_pages = batch.block_tables.shape
+    shape = AttentionShape(q.shape[1], kv_heads, q.shape[2], page_size, q.dtype, requests, max_pages)
 
     def tiling(phase: tuning.Phase, on_cpu: bool) -> Tiling:
         sizes = default = (_CPU if on_cpu else _ACCELERATOR)[phase]

@@ -89,7 +89,8 @@ def _build(path: Path, flags: Sequence[str]) -> tuple[ctypes.CDLL, str]:
         work, kept = tempfile.TemporaryDirectory(), False
     with work:
         built, digest = Path(work.name) / path.name, Path(work.name) / "digest"
-        command = [*_compiler(), *_FLAGS, *flags, "-I", jax.ffi.include_dir(), _SOURCES / "calls.cc", "-o", built]
+        files = "-I", jax.ffi.include_dir(), str(_SOURCES / "calls.cc"), "-o", str(built)
+        command = [*_compiler(), *_FLAGS, *flags, *files]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_TIMEOUT_S)
         if done.returncode:
             errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr.strip()]
