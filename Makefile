@@ -46,13 +46,14 @@ lint: .venv/.test
 	$(BIN)/lint-imports
 
 # On the newest jax: the kernels, the engine on each of them, and compilation for devices that are not there.
-test-accelerators: .venv/.test $(ACCELERATOR_VENV)/.ready
+test-accelerators: .venv/.test accelerator-venv
 	JAX_PLATFORMS=$(if $(TPU),tpu$(COMMA),$(if $(HARDWARE),cuda$(COMMA)))cpu \
 	PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(JUDGE) $(ACCELERATOR_PREFIX) \
 	$(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2 --dist loadgroup) $(ACCELERATOR_ARGS) $(PYTEST_ARGS) \
 		tests/runtime/test_accelerators.py tests/runtime/test_pallas_engine.py tests/kernels
+	@test -e $(ACCELERATOR_VENV)/.tpu || echo "WARNING: libtpu could not be installed, so nothing was compiled for a TPU" >&2
 
-accelerator-venv: $(ACCELERATOR_VENV)/.ready
+accelerator-venv: $(ACCELERATOR_VENV)/.tpu
 
 .venv/.run: setup.py
 	@echo "Installing mirjax in .venv" >&2
@@ -70,6 +71,11 @@ accelerator-venv: $(ACCELERATOR_VENV)/.ready
 $(ACCELERATOR_VENV)/.ready: setup.py
 	$(NEWEST_PYTHON) -m venv $(ACCELERATOR_VENV)
 	mkdir -p $(ACCELERATOR_VENV)/source && cp -R setup.py pyproject.toml README.md mirjax kernels $(ACCELERATOR_VENV)/source
-	$(ACCELERATOR_VENV)/bin/pip install -q --upgrade '$(ACCELERATOR_VENV)/source[runner,cuda12,tpu]'
+	$(ACCELERATOR_VENV)/bin/pip install -q --upgrade '$(ACCELERATOR_VENV)/source[runner,cuda12]'
 	$(ACCELERATOR_VENV)/bin/pip uninstall -q -y mirjax
 	@touch $@
+
+# Not every package index has libtpu. Away from a TPU, only the builds for one then skip, and the next run tries again.
+$(ACCELERATOR_VENV)/.tpu: $(ACCELERATOR_VENV)/.ready
+	$(if $(TPU),,-)$(ACCELERATOR_VENV)/bin/pip install -q \
+		"jax[tpu]==$$($(ACCELERATOR_VENV)/bin/python -c 'import jax; print(jax.__version__)')" && touch $@
