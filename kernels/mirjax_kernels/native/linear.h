@@ -17,7 +17,7 @@ struct Linear {
     while (tokens && is_zero(x + (tokens - 1) * inputs)) tokens--;
     std::fill(out + tokens * outputs, out + padded * outputs, 0.f);
     if (!tokens) return;
-    padded >= kWide ? many() : tokens == 1 ? few<1, 8>() : tokens == 2 ? few<2, 4>() : few<4, 3>();
+    padded >= kWide ? many() : tokens == 1 ? few<1, 8>() : tokens == 2 ? few<2, 4>() : few<4, kRoomy ? 6 : 3>();
   }
 
  private:

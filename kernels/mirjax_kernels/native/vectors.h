@@ -25,7 +25,7 @@ constexpr int kLanes = 4;
 #endif
 
 #define INLINE inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED _Pragma("GCC unroll 32")
 
 using Index = int64_t;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
@@ -38,8 +38,10 @@ struct Float16 {
   uint16_t bits;
 };
 
-// `outer` makes a tile of kTall rows and kWide columns. Its 12 sums and their operands fill AVX2's 16 registers.
-constexpr int kTall = 6, kWide = 2 * kLanes, kLine = 64;
+// Twelve sums and their operands fill AVX2's 16 registers. AVX-512 has room for more.
+constexpr bool kRoomy = kLanes == 16;
+// `outer` makes a tile of kTall rows and kWide columns.
+constexpr int kTall = kRoomy ? 8 : 6, kWide = 2 * kLanes, kLine = 64;
 
 constexpr Index divide_up(Index count, Index size) { return (count + size - 1) / size; }
 
