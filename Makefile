@@ -50,7 +50,7 @@ test-accelerators: .venv/.test accelerator-venv
 	JAX_PLATFORMS=$(if $(TPU),tpu$(COMMA),$(if $(HARDWARE),cuda$(COMMA)))cpu \
 	PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(JUDGE) $(ACCELERATOR_PREFIX) \
 	$(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2 --dist loadgroup) $(ACCELERATOR_ARGS) $(PYTEST_ARGS) \
-		tests/runtime/test_accelerators.py tests/runtime/test_pallas_engine.py tests/kernels
+		tests/runtime/test_accelerators.py tests/runtime/test_pallas_engine.py tests/bench/test_accelerator_sizes.py tests/kernels
 	@test -e $(ACCELERATOR_VENV)/.tpu || echo "WARNING: libtpu could not be installed, so nothing was compiled for a TPU" >&2
 
 accelerator-venv: $(ACCELERATOR_VENV)/.tpu
