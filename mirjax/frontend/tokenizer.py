@@ -7,13 +7,13 @@ import importlib.metadata
 import json
 import os
 import threading
-import uuid
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from mirjax.errors import CheckpointError
+from mirjax_kernels.files import write_whole
 
 _VERSION = 1
 # A class that has its own version of one of these does more to a text than its backend.
@@ -99,7 +99,6 @@ class _Entry:
             getattr(type(tokenizer), name, None) is not getattr(TokenizersBackend, name) for name in _THROUGH_BACKEND
         ):
             return
-        scratch = self.path.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
         with contextlib.suppress(Exception):  # A backend with parts in Python cannot be saved, nor any on a full disk.
             body = tokenizer.backend_tokenizer.to_str().encode()
             facts = {
@@ -107,11 +106,7 @@ class _Entry:
             }
             head = json.dumps({"version": _VERSION, "origin": self.origin, "digest": _digest(body), **facts})
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                scratch.write_bytes(head.encode() + b"\n" + body)
-                scratch.replace(self.path)
-            finally:
-                scratch.unlink(missing_ok=True)
+            write_whole(self.path, head.encode() + b"\n" + body)
 
 
 def _origin(folder: Path) -> str:

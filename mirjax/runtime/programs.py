@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 
 from mirjax.runtime.aside import in_order
 from mirjax.runtime.mesh import BY_REPLICA, Grid
-from mirjax_kernels.cache_home import cache_home
+from mirjax_kernels.files import cache_home
 
 _MOST_MAPS = Path("/proc/sys/vm/max_map_count")
 _MOST_AT_ONCE = 4

@@ -3,11 +3,11 @@
 import json
 import logging
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
 from mirjax.errors import InvalidArgumentError
+from mirjax_kernels.files import write_whole
 
 FORMAT_VERSION = 1
 logger = logging.getLogger("mirjax")
@@ -54,17 +54,7 @@ class Store:
         return self._read(self.folder / "runs" / f"{name}.json", _RUN_KEYS)
 
     def write(self, name: str, contents: bytes) -> None:
-        path = self.folder / name
-        # Processes on two hosts may have one id.
-        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-        try:
-            with draft.open("wb") as file:
-                file.write(contents)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_whole(self.folder / name, contents)
 
     def _read(self, path: Path, keys: set[str]) -> dict[str, Any] | None:
         try:

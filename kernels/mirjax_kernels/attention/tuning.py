@@ -20,7 +20,6 @@ import dataclasses
 import functools
 import json
 import os
-import uuid
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -30,7 +29,7 @@ import jax
 import jax.numpy as jnp
 
 from mirjax_kernels.attention.layout import AttentionShape
-from mirjax_kernels.cache_home import cache_home
+from mirjax_kernels.files import cache_home, write_whole
 
 Phase = Literal["decode", "prefill"]
 PHASES: tuple[Phase, ...] = "decode", "prefill"
@@ -135,15 +134,8 @@ def store(file: Path, changes: Mapping[Key, Mapping[str, int] | None]) -> None:
     table, real = load(file).updated(changes), file.resolve()
     entries = [key._asdict() | {"tiles": dict(sizes)} for key, sizes in table.entries]
     real.parent.mkdir(parents=True, exist_ok=True)
-    draft = real.with_name(f".{real.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("w", encoding="utf-8") as stream:
-            print(json.dumps({"format": _FORMAT, "version": _VERSION, "entries": entries}, indent=2), file=stream)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(real)
-    finally:
-        draft.unlink(missing_ok=True)
+    text = json.dumps({"format": _FORMAT, "version": _VERSION, "entries": entries}, indent=2)
+    write_whole(real, f"{text}\n".encode())
     if file == path():
         _from_file.cache_clear()
         _IN_FORCE.set_global(_from_file())

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import jax
 import jaxlib
 
-from mirjax_kernels.cache_home import cache_home
+from mirjax_kernels.files import cache_home
 
 _SOURCES = Path(__file__).parent
 _CALLS = "linear", "attention"

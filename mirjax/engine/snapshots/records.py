@@ -23,6 +23,7 @@ from mirjax.frontend.patches import Patches
 from mirjax.pools import Kind, PoolSpec
 from mirjax.scheduler import Plan, Span, replicas
 from mirjax.scheduler.replicas import Replicas
+from mirjax_kernels.files import write_whole
 
 _FORMAT, _VERSION = "mirjax run", 1
 _CHANGES = {
@@ -86,13 +87,9 @@ class Run:
         # The configs have no bytes, so they are one line. They are read first, for the order of eviction.
         body = zlib.compress(codec.dumps(configs) + codec.dumps((self._start, changes, outlines)))
         head = {"format": _FORMAT, "version": _VERSION, "state_form": state_form(), "sha256": _digest(body)}
-        draft = file.parent / f".{file.name}.{os.getpid()}.partial"
         try:
-            draft.write_bytes(json.dumps(head).encode() + b"\n" + body)
-            draft.replace(file)
+            write_whole(file, json.dumps(head).encode() + b"\n" + body)
         except OSError as error:
-            with contextlib.suppress(OSError):
-                draft.unlink()
             raise SnapshotError(
                 f"{file} cannot be written ({error.strerror}); check the path and the free space"
             ) from error
