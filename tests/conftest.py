@@ -78,7 +78,7 @@ def on_cpus():
 @pytest.fixture
 def without_cpp(monkeypatch):
     """As on a machine with no compiler. The matmuls are then those that accelerators run."""
-    from mirjax_kernels.attention import selection
+    from mirjax_kernels import selection
     from mirjax_kernels.native import library
 
     monkeypatch.setenv("MIRJAX_NATIVE", "0")

@@ -4,14 +4,17 @@ from mirjax_kernels.attention.api import cross_attention, paged_attention, sink_
 from mirjax_kernels.attention.layout import AttentionShape, RaggedBatch, pages_dtype, pages_shape
 from mirjax_kernels.attention.packed import packed_attention
 from mirjax_kernels.attention.reference import dense_reference
-from mirjax_kernels.attention.selection import IMPLEMENTATIONS, Choice, choose_implementation
+from mirjax_kernels.attention.selection import choose_implementation
 from mirjax_kernels.experts.api import routed_experts
-from mirjax_kernels.experts.weights import MXFP4_BLOCK, ExpertWeights
+from mirjax_kernels.grouped.api import grouped_matmul
+from mirjax_kernels.grouped.reference import grouped_reference
+from mirjax_kernels.grouped.weights import MXFP4_BLOCK, ExpertWeights
 from mirjax_kernels.native.library import library as native_library
 from mirjax_kernels.native.linear import native_linear
 from mirjax_kernels.recurrent.api import gated_delta
 from mirjax_kernels.recurrent.layout import DeltaState, delta_state_shapes
 from mirjax_kernels.recurrent.reference import delta_reference
+from mirjax_kernels.selection import IMPLEMENTATIONS, Choice
 
 __all__ = [
     "IMPLEMENTATIONS",
@@ -27,6 +30,8 @@ __all__ = [
     "delta_state_shapes",
     "dense_reference",
     "gated_delta",
+    "grouped_matmul",
+    "grouped_reference",
     "native_library",
     "native_linear",
     "packed_attention",

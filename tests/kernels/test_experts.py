@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from mirjax_kernels.grouped.weights import dot_packed, sum_packed
 
 from mirjax_kernels import ExpertWeights, routed_experts
-from mirjax_kernels.experts.api import tile_rows
-from mirjax_kernels.experts.weights import dot_packed, sum_packed
+from mirjax_kernels.grouped.tile_loop import tile_rows
 from support.targets import compile_for, in_compiler_process, memory_of
 
 EXPERTS, WIDTH, INNER = 8, 32, 64

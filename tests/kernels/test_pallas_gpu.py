@@ -15,8 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, sink_attention
+from mirjax_kernels import mosaic_gpu as hardware
 from mirjax_kernels.attention import pallas_gpu, pallas_gpu_kernel, tuning
-from mirjax_kernels.attention import pallas_gpu_hardware as hardware
 from mirjax_kernels.attention.cases import random_case
 from mirjax_kernels.attention.layout import pages_shape
 from mirjax_kernels.attention.pallas_gpu_sizes import default_sizes

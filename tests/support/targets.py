@@ -28,6 +28,7 @@ GPUS = {
         233472,
         232448,
     ),
+    "b200": ("NVIDIA B200", "major: 10 feature_extension: ACCELERATED_FEATURES", 148, 2048, 233472, 232448),
     "a100": ("NVIDIA A100-SXM4-80GB", "major: 8", 108, 2048, 167936, 166912),
     "l4": ("NVIDIA L4", "major: 8 minor: 9", 58, 1536, 102400, 101376),
     "t4": ("Tesla T4", "major: 7 minor: 5", 40, 1024, 65536, 65536),

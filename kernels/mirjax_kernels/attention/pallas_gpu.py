@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from mirjax_kernels.attention import pallas_gpu_hardware as hardware
+from mirjax_kernels import mosaic_gpu as hardware
 from mirjax_kernels.attention.layout import (
     AttentionShape,
     KeysOrValues,
@@ -23,14 +23,16 @@ from mirjax_kernels.attention.layout import (
     locate_tokens,
     write_pages,
 )
-from mirjax_kernels.attention.pallas_gpu_hardware import ROW_ALIGNMENT
 from mirjax_kernels.attention.pallas_gpu_kernel import Rows, attend_tiles
 from mirjax_kernels.attention.pallas_gpu_keys import Tiles
 from mirjax_kernels.attention.pallas_gpu_sizes import DECODE_ROWS, HEAD_SIZES, TileSizes, default_sizes, sizes_to_try
 from mirjax_kernels.attention.tuning import Phase, tuned
+from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT
 
 # There are no more splits than the longest view has runs of so many keys.
 _KEYS_FOR_A_SPLIT = 128
+
+unsupported_device = hardware.unsupported_device
 
 
 def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
@@ -43,21 +45,7 @@ def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
         return f"it needs a head size of 64, 128 or 256, but the model's is {shape.head_dim}"
     if shape.page_size % 16:
         return f"it needs a page_size that is a multiple of 16, such as 64, but it is {shape.page_size}"
-    if interpret and jax.__version_info__ < (0, 12):
-        return f"its interpreter needs jax 0.12, but this is {jax.__version__} (upgrade, on Python 3.12)"
-    return None
-
-
-def unsupported_device(device: jax.Device) -> str | None:
-    """Why the kernel cannot run on this device, or None if it can."""
-    capability = getattr(device, "compute_capability", None)
-    found = f"{device.device_kind} ({capability})" if capability else device.device_kind
-    generation = hardware.generation_of(device)
-    if generation is None:
-        return f"it needs an NVIDIA GPU of compute capability 8.x or 9.x (Ampere to Hopper), but the device is {found}"
-    if isinstance(generation, hardware.Ampere) and jax.__version_info__ < (0, 12, 1):
-        return f"on {found} it needs jax 0.12.1, but this is {jax.__version__} (upgrade, on Python 3.12)"
-    return None
+    return hardware.missing_interpreter() if interpret else None
 
 
 def candidates(shape: AttentionShape, phase: Phase) -> list[TileSizes]:

@@ -8,7 +8,7 @@ every store to it, and the comments on synchronisation rely on that: never set `
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int
 
-from mirjax_kernels.attention import pallas_gpu_hardware as hardware
+from mirjax_kernels import mosaic_gpu as hardware
 from mirjax_kernels.attention.layout import Pages, Sight
-from mirjax_kernels.attention.pallas_gpu_hardware import ROW_ALIGNMENT, SWIZZLE_COLUMNS, Generation, Ref
 from mirjax_kernels.attention.pallas_gpu_keys import Ring, Scalar, Span, Tiles, Walk, divide
 from mirjax_kernels.attention.pallas_gpu_sizes import TileSizes
+from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT, SWIZZLE_COLUMNS, Generation, Ref
 
 _TO_BASE_2 = math.log2(math.e)
 
@@ -87,19 +87,12 @@ def attend_tiles(
             reduction_scratch_bytes=0,
             lowering_semantics=plgpu.LoweringSemantics.Warpgroup,
         ),
-        interpret=_interpreter() if interpret else None,
+        interpret=hardware.interpreter() if interpret else None,
     )
     # A TMA descriptor has five axes at most, and tiling adds two. Its strides are 64-bit, so any pool fits.
     by_head = pages.reshape(-1, page_size, width)
     out, *masses = kernel(q, by_head, block_tables.astype(jnp.int32), page_offset[None], tiles, sight)
     return Parts(out, masses[0].reshape(*blocks, sizes.rows) if masses else None)
-
-
-def _interpreter() -> Any:
-    """Imports on use: the module is private, and a real GPU should not depend on it."""
-    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
-
-    return InterpretGPUParams()
 
 
 def _block(

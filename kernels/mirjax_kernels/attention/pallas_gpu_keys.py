@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Int
 
 from mirjax_kernels.attention.layout import Sight
-from mirjax_kernels.attention.pallas_gpu_hardware import Generation, Ref
+from mirjax_kernels.mosaic_gpu import Generation, Ref
 
 Scalar = Int[Array, ""]
 

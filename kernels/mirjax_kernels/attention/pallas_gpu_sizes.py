@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from mirjax_kernels.attention.pallas_gpu_hardware import Gpu, Hopper
 from mirjax_kernels.attention.tuning import Phase
+from mirjax_kernels.mosaic_gpu import Gpu, Hopper
 
 HEAD_SIZES = 64, 128, 256
 DECODE_ROWS = 64

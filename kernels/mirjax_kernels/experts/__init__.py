@@ -1,1 +1,1 @@
-"""Routed experts as grouped matmuls, with weights in floats or in MXFP4."""
+"""Routed experts, as two grouped matmuls."""

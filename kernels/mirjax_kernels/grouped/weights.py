@@ -1,12 +1,14 @@
 """One projection of every expert, in floats, int8 or MXFP4, and the product with one expert's matrix."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, UInt8, UInt32
 
 MXFP4_BLOCK = 32
+Format = Literal["float", "int8", "mxfp4"]
 Rows = Float[Array, "rows in"]
 Products = Float[Array, "rows out"]
 Bytes = UInt8[Array, "_ out"]
@@ -26,19 +28,49 @@ class ExpertWeights(NamedTuple):
     bias: Float[Array, "*experts out"] | None = None
 
     @property
+    def format(self) -> Format:
+        if self.scales is None:
+            return "float"
+        return "int8" if self.scales.dtype == jnp.float32 else "mxfp4"
+
+    @property
+    def groups(self) -> int:
+        return self.kernel.shape[-3]
+
+    @property
     def inputs(self) -> int:
-        return self.kernel.shape[-2] * (1 if self.scales is None or self.kernel.dtype == jnp.int8 else 2)
+        return self.kernel.shape[-2] * (2 if self.format == "mxfp4" else 1)
+
+    @property
+    def inputs_per_scale(self) -> int:
+        """Row `i` of `scales` is for so many inputs, from input `i * inputs_per_scale` on."""
+        return MXFP4_BLOCK if self.format == "mxfp4" else self.inputs
 
     @property
     def outputs(self) -> int:
         return self.kernel.shape[-1]
 
 
+@dataclasses.dataclass(frozen=True)
+class GroupedShape:
+    """The static facts that decide whether a back end can run a call. `dtype` is that of the rows."""
+
+    groups: int
+    inputs: int
+    outputs: int
+    dtype: jnp.dtype
+    format: Format
+
+    @staticmethod
+    def of(weights: ExpertWeights, dtype: jnp.dtype) -> "GroupedShape":
+        return GroupedShape(weights.groups, weights.inputs, weights.outputs, jnp.dtype(dtype), weights.format)
+
+
 def project(x: Rows, expert: ExpertWeights) -> Products:
     """Multiplies in the dtype of `x`, and sums in float32."""
     if expert.scales is None:
         y = _dot(x, expert.kernel)
-    elif expert.kernel.dtype == jnp.int8:
+    elif expert.format == "int8":
         y = _dot(x, expert.kernel.astype(x.dtype)) * expert.scales
     elif len(x) == 1:
         y = lax.platform_dependent(x, expert.kernel, expert.scales, cuda=sum_packed, default=dot_packed)

@@ -1,4 +1,4 @@
-"""What the Mosaic GPU kernel does differently on each generation of GPU: how it copies, and how it multiplies.
+"""What the Mosaic GPU kernels do differently on each generation of GPU: how it copies, and how it multiplies.
 
 Both hold a matmul's result in the same registers, so everything between the matmuls is shared.
 """
@@ -181,10 +181,40 @@ def generation_of(device: jax.Device) -> Generation | None:
     return GENERATIONS.get(str(getattr(device, "compute_capability", "")).partition(".")[0])
 
 
+def unsupported_device(device: jax.Device) -> str | None:
+    """Why a Mosaic GPU kernel cannot run on this device, or None if it can."""
+    capability = getattr(device, "compute_capability", None)
+    found = f"{device.device_kind} ({capability})" if capability else device.device_kind
+    generation = generation_of(device)
+    if generation is None:
+        return f"it needs an NVIDIA GPU of compute capability 8.x or 9.x (Ampere to Hopper), but the device is {found}"
+    if isinstance(generation, Ampere) and jax.__version_info__ < (0, 12, 1):
+        return f"on {found} it needs jax 0.12.1, but this is {jax.__version__} (upgrade, on Python 3.12)"
+    return None
+
+
+def gpu_of(device: jax.Device) -> Gpu:
+    """A device that is no supported GPU counts as an H100, as it does for Mosaic."""
+    if (generation := generation_of(device)) is None:
+        return H100
+    return Gpu(generation, device.core_count, getattr(device, "shared_memory_per_block_optin", H100.shared_bytes))
+
+
 def target_gpu() -> Gpu:
     """The GPU that Mosaic will compile for: the default device if it is of the mesh's kind, and otherwise a Hopper."""
     device, meshed = get_default_device(), jax.sharding.get_abstract_mesh().abstract_device
-    generation = generation_of(device)
-    if generation is None or (meshed is not None and meshed.device_kind != device.device_kind):
-        return H100
-    return Gpu(generation, device.core_count, getattr(device, "shared_memory_per_block_optin", H100.shared_bytes))
+    return H100 if meshed is not None and meshed.device_kind != device.device_kind else gpu_of(device)
+
+
+def missing_interpreter() -> str | None:
+    """Why the installed jax cannot interpret these kernels, or None if it can."""
+    if jax.__version_info__ < (0, 12):
+        return f"its interpreter needs jax 0.12, but this is {jax.__version__} (upgrade, on Python 3.12)"
+    return None
+
+
+def interpreter() -> Any:
+    """Imports on use: the module is private, and a real GPU should not depend on it."""
+    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+
+    return InterpretGPUParams()

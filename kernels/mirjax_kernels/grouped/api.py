@@ -1,0 +1,108 @@
+"""The grouped matmul. It checks its arguments, picks a back end and runs it under `jax.jit`."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Float32, Int
+
+from mirjax_kernels.grouped import tile_loop
+from mirjax_kernels.grouped.selection import GROUPED_MATMUL, backend
+from mirjax_kernels.grouped.weights import MXFP4_BLOCK, ExpertWeights, GroupedShape
+
+
+class _Options(NamedTuple):
+    implementation: str
+    typical_size: float
+    interpret: bool
+
+
+@functools.partial(jax.jit, static_argnames=("typical_size", "implementation", "interpret"))
+def grouped_matmul(
+    x: Float[Array, "rows inputs"],
+    weights: ExpertWeights,
+    group_sizes: Int[Array, " groups"],
+    *,
+    layer: int | Int[Array, ""] | None = None,
+    typical_size: float | None = None,
+    implementation: str = "auto",
+    interpret: bool = False,
+) -> Float32[Array, "rows outputs"]:
+    """Multiplies the first `group_sizes[0]` rows by the first matrix, the next `group_sizes[1]` by the next, and so on.
+
+    Args:
+        x: The rows in the order of their groups, in the dtype that the products are to run in. Sums are float32.
+        weights: A matrix for each group, in floats, int8 or MXFP4, and perhaps a bias.
+        group_sizes: None is negative, and together they are at most the number of rows.
+        layer: Indexes one more leading axis of the weights. A layer sliced out beforehand would be copied whole.
+        typical_size: The rows that a group is expected to have; by default an even share. It only sizes the tiles.
+        implementation: `auto`, `xla`, `native`, `pallas_tpu` or `pallas_gpu`. Only `auto` ever falls back.
+        interpret: Runs a Pallas kernel in its interpreter, on any device.
+
+    Returns:
+        The products, which are zero for rows past the last group. No row has any effect on another, even if it is
+        NaN, and neither has the matrix of an empty group. The gradient is for reverse mode only, and packed codes
+        get none.
+    """
+    check_weights("weights", weights, x.dtype, stacked=layer is not None)
+    if x.ndim != 2 or not len(x) or x.shape[1] != weights.inputs or group_sizes.shape != (weights.groups,):
+        raise ValueError(
+            f"x must be [rows, {weights.inputs}] and not empty, and group_sizes [{weights.groups}], "
+            f"but they are {x.shape} and {group_sizes.shape}"
+        )
+    choice = GROUPED_MATMUL.choose(implementation, GroupedShape.of(weights, x.dtype), interpret=interpret)
+    options = _Options(choice.name, typical_size or len(x) / weights.groups, interpret)
+    layer, group_sizes = None if layer is None else jnp.asarray(layer, jnp.int32), group_sizes.astype(jnp.int32)
+    out = _multiply(options, x, weights._replace(bias=None), group_sizes, layer)
+    if weights.bias is not None:
+        groups = tile_loop.group_of_rows(group_sizes, len(x))
+        out += weights.bias.at[groups if layer is None else (layer, groups)].get(mode="fill", fill_value=0)
+    return jnp.where(jnp.arange(len(x))[:, None] < group_sizes.sum(), out, 0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _multiply(options: _Options, x: Array, weights: ExpertWeights, group_sizes: Array, layer: Array | None) -> Array:
+    name, typical_size, interpret = options
+    return backend(name).multiply(x, weights, group_sizes, layer=layer, typical_size=typical_size, interpret=interpret)
+
+
+def _forward(options: _Options, *inputs: Any) -> tuple[Array, Any]:
+    return _multiply(options, *inputs), inputs
+
+
+def _backward(options: _Options, inputs: Any, cotangent: Array) -> tuple[Any, ...]:
+    x, weights, group_sizes, layer = inputs
+    by_x, by_weights = tile_loop.pull_back(cotangent, x, weights, group_sizes, layer, options.typical_size)
+    return by_x, by_weights, None, None
+
+
+_multiply.defvjp(_forward, _backward)
+
+
+def check_weights(name: str, weights: ExpertWeights, dtype: jnp.dtype, *, stacked: bool) -> None:
+    """Raises `ValueError` unless they suit rows of `dtype`."""
+    (kernel, scales, bias), leading = weights, weights.kernel.shape[:-2]
+    if len(leading) != 1 + stacked:
+        axes = "layers, groups, inputs, outputs" if stacked else "groups, inputs, outputs"
+        raise ValueError(f"the kernel of {name} must be [{axes}], but is {kernel.shape}")
+    wanted = jnp.dtype({"float": dtype, "int8": jnp.int8, "mxfp4": jnp.uint8}[weights.format])
+    if kernel.dtype != wanted:
+        raise ValueError(f"the kernel of {name} must be {wanted}, but is {kernel.dtype}")
+    if scales is not None and not _scales_fit(weights, scales):
+        which = f"a uint8 scale for each {MXFP4_BLOCK}" if weights.format == "mxfp4" else "a float32 scale for all"
+        raise ValueError(
+            f"{name} must have {which} of its {weights.inputs} inputs and each output, "
+            f"but has {scales.dtype}{list(scales.shape)}"
+        )
+    if bias is not None and bias.shape != (*leading, weights.outputs):
+        raise ValueError(f"the bias of {name} must be {(*leading, weights.outputs)}, but is {bias.shape}")
+
+
+def _scales_fit(weights: ExpertWeights, scales: Array) -> bool:
+    if scales.shape[:-2] + scales.shape[-1:] != (*weights.kernel.shape[:-2], weights.outputs):
+        return False
+    if weights.format == "int8":
+        return scales.shape[-2] == 1
+    blocks, rest = divmod(weights.inputs, MXFP4_BLOCK)
+    return scales.shape[-2] >= blocks and not rest and scales.dtype == jnp.uint8

@@ -1,0 +1,54 @@
+"""The grouped matmul's back ends, and the cases on which `auto` checks one before it trusts it."""
+
+import dataclasses
+import functools
+from typing import Protocol, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Float32, Int
+
+from mirjax_kernels.grouped.cases import random_case
+from mirjax_kernels.grouped.reference import grouped_reference
+from mirjax_kernels.grouped.weights import ExpertWeights, GroupedShape
+from mirjax_kernels.selection import IMPLEMENTATIONS, Op
+
+# The rows of each group in a decode, a large decode and a prefill, for which a kernel may take different tiles.
+_CHECKED_SIZES = (1, 0, 3, 1), (30, 0, 9, 41), (257, 0, 130, 191)
+
+
+class Backend(Protocol):
+    """What the module of each implementation defines, beside what `Op` asks for."""
+
+    def multiply(
+        self,
+        x: Float[Array, "rows inputs"],
+        weights: ExpertWeights,
+        group_sizes: Int[Array, " groups"],
+        *,
+        layer: Int[Array, ""] | None,
+        typical_size: float,
+        interpret: bool,
+    ) -> Float32[Array, "rows outputs"]:
+        """`grouped_matmul` with its arguments checked, and with no bias. Rows of no group may get any value."""
+
+
+def backend(name: str) -> Backend:
+    return cast(Backend, GROUPED_MATMUL.backend(name))
+
+
+def _disagreement(name: str, shape: GroupedShape, device: jax.Device, interpret: bool) -> str | None:
+    """A few matrices of the real size, against the reference."""
+    tolerance = max(1e-4, 8 * float(jnp.finfo(shape.dtype).eps))
+    for sizes in _CHECKED_SIZES:
+        case = random_case(dataclasses.replace(shape, groups=len(sizes)), sizes, spare_rows=3)
+        options = {"layer": None, "typical_size": sum(sizes) / len(sizes), "interpret": interpret}
+        found = jax.jit(functools.partial(backend(name).multiply, **options))(*jax.device_put(case, device))
+        error = np.abs(np.asarray(found) - grouped_reference(*case))[: sum(sizes)].max()
+        if not error <= tolerance:
+            return f"its output differs from the reference by {error:.3g} on groups of {sizes} rows"
+    return None
+
+
+GROUPED_MATMUL = Op("grouped_matmul", "mirjax_kernels.grouped", IMPLEMENTATIONS, _disagreement)

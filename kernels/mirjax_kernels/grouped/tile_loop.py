@@ -1,0 +1,105 @@
+"""The grouped matmul and its gradient as loops over tiles of rows, since `lax.ragged_dot` is dense on a CPU.
+
+A loop's length is data, so its work follows the groups that have rows. A GPU would sync with the host on each trip.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Float32, Int
+
+from mirjax_kernels.grouped.weights import ExpertWeights, project
+
+Carry = TypeVar("Carry")
+Layer = Int[Array, ""] | None
+Sizes = Int[Array, " groups"]
+
+
+def tile_rows(typical_size: float, rows: int) -> int:
+    """A little over a typical group: each further tile reads its weights again, and each spare row is work."""
+    return min(rows, 8 * math.ceil((typical_size + 2 * math.sqrt(typical_size)) / 8))
+
+
+def group_of_rows(group_sizes: Sizes, rows: int) -> Int[Array, " rows"]:
+    """A row past the last group gets the number of groups."""
+    return (jnp.arange(rows)[:, None] >= jnp.cumsum(group_sizes)).sum(1)
+
+
+def multiply(
+    x: Float[Array, "rows inputs"], weights: ExpertWeights, group_sizes: Sizes, layer: Layer, typical_size: float
+) -> Float32[Array, "rows outputs"]:
+    size = tile_rows(typical_size, len(x))
+    padded = jnp.pad(x, [(0, size), (0, 0)])
+
+    def run_tile(start: Array, end: Array, index: Any, out: Array) -> Array:
+        """Rows past `end` belong to later tiles, which overwrite them."""
+        products = project(lax.dynamic_slice_in_dim(padded, start, size), _select(weights, index))
+        return lax.dynamic_update_slice_in_dim(out, products, start, 0)
+
+    zeros = jnp.zeros((len(padded), weights.outputs), jnp.float32)
+    return _fold(run_tile, zeros, group_sizes, layer, len(x), size)[: len(x)]
+
+
+def pull_back(
+    cotangent: Float32[Array, "rows outputs"],
+    x: Float[Array, "rows inputs"],
+    weights: ExpertWeights,
+    group_sizes: Sizes,
+    layer: Layer,
+    typical_size: float,
+) -> tuple[Float[Array, "rows inputs"], ExpertWeights]:
+    """The gradients by `x` and by the floats among the weights."""
+    size = tile_rows(typical_size, len(x))
+    padded = [jnp.pad(each, [(0, size), (0, 0)]) for each in (x, cotangent)]
+
+    def run_tile(start: Array, end: Array, index: Any, sums: tuple[Array, Any]) -> tuple[Array, Any]:
+        expert, inside = _select(weights, index), (start + jnp.arange(size) < end)[:, None]
+        tile, tile_cotangent = (jnp.where(inside, lax.dynamic_slice_in_dim(each, start, size), 0) for each in padded)
+
+        def product(tile: Array, floats: Any) -> Array:
+            return project(tile, jax.tree.map(lambda codes, each: codes if each is None else each, expert, floats))
+
+        by_tile, by_expert = jax.vjp(product, tile, _floats(expert))[1](tile_cotangent)
+        return (
+            lax.dynamic_update_slice_in_dim(sums[0], jnp.where(inside, by_tile, 0), start, 0),
+            jax.tree.map(lambda total, each: total.at[index].add(each), sums[1], by_expert),
+        )
+
+    zeros = jax.tree.map(jnp.zeros_like, (padded[0], _floats(weights)))
+    by_x, by_weights = _fold(run_tile, zeros, group_sizes, layer, len(x), size)
+    return by_x[: len(x)], by_weights
+
+
+def _fold(
+    run_tile: Callable[[Array, Array, Any, Carry], Carry],
+    first: Carry,
+    sizes: Sizes,
+    layer: Layer,
+    rows: int,
+    size: int,
+) -> Carry:
+    """Calls `run_tile(start, end, index, carry)` for each tile in order. `index` picks its matrix from the weights."""
+    ends, groups = jnp.cumsum(sizes), group_of_rows(sizes, rows)
+
+    def step(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
+        start, carry = state
+        group = groups[start]
+        end = jnp.minimum(start + size, ends[group])
+        return end, run_tile(start, end, group if layer is None else (layer, group), carry)
+
+    last = jnp.minimum(ends[-1], rows)
+    return lax.while_loop(lambda state: state[0] < last, step, (jnp.zeros((), ends.dtype), first))[1]
+
+
+def _select(weights: ExpertWeights, index: Any) -> ExpertWeights:
+    # Without the barrier, a CPU widens all bfloat16 experts ahead of the loop.
+    weights, index = lax.optimization_barrier((weights, index))
+    return jax.tree.map(lambda each: each[index], weights)
+
+
+def _floats(weights: ExpertWeights) -> Any:
+    return jax.tree.map(lambda each: each if jnp.issubdtype(each.dtype, jnp.floating) else None, weights)
