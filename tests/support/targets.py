@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import pytest
 from jax.experimental import topologies
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 TPUS = {"v5e": "v5litepod-4", "v6e": "v6e-4"}
 # Name, compute capability, cores, threads a core, shared memory a core and its opt-in limit for a block.
@@ -80,6 +80,15 @@ def compile_for(target, function, *args, **jit_options):
     # Mosaic GPU takes its instructions from the default device, and without one assumes a Hopper.
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(device if target in GPUS else None):
         return jax.jit(function, **jit_options).lower(*args).compile()
+
+
+def lower_for_tpu(target, function, *args, **jit_options):
+    """The StableHLO text after Pallas's lowering to Mosaic, which needs no libtpu and so runs in any process."""
+    facts = {"device_kind": {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}[target], "num_cores": 1, "platform": "tpu"}
+    mesh = AbstractMesh((1,), ("model",), abstract_device=AbstractDevice(**facts))
+    args = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.jit(function, **jit_options).trace(*args).lower(lowering_platforms=("tpu",)).as_text()
 
 
 def memory_of(compiled):
