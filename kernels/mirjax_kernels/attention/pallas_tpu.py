@@ -61,8 +61,8 @@ def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
         return f"head size {shape.head_dim} is not one of {HEAD_DIMS}"
     if shape.page_size not in PAGE_SIZES:
         return f"page size {shape.page_size} is not one of {PAGE_SIZES}"
-    table_words = _round_up(shape.requests, SUBLANES) * _round_up(shape.max_pages, LANES)
-    if (smem := 4 * (table_words + len(Task._fields) * shape.requests)) > SMEM_BYTES:
+    if not table_fits(shape.requests, shape.max_pages):
+        smem = _smem_bytes(shape.requests, shape.max_pages)
         return (
             f"block tables of {shape.requests} requests by {shape.max_pages} pages need {smem >> 10} KiB of "
             f"scalar memory, but there are {SMEM_BYTES >> 10}; raise the page size, or lower the number of "
@@ -76,6 +76,11 @@ def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
             "split the heads over more devices"
         )
     return None
+
+
+def table_fits(requests: int, max_pages: int) -> bool:
+    """Whether block tables of this shape fit in scalar memory, beside a task for each request."""
+    return _smem_bytes(requests, max_pages) <= SMEM_BYTES
 
 
 def default_tiles(shape: AttentionShape, phase: tuning.Phase) -> Tiles:
@@ -222,6 +227,11 @@ def _cut_into_tiles(array: Array, tile_tokens: int) -> Array:
     """From `[tokens, heads, width]` to `[tiles, heads, tile_tokens, width]`."""
     array = jnp.pad(array, [(0, -len(array) % tile_tokens), (0, 0), (0, 0)])
     return array.reshape(-1, tile_tokens, *array.shape[1:]).swapaxes(1, 2)
+
+
+def _smem_bytes(requests: int, max_pages: int) -> int:
+    table_words = _round_up(requests, SUBLANES) * _round_up(max_pages, LANES)
+    return 4 * (table_words + len(Task._fields) * requests)
 
 
 def _vmem_bytes(shape: AttentionShape, tiles: Tiles) -> int:
