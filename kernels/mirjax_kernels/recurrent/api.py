@@ -1,4 +1,4 @@
-"""The Gated DeltaNet op. It checks its arguments and runs under `jax.jit`."""
+"""The Gated DeltaNet op. It checks its arguments, picks a back end and runs it under `jax.jit`."""
 
 import functools
 
@@ -7,11 +7,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
 from mirjax_kernels.attention.layout import RaggedBatch
-from mirjax_kernels.recurrent import xla
-from mirjax_kernels.recurrent.layout import DeltaState
+from mirjax_kernels.recurrent.layout import DeltaShape, DeltaState, Inputs
+from mirjax_kernels.recurrent.selection import GATED_DELTA, backend
 
 
-@functools.partial(jax.jit, static_argnames=("max_query_len", "write", "in_turn"), donate_argnames="state")
+@functools.partial(
+    jax.jit,
+    static_argnames=("max_query_len", "write", "in_turn", "implementation", "interpret"),
+    donate_argnames="state",
+)
 def gated_delta(
     x: Float[Array, "tokens channels"],
     log_decay: Float[Array, "tokens value_heads"],
@@ -24,6 +28,8 @@ def gated_delta(
     max_query_len: int | None = None,
     write: bool = True,
     in_turn: bool = False,
+    implementation: str = "auto",
+    interpret: bool = False,
 ) -> tuple[Float32[Array, "tokens value_heads value_dim"], DeltaState]:
     """Runs a causal convolution, SiLU, an L2 norm of Q and K, and the gated delta rule, all in float32.
 
@@ -40,6 +46,8 @@ def gated_delta(
         max_query_len: A promise that no request has more tokens. With 1, no prefill code is compiled.
         write: If false, the outputs are the same but the state stays as it was.
         in_turn: Serves one row at a time, in order. Rows of one token may then share a slot.
+        implementation: `auto`, `xla`, `pallas_tpu` or `pallas_gpu`. Only `auto` ever falls back.
+        interpret: Runs a Pallas kernel in its interpreter, on any device.
 
     Returns:
         The output, which is zero for tokens of no request, and the updated state. Whatever lies outside a
@@ -49,8 +57,9 @@ def gated_delta(
     _check_state(state, conv_weight, beta.shape[1])
     if max_query_len is not None and max_query_len < 1:
         raise ValueError(f"max_query_len must be at least 1, but is {max_query_len}")
-    return xla.run(
-        (x, log_decay, beta),
+    choice = GATED_DELTA.choose(implementation, DeltaShape.of(state, x.shape[1]), interpret=interpret)
+    return backend(choice.name).run(
+        Inputs(x, log_decay, beta),
         conv_weight.astype(jnp.float32),
         state,
         batch,
@@ -58,6 +67,7 @@ def gated_delta(
         max_query_len=min(max_query_len or len(x), len(x)),
         write=write,
         in_turn=in_turn,
+        interpret=interpret,
     )
 
 

@@ -1,10 +1,13 @@
 """How the recurrent state lies in memory."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Float, Float32
+
+Outputs = Float32[Array, "tokens value_heads value_dim"]
 
 
 class DeltaState(NamedTuple):
@@ -16,6 +19,41 @@ class DeltaState(NamedTuple):
 
     conv: Float32[Array, "slots history"]
     recurrent: Float32[Array, "slots value_heads value_dim key_dim"]
+
+
+class Inputs(NamedTuple):
+    """What the op takes for each packed token."""
+
+    x: Float[Array, "tokens channels"]
+    log_decay: Float[Array, "tokens value_heads"]
+    beta: Float[Array, "tokens value_heads"]
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaShape:
+    """The static facts that decide whether a back end can run a call. The heads are those of one device."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @classmethod
+    def of(cls, state: DeltaState, channels: int) -> "DeltaShape":
+        """The shape of a pool whose convolution has so many channels."""
+        _, heads, value_dim, key_dim = state.recurrent.shape
+        key_heads = (channels - heads * value_dim) // (2 * key_dim)
+        return cls(key_heads, heads, key_dim, value_dim, state.conv.shape[1] // channels + 1)
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def group(self) -> int:
+        """The value heads that share a key head."""
+        return self.value_heads // self.key_heads
 
 
 def delta_state_shapes(

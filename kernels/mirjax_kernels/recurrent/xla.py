@@ -14,10 +14,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mirjax_kernels.attention.layout import RaggedBatch
-from mirjax_kernels.recurrent.layout import DeltaState
+from mirjax_kernels.recurrent.layout import DeltaShape, DeltaState, Inputs, Outputs
 from mirjax_kernels.recurrent.rule import advance
-
-Outputs = Float[Array, "tokens value_heads value_dim"]
 
 
 class Tiling(NamedTuple):
@@ -37,8 +35,18 @@ _CPU = Tiling(1, 16, 16, all_matmuls=True)
 _ACCELERATOR = Tiling(16, 128, 144, all_matmuls=False)
 
 
+def unsupported_shape(shape: DeltaShape, *, interpret: bool) -> str | None:
+    """Every shape runs."""
+    return None
+
+
+def unsupported_device(device: jax.Device) -> str | None:
+    """Every device runs it."""
+    return None
+
+
 def run(
-    inputs: tuple[Array, Array, Array],
+    inputs: Inputs,
     conv_weight: Float[Array, "taps channels"],
     state: DeltaState,
     batch: RaggedBatch,
@@ -47,6 +55,7 @@ def run(
     max_query_len: int,
     write: bool,
     in_turn: bool,
+    interpret: bool,
 ) -> tuple[Outputs, DeltaState]:
     """Serves the requests with one token, then the longer ones. `inputs` are each token's x, log decay and beta."""
     _, heads, value_dim, _ = state.recurrent.shape
@@ -67,7 +76,7 @@ def run(
 
 
 def _serve(
-    inputs: tuple[Array, Array, Array],
+    inputs: Inputs,
     rule: Callable[..., tuple[Array, DeltaState]],
     batch: RaggedBatch,
     slots: Int[Array, " requests"],
