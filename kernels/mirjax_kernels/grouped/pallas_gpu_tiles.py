@@ -1,0 +1,156 @@
+"""The sizes of the Mosaic GPU kernel's tiles, and the tile that each block of its grid takes.
+
+A block finds its tile from the running sum of the group sizes alone, so XLA plans nothing else. The same code runs on
+a block's scalars in the kernel, and on NumPy arrays of all blocks to count the copies.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mirjax_kernels.grouped.weights import MXFP4_BLOCK, GroupedShape
+from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT
+
+# A scalar in the kernel, or a NumPy array with an entry for each block. It is never negative.
+Index = Any
+
+# Outputs are addressed in strips of so many, and inputs are multiplied in steps of a multiple of it.
+STRIP = 64
+
+# The system keeps 1 KiB of shared memory for each block, and the signals take a little.
+_SPARE_BYTES = 1024 + 128
+_MOST_STAGES = 8
+
+
+class TileSizes(NamedTuple):
+    """A tile is `width` outputs of some rows, and sums `depth` inputs at a step, from a ring of `stages` buffers.
+
+    Its number of rows is the first of `heights` that holds its part of a group. So the few rows by which a group
+    overflows a tall tile do not cost a second tall one.
+    """
+
+    heights: tuple[int, ...]
+    width: int
+    depth: int
+    stages: int
+
+    @property
+    def rows(self) -> int:
+        return self.heights[-1]
+
+
+def choose_sizes(shape: GroupedShape, typical_size: float, shared_bytes: int) -> TileSizes:
+    """The sizes for a decode, a large decode or a prefill, on a GPU that gives a block so much shared memory.
+
+    They depend on neither the rows nor the groups, so a start-up check of a few groups meets every choice.
+    """
+    heights: tuple[int, ...]
+    width, depth = min(2 * STRIP, shape.outputs), STRIP
+    # A block waits for its own matmuls, so a core needs several blocks. Their sums' registers limit how many.
+    if typical_size <= 6:
+        heights, blocks = (16,), 3
+        if shape.format == "float":
+            # A row of a tile is still a whole cache line, and one token has twice the blocks to fill the GPU with.
+            width = STRIP
+        elif shape.format == "mxfp4":
+            # A step's barriers cost the same however few bytes it has.
+            depth = next(inputs for inputs in (3 * STRIP, 2 * STRIP, STRIP) if shape.inputs % inputs == 0)
+    elif typical_size <= 48:
+        heights, blocks = (32, 64), 3
+    else:
+        heights, blocks = (32, 128), 2
+    stage_bytes = 2 * heights[-1] * depth + weight_bytes(shape, depth, width)
+    fixed_bytes = _SPARE_BYTES + scale_rows(shape) * width
+    while blocks > 1 and fixed_bytes + 2 * stage_bytes > shared_bytes // blocks:
+        blocks -= 1
+    stages = (shared_bytes // blocks - fixed_bytes) // stage_bytes
+    return TileSizes(heights, width, depth, min(stages, _MOST_STAGES, shape.inputs // depth))
+
+
+def weight_bytes(shape: GroupedShape, inputs: int, outputs: int) -> int:
+    """The size of such a part of a matrix, without its scales."""
+    return inputs * outputs * {"float": 16, "int8": 8, "mxfp4": 4}[shape.format] // 8
+
+
+def scale_rows(shape: GroupedShape) -> int:
+    """The rows of scales by group of inputs, which a block keeps in shared memory. Scales by channel have none."""
+    return shape.inputs // MXFP4_BLOCK if shape.format == "mxfp4" else 0
+
+
+class Tile(NamedTuple):
+    """A block multiplies a group's rows from `start` to `stop`, and the outputs from `strip * STRIP` on."""
+
+    group: Index
+    start: Index
+    stop: Index
+    strip: Index
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """Deals out the tiles. `rows` is a multiple of `ROW_ALIGNMENT`, and no less than a tile has.
+
+    A group's tiles begin at the band that holds its first row, since a copy moves whole bands. Each group has a run
+    of slots, at least one for each tile's worth of its rows, and a slot is as many blocks as span the outputs.
+    """
+
+    sizes: TileSizes
+    groups: int
+    rows: int
+    outputs: int
+
+    @property
+    def columns(self) -> int:
+        """The tiles that span the outputs. The last may overlap the one before, and gives the same values there."""
+        return -(-self.outputs // self.sizes.width)
+
+    @property
+    def blocks(self) -> int:
+        return int(self._first_slot(self.groups, self.rows)) * self.columns
+
+    def tile(self, block: Index, end_of: Callable[[Index], Index]) -> Tile:
+        """The block's tile, whose `start` is not below its `stop` if it has none. `end_of(group)` ends its rows."""
+        xp, height = _module(block), self.sizes.rows
+        slot = _divide(block, self.columns)
+        # Bisection for the last group whose first slot is not past this one.
+        group = start = 0 * block
+        for bit in reversed(range((self.groups - 1).bit_length())):
+            later = xp.minimum(group + (1 << bit), self.groups - 1)
+            later_start = end_of(later - 1)
+            reached = self._first_slot(later, later_start) <= slot
+            group, start = xp.where(reached, later, group), xp.where(reached, later_start, start)
+        end, origin = end_of(group), _divide(start, ROW_ALIGNMENT) * ROW_ALIGNMENT
+        # Neighbouring blocks share weights, and a group's blocks share its rows, so that L2 serves both again.
+        rank = block - self._first_slot(group, start) * self.columns
+        tiles_down = xp.maximum(_divide(end - origin + height - 1, height), 1)
+        column = _divide(rank, tiles_down)
+        top = origin + (rank - column * tiles_down) * height
+        stop = xp.where(column < self.columns, xp.minimum(top + height, end), 0)
+        strip = xp.minimum(column * (self.sizes.width // STRIP), (self.outputs - self.sizes.width) // STRIP)
+        return Tile(group, xp.maximum(top, start), stop, strip)
+
+    def height_index(self, tile: Tile) -> Index:
+        """Which of the heights the tile takes."""
+        needed = tile.stop - _divide(tile.start, ROW_ALIGNMENT) * ROW_ALIGNMENT
+        return sum(((needed > height).astype(np.int32) for height in self.sizes.heights[:-1]), 0 * needed)
+
+    def first_band(self, tile: Tile, height: Index) -> Index:
+        """Where the tile's copies of rows begin. Near the end they begin earlier, so that they stay in bounds."""
+        return _divide(_module(tile.start).minimum(tile.start, self.rows - height), ROW_ALIGNMENT)
+
+    def _first_slot(self, group: Index, start: Index) -> Index:
+        """Both terms grow over a group by at least its number of tiles down, and so the lesser does too."""
+        return _module(start).minimum(start, group + _divide(start, self.sizes.rows))
+
+
+def _module(index: Index) -> Any:
+    return np if isinstance(index, int | np.ndarray) else jnp
+
+
+def _divide(index: Index, divisor: Index) -> Index:
+    """In the kernel, `//` would add corrections for signs."""
+    return index // divisor if _module(index) is np else lax.div(index, jnp.int32(divisor))

@@ -1,0 +1,149 @@
+"""Unpacks int8 and MXFP4 weights in registers, straight into the left operand of a matmul.
+
+That operand is the transposed matrix, `[outputs, inputs]`, and each of its words holds two neighbouring inputs of
+one output. A thread has a word for every eighth input, of two outputs in every 64. Which outputs those are is ours to
+choose, so it takes neighbours: they come with one load, no thread needs another's bytes, and `untranspose` puts the
+products back in order for free.
+
+In the comments, `outputs` is those 2 or 4 of a thread, and `pairs` is its 8 words along 64 inputs.
+"""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Float32
+
+from mirjax_kernels.grouped.pallas_gpu_registers import Layout, Threads, Words
+from mirjax_kernels.grouped.weights import Format
+from mirjax_kernels.mosaic_gpu import Ref
+
+# The inputs that are unpacked at once.
+CHUNK = 64
+
+_NEGATIVE_ZEROS = 0x8000_8000
+
+
+def unpack(
+    threads: Threads, format: Format, codes: Ref, scales: Ref | None, dtype: jnp.dtype, layout: Layout
+) -> Float[Array, "outputs chunk"]:
+    """Reads one chunk of codes from shared memory, with its rows of `scales` if they are by group of inputs."""
+    width = codes.shape[1]
+    widen, codes_layout = {"int8": (_widen_int8, _by_two_rows), "mxfp4": (_widen_mxfp4, _by_row)}[format]
+    loaded = [_load(codes, codes_layout(width))]
+    if scales is not None:
+        loaded.append(_load(scales, _every_row(width)))
+
+    def operand(codes: Words, scales: Words | None = None) -> Words:
+        words = widen(threads, codes, width // 32, dtype)  # [threads, outputs, pairs]
+        if scales is not None:
+            factors = _powers_of_two(threads, scales, width // 32, dtype)  # [threads, outputs, groups]
+            words = _multiply(threads, words.reshape(*factors.shape, -1), factors[..., None], dtype)
+        # An operand's registers go by 64 outputs, then by 8 inputs, then by the thread's two outputs among those 64.
+        return words.reshape(len(words), width // 64, 2, CHUNK // 8).swapaxes(2, 3)
+
+    return threads.map(operand, *loaded, result=plgpu.ShapeDtypeStruct((width, CHUNK), dtype, layout=layout))
+
+
+def untranspose(
+    threads: Threads, total: Float32[Array, "outputs rows"], format: Format
+) -> tuple[Float32[Array, "rows outputs"], Layout]:
+    """The products with their outputs in order, and their layout. Every entry stays in its thread."""
+    width, rows = total.shape
+    if format == "float":
+        layout = _tiled(((8, 64), (2, 16), (8,), (1,)), warp_dims=(-5,), lane_dims=(-2, -6))
+        order = 0, 2, 1, 4, 3
+    else:
+        layout = _by_two_rows(width)
+        order = 0, 2, 4, 1, 3
+
+    def reorder(words: Words) -> Words:
+        # A matmul's result goes by 64 outputs, by 8 rows, by the thread's two outputs and by its two rows.
+        return words.reshape(len(words), width // 64, rows // 8, 2, 2).transpose(order)
+
+    result = plgpu.ShapeDtypeStruct((rows, width), jnp.float32, layout=layout)
+    return threads.map(reorder, (total, plgpu.Layout.WGMMA), result=result), layout
+
+
+def _widen_int8(threads: Threads, codes: Words, outputs: int, dtype: jnp.dtype) -> Words:
+    """A code is its low seven bits less its top bit. Each part is put in the fraction of a float whose step is 1."""
+    even, odd, run = codes[:, 0::2], codes[:, 1::2], threads.run
+    both = threads.stack([run("prmt.b32", even, odd, _select(i, i, 4 + i, 4 + i)) for i in range(outputs)], 1)
+    base = _twice(2.0 ** jnp.finfo(dtype).nmant, dtype)
+    low, top = (run("or.b32", run("and.b32", both, mask), base) for mask in (0x007F_007F, 0x0080_0080))
+    return run(_fma(dtype), top, _twice(-1, dtype), low)
+
+
+def _widen_mxfp4(threads: Threads, codes: Words, outputs: int, dtype: jnp.dtype) -> Words:
+    """Puts a code's sign, exponent and fraction in those fields of a float, and multiplies to mend the bias.
+
+    The subnormal code is then a subnormal float, which a GPU multiplies exactly and at full speed.
+    """
+    run, limits = threads.run, jnp.finfo(dtype)
+    even, odd = (run("and.b32", nibbles, 0x0F0F_0F0F) for nibbles in (codes, run("shr.u32", codes, 4)))
+    # Selector 8 is the sign of a byte that has none, so it gives zeros.
+    both = threads.stack([run("prmt.b32", even, odd, _select(i, 8, 4 + i, 8)) for i in range(outputs)], 1)
+    # One copy of the code starts at the fraction's top bit, and another ends at the sign.
+    size_shift, sign_shift = limits.nmant - 1, 12
+    if size_shift + 4 <= sign_shift:
+        # They do not overlap, so one multiplication makes both, and on other units than those that shift.
+        copies = run("mul.lo.u32", both, 1 << size_shift | 1 << sign_shift)
+    else:
+        copies = run("or.b32", run("shl.b32", both, size_shift), run("shl.b32", both, sign_shift))
+    tiny = run("and.b32", copies, _NEGATIVE_ZEROS | 0x0007_0007 << size_shift)
+    return _multiply(threads, tiny, _twice(2.0**-limits.minexp, dtype), dtype)
+
+
+def _powers_of_two(threads: Threads, scales: Words, outputs: int, dtype: jnp.dtype) -> Words:
+    """Each of MXFP4's scales, in both halves of a word. A scale is the bare exponent of a float32 or a bfloat16."""
+    run = threads.run
+    both = threads.stack([run("prmt.b32", scales, 0, _select(i, 4, i, 4)) for i in range(outputs)], 1)
+    if dtype == jnp.bfloat16:
+        return run("shl.b32", both, 7)
+    wide = run("shl.b32", both, 23)
+    return run("cvt.rn.f16x2.f32", wide, wide)
+
+
+def _multiply(threads: Threads, a: Words, b: Words | int, dtype: jnp.dtype) -> Words:
+    # Ampere has no `mul` for bfloat16.
+    return threads.run(_fma(dtype), a, b, _NEGATIVE_ZEROS)
+
+
+def _fma(dtype: jnp.dtype) -> str:
+    return "fma.rn.bf16x2" if dtype == jnp.bfloat16 else "fma.rn.f16x2"
+
+
+def _twice(value: float, dtype: jnp.dtype) -> int:
+    return np.full(2, value, dtype).view(np.uint32).item()
+
+
+def _select(*sources: int) -> int:
+    """The selector of `prmt` that takes these bytes, lowest first. Those of its second operand are 4 to 7."""
+    return sum(source << 4 * i for i, source in enumerate(sources))
+
+
+def _load(buffer: Ref, layout: Layout) -> tuple[Array, Layout]:
+    # Two lanes share a bank. Mosaic would avoid that with selects, but the ALUs are scarcer here than shared memory.
+    return plgpu.load(buffer, layout=layout, optimized=False), layout  # type: ignore[call-arg]
+
+
+def _by_row(width: int) -> Layout:
+    """A thread has its outputs in every fourth row."""
+    return _tiled(((4, width), (width // 4,), (width // 32,)), warp_dims=(-3,), lane_dims=(-2, -4))
+
+
+def _by_two_rows(width: int) -> Layout:
+    """A thread has its outputs in two neighbouring rows of every eight."""
+    return _tiled(((8, width), (2, width // 4), (width // 32,)), warp_dims=(-4,), lane_dims=(-2, -5))
+
+
+def _every_row(width: int) -> Layout:
+    """A thread has its outputs in every row."""
+    return _tiled(((width,), (width // 4,), (width // 32,)), warp_dims=(-3,), lane_dims=(-2, plgpu.Replicated(4)))
+
+
+@functools.cache
+def _tiled(tiles: tuple[tuple[int, ...], ...], warp_dims: tuple[Any, ...], lane_dims: tuple[Any, ...]) -> Layout:
+    return plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims=warp_dims, lane_dims=lane_dims, vector_dim=-1)
