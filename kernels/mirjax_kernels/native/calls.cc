@@ -1,5 +1,6 @@
 // The kernels as XLA calls them. Python has checked the shapes. XLA's C interface compiles far sooner than its C++ one.
 #include "attention.h"
+#include "grouped.h"
 #include "linear.h"
 #include "xla/ffi/api/c_api.h"
 
@@ -52,6 +53,31 @@ EXPORTED XLA_FFI_Error* linear(XLA_FFI_CallFrame* frame) {
     Linear<T>{x.as<float>(), weight.as<T>() + start, out, panels, x[0], x[1], outputs}.run();
   };
   weight.buffer->dtype == XLA_FFI_DataType_S8 ? run(int8_t{}) : with_type_of(weight, run);
+  return nullptr;
+}
+
+EXPORTED XLA_FFI_Error* grouped_matmul(XLA_FFI_CallFrame* frame) {
+  if (describes_itself(frame)) return nullptr;
+  // The kernel and its scales may be stacks of layers. Floats come with an empty array for scales.
+  Buffer x = argument(frame, 0), kernel = argument(frame, 1), scales = argument(frame, 2), sizes = argument(frame, 3);
+  Buffer out = result(frame, 0);
+  int axes = kernel.buffer->rank;
+  Index groups = sizes[0], layers = axes == 4 ? kernel[0] : 1, scale_rows = scales[scales.buffer->rank - 2];
+  Index first = std::clamp<Index>(*argument(frame, 4).as<int32_t>(), 0, layers - 1) * groups;
+  auto run = [&](auto value) {
+    using T = decltype(value);
+    Index scale_bytes = scale_rows * out[1] * (grouped::kPacked<T> ? 1 : sizeof(float));
+    grouped::Matmul<T>{x.as<float>(), kernel.as<T>() + first * kernel[axes - 2] * out[1],
+                       scales.as<char>() + first * scale_bytes, sizes.as<int32_t>(), out.as<float>(), x[0], groups, x[1],
+                       out[1], scale_rows}.run();
+  };
+  if (kernel.buffer->dtype == XLA_FFI_DataType_U8) {
+    run(CodePair{});
+  } else if (kernel.buffer->dtype == XLA_FFI_DataType_S8) {
+    run(int8_t{});
+  } else {
+    with_type_of(kernel, run);
+  }
   return nullptr;
 }
 

@@ -1,4 +1,4 @@
-// Vectors of floats as wide as the processor's, and the two inner loops that both kernels are made of.
+// Vectors of floats as wide as the processor's, and the inner loops that the kernels share.
 #pragma once
 
 #include <algorithm>
@@ -30,6 +30,7 @@ constexpr int kLanes = 4;
 using Index = int64_t;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef float Four __attribute__((vector_size(16)));
 struct BFloat16 {
   uint16_t bits;
@@ -86,6 +87,19 @@ INLINE Floats load(const Float16* from) {
 #endif
 INLINE Floats load(const int8_t* from) { return widened<Floats, int8_t>(from); }
 #endif
+
+// a * b + c, rounded in the same way wherever it stands. A compiler fuses the two only where it thinks that pays.
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(X86) && defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(X86)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__) && !defined(PORTABLE_LANES)
+  return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
+#else
+  return a * b + c;
+#endif
+}
 
 // Or the compiler would read it from memory again at each use.
 INLINE Floats in_register(Floats values) {
