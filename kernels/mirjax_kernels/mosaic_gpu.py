@@ -1,6 +1,6 @@
 """What the Mosaic GPU kernels do differently on each generation of GPU: how it copies, and how it multiplies.
 
-Both hold a matmul's result in the same registers, so everything between the matmuls is shared.
+All hold a matmul's result in the same registers, so everything between the matmuls is shared.
 """
 
 from collections.abc import Callable
@@ -52,8 +52,8 @@ class Generation(Protocol):
         """Writes the buffer's first bands, each to its `place`, and is done with the buffer."""
 
 
-class Hopper:
-    """TMA copies, which complete barriers, and `wgmma`, which reads its operands from shared memory."""
+class _Tma:
+    """TMA copies, which complete barriers. Mosaic has no other copy from Hopper on."""
 
     def signals(self, count: int, copies: int) -> Any:
         return plgpu.Barrier(num_arrivals=copies, num_barriers=count)
@@ -64,11 +64,20 @@ class Hopper:
     def wait(self, signals: Ref, index: Any, later: int = 0, begun: Bool[Array, ""] | bool = True) -> None:
         plgpu.barrier_wait(signals.at[index])
 
-    def slots(self, keys: int) -> Int[Array, "keys columns"]:
-        return iota((keys, SWIZZLE_COLUMNS), 0)
-
     def publish(self) -> None:
         plgpu.commit_smem()  # TMA and `wgmma` go through the async proxy, which needs this fence.
+
+    def store_bands(self, buffer: Ref, bands: Any, place: Callable[[Any], Ref]) -> None:
+        pl.loop(0, bands)(lambda band: plgpu.copy_smem_to_gmem(_band(buffer, band), place(band)))
+        # The next block takes over this shared memory, so the copies must be done before this one ends.
+        plgpu.wait_smem_to_gmem(0)
+
+
+class Hopper(_Tma):
+    """TMA copies, and `wgmma`, which reads its operands from shared memory."""
+
+    def slots(self, keys: int) -> Int[Array, "keys columns"]:
+        return iota((keys, SWIZZLE_COLUMNS), 0)
 
     def scores(self, queries: Ref, keys: Ref) -> Matrix:
         def multiply(accumulator: Ref) -> Matrix:
@@ -81,11 +90,6 @@ class Hopper:
         narrow = weights.astype(values.dtype)
         # `run_state` awaits the matmul before it returns the accumulator's value.
         return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, narrow, values))(plgpu.ACC.init(total))
-
-    def store_bands(self, buffer: Ref, bands: Any, place: Callable[[Any], Ref]) -> None:
-        pl.loop(0, bands)(lambda band: plgpu.copy_smem_to_gmem(_band(buffer, band), place(band)))
-        # The next block takes over this shared memory, so the copies must be done before this one ends.
-        plgpu.wait_smem_to_gmem(0)
 
 
 class Ampere:
@@ -124,6 +128,15 @@ class Ampere:
         def store_band(band: Any) -> None:
             rows = plgpu.load(_band(buffer, band), layout=_by_bands(), optimized=False)  # type: ignore[call-arg]
             plgpu.store(place(band), rows, optimized=False)  # type: ignore[attr-defined]
+
+
+class Blackwell(_Tma, Ampere):
+    """Hopper's copies and Ampere's `mma`: Blackwell has no `wgmma`, and Mosaic refuses `cp.async` for it."""
+
+    def fetch(self, source: Ref, buffer: Ref, signals: Ref, index: Any) -> None:
+        # `mma` loads its operands through the generic proxy, and this copy overwrites them through the async one.
+        self.publish()
+        super().fetch(source, buffer, signals, index)
 
 
 def iota(shape: tuple[int, ...], axis: int) -> Int[Array, "rows columns"]:
@@ -170,7 +183,7 @@ class Gpu(NamedTuple):
     shared_bytes: int
 
 
-GENERATIONS: dict[str, Generation] = {"8": Ampere(), "9": Hopper()}
+GENERATIONS: dict[str, Generation] = {"8": Ampere(), "9": Hopper(), "10": Blackwell(), "12": Blackwell()}
 H100 = Gpu(GENERATIONS["9"], cores=132, shared_bytes=227 << 10)
 # The interpreter has only Hopper's instructions, and runs a block at a time, so nothing is gained by splitting keys.
 INTERPRETED = H100._replace(cores=0)
@@ -187,7 +200,8 @@ def unsupported_device(device: jax.Device) -> str | None:
     found = f"{device.device_kind} ({capability})" if capability else device.device_kind
     generation = generation_of(device)
     if generation is None:
-        return f"it needs an NVIDIA GPU of compute capability 8.x or 9.x (Ampere to Hopper), but the device is {found}"
+        supported = "8.x, 9.x, 10.x or 12.x (Ampere to Blackwell)"
+        return f"it needs an NVIDIA GPU of compute capability {supported}, but the device is {found}"
     if isinstance(generation, Ampere) and jax.__version_info__ < (0, 12, 1):
         return f"on {found} it needs jax 0.12.1, but this is {jax.__version__} (upgrade, on Python 3.12)"
     return None
