@@ -77,6 +77,13 @@ class AttentionShape:
     relative_bias: bool = False
     cross_attention: bool = False
 
+    @staticmethod
+    def of(q: Queries, pages: Pages, batch: RaggedBatch) -> "AttentionShape":
+        """The shape of a plain call. Only the shapes of the arrays are read."""
+        (_, heads, dim), (_, kv_heads, page_size, _) = q.shape, pages.shape
+        requests, max_pages = batch.block_tables.shape
+        return AttentionShape(heads, kv_heads, dim, page_size, q.dtype, requests, max_pages)
+
     @property
     def beyond_pallas(self) -> str | None:
         """Why no other back end can run the call, if it needs what only `xla` has."""
@@ -118,6 +125,20 @@ def locate_tokens(
     rows = jnp.where(inside, jnp.arange(len(batch.query_lens)), 0).sum(1)
     positions = jnp.where(inside, offsets + batch.context_lens - batch.query_lens, 0).sum(1)
     return rows, positions, inside.any(1)
+
+
+def starts_of(counts: Int[Array, " owners"]) -> Int[Array, " owners"]:
+    """Where each owner's items start, in a list of `counts[0]` items, then `counts[1]`, and so on."""
+    # A masked sum is one fusion on a GPU, where `cumsum` is several.
+    index = jnp.arange(len(counts))
+    return jnp.where(index < index[:, None], counts, 0).sum(1)
+
+
+def expand(counts: Int[Array, " owners"], capacity: int) -> tuple[Int[Array, " items"], Int[Array, " items"]]:
+    """The owner of each item in such a list, and which of its items it is. Spare items go on from the last owner's."""
+    starts, index = starts_of(counts), jnp.arange(capacity)
+    owner = (index[:, None] >= starts).sum(1) - 1
+    return owner, index - starts[owner]
 
 
 def write_pages(

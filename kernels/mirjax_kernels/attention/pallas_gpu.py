@@ -2,14 +2,18 @@
 
 The query heads that share a K/V head are rows of one matrix, a row for each token and head, so a page is read
 once for all of them. A request's rows are cut into tiles, and a decode is just a tile with few live rows.
-Where that gives too few blocks to fill the GPU, each tile's keys are split over several, and merged afterwards.
+A tile with more than its share of the step's keys has them split over several blocks, and merged afterwards.
 """
 
 import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mirjax_kernels import mosaic_gpu as hardware
@@ -20,17 +24,15 @@ from mirjax_kernels.attention.layout import (
     Queries,
     RaggedBatch,
     Sight,
-    locate_tokens,
     write_pages,
 )
 from mirjax_kernels.attention.pallas_gpu_kernel import Rows, attend_tiles
-from mirjax_kernels.attention.pallas_gpu_keys import Tiles
+from mirjax_kernels.attention.pallas_gpu_keys import Tasks, Tiles, Walk
+from mirjax_kernels.attention.pallas_gpu_plan import Layout, Merge, lay_out, plan_tasks
 from mirjax_kernels.attention.pallas_gpu_sizes import DECODE_ROWS, HEAD_SIZES, TileSizes, default_sizes, sizes_to_try
 from mirjax_kernels.attention.tuning import Phase, tuned
-from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT
-
-# There are no more splits than the longest view has runs of so many keys.
-_KEYS_FOR_A_SPLIT = 128
+from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT, Gpu
+from mirjax_kernels.traffic import Copy
 
 unsupported_device = hardware.unsupported_device
 
@@ -67,94 +69,135 @@ def attend(
     interpret: bool,
 ) -> tuple[Queries, Pages]:
     """Either op, with its arguments checked and its defaults filled in."""
-    tokens, heads, dim = q.shape
-    _, kv_heads, page_size, _ = pages.shape
-    group, max_pages = heads // kv_heads, batch.block_tables.shape[1]
     gpu = hardware.INTERPRETED if interpret else hardware.target_gpu()
-    shape = AttentionShape(heads, kv_heads, dim, page_size, q.dtype, len(batch.block_tables), max_pages)
-    phase: Phase = "decode" if max_query_len * group <= DECODE_ROWS else "prefill"
-    sizes = tuned("pallas_gpu", shape, phase, default_sizes(gpu, dim, phase), candidates)
-
-    # Shapes are static, so they allow for the worst batch: every request ends just past an edge.
-    requests = min(len(batch.query_lens), tokens)
-    num_tiles, num_bands = (
-        min((tokens * group + requests * (unit - 1)) // unit, requests * pl.cdiv(max_query_len * group, unit))
-        for unit in (sizes.rows, ROW_ALIGNMENT)
-    )
-    # A tile is loaded whole, so there is room for one past the last request.
-    num_rows = num_bands * ROW_ALIGNMENT + sizes.rows
-    in_view = max_pages * page_size
-    in_view = in_view if sight.window is None else min(in_view, sight.keep_tokens + sight.window)
-    splits = max(1, min(sizes.blocks * gpu.cores // (num_tiles * kv_heads), in_view // _KEYS_FOR_A_SPLIT))
-
+    layout = layout_for(gpu, q, pages, batch, sight, max_query_len)
+    plan = plan_tasks(batch, sight, layout)
+    (tokens, _, dim), kv_heads, group = q.shape, pages.shape[1], layout.group
     pages = write_pages(k, v, pages, batch, page_offset)
-    request, _, live = locate_tokens(batch, tokens)
-    # Each token's query heads, counted from its request's first row and from the first of all.
-    own_rows = jnp.arange(tokens * group).reshape(tokens, group) - batch.query_starts[request, None] * group
-    rows = jnp.where(live[:, None], _first_bands(batch, group)[request, None] * ROW_ALIGNMENT + own_rows, num_rows)
 
     def pack(queries: Queries) -> Rows:
-        by_row = queries.reshape(tokens, kv_heads, group, dim).swapaxes(1, 2).reshape(tokens, group, -1)
-        return jnp.zeros((num_rows, kv_heads * dim), q.dtype).at[rows].set(by_row, mode="drop")
+        by_head = queries.reshape(tokens, kv_heads, group, dim)
+        rows = by_head.at[plan.sources // group, :, plan.sources % group].get(mode="fill", fill_value=0)
+        return rows.reshape(-1, kv_heads * dim)
 
-    parts = attend_tiles(
+    outputs, masses = attend_tiles(
         pack(q),
         pages,
         batch.block_tables,
         page_offset,
-        _cut_into_tiles(batch, sight, num_tiles, group, sizes.rows),
+        plan.tasks,
         sight if sight.kept_q is None else dataclasses.replace(sight, kept_q=pack(sight.kept_q)),
         generation=gpu.generation,
-        sizes=sizes,
-        splits=splits,
-        group=group,
+        layout=layout,
         scale=scale,
         interpret=interpret,
     )
-    outputs = parts.outputs.at[:, rows].get(mode="fill", fill_value=0).reshape(splits, tokens, group, kv_heads, dim)
-    if parts.masses is None:
-        return outputs[0].swapaxes(1, 2).reshape(q.shape), pages
-    tile = _tile_ends(batch, group, sizes.rows)[request, None] - 1 - own_rows // sizes.rows
-    masses = jnp.where(live[:, None, None, None], parts.masses[tile, :, :, own_rows % sizes.rows], 0)
-    return _merge(outputs, jnp.moveaxis(masses, 2, 0)).swapaxes(1, 2).reshape(q.shape), pages
+    outputs = outputs.reshape(-1, kv_heads, dim)
+    out = outputs.at[plan.places].get(mode="fill", fill_value=0)
+    if plan.merge is not None and masses is not None:
+        merged = _merge(outputs, masses, plan.merge, layout).at[plan.merge.places].get(mode="clip")
+        out = jnp.where(plan.merge.places[..., None, None] >= 0, merged, out)
+    return out.swapaxes(1, 2).reshape(q.shape), pages
+
+
+def layout_for(
+    gpu: Gpu,
+    q: Queries,
+    pages: Pages,
+    batch: RaggedBatch,
+    sight: Sight,
+    max_query_len: int,
+    device: jax.Device | None = None,
+) -> Layout:
+    """The static sizes of a call, with the tiles that the table has for `device`."""
+    shape = AttentionShape.of(q, pages, batch)
+
+    def sizes(phase: Phase) -> TileSizes:
+        default = default_sizes(gpu, shape.head_dim, phase)
+        return tuned("pallas_gpu", shape, phase, default, lambda *_: sizes_to_try(gpu, shape.head_dim, phase), device)
+
+    phase: Phase = "decode" if max_query_len * (shape.heads // shape.kv_heads) <= DECODE_ROWS else "prefill"
+    return lay_out(shape, sight, q.shape[0], max_query_len, sizes(phase), sizes("decode").blocks * gpu.cores)
 
 
 def _merge(
-    outputs: Float[Array, "splits *rows dim"], masses: Float[Array, "splits *rows"]
-) -> Float[Array, "*rows dim"]:
-    """Weighs each split by its share of the softmax. One with no keys may hold NaN, which a weight would not hide."""
-    weights = jnp.exp2(masses - masses.max(0))[..., None]
-    defined = jnp.where(masses[..., None] == -jnp.inf, 0, outputs)
-    return ((defined * weights).sum(0) / weights.sum(0)).astype(outputs.dtype)
+    outputs: Float[Array, "rows kv_heads dim"],
+    masses: Float[Array, "parts kv_heads tile_rows"],
+    merge: Merge,
+    layout: Layout,
+) -> Float[Array, "merged_rows kv_heads dim"]:
+    """Weighs each split by its share of the softmax. The softmax is online, so that it is all one launch."""
+    split = jnp.arange(layout.most_splits)
+    exists = split < merge.splits[:, None]
+    # Splits that do not exist all read one row, which so stays in the cache.
+    part, row = jnp.where(exists, merge.first_part[:, None] + split, 0), jnp.where(exists, merge.tile_row[:, None], 0)
+    mass = masses.at[part, :, row].get(mode="clip")[..., None]
+    output = outputs.at[(layout.bands + part * layout.bands_per_part) * ROW_ALIGNMENT + row].get(mode="clip")
+    # A split in which a row sees no key holds NaN, which a weight of zero would not hide.
+    counts = exists[..., None, None] & (mass != -jnp.inf)
+    nothing = jnp.finfo(jnp.float32).min, np.float32(0), np.float32(0)
+    terms = [
+        jnp.broadcast_to(jnp.where(counts, term, empty), output.shape)
+        for term, empty in zip((mass, np.float32(1), output.astype(jnp.float32)), nothing, strict=True)
+    ]
+
+    def add(one: list[Array], other: list[Array]) -> list[Array]:
+        """Each is a maximum, and a denominator and a numerator that are relative to it."""
+        decay, leads = jnp.exp2(-jnp.abs(one[0] - other[0])), one[0] > other[0]
+        sums = [jnp.where(leads, a + decay * b, b + decay * a) for a, b in zip(one[1:], other[1:], strict=True)]
+        return [jnp.maximum(one[0], other[0]), *sums]
+
+    _, denominator, numerator = lax.reduce(terms, list(nothing), add, [1])
+    return (numerator / denominator).astype(outputs.dtype)
 
 
-def _first_bands(batch: RaggedBatch, group: int) -> Int[Array, " requests"]:
-    """Where each request's rows start. No two share a band, so no tile's store touches another's rows."""
-    bands = pl.cdiv(batch.query_lens * group, ROW_ALIGNMENT)
-    return jnp.cumsum(bands) - bands
+def copies(
+    q: Queries, pages: Pages, batch: RaggedBatch, sight: Sight, *, max_query_len: int, device: jax.Device
+) -> Iterator[Copy]:
+    """What the kernel reads and writes on `device`, block by block. It is XLA that writes the new K and V."""
+    (tokens, _, dim), kv_heads, itemsize = q.shape, pages.shape[1], jnp.dtype(q.dtype).itemsize
+    layout = layout_for(hardware.gpu_of(device), q, pages, batch, sight, min(max_query_len, tokens), device)
+    view = Sight(window=sight.window, keep_tokens=sight.keep_tokens)
+    tasks = jax.device_get(_tasks(batch, view, layout))
+    first_steps = np.zeros_like(tasks.stop_step) if tasks.first_step is None else tasks.first_step
+    counts = tasks.stop_step - first_steps
+    starts = np.cumsum(counts) - counts
+
+    # All the tasks' steps in one list, and the pieces of each.
+    owner = np.repeat(np.arange(len(counts)), counts)
+    tiles = jax.tree.map(lambda field: field[owner], tasks.tile)
+    steps = first_steps[owner] + np.arange(len(owner)) - starts[owner]
+    entries, parts, kept_left = jax.device_get(_pieces(tiles, steps, view, layout))
+    pieces = np.stack([np.asarray(batch.block_tables)[tiles.request[:, None], entries], parts], axis=-1)
+    band_bytes, piece_bytes = ROW_ALIGNMENT * dim * itemsize, layout.sizes.keys // pieces.shape[1] * 2 * dim * itemsize
+
+    for task in np.flatnonzero(counts):
+        fetched = pieces[starts[task] : starts[task] + counts[task]].reshape(-1, 2).tolist()
+        queries = ["q"]
+        if sight.kept_q is not None and kept_left[starts[task]] > 0:
+            # `q` follows the tile's last step over kept keys, even if the task ends there.
+            queries = ["kept_q", "q"] if kept_left[starts[task]] <= counts[task] else ["kept_q"]
+        bands = (tasks.tile.first_band[task] + np.arange(layout.sizes.rows // ROW_ALIGNMENT)).tolist()
+        for head in range(kv_heads):
+            yield Copy(("task", task), 4 * (len(jax.tree.leaves(tasks)) + len(fetched)), stored=False)
+            # Band by band, since a tile is loaded whole and so overlaps the next ones.
+            for name, band in itertools.product(queries, bands):
+                yield Copy((name, band, head), band_bytes, stored=False)
+            for page, part in fetched:
+                yield Copy(("pages", page, part, head), piece_bytes, stored=True)
+            if tasks.part is not None and tasks.part[task] >= 0:
+                yield Copy(None, 4 * layout.sizes.rows, stored=False)
+            yield Copy(None, int(tasks.tile.bands[task]) * band_bytes, stored=False)
 
 
-def _tile_ends(batch: RaggedBatch, group: int, tile_rows: int) -> Int[Array, " requests"]:
-    """Where each request's tiles end in the work list."""
-    return jnp.cumsum(pl.cdiv(batch.query_lens * group, tile_rows))
+@functools.partial(jax.jit, static_argnames="layout")
+def _tasks(batch: RaggedBatch, sight: Sight, layout: Layout) -> Tasks:
+    return plan_tasks(batch, sight, layout).tasks
 
 
-def _cut_into_tiles(batch: RaggedBatch, sight: Sight, num_tiles: int, group: int, tile_rows: int) -> Tiles:
-    """Lists each request's tiles, last first: those see the most keys, so they should start the soonest."""
-    ends = _tile_ends(batch, group, tile_rows)
-    tile = jnp.arange(num_tiles)
-    request = jnp.minimum((tile[:, None] >= ends).sum(1), len(ends) - 1)
-    rows_before = (ends[request] - 1 - tile) * tile_rows
-    live_rows = jnp.minimum(batch.query_lens[request] * group - rows_before, tile_rows)
-    rank = (batch.context_lens - batch.query_lens)[request] * group + rows_before
-    first_keys = None if batch.first_keys is None else batch.first_keys[request]
-    from_zero = sight.window is None and first_keys is None and not sight.keep_tokens
-    tiles = Tiles(
-        request=request,
-        first_band=_first_bands(batch, group)[request] + rows_before // ROW_ALIGNMENT,
-        bands=pl.cdiv(live_rows, ROW_ALIGNMENT),
-        rank=rank,
-        key_start=None if from_zero else sight.window_start(rank // group, first_keys),
-        key_end=jnp.where(tile < ends[-1], pl.cdiv(rank + live_rows, group), 0),
-    )
-    return jax.tree.map(lambda field: field.astype(jnp.int32), tiles)
+@functools.partial(jax.jit, static_argnames="layout")
+def _pieces(tiles: Tiles, steps: Int[Array, " steps"], sight: Sight, layout: Layout) -> tuple[Array, Array, Array]:
+    """For a step of each tile: its pieces' table entries, their places in those pages, and the kept steps left."""
+    walk = Walk(tiles, sight, layout.sizes.keys, layout.page_size)
+    entries, parts = zip(*walk.pieces(steps), strict=True)
+    return jnp.stack(entries, axis=1), jnp.stack(parts, axis=1), walk.kept_steps - steps

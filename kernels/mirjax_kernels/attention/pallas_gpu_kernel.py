@@ -19,8 +19,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mirjax_kernels import mosaic_gpu as hardware
 from mirjax_kernels.attention.layout import Pages, Sight
-from mirjax_kernels.attention.pallas_gpu_keys import Ring, Scalar, Span, Tiles, Walk, divide
-from mirjax_kernels.attention.pallas_gpu_sizes import TileSizes
+from mirjax_kernels.attention.pallas_gpu_keys import Ring, Scalar, Span, Tasks, Tiles, Walk, divide
+from mirjax_kernels.attention.pallas_gpu_plan import Layout
 from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT, SWIZZLE_COLUMNS, Generation, Ref
 
 _TO_BASE_2 = math.log2(math.e)
@@ -30,13 +30,14 @@ Rows = Float[Array, "rows kv_heads*dim"]
 Scores = Float[Array, "rows keys"]
 
 
-class Parts(NamedTuple):
-    """What each split of the keys gives."""
+class Results(NamedTuple):
+    """What the tasks give."""
 
-    # Attention over that split alone. A row is undefined if it is of no request, or if its mass is `-inf`.
-    outputs: Float[Array, "splits rows kv_heads*dim"]
-    # The logarithm in base 2 of each row's denominator, or None if there is only one split.
-    masses: Float[Array, "tiles splits kv_heads tile_rows"] | None
+    # The packed rows of the tiles that are not split, and then the parts: attention over one split alone.
+    # A row is undefined if no task has it as a live one, or if its mass is `-inf`.
+    outputs: Rows
+    # The logarithm in base 2 of the denominator of each row of each part, or None if there are no parts.
+    masses: Float[Array, "parts kv_heads tile_rows"] | None
 
 
 class _Softmax(NamedTuple):
@@ -52,25 +53,24 @@ def attend_tiles(
     pages: Pages,
     block_tables: Int[Array, "requests max_pages"],
     page_offset: Scalar,
-    tiles: Tiles,
+    tasks: Tasks,
     sight: Sight,
     *,
     generation: Generation,
-    sizes: TileSizes,
-    splits: int,
-    group: int,
+    layout: Layout,
     scale: float,
     interpret: bool,
-) -> Parts:
-    """Runs a block for each tile, split and K/V head. `sight.kept_q` is laid out as `q` is."""
+) -> Results:
+    """Runs a block for each task and K/V head. `sight.kept_q` is laid out as `q` is."""
     _, kv_heads, page_size, width = pages.shape
     swizzled = plgpu.TilingTransform((ROW_ALIGNMENT, SWIZZLE_COLUMNS)), plgpu.SwizzleTransform(128)
-    blocks = len(tiles.request), splits, kv_heads
-    # Only live bands are stored, so the result needs no room past the last request.
-    outputs = [jax.ShapeDtypeStruct((splits, len(q) - sizes.rows, q.shape[1]), q.dtype)]
-    outputs += [jax.ShapeDtypeStruct((math.prod(blocks), sizes.rows), jnp.float32)] * (splits > 1)
+    sizes = layout.sizes
+    # Only live bands are stored, so the result needs no room for a whole tile past the last.
+    outputs = [jax.ShapeDtypeStruct((layout.result_rows, q.shape[1]), q.dtype)]
+    if layout.parts:
+        outputs.append(jax.ShapeDtypeStruct((layout.parts * kv_heads, sizes.rows), jnp.float32))
     kernel = plgpu.kernel(
-        functools.partial(_block, generation=generation, sizes=sizes, group=group, scale=scale),
+        functools.partial(_block, generation=generation, layout=layout, scale=scale),
         out_type=outputs,
         scratch_types={
             "q_buffer": plgpu.SMEM((sizes.rows, width // 2), q.dtype, transforms=swizzled),
@@ -78,7 +78,7 @@ def attend_tiles(
             "q_signal": generation.signals(1, copies=1),
             "kv_signals": generation.signals(sizes.stages, copies=sizes.keys // math.gcd(sizes.keys, page_size)),
         },
-        grid=(math.prod(blocks),),
+        grid=(len(tasks.stop_step) * kv_heads,),
         grid_names=("block",),
         kernel_name="paged_attention",
         compiler_params=plgpu.CompilerParams(
@@ -91,8 +91,8 @@ def attend_tiles(
     )
     # A TMA descriptor has five axes at most, and tiling adds two. Its strides are 64-bit, so any pool fits.
     by_head = pages.reshape(-1, page_size, width)
-    out, *masses = kernel(q, by_head, block_tables.astype(jnp.int32), page_offset[None], tiles, sight)
-    return Parts(out, masses[0].reshape(*blocks, sizes.rows) if masses else None)
+    out, *masses = kernel(q, by_head, block_tables.astype(jnp.int32), page_offset[None], tasks, sight)
+    return Results(out, masses[0].reshape(-1, kv_heads, sizes.rows) if masses else None)
 
 
 def _block(
@@ -100,7 +100,7 @@ def _block(
     pages: Ref,
     block_tables: Ref,
     page_offset: Ref,
-    tiles: Tiles,
+    tasks: Tasks,
     sight: Sight,
     out: Ref,
     masses: Ref | None = None,
@@ -110,24 +110,23 @@ def _block(
     q_signal: Ref,
     kv_signals: Ref,
     generation: Generation,
-    sizes: TileSizes,
-    group: int,
+    layout: Layout,
     scale: float,
 ) -> None:
-    splits, dim = out.shape[0], q_buffer.shape[1]
-    block, kv_heads = lax.axis_index("block"), q.shape[1] // dim
-    task, head = divide(block, kv_heads)
-    index, split = divide(task, splits)
-    tile = jax.tree.map(lambda field: field[index], tiles)
-    walk = Walk(tile, sight, sizes.keys, pages.shape[1], split, splits)
+    sizes, group, dim = layout.sizes, layout.group, q_buffer.shape[1]
+    kv_heads = q.shape[1] // dim
+    task, head = divide(lax.axis_index("block"), kv_heads)
+    tile = jax.tree.map(lambda field: field[task], tasks.tile)
+    first, stop = 0 if tasks.first_step is None else tasks.first_step[task], tasks.stop_step[task]
+    walk = Walk(tile, sight, sizes.keys, layout.page_size)
     origin = page_offset[0] * kv_heads + head
-    ring = Ring(generation, pages, block_tables, kv_buffers, kv_signals, walk, origin, kv_heads)
+    ring = Ring(generation, pages, block_tables, kv_buffers, kv_signals, walk, stop, origin, kv_heads)
 
-    def rows_from(band: Scalar | int, count: int) -> tuple[pl.Slice | slice, ...]:
-        return pl.ds((tile.first_band + band) * ROW_ALIGNMENT, count), pl.ds(head * dim, dim)
+    def rows_from(band: Scalar, count: int) -> tuple[pl.Slice | slice, ...]:
+        return pl.ds(band * ROW_ALIGNMENT, count), pl.ds(head * dim, dim)
 
     def fetch_queries(source: Ref) -> None:
-        generation.fetch(source.at[rows_from(0, sizes.rows)], q_buffer, q_signal, 0)
+        generation.fetch(source.at[rows_from(tile.first_band, sizes.rows)], q_buffer, q_signal, 0)
 
     def attend_step(step: Scalar, softmax: _Softmax) -> _Softmax:
         span = walk.span(step)
@@ -145,36 +144,38 @@ def _block(
         # Awaited in the step that began the copy, since the result goes to this buffer if no step follows.
         when_queries_change(lambda: generation.wait(q_signal, 0))
         # Each warp is done with both matmuls, and the warps join before the copy: the buffer has no reader.
-        pl.when(step + sizes.stages < walk.stop)(lambda: ring.fetch(step + sizes.stages, refill))
+        pl.when(step + sizes.stages < stop)(lambda: ring.fetch(step + sizes.stages, refill))
         return softmax
 
-    @pl.when(walk.first < walk.stop)
+    @pl.when(first < stop)
     def attend_tile() -> None:
         if sight.kept_q is None:
             fetch_queries(q)
         else:
             # Every row sees key 0 if it is kept, so step 0 is always over kept keys.
-            among_kept = splits == 1 or walk.first < walk.kept_steps
+            among_kept = masses is None or first < walk.kept_steps
             pl.when(among_kept)(lambda: fetch_queries(sight.kept_q))
-            pl.when(splits > 1 and ~among_kept)(lambda: fetch_queries(q))
-        ahead = jnp.minimum(walk.first + sizes.stages, walk.stop)
-        pl.loop(walk.first, ahead)(lambda step: ring.fetch(step, ring.locate(step)))
+            pl.when(masses is not None and ~among_kept)(lambda: fetch_queries(q))
+        ahead = jnp.minimum(first + sizes.stages, stop)
+        pl.loop(first, ahead)(lambda step: ring.fetch(step, ring.locate(step)))
         softmax = _empty_softmax(sizes.rows, dim)
         if sight.sinks is not None:
             logits = [sight.sinks[head * group + i] for i in range(group)]
-            softmax = _meet_sinks(softmax, logits, tile.rank, counted=split == 0)
-        generation.wait(q_signal, 0, *ring.copies_after(walk.first))
+            softmax = _meet_sinks(softmax, logits, tile.rank, counted=jnp.equal(first, 0))
+        generation.wait(q_signal, 0, *ring.copies_after(first))
         # Exactly this block's steps are fetched and awaited, so no copy outlives it.
-        softmax = lax.fori_loop(walk.first, walk.stop, attend_step, softmax)
-        if masses is not None:
-            _store_row(masses.at[block], softmax.maximum + jnp.log2(softmax.denominator))
+        softmax = lax.fori_loop(first, stop, attend_step, softmax)
+        first_band = tile.first_band
+        if masses is not None and tasks.part is not None:
+            part = tasks.part[task]  # Read only now, since the loop has no register to spare.
+            mass = softmax.maximum + jnp.log2(softmax.denominator)
+            # No two tasks have the same part, and a tile's own rows are written only if it has one task.
+            pl.when(part >= 0)(lambda: _store_row(masses.at[part * kv_heads + head], mass))
+            first_band = jnp.where(part >= 0, layout.bands + part * layout.bands_per_part, first_band)
         # The result leaves by way of the queries' buffer, which no warp reads any more.
         q_buffer[...] = (softmax.numerator * _along_rows(1 / softmax.denominator, dim)).astype(q_buffer.dtype)
         generation.publish()
-        generation.store_bands(q_buffer, tile.bands, lambda band: out.at[split, *rows_from(band, ROW_ALIGNMENT)])
-
-    if masses is not None:
-        pl.when(walk.first >= walk.stop)(lambda: _store_row(masses.at[block], jnp.full(sizes.rows, -jnp.inf)))
+        generation.store_bands(q_buffer, tile.bands, lambda band: out.at[rows_from(first_band + band, ROW_ALIGNMENT)])
 
 
 def _store_row(place: Ref, x: Float[Array, " rows"]) -> None:

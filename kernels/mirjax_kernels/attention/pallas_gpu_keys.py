@@ -18,7 +18,7 @@ Scalar = Int[Array, ""]
 
 
 class Tiles(NamedTuple):
-    """The work list. A tile is consecutive rows of one request; one with `key_end` 0 is unused."""
+    """A tile is consecutive rows of one request; one with `key_end` 0 is unused."""
 
     request: Int[Array, " tiles"]
     first_band: Int[Array, " tiles"]
@@ -30,6 +30,17 @@ class Tiles(NamedTuple):
     key_start: Int[Array, " tiles"] | None
     # One past the last key that any live row sees.
     key_end: Int[Array, " tiles"]
+
+
+class Tasks(NamedTuple):
+    """The work list. A task is a run of one tile's steps, and one with no steps is unused."""
+
+    tile: Tiles
+    # This and `part` are None if no tile can be split.
+    first_step: Int[Array, " tasks"] | None
+    stop_step: Int[Array, " tasks"]
+    # The part that takes the result, or -1 if the task has all its tile's steps.
+    part: Int[Array, " tasks"] | None
 
 
 class Span(NamedTuple):
@@ -50,12 +61,11 @@ class Walk:
     """A tile's steps of `keys` keys: those over the kept keys, then those from `key_start` on.
 
     A step is made of pieces, each within one page, and begins at the edge of one. A page that holds keys of both
-    kinds is visited by both kinds of step. The steps are dealt out to `splits` blocks in equal runs, and
-    this block has those from `first` to `stop`. The last blocks may get none, but the first always gets some.
+    kinds is visited by both kinds of step. The kernel walks one tile, and the plan many at once.
     """
 
-    def __init__(self, tile: Tiles, sight: Sight, keys: int, page_size: int, split: Scalar, splits: int) -> None:
-        self.tile, self.keys, self.piece = tile, keys, math.gcd(keys, page_size)
+    def __init__(self, tile: Tiles, sight: Sight, keys: int, page_size: int) -> None:
+        self.tile, self.keys, self.page_size, self.piece = tile, keys, page_size, math.gcd(keys, page_size)
         # Capped, so that a huge window cannot overflow when it is counted in rows.
         self.window = None if sight.window is None else jnp.minimum(sight.window, tile.key_end)
         self.kept_end = jnp.minimum(sight.keep_tokens, tile.key_end) if sight.keep_tokens else None
@@ -64,10 +74,7 @@ class Walk:
         length = tile.key_end - self.origin
         if tile.key_start is not None:
             length = jnp.where(tile.key_start < tile.key_end, length, 0)
-        steps = self.kept_steps + pl.cdiv(length, keys)
-        share = pl.cdiv(steps, splits)
-        self.first: Scalar | int = 0 if splits == 1 else split * share
-        self.stop = steps if splits == 1 else jnp.minimum((split + 1) * share, steps)
+        self.steps = self.kept_steps + pl.cdiv(length, keys)
 
     def span(self, step: Scalar) -> Span:
         """The keys of a step, which may lie past the last step."""
@@ -79,6 +86,14 @@ class Walk:
         # A window as long as the context hides nothing.
         kept = step * self.keys, 0, self.kept_end, None if self.window is None else self.tile.key_end
         return jax.tree.map(functools.partial(jnp.where, step < self.kept_steps), Span._make(kept), later)
+
+    def pieces(self, step: Scalar) -> list[tuple[Scalar, Scalar]]:
+        """The table entry of each of a step's pieces, and which piece of that page it is."""
+        span = self.span(step)
+        # Pieces past the end repeat the last: the signal gets its count, and no dead table entry is read.
+        first, last = divide(span.first, self.piece)[0], pl.cdiv(span.end, self.piece) - 1
+        pieces = [jnp.minimum(first + i, last) for i in range(self.keys // self.piece)]
+        return [divide(piece, self.page_size // self.piece) for piece in pieces]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,18 +110,14 @@ class Ring:
     buffers: Ref
     signals: Ref
     walk: Walk
+    stop_step: Scalar
     # Page `p` of the table is `pages[origin + p * kv_heads]`, for this layer and K/V head.
     origin: Scalar
     kv_heads: int
 
     def locate(self, step: Scalar) -> list[tuple[Scalar, Scalar]]:
         """The page of each of a step's pieces, and which piece of that page it is."""
-        span, piece = self.walk.span(step), self.walk.piece
-        # Pieces past the end repeat the last: the signal gets its count, and no dead table entry is read.
-        first, last = divide(span.first, piece)[0], pl.cdiv(span.end, piece) - 1
-        pieces = [jnp.minimum(first + i, last) for i in range(self.walk.keys // piece)]
-        places = [divide(each, self.pages.shape[1] // piece) for each in pieces]
-        return [(self.block_tables[self.walk.tile.request, entry], part) for entry, part in places]
+        return [(self.block_tables[self.walk.tile.request, entry], part) for entry, part in self.walk.pieces(step)]
 
     def fetch(self, step: Scalar, pieces: list[tuple[Scalar, Scalar]]) -> None:
         _, stage = divide(step, self.buffers.shape[0])
@@ -125,7 +136,7 @@ class Ring:
     def copies_after(self, step: Scalar | int) -> tuple[int, Bool[Array, ""]]:
         """How many copies fill the other buffers while a step is awaited, and whether there are steps for them all."""
         stages, keys, _ = self.buffers.shape
-        return (stages - 1) * (keys // self.walk.piece), step + stages <= self.walk.stop
+        return (stages - 1) * (keys // self.walk.piece), step + stages <= self.stop_step
 
 
 def divide(x: Scalar, divisor: int) -> tuple[Scalar, Scalar]:

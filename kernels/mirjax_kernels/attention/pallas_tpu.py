@@ -4,10 +4,13 @@ Decodes and prefill chunks go through the same kernel, `pallas_tpu_kernel`, once
 """
 
 import dataclasses
+import functools
 import re
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
@@ -22,7 +25,8 @@ from mirjax_kernels.attention.layout import (
     locate_tokens,
 )
 from mirjax_kernels.attention.pallas_tpu_kernel import LANES, STRIP, SUBLANES, Tiles, run_tasks
-from mirjax_kernels.attention.pallas_tpu_tasks import Task, plan_tasks
+from mirjax_kernels.attention.pallas_tpu_tasks import Task, Walk, covering, plan_tasks
+from mirjax_kernels.traffic import Copy
 
 DTYPES = ("float32", "bfloat16")
 HEAD_DIMS = (64, 128, 256)
@@ -114,10 +118,12 @@ def candidates(shape: AttentionShape, phase: tuning.Phase) -> list[Tiles]:
     return [tiles for tiles in others if _vmem_bytes(with_sinks, tiles) <= VMEM_BYTES]
 
 
-def tiles_for(shape: AttentionShape, max_query_len: int, window: int | None = None) -> Tiles:
-    """The tiles for requests of at most `max_query_len` queries."""
+def tiles_for(
+    shape: AttentionShape, max_query_len: int, window: int | None = None, device: jax.Device | None = None
+) -> Tiles:
+    """The tiles for requests of at most `max_query_len` queries, on `device` or the one being compiled for."""
     phase: tuning.Phase = "decode" if max_query_len == 1 else "prefill"
-    tiles = tuning.tuned("pallas_tpu", shape, phase, default_tiles(shape, phase), candidates)
+    tiles = tuning.tuned("pallas_tpu", shape, phase, default_tiles(shape, phase), candidates, device)
     return _fit(tiles, shape, max_query_len, window)
 
 
@@ -158,16 +164,19 @@ def attend(
     if max_query_len == 1:
         return run(q, new, pages, batch, sight, 1)
 
-    decoding = batch.query_lens == 1
-    chunks = dataclasses.replace(batch, query_lens=jnp.where(decoding, 0, batch.query_lens))
+    chunks, decodes = _chunks_and_decodes(batch)
     out, pages = run(q, new, pages, chunks, sight, max_query_len)
-
-    # A tile of one token is mostly padding, so only one token of each request is laid out that way.
-    tokens = jnp.where(decoding, batch.query_starts, len(q))
+    tokens = jnp.where(decodes.query_lens > 0, batch.query_starts, len(q))
     q, new, kept_q = jax.tree.map(lambda array: array.at[tokens].get(mode="clip"), (q, new, sight.kept_q))
-    decodes = dataclasses.replace(batch, query_starts=jnp.arange(len(q)), query_lens=decoding.astype(int))
     decoded, pages = run(q, new, pages, decodes, dataclasses.replace(sight, kept_q=kept_q), 1)
     return out.at[tokens].set(decoded, mode="drop"), pages
+
+
+def _chunks_and_decodes(batch: RaggedBatch) -> tuple[RaggedBatch, RaggedBatch]:
+    """A tile of one token is mostly padding, so the decodes are packed anew, with one token for each request."""
+    decoding = batch.query_lens == 1
+    chunks = dataclasses.replace(batch, query_lens=batch.query_lens * ~decoding)
+    return chunks, dataclasses.replace(batch, query_starts=np.arange(len(decoding)), query_lens=decoding * 1)
 
 
 def attend_in_tiles(
@@ -216,11 +225,65 @@ def attend_in_tiles(
     return jnp.where(live[:, None, None], out.reshape(-1, heads, dim)[:tokens], 0), pages
 
 
+def copies(
+    q: Queries, pages: Pages, batch: RaggedBatch, sight: Sight, *, max_query_len: int, device: jax.Device
+) -> Iterator[Copy]:
+    """What the kernel reads and writes on `device`, task by task, in each of its runs."""
+    shape, longest = _shape_of(q, pages, batch, sight), min(max_query_len, q.shape[0])
+    runs = [(batch, q.shape[0], 1)]
+    if longest > 1:
+        chunks, decodes = _chunks_and_decodes(batch)
+        runs = [(chunks, q.shape[0], longest), (decodes, shape.requests, 1)]
+    for requests, tokens, queries in runs:
+        yield from _copies_of_run(shape, requests, sight, tokens, tiles_for(shape, queries, sight.window, device))
+
+
+def _copies_of_run(
+    shape: AttentionShape, batch: RaggedBatch, sight: Sight, tokens: int, tiles: Tiles
+) -> Iterator[Copy]:
+    view = Sight(window=sight.window, keep_tokens=sight.keep_tokens)
+    tasks, counts = jax.device_get(_count_blocks(batch, view, tokens, tiles, shape.page_size))
+    owner = np.repeat(np.arange(len(counts)), counts)
+    blocks = jax.tree.map(lambda field: field[owner], tasks)
+    index = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
+    first_pages, stop_pages, strips = jax.device_get(_moves(blocks, index, view, tiles, shape.page_size))
+
+    rows = shape.kv_heads * _round_up(shape.heads // shape.kv_heads * tiles.tokens, SUBLANES)
+    query_bytes, key_bytes = rows * _width(shape) * jnp.dtype(shape.dtype).itemsize, _bytes_per_key(shape)
+    yield Copy(("scalars", tiles), sum(4 * array.size for array in jax.tree.leaves((tasks, batch.block_tables))), False)
+    if sight.sinks is not None:
+        yield Copy(("sinks", tiles), 4 * rows * LANES, stored=False)
+    # Pallas moves a tile once for all the consecutive tasks that share it. The grid has one task at least.
+    for tile in np.unique(tasks.tile[: max(np.count_nonzero(counts), 1)]):
+        for name in ("q",) if sight.kept_q is None else ("q", "kept_q"):
+            yield Copy((name, tiles, tile), query_bytes, stored=False)
+        yield Copy(("new", tiles, tile), tiles.tokens * key_bytes, stored=False)
+        for block in np.flatnonzero(blocks.tile == tile):
+            for page in batch.block_tables[blocks.request[block], first_pages[block] : stop_pages[block]].tolist():
+                yield Copy(("pages", page), shape.page_size * key_bytes, stored=True)
+            yield from [Copy(None, STRIP * key_bytes, stored=True)] * strips[block]
+        yield Copy(None, query_bytes, stored=False)
+
+
+@functools.partial(jax.jit, static_argnames=("tokens", "tiles", "page_size"))
+def _count_blocks(batch: RaggedBatch, sight: Sight, tokens: int, tiles: Tiles, page_size: int) -> tuple[Task, Array]:
+    tasks, _ = plan_tasks(batch, sight, tokens, tiles.tokens)
+    return tasks, Walk(tasks, sight.keep_tokens, tiles.keys, page_size).length()
+
+
+@functools.partial(jax.jit, static_argnames=("tiles", "page_size"))
+def _moves(tasks: Task, index: Array, sight: Sight, tiles: Tiles, page_size: int) -> tuple[Array | int, Array, Array]:
+    """For a block of each task: the range of table entries that it fetches, and how many strips it writes."""
+    walk = Walk(tasks, sight.keep_tokens, tiles.keys, page_size)
+    block = walk.block(index)
+    written = walk.written_in(block)
+    first_strip, stop_strip = covering(written.start, written.stop, STRIP)
+    return *covering(block.start, block.stop, page_size), stop_strip - first_strip
+
+
 def _shape_of(q: Queries, pages: Pages, batch: RaggedBatch, sight: Sight) -> AttentionShape:
-    (_, heads, dim), (_, kv_heads, page_size, _) = q.shape, pages.shape
-    requests, max_pages = batch.block_tables.shape
     has_arrays = sight.sinks is not None or sight.kept_q is not None
-    return AttentionShape(heads, kv_heads, dim, page_size, q.dtype, requests, max_pages, sink_attention=has_arrays)
+    return dataclasses.replace(AttentionShape.of(q, pages, batch), sink_attention=has_arrays)
 
 
 def _cut_into_tiles(array: Array, tile_tokens: int) -> Array:

@@ -81,9 +81,10 @@ def tuned(
     phase: Phase,
     default: Sizes,
     candidates: Callable[[AttentionShape, Phase], Sequence[Sizes]],
+    device: jax.Device | None = None,
 ) -> Sizes:
-    """The table's tiles for the device that is being compiled for, or `default`."""
-    sizes = current().get(Key.of(target().device_kind, implementation, shape, phase))
+    """The table's tiles for `device`, which by default is the one that is being compiled for, or else `default`."""
+    sizes = current().get(Key.of((device or target()).device_kind, implementation, shape, phase))
     if sizes is None:
         return default
     offered: Sequence[Any] = candidates(shape, phase)
