@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Float32, Int
 
 from mirjax_kernels.attention.layout import RaggedBatch
-from mirjax_kernels.recurrent.layout import DeltaShape, DeltaState, Inputs
+from mirjax_kernels.recurrent import xla
+from mirjax_kernels.recurrent.layout import DeltaShape, DeltaState, Inputs, Spans
 from mirjax_kernels.recurrent.selection import GATED_DELTA, backend
 
 
@@ -45,7 +46,7 @@ def gated_delta(
         slot_offset: Is added to every slot, so that all layers can share one pool and one table.
         max_query_len: A promise that no request has more tokens. With 1, no prefill code is compiled.
         write: If false, the outputs are the same but the state stays as it was.
-        in_turn: Serves one row at a time, in order. Rows of one token may then share a slot.
+        in_turn: Serves one row at a time, in order, and in plain XLA. Rows of one token may then share a slot.
         implementation: `auto`, `xla`, `pallas_tpu` or `pallas_gpu`. Only `auto` ever falls back.
         interpret: Runs a Pallas kernel in its interpreter, on any device.
 
@@ -58,15 +59,14 @@ def gated_delta(
     if max_query_len is not None and max_query_len < 1:
         raise ValueError(f"max_query_len must be at least 1, but is {max_query_len}")
     choice = GATED_DELTA.choose(implementation, DeltaShape.of(state, x.shape[1]), interpret=interpret)
-    return backend(choice.name).run(
+    run = functools.partial(xla.run, in_turn=True) if in_turn else backend(choice.name).run
+    return run(
         Inputs(x, log_decay, beta),
         conv_weight.astype(jnp.float32),
         state,
-        batch,
-        batch.block_tables[:, 0] + slot_offset,
+        Spans.of(batch, slot_offset),
         max_query_len=min(max_query_len or len(x), len(x)),
         write=write,
-        in_turn=in_turn,
         interpret=interpret,
     )
 

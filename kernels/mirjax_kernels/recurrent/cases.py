@@ -39,10 +39,10 @@ def random_case(
 
     positions = np.arange(tokens or ends[-1] + 1)[:, None]
     live = ((positions >= ends - query_lens) & (positions < ends)).any(1, keepdims=True)
-    decay, beta = rng.random((2, len(live), shape.value_heads), np.float32)
+    decay, beta = rng.random((2, len(positions), shape.value_heads), np.float32)
     # Some heads remember the whole sequence, and some only a few tokens.
     rates = np.geomspace(1e-3, 3, shape.value_heads, dtype=np.float32)
-    x = rng.standard_normal((len(live), shape.channels), np.float32)
+    x = rng.standard_normal((len(positions), shape.channels), np.float32)
     x, log_decay, beta = (np.where(live, array, np.nan) for array in (x, -decay * rates, beta))
 
     shapes = delta_state_shapes(slot_offset + len(lens) + 1, *dataclasses.astuple(shape))

@@ -1,11 +1,13 @@
-"""How the recurrent state lies in memory."""
+"""How the recurrent state lies in memory, and what every back end is given."""
 
 import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Bool, Float, Float32, Int, Int32
+
+from mirjax_kernels.attention.layout import RaggedBatch
 
 Outputs = Float32[Array, "tokens value_heads value_dim"]
 
@@ -27,6 +29,29 @@ class Inputs(NamedTuple):
     x: Float[Array, "tokens channels"]
     log_decay: Float[Array, "tokens value_heads"]
     beta: Float[Array, "tokens value_heads"]
+
+
+class Spans(NamedTuple):
+    """Each row's first packed token, its number of tokens, how many it had `earlier`, and its slot in the pool."""
+
+    start: Int32[Array, " rows"]
+    length: Int32[Array, " rows"]
+    earlier: Int32[Array, " rows"]
+    slot: Int32[Array, " rows"]
+
+    @classmethod
+    def of(cls, batch: RaggedBatch, slot_offset: int | Int[Array, ""] = 0) -> "Spans":
+        earlier, slots = batch.context_lens - batch.query_lens, batch.block_tables[:, 0] + slot_offset
+        return cls._make(
+            jnp.asarray(field, jnp.int32) for field in (batch.query_starts, batch.query_lens, earlier, slots)
+        )
+
+    def take(self, rows: Int[Array, " taken"]) -> "Spans":
+        return Spans._make(field[rows] for field in self)
+
+    def only(self, wanted: Bool[Array, " rows"]) -> "Spans":
+        """With the other rows empty."""
+        return self._replace(length=jnp.where(wanted, self.length, 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,3 +88,21 @@ def delta_state_shapes(
     channels = 2 * key_heads * key_dim + value_heads * value_dim
     shapes = (slots, (taps - 1) * channels), (slots, value_heads, value_dim, key_dim)
     return DeltaState._make(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
+
+
+def load_slots(pool: Float32[Array, "slots ..."], spans: Spans) -> Float32[Array, "rows ..."]:
+    """Each row's slot, or zeros for a row at position 0. What an empty row gets is undefined."""
+    resumed = jnp.expand_dims(spans.earlier > 0, range(1, pool.ndim))
+    return jnp.where(resumed, pool.at[_slots_or_past_the_end(pool, spans)].get(mode="clip"), 0)
+
+
+def store_slots(
+    pool: Float32[Array, "slots ..."], spans: Spans, new: Float32[Array, "rows ..."]
+) -> Float32[Array, "slots ..."]:
+    """Writes the slot of each row that is not empty."""
+    return pool.at[_slots_or_past_the_end(pool, spans)].set(new, mode="drop", unique_indices=True)
+
+
+def _slots_or_past_the_end(pool: Array, spans: Spans) -> Int[Array, " rows"]:
+    """No two are the same, which spares a GPU atomic stores."""
+    return jnp.where(spans.length > 0, spans.slot, len(pool) + jnp.arange(len(spans.slot)))

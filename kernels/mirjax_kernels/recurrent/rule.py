@@ -20,7 +20,7 @@ Values = Float[Array, "value_heads value_dim chunk"]
 Gates = Float[Array, "value_heads chunk"]
 Written = Float[Array, "key_heads values_of_a_key_head key_dim"]
 
-_NORM_EPSILON = 1e-6
+NORM_EPSILON = 1e-6
 # Its exponential is already zero in float32, and unlike -inf it can be multiplied by zero.
 _FULL_DECAY = -200.0
 _dot = functools.partial(jnp.einsum, precision="highest")
@@ -42,14 +42,11 @@ def advance(
     An accelerator would pad each to a whole tile, and take seconds to compile it.
     """
     (requests, chunk, channels), (_, heads, value_dim, key_dim) = x.shape, state.recurrent.shape
-    window = jnp.concatenate([state.conv.reshape(requests, -1, channels), x], axis=1)
-    mixed = functools.reduce(jnp.add, (window[:, i : i + chunk] * tap for i, tap in enumerate(conv_weight)))
-    qk, v = jnp.split(jax.nn.silu(mixed), [channels - heads * value_dim], axis=-1)
-    history = jax.vmap(lambda own, count: lax.dynamic_slice_in_dim(own, count, len(conv_weight) - 1))(window, counts)
+    mixed, history = convolve(conv_weight, state.conv, x, counts)
+    qk, v = jnp.split(mixed, [channels - heads * value_dim], axis=-1)
 
     # From here on, the heads of all requests lie on one axis.
-    qk = einops.rearrange(qk, "r c (two h d) -> (r h) (two c) d", two=2, d=key_dim)
-    qk *= lax.rsqrt((qk * qk).sum(-1, keepdims=True) + _NORM_EPSILON)
+    qk = unit_length(einops.rearrange(qk, "r c (two h d) -> (r h) (two c) d", two=2, d=key_dim))
     log_decay, beta = (einops.rearrange(each, "r c h -> (r h) c") for each in (log_decay, beta))
     identity = jnp.broadcast_to(jnp.eye(chunk, dtype=x.dtype), (requests, chunk, chunk))
     v = (_dot("rjv,rji->rvi", v, identity) if all_matmuls else v.mT).reshape(-1, value_dim, chunk)
@@ -64,8 +61,30 @@ def advance(
     out, scale = out.reshape(requests, -1, chunk), key_dim**-0.5
     out = _dot("rij,rvj->riv", identity * scale, out) if all_matmuls else out.mT * scale
     kept = jnp.exp(log_decay.sum(-1)).reshape(requests, heads, 1, 1) * state.recurrent
-    after = DeltaState(history.reshape(state.conv.shape), kept + written.reshape(kept.shape))
+    after = DeltaState(history, kept + written.reshape(kept.shape))
     return out.reshape(requests, chunk, heads, value_dim), after
+
+
+def convolve(
+    conv_weight: Float[Array, "taps channels"],
+    history: Float[Array, "requests history"],
+    x: Float[Array, "requests chunk channels"],
+    counts: Int[Array, " requests"] | None,
+) -> tuple[Float[Array, "requests chunk channels"], Float[Array, "requests history"]]:
+    """The causal convolution with SiLU, and the history after each request's first `counts` tokens, or after all."""
+    requests, chunk, channels = x.shape
+    window = jnp.concatenate([history.reshape(requests, -1, channels), x], axis=1)
+    mixed = functools.reduce(jnp.add, (window[:, i : i + chunk] * tap for i, tap in enumerate(conv_weight)))
+    if counts is None:
+        last = window[:, chunk:]
+    else:
+        last = jax.vmap(lambda row, count: lax.dynamic_slice_in_dim(row, count, len(conv_weight) - 1))(window, counts)
+    return jax.nn.silu(mixed), last.reshape(history.shape)
+
+
+def unit_length(x: Float[Array, "... key_dim"]) -> Float[Array, "... key_dim"]:
+    """The L2 norm of queries and keys."""
+    return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + NORM_EPSILON)
 
 
 def _one_token(

@@ -1,20 +1,25 @@
 """The back ends of `gated_delta`, and the cases on which `auto` checks one before it trusts it."""
 
 import functools
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int
+from jaxtyping import Array, Float32
 
-from mirjax_kernels.attention.layout import RaggedBatch
 from mirjax_kernels.recurrent.cases import random_case
-from mirjax_kernels.recurrent.layout import DeltaShape, DeltaState, Inputs, Outputs
+from mirjax_kernels.recurrent.layout import DeltaShape, DeltaState, Inputs, Outputs, Spans
 from mirjax_kernels.recurrent.reference import delta_reference
 from mirjax_kernels.selection import Op
 
-# The rows' lengths in a decode and in a mixed step. Each has fresh slots, resumed ones and empty rows.
-_CHECKED_LENS = (0, 1, 1, 1, 0, 1, 1), (1, 1, 2, 70, 0, 5, 0, 1)
+# The rows' lengths, the inputs' dtype and `write`, in a decode, a mixed step and a step that verifies drafts. Each has
+# fresh slots, resumed ones and empty rows. A larger batch only makes the kernels' grids longer.
+_CHECKED = (
+    ((0, 1, 1, 1, 0, 1, 1), jnp.bfloat16, True),
+    ((1, 1, 2, 19, 70, 0, 5, 1), jnp.bfloat16, True),
+    ((3, 1, 4, 0), jnp.float32, False),
+)
 _TOLERANCE = 1e-4
 
 
@@ -26,15 +31,13 @@ class Backend(Protocol):
         inputs: Inputs,
         conv_weight: Float32[Array, "taps channels"],
         state: DeltaState,
-        batch: RaggedBatch,
-        slots: Int[Array, " requests"],
+        spans: Spans,
         *,
         max_query_len: int,
         write: bool,
-        in_turn: bool,
         interpret: bool,
     ) -> tuple[Outputs, DeltaState]:
-        """`gated_delta` with its arguments checked, and with each row's slot in the whole pool."""
+        """`gated_delta` with its arguments checked."""
 
 
 def backend(name: str) -> Backend:
@@ -43,15 +46,16 @@ def backend(name: str) -> Backend:
 
 def _disagreement(name: str, shape: DeltaShape, device: jax.Device, interpret: bool) -> str | None:
     """A few rows with the real heads, against the reference. Slots of no row must keep their NaN."""
-    for lens in _CHECKED_LENS:
+    for lens, dtype, write in _CHECKED:
         case = random_case(shape, lens)
-        options = {"max_query_len": max(lens), "write": True, "in_turn": False, "interpret": interpret}
-        run = jax.jit(functools.partial(backend(name).run, **options), donate_argnums=2)
-        expected_out, expected_state = delta_reference(*case)
-        arguments = Inputs._make(case[:3]), *case[3:], case.batch.block_tables[:, 0]
-        out, state = run(*jax.device_put(arguments, device))
+        case = case._replace(x=case.x.astype(dtype))
+        expected_out, advanced = delta_reference(*case)
+        run = functools.partial(backend(name).run, max_query_len=max(lens), write=write, interpret=interpret)
+        arguments = Inputs._make(case[:3]), case.conv_weight, case.state, Spans.of(case.batch)
+        out, state = jax.jit(run, donate_argnums=2)(*jax.device_put(arguments, device))
+        expected_parts: tuple[Any, ...] = expected_out, *(advanced if write else case.state)
         parts = "output", "convolution state", "recurrent state"
-        for part, found, expected in zip(parts, (out, *state), (expected_out, *expected_state), strict=True):
+        for part, found, expected in zip(parts, (out, *state), expected_parts, strict=True):
             if not np.allclose(found, expected, rtol=0, atol=_TOLERANCE, equal_nan=True):
                 return f"its {part} differs from the reference on rows of {lens} tokens"
     return None
