@@ -18,6 +18,7 @@ DTYPES = ("float32", "bfloat16", "float16")
 POLICIES = ("balanced", "latency", "throughput", "prefill_first", "priority", "cache_aware")
 EVICTIONS = ("lru", "lfu")
 ROUTINGS = ("affinity", "least_loaded", "round_robin")
+BACKENDS = ("auto", "xla", "native", "pallas_tpu", "pallas_gpu")
 _POLICY_MEMBERS = ("overtakes", "rank", "order_admission", "order_victims", "split_budget")
 
 # Page size, running requests and tokens a step. A TPU's pages are large so that its tables fit in scalar memory.
@@ -44,6 +45,7 @@ class EngineConfig(NamedFields):
     state_slots: int | None = None
     encoder_pages: int | None = None
     cache_bytes: int | None = None
+    gpu_memory_utilization: float | None = None
 
     enable_prefix_caching: bool = True
     max_cached_pages: int | None = None
@@ -80,6 +82,8 @@ class EngineConfig(NamedFields):
     logits_processor: Any = None
     deterministic: bool = False
     attention: Any = "auto"
+    moe_backend: str = "auto"
+    recurrent_backend: str = "auto"
     interpret: bool = False
     scan_layers: bool | None = None
     compilation_cache: bool | str = True
@@ -95,10 +99,12 @@ class EngineConfig(NamedFields):
         check.choice("routing", ROUTINGS)
         check.choice("preemption", ("whole", "partial", "off"))
         if isinstance(self.attention, str):
-            check.choice("attention", ("auto", "xla", "native", "pallas_tpu", "pallas_gpu"))
+            check.choice("attention", BACKENDS)
         else:
             wanted = "a name, or a hashable instance with the methods init and attend, such as a frozen dataclass"
             check.require("attention", is_attention(self.attention), wanted)
+        check.choice("moe_backend", BACKENDS)
+        check.choice("recurrent_backend", tuple(name for name in BACKENDS if name != "native"))
         if isinstance(self.policy, str):
             check.choice("policy", POLICIES)
         else:
@@ -136,6 +142,7 @@ class EngineConfig(NamedFields):
         for name in ("max_conversations", "starvation_limit", "decode_steps", "max_image_pixels"):
             check.integer(name, 1)
         check.number("admission_reserve", 0, 1)
+        check.number("gpu_memory_utilization", 0, 1, above=True, optional=True)
         check.number("peer_timeout_s", 0, above=True)
         for name in (
             "enable_prefix_caching",
@@ -225,6 +232,7 @@ class EngineConfig(NamedFields):
             "max_num_seqs": max_num_seqs,
             "max_num_batched_tokens": budget,
             "pools": pools,
+            "platform": platform,
             "tensor_parallel_size": self.tensor_parallel_size or 1,
             "expert_parallel_size": self.expert_parallel_size or 1,
             "data_parallel_size": self.data_parallel_size or 1,
@@ -245,6 +253,7 @@ class ResolvedConfig(EngineConfig):
     expert_parallel_size: int
     data_parallel_size: int
     pools: tuple[PoolSpec, ...] = dataclasses.field(repr=False)
+    platform: str = dataclasses.field(default="cpu", repr=False, compare=False)
 
     # Here these may have followed from the others.
     _OLD_POOL = EngineConfig._OLD_POOL | {"window_pages", "state_slots", "encoder_pages"}

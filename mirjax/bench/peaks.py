@@ -21,6 +21,7 @@ _PRESETS = {
     "TPU v6e": "v6e",
 }
 _PEAKS = {kind: Peaks(DEVICES[name].bandwidth, DEVICES[name].flops) for kind, name in _PRESETS.items()} | {
+    "NVIDIA B200": Peaks(8000e9, 2250e12),
     "NVIDIA H200": Peaks(4800e9, 989e12),
     "NVIDIA H100 NVL": Peaks(3900e9, 835e12),
     "NVIDIA H100 PCIe": Peaks(2000e9, 756e12),

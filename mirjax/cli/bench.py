@@ -13,7 +13,7 @@ from mirjax.bench import Peaks, Report, Setup, peaks_of, run_suite, tune
 from mirjax.bench.setup import Heads
 from mirjax.cache_spec import AttentionSpec
 from mirjax.checkpoints import Source
-from mirjax.cli.config_flags import define_model, load_engine, read_config
+from mirjax.cli.config_flags import define_model, load_engine, read_batch_sizes, read_config, refuse_flags
 from mirjax.config import EngineConfig
 from mirjax.engine import LLM
 from mirjax.engine.build import blueprint
@@ -59,19 +59,14 @@ def run(values: flags.FlagValues) -> int:
         if (value := values[name].value) is not None and not 0 < value < math.inf:
             raise InvalidArgumentError(f"{name} must be a number above 0, but is {value}")
     if values.device:
-        _refuse(values, (*_FOR_PROMPTS, "model", "revision"), "with --device, which makes its own model and work")
+        refuse_flags(values, (*_FOR_PROMPTS, "model", "revision"), "with --device, which makes its own model and work")
         return _run_device(values)
-    _refuse(values, _FOR_DEVICE, "without --device")
+    refuse_flags(values, _FOR_DEVICE, "without --device")
     if values.tune:
-        _refuse(values, _FOR_PROMPTS, "with --tune, which makes its own work")
+        refuse_flags(values, _FOR_PROMPTS, "with --tune, which makes its own work")
         return _run_tune(values)
-    _refuse(values, ("minutes",), "without --device or --tune")
+    refuse_flags(values, ("minutes",), "without --device or --tune")
     return _run_prompts(values)
-
-
-def _refuse(values: flags.FlagValues, names: tuple[str, ...], when: str) -> None:
-    if name := next((name for name in names if values[name].present), None):
-        raise InvalidArgumentError(f"--{name} does nothing {when}; leave it out")
 
 
 def _run_device(values: flags.FlagValues) -> int:
@@ -108,15 +103,14 @@ def _run_tune(values: flags.FlagValues) -> int:
 
 
 def _run_prompts(values: flags.FlagValues) -> int:
-    if not values.batch_sizes or not all(size.isdecimal() and int(size) for size in values.batch_sizes):
-        raise InvalidArgumentError(f"batch_sizes must be positive integers such as 1,8,32, but is {values.batch_sizes}")
+    sizes = read_batch_sizes(values)
     steps: list[Step] = []
     if values.record_steps is not None and read_config(values).speculation:
         raise InvalidArgumentError("recorded steps have no place for drafts; leave out record_steps or speculation")
     with load_engine(values) as llm:
         print(f"Measured on {jax.devices()[0].device_kind}: {llm!r}")
         print(f"{'batch':>5}{'prefill tokens/s':>19}{'decode tokens/s':>18}{'first token s':>16}", flush=True)
-        for size in map(int, values.batch_sizes):
+        for size in sizes:
             prompts = np.random.default_rng(size).integers(llm.vocab_size, size=(size, values.prompt_tokens))
             # The first run compiles.
             runs = [measure(llm, prompts.tolist(), values.max_tokens) for _ in range(1 + values.repeats)][1:]

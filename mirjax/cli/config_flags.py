@@ -1,4 +1,4 @@
-"""`--model`, `--config=FILE` and `--config.FIELD=VALUE`, which every command takes."""
+"""`--model`, `--config=FILE` and `--config.FIELD=VALUE`, which every command takes, and checks of other flags."""
 
 import ast
 import dataclasses
@@ -10,6 +10,7 @@ from absl import flags
 from mirjax.config import EngineConfig, config_of
 from mirjax.config_file import read_config_file
 from mirjax.engine import LLM
+from mirjax.errors import InvalidArgumentError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -36,6 +37,17 @@ def read_config(values: flags.FlagValues) -> EngineConfig:
     config = EngineConfig() if values.config is None else config_of(read_config_file(values.config))
     given = (name for name in values if name.startswith("config.") and values[name].present)
     return config.replace(**{name.removeprefix("config."): literal(values[name].value) for name in given})
+
+
+def read_batch_sizes(values: flags.FlagValues) -> list[int]:
+    if not values.batch_sizes or not all(size.isdecimal() and int(size) for size in values.batch_sizes):
+        raise InvalidArgumentError(f"batch_sizes must be positive integers such as 1,8,32, but is {values.batch_sizes}")
+    return list(map(int, values.batch_sizes))
+
+
+def refuse_flags(values: flags.FlagValues, names: tuple[str, ...], when: str) -> None:
+    if name := next((name for name in names if values[name].present), None):
+        raise InvalidArgumentError(f"--{name} does nothing {when}; leave it out")
 
 
 def literal(text: Any) -> Any:

@@ -1,56 +1,104 @@
-"""Shows the versions, the devices, and the kernel and sizes that a model would get here."""
+"""Shows the versions, the devices, and the kernels and sizes that a model would get here or on a --target."""
 
 import importlib.metadata
+import os
 import platform
 import shutil
+from pathlib import Path
 
 import jax
 from absl import flags
+from tqdm.auto import tqdm
 
 import mirjax
 from mirjax.cache_spec import OwnSpec
 from mirjax.checkpoints import Source
-from mirjax.cli.config_flags import define_model, read_config
-from mirjax.engine.build import blueprint
+from mirjax.cli.config_flags import define_model, read_batch_sizes, read_config, refuse_flags
+from mirjax.config import EngineConfig
+from mirjax.engine.build import Blueprint, blueprint
 from mirjax.engine.load import find_draft
-from mirjax.engine.placing import place
+from mirjax.engine.placing import divide, place
+from mirjax.errors import InvalidArgumentError, MirjaxError
 from mirjax.frontend import Frontend
-from mirjax.models import Settings, model_config
+from mirjax.models import Bert, Settings, model_config
+from mirjax.planning import costs, report
+from mirjax.planning.targets import TARGETS, AbsentPlacement, find_target
 from mirjax.pools import Kind
 from mirjax.runtime import Placement
+from mirjax.runtime.batch import buckets
 from mirjax.runtime.device import GIB
 from mirjax_kernels import native_library
+from mirjax_kernels.files import write_whole
 
 _PACKAGES = ("jax", "jaxlib", "jax-cuda12-plugin", "libtpu", "flax", "transformers")
+_FOR_TARGET = "batch_sizes", "context_tokens", "prompt_tokens", "dump"
+_BATCH_SIZES = 1, 32
 
 
 def define(values: flags.FlagValues) -> None:
+    text = f"Plans and compiles for a device that need not be there: {', '.join(TARGETS)}."
+    flags.DEFINE_string("target", None, text, flag_values=values)
+    text = "The decodes to compile for --target; by default 1, 32 and the largest."
+    flags.DEFINE_list("batch_sizes", None, text, flag_values=values)
+    flags.DEFINE_integer("context_tokens", 1024, "Each request's length in those.", lower_bound=1, flag_values=values)
+    flags.DEFINE_integer("prompt_tokens", 2048, "The prefill to compile.", lower_bound=2, flag_values=values)
+    flags.DEFINE_string("dump", None, "A folder for the optimised HLO of those steps.", flag_values=values)
     define_model(values)
 
 
 def run(values: flags.FlagValues) -> int:
     config = read_config(values)
-    installed = {
-        (each.name or "").replace("_", "-").lower(): each.version for each in importlib.metadata.distributions()
-    }
-    _row("mirjax", mirjax.__version__)
-    _row("python", platform.python_version())
-    for name in _PACKAGES:
-        _row(name, installed.get(name, "not installed"))
-    on_cpu = Placement.default().platform == "cpu"
-    for device in jax.local_devices():
-        _row(f"device {device.id}", f"{device.device_kind}, {Placement((device,)).free_bytes() / GIB:.1f} GiB free")
-    if on_cpu and shutil.which("nvidia-smi"):
-        _row("note", "this machine has an NVIDIA driver, but JAX uses no GPU; install mirjax[cuda12]")
+    if values.target is None:
+        refuse_flags(values, _FOR_TARGET, "without --target")
+    target = None if values.target is None else find_target(values.target)
+    sizes = None if values.batch_sizes is None else read_batch_sizes(values)
+    _show_versions()
+    if target is None:
+        _show_devices(config)
+    else:
+        # Before JAX starts, so that it loads the target's compiler and claims no device.
+        os.environ.update(target.environment())
+        jax.config.update("jax_platforms", "cpu")
+        _row("target", f"{target.device_kind}, {target.memory / GIB:.1f} GiB")
 
     source = Source.find(values.model, values.revision)
     draft = None if config.speculation in (None, "ngram") else _settings(find_draft(str(config.speculation)))
     settings = _settings(source)
     frontend = Frontend(None, {}, settings.values, processor=source.read_processor, image_options=config.image_options)
-    placement = place(config, [model_config(each) for each in (settings, draft) if each])
+    shapes = [model_config(each) for each in (settings, draft) if each]
+    if target is None:
+        placement = place(config, shapes)
+    else:
+        placement = AbsentPlacement.on(target, divide(config, shapes), config.gpu_memory_utilization)
     design = blueprint(settings, config, placement, frontend.most_image_rows, draft)
-    config = design.config
-    _row("model", f"{source.name}, {design.weight_bytes / GIB:.2f} GiB in {config.dtype}")
+    _show_engine(source.name, design, placement)
+    if isinstance(placement, AbsentPlacement):
+        _show_costs(design, placement, sizes, values)
+    return 0
+
+
+def _show_versions() -> None:
+    installed = {
+        (each.name or "").replace("_", "-").lower(): each.version
+        for each in reversed(list(importlib.metadata.distributions()))  # The first on the path is the one in use.
+    }
+    _row("mirjax", mirjax.__version__)
+    _row("python", platform.python_version())
+    for name in _PACKAGES:
+        _row(name, installed.get(name, "not installed"))
+
+
+def _show_devices(config: EngineConfig) -> None:
+    on_cpu = Placement.default(config.gpu_memory_utilization).platform == "cpu"
+    for device in jax.local_devices():
+        _row(f"device {device.id}", f"{device.device_kind}, {Placement((device,)).free_bytes() / GIB:.1f} GiB free")
+    if on_cpu and shutil.which("nvidia-smi"):
+        _row("note", "this machine has an NVIDIA driver, but JAX uses no GPU; install mirjax[cuda12]")
+
+
+def _show_engine(name: str, design: Blueprint, placement: Placement) -> None:
+    config, memory = design.config, design.memory
+    _row("model", f"{name}, {memory.weights / GIB:.2f} GiB in {config.dtype}")
     if (split := placement.split).size > 1:
         ways = f"heads split {split.tensor} ways" + f", experts in {split.experts} groups" * (split.experts > 1)
         _row("mesh", f"{split.replicas} replicas on {split.devices} devices each, {ways}; sizes are one device's")
@@ -58,14 +106,47 @@ def run(values: flags.FlagValues) -> int:
         layers = f"{pool.layers} layers" + (f" with a window of {pool.window}" if pool.window else "")
         purpose = {Kind.FEATURES: "image features", Kind.CROSS: f"cross-attention in {layers}"}.get(pool.kind, layers)
         purpose = "your attention" if isinstance(pool.specs[0], OwnSpec) else purpose
-        unit = "slots of state" if pool.kind is Kind.RECURRENT else f"pages of {pool.page_size} tokens"
-        size = f"{pool.pages * pool.page_bytes / GIB:.2f} GiB"
-        _row("pool", f"{pool.pages} {unit}, {size}, for {purpose}")
+        unit = f"pages of {pool.page_size} tokens ({pool.pages * pool.page_size:,} tokens)"
+        unit = "slots of state" if pool.kind is Kind.RECURRENT else unit
+        _row("pool", f"{pool.pages} {unit}, {pool.pages * pool.page_bytes / GIB:.2f} GiB, for {purpose}")
     _row("step", f"{config.max_num_seqs} requests and {config.max_num_batched_tokens} tokens at most")
-    _row("attention", f"{design.kernel.name}, as {design.kernel.reason}")
+    parts = {"weights": memory.weights, "pools": memory.pools, "step": memory.step, "sampler slots": memory.slots}
+    parts |= {"autotuning": memory.autotuning, "spare": memory.spare - memory.pools}
+    shares = ", ".join(f"{part} {size / GIB:.2f}" for part, size in parts.items() if size)
+    _row("memory", f"{memory.budget / GIB:.2f} GiB: {shares}")
+    for field, choice in design.backends.items():
+        _row(field, f"{choice.name}, as {choice.reason}")
     if placement.platform == "cpu":
         _row("matmul", "native" if placement.native else f"xla, as {native_library().problem}")
-    return 0
+
+
+def _show_costs(
+    design: Blueprint, placement: AbsentPlacement, sizes: list[int] | None, values: flags.FlagValues
+) -> None:
+    if isinstance(design.model, Bert):
+        return _row("note", "an encoder has no decode or prefill step to compile")
+    largest = min(buckets(design.config)[-1].rows, design.config.max_num_seqs)
+    sizes = sizes or [*(size for size in _BATCH_SIZES if size < largest), largest]
+    works = [costs.decode(design, size, values.context_tokens) for size in dict.fromkeys(sizes)]
+    works.append(costs.prefill(design, values.prompt_tokens))
+    if missing := placement.target.missing_compiler():
+        raise MirjaxError(missing)
+    folder = None if values.dump is None else _dump_folder(values.dump)
+    found = []
+    for work in tqdm(works, "Compiling", unit="program", leave=False, disable=not design.config.progress):
+        found.append(costs.cost_of(work, placement))
+        if folder is not None:
+            write_whole(folder / f"{str(work).replace(' ', '_')}.hlo.txt", found[-1].hlo.encode())
+    return print(f"\n{report.table(found)}")
+
+
+def _dump_folder(name: str) -> Path:
+    folder = Path(name).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InvalidArgumentError(f"--dump must be a folder, but {name} cannot be one ({error.strerror})") from error
+    return folder
 
 
 def _settings(source: Source) -> Settings:

@@ -20,9 +20,11 @@ from mirjax.runtime import Placement, Runner
 from mirjax.runtime.batch import max_positions
 from mirjax.runtime.tiles import tile_rows
 from mirjax.scheduler import Result
+from mirjax_kernels.selection import PALLAS_FOR_PLATFORM
 
 # Raise it with any change to a deterministic engine's arithmetic.
-_VERSION = 1
+_VERSION = 2
+_OTHER_BACKENDS = "moe_backend", "recurrent_backend"
 _OFF = "or set deterministic=False"
 NO_PROBES = (
     "hidden_states and steering cannot be deterministic, as they compile a step of their own, which may round its "
@@ -33,13 +35,16 @@ Findings = dict[tuple[int, ...], set[float]]
 
 
 def restrict(config: EngineConfig, placement: Placement, *, recurrent: bool) -> EngineConfig:
-    """The config with an attention that can take a span a token at a time. Raises for what would not repeat."""
+    """The config with kernels that can take a span a token at a time. Raises for what would not repeat."""
     split = placement.split
     if config.attention not in ("auto", "xla", "native"):
         raise InvalidArgumentError(
             f"{config.attention} cannot be deterministic, as it tiles a prompt otherwise than a decode; "
             f"use attention='auto', {_OFF}"
         )
+    for field in _OTHER_BACKENDS:
+        if (name := getattr(config, field)) in PALLAS_FOR_PLATFORM.values():
+            raise InvalidArgumentError(f"{name} is not known to repeat exactly; use {field}='auto', {_OFF}")
     if config.quantization:
         raise InvalidArgumentError(f"int8 weights are not known to repeat exactly; leave out quantization, {_OFF}")
     if recurrent and config.speculation:
@@ -53,14 +58,25 @@ def restrict(config: EngineConfig, placement: Placement, *, recurrent: bool) -> 
             f"a sum over {parts} devices is not deterministic, as its order may follow a token's place in the batch; "
             f"cut the model at most two ways and use data_parallel_size for the rest, {_OFF}"
         )
-    return config if placement.platform == "cpu" or config.attention != "auto" else config.replace(attention="xla")
+    if placement.platform == "cpu":
+        return config
+    return config.replace(
+        **{field: "xla" for field in ("attention", *_OTHER_BACKENDS) if getattr(config, field) == "auto"}
+    )
 
 
 def arithmetic(config: ResolvedConfig, placement: Placement, most_rows: int) -> bytes:
     """For the fingerprint: what decides the last bits of a page, beside the weights."""
     split = placement.split
     machine = jax.__version__, placement.devices[0].device_kind, split.devices, split.tensor, split.experts
-    code = tile_rows(config, placement), config.page_size, config.scan_layers, most_rows, config.attention
+    code = (
+        tile_rows(config, placement),
+        config.page_size,
+        config.scan_layers,
+        most_rows,
+        config.attention,
+        config.moe_backend,
+    )
     return f"deterministic {_VERSION} {machine} {placement.native} {code}".encode()
 
 

@@ -136,8 +136,11 @@ def _assemble(
     make_room(placement, design)
     free = min(hosts.share(placement.free_bytes()))
     plan = design(free)  # Before any weight is downloaded.
-    if len({tuple(names) for names in hosts.share([part.kernel.name for part in plan.parts])}) > 1:
-        config = config.replace(attention="xla")  # A kernel failed its check on some host.
+    chosen = [[field, choice.name] for part in plan.parts for field, choice in part.backends.items()]
+    # A kernel may have failed its check on only some hosts.
+    disputed = {pairs[0][0] for pairs in zip(*hosts.share(chosen), strict=True) if pairs.count(pairs[0]) < len(pairs)}
+    if disputed:
+        config = config.replace(**dict.fromkeys(disputed, "xla"))
         plan = design(free)
     if len(sources) > 1 and checkpoints[1].weights is None:
         _require_one_vocabulary(*sources)
@@ -149,7 +152,7 @@ def _assemble(
             settings[index] = settings[index].replace(tie_word_embeddings=False)
             plan = design(free)
     held, fingerprint = [], b""
-    with placement.allocating("the weights", "use a smaller model, or raise tensor_parallel_size"):
+    with placement.allocating("the weights", "free some of its memory, or use a smaller model"):
         for index, (each, part) in enumerate(zip(checkpoints, plan.parts, strict=True)):
             fingerprint += each.fingerprint or load_weights(
                 part.model, tensors[index], placement.mesh, progress=config.progress

@@ -25,7 +25,7 @@ def place(config: EngineConfig, models: Sequence[Any], mesh: Mesh | None = None)
     """`models` are the configs of the target and of any draft model."""
     if mesh is None:
         split = divide(config, models)
-        return Placement(_devices(split), split)
+        return Placement(_devices(split, config), split)
     if not isinstance(mesh, Mesh):
         raise InvalidArgumentError(f"mesh must be a jax.sharding.Mesh, but is {mesh!r:.80}")
     names = [str(name).lower() for name in mesh.axis_names]
@@ -77,9 +77,9 @@ def divide(config: EngineConfig, models: Sequence[Any], devices: int | None = No
     return Split(replicas, each, tensor or max(size for size in tensors if each % size == 0), experts)
 
 
-def _devices(split: Split) -> tuple[Any, ...]:
+def _devices(split: Split, config: EngineConfig) -> tuple[Any, ...]:
     """This process's own if they are enough. Otherwise those of all processes, which then make one engine."""
-    first = Placement.default().device
+    first = Placement.default(config.gpu_memory_utilization).device
     if split.size == 1:
         return (first,)
     local, every = jax.local_devices(backend=first.platform), jax.devices(first.platform)

@@ -16,7 +16,7 @@ from mirjax.cache_spec import AttentionSpec, CacheSpec, FeatureSpec
 from mirjax.models.axes import UNSPLIT, Axis, held_heads
 from mirjax.models.block import Block
 from mirjax.models.delta_net import held_state
-from mirjax.models.layers import Hidden, Linear, Memory, Place, RMSNorm, observe, project
+from mirjax.models.layers import Hidden, Linear, Memory, MoeBackend, Place, RMSNorm, observe, project
 from mirjax.models.rope import rotation
 from mirjax.models.settings import Layer, ModelConfig
 from mirjax.models.stack import Stack, repeating_runs
@@ -129,11 +129,13 @@ class Decoder(nnx.Module):
             training: Saves memory in a backward pass.
         """
 
+        moe_backend = getattr(memory, "moe_backend", MoeBackend())
+
         def place(layer: Layer) -> Place:
             turn = rotation(layer.rope, positions, exact=kept_positions is not None)
             if kept_positions is None or layer.window is not None:
-                return Place(turn, None, live, training=training)
-            return Place(turn, rotation(layer.rope, kept_positions, exact=True), live)
+                return Place(turn, None, live, training=training, moe_backend=moe_backend)
+            return Place(turn, rotation(layer.rope, kept_positions, exact=True), live, moe_backend=moe_backend)
 
         # Without the barrier, a CPU widens a whole bfloat16 table ahead of the decode loop.
         table, tokens = lax.optimization_barrier((self.embedding[...], tokens))

@@ -1,5 +1,6 @@
 """Mixtures of experts: a router picks a few MLPs for each token."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -16,6 +17,7 @@ from mirjax.models.settings import Experts, ModelConfig
 from mirjax.models.weight import TILE_BYTE_ROWS, TRANSPOSED, Scope, Weight
 from mirjax.split import EXPERT_AXES, Split
 from mirjax_kernels import MXFP4_BLOCK, ExpertWeights, routed_experts
+from mirjax_kernels.grouped.weights import GroupedShape
 
 _PEER, _IN_REPLICA = EXPERT_AXES[0], EXPERT_AXES[1:]
 
@@ -28,7 +30,9 @@ class Projection(nnx.Module):
 
     @property
     def arrays(self) -> ExpertWeights:
-        kernel, scales, bias = (None if each is None else each[...] for each in (self.kernel, self.scales, self.bias))
+        """They are only shapes until the model is loaded."""
+        weights = self.kernel, self.scales, self.bias
+        kernel, scales, bias = (None if weight is None else weight.get_value() for weight in weights)
         return ExpertWeights._make(
             (kernel.codes, kernel.scales, bias) if isinstance(kernel, Int8) else (kernel, scales, bias)
         )
@@ -49,6 +53,11 @@ class Mixture(nnx.Module):
         self.split, self.experts, self.router, self.activation = split, experts, router, activation
         self.projections = nnx.List([up, down])
 
+    def grouped_shapes(self) -> tuple[GroupedShape, ...]:
+        """Those of one device's two grouped matmuls."""
+        shapes = (GroupedShape.of(each.arrays, self.router.kernel.dtype) for each in self.projections)
+        return tuple(dataclasses.replace(shape, groups=self.experts.count // self.split.experts) for shape in shapes)
+
     def __call__(self, x: Hidden, place: Place) -> Hidden:
         logits = self.router(x)
         best, choices = lax.top_k(logits, self.experts.chosen)
@@ -61,9 +70,8 @@ class Mixture(nnx.Module):
         if split.experts > 1:
             choices -= BY_GROUP.piece(split, lax.axis_index(EXPERT_AXES)) * (self.experts.count // split.experts)
         up, down = (each.arrays for each in self.projections)
-        y = routed_experts(
-            x, choices, shares, up, down, activation=self.activation, layer=place.repeat, among=self.experts.count
-        )
+        options = {"layer": place.repeat, "among": self.experts.count, **place.moe_backend._asdict()}
+        y = routed_experts(x, choices, shares, up, down, activation=self.activation, **options)
         y = lax.psum_scatter(y, _PEER, tiled=True) if split.peers > 1 else y
         return lax.psum(y, _IN_REPLICA) if split.devices > 1 else y
 

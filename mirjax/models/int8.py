@@ -13,6 +13,7 @@ from jaxtyping import Array, Float32
 from jaxtyping import Int8 as Codes
 
 _LARGEST = 127
+_BASE = 2.0 * _LARGEST
 # A GPU may write the widened weight out before it multiplies, so a larger one than this goes in pieces.
 _MOST_WIDENED = 2**27
 
@@ -80,3 +81,19 @@ class Int8:
         zeros = jnp.zeros((len(x), self.scales.size), jnp.float32)
         total = piece(0) if pieces == 1 else lax.fori_loop(0, pieces, lambda n, total: total + piece(n), zeros)
         return total * self.scales.reshape(-1)
+
+    def integer_product(self, x: Array) -> Array:
+        """`x @ weight.T` as one int8 matmul, for a GPU that would write the codes out as floats before any other.
+
+        Each row of `x` is written in base 254 as two int8 digits, or three for float32. That keeps 16 or 24 bits below
+        the row's largest value, which is far finer than the weight's own rounding.
+        """
+        unit = jnp.abs(x).max(1, keepdims=True).astype(jnp.float32) / _LARGEST
+        rest, digits = x / jnp.where(unit > 0, unit, 1), []
+        for _ in range(3 if self.dtype == jnp.float32 else 2):
+            digits.append(jnp.round(rest))
+            rest = (rest - digits[-1]) * _BASE
+        rows = jnp.concatenate(digits).astype(jnp.int8)
+        products = jnp.einsum("ti,oi->to", rows, self.codes, preferred_element_type=jnp.int32).astype(jnp.float32)
+        total = sum(part * _BASE**-place for place, part in enumerate(jnp.split(products, len(digits))))
+        return total * unit * self.scales.reshape(-1)

@@ -16,7 +16,7 @@ from mirjax.models.int8 import Int8
 from mirjax.models.rope import Rotation, rotate
 from mirjax.models.scan import LayerOf
 from mirjax.models.settings import ModelConfig
-from mirjax.models.weight import TRANSPOSED, Layout, Scope
+from mirjax.models.weight import TRANSPOSED, Layout, Matmul, Scope
 from mirjax.split import TENSOR_AXIS
 from mirjax_kernels import native_linear
 
@@ -73,6 +73,13 @@ def observe(memory: Any, layer: LayerIndex, x: Hidden) -> tuple[Hidden, Any]:
     return memory.observe(layer, x) if hasattr(memory, "observe") else (x, memory)
 
 
+class MoeBackend(NamedTuple):
+    """The back end of the experts' grouped matmuls. A memory may name one in its attribute `moe_backend`."""
+
+    implementation: str = "xla"
+    interpret: bool = False
+
+
 class Place(NamedTuple):
     """Where a layer's tokens are in their sequences, and where the layer is in the model.
 
@@ -86,6 +93,7 @@ class Place(NamedTuple):
     index_in_memory: LayerIndex = 0
     repeat: Int[Array, ""] | None = None
     training: bool = False
+    moe_backend: MoeBackend = MoeBackend()
 
 
 def matmul(x: Float[Array, "tokens in"], weight: Array | Int8, *, axis: int = 0) -> Float[Array, "tokens out"]:
@@ -111,6 +119,8 @@ def matmul(x: Float[Array, "tokens in"], weight: Array | Int8, *, axis: int = 0)
 def project(x: Float[Array, "tokens in"], weight: Array | Int8 | LayerOf, layout: Layout) -> Float[Array, "tokens out"]:
     """By a weight that is `projected`, whichever way it lies."""
     weight, layer = (weight.stack, weight.index) if isinstance(weight, LayerOf) else (weight, None)
+    if layout.matmul is Matmul.INTEGER and isinstance(weight, Int8):
+        return weight.integer_product(x)
     if not layout.native:
         return matmul(x, weight, axis=0 if layout.pattern == TRANSPOSED else 1)
     if isinstance(weight, Int8):

@@ -1,6 +1,7 @@
 """A weight knows the checkpoint tensors that it is made of, so fusing and stacking stay private to the model."""
 
 import dataclasses
+import enum
 import functools
 import itertools
 import math
@@ -25,6 +26,14 @@ Dimensions = tuple[Dimension, ...]
 TILE_BYTE_ROWS, TILE_COLUMNS = 32, 128
 
 
+class Matmul(enum.Enum):
+    """What multiplies by a weight: XLA in floats, the C++ kernel, or XLA in int8 for a GPU that cannot fuse a cast."""
+
+    FLOAT = enum.auto()
+    NATIVE = enum.auto()
+    INTEGER = enum.auto()
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """A device's blocks of checkpoint tensors are joined on their first axis, and then perhaps rearranged.
@@ -32,7 +41,7 @@ class Layout:
     The `pattern` is einops'. Each item of `stack` adds a leading axis, of layers or of experts, whose numbers replace
     a `{}` in the names. `padding` adds zeros to the ends of the last axes. The weight as a whole is the results of all
     its `cuts`, end to end on the first axis. One that has `channels` can be quantised. One that is `projected`
-    is multiplied only by `layers.project`, and so can be made `native`, for the C++ matmul.
+    is multiplied only by `layers.project`, and so can be given another `matmul`.
     """
 
     parts: tuple[tuple[str, Dimensions], ...]
@@ -42,7 +51,11 @@ class Layout:
     split: Split
     channels: Channels | None = None
     projected: bool = False
-    native: bool = False
+    matmul: Matmul = Matmul.FLOAT
+
+    @property
+    def native(self) -> bool:
+        return self.matmul is Matmul.NATIVE
 
     @property
     def axes(self) -> list[Axis]:
@@ -155,12 +168,12 @@ def weights_of(model: nnx.Module) -> list[Weight]:
     return [node for _, node in nnx.iter_graph(model) if isinstance(node, Weight)]
 
 
-def make_native(model: nnx.Module) -> None:
-    """Before it is quantised or loaded. The C++ matmul takes a row for each output, and has no gradient."""
+def use_matmul(model: nnx.Module, matmul: Matmul) -> None:
+    """Before it is quantised or loaded. Both other matmuls take a row for each output, and have no gradient."""
     for weight in weights_of(model):
         if weight.layout.projected:
             channels = weight.layout.channels and weight.layout.channels._replace(axis=-1)
-            layout = dataclasses.replace(weight.layout, pattern=None, channels=channels, native=True)
+            layout = dataclasses.replace(weight.layout, pattern=None, channels=channels, matmul=matmul)
             weight.set_metadata("layout", layout)
             weight.set_raw_value(jax.ShapeDtypeStruct(layout.shape, weight.dtype))
 

@@ -25,6 +25,7 @@ from mirjax.scheduler import Span
 _FEWEST_TOKENS = 32
 _FEWEST_CHECKED = 4
 _FINE_FROM = 256
+_ACCELERATOR_ROWS = 8
 
 
 class Rows(NamedTuple):
@@ -109,9 +110,10 @@ def buckets(config: ResolvedConfig) -> list[Bucket]:
     """Every shape that a step can take, in the order in which they are tried."""
     budget = min(config.max_num_batched_tokens, config.max_num_seqs * max_positions(config))
     # With XLA on a CPU, one row is nearly twice as fast as two in float32, and can be ten times slower in 16 bits.
-    fewest = 1 if config.dtype == "float32" or config.attention == "native" else 2
+    slow_alone = config.platform == "cpu" and config.dtype != "float32" and config.attention != "native"
+    fewest = 2 if slow_alone else 1
     rows = max(min(config.max_num_seqs, budget), fewest)
-    decode = [Bucket(size, size, 1) for size in _doublings(fewest, rows)]
+    decode = [Bucket(size, size, 1) for size in _decode_rows(config.platform, fewest, rows)]
     longest, sizes = config.most_drafts + 1, _doublings(_FEWEST_CHECKED, max(config.check_tokens, 2))
     checks = [Bucket(size, min(size, rows), min(size, longest), True) for size in sizes if config.most_drafts]
     mixed = [Bucket(size, min(size, rows), size) for size in _doublings(_FEWEST_TOKENS, max(budget, 2))]
@@ -196,6 +198,14 @@ class Packer:
         """The end of its record, from `source` on."""
         options = np.array([options_row(request, self._config.max_model_len)], OPTIONS)
         return np.int32(request.source_length).tobytes() + options.tobytes()
+
+
+def _decode_rows(platform: str, fewest: int, most: int) -> list[int]:
+    """An accelerator's decode takes long to compile and is bound by memory, so spare rows cost it little."""
+    if platform == "cpu":
+        return _doublings(fewest, most)
+    sizes = (fewest, *_doublings(_ACCELERATOR_ROWS, most)[::2])
+    return [*(size for size in sizes if size < most), most]
 
 
 def _doublings(first: int, last: int) -> list[int]:

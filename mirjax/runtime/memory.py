@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.cache_spec import OwnSpec
 from mirjax.fence import fence
-from mirjax.models.layers import Heads, Hidden, LayerIndex
+from mirjax.models.layers import Heads, Hidden, LayerIndex, MoeBackend
 from mirjax.pools import Kind, PoolSpec
 from mirjax.runtime.batch import Rows
 from mirjax.runtime.own_attention import own_attention, state_shapes
@@ -28,12 +28,17 @@ from mirjax_kernels import (
 )
 
 
-class Kernel(NamedTuple):
-    """The static arguments of every attention call in a step."""
+class Kernels(NamedTuple):
+    """The static arguments of every kernel call in a step: its longest span, and each op's back end."""
 
     max_query_len: int
-    implementation: str
+    attention: str
+    moe: str
+    recurrent: str
     interpret: bool
+
+    def options(self, implementation: str) -> dict[str, Any]:
+        return {"max_query_len": self.max_query_len, "implementation": implementation, "interpret": self.interpret}
 
 
 @jax.tree_util.register_dataclass
@@ -48,10 +53,14 @@ class PagedMemory:
     pages: tuple[Any, ...]
     batches: tuple[RaggedBatch, ...]
     pools: tuple[PoolSpec, ...] = dataclasses.field(metadata={"static": True})
-    kernel: Kernel = dataclasses.field(metadata={"static": True})
+    kernels: Kernels = dataclasses.field(metadata={"static": True})
     notes: tuple[Array, ...] = ()
     probe: Probe | None = None
     tiled: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def moe_backend(self) -> MoeBackend:
+        return MoeBackend(self.kernels.moe, self.kernels.interpret)
 
     def attend(
         self,
@@ -70,12 +79,16 @@ class PagedMemory:
             # Or the rotation would be fused with the write to a pool, whose size differs between engines.
             q, k, v, kept_q = fence((q, k, v, kept_q))
         if isinstance(spec := self.pools[0].specs[0], OwnSpec):
-            fixed = {"spec": spec, "scale": scale, "window": window, "decode": self.kernel.max_query_len == 1}
+            fixed = {"spec": spec, "scale": scale, "window": window, "decode": self.kernels.max_query_len == 1}
             out, states = own_attention(layer, (q, k, v), sinks, self.pages[0], self.batches[0], **fixed)
             return out, self._with(0, states)
         number, first = self._place(window)
         pool, arguments = self.pools[number], (q, k, v, self.pages[number], self.batches[number])
-        options = {"scale": scale, "page_offset": (first + layer) * pool.pages, **self.kernel._asdict()}
+        options = {
+            "scale": scale,
+            "page_offset": (first + layer) * pool.pages,
+            **self.kernels.options(self.kernels.attention),
+        }
         if bias is not None:
             out, pages = paged_attention(*arguments, bias=bias, **options)
         else:
@@ -88,7 +101,7 @@ class PagedMemory:
         return out, self._with(number, pages)
 
     def cross(self, layer: LayerIndex, q: Heads, *, scale: float) -> Heads:
-        offset, longest = layer * self.pools[-1].pages, self.kernel.max_query_len
+        offset, longest = layer * self.pools[-1].pages, self.kernels.max_query_len
         return cross_attention(
             q, self.pages[-1], self.batches[-1], scale=scale, page_offset=offset, max_query_len=longest
         )
@@ -107,9 +120,9 @@ class PagedMemory:
             self.pages[number],
             self.batches[number],
             slot_offset=layer * self.pools[number].pages,
-            max_query_len=self.kernel.max_query_len,
             write=not self.notes,
             in_turn=self.tiled,
+            **self.kernels.options(self.kernels.recurrent),
         )
         notes = tuple(
             note.at[layer].set(new.astype(note.dtype)) for note, new in zip(self.notes, arguments, strict=False)
@@ -155,8 +168,8 @@ class PagedMemory:
             ends = own.context_lens if pool.kind is Kind.CROSS else own.context_lens - later
             spans = {"query_starts": jnp.arange(len(tokens)), "query_lens": live.astype(lens.dtype)}
             batches.append(dataclasses.replace(own, context_lens=ends, **spans))
-        apart, kernel = lax.optimization_barrier(tuple(batches)), self.kernel._replace(max_query_len=1)
-        return dataclasses.replace(self, batches=apart, kernel=kernel, tiled=True)
+        apart, kernels = lax.optimization_barrier(tuple(batches)), self.kernels._replace(max_query_len=1)
+        return dataclasses.replace(self, batches=apart, kernels=kernels, tiled=True)
 
     def features(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens width"] | None:
         """The row of the pool that each negative token names."""

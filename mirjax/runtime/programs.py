@@ -4,7 +4,9 @@ import contextlib
 import functools
 import gc
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +16,16 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from mirjax.runtime.aside import in_order
+from mirjax.runtime.aside import aside, in_order
 from mirjax.runtime.mesh import BY_REPLICA, Grid
+from mirjax_kernels.attention import tuning
 from mirjax_kernels.files import cache_home
 
 _MOST_MAPS = Path("/proc/sys/vm/max_map_count")
 _MOST_AT_ONCE = 4
+_BACKGROUND = "mirjax-background-compile"
+# XLA counts a donated pool twice, concludes that memory is short, and then computes parts of every layer again.
+_GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
 _THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 
 
@@ -37,11 +43,16 @@ class Recipe(NamedTuple):
 
 
 class Programs:
-    """Compiles each recipe once, on first use."""
+    """Compiles each recipe once: on first use, or in the background. Any thread may prepare and run programs."""
 
     def __init__(self, recipes: Mapping[Hashable, Recipe], grid: Grid, *, progress: bool) -> None:
         self._recipes, self._grid, self._progress = dict(recipes), grid, progress
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
+        # Whoever compiles a program holds its lock, so nothing is compiled twice.
+        self._compiling = {name: threading.Lock() for name in recipes}
+        self._running = threading.Lock()
+        self._background: futures.Future[None] | None = None
+        self._closed = False
         self.count = 0
 
     def __getitem__(self, name: Hashable) -> jax.stages.Compiled:
@@ -50,12 +61,15 @@ class Programs:
 
     def add(self, name: Hashable, recipe: Recipe) -> None:
         """For one that is not compiled until a request asks for it."""
+        self._compiling.setdefault(name, threading.Lock())
         self._recipes.setdefault(name, recipe)
 
     def run(self, name: Hashable, *arguments: Any) -> Any:
         """An argument on the host has a block for each replica, and is the same in every process."""
         if not self._grid.processes[1:]:
-            return self[name](*arguments)
+            program = self[name]
+            with self._running:  # All devices must get programs in one order, or their collectives never meet.
+                return program(*arguments)
         sharding = self._grid.sharding.update(spec=BY_REPLICA)
 
         def placed(leaf: Any) -> jax.Array:
@@ -72,20 +86,53 @@ class Programs:
             return
         # XLA compiles some while Python traces the next. Processes that tune a GPU's kernels together need one order.
         most = 1 if self._grid.processes[1:] else min(len(missing), os.cpu_count() or 1, _MOST_AT_ONCE)
-        compiled = in_order((self._lower(name).compile for name in missing), most)
-        with contextlib.closing(compiled):
-            for name in tqdm(missing, "Compiling", unit="program", leave=False, disable=not self._progress):
-                self._compiled[name] = next(compiled)
-                self.count += 1
+        with contextlib.closing(in_order(map(self._compilation, missing), most)) as done:
+            for _ in tqdm(missing, "Compiling", unit="program", leave=False, disable=not self._progress):
+                next(done)
+
+    def prepare_in_background(self, names: Iterable[Hashable]) -> None:
+        """Compiles them in order on a thread. Only the first call counts, and only in an engine of one process.
+
+        A program that fails there is compiled again, and raises, when it is needed.
+        """
+        if self._background is not None or self._grid.processes[1:]:
+            return
+        tiles = tuning.current()
+
+        def compile_all() -> None:
+            with tuning.using(tiles):
+                for name in names:
+                    # Python waits for this thread at exit, so it begins nothing once the script has ended.
+                    if not self._closed and threading.main_thread().is_alive():
+                        self._compilation(name)()
+
+        self._background = aside(compile_all, _BACKGROUND)
 
     def close(self) -> None:
+        """Waits for a compilation in the background, whose autotuning uses the device's memory."""
+        self._closed = True
+        # The garbage collector may close an engine on any thread.
+        if self._background is not None and threading.current_thread().name != _BACKGROUND:
+            futures.wait([self._background])
         self._compiled.clear()
+
+    def _compilation(self, name: Hashable) -> Callable[[], None]:
+        """Traces the program on this thread, and returns the rest of the work, which any thread may do."""
+        lowered = None if name in self._compiled or self._compiling[name].locked() else self._lower(name)
+
+        def finish() -> None:
+            with self._compiling[name]:
+                if name not in self._compiled:
+                    self._compiled[name] = (lowered or self._lower(name)).compile()
+                    self.count += 1
+
+        return finish
 
     def _lower(self, name: Hashable) -> jax.stages.Lowered:
         if crowded_with_code():
             # JAX keeps the programs of engines that are gone, for the next with equal shapes.
-            for recipe in self._recipes.values():
-                _jitted(recipe.function, recipe.donated).clear_cache()
+            for recipe in list(self._recipes.values()):
+                _jitted(recipe.function, recipe.donated, self._grid.devices[0].platform).clear_cache()
             gc.collect()
         return lower(self._recipes[name], self._grid.mesh)
 
@@ -104,11 +151,12 @@ def lower(recipe: Recipe, mesh: Mesh) -> jax.stages.Lowered:
     static, shapes = arguments[: recipe.static], arguments[recipe.static :]
     specs = jax.tree.map(lambda each: each.sharding.spec, shapes)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return _jitted(recipe.function, recipe.donated).lower((static, mesh, specs, recipe.outputs), *shapes)
+        jitted = _jitted(recipe.function, recipe.donated, mesh.devices.flat[0].platform)
+        return jitted.lower((static, mesh, specs, recipe.outputs), *shapes)
 
 
 @functools.cache
-def _jitted(function: Callable[..., Any], donated: int | None) -> Any:
+def _jitted(function: Callable[..., Any], donated: int | None, platform: str) -> Any:
     """One for all engines, so that those with equal shapes share their code."""
 
     def on_mesh(fixed: tuple[Any, ...], *arrays: Any) -> Any:
@@ -119,7 +167,8 @@ def _jitted(function: Callable[..., Any], donated: int | None) -> Any:
         return own(*arrays)
 
     on_mesh.__name__ = function.__name__
-    return jax.jit(on_mesh, static_argnums=0, donate_argnums=() if donated is None else 1 + donated, keep_unused=True)
+    donate, options = () if donated is None else 1 + donated, _GPU_OPTIONS if platform == "gpu" else None
+    return jax.jit(on_mesh, static_argnums=0, donate_argnums=donate, keep_unused=True, compiler_options=options)
 
 
 def cache_folder(setting: bool | str) -> str:

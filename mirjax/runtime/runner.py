@@ -10,14 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.profiler import TraceAnnotation
+from jax.profiler import TraceAnnotation, annotate_function
 from jaxtyping import Array, Int, UInt32
 
 from mirjax.config import ResolvedConfig
 from mirjax.request import Request, Tokens, frozen_ints
-from mirjax.runtime.batch import Bucket, Packer, batch_shapes, bucket_for, buckets
+from mirjax.runtime.batch import Batch, Bucket, Packer, batch_shapes, bucket_for, buckets
 from mirjax.runtime.device import Placement, delete
+from mirjax.runtime.dispatch import Dispatcher
 from mirjax.runtime.encoder import Encoder
+from mirjax.runtime.mesh import BY_REPLICA
 from mirjax.runtime.moves import Mover
 from mirjax.runtime.output import Output, Started, tops
 from mirjax.runtime.probe import Layers, states_of
@@ -46,6 +48,8 @@ class Runner(Resident):
         model: Any = weights.model
         self.config, self._shape, self._buckets = config, model.config, buckets(config)
         self._state: DeviceState | None = None
+        # Processes wait for each other in every step, so they gain nothing from a thread.
+        self._dispatcher = Dispatcher(threaded=placement.dispatch_blocks and not placement.processes[1:])
         self._packers = [Packer(config) for _ in range(placement.split.replicas)]
         self._batch_shapes = functools.cache(functools.partial(batch_shapes, config, model.config))
         self._tenants: dict[tuple[int, int], tuple[int, int]] = {}
@@ -69,11 +73,8 @@ class Runner(Resident):
 
     def allocate(self) -> DeviceState:
         """The caches, which are made on first use and after a failure."""
-        if self._state is None:
-            with self.placement.allocating("the page pool", "lower num_pages or cache_bytes"):
-                state = self.programs.run("zeros", np.zeros(self.placement.split.replicas, np.int32))
-                self._state, self._tenants = jax.block_until_ready(state), {}
-        return self._state
+        self._dispatcher.drain()
+        return self._caches()
 
     def run(
         self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}, drafts: Mapping[int, Sequence[int]] = {}
@@ -88,10 +89,8 @@ class Runner(Resident):
         self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}, drafts: Mapping[int, Sequence[int]] = {}
     ) -> Started:
         """`run`, with no wait for the device."""
-        with TraceAnnotation("prepare"):
-            self._prepare(plans)
         if not any(plan.spans for plan in plans):
-            return Started(lambda: [[] for _ in plans])
+            return Started(self._dispatcher.submit(functools.partial(self._only_prepare, plans)))
         masks = {key: guide.masks(drafts.get(key, ())) for key, guide in guides.items()}
         drafts = {key: own[: len(masks[key]) - 1] if key in masks else own for key, own in drafts.items()}
         if checks := any(map(len, drafts.values())):
@@ -101,18 +100,19 @@ class Runner(Resident):
 
         layers = Layers.of([span.state.request for own in spans for span in own])
         bucket = self._probing(bucket_for(self._buckets, spans, checks=checks), layers)
-        if sum(map(len, spans)) == 1 and (only := max(spans, key=len)[0].state).length + 1 < only.limit:
-            # Its decode too, or that would stall a stream after one token, and draw a bar over the text.
-            self.programs.prepare(dict.fromkeys([bucket, self._probing(self._buckets[0], layers)]))
+        self._compile(bucket, spans, layers)
         with TraceAnnotation("pack"):
             shapes, join = self._batch_shapes(bucket), self.placement.join
             words = join([packer.pack(shapes, own) for packer, own in zip(self._packers, spans, strict=True)])
             taps = shapes.taps and join([shapes.taps.pack(layers, own) for own in spans])
             allowed = self._masks(shapes.masks, bucket, spans, masks)
+            if self._dispatcher.threaded:
+                # Sent now, so that the thread has only the call left to make when the step before ends.
+                words = jax.device_put(words, self.placement.sharding.update(spec=BY_REPLICA))
             batch = dataclasses.replace(shapes, words=words, masks=allowed, taps=taps)
-            self._state, sampled, seen = self.programs.run(bucket, self.weights.arrays, self._state, batch)
+        launched = self._dispatcher.submit(functools.partial(self._launch, plans, bucket, batch))
         # A grammar's next mask needs these tokens on the host.
-        return Started(functools.partial(self._outputs, spans, sampled, seen, layers, checks=checks), not guides)
+        return Started(lambda: self._outputs(spans, *launched(), layers, checks=checks), not guides)
 
     def compile_for(self, request: Request) -> None:
         """The steps that steer and record as many layers as it does."""
@@ -125,10 +125,12 @@ class Runner(Resident):
 
     def vacate(self, replica: int, slot: int) -> None:
         """For a request that gained tokens which no step here sampled from. Its slot is then filled anew."""
+        self._dispatcher.drain()
         self._tenants.pop((replica, slot), None)
 
     def swap(self, weights: Weights) -> None:
         """Every request is then admitted again, perhaps to a slot that it had before and has not kept up."""
+        self._dispatcher.drain()
         super().swap(weights)
         self._tenants = {}
 
@@ -137,6 +139,7 @@ class Runner(Resident):
         self._state = state._replace(pages=(*state.pages[:number], arrays, *state.pages[number + 1 :]))
 
     def drop_caches(self) -> None:
+        self._dispatcher.drain()
         delete(self._state)
         self._state = None
 
@@ -146,6 +149,37 @@ class Runner(Resident):
         for mover in self.movers:
             mover.close()
 
+    def _caches(self) -> DeviceState:
+        if self._state is None:
+            fix = "lower num_pages or cache_bytes, or gpu_memory_utilization if another program shares the device"
+            with self.placement.allocating("the page pool", fix):
+                state = self.programs.run("zeros", np.zeros(self.placement.split.replicas, np.int32))
+                self._state, self._tenants = jax.block_until_ready(state), {}
+        return self._state
+
+    def _compile(self, bucket: Bucket, spans: Sequence[Sequence[Span]], layers: Layers) -> None:
+        """Compiles this step's program, and gets ready those that are likely to follow it."""
+        needed = [bucket]
+        if sum(map(len, spans)) == 1 and (only := max(spans, key=len)[0].state).length + 1 < only.limit:
+            # Compile the decode program now, so that streaming does not pause after the first token.
+            needed.append(self._probing(self._buckets[0], layers))
+        self.programs.prepare(dict.fromkeys(needed))
+        # A CPU needs its cores for the steps, and a lone request has no use for larger buckets.
+        if self.config.platform != "cpu" and bucket.decode and bucket.rows > 1 and not any(layers):
+            decodes = [each for each in self._buckets if each.decode]
+            smaller = decodes[: decodes.index(bucket)]
+            self.programs.prepare_in_background([*reversed(smaller), *decodes[len(smaller) :]])
+
+    def _only_prepare(self, plans: Sequence[Plan]) -> list[list[Output]]:
+        self._prepare(plans)
+        return [[] for _ in plans]
+
+    def _launch(self, plans: Sequence[Plan], bucket: Bucket, batch: Batch) -> tuple[Sampled, Seen]:
+        self._prepare(plans)
+        with TraceAnnotation("dispatch"):
+            self._state, sampled, seen = self.programs.run(bucket, self.weights.arrays, self._state, batch)
+        return sampled, seen
+
     def _probing(self, bucket: Bucket, layers: Layers) -> Bucket:
         if any(layers):
             model: Any = self.weights.model
@@ -153,9 +187,10 @@ class Runner(Resident):
             self.programs.add(bucket, step_recipe(self.config, model, self.placement, self._blocks, bucket))
         return bucket
 
+    @functools.partial(annotate_function, name="prepare")
     def _prepare(self, plans: Sequence[Plan]) -> None:
         """All that comes before the step: moves, the encoder, and the slots of new requests."""
-        (*pages,), slots, latest = self.allocate()
+        (*pages,), slots, latest = self._caches()
         for number in sorted({move.pool for plan in plans for move in plan.moves}):
             moves = [[move for move in plan.moves if move.pool == number] for plan in plans]
             pages[number] = self.movers[number].run(self.programs, pages[number], moves)

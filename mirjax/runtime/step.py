@@ -13,7 +13,7 @@ from mirjax.config import ResolvedConfig
 from mirjax.models import Generator
 from mirjax.pools import PoolSpec
 from mirjax.runtime.batch import Batch, Bucket, Rows, batch_shapes, history_length, max_positions
-from mirjax.runtime.memory import Kernel, PagedMemory, batches_of, pool_shapes, pool_spec
+from mirjax.runtime.memory import Kernels, PagedMemory, batches_of, pool_shapes, pool_spec
 from mirjax.runtime.mesh import BY_REPLICA, Grid
 from mirjax.runtime.probe import Probe
 from mirjax.runtime.programs import Recipe
@@ -72,6 +72,7 @@ class Program:
         checks: A span's later tokens are drafts, so every token is sampled from, and there is one trip.
         together: There are several replicas. All take the same branches, so none waits in a collective for another
             that is idle.
+        branches_sync: The host waits for the device at every branch and every test of a loop, as on a GPU.
         tile: In a deterministic engine, the rows that are run or sampled at a time.
     """
 
@@ -81,9 +82,10 @@ class Program:
     last_position: int | None
     samples: int
     checks: bool
-    kernel: Kernel
+    kernels: Kernels
     together: bool
     processor: Processor | None
+    branches_sync: bool
     tile: int | None = None
 
     def anyone(self, rows: Array) -> Bool[Array, ""]:
@@ -123,7 +125,7 @@ def step(
         owners, positions, owned = locate_tokens(spans, len(trip.tokens))
         batches = batches_of(program.pools, spans, rows, tables)
         probe = batch.taps and Probe(batch.taps, owners, trip.seen.states)
-        memory = PagedMemory(trip.state.pages, batches, program.pools, program.kernel, probe=probe)
+        memory = PagedMemory(trip.state.pages, batches, program.pools, program.kernels, probe=probe)
         memory = memory.tentative(len(trip.tokens)) if program.checks else memory
         kept = None if program.last_position is None else jnp.minimum(positions, program.last_position)
         turned = positions + shifts if len(shifts) else positions
@@ -150,14 +152,16 @@ def step(
         def draw() -> tuple[Sample, Array]:
             logits = model.logits(jnp.where(wanted[:, None], hidden[pick], 0))  # A CPU's matmul skips zeros.
             own = jax.tree.map(lambda field: field[row], options)
-            return sample(logits, own, slots, rows.slot[row], positions[pick] + 1, masks, program.processor), logits
+            arguments = own, slots, rows.slot[row], positions[pick] + 1, masks, program.processor
+            return sample(logits, *arguments, avoid_syncs=program.branches_sync), logits
 
         if tiles is not None:
             _, (new, logits) = tiles.run(draw_tile, wanted, None, (no_sample((picks,)), trip.seen.logits))
-        elif program.checks or program.kernel.max_query_len == 1:
+        elif program.checks or program.kernels.max_query_len == 1:
             new, logits = draw()
         else:
-            new, logits = lax.cond(program.anyone(wanted), draw, lambda: (no_sample((picks,)), trip.seen.logits))
+            with jax.named_scope("if_sampling"):
+                new, logits = lax.cond(program.anyone(wanted), draw, lambda: (no_sample((picks,)), trip.seen.logits))
         if program.checks:
             sampled, going = _accept(program.samples, trip.tokens, new, rows, options), spans.query_lens * 0
             memory = memory.settle(sampled.length)
@@ -189,7 +193,11 @@ def step(
             None if recorded is None else jnp.broadcast_to(hidden, (len(recorded), *hidden.shape)),
         ),
     )
-    last = lax.while_loop(lambda trip: trip.needed, run, first)
+    if program.branches_sync and (program.checks or program.samples == 1):
+        last = run(first)  # A loop would cost two syncs, and could only skip a step whose rows have all stopped.
+    else:
+        with jax.named_scope("decode_loop"):
+            last = lax.while_loop(lambda trip: trip.needed, run, first)
     final = last.sampled.samples.token[jnp.maximum(last.sampled.length - 1, 0), jnp.arange(len(rows.start))]
     goes_on = (last.sampled.length == rows.samples) & last.sampled.finite & ~_stops(final, options)
     slot = jnp.where(rows.samples > 0, rows.slot, len(state.latest))
@@ -235,9 +243,12 @@ def step_recipe(config: ResolvedConfig, model: Generator, grid: Grid, state: Dev
             last_position=config.max_model_len - 1 if config.context_overflow == "slide" else None,
             samples=bucket.longest if bucket.checks else trips,
             checks=bucket.checks,
-            kernel=Kernel(bucket.longest, config.attention, config.interpret),
+            kernels=Kernels(
+                bucket.longest, config.attention, config.moe_backend, config.recurrent_backend, config.interpret
+            ),
             together=grid.split.replicas > 1,
             processor=config.logits_processor,
+            branches_sync=config.platform == "gpu",
             tile=tile_rows(config, grid),
         )
         return program, weights, state.spread(config, grid), grid.spread(batch_shapes(config, model.config, bucket))

@@ -35,11 +35,20 @@ def argmax(blocks: Blocks) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
 def highest(x: Logits, count: int) -> tuple[Int[Array, "rows count"], Float[Array, "rows count"]]:
     """Where the highest values are and what, in order. They lie in as many of the blocks with the highest maxima."""
     blocks = in_blocks(x)
-    # Ties go to the first, so the padding is never picked.
-    maxima = jnp.pad(blocks.max(-1), ((0, 0), (0, -blocks.shape[1] % _TOP_K_WIDTH)), constant_values=-jnp.inf)
-    _, best = lax.top_k(maxima, min(count, blocks.shape[1]))
+    best = _best_blocks(blocks, count)
     values, index = lax.top_k(pick(blocks, best).reshape(len(x), -1), count)
     return pick(best, index // BLOCK) * BLOCK + index % BLOCK, values
+
+
+def highest_values(blocks: Blocks, count: int) -> Float[Array, "rows count"]:
+    """The values of `highest`."""
+    return lax.top_k(pick(blocks, _best_blocks(blocks, count)).reshape(len(blocks), -1), count)[0]
+
+
+def _best_blocks(blocks: Blocks, count: int) -> Int[Array, "rows count"]:
+    # Ties go to the first, so the padding is never picked.
+    maxima = jnp.pad(blocks.max(-1), ((0, 0), (0, -blocks.shape[1] % _TOP_K_WIDTH)), constant_values=-jnp.inf)
+    return lax.top_k(maxima, min(count, blocks.shape[1]))[1]
 
 
 @jax.jit

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from mirjax.fence import fence
 from mirjax.params import MOST_TOP_LOGPROBS
-from mirjax.sampling.draw import draw
+from mirjax.sampling.draw import USUAL_TOP_K, draw, draw_usual
 from mirjax.sampling.options import Options
 from mirjax.sampling.processor import LogitsContext, Processor
 from mirjax.sampling.rows import Logits, argmax, block_sums, highest, if_any, in_blocks, pick
@@ -43,10 +43,13 @@ def sample(
     processor: Processor | None = None,
     *,
     exact: bool = False,
+    avoid_syncs: bool = False,
 ) -> Sample:
     """The token for `position`. Its randomness depends on the row's key and that position alone.
 
-    With `exact`, it reports what `scores` gives, at the cost of one more pass over the vocabulary.
+    With `exact`, it reports what `scores` gives, at the cost of one more pass over the vocabulary. `avoid_syncs`
+    is for a GPU, where each branch is a host sync: the usual options then get code of their own, with no branch in it.
+    Neither changes a token.
     """
     best, peak, excess = _survey(logits)
     given, finite = logits, jnp.isfinite(excess)
@@ -84,8 +87,21 @@ def sample(
 
     if exact or processor is not None:
         return with_options()
-    any_option = random | processed | top | (options.adjusted > 0) | (options.constrained > 0)
-    return lax.cond(any_option.any(), with_options, lambda: Sample(best, -excess, finite, *_no_top(best.shape)))
+
+    def greedy() -> Sample:
+        return Sample(best, -excess, finite, *_no_top(best.shape))
+
+    def with_usual_options() -> Sample:
+        token = draw_usual(in_blocks(logits), best, peak, options, position)
+        return Sample(token, pick(logits, token) - peak - excess, finite, *_no_top(best.shape))
+
+    unusual = processed | top | (options.adjusted > 0) | (options.constrained > 0)
+    unusual |= random & (options.top_k > USUAL_TOP_K)
+    with jax.named_scope("by_options"):
+        if avoid_syncs:
+            level = jnp.where(unusual, 2, random.astype(jnp.int32)).max()
+            return lax.switch(level, [greedy, with_usual_options, with_options])
+        return lax.cond((random | unusual).any(), with_options, greedy)
 
 
 def _survey(logits: Logits) -> tuple[Array, Array, Array]:

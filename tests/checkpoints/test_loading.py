@@ -138,9 +138,9 @@ def test_an_unknown_hub_id_is_named(monkeypatch):
 @pytest.mark.parametrize(
     ("free", "fields", "message"),
     [
-        (1000, {}, "for the weights.*dtype='bfloat16'"),
-        (2**30, {"num_pages": 10**7}, "for 10000000 pages.*lower num_pages"),
-        (2**30, {"max_num_seqs": 10**6}, "for a step.*lower max_num_seqs"),
+        (1000, {}, "for the weights.*; use a smaller model"),
+        (2**30, {"num_pages": 10**7}, "for 10000000 pages.*lower or leave out num_pages"),
+        (2**30, {"max_num_seqs": 10**6}, "for a step.*lower or leave out max_num_seqs"),
         (2**30, {"host_pages": 10**12}, "for the host tier.*lower host_pages"),
     ],
 )

@@ -84,7 +84,10 @@ def test_a_profile_has_each_step_with_the_work_of_the_host_in_order(tiny, tmp_pa
         llm.generate(random_prompts(5, seed=1), greedy(6))
     profile = jax.profiler.ProfileData.from_file(str(next(tmp_path.rglob("*.xplane.pb"))))
     events = [event for plane in profile.planes for line in plane.lines for event in line.events]
-    steps, parts = [each for each in events if each.name == "step"], ["schedule", "prepare", "pack", "device", "commit"]
+    steps, parts = (
+        [each for each in events if each.name == "step"],
+        ["schedule", "pack", "prepare", "dispatch", "device", "commit"],
+    )
     expected = [parts[:3], parts, parts, ["schedule", *parts[3:]]] if overlap else [parts] * 3
     assert [dict(step.stats)["step_num"] for step in steps] == list(range(first, llm.stats().steps + overlap))
     for step, names in zip(steps, expected, strict=True):

@@ -10,13 +10,12 @@ from mirjax.pools import Kind
 # These may hold an object of the user's, of which only the name can be stored.
 _OPEN = ("policy", "eviction", "logits_processor", "attention")
 _POOLS = ("num_pages", "window_pages", "state_slots", "encoder_pages")
+_MEMORY = ("num_pages", "cache_bytes", "gpu_memory_utilization")
 DEVICES = ("tensor_parallel_size", "expert_parallel_size", "data_parallel_size")
 # Defaults that a new engine keeps, as they follow the device and its free memory, unless the fields beside them change.
 _KEPT = {
     **dict.fromkeys(("dtype", "page_size", "max_num_seqs", "max_model_len"), ()),
-    **dict.fromkeys(
-        _POOLS, ("num_pages", "cache_bytes", "page_size", "context_overflow", "max_model_len", "max_num_seqs")
-    ),
+    **dict.fromkeys(_POOLS, (*_MEMORY, "page_size", "context_overflow", "max_model_len", "max_num_seqs")),
     **dict.fromkeys(DEVICES, ("mesh", *DEVICES)),
     "max_num_batched_tokens": ("enable_chunked_prefill", "max_model_len"),
 }
@@ -25,6 +24,7 @@ _HARMLESS = {
     *("seed", "progress", "compilation_cache", "peer_timeout_s", "max_image_pixels", "image_options"),
     *("policy", "max_waiting", "admission_reserve", "decode_headroom", "starvation_limit", "routing"),
     *("logits_processor", "overlap", "interpret", "scan_layers", "tensor_parallel_size", "expert_parallel_size"),
+    *("gpu_memory_utilization", "moe_backend", "recurrent_backend"),
 }
 # Only a window pool's share for each request depends on these.
 _LOOKAHEAD = {"decode_steps", "draft_tokens", "speculation"}

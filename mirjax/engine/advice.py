@@ -1,0 +1,114 @@
+"""Finds the settings under which an engine that does not fit would. Each is tried before it is named."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from mirjax.config import EngineConfig
+from mirjax.engine.placing import divide
+from mirjax.errors import MirjaxError
+from mirjax.models import expert_sizes, tensor_sizes
+from mirjax.runtime import Placement, gpu_memory
+
+_POOL_FIELDS = "num_pages", "cache_bytes", "window_pages", "state_slots", "encoder_pages"
+_MOST_NAMED = 3
+_SHORT_STEP, _SHORT_CONTEXT = 512, 4096
+
+
+class _Change(NamedTuple):
+    """What to tell the user, and the fields that this sets. With a `memory_share`, JAX itself gets more memory."""
+
+    text: str
+    fields: dict[str, Any]
+    memory_share: float | None = None
+
+
+def advise(
+    config: EngineConfig,
+    placement: Placement,
+    free: int,
+    models: Sequence[Any],
+    attempt: Callable[[EngineConfig, Placement, int], object],
+) -> str:
+    """The fixes that work, in words. `attempt(config, placement, budget)` raises unless that engine would fit.
+
+    `free` is the device's free memory, and `models` are the configs of the target and of any draft model.
+    """
+
+    def works(*changes: _Change) -> bool:
+        fields = {name: value for change in changes for name, value in change.fields.items()}
+        try:
+            changed, moved = config.replace(**fields), placement
+            if fields.keys() & {"tensor_parallel_size", "expert_parallel_size"}:
+                moved = dataclasses.replace(placement, split=divide(changed, models))
+            if share := max(change.memory_share or 0 for change in changes):
+                budget = int(share * placement.total_bytes()) - (placement.jax_bytes() - free)
+            else:
+                budget = placement.budget(free, changed.gpu_memory_utilization)
+            attempt(changed, moved, budget)
+        except MirjaxError:
+            return False
+        return True
+
+    def together(changes: list[_Change]) -> list[_Change]:
+        """Those that cannot be spared, if all of them are enough."""
+        if not changes or not works(*changes):
+            return []
+        for change in reversed(changes.copy()):
+            if (others := [other for other in changes if other is not change]) and works(*others):
+                changes = others
+        return changes
+
+    here = list(_on_this_device(config, placement, models[0]))
+    elsewhere = list(_on_more_devices(placement, models[0]))
+    fixes = [[change] for change in itertools.islice(filter(works, here), _MOST_NAMED)] or [together(here)]
+    fixes += [[change] for change in itertools.islice(filter(works, elsewhere), 1)]
+    if not any(fixes):
+        fixes = [next(filter(None, (together([change, *here]) for change in elsewhere)), [])]
+    return ", or ".join(" and ".join(change.text for change in fix) for fix in fixes if fix) or "use a smaller model"
+
+
+def _on_this_device(config: EngineConfig, placement: Placement, model: Any) -> Iterator[_Change]:
+    """Those that cost the user least come first."""
+    if given := [name for name in _POOL_FIELDS if getattr(config, name)]:
+        yield _Change(f"lower or leave out {' and '.join(given)}", dict.fromkeys(given))
+    if config.host_pages:
+        yield _Change("lower host_pages", {"host_pages": 0})
+    if config.max_num_seqs:
+        yield _Change("lower or leave out max_num_seqs", {"max_num_seqs": None})
+    if config.scan_layers and placement.platform == "gpu":
+        yield _setting("scan_layers", False)
+    if placement.platform == "gpu" and placement.jax_bytes() < 0.85 * placement.total_bytes():
+        share = gpu_memory.DEFAULT_UTILIZATION
+        text = f"restart with {gpu_memory.FRACTION_VARIABLE}={share}"
+        if config.gpu_memory_utilization:
+            text += " and no gpu_memory_utilization"
+        yield _Change(text, {"gpu_memory_utilization": None}, share)
+    elif config.gpu_memory_utilization:
+        yield _Change("raise or leave out gpu_memory_utilization", {"gpu_memory_utilization": None})
+    if not config.enable_chunked_prefill:
+        yield _setting("enable_chunked_prefill", True)
+    elif config.max_num_batched_tokens is None or config.max_num_batched_tokens > _SHORT_STEP:
+        yield _setting("max_num_batched_tokens", _SHORT_STEP)
+    if (config.max_model_len or model.context) > _SHORT_CONTEXT:
+        yield _setting("max_model_len", _SHORT_CONTEXT)
+    if config.dtype in ("auto", "float32"):
+        yield _setting("dtype", "float16" if placement.before_ampere and not model.overflows_float16 else "bfloat16")
+    if not config.quantization and not config.deterministic:
+        yield _setting("quantization", "int8")
+
+
+def _on_more_devices(placement: Placement, model: Any) -> Iterator[_Change]:
+    """The fewest devices first. Those of a CPU would share one memory."""
+    if placement.platform == "cpu":
+        return
+    split = placement.split
+    sizes = [(size, "tensor_parallel_size") for size in tensor_sizes(model) if size > split.tensor]
+    sizes += [(size, "expert_parallel_size") for size in expert_sizes(model) if size > split.devices]
+    for size, name in sorted(sizes, key=lambda each: each[0]):
+        yield _Change(f"set {name}={size} on {size * split.replicas} devices", {name: size})
+
+
+def _setting(name: str, value: Any) -> _Change:
+    return _Change(f"set {name}={value!r}", {name: value})

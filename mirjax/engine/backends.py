@@ -1,0 +1,88 @@
+"""Chooses the back end of each op that a model uses: attention, the experts' matmuls and the gated delta rule."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from mirjax.cache_spec import AttentionSpec, OwnSpec, RecurrentSpec
+from mirjax.config import ResolvedConfig
+from mirjax.errors import InvalidArgumentError, MirjaxError
+from mirjax.models import T5, Bert, Model
+from mirjax.models.experts import Mixture
+from mirjax.runtime.batch import buckets
+from mirjax_kernels import AttentionShape, Choice
+from mirjax_kernels.attention.selection import ATTENTION
+from mirjax_kernels.grouped.selection import GROUPED_MATMUL
+from mirjax_kernels.recurrent.layout import DeltaShape
+from mirjax_kernels.recurrent.selection import GATED_DELTA
+from mirjax_kernels.selection import PALLAS_FOR_PLATFORM, Op
+from mirjax_kernels.self_check import DeviceLostError
+
+# By the config field that names it.
+Backends = dict[str, Choice]
+
+
+def choose_backends(config: ResolvedConfig, model: Model, device: jax.Device) -> tuple[ResolvedConfig, Backends]:
+    """The config with the choices filled in, and the choices. The field of an op that the model lacks is left alone."""
+    mixtures = [module for _, module in nnx.iter_modules(model) if isinstance(module, Mixture)]
+    grouped = [shape for mixture in mixtures for shape in mixture.grouped_shapes()]
+    deltas = [_delta_shape(spec) for spec in model.cache_specs if isinstance(spec, RecurrentSpec)]
+    try:
+        backends = {"attention": _choose_attention(config, model, device)}
+        if grouped:
+            backends["moe_backend"] = _choose(GROUPED_MATMUL, config.moe_backend, grouped, config, device)
+        if deltas:
+            backends["recurrent_backend"] = _choose(GATED_DELTA, config.recurrent_backend, deltas, config, device)
+    except ValueError as error:
+        raise InvalidArgumentError(str(error)) from error
+    except DeviceLostError as error:
+        raise MirjaxError(str(error)) from error
+    names: dict[str, Any] = {field: choice.name for field, choice in backends.items()}
+    if not isinstance(config.attention, str):
+        del names["attention"]
+    return dataclasses.replace(config, **names), backends
+
+
+def attention_shape(config: ResolvedConfig, model: Model) -> AttentionShape:
+    """That of the largest step."""
+    specs: list[Any] = [spec for pool in config.pools for spec in pool.specs]
+    # Learned sinks come with windows, even where those are too wide to need a pool. A state needs read-only keys.
+    options = any(isinstance(spec, RecurrentSpec) or getattr(spec, "window", None) for spec in (*specs, *config.pools))
+    width = max(config.width(pool) for pool in config.pools if isinstance(pool.specs[0], AttentionSpec))
+    sizes = specs[0].heads, specs[0].kv_heads, specs[0].head_dim, config.page_size
+    rows = buckets(config)[-1].rows
+    return AttentionShape(*sizes, jnp.dtype(config.dtype), rows, width, options, relative_bias=isinstance(model, T5))
+
+
+def _choose_attention(config: ResolvedConfig, model: Model, device: jax.Device) -> Choice:
+    if isinstance(spec := config.pools[0].specs[0], OwnSpec):
+        return Choice(spec.name, "you gave it")
+    if isinstance(model, Bert):
+        if config.attention not in ("auto", "xla"):
+            raise ValueError(f"{config.attention} has no attention for an encoder; use 'auto' or 'xla'")
+        return Choice("xla", "an encoder has no pages")
+    shape = attention_shape(config, model)
+    return ATTENTION.choose(config.attention, shape, device=device, interpret=config.interpret)
+
+
+def _choose(op: Op, name: str, shapes: Sequence[Hashable], config: ResolvedConfig, device: jax.Device) -> Choice:
+    """One back end for all the shapes. With interpreted attention, `auto` follows it, as on that kind of device."""
+    shapes = list(dict.fromkeys(shapes))
+    if name == "auto" and config.interpret and config.attention in PALLAS_FOR_PLATFORM.values():
+        for shape in shapes:
+            if reason := op.unsupported(config.attention, shape, device, interpret=True):
+                return Choice("xla", f"{config.attention} is not usable: {reason}")
+        return Choice(config.attention, "attention is interpreted with it")
+    for shape in shapes:
+        choice = op.choose(name, shape, device=device, interpret=config.interpret)
+        if choice.name == "xla":
+            break
+    return choice
+
+
+def _delta_shape(spec: RecurrentSpec) -> DeltaShape:
+    return DeltaShape(spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim, spec.taps)

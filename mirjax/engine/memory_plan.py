@@ -1,0 +1,147 @@
+"""Divides a device's memory among the weights, a step and the pools, and sizes the defaults to fit."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+
+from mirjax.cache_spec import AttentionSpec, OwnSpec
+from mirjax.config import EngineConfig, ResolvedConfig
+from mirjax.engine.backends import attention_shape
+from mirjax.models import T5, Bert, Model, weights_of
+from mirjax.pools import Kind
+from mirjax.runtime import Placement
+from mirjax.runtime.batch import buckets, history_length
+from mirjax.runtime.device import free_host_bytes
+from mirjax.sampling import Slots
+from mirjax_kernels.attention.selection import ATTENTION
+
+_ENCODED = Kind.FEATURES, Kind.CROSS
+# A step has so many float32 arrays as large as its logits: the sampler's, and the results of two steps in flight.
+_LOGITS_COPIES = 7
+# A default `max_num_seqs` goes below this only if a step would not fit at all.
+_FEW_SEQS = 8
+# Fills in a config's sizes, given the bytes for the pools.
+Resolve = Callable[[EngineConfig, int], ResolvedConfig]
+
+
+class MemoryPlan(NamedTuple):
+    """One device's bytes, for the draft model too. What the parts leave of the `budget` is for fragmentation.
+
+    Attributes:
+        slots: The sampler's history and bias for each running request.
+        step: The temporaries and results of the largest step.
+        autotuning: While XLA compiles for a GPU, it times each matmul on a copy of its operands.
+    """
+
+    budget: int
+    weights: int
+    slots: int
+    step: int
+    autotuning: int
+    pools: int = 0
+
+    @property
+    def spare(self) -> int:
+        """What the pools may take."""
+        return self.budget - self.weights - self.slots - self.step - self.autotuning
+
+
+def plan_memory(
+    config: EngineConfig, resolve: Resolve, models: Sequence[Model], placement: Placement, budget: int, image_rows: int
+) -> tuple[ResolvedConfig, MemoryPlan]:
+    """Raises `OutOfMemoryError` now for what would not fit later. `models` are the target and any draft model."""
+    weights = sum(model.weight_bytes for model in models)
+    placement.require("the weights", weights, budget)
+    autotuning = max(map(largest_weight_bytes, models)) if placement.platform == "gpu" else 0
+
+    def fit(config: EngineConfig) -> tuple[ResolvedConfig, MemoryPlan]:
+        ample = resolve(config, budget)
+        rows = most_encoder_rows(ample, models[0], image_rows)
+        slots = sum(_slots_bytes(ample, model) for model in models)
+        plan = MemoryPlan(budget, weights, slots, sum(_step_bytes(ample, model, rows) for model in models), autotuning)
+        seqs, working = ample.max_num_seqs, plan.slots + plan.step
+        # The pools should get at least as much as the step, or they could not keep so many requests running.
+        if default_seqs and seqs > 1 and plan.spare < (working if seqs > _FEW_SEQS else 0):
+            return fit(config.replace(max_num_seqs=seqs // 2))
+        placement.require("a step", budget - plan.spare, budget)
+        resolved = _with_pools(config, ample, resolve, placement, plan.spare)
+        if placement.platform == "tpu" and not _table_fits(resolved, models[0]):
+            if default_pages and resolved.page_size < max(ATTENTION.backend("pallas_tpu").PAGE_SIZES):
+                return fit(config.replace(page_size=2 * resolved.page_size))
+            if default_seqs and seqs > _FEW_SEQS:
+                return fit(config.replace(max_num_seqs=seqs // 2))
+        return resolved, plan._replace(pools=_require_pools(resolved, placement, plan.spare))
+
+    default_seqs = config.max_num_seqs is None
+    # A number of pages that the user gave means so many tokens at the default size.
+    default_pages = not (config.page_size or config.num_pages or config.window_pages or config.host_pages)
+    return fit(config)
+
+
+def most_encoder_rows(config: ResolvedConfig, model: Model, image_rows: int) -> int:
+    """The rows of the largest encoding: an image's patches, or a source's tokens."""
+    if vision := model.config.vision:
+        return min(image_rows, config.max_model_len * vision.merged)
+    return config.max_model_len if isinstance(model, T5) else 0
+
+
+def largest_weight_bytes(model: Model) -> int:
+    """On one device. Under `scan_layers` it is a whole stack, which is then the matmul's operand."""
+    arrays = ((array, weight.layout.cuts) for weight in weights_of(model) for array in jax.tree.leaves(weight))
+    return max(_bytes(array) // cuts for array, cuts in arrays)
+
+
+def _slots_bytes(config: ResolvedConfig, model: Model) -> int:
+    if isinstance(model, Bert):
+        return 0
+    return sum(map(_bytes, Slots.shapes(config.max_num_seqs, history_length(config), model.config.vocab_size)))
+
+
+def _step_bytes(config: ResolvedConfig, model: Model, encoder_rows: int) -> int:
+    """A bound that follows what XLA allocates: a layer's activations and the sampler's arrays, or an encoder's."""
+    largest, shape = buckets(config)[-1], model.config
+    activations = 4 * largest.tokens * shape.activation_width
+    if isinstance(model, Bert):
+        return activations
+    picks = max(largest.rows, config.check_tokens if config.speculation else 0)
+    step = activations + 4 * _LOGITS_COPIES * picks * shape.vocab_size
+    if isinstance(spec := config.pools[0].specs[0], OwnSpec):  # A decode has a few copies of one layer's states.
+        step += 3 * config.num_pages * max(group.layer_bytes for group in spec.groups)
+    return max(step, 4 * encoder_rows * (shape.vision or shape).activation_width)
+
+
+def _with_pools(
+    config: EngineConfig, ample: ResolvedConfig, resolve: Resolve, placement: Placement, spare: int
+) -> ResolvedConfig:
+    """`ample` is the config as it would be with all the memory for its pools."""
+    longest = sum(ample.width(pool) * pool.page_bytes for pool in ample.pools)
+    # Pools that were sized by hand come on top of the default, which would leave attention nothing beside them.
+    by_hand = ample.pools_of(*[Kind.RECURRENT] * bool(config.state_slots), *_ENCODED * bool(config.encoder_pages))
+    given = sum(pool.pages * pool.page_bytes for pool in by_hand)
+    return resolve(config, given + placement.pool_bytes(max(spare - given, 0), longest))
+
+
+def _table_fits(config: ResolvedConfig, model: Model) -> bool:
+    """Whether the block tables fit in a TPU's scalar memory, if its kernel is to read them there."""
+    paged = any(isinstance(spec, AttentionSpec) for spec in model.cache_specs)
+    if not paged or config.attention not in ("auto", "pallas_tpu"):
+        return True
+    shape = attention_shape(config, model)
+    return ATTENTION.backend("pallas_tpu").table_fits(shape.requests, shape.max_pages)
+
+
+def _require_pools(config: ResolvedConfig, placement: Placement, spare: int) -> int:
+    pool_bytes = sum(pool.pages * pool.page_bytes for pool in config.pools)
+    sized = [name for name in ("num_pages", "window_pages", "state_slots", "encoder_pages") if getattr(config, name)]
+    pages = " and ".join(f"{getattr(config, name)} {name.removeprefix('num_').replace('_', ' ')}" for name in sized)
+    placement.require(pages, pool_bytes, spare)
+    host_bytes = sum(pool.host_pages * pool.page_bytes for pool in config.pools)
+    host_free = spare - pool_bytes if placement.platform == "cpu" else free_host_bytes() // len(placement.local)
+    placement.require("the host tier", host_bytes, host_free)
+    return pool_bytes
+
+
+def _bytes(array: jax.ShapeDtypeStruct) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize

@@ -1,0 +1,42 @@
+"""Hands work to the devices in order, without making the engine wait for it."""
+
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any, TypeVar
+
+from mirjax.runtime.aside import aside
+
+Result = TypeVar("Result")
+
+
+class Dispatcher:
+    """Runs jobs one after another: on the caller's thread, or if `threaded`, each on a thread that ends with it.
+
+    A CPU and a TPU return from a program's call at once. On a GPU the call returns only after the program's last host
+    sync, so without a thread the host could not plan the next step meanwhile.
+    """
+
+    def __init__(self, *, threaded: bool) -> None:
+        self.threaded = threaded
+        self._last: futures.Future[Any] | None = None
+
+    def submit(self, job: Callable[[], Result]) -> Callable[[], Result]:
+        """Returns a function that waits for the job, and gives its result or raises its error."""
+        if not self.threaded:
+            result = job()
+            return lambda: result
+        earlier = self._last
+
+        def after_earlier() -> Result:
+            if earlier is not None:
+                futures.wait([earlier])
+            return job()
+
+        self._last = aside(after_earlier, "mirjax-dispatch")
+        return self._last.result
+
+    def drain(self) -> None:
+        """Waits for every job. Its error is left to whoever asks for its result."""
+        if (last := self._last) is not None:
+            futures.wait([last])
+            self._last = None
