@@ -44,11 +44,9 @@ def multiply(
 ) -> Float32[Array, "rows outputs"]:
     gpu = hardware.INTERPRETED if interpret else hardware.target_gpu()
     grid = _grid(GroupedShape.of(weights, x.dtype), len(x), typical_size, gpu)
-    # A masked sum is one launch, and `cumsum` is several.
+    # A masked sum is one launch, and `cumsum` is several. Only a negative size could take a copy out of bounds.
     groups = jnp.arange(weights.groups)
-    ends = jnp.where(groups <= groups[:, None], group_sizes, 0).sum(1, dtype=jnp.int32)
-    if layer is not None:
-        layer = jnp.clip(layer, 0, len(weights.kernel) - 1)
+    ends = jnp.where(groups <= groups[:, None], jnp.maximum(group_sizes, 0), 0).sum(1, dtype=jnp.int32)
     # XLA fuses this into the gather or the activation that makes the rows. A step of 16 tokens or more needs none.
     padded = jnp.pad(x, [(0, grid.rows - len(x)), (0, 0)])
     out = multiply_tiles(padded, weights, ends, layer, grid=grid, generation=gpu.generation, interpret=interpret)
@@ -64,15 +62,16 @@ def copies(
     ends = np.cumsum(group_sizes)
     tiles = grid.tile(np.arange(grid.blocks), ends.__getitem__)
     heights = np.array(grid.sizes.heights)[grid.height_index(tiles)]
-    work = np.stack([*tiles, heights, grid.first_band(tiles, heights)], 1)[tiles.start < tiles.stop]
+    work = np.stack([*tiles, heights, grid.first_band(tiles, heights), grid.first_strip(tiles)], 1)
     scale_bytes = 4 if shape.format == "int8" else scale_rows(shape)
-    strip_bytes = weight_bytes(shape, shape.inputs, STRIP) + scale_bytes * STRIP
+    strip_bytes, width = weight_bytes(shape, shape.inputs, STRIP) + scale_bytes * STRIP, grid.sizes.width
     yield Copy("ends", 4 * shape.groups, stored=False)
-    for group, start, stop, first_strip, height, band in work.tolist():
-        for strip in range(first_strip, first_strip + grid.sizes.width // STRIP):
+    for group, start, stop, column, height, first_band, first_strip in work[tiles.start < tiles.stop].tolist():
+        for strip in range(first_strip, first_strip + width // STRIP):
             yield Copy(("weights", group, strip), strip_bytes, stored=True)
-        yield Copy(("x", band, height), 2 * height * shape.inputs, stored=False)
-        yield Copy(None, 4 * (stop - start) * grid.sizes.width, stored=False)
+        for band in range(first_band, first_band + height // ROW_ALIGNMENT):
+            yield Copy(("x", band), 2 * ROW_ALIGNMENT * shape.inputs, stored=False)
+        yield Copy(None, 4 * (stop - start) * min(width, shape.outputs - column * width), stored=False)
 
 
 def _grid(shape: GroupedShape, rows: int, typical_size: float, gpu: hardware.Gpu) -> Grid:

@@ -22,7 +22,7 @@ from jaxtyping import Array, Float, Float32, Int
 from mirjax_kernels import mosaic_gpu as hardware
 from mirjax_kernels.grouped.pallas_gpu_registers import Compiled, Emulated, Layout, Threads
 from mirjax_kernels.grouped.pallas_gpu_tiles import STRIP, Grid, Index, Tile, scale_rows
-from mirjax_kernels.grouped.pallas_gpu_unpack import CHUNK, unpack, untranspose
+from mirjax_kernels.grouped.pallas_gpu_unpack import CHUNK, correction, unpack, untranspose
 from mirjax_kernels.grouped.weights import ExpertWeights, GroupedShape
 from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT, Generation, Ref
 
@@ -67,7 +67,9 @@ def multiply_tiles(
 
     def run_block(x: Ref, weights: ExpertWeights, ends: Ref, layer: Ref | None, out: Ref, buffers: _Buffers) -> None:
         tile = grid.tile(lax.axis_index("block"), lambda group: ends[group])
-        matrix = tile.group if layer is None else layer[0] * grid.groups + tile.group
+        matrix = tile.group
+        if layer is not None:
+            matrix += _in_bounds(layer[0], weights.kernel.shape[0] // grid.groups) * grid.groups
         threads = Emulated() if interpret else Compiled()
         for index, height in enumerate(sizes.heights):
             block = _Block(generation, threads, shape, grid, tile, height, matrix, x, weights, out, buffers)
@@ -115,9 +117,16 @@ class _Block:
             # The other stages' copies were started after this one's, unless the steps have run out.
             self.generation.wait(self.buffers.signals, stage, (stages - 1) * _COPIES_A_STEP, step + stages <= steps)
             total = self._add_product(total, step, stage)
+
             # Each warp has its product, and the warps join before the copies: the stage has no reader. Every warp has
             # also seen its signal, so none can miss it.
-            pl.when(step + stages < steps)(lambda: self._fetch(step + stages, stage))
+            @pl.when(step + stages < steps)
+            def refill() -> None:
+                if self.shape.format != "float" and _has_wgmma(self.generation):
+                    # Codes are loaded through the generic proxy, and TMA overwrites them through the async one.
+                    self.generation.publish()
+                self._fetch(step + stages, stage)
+
             return total
 
         pl.loop(0, stages)(lambda step: self._fetch(step, step))
@@ -133,7 +142,7 @@ class _Block:
 
     @property
     def _outputs(self) -> pl.Slice:
-        return pl.Slice(self.tile.strip * STRIP, self.grid.sizes.width)
+        return pl.Slice(self.grid.first_strip(self.tile) * STRIP, self.grid.sizes.width)
 
     def _fetch(self, step: Index, stage: Index) -> None:
         weights, x = self.buffers.weights.at[stage], self.buffers.x.at[stage, : self.height]
@@ -179,13 +188,18 @@ class _Block:
         return total
 
     def _store(self, total: Total) -> None:
+        total *= correction(self.shape.format, self.shape.dtype)
         products, layout = untranspose(self.threads, total, self.shape.format)
         if self.shape.format == "int8":
             scales: Ref = self.weights.scales
             by_channel = _load(scales.at[self.matrix, 0, self._outputs], layout.reduce(0))
             products *= lax.broadcast_in_dim(by_channel, products.shape, [1])
         rows = self._rows.start + plgpu.broadcasted_iota(jnp.int32, products.shape, 0, layout=layout)
+        # Neighbouring blocks write the rest, so no two write the same entry.
         mine = (rows >= self.tile.start) & (rows < self.tile.stop)
+        if self.shape.outputs % self.grid.sizes.width:
+            outputs = self._outputs.start + plgpu.broadcasted_iota(jnp.int32, products.shape, 1, layout=layout)
+            mine &= outputs >= self.tile.column * self.grid.sizes.width
         self.threads.store(self.out.at[self._rows, self._outputs], products, mine, layout)
 
 
@@ -206,6 +220,11 @@ def _has_wgmma(generation: Generation) -> bool:
 def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype, columns: int) -> Any:
     transforms = plgpu.TilingTransform((ROW_ALIGNMENT, columns)), plgpu.SwizzleTransform(columns * dtype.itemsize)
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def _in_bounds(index: Index, length: int) -> Index:
+    """Reads an index as JAX does: a negative one counts from the end, and one out of range is the nearest."""
+    return jnp.minimum(jnp.maximum(jnp.where(index < 0, index + length, index), 0), length - 1)
 
 
 def _part(index: Index, size: int) -> pl.Slice:

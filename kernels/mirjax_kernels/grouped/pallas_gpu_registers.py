@@ -5,6 +5,7 @@ is emulated. So it checks the same bit tricks, on the same words, as a GPU runs.
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -14,13 +15,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
-from jaxtyping import Array, Bool, Float32, UInt32
+from jaxtyping import Array, Bool, UInt32
 
-from mirjax_kernels.mosaic_gpu import Ref
+from mirjax_kernels.grouped.pallas_gpu_tiles import STRIP
+from mirjax_kernels.mosaic_gpu import Matrix, Ref
 
 Layout = Any
 # `[threads, ...]`, which can be indexed, reshaped and transposed. It holds MLIR values, or uint32 in the interpreter.
@@ -46,8 +49,8 @@ class Threads(Protocol):
         Words are in the order of the layout's registers. A register of 16 bits is the low half of a word.
         """
 
-    def store(self, place: Ref, x: Float32[Array, "*shape"], mask: Bool[Array, "*shape"], layout: Layout) -> None:
-        """Writes straight to device memory, and only where `mask` is true. It must not vary within a register."""
+    def store(self, place: Ref, x: Matrix, mask: Bool[Array, "rows columns"], layout: Layout) -> None:
+        """Writes straight to device memory, and only where `mask` is true. It must not vary along a strip."""
 
 
 class Compiled:
@@ -56,10 +59,13 @@ class Compiled:
     def run(self, instruction: str, *operands: Words | int) -> Words:
         word = ir.IntegerType.get_signless(32)
         ptx = f"{instruction} {', '.join(f'${i}' for i in range(len(operands) + 1))};"
+        kinds = ["=r"] + ["r"] * len(operands)
+        if instruction == "lop3.b32":
+            kinds[-1] = "n"  # Its truth table cannot be in a register.
 
         def emit(*values: Any) -> ir.Value:
             values = tuple(mgpu.c(value, word) if isinstance(value, int) else value for value in values)
-            return llvm.inline_asm(word, values, ptx, "=r" + ",r" * len(values))
+            return llvm.inline_asm(word, values, ptx, ",".join(kinds))
 
         return np.frompyfunc(emit, len(operands), 1)(*operands)
 
@@ -77,11 +83,11 @@ class Compiled:
 
         return inline(*values)
 
-    def store(self, place: Ref, x: Float32[Array, "*shape"], mask: Bool[Array, "*shape"], layout: Layout) -> None:
+    def store(self, place: Ref, x: Matrix, mask: Bool[Array, "rows columns"], layout: Layout) -> None:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
         def inline(_: Any, ref: ir.Value, x: mgpu.FragmentedArray, mask: mgpu.FragmentedArray) -> None:
             # This is how Mosaic addresses an unmasked store: the whole ref is one tile, with no swizzle.
-            tile = mgpu.memref_reshape(ref, (1,) * len(x.shape) + x.shape)
+            tile = mgpu.memref_reshape(ref, (1, 1, *x.shape))
             for get, _update, _index, pointer in x.transfer_tiled(tile, 16, x.layout, x.shape, optimized=False):
                 flag = _words_of(get(mask.registers))[0]
                 with mgpu.when(arith.cmpi(arith.CmpIPredicate.ne, flag, mgpu.c(0, flag.type))):
@@ -132,9 +138,15 @@ class Emulated:
         entries = lax.bitcast_convert_type(words, result.dtype).ravel()
         return jnp.zeros(size, result.dtype).at[places].set(entries).reshape(result.shape)
 
-    def store(self, place: Ref, x: Float32[Array, "*shape"], mask: Bool[Array, "*shape"], layout: Layout) -> None:
-        # The interpreter runs one block at a time, so writing back what was there is as good as not writing.
-        place[...] = jnp.where(mask, x, place[...])
+    def store(self, place: Ref, x: Matrix, mask: Bool[Array, "rows columns"], layout: Layout) -> None:
+        runs, wanted = x.reshape(-1, STRIP), mask[:, ::STRIP].ravel()
+
+        @pl.loop(0, len(runs))
+        def store_run(index: Any) -> None:
+            @pl.when(wanted[index])
+            def write() -> None:
+                row, strip = divmod(index, x.shape[1] // STRIP)
+                place[row, pl.ds(strip * STRIP, STRIP)] = runs[index]
 
 
 def deal(x: Array, layout: Layout) -> Array:
@@ -169,6 +181,14 @@ def _permute_bytes(low: Words, high: Words, selector: Words) -> Words:
     return out
 
 
+def _look_up_bits(a: Words, b: Words, c: Words, table: Words) -> Words:
+    """Each bit is bit `4 * a + 2 * b + c` of the table."""
+    out = jnp.uint32(0)
+    for row, (x, y, z) in enumerate(itertools.product((~a, a), (~b, b), (~c, c))):
+        out |= (x & y & z) * (table >> row & 1)
+    return out
+
+
 def _multiply_add_pairs(dtype: Any, a: Words, b: Words, c: Words) -> Words:
     """`a * b + c` in each half of the words."""
     a, b, c = (lax.bitcast_convert_type(words, dtype) for words in (a, b, c))
@@ -191,6 +211,7 @@ _INSTRUCTIONS: dict[str, Callable[..., jax.Array]] = {
     "shl.b32": operator.lshift,
     "shr.u32": operator.rshift,
     "mul.lo.u32": operator.mul,
+    "lop3.b32": _look_up_bits,
     "prmt.b32": _permute_bytes,
     "cvt.rn.f16x2.f32": _narrow_to_pair,
     "fma.rn.f16x2": functools.partial(_multiply_add_pairs, jnp.float16),

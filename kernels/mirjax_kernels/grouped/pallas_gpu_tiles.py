@@ -82,12 +82,12 @@ def scale_rows(shape: GroupedShape) -> int:
 
 
 class Tile(NamedTuple):
-    """A block multiplies a group's rows from `start` to `stop`, and the outputs from `strip * STRIP` on."""
+    """A block writes a group's rows from `start` to `stop`, and the outputs from `column * width` on."""
 
     group: Index
     start: Index
     stop: Index
-    strip: Index
+    column: Index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Grid:
 
     @property
     def columns(self) -> int:
-        """The tiles that span the outputs. The last may overlap the one before, and gives the same values there."""
+        """The tiles that span the outputs. The last may have only one strip to write."""
         return -(-self.outputs // self.sizes.width)
 
     @property
@@ -130,8 +130,7 @@ class Grid:
         column = _divide(rank, tiles_down)
         top = origin + (rank - column * tiles_down) * height
         stop = xp.where(column < self.columns, xp.minimum(top + height, end), 0)
-        strip = xp.minimum(column * (self.sizes.width // STRIP), (self.outputs - self.sizes.width) // STRIP)
-        return Tile(group, xp.maximum(top, start), stop, strip)
+        return Tile(group, xp.maximum(top, start), stop, column)
 
     def height_index(self, tile: Tile) -> Index:
         """Which of the heights the tile takes."""
@@ -141,6 +140,11 @@ class Grid:
     def first_band(self, tile: Tile, height: Index) -> Index:
         """Where the tile's copies of rows begin. Near the end they begin earlier, so that they stay in bounds."""
         return _divide(_module(tile.start).minimum(tile.start, self.rows - height), ROW_ALIGNMENT)
+
+    def first_strip(self, tile: Tile) -> Index:
+        """Where the tile's copies of weights begin, which is likewise earlier near the end."""
+        width = self.sizes.width
+        return _module(tile.column).minimum(tile.column * (width // STRIP), (self.outputs - width) // STRIP)
 
     def _first_slot(self, group: Index, start: Index) -> Index:
         """Both terms grow over a group by at least its number of tiles down, and so the lesser does too."""

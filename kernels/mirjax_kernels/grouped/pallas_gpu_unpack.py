@@ -24,6 +24,11 @@ from mirjax_kernels.mosaic_gpu import Ref
 CHUNK = 64
 
 _NEGATIVE_ZEROS = 0x8000_8000
+# The truth table of `a & b | c`. ptxas does not join the two where `b` and `c` are constants.
+_AND_THEN_OR = 0xF0 & 0xCC | 0xAA
+# In bfloat16, MXFP4 weights are multiplied at this fraction of their size, which saves an instruction in seven.
+# Nothing is rounded unless a product is below 2**-78, and a scale above 2**49 gives no finite result.
+_MXFP4_SHRINK = 2.0**-48
 
 
 def unpack(
@@ -39,7 +44,7 @@ def unpack(
     def operand(codes: Words, scales: Words | None = None) -> Words:
         words = widen(threads, codes, width // 32, dtype)  # [threads, outputs, pairs]
         if scales is not None:
-            factors = _powers_of_two(threads, scales, width // 32, dtype)  # [threads, outputs, groups]
+            factors = _mxfp4_factors(threads, scales, width // 32, dtype)  # [threads, outputs, groups]
             words = _multiply(threads, words.reshape(*factors.shape, -1), factors[..., None], dtype)
         # An operand's registers go by 64 outputs, then by 8 inputs, then by the thread's two outputs among those 64.
         return words.reshape(len(words), width // 64, 2, CHUNK // 8).swapaxes(2, 3)
@@ -67,19 +72,25 @@ def untranspose(
     return threads.map(reorder, (total, plgpu.Layout.WGMMA), result=result), layout
 
 
+def correction(format: Format, dtype: jnp.dtype) -> float:
+    """What the products of `unpack`'s weights must be multiplied by, beside any scales by channel."""
+    return 1 / _MXFP4_SHRINK if format == "mxfp4" and dtype == jnp.bfloat16 else 1.0
+
+
 def _widen_int8(threads: Threads, codes: Words, outputs: int, dtype: jnp.dtype) -> Words:
     """A code is its low seven bits less its top bit. Each part is put in the fraction of a float whose step is 1."""
     even, odd, run = codes[:, 0::2], codes[:, 1::2], threads.run
     both = threads.stack([run("prmt.b32", even, odd, _select(i, i, 4 + i, 4 + i)) for i in range(outputs)], 1)
     base = _twice(2.0 ** jnp.finfo(dtype).nmant, dtype)
-    low, top = (run("or.b32", run("and.b32", both, mask), base) for mask in (0x007F_007F, 0x0080_0080))
+    low, top = (run("lop3.b32", both, mask, base, _AND_THEN_OR) for mask in (0x007F_007F, 0x0080_0080))
     return run(_fma(dtype), top, _twice(-1, dtype), low)
 
 
 def _widen_mxfp4(threads: Threads, codes: Words, outputs: int, dtype: jnp.dtype) -> Words:
-    """Puts a code's sign, exponent and fraction in those fields of a float, and multiplies to mend the bias.
+    """Puts a code's sign, exponent and fraction in those fields of a float, where the exponent has another bias.
 
-    The subnormal code is then a subnormal float, which a GPU multiplies exactly and at full speed.
+    The subnormal code is then a subnormal float, which a GPU multiplies exactly and at full speed. In bfloat16 the
+    bias is left for `_mxfp4_factors` to mend. Float16 has too few exponents for that.
     """
     run, limits = threads.run, jnp.finfo(dtype)
     even, odd = (run("and.b32", nibbles, 0x0F0F_0F0F) for nibbles in (codes, run("shr.u32", codes, 4)))
@@ -93,17 +104,21 @@ def _widen_mxfp4(threads: Threads, codes: Words, outputs: int, dtype: jnp.dtype)
     else:
         copies = run("or.b32", run("shl.b32", both, size_shift), run("shl.b32", both, sign_shift))
     tiny = run("and.b32", copies, _NEGATIVE_ZEROS | 0x0007_0007 << size_shift)
-    return _multiply(threads, tiny, _twice(2.0**-limits.minexp, dtype), dtype)
+    return tiny if dtype == jnp.bfloat16 else _multiply(threads, tiny, _twice(1 / limits.tiny, dtype), dtype)
 
 
-def _powers_of_two(threads: Threads, scales: Words, outputs: int, dtype: jnp.dtype) -> Words:
-    """Each of MXFP4's scales, in both halves of a word. A scale is the bare exponent of a float32 or a bfloat16."""
-    run = threads.run
-    both = threads.stack([run("prmt.b32", scales, 0, _select(i, 4, i, 4)) for i in range(outputs)], 1)
-    if dtype == jnp.bfloat16:
-        return run("shl.b32", both, 7)
-    wide = run("shl.b32", both, 23)
-    return run("cvt.rn.f16x2.f32", wide, wide)
+def _mxfp4_factors(threads: Threads, scales: Words, outputs: int, dtype: jnp.dtype) -> Words:
+    """Each scale's factor, in both halves of a word. A scale is the bare exponent of a float32 or a bfloat16."""
+    run, factors = threads.run, []
+    for i in range(0, outputs, 2):
+        two = run("prmt.b32", scales, 0, _select(i, 4, i + 1, 4))
+        if dtype == jnp.bfloat16:
+            rebias = _twice(_MXFP4_SHRINK / float(jnp.finfo(dtype).tiny), dtype)
+            two = _multiply(threads, run("shl.b32", two, 7), rebias, dtype)
+        else:
+            two = run("cvt.rn.f16x2.f32", run("shl.b32", run("shr.u32", two, 16), 23), run("shl.b32", two, 23))
+        factors += [run("prmt.b32", two, 0, _select(low, low + 1, low, low + 1)) for low in (0, 2)]
+    return threads.stack(factors, 1)
 
 
 def _multiply(threads: Threads, a: Words, b: Words | int, dtype: jnp.dtype) -> Words:
