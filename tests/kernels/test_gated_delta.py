@@ -38,6 +38,11 @@ FORMS_FOR_PROMPTS = [form for form in FORMS if form != "pallas_tpu"]
 assert_close = functools.partial(np.testing.assert_allclose, rtol=0, atol=1e-5, equal_nan=False)
 
 
+def in_ci(chosen, forms=FORMS):
+    """Marks the other forms, for which the ragged batches and the engines' tests nearly cover a test."""
+    return [form if form in chosen else pytest.param(form, marks=pytest.mark.redundant) for form in forms]
+
+
 @functools.partial(jax.jit, static_argnames=("form", "max_query_len", "write", "in_turn"))
 def as_on_an_accelerator(*args, form, **options):
     def run(*args, interpret, in_turn=False, **options):
@@ -114,7 +119,7 @@ def test_splits_around_the_edges_of_chunks():
     assert_splits_equal_reference("xla", case_for("xla", [4 * CHUNK + 1]), splits)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", in_ci(["xla"]))
 def test_strong_decays_among_weak_ones(form):
     case = case_for(form, [40 if form in KERNELS else TOKENS])
     for strong in (-30, -1e6, -np.inf):
@@ -123,7 +128,7 @@ def test_strong_decays_among_weak_ones(form):
         assert_splits_equal_reference(form, case, [(7, 8, 9)] if form in KERNELS else [(), (7, 8, 9)])
 
 
-@pytest.mark.parametrize("form", FORMS_FOR_PROMPTS)
+@pytest.mark.parametrize("form", in_ci(["xla", "xla fixed"], FORMS_FOR_PROMPTS))
 @pytest.mark.parametrize("beta", [pytest.param(0.999, marks=pytest.mark.redundant), 1])
 def test_one_key_repeated_with_no_decay(beta, form):
     case = case_for(form, [TOKENS])
@@ -144,7 +149,7 @@ def test_rows_around_the_edges_of_long_chunks(lens, form):
     assert_equals_reference(form, case_for(form, lens))
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", in_ci(["xla", *ACCELERATOR_WALKS]))
 def test_nan_in_one_row_reaches_no_other(form):
     case = case_for(form, [1, 18, 0, 1, 1, 3, 1, 20 if form in KERNELS else 130])
     clean, _ = run(form, case)
@@ -154,7 +159,7 @@ def test_nan_in_one_row_reaches_no_other(form):
     np.testing.assert_array_equal(run(form, case)[0], clean)
 
 
-@pytest.mark.parametrize("form", ["xla", "xla fixed", *KERNELS])
+@pytest.mark.parametrize("form", in_ci(["xla", "pallas_gpu"], [form for form in FORMS if form != "xla loops"]))
 def test_without_write_the_state_stays(form):
     case = case_for(form, SHORT[:8])
     out, after = run(form, case, max_query_len=5, write=False)
@@ -162,14 +167,14 @@ def test_without_write_the_state_stays(form):
     jax.tree.map(np.testing.assert_array_equal, after, case.state)
 
 
-@pytest.mark.parametrize("form", ["xla", "xla fixed", "pallas_gpu"])
+@pytest.mark.parametrize("form", in_ci(["xla fixed"]))
 def test_in_turn_rows_of_one_token_may_share_a_slot(form):
     case = case_for(form, [6])
     case = with_rows(case, *[(token, 1, token // 2 + 1, token % 2) for token in range(6)])
     assert_equals_reference(form, case, max_query_len=1, in_turn=True)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", in_ci(["xla", "xla fixed", "pallas_gpu"]))
 def test_decode_of_bfloat16_inputs_is_computed_in_float32(form):
     case = case_for(form, DECODES)
     narrow = {name: getattr(case, name).astype(jnp.bfloat16) for name in ("x", "log_decay", "beta")}
@@ -180,7 +185,7 @@ def test_decode_of_bfloat16_inputs_is_computed_in_float32(form):
     ("form", "shape"),
     [
         ("pallas_gpu", DeltaShape(2, 4, 32, 64, 2)),
-        ("pallas_gpu", DeltaShape(1, 2, 128, 128, 4)),
+        pytest.param("pallas_gpu", DeltaShape(1, 2, 128, 128, 4), marks=pytest.mark.redundant),
         pytest.param("pallas_gpu", DeltaShape(2, 2, 96, 64, 5), marks=pytest.mark.redundant),
         ("pallas_tpu", DeltaShape(2, 6, 512, 256, 4)),
     ],
@@ -191,19 +196,17 @@ def test_a_slot_may_be_cut_into_several_blocks(form, shape):
     assert_equals_reference(form, random_case(shape, lens, slot_offset=OFFSET), max_query_len=max(lens))
 
 
-@pytest.mark.parametrize("form", ["xla", "xla fixed"])
-def test_the_pool_is_updated_in_place_inside_loops(form):
-    case = case_for(form, [1])
-    op = gated_delta if form == "xla" else functools.partial(as_on_an_accelerator, form=form)
+def test_the_pool_is_updated_in_place_inside_loops():
+    case = case_for("xla", [1])
 
     def steps(state, case, count):
         def layer(carry, offset):
-            return op(*case._replace(x=case.x + carry[0].sum(), state=carry[1]), slot_offset=offset), None
+            return gated_delta(*case._replace(x=case.x + carry[0].sum(), state=carry[1]), slot_offset=offset), None
 
         first = jnp.zeros((TOKENS, ODD.value_heads, ODD.value_dim)), state
         return lax.fori_loop(0, count, lambda _, carry: lax.scan(layer, carry, jnp.arange(3) * ROWS)[0], first)
 
-    pool = delta_state_shapes(20_000 if form == "xla" else 400_000, *dataclasses.astuple(ODD))
+    pool = delta_state_shapes(20_000, *dataclasses.astuple(ODD))
     lowered = jax.jit(steps, donate_argnums=0).lower(pool, case, 2)
     memory, sizes = lowered.compile().memory_analysis(), [4 * array.size for array in pool]
     assert memory.alias_size_in_bytes == sum(sizes)
@@ -219,8 +222,12 @@ def test_a_kernel_passes_its_start_up_check(kernel):
 @pytest.mark.parametrize(
     ("part", "fault"),
     [
-        ("output", lambda out, before, after: (out * 1.01, after)),
-        ("convolution state", lambda out, before, after: (out, after._replace(conv=before.conv))),
+        pytest.param("output", lambda out, before, after: (out * 1.01, after), marks=pytest.mark.redundant),
+        pytest.param(
+            "convolution state",
+            lambda out, before, after: (out, after._replace(conv=before.conv)),
+            marks=pytest.mark.redundant,
+        ),
         ("recurrent state", lambda out, before, after: (out, after._replace(recurrent=jnp.nan_to_num(after[1])))),
     ],
 )

@@ -63,7 +63,7 @@ def run(
     out = walk_rows(
         mixed,
         jnp.pad(gates, [(0, 0), (0, 0), (0, padding)]),
-        _longest_first(spans, max_query_len),
+        _longest_first(spans, tokens, max_query_len),
         recurrent,
         shape=shape,
         tokens=tokens,
@@ -109,7 +109,7 @@ def copies(
 
     values = shape.value_heads * shape.value_dim
     slot_bytes, token_bytes = 4 * values * shape.key_dim, 4 * (channels + 2 * shape.value_heads)
-    for span in _as_rows(_longest_first(spans, longest)):
+    for span in _as_rows(_longest_first(spans, tokens, longest)):
         if span.length == 0:
             continue
         if span.earlier > 0:
@@ -143,7 +143,9 @@ def _cut_into_tiles(spans: Spans, tokens: int, max_query_len: int) -> tuple[Span
     return spans.take(row), (tile - (ends - counts)[row]) * TILE_TOKENS
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _longest_first(spans: Spans, max_query_len: int) -> Spans:
-    """The first blocks are dealt evenly to the cores, and the short rows then run beside the long ones."""
-    return spans if max_query_len == 1 else spans.take(jnp.argsort(-spans.length))
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _longest_first(spans: Spans, tokens: int, max_query_len: int) -> Spans:
+    """The rule's rows. The first blocks are dealt evenly to the cores, and the short rows then run beside the long."""
+    if max_query_len == 1:
+        return spans
+    return spans.take(jnp.argsort(-spans.length)[:tokens])
