@@ -1,16 +1,18 @@
-"""Measures how much sooner tokens pass through the experts that they chose than through all of them.
+"""Measures `routed_experts` on a CPU against a plain read of the experts that its tokens chose, and against `xla`.
 
-The baseline runs on weights in floats, as batched matmuls or as a loop over the experts, whichever is faster.
+The read takes every core. The three take turns, and each ratio is of two runs in one round.
 """
 
 import functools
+from collections.abc import Callable, Sequence
+from concurrent import futures
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
 from jax import Array
-from timing import median_seconds
+from timing import summary, take_turns, usable_cores
 
 from mirjax.models.activations import swiglu
 from mirjax_kernels import MXFP4_BLOCK, ExpertWeights, routed_experts
@@ -20,57 +22,69 @@ EXPERTS = flags.DEFINE_integer("experts", 32, "Experts in the layer.")
 CHOSEN = flags.DEFINE_integer("chosen", 4, "Experts that each token takes, at random.")
 WIDTH = flags.DEFINE_integer("width", 1440, "The width of the model and of an expert; gpt-oss has 2880.")
 DTYPE = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "The dtype of the matmuls.")
-REPEATS = flags.DEFINE_integer("repeats", 3, "Runs to take the median of, after one that compiles.")
-_BASELINES = ("batched", "loop")
+REPEATS = flags.DEFINE_integer("repeats", 15, "Rounds to take the median of.")
+SECONDS = flags.DEFINE_float("seconds", 10, "Fewer rounds are run where they would take longer than this.")
+# More than a processor's last cache holds. Reading it before each run leaves none of the weights there.
+_EVICTION_BYTES = 1 << 29
 
 
-@functools.partial(jax.jit, static_argnames="batched")
-def all_experts(x: Array, choices: Array, shares: Array, up: Array, down: Array, *, batched: bool) -> Array:
-    dot = functools.partial(jnp.dot, precision="highest", preferred_element_type=jnp.float32)
+def random_weights(generator: np.random.Generator, outputs: int, *, packed: bool) -> ExpertWeights:
+    experts, inputs = EXPERTS.value, WIDTH.value
+    if packed:
+        codes = generator.integers(256, size=(experts, inputs // 2, outputs), dtype=np.uint8)
+        return ExpertWeights(jnp.array(codes), jnp.full((experts, inputs // MXFP4_BLOCK, outputs), 120, jnp.uint8))
+    return ExpertWeights(jnp.array((generator.random((experts, inputs, outputs), np.float32) - 0.5) / 8, DTYPE.value))
 
-    def expert(up: Array, down: Array, share: Array) -> Array:
-        return dot(swiglu(dot(x, up)).astype(x.dtype), down) * share[:, None]
 
-    each = up, down, (jax.nn.one_hot(choices, len(up)) * shares[..., None]).sum(1).T
-    if batched:
-        return jax.vmap(expert)(*each).sum(0)
-    return jax.lax.scan(lambda total, own: (total + expert(*own), None), jnp.zeros(x.shape), each)[0]
+def plain_read(threads: futures.Executor, arrays: Sequence[np.ndarray]) -> Callable[[], object]:
+    """A function in which each core reads an equal share of every array. NumPy lets go of the GIL meanwhile."""
+    cores = usable_cores()
+    pieces = [np.array_split(array.reshape(-1).view(np.uint32), cores) for array in arrays]
+
+    def read(core: int) -> int:
+        return max(shares[core].max() for shares in pieces)
+
+    return lambda: max(threads.map(read, range(cores)))
+
+
+def measure(
+    threads: futures.Executor, inputs: tuple[Array, Array, Array], weights: Sequence[ExpertWeights]
+) -> tuple[int, dict[str, np.ndarray]]:
+    """The bytes of the experts that were chosen, and the seconds of each round."""
+    # These are views of the very buffers that the op reads.
+    touched = [np.asarray(leaf)[expert] for leaf in jax.tree.leaves(weights) for expert in np.unique(inputs[1])]
+    run = functools.partial(routed_experts, *inputs, *weights, activation=swiglu)
+    runs = {"auto": run, "xla": functools.partial(run, implementation="xla"), "read": plain_read(threads, touched)}
+    expected = runs["xla"]()
+    np.testing.assert_allclose(run(), expected, atol=0.02 * float(abs(expected).max()))
+    evict = plain_read(threads, [np.ones(_EVICTION_BYTES, np.uint8)])
+    times = take_turns(runs, REPEATS.value, lambda name: evict(), SECONDS.value)
+    return sum(array.nbytes for array in touched), {name: np.array(seconds) for name, seconds in times.items()}
 
 
 def main(_: list[str]) -> None:
     generator, experts, width = np.random.default_rng(0), EXPERTS.value, WIDTH.value
     if width % MXFP4_BLOCK or not 0 < CHOSEN.value <= experts:
         raise app.UsageError(f"--width must be a multiple of {MXFP4_BLOCK}, and --chosen from 1 to --experts")
-
-    def uniform(*shape: int) -> Array:
-        return jnp.asarray((generator.random(shape, np.float32) - 0.5) / 8, DTYPE.value)
-
-    def packed(outputs: int) -> ExpertWeights:
-        codes = generator.integers(256, size=(experts, width // 2, outputs), dtype=np.uint8)
-        return ExpertWeights(jnp.asarray(codes), jnp.full((experts, width // MXFP4_BLOCK, outputs), 120, jnp.uint8))
-
-    up, down = uniform(experts, width, 2 * width), uniform(experts, width, width)
-    forms = {"floats": (ExpertWeights(up), ExpertWeights(down)), "MXFP4": (packed(2 * width), packed(width))}
-
-    def measure(tokens: int) -> dict[str, float]:
-        choices = jnp.asarray(generator.random((tokens, experts)).argsort()[:, : CHOSEN.value])
-        inputs = uniform(tokens, width), choices, jnp.full(choices.shape, 1 / CHOSEN.value)
-        runs = {
-            name: functools.partial(all_experts, *inputs, up, down, batched=name == "batched") for name in _BASELINES
-        }
-        runs |= {name: lambda own=own: routed_experts(*inputs, *own, activation=swiglu) for name, own in forms.items()}
-        expected = runs["loop"]()
-        np.testing.assert_allclose(runs["floats"](), expected, atol=0.02 * float(abs(expected).max()))
-        times = median_seconds(runs, REPEATS.value)
-        return times | {"all": min(times[name] for name in _BASELINES)}
-
-    print(f"Measured on {jax.devices()[0].device_kind}: {CHOSEN.value} of {experts} experts of width {width}")
+    if jax.default_backend() != "cpu":
+        raise app.UsageError("this measures a CPU; set JAX_PLATFORMS=cpu, or run `mirjax bench --device`")
+    print(f"Measured on {usable_cores()} CPU cores: {CHOSEN.value} of {experts} experts of width {width}")
+    steps = []
     for tokens in map(int, TOKENS.value):
-        times = measure(tokens)
-        ratios = (
-            f"{name} {1e3 * times[name]:7.1f} ms, {times['all'] / times[name]:4.1f} times faster" for name in forms
-        )
-        print(f"{tokens:5} tokens: all experts {1e3 * times['all']:7.1f} ms;", "; ".join(ratios))
+        choices = jnp.asarray(generator.random((tokens, experts)).argsort()[:, : CHOSEN.value])
+        x = jnp.asarray(generator.random((tokens, width)) - 0.5, DTYPE.value)
+        steps.append((x, choices, jnp.full(choices.shape, 1 / CHOSEN.value)))
+    with futures.ThreadPoolExecutor(usable_cores()) as threads:
+        for name, packed in {DTYPE.value: False, "MXFP4": True}.items():
+            weights = [random_weights(generator, outputs, packed=packed) for outputs in (2 * width, width)]
+            for inputs in steps:
+                size, times = measure(threads, inputs, weights)
+                print(
+                    f"{name:8} {len(inputs[0]):4} tokens: {1e3 * np.median(times['auto']):6.1f} ms, "
+                    f"{summary(100 * times['read'] / times['auto'], 0)}% of the speed of a read "
+                    f"at {size / np.median(times['read']) / 1e9:.0f} GB/s, "
+                    f"{summary(times['xla'] / times['auto'], 1)} times as fast as xla"
+                )
 
 
 if __name__ == "__main__":

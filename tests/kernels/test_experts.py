@@ -1,4 +1,4 @@
-"""`routed_experts` against a loop over tokens in NumPy."""
+"""`routed_experts` against a loop over tokens in NumPy. The suite of `grouped_matmul` judges each back end."""
 
 import functools
 import math
@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from mirjax_kernels.grouped.weights import dot_packed, sum_packed
 
-from mirjax_kernels import ExpertWeights, routed_experts
-from mirjax_kernels.grouped.tile_loop import tile_rows
+from mirjax.planning import hlo
+from mirjax_kernels import ExpertWeights, grouped_matmul, routed_experts
+from mirjax_kernels.grouped import tile_loop
 from support.targets import compile_for, in_compiler_process, memory_of
 
 EXPERTS, WIDTH, INNER = 8, 32, 64
+FREE_OPCODES = "parameter", "constant", "bitcast", "tuple", "get-tuple-element"
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -58,8 +59,8 @@ def reference(x, choices, shares, up, down):
     return out
 
 
-def assert_agrees(*case):
-    np.testing.assert_allclose(routed_experts(*case, activation=gated), reference(*case), atol=2e-5, rtol=0)
+def assert_agrees(*case, **options):
+    np.testing.assert_allclose(routed_experts(*case, activation=gated, **options), reference(*case), atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -68,11 +69,22 @@ def test_random_routing(tokens, packed):
     assert_agrees(*make_case(tokens, packed=packed))
 
 
+def test_more_choices_than_are_sorted_by_counting():
+    x, choices, *rest = make_case(1100)
+    choices[::9, 1] = -1
+    assert_agrees(x, choices, *rest)
+
+
 def test_groups_on_both_sides_of_a_tile_edge():
-    (x, choices, *rest), rows = make_case(50), tile_rows(50, 2, EXPERTS)
+    (x, choices, *rest), rows = make_case(50), tile_loop.tile_rows(100 / EXPERTS, 100)
     for size in (0, 1, rows - 1, rows, rows + 1, 2 * rows, 50):
         choices[:, 0], choices[:, 1] = np.where(np.arange(50) < size, 0, 3), EXPERTS - 1
-        assert_agrees(x, choices, *rest)
+        assert_agrees(x, choices, *rest, implementation="xla")
+
+
+def test_a_token_may_choose_an_expert_twice():
+    x, choices, *rest = make_case(50)
+    assert_agrees(x, choices[:, [0, 0]], *rest)
 
 
 def test_nan_stays_in_its_token_and_unchosen_experts_and_padding_do_not_count():
@@ -84,35 +96,40 @@ def test_nan_stays_in_its_token_and_unchosen_experts_and_padding_do_not_count():
     assert_agrees(x, np.full_like(choices, -1), shares, up, down)
 
 
-def test_the_work_follows_the_experts_chosen():
-    tiles = []
+@pytest.fixture
+def tiles_run(monkeypatch):
+    """The rows of each tile that the loop of `xla` multiplies on a CPU."""
+    tiles, project = [], tile_loop.project
 
-    def counted(x):
-        jax.debug.callback(lambda: tiles.append(len(x)))
-        return gated(x)
+    def recorded(x, expert):
+        jax.debug.callback(functools.partial(tiles.append, len(x)))
+        return project(x, expert)
 
-    x, choices, *rest = make_case(50)
+    monkeypatch.setattr(tile_loop, "project", recorded)
+    yield tiles
+    grouped_matmul.clear_cache()
+    routed_experts.clear_cache()
+
+
+@pytest.mark.usefixtures("on_cpus")
+def test_the_work_follows_the_experts_chosen(tiles_run):
+    x, choices, *rest = make_case(49)
     choices[:], choices[:10] = -1, [1, 6]
-    routed_experts(x, choices, *rest, activation=counted).block_until_ready()
+    routed_experts(x, choices, *rest, activation=gated, implementation="xla").block_until_ready()
     jax.effects_barrier()
-    assert len(tiles) == 2 and max(tiles) < 25
+    assert len(tiles_run) == 2 * 2 and max(tiles_run) < 25  # Two experts, with two projections each.
 
 
-def test_some_of_the_experts_have_tiles_for_their_true_share():
-    tiles = set()
-
-    def recorded(x):
-        tiles.add(len(x))
-        return gated(x)
-
+@pytest.mark.usefixtures("on_cpus")
+def test_some_of_the_experts_have_tiles_for_their_true_share(tiles_run):
     x, choices, shares, *weights = make_case(50)
-    halves = (jax.tree.map(lambda each, first=first: each[first : first + 4], weights) for first in (0, 4))
-    found = sum(
-        routed_experts(x, choices - first, shares, *half, activation=recorded, among=EXPERTS)
-        for first, half in zip((0, 4), halves, strict=True)
-    )
+    found = 0
+    for first in (0, 4):
+        half = jax.tree.map(lambda array, first=first: array[first : first + 4], weights)
+        found += routed_experts(x, choices - first, shares, *half, activation=gated, among=8, implementation="xla")
     np.testing.assert_allclose(found, reference(x, choices, shares, *weights), atol=2e-5, rtol=0)
-    assert tiles == {tile_rows(50, 2, EXPERTS)} != {tile_rows(50, 2, 4)}
+    jax.effects_barrier()
+    assert set(tiles_run) == {tile_loop.tile_rows(100 / EXPERTS, 100)} != {tile_loop.tile_rows(100 / 4, 100)}
 
 
 def test_a_layer_of_stacked_weights():
@@ -122,14 +139,23 @@ def test_a_layer_of_stacked_weights():
     np.testing.assert_allclose(found, expected, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_every_byte_unpacks_exactly(dtype):
-    codes = np.tile(np.arange(256, dtype=np.uint8), (32, 1))
-    weights = ExpertWeights(codes, np.random.default_rng(0).integers(2, 253, (2, 256), np.uint8))
-    rows, packed = jnp.eye(64, dtype=dtype), (codes, np.pad(weights.scales, [(0, 3), (0, 0)], constant_values=255))
-    np.testing.assert_array_equal(jax.jit(dot_packed)(rows, *packed), unpacked(weights))
-    one_by_one = jax.jit(jax.vmap(sum_packed, (0, None, None)))(rows[:, None], *packed)
-    np.testing.assert_array_equal(one_by_one[:, 0], unpacked(weights))
+def test_the_gradient_equals_that_of_running_every_expert():
+    x, choices, shares, up, down = make_case(20)
+    choices[choices == 2], choices[::7] = -1, -1
+
+    def dense(x, shares, up, down):
+        inner = gated(jnp.einsum("ti,eio->teo", x, up.kernel, precision="highest") + up.bias)
+        outputs = jnp.einsum("tei,eio->teo", inner, down.kernel, precision="highest") + down.bias
+        factors = (jax.nn.one_hot(choices, EXPERTS) * shares[..., None]).sum(1)
+        return (outputs * factors[..., None]).sum(1)
+
+    def routed(x, shares, up, down):
+        return routed_experts(x, choices, shares, up, down, activation=gated)
+
+    def gradient(function):
+        return jax.jit(jax.grad(lambda args: jnp.sin(function(*args)).sum()))((x, shares, up, down))
+
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=0), gradient(routed), gradient(dense))
 
 
 @pytest.mark.parametrize(
@@ -165,14 +191,14 @@ def real_case(tokens, packed):
     return shape((tokens, width), jnp.bfloat16), *routing, weights(width, 2 * inner), weights(inner, width)
 
 
-def all_layers(x, *rest):
-    run = functools.partial(routed_experts, activation=gated)
+def all_layers(x, *rest, implementation="xla"):
+    run = functools.partial(routed_experts, activation=gated, implementation=implementation)
     return jax.lax.fori_loop(0, 12, lambda layer, x: run(x, *rest, layer=layer).astype(x.dtype), x)
 
 
 def compile_experts(target):
     reports = []
-    for case in (real_case(1, True), real_case(1024, True), real_case(64, False)):
+    for case in (real_case(1, True), real_case(512, True), real_case(64, False)):
         exact = sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(case))
         reports.append(memory_of(compile_for(target, all_layers, *case)) | {"exact": exact})
     return reports
@@ -186,7 +212,27 @@ def test_real_shapes_compile_with_no_copy_of_a_layer_and_no_padding(target):
         assert memory["arguments"] < 1.01 * memory["exact"]
 
 
+def count_launches(target):
+    """For one layer of each model, in a decode."""
+    counts = []
+    for case in (real_case(32, True), real_case(256, False)):
+        run = functools.partial(routed_experts, activation=gated, layer=3, implementation="pallas_gpu")
+        entry = hlo.parse(compile_for(target, run, *case).as_text()).entry.instructions.values()
+        counts.append(sum(instruction.opcode not in FREE_OPCODES for instruction in entry))
+    return counts
+
+
+@pytest.mark.offline_compile
+@pytest.mark.redundant
+def test_a_decode_takes_at_most_twelve_launches_on_an_h100():
+    assert max(in_compiler_process("h100", count_launches)[0]) <= 12
+
+
+@pytest.mark.usefixtures("on_cpus")
 @pytest.mark.parametrize("packed", [False, True])
-def test_a_cpu_does_not_widen_or_copy_a_layer(packed):
-    memory = memory_of(jax.jit(all_layers).lower(*real_case(8, packed)).compile())
-    assert memory["temporary"] < memory["arguments"] / 12 / 2
+@pytest.mark.parametrize(("implementation", "share"), [("xla", 1 / 2), ("native", 1 / 128)])
+def test_a_cpu_does_not_widen_or_copy_a_layer(implementation, share, packed):
+    """`native` has no room for even one matrix."""
+    run = functools.partial(all_layers, implementation=implementation)
+    memory = memory_of(jax.jit(run).lower(*real_case(8, packed)).compile())
+    assert memory["temporary"] < share * memory["arguments"] / 12

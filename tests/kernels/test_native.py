@@ -1,4 +1,4 @@
-"""What is peculiar to the C++ kernels. The suites of paged and sink attention judge them with the other back ends."""
+"""What is peculiar to the C++ kernels. The suites of the ops judge them with the other back ends."""
 
 import concurrent.futures
 import dataclasses
@@ -8,10 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mirjax_kernels import dense_reference, native_library, native_linear, paged_attention
+from mirjax_kernels import (
+    dense_reference,
+    grouped_matmul,
+    grouped_reference,
+    native_library,
+    native_linear,
+    paged_attention,
+)
 from mirjax_kernels.attention import native
 from mirjax_kernels.attention.cases import random_case
 from mirjax_kernels.attention.layout import Sight
+from mirjax_kernels.grouped import cases as grouped_cases
+from mirjax_kernels.grouped import native as grouped_native
+from mirjax_kernels.grouped.weights import GroupedShape
 from mirjax_kernels.native import library, linear
 from support.devices import TOLERANCE, shape_for
 
@@ -19,6 +29,9 @@ pytestmark = pytest.mark.usefixtures("on_cpus")
 SPANS = [(1, 37), (20, 20), (0, 0), (70, 150), (1, 1)]
 # Few tokens and many, on both sides of a vector's and a task's edges.
 SHAPES = [(1, 5, 7), (1, 96, 1001), (2, 77, 13), (7, 64, 700), (16, 33, 50), (70, 576, 301)]
+GROUPED_FORMATS = [("float", "float32"), ("float", "float16"), ("int8", "float32"), ("mxfp4", "float32")]
+# Groups that go straight to registers, that fill a panel's rows or leave some over, and that take two tasks.
+GROUP_SIZES = 1, 2, 0, 3, 4, 5, 6, 7, 193
 
 
 def operands(tokens, inputs, outputs, dtype="float32"):
@@ -78,6 +91,34 @@ def test_operands_that_it_cannot_take_are_refused(x, weight, cause):
         native_linear(np.ones(x, np.float32), np.ones((5, 4), weight))
 
 
+def multiply_groups(x, weights, group_sizes):
+    """With no `jit`, so that it takes whichever build is patched in."""
+    return np.asarray(grouped_native.multiply(x, weights, group_sizes, layer=None, typical_size=1, interpret=False))
+
+
+def check_groups(format, dtype):
+    """The products are right, and each row has the bits that it would have alone."""
+    shape = GroupedShape(len(GROUP_SIZES), 96 if format == "mxfp4" else 77, 1101, jnp.dtype(dtype), format)
+    x, weights, group_sizes = grouped_cases.random_case(shape, GROUP_SIZES)
+    together = multiply_groups(x, weights, group_sizes)
+    np.testing.assert_allclose(together, grouped_reference(x, weights, group_sizes), rtol=0, atol=TOLERANCE["float32"])
+    for group in np.flatnonzero(group_sizes):
+        row = group_sizes[: group + 1].sum() - 1
+        alone = multiply_groups(x[row : row + 1], weights, np.eye(len(group_sizes), dtype=np.int32)[group])
+        np.testing.assert_array_equal(alone[0], together[row])
+
+
+@pytest.mark.parametrize(("format", "dtype"), GROUPED_FORMATS)
+def test_a_rows_bits_do_not_depend_on_the_size_of_its_group(format, dtype):
+    check_groups(format, dtype)
+
+
+def test_group_sizes_that_point_outside_the_rows_harm_no_other_group():
+    x, weights, _ = grouped_cases.random_case(GroupedShape(4, 32, 8, jnp.dtype("float32"), "float"), [2, 1, 3, 1])
+    found = grouped_matmul(x, weights, np.array([2, -1, 2**30, 9], np.int32), implementation="native")
+    np.testing.assert_allclose(found, grouped_reference(x, weights, [2, 0, 5, 0]), rtol=0, atol=TOLERANCE["float32"])
+
+
 def test_a_batch_that_points_outside_its_arrays_harms_no_other_row():
     shape = shape_for("native", SPANS)
     q, k, v, pages, batch = random_case(shape, SPANS)
@@ -97,6 +138,9 @@ def test_the_code_for_other_processors(lanes, monkeypatch):
     assert built.problem is None and built != native_library()
     monkeypatch.setattr(linear, "library", lambda: built)
     monkeypatch.setattr(native, "library", lambda: built)
+    monkeypatch.setattr(grouped_native, "library", lambda: built)
+    for format, dtype in GROUPED_FORMATS:
+        check_groups(format, dtype)
     for dtype in ("float16", "int8"):
         check_products(native_linear.__wrapped__, dtype)
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)[:, None]
@@ -105,6 +149,18 @@ def test_the_code_for_other_processors(lanes, monkeypatch):
     options = {"page_offset": 0, "scale": 72**-0.5, "max_query_len": 70, "interpret": False}
     out, _ = native.attend(*jax.device_put(case), Sight(), **options)
     np.testing.assert_allclose(np.asarray(out, np.float32), dense_reference(*case)[0], atol=TOLERANCE["bfloat16"])
+
+
+@pytest.mark.redundant
+def test_the_grouped_matmul_for_avx2_where_the_processor_has_more(monkeypatch):
+    """It has a table of MXFP4 and tiles of its own."""
+    if not any("avx512f" in line for line in library._processor()):
+        pytest.skip("the usual build is the only one that this processor runs")
+    built = library.load(["-march=native", "-mno-avx512f"])
+    assert built.problem is None and built != native_library()
+    monkeypatch.setattr(grouped_native, "library", lambda: built)
+    for format, dtype in GROUPED_FORMATS:
+        check_groups(format, dtype)
 
 
 @pytest.fixture

@@ -5,10 +5,15 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mirjax_kernels.grouped.api import check_weights, grouped_matmul
+from mirjax_kernels.grouped.rows import count
 from mirjax_kernels.grouped.weights import ExpertWeights
+
+# So many choices are sorted by comparing all pairs, which takes a GPU two launches where a sort takes four or five.
+_MOST_COUNTED = 2048
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "among", "implementation", "interpret"))
@@ -42,11 +47,12 @@ def routed_experts(
     """
     _check(x, choices, shares, up, down, stacked=layer is not None)
     routed = (choices >= 0) & (choices < up.groups)
-    experts = jnp.where(routed, choices, up.groups).ravel()
-    order = jnp.argsort(experts)
+    # Without the barrier, a GPU repeats this in a launch before each of the counts that follow.
+    experts = lax.optimization_barrier(jnp.where(routed, choices.astype(jnp.int32), up.groups).ravel())
+    order, places = _sort(experts)
     multiply = functools.partial(
         grouped_matmul,
-        group_sizes=(experts[:, None] == jnp.arange(up.groups)).sum(0),
+        group_sizes=count(experts == jnp.arange(up.groups)[:, None]),
         layer=layer,
         typical_size=choices.size / (among or up.groups),
         implementation=implementation,
@@ -54,9 +60,21 @@ def routed_experts(
     )
     inner = activation(multiply(x[order // choices.shape[1]], up))
     outputs = multiply(inner.astype(x.dtype), down)
-    places = jnp.argsort(order).reshape(choices.shape)
-    # The rows of choices that are none hold zeros.
-    return (outputs[places.T] * jnp.where(routed, shares, 0).T[..., None]).sum(0)
+    # The rows of choices that are none hold zeros. The sum is spelled out, so that its order is the same for any shape.
+    places, shares = places.reshape(choices.shape), jnp.where(routed, shares, 0)
+    terms = [outputs[places[:, rank]] * shares[:, rank, None] for rank in range(choices.shape[1])]
+    return functools.reduce(jnp.add, terms)
+
+
+def _sort(experts: Int[Array, " choices"]) -> tuple[Int[Array, " choices"], Int[Array, " choices"]]:
+    """A stable sort: the choice that goes to each place, and the place of each choice."""
+    numbers = jnp.arange(len(experts))
+    if len(experts) > _MOST_COUNTED:
+        order = jnp.argsort(experts)
+        return order, jnp.zeros_like(order).at[order].set(numbers, unique_indices=True)
+    keys = experts * len(experts) + numbers
+    places = count(keys < keys[:, None])
+    return jnp.where(places == numbers[:, None], numbers, 0).sum(1), places
 
 
 def _check(x: Array, choices: Array, shares: Array, up: ExpertWeights, down: ExpertWeights, *, stacked: bool) -> None:

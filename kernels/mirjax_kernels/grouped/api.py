@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
 from mirjax_kernels.grouped import tile_loop
+from mirjax_kernels.grouped.rows import group_ends, group_of_rows
 from mirjax_kernels.grouped.selection import GROUPED_MATMUL, backend
 from mirjax_kernels.grouped.weights import MXFP4_BLOCK, ExpertWeights, GroupedShape
 
@@ -36,6 +38,7 @@ def grouped_matmul(
         weights: A matrix for each group, in floats, int8 or MXFP4, and perhaps a bias.
         group_sizes: None is negative, and together they are at most the number of rows.
         layer: Indexes one more leading axis of the weights. A layer sliced out beforehand would be copied whole.
+            As in JAX, a negative one counts from the end, and the nearest stands in for one that is out of range.
         typical_size: The rows that a group is expected to have; by default an even share. It only sizes the tiles.
         implementation: `auto`, `xla`, `native`, `pallas_tpu` or `pallas_gpu`. Only `auto` ever falls back.
         interpret: Runs a Pallas kernel in its interpreter, on any device.
@@ -53,12 +56,17 @@ def grouped_matmul(
         )
     choice = GROUPED_MATMUL.choose(implementation, GroupedShape.of(weights, x.dtype), interpret=interpret)
     options = _Options(choice.name, typical_size or len(x) / weights.groups, interpret)
-    layer, group_sizes = None if layer is None else jnp.asarray(layer, jnp.int32), group_sizes.astype(jnp.int32)
+    group_sizes = group_sizes.astype(jnp.int32)
+    if layer is not None:
+        layer, layers = jnp.asarray(layer, jnp.int32), len(weights.kernel)
+        layer = jnp.clip(jnp.where(layer < 0, layer + layers, layer), 0, layers - 1)
     out = _multiply(options, x, weights._replace(bias=None), group_sizes, layer)
     if weights.bias is not None:
-        groups = tile_loop.group_of_rows(group_sizes, len(x))
-        out += weights.bias.at[groups if layer is None else (layer, groups)].get(mode="fill", fill_value=0)
-    return jnp.where(jnp.arange(len(x))[:, None] < group_sizes.sum(), out, 0)
+        bias = weights.bias if layer is None else tile_loop.select(weights.bias, layer)
+        out += bias.at[group_of_rows(group_sizes, len(x))].get(mode="fill", fill_value=0)
+    # A GPU's kernel has needed the ends already. Without the barrier, XLA sums the sizes again in another launch.
+    total = lax.optimization_barrier(group_ends(group_sizes))[-1]
+    return jnp.where(jnp.arange(len(x))[:, None] < total, out, 0)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -31,7 +31,7 @@ class Backend(Protocol):
         typical_size: float,
         interpret: bool,
     ) -> Float32[Array, "rows outputs"]:
-        """`grouped_matmul` with its arguments checked, and with no bias. Rows of no group may get any value."""
+        """`grouped_matmul` with checked arguments, `layer` in range and no bias. Rows of no group may get anything."""
 
 
 def backend(name: str) -> Backend:
@@ -41,11 +41,15 @@ def backend(name: str) -> Backend:
 def _disagreement(name: str, shape: GroupedShape, device: jax.Device, interpret: bool) -> str | None:
     """A few matrices of the real size, against the reference."""
     tolerance = max(1e-4, 8 * float(jnp.finfo(shape.dtype).eps))
-    for sizes in _CHECKED_SIZES:
-        case = random_case(dataclasses.replace(shape, groups=len(sizes)), sizes, spare_rows=3)
-        options = {"layer": None, "typical_size": sum(sizes) / len(sizes), "interpret": interpret}
-        found = jax.jit(functools.partial(backend(name).multiply, **options))(*jax.device_put(case, device))
-        error = np.abs(np.asarray(found) - grouped_reference(*case))[: sum(sizes)].max()
+    for number, sizes in enumerate(_CHECKED_SIZES):
+        x, weights, group_sizes = random_case(dataclasses.replace(shape, groups=len(sizes)), sizes, spare_rows=3)
+        expected = grouped_reference(x, weights, group_sizes)
+        layer = None
+        if number == 0:  # This case reads its weights as a layer of a stack.
+            weights, layer = jax.tree.map(lambda array: np.stack([np.zeros_like(array), array]), weights), np.int32(1)
+        multiply = functools.partial(backend(name).multiply, typical_size=sum(sizes) / len(sizes), interpret=interpret)
+        found = jax.jit(multiply)(*jax.device_put((x, weights, group_sizes), device), layer=layer)
+        error = np.abs(np.asarray(found) - expected)[: sum(sizes)].max()
         if not error <= tolerance:
             return f"its output differs from the reference by {error:.3g} on groups of {sizes} rows"
     return None

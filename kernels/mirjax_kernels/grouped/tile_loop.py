@@ -10,23 +10,18 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Float32, Int
+from jaxtyping import Array, Float, Float32
 
+from mirjax_kernels.grouped.rows import Layer, Sizes, group_ends, group_of_rows
 from mirjax_kernels.grouped.weights import ExpertWeights, project
 
 Carry = TypeVar("Carry")
-Layer = Int[Array, ""] | None
-Sizes = Int[Array, " groups"]
+Weights = TypeVar("Weights")
 
 
 def tile_rows(typical_size: float, rows: int) -> int:
     """A little over a typical group: each further tile reads its weights again, and each spare row is work."""
     return min(rows, 8 * math.ceil((typical_size + 2 * math.sqrt(typical_size)) / 8))
-
-
-def group_of_rows(group_sizes: Sizes, rows: int) -> Int[Array, " rows"]:
-    """A row past the last group gets the number of groups."""
-    return (jnp.arange(rows)[:, None] >= jnp.cumsum(group_sizes)).sum(1)
 
 
 def multiply(
@@ -37,7 +32,7 @@ def multiply(
 
     def run_tile(start: Array, end: Array, index: Any, out: Array) -> Array:
         """Rows past `end` belong to later tiles, which overwrite them."""
-        products = project(lax.dynamic_slice_in_dim(padded, start, size), _select(weights, index))
+        products = project(lax.dynamic_slice_in_dim(padded, start, size), select(weights, index))
         return lax.dynamic_update_slice_in_dim(out, products, start, 0)
 
     zeros = jnp.zeros((len(padded), weights.outputs), jnp.float32)
@@ -57,7 +52,7 @@ def pull_back(
     padded = [jnp.pad(each, [(0, size), (0, 0)]) for each in (x, cotangent)]
 
     def run_tile(start: Array, end: Array, index: Any, sums: tuple[Array, Any]) -> tuple[Array, Any]:
-        expert, inside = _select(weights, index), (start + jnp.arange(size) < end)[:, None]
+        expert, inside = select(weights, index), (start + jnp.arange(size) < end)[:, None]
         tile, tile_cotangent = (jnp.where(inside, lax.dynamic_slice_in_dim(each, start, size), 0) for each in padded)
 
         def product(tile: Array, floats: Any) -> Array:
@@ -83,7 +78,7 @@ def _fold(
     size: int,
 ) -> Carry:
     """Calls `run_tile(start, end, index, carry)` for each tile in order. `index` picks its matrix from the weights."""
-    ends, groups = jnp.cumsum(sizes), group_of_rows(sizes, rows)
+    ends, groups = group_ends(sizes), group_of_rows(sizes, rows)
 
     def step(state: tuple[Array, Carry]) -> tuple[Array, Carry]:
         start, carry = state
@@ -95,8 +90,8 @@ def _fold(
     return lax.while_loop(lambda state: state[0] < last, step, (jnp.zeros((), ends.dtype), first))[1]
 
 
-def _select(weights: ExpertWeights, index: Any) -> ExpertWeights:
-    # Without the barrier, a CPU widens all bfloat16 experts ahead of the loop.
+def select(weights: Weights, index: Any) -> Weights:
+    """Indexes each array, inside a loop. Without the barrier, a CPU widens all that are bfloat16 ahead of that loop."""
     weights, index = lax.optimization_barrier((weights, index))
     return jax.tree.map(lambda each: each[index], weights)
 

@@ -67,43 +67,32 @@ class GroupedShape:
 
 
 def project(x: Rows, expert: ExpertWeights) -> Products:
-    """Multiplies in the dtype of `x`, and sums in float32."""
+    """Multiplies in the dtype of `x`, and sums in float32. The bias is left out."""
     if expert.scales is None:
-        y = _dot(x, expert.kernel)
-    elif expert.format == "int8":
-        y = _dot(x, expert.kernel.astype(x.dtype)) * expert.scales
-    elif len(x) == 1:
-        y = lax.platform_dependent(x, expert.kernel, expert.scales, cuda=sum_packed, default=dot_packed)
-    else:
-        y = dot_packed(x, expert.kernel, expert.scales)
-    return y if expert.bias is None else y + expert.bias
+        return dot(x, expert.kernel)
+    if expert.format == "int8":
+        return dot(x, expert.kernel.astype(x.dtype)) * expert.scales
+    # A product for each half of the bytes, so that it is the small `x` that gets shuffled.
+    even, odd = (half.reshape(expert.kernel.shape).astype(x.dtype) for half in _unpack(expert.kernel, expert.scales))
+    return dot(x[:, 0::2], even) + dot(x[:, 1::2], odd)
 
 
-def dot_packed(x: Rows, kernel: Bytes, scales: Bytes) -> Products:
-    """A product for each half of the bytes, so that it is the small `x` that gets shuffled."""
-    *halves, powers = _unpack(kernel, scales)
-    even, odd = ((half * powers[:, None]).reshape(kernel.shape).astype(x.dtype) for half in halves)
-    return _dot(x[:, 0::2], even) + _dot(x[:, 1::2], odd)
+def dot(x: Rows, kernel: Float[Array, "in out"]) -> Products:
+    return jnp.dot(x, kernel, precision=precision_for(x), preferred_element_type=jnp.float32)
 
 
-def sum_packed(row: Rows, kernel: Bytes, scales: Bytes) -> Products:
-    """The same for one row, as a sum over each block. A GPU then never writes the unpacked matrix to memory."""
-    even, odd, powers = _unpack(kernel, scales)
-    pairs = row.astype(jnp.float32).reshape(len(powers), -1, 2)
-    return ((pairs[..., :1] * even + pairs[..., 1:] * odd).sum(1) * powers).sum(0, keepdims=True)
+def precision_for(x: Array) -> lax.Precision | None:
+    """An accelerator would otherwise round float32 operands."""
+    return lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
 
 
-def _dot(x: Rows, kernel: Float[Array, "in out"]) -> Products:
-    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    return jnp.dot(x, kernel, precision=precision, preferred_element_type=jnp.float32)
-
-
-def _unpack(kernel: Bytes, scales: Bytes) -> tuple[Halves, Halves, Float[Array, "blocks out"]]:
-    """The unscaled weights of the even inputs and of the odd ones, and each block's factor."""
+def _unpack(kernel: Bytes, scales: Bytes) -> tuple[Halves, Halves]:
+    """The weights of the even inputs and of the odd ones."""
     codes = kernel.reshape(-1, MXFP4_BLOCK // 2, kernel.shape[1]).astype(jnp.uint32)
     # A scale is a bare float32 exponent. Without the barrier, a TPU copies every expert's scales to drop spare rows.
     powers = lax.optimization_barrier(lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32))
-    return _values(codes), _values(codes >> 4), powers[: len(codes)]
+    powers = powers[: len(codes), None]
+    return _values(codes) * powers, _values(codes >> 4) * powers
 
 
 def _values(codes: UInt32[Array, "blocks 16 out"]) -> Halves:

@@ -1,9 +1,12 @@
-"""The grouped matmul in plain XLA, for every device."""
+"""The grouped matmul in plain XLA, for every device: a loop over tiles, or on a GPU a form with no host sync."""
+
+import functools
 
 import jax
+from jax import lax
 from jaxtyping import Array, Float, Float32, Int
 
-from mirjax_kernels.grouped import tile_loop
+from mirjax_kernels.grouped import tile_loop, xla_gpu
 from mirjax_kernels.grouped.weights import ExpertWeights, GroupedShape
 
 
@@ -26,4 +29,6 @@ def multiply(
     typical_size: float,
     interpret: bool,
 ) -> Float32[Array, "rows outputs"]:
-    return tile_loop.multiply(x, weights, group_sizes, layer, typical_size)
+    loop = functools.partial(tile_loop.multiply, typical_size=typical_size)
+    gpu = xla_gpu.multiply
+    return lax.platform_dependent(x, weights, group_sizes, layer, cuda=gpu, rocm=gpu, default=loop)
