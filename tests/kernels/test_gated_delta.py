@@ -22,7 +22,7 @@ from support.devices import needs_interpreter
 
 pytestmark = pytest.mark.xdist_group("gated_delta")
 
-ODD, SMALLEST_ON_A_GPU = DeltaShape(2, 6, 8, 5, 4), DeltaShape(1, 2, 32, 32, 4)
+ODD = DeltaShape(2, 6, 8, 5, 4)
 # Nearly all calls share these sizes, and so one program for each form.
 TOKENS, ROWS, OFFSET = 320, 20, 3
 CHUNK = xla.CPU.chunk
@@ -66,9 +66,16 @@ def reference(case):
     return delta_reference(*case, slot_offset=OFFSET)
 
 
+def shape_for(form):
+    if form == "pallas_gpu":
+        return DeltaShape(1, 2, 32, 32, 4)
+    if form == "pallas_tpu" and not needs_interpreter(form):
+        return dataclasses.replace(ODD, key_dim=128, value_dim=8)
+    return ODD
+
+
 def case_for(form, lens):
-    shape = SMALLEST_ON_A_GPU if form == "pallas_gpu" else ODD
-    return random_case(shape, [*lens, *[0] * (ROWS - len(lens))], tokens=TOKENS, slot_offset=OFFSET)
+    return random_case(shape_for(form), [*lens, *[0] * (ROWS - len(lens))], tokens=TOKENS, slot_offset=OFFSET)
 
 
 def with_rows(case, *rows):
@@ -216,7 +223,7 @@ def test_the_pool_is_updated_in_place_inside_loops():
 @pytest.mark.redundant
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_kernel_passes_its_start_up_check(kernel):
-    assert GATED_DELTA.disagreement(kernel, SMALLEST_ON_A_GPU, jax.devices()[0], needs_interpreter(kernel)) is None
+    assert GATED_DELTA.disagreement(kernel, shape_for(kernel), jax.devices()[0], needs_interpreter(kernel)) is None
 
 
 @pytest.mark.parametrize(
