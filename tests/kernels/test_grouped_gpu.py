@@ -86,7 +86,10 @@ def compile_all(target, builds):
 @pytest.mark.parametrize(
     "builds", [TIGHTEST, pytest.param(EVERY_BUILD, marks=pytest.mark.redundant)], ids=["few", "all"]
 )
-@pytest.mark.parametrize("target", ["h100", "a100", pytest.param("l4", marks=pytest.mark.redundant), "b200"])
+# An L4 has the A100's instructions, and a B200 has the H100's copies and the A100's matmul.
+@pytest.mark.parametrize(
+    "target", ["h100", "a100", *(pytest.param(target, marks=pytest.mark.redundant) for target in ("l4", "b200"))]
+)
 def test_no_build_spills_registers_or_copies_a_weight(target, builds):
     if jax.__version_info__ < ((0, 11, 2) if target == "h100" else (0, 12, 1)):
         pytest.skip(f"this jax is too old for {target}")
@@ -267,6 +270,21 @@ def test_on_ampere_the_operands_suit_mma_and_a_wait_covers_its_own_copies(monkey
     # The weights and rows of every other stage stay in flight.
     stages = choose_sizes(shape, DECODE, hardware.H100.shared_bytes).stages
     assert not any(own) and max(others) == 2 * (stages - 1) > 0 and not flying
+
+
+@needs_interpreter
+def test_no_buffer_is_left_for_mosaic_to_lay_out(monkeypatch):
+    """It has swizzled the scales and then misread a slice of them, which the interpreter does not show."""
+    given, allocate = [], plgpu.SMEM
+
+    def watched(shape, dtype, transforms=()):
+        given.append(transforms)
+        return allocate(shape, dtype, transforms=transforms)
+
+    monkeypatch.setattr(plgpu, "SMEM", watched)
+    multiply = functools.partial(pallas_gpu.multiply, layer=None, typical_size=DECODE, interpret=False)
+    jax.eval_shape(multiply, *random_case(GroupedShape(1, 64, 64, BFLOAT16, "mxfp4"), [1]))
+    assert len(given) == 3 and all(given)
 
 
 @needs_interpreter

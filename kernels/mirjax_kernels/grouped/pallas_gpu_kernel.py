@@ -62,7 +62,7 @@ def multiply_tiles(
         x=_swizzled((sizes.stages, sizes.rows, sizes.depth), x.dtype, x_columns),
         weights=_swizzled((sizes.stages, weight_rows, sizes.width), weights.kernel.dtype, STRIP),
         signals=generation.signals(sizes.stages, copies=_COPIES_A_STEP),
-        scales=plgpu.SMEM((scale_rows(shape), sizes.width), jnp.uint8) if scale_rows(shape) else None,
+        scales=_unswizzled((scale_rows(shape), sizes.width), jnp.uint8) if scale_rows(shape) else None,
     )
 
     def run_block(x: Ref, weights: ExpertWeights, ends: Ref, layer: Ref | None, out: Ref, buffers: _Buffers) -> None:
@@ -220,6 +220,11 @@ def _has_wgmma(generation: Generation) -> bool:
 def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype, columns: int) -> Any:
     transforms = plgpu.TilingTransform((ROW_ALIGNMENT, columns)), plgpu.SwizzleTransform(columns * dtype.itemsize)
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def _unswizzled(shape: tuple[int, int], dtype: Any) -> Any:
+    """Given no transforms, Mosaic may pick a swizzle, and then misreads a slice that starts inside a band."""
+    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((2, shape[1])),))
 
 
 def _in_bounds(index: Index, length: int) -> Index:

@@ -5,6 +5,7 @@ a block's scalars in the kernel, and on NumPy arrays of all blocks to count the 
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ Index = Any
 # Outputs are addressed in strips of so many, and inputs are multiplied in steps of a multiple of it.
 STRIP = 64
 
+# Mosaic rounds each buffer in shared memory up to this.
+_BUFFER_ALIGNMENT = 1024
 # The system keeps 1 KiB of shared memory for each block, and the signals take a little.
 _SPARE_BYTES = 1024 + 128
 _MOST_STAGES = 8
@@ -64,7 +67,7 @@ def choose_sizes(shape: GroupedShape, typical_size: float, shared_bytes: int) ->
     else:
         heights, blocks = (32, 128), 2
     stage_bytes = 2 * heights[-1] * depth + weight_bytes(shape, depth, width)
-    fixed_bytes = _SPARE_BYTES + scale_rows(shape) * width
+    fixed_bytes = _SPARE_BYTES + _BUFFER_ALIGNMENT * math.ceil(scale_rows(shape) * width / _BUFFER_ALIGNMENT)
     while blocks > 1 and fixed_bytes + 2 * stage_bytes > shared_bytes // blocks:
         blocks -= 1
     stages = (shared_bytes // blocks - fixed_bytes) // stage_bytes
@@ -106,7 +109,7 @@ class Grid:
     @property
     def columns(self) -> int:
         """The tiles that span the outputs. The last may have only one strip to write."""
-        return -(-self.outputs // self.sizes.width)
+        return math.ceil(self.outputs / self.sizes.width)
 
     @property
     def blocks(self) -> int:
