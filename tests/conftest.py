@@ -21,8 +21,9 @@ gc.set_threshold(100_000)
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """The tests of a file share their engines' programs, so they go to one process unless they name a group."""
-    if "install" not in config.option.markexpr:
-        items[:] = [item for item in items if not item.get_closest_marker("install")]
+    for marker in ("install", "full_size"):
+        if marker not in config.option.markexpr:
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
     for item in items:
         placed = item.get_closest_marker("xdist_group") or item.get_closest_marker("offline_compile")
         if not placed and item.path.parent.name != "kernels":
@@ -73,6 +74,17 @@ def on_cpus():
     """For tests that need several devices, whatever accelerator there is."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Engines take a GPU's buckets, its form of the step and its thread for dispatch, on whatever device there is."""
+    from mirjax import EngineConfig
+    from mirjax.runtime import Placement
+
+    resolve = EngineConfig.resolve
+    monkeypatch.setattr(EngineConfig, "resolve", lambda self, platform, **sizes: resolve(self, "gpu", **sizes))
+    monkeypatch.setattr(Placement, "dispatch_blocks", True)
 
 
 @pytest.fixture

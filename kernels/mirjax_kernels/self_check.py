@@ -125,7 +125,7 @@ def _on_thread(work: Callable[[], Any], timeout: float) -> futures.Future[Any]:
     def attempt() -> None:
         try:
             outcome.set_result(work())
-        except Exception as error:
+        except BaseException as error:
             outcome.set_exception(error)
 
     threading.Thread(target=attempt, name="mirjax-kernel-check", daemon=True).start()

@@ -96,4 +96,5 @@ class Int8:
         rows = jnp.concatenate(digits).astype(jnp.int8)
         products = jnp.einsum("ti,oi->to", rows, self.codes, preferred_element_type=jnp.int32).astype(jnp.float32)
         total = sum(part * _BASE**-place for place, part in enumerate(jnp.split(products, len(digits))))
-        return total * unit * self.scales.reshape(-1)
+        # Integers hold no NaN or infinity, so the sum brings them back.
+        return (total * unit + 0 * x.sum(1, keepdims=True)) * self.scales.reshape(-1)

@@ -39,7 +39,7 @@ def access_of(module: Module, caller: Computation, instruction: Instruction) -> 
     else:
         body = _alone(caller, instruction)
     inside = instructions_in(module, body)
-    target = instruction.find(r'custom_call_target="([^"]*)"') or ""
+    target = "".join(each.target for each in inside)
     root = body.instructions[body.root]
     roots = [body.instructions[name] for name in root.operands] if root.opcode == "tuple" else [root]
     results = [result for each in roots for result in _results(body, each)]

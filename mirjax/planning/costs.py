@@ -11,11 +11,11 @@ from typing import IO, Any
 
 import jax
 
-from mirjax.bench.peaks import peaks_of
 from mirjax.engine.build import Blueprint
 from mirjax.errors import InvalidArgumentError
 from mirjax.planning import hlo
 from mirjax.planning.counts import MIXERS, MLPS, Counts, Origin, count
+from mirjax.planning.peaks import peaks_of
 from mirjax.planning.targets import AbsentPlacement, Target
 from mirjax.planning.workload import Need, Workload
 from mirjax.runtime.batch import buckets, max_positions

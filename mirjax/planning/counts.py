@@ -124,7 +124,8 @@ class _Walk:
     def _launch(self, caller: Computation, instruction: Instruction, operands: list[Any], times: int) -> Any:
         self._enter(instruction)
         self.counts.launches[self.part] += times
-        if (instruction.find(r'custom_call_target="([^"]*)"') or "").startswith(_PALLAS_TARGETS):
+        # XLA may wrap a custom call in a fusion, with the slices that it takes.
+        if any(each.target.startswith(_PALLAS_TARGETS) for each in self._with_fused(instruction)):
             self.counts.pallas_calls += times
             results = _aliased(instruction, operands)
         else:
@@ -167,11 +168,15 @@ class _Walk:
 
     def _enter(self, instruction: Instruction) -> None:
         """An instruction that the compiler made has no scope, and counts with the one before it."""
-        inside = [each for body in self._called(instruction, "calls") for each in instructions_in(self.module, body)]
-        scopes = (each.scope for each in (instruction, *reversed(inside)) if each.scope.startswith("jit("))
+        scopes = (each.scope for each in self._with_fused(instruction) if each.scope.startswith("jit("))
         if scope := next(scopes, None):
             found = _PART.search(scope)
             self.part = found[1] if found else "other"
+
+    def _with_fused(self, instruction: Instruction) -> list[Instruction]:
+        """It, and any instructions inside it from the last to the first."""
+        inside = [each for body in self._called(instruction, "calls") for each in instructions_in(self.module, body)]
+        return [instruction, *reversed(inside)]
 
     def _called(self, instruction: Instruction, attribute: str) -> list[Computation]:
         return [self.module.computations[name] for name in instruction.called(attribute)]

@@ -51,6 +51,11 @@ class Instruction(NamedTuple):
         """The JAX scopes around the operation that it came from."""
         return self.find(r'op_name="([^"]*)"') or ""
 
+    @property
+    def target(self) -> str:
+        """What a custom call calls."""
+        return self.find(r'custom_call_target="([^"]*)"') or ""
+
     def find(self, pattern: str) -> str | None:
         """The pattern's first group among the attributes."""
         found = re.search(pattern, self.attributes)

@@ -39,7 +39,7 @@ def table(costs: Sequence[StepCost]) -> str:
     contexts = {cost.work.context for cost in costs if cost.work.queries == 1}
     notes = [
         "The counts are compiled, for one pass on one device. The estimate is not a measurement: nothing was run.",
-        "`GB moved` and `GB needed` are of weights, KV cache and recurrent state, with experts chosen evenly at random.",
+        "`GB moved` and `GB needed` are of weights, KV cache and recurrent state, with experts chosen at random.",
         *(f"Each request of a decode has {context:,} tokens of context." for context in contexts),
     ]
     if costs[0].work.model.split.size > 1:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from jax.experimental import topologies
 
-from mirjax.bench.peaks import peaks_of
 from mirjax.errors import InvalidArgumentError, MirjaxError
+from mirjax.planning.peaks import peaks_of
 from mirjax.runtime import Placement, gpu_memory
 from mirjax.split import Split
 
@@ -24,6 +24,11 @@ class GpuCores(NamedTuple):
     count: int
     threads: int
     shared_kib: int
+
+    @property
+    def most_shared_bytes(self) -> int:
+        """For one block. From Ampere on, the driver keeps 1 KiB of it."""
+        return (self.shared_kib - (1 if self.capability[0] >= 8 else 0)) << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,13 +75,13 @@ class Target:
     def devices(self, count: int) -> tuple[Any, ...]:
         """Devices that can be compiled for, and run nothing. Without the compiler they are only descriptions."""
         if self.missing_compiler():
-            return tuple(_Described(self, number) for number in range(count))
+            return self.descriptions(count)
         os.environ.update(self.environment())
         try:
             if self.cores is None:
                 found = topologies.get_topology_desc(f"{self.name}:2x{max(count // 2, 2)}", "tpu")
             else:
-                description = self._description(self.cores)
+                description = self._target_config(self.cores)
                 found = topologies.get_topology_desc(
                     self.name, "cuda", target_config=description, topology=f"1x1x{count}"
                 )
@@ -84,11 +89,13 @@ class Target:
             raise MirjaxError(f"the compiler for {self.name} did not load ({error}); try a new process") from error
         return tuple(found.devices[:count])
 
-    def _description(self, cores: GpuCores) -> str:
+    def descriptions(self, count: int) -> tuple[Any, ...]:
+        """Objects with the attributes of a device that decide an engine's defaults."""
+        return tuple(_Described(self, number) for number in range(count))
+
+    def _target_config(self, cores: GpuCores) -> str:
         major, minor = cores.capability
         extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
-        # From Ampere on, the driver keeps 1 KiB of each block's shared memory.
-        most_shared = (cores.shared_kib - (major >= 8)) << 10
         facts = {
             "core_count": cores.count,
             "fpus_per_core": 128,
@@ -102,7 +109,7 @@ class Target:
             "registers_per_block_limit": 2**16,
             "registers_per_core_limit": 2**16,
             "shared_memory_per_block": 48 << 10,
-            "shared_memory_per_block_optin": most_shared,
+            "shared_memory_per_block_optin": cores.most_shared_bytes,
             "shared_memory_per_core": cores.shared_kib << 10,
             "l2_cache_size": self.cache,
             "memory_bandwidth": int(peaks_of(self.device_kind).bandwidth or 0),
@@ -159,12 +166,10 @@ class AbsentPlacement(Placement):
 
 
 class _Described:
-    """It has the attributes of a JAX device that decide an engine's defaults."""
-
     client = types.SimpleNamespace(runtime_type="compile_only_runtime")
 
     def __init__(self, target: Target, number: int) -> None:
         self.id, self.platform, self.device_kind = number, target.platform, target.device_kind
         if target.cores is not None:
             self.compute_capability = "{}.{}".format(*target.cores.capability)
-            self.core_count = target.cores.count
+            self.core_count, self.shared_memory_per_block_optin = target.cores.count, target.cores.most_shared_bytes

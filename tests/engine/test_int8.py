@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import mirjax
 from mirjax.models import int8
+from mirjax.runtime import Placement
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint
 from support.engines import engine, greedy, random_prompts
 from support.oracle import assert_same_answer, dense_logprobs
@@ -86,6 +87,24 @@ def test_a_large_matrix_goes_in_pieces(monkeypatch, axis):
     whole = np.asarray(weight.astype(np.float32))
     np.testing.assert_allclose(weight.product(x, axis, matmul), x @ (whole.T if axis else whole), atol=1e-4)
     assert shapes == [3]
+
+
+@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.redundant)])
+def test_a_gpu_that_cannot_fuse_a_cast_multiplies_in_integers(tmp_path, monkeypatch, without_cpp, tied):
+    monkeypatch.setattr(Placement, "before_ampere", True)
+    monkeypatch.setattr(int8.Int8, "product", None)
+    model = make_checkpoint(tmp_path / "model", tokenizer=False, tie_word_embeddings=tied)
+    llm = engine(model, **SIZES, scan_layers=tied)
+    assert_same_answer(rounded(llm, model, tmp_path / "rounded"), llm.generate(random_prompts(20), greedy(4)))
+
+
+def test_two_digits_add_little_to_the_weights_own_error_even_beside_a_huge_activation():
+    x, matrix = np.random.default_rng(0).normal(size=(2, 64, 4096)).astype(np.float32)
+    x[:32, 7], x[-2], x[-1, 3] = 5000, 0, np.nan
+    weight = int8.Int8.of(matrix.astype(np.float16), int8.Channels(-1), None)
+    found, exact = np.asarray(weight.integer_product(x)), x @ np.asarray(weight.astype(np.float32)).T
+    ours, rounding = (np.linalg.norm(each - exact, axis=1)[:-2] for each in (found, x @ matrix.T))
+    assert (ours < rounding / 5).all() and not found[-2].any() and np.isnan(found[-1]).all()
 
 
 def test_its_pages_never_mix_with_those_of_full_precision(tiny, llm):

@@ -1,9 +1,12 @@
 """The next step is planned and sent while one runs, and its tokens stay on the device."""
 
+import threading
+
 import pytest
 
 import mirjax
-from support.engines import assert_idle, engine, greedy, random_prompts, tokens_of
+from mirjax.runtime.batch import Bucket
+from support.engines import assert_idle, engine, eventually, greedy, random_prompts, tokens_of
 from support.oracle import assert_same_answer
 
 PROMPTS = random_prompts(5, 41, 9, 17, 3, 12)
@@ -78,6 +81,45 @@ def test_a_failure_with_two_steps_in_flight_loses_no_token(tiny, llm, stage):
     assert_same_answer(tiny, llm.generate(PROMPTS, greedy(19)))
     assert steps[4]["behind"] and "outputs" in steps[3] and llm.stats().failed_steps == 1
     assert ("outputs" in steps[5]) == (stage == "start")
+
+
+def block_in_dispatch(llm, monkeypatch, fail=None):
+    """As on a GPU, a step's call returns only when the step ends. Here that is once the next one has been packed."""
+    runner, packed, waits = llm._core.runner, [], []
+    start, run = runner.start, runner.programs.run
+
+    def counted(plans, guides):
+        started = start(plans, guides)
+        packed.append(plans)
+        return started
+
+    def blocking(name, *arguments):
+        if isinstance(name, Bucket):
+            number = len(waits) + 1
+            if 2 <= number <= 5:  # Every request has more steps than these.
+                eventually(lambda: len(packed) > number, patience_s=30)
+            waits.append(len(packed) - number)
+            if number == fail:
+                raise RuntimeError("a fault")
+        return run(name, *arguments)
+
+    monkeypatch.setattr(runner, "start", counted)
+    monkeypatch.setattr(runner.programs, "run", blocking)
+    return waits
+
+
+@pytest.mark.parametrize("fail", [None, 5], ids=["all pass", "one fails"])
+def test_the_host_packs_the_next_step_while_dispatch_blocks(tiny, as_on_a_gpu, monkeypatch, fail):
+    sampled = mirjax.SamplingParams(max_tokens=30, seed=3, top_k=20, top_p=0.9, ignore_eos=True)
+    with engine(tiny) as llm:
+        waits = block_in_dispatch(llm, monkeypatch, fail)
+        completions = llm.generate(PROMPTS, [greedy(30), sampled] * 3)
+        assert waits[1:5] == [1] * 4 and llm.stats().failed_steps == (fail is not None)
+        assert_idle(llm)
+    assert_same_answer(tiny, completions[::2])
+    monkeypatch.undo()
+    assert tokens_of(completions[1::2]) == tokens_of(engine(tiny).generate(PROMPTS[1::2], sampled))
+    eventually(lambda: not any(thread.name == "mirjax-dispatch" for thread in threading.enumerate()))
 
 
 def test_preemption_waits_for_the_step_in_flight(tiny):

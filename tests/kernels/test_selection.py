@@ -6,8 +6,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from mirjax_kernels import AttentionShape, choose_implementation
-from mirjax_kernels.attention import selection
+from mirjax_kernels import AttentionShape, choose_implementation, selection
+from mirjax_kernels.attention.selection import ATTENTION
+from mirjax_kernels.grouped.selection import GROUPED_MATMUL
+from mirjax_kernels.grouped.weights import GroupedShape
+from mirjax_kernels.recurrent.layout import DeltaShape
+from mirjax_kernels.recurrent.selection import GATED_DELTA
 
 SHAPE = AttentionShape(2, 1, 64, 128, jnp.dtype("float32"), 4, 4)
 
@@ -17,11 +21,12 @@ def auto(shape=SHAPE):
 
 
 @pytest.fixture
-def kernel(monkeypatch):
-    monkeypatch.setitem(selection._PALLAS_FOR_PLATFORM, "cpu", "pallas_tpu")
-    yield selection.backend("pallas_tpu")
+def kernel(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     selection._automatic.cache_clear()
-    selection._disagreement.cache_clear()
+    monkeypatch.setitem(selection.PALLAS_FOR_PLATFORM, "cpu", "pallas_tpu")
+    yield ATTENTION.backend("pallas_tpu")
+    selection._automatic.cache_clear()
 
 
 def test_a_cpu_gets_the_native_kernel_or_else_xla_with_no_warning(recwarn):
@@ -48,7 +53,7 @@ def test_a_shape_that_it_cannot_run_falls_back_with_the_reason(kernel):
     ],
 )
 def test_a_kernel_that_fails_its_check_falls_back_with_the_reason(kernel, monkeypatch, damage, reason):
-    monkeypatch.setattr(kernel, "attend", lambda *args, **kw: damage(*selection.backend("xla").attend(*args, **kw)))
+    monkeypatch.setattr(kernel, "attend", lambda *args, **kw: damage(*ATTENTION.backend("xla").attend(*args, **kw)))
     with pytest.warns(RuntimeWarning, match=reason):
         choice = auto()
     assert choice.name == "xla" and reason in choice.reason
@@ -57,3 +62,24 @@ def test_a_kernel_that_fails_its_check_falls_back_with_the_reason(kernel, monkey
 def test_a_named_kernel_raises_where_auto_would_fall_back():
     with pytest.raises(ValueError, match="pallas_tpu cannot run here: head size 72"):
         choose_implementation("pallas_tpu", dataclasses.replace(SHAPE, head_dim=72))
+
+
+def test_a_grouped_matmul_that_is_wrong_only_in_large_batches_is_caught(kernel, monkeypatch):
+    def multiply(x, *rest, **options):
+        return GROUPED_MATMUL.backend("xla").multiply(x, *rest, **options) + (len(x) > 256)
+
+    monkeypatch.setattr(GROUPED_MATMUL.backend("pallas_tpu"), "multiply", multiply)
+    shape = GroupedShape(8, 128, 128, jnp.dtype("float32"), "float")
+    with pytest.warns(RuntimeWarning, match=r"grouped_matmul falls back .* groups of \(257"):
+        assert GROUPED_MATMUL.choose("auto", shape, device=jax.devices("cpu")[0], interpret=True).name == "xla"
+
+
+def test_a_delta_rule_that_leaves_a_wrong_state_is_caught(kernel, monkeypatch):
+    def run(*arguments, **options):
+        out, state = GATED_DELTA.backend("xla").run(*arguments, **options)
+        return out, state._replace(recurrent=state.recurrent * 1.01)
+
+    monkeypatch.setattr(GATED_DELTA.backend("pallas_tpu"), "run", run)
+    with pytest.warns(RuntimeWarning, match="gated_delta falls back .* recurrent state differs"):
+        choice = GATED_DELTA.choose("auto", DeltaShape(1, 2, 128, 128, 4), device=jax.devices("cpu")[0], interpret=True)
+    assert choice.name == "xla"

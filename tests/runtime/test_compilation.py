@@ -2,15 +2,18 @@
 
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
-from mirjax import SamplingParams
-from mirjax.runtime import programs
+from mirjax import EngineConfig, SamplingParams
+from mirjax.runtime import Placement, programs
 from mirjax.runtime.batch import buckets
-from support.engines import engine, greedy, random_prompts
+from support.engines import engine, eventually, greedy, random_prompts
+from support.oracle import assert_same_answer
 
 
 @pytest.fixture
@@ -52,6 +55,67 @@ def test_nothing_compiles_after_warmup(tiny, compilations):
     stats = llm.stats()
     assert stats.preemptions and stats.hits["host"] and stats.hits["device"]
     assert (compilations, stats.compilations) == ([], prepared)
+
+
+def test_an_accelerator_has_few_decode_buckets():
+    def decode_rows(platform, **fields):
+        config = EngineConfig(**fields).resolve(platform, context=4096, token_bytes=2, spare_bytes=2**30)
+        return [each.rows for each in buckets(config) if each.decode]
+
+    assert decode_rows("gpu") == [1, 8, 32, 128, 256] and decode_rows("tpu") == [1, 8, 32, 128]
+    assert decode_rows("gpu", max_num_seqs=48) == [1, 8, 32, 48] and decode_rows("gpu", max_num_seqs=1) == [1]
+    assert decode_rows("cpu", dtype="float32") == [1, 2, 4, 8, 16, 32, 64]
+
+
+def test_a_draining_batch_finds_its_buckets_compiled_and_timing_picks_none(tiny, as_on_a_gpu, monkeypatch):
+    held, compiled_by, ran = threading.Event(), {}, []
+
+    def slow_in_the_background(name):
+        compiled_by[name] = threading.current_thread()
+        if "background" in compiled_by[name].name:
+            held.wait(60)
+        return lower(name)
+
+    with engine(tiny, max_num_seqs=9, enable_prefix_caching=False) as llm:
+        steps = llm._core.runner.programs
+        run, lower = steps.run, steps._lower
+        monkeypatch.setattr(steps, "run", lambda name, *rest: ran.append(name) or run(name, *rest))
+        monkeypatch.setattr(steps, "_lower", slow_in_the_background)
+        alone, eight, nine = (each for each in buckets(llm.config) if each.decode)
+        llm.generate(random_prompts(*[2] * 9), greedy(5))
+        assert ran[-1] == nine and eight not in steps._compiled  # The batch did not wait for the others.
+        held.set()
+        eventually(lambda: {alone, eight} <= steps._compiled.keys())
+        assert compiled_by[alone] is compiled_by[eight] is not threading.main_thread()
+        before = llm.stats().compilations
+        completions = llm.generate(
+            random_prompts(*[2] * 9, seed=1), [greedy(length) for length in [5] * 6 + [9, 9, 17]]
+        )
+        assert ran[-4:] == [nine, eight, alone, alone] and llm.stats().compilations == before
+    assert_same_answer(tiny, completions)
+
+
+def test_a_program_that_the_background_has_not_reached_or_that_failed_there_compiles_when_needed():
+    calls, held, grid = [], threading.Event(), Placement.default()
+
+    def recipe(name):
+        def arguments():
+            calls.append(name)
+            if threading.current_thread() is not threading.main_thread():
+                held.wait(60)
+                raise RuntimeError("a fault")
+            return (grid.spread(jax.ShapeDtypeStruct((1,), np.float32)),)
+
+        return programs.Recipe(jax.numpy.negative, arguments)
+
+    steps = programs.Programs({name: recipe(name) for name in "ab"}, grid, progress=False)
+    steps.prepare_in_background("ab")
+    eventually(lambda: calls)
+    assert steps.run("b", np.ones(1, np.float32)) == -1
+    held.set()
+    assert steps.run("a", np.ones(1, np.float32)) == -1
+    steps.close()
+    assert (calls, steps.count) == (["a", "b", "a"], 2)
 
 
 PROGRAM = """

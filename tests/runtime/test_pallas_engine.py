@@ -5,15 +5,35 @@ import numpy as np
 import pytest
 
 import mirjax
-from support.checkpoints import WINDOW_FAMILIES, make_checkpoint
+from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint, make_mxfp4_checkpoints
 from support.devices import needs_interpreter
 from support.engines import engine, greedy, random_prompts
 from support.oracle import assert_same_answer, dense_logprobs, sixteen_bit_errors
+
+# Every token takes every expert, since in 16 bits a near tie in the router would decide the error.
+_GPT_OSS = {"head_dim": 64, "intermediate_size": 64, "num_local_experts": 2}
+_MOE = {"moe_intermediate_size": 64, "num_experts": 2, "num_hidden_layers": 1}
+_DELTA = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+_DELTA |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_DELTA |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_ONE_WIDE_HEAD = {"hidden_size": 64, "head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+_KINDS = {
+    "qwen3-moe": (WINDOW_FAMILIES["qwen3-moe"], _MOE, "moe_backend"),
+    "hybrid": (HYBRID_FAMILIES["qwen3.5"], _DELTA, "recurrent_backend"),
+}
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("model"), head_dim=64, tokenizer=False)
+
+
+def assert_transformers_answer(model, completions, dtype):
+    if dtype == "float32":
+        assert_same_answer(model, completions)
+    else:
+        ours, theirs = sixteen_bit_errors(model, completions, dtype)
+        assert 0 < ours <= 1.5 * theirs
 
 
 def run(model, attention, params, **fields):
@@ -50,19 +70,36 @@ def test_the_gpu_kernel_keeps_to_the_bound_of_sixteen_bits(model):
 @pytest.mark.parametrize(("attention", "dtype"), [("pallas_tpu", "float32"), ("pallas_gpu", "float16")])
 def test_sinks_windows_and_a_replay_run_on_each_kernel(tmp_path, attention, dtype):
     family, settings = WINDOW_FAMILIES["gpt-oss"]
-    model = make_checkpoint(tmp_path, family, tokenizer=False, **settings | {"head_dim": 64, "num_experts_per_tok": 6})
+    model = make_checkpoint(tmp_path, family, tokenizer=False, **settings | _GPT_OSS)
     sizes = {"page_size": 16, "num_pages": 8, "max_num_seqs": 2, "scan_layers": True, "dtype": dtype}
     llm, (long, own) = (
         engine(model, attention=attention, interpret=needs_interpreter(attention), **sizes),
         random_prompts(70, 6),
     )
     completions = [llm.generate(prompt, greedy(2, return_logits=True))[0] for prompt in (long, long[:50] + own)]
-    assert (llm.stats().replays, llm.stats().failed_steps) == (1, 0)
-    if dtype == "float32":
-        assert_same_answer(model, completions)
-    else:
-        ours, theirs = sixteen_bit_errors(model, completions, dtype)
-        assert 0 < ours <= 1.5 * theirs
+    assert (llm.stats().replays, llm.stats().failed_steps, llm.config.moe_backend) == (1, 0, attention)
+    assert_transformers_answer(model, completions, dtype)
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), [("pallas_tpu", "float32"), ("pallas_gpu", "float16")])
+@pytest.mark.parametrize("kind", ["qwen3-moe", "hybrid"])
+def test_experts_and_recurrent_layers_run_on_each_kernel(tmp_path, kind, kernel, dtype):
+    (family, settings), sizes, field = _KINDS[kind]
+    model = make_checkpoint(tmp_path, family, tokenizer=False, **settings | _ONE_WIDE_HEAD | sizes)
+    fields = {"page_size": 16, "num_pages": 8, "max_num_seqs": 2, "dtype": dtype, field: kernel}
+    llm = engine(model, attention=kernel, interpret=needs_interpreter(kernel), **fields)
+    completions = llm.generate(random_prompts(3, 34), greedy(3, return_logits=True))
+    assert completions[0].shared_steps and not llm.stats().failed_steps
+    assert_transformers_answer(model, completions, dtype)
+
+
+@pytest.mark.redundant
+def test_mxfp4_experts_run_on_the_gpu_kernel(tmp_path):
+    packed, floats = make_mxfp4_checkpoints(tmp_path, **_GPT_OSS)
+    sizes = {"page_size": 16, "num_pages": 8, "max_num_seqs": 1, "dtype": "float16"}
+    llm = engine(packed, attention="pallas_gpu", interpret=needs_interpreter("pallas_gpu"), **sizes)
+    assert llm.config.moe_backend == "pallas_gpu"
+    assert_transformers_answer(floats, llm.generate(random_prompts(9), greedy(2, return_logits=True)), "float16")
 
 
 @pytest.mark.parametrize(("attention", "dtype"), [("pallas_tpu", "float32"), ("pallas_gpu", "float16")])
@@ -76,7 +113,12 @@ def test_each_kernel_checks_drafts(model, attention, dtype):
     np.testing.assert_allclose(completions[0].logprobs, expected, atol=1e-4 if dtype == "float32" else 1e-2, rtol=0)
 
 
-def test_a_kernel_that_is_named_never_falls_back(model):
+def test_a_kernel_that_is_named_never_falls_back(model, tmp_path):
     absent = "pallas_gpu" if jax.default_backend() == "tpu" else "pallas_tpu"
     with pytest.raises(mirjax.InvalidArgumentError, match=f"{absent} cannot run here"):
         engine(model, attention=absent)
+    family, settings = HYBRID_FAMILIES["qwen3-next"]
+    hybrid = make_checkpoint(tmp_path, family, tokenizer=False, **settings)
+    for field in ("moe_backend", "recurrent_backend"):
+        with pytest.raises(mirjax.InvalidArgumentError, match=f"{absent} cannot run here"):
+            engine(hybrid, **{field: absent})

@@ -1,5 +1,6 @@
 """The sampler against transformers' logit processors, and against the distribution that it should draw from."""
 
+import functools
 import itertools
 import math
 
@@ -11,9 +12,9 @@ from scipy import special, stats
 from mirjax import SamplingParams
 from mirjax.request import Request, frozen_ints
 from mirjax.sampling import OPTIONS, Options, Slots, options_row, sample, slot_contents
-from mirjax.sampling.draw import draw
+from mirjax.sampling.draw import USUAL_TOP_K, draw
 from mirjax.sampling.noise import fold_in, gumbel
-from mirjax.sampling.rows import in_blocks
+from mirjax.sampling.rows import highest_values, in_blocks
 from mirjax.sampling.slots import adjust
 from mirjax.sampling.threshold import threshold
 from support.oracle import processed_logprobs
@@ -125,6 +126,25 @@ def test_a_row_draws_the_same_whatever_is_beside_it():
         assert jax.jit(sample)(*inputs([CASES[row]], [(0, row)])).token[0] == together.token[row]
     raw = special.log_softmax(LOGITS)
     np.testing.assert_allclose(together.logprob, raw[np.asarray(together.token)], atol=1e-5)
+
+
+def test_the_form_with_few_syncs_draws_the_same_tokens():
+    kinds = [{"temperature": 0}, {}, {"top_k": 20, "top_p": 0.95}, {"top_k": 64, "temperature": 3}, {"top_p": 0.3}]
+    usual = [SamplingParams(**fields) for fields in [*kinds, {"min_p": 0.3}] * 20]
+    plain, few_syncs = jax.jit(sample), jax.jit(functools.partial(sample, avoid_syncs=True))
+    for first in ({"temperature": 0}, {"top_k": 65}, {"repetition_penalty": 2}, {"top_logprobs": 2}):
+        arguments = inputs([SamplingParams(**first), *usual[1:]])
+        expected, found = plain(*arguments), few_syncs(*arguments)
+        assert found.token.tolist() == expected.token.tolist() and len(set(found.token.tolist())) > 20
+        np.testing.assert_allclose(found.logprob, expected.logprob, atol=1e-6)
+        np.testing.assert_array_equal(found.top_tokens, expected.top_tokens)
+
+
+def test_a_usual_top_k_is_that_of_a_sort_even_if_all_lie_in_one_block_or_tie():
+    wide = RANDOM.standard_normal((4, 30000)).astype(np.float32)
+    wide[1, 512:600] += 10
+    wide[2], wide[3, 5:] = wide[2].round(), -np.inf
+    np.testing.assert_array_equal(highest_values(in_blocks(wide), USUAL_TOP_K), -np.sort(-wide)[:, :USUAL_TOP_K])
 
 
 def test_the_most_extreme_values_give_a_valid_token():
