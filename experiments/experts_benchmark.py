@@ -3,7 +3,11 @@
 The read takes every core. The three take turns, and each ratio is of two runs in one round.
 """
 
+import ctypes
 import functools
+import platform
+import subprocess
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent import futures
 
@@ -26,6 +30,20 @@ REPEATS = flags.DEFINE_integer("repeats", 15, "Rounds to take the median of.")
 SECONDS = flags.DEFINE_float("seconds", 10, "Fewer rounds are run where they would take longer than this.")
 # More than a processor's last cache holds. Reading it before each run leaves none of the weights there.
 _EVICTION_BYTES = 1 << 29
+# A core reads sooner in several streams than in one.
+_READ = """
+#include <cstdint>
+struct Span { const uint64_t* words; uint64_t count; };
+extern "C" int read_spans(const Span* spans, int count) {
+  uint64_t sum = 0;
+  for (const Span* span = spans; span < spans + count; span++) {
+    const uint64_t *words = span->words, part = span->count / 4;
+    for (uint64_t n = 0; n < part; n++) sum += words[n] ^ words[n + part] ^ words[n + 2 * part] ^ words[n + 3 * part];
+    for (uint64_t n = 4 * part; n < span->count; n++) sum += words[n];
+  }
+  return sum % 251;
+}
+"""
 
 
 def random_weights(generator: np.random.Generator, outputs: int, *, packed: bool) -> ExpertWeights:
@@ -36,15 +54,31 @@ def random_weights(generator: np.random.Generator, outputs: int, *, packed: bool
     return ExpertWeights(jnp.array((generator.random((experts, inputs, outputs), np.float32) - 0.5) / 8, DTYPE.value))
 
 
+@functools.cache
+def reader() -> Callable[..., int]:
+    """Compiles the read, since NumPy's reductions reach only about three quarters of the memory's speed."""
+    with tempfile.TemporaryDirectory() as folder:
+        native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+        command = ["c++", "-O3", native, "-shared", "-fPIC", "-xc++", "-", "-o", f"{folder}/read"]
+        subprocess.run(command, input=_READ, text=True, check=True)
+        return ctypes.CDLL(f"{folder}/read").read_spans
+
+
 def plain_read(threads: futures.Executor, arrays: Sequence[np.ndarray]) -> Callable[[], object]:
-    """A function in which each core reads an equal share of every array. NumPy lets go of the GIL meanwhile."""
-    cores = usable_cores()
-    pieces = [np.array_split(array.reshape(-1).view(np.uint32), cores) for array in arrays]
+    """A function in which each core reads an equal share of every array, which the caller must keep alive."""
+    cores, shares = usable_cores(), []
+    for core in range(cores):
+        pieces = [np.array_split(array.reshape(-1).view(np.uint64), cores)[core] for array in arrays]
+        shares.append(np.array([(piece.ctypes.data, piece.size) for piece in pieces], np.uint64))
 
-    def read(core: int) -> int:
-        return max(shares[core].max() for shares in pieces)
+    def read(spans: np.ndarray) -> int:
+        return reader()(ctypes.c_void_p(spans.ctypes.data), len(spans))
 
-    return lambda: max(threads.map(read, range(cores)))
+    def run() -> object:
+        others = threads.map(read, shares[1:])
+        return read(shares[0]), list(others)
+
+    return run
 
 
 def measure(
@@ -57,7 +91,8 @@ def measure(
     runs = {"auto": run, "xla": functools.partial(run, implementation="xla"), "read": plain_read(threads, touched)}
     expected = runs["xla"]()
     np.testing.assert_allclose(run(), expected, atol=0.02 * float(abs(expected).max()))
-    evict = plain_read(threads, [np.ones(_EVICTION_BYTES, np.uint8)])
+    ballast = np.ones(_EVICTION_BYTES, np.uint8)
+    evict = plain_read(threads, [ballast])
     times = take_turns(runs, REPEATS.value, lambda name: evict(), SECONDS.value)
     return sum(array.nbytes for array in touched), {name: np.array(seconds) for name, seconds in times.items()}
 
@@ -68,6 +103,7 @@ def main(_: list[str]) -> None:
         raise app.UsageError(f"--width must be a multiple of {MXFP4_BLOCK}, and --chosen from 1 to --experts")
     if jax.default_backend() != "cpu":
         raise app.UsageError("this measures a CPU; set JAX_PLATFORMS=cpu, or run `mirjax bench --device`")
+    reader()
     print(f"Measured on {usable_cores()} CPU cores: {CHOSEN.value} of {experts} experts of width {width}")
     steps = []
     for tokens in map(int, TOKENS.value):

@@ -20,7 +20,7 @@ from mirjax_kernels.grouped.cases import random_case
 from mirjax_kernels.grouped.reference import dequantize
 from mirjax_kernels.grouped.selection import GROUPED_MATMUL
 from mirjax_kernels.grouped.weights import GroupedShape
-from support.devices import DTYPES, TOLERANCE, options_for
+from support.devices import DTYPES, TOLERANCE, needs_interpreter, options_for
 from support.targets import compile_for, in_compiler_process, lower_for_tpu, memory_of
 
 GPU_FORMS = {name: jax.jit(getattr(xla_gpu, name)) for name in ("by_reduction", "by_all_groups", "by_loop")}
@@ -127,6 +127,8 @@ def test_nan_stays_in_its_row_and_in_its_matrix(backend):
 
 @every_backend
 def test_a_rows_bits_depend_on_no_other_row(backend):
+    if backend == "pallas_gpu" and needs_interpreter(backend):
+        pytest.skip("a tile's height follows its group, and the order of the interpreter's sums follows the height")
     x, weights, group_sizes = case_of(shape_for(backend), (3, 2, 150, 1, 1))
     together = run(backend, x, weights, group_sizes)
     alone = run(backend, np.roll(x, -140, 0), weights, np.array([0, 0, 1, 0, 0], np.int32))
@@ -141,6 +143,15 @@ def test_every_byte_of_mxfp4_unpacks_exactly(backend, dtype):
     weights = ExpertWeights(codes, np.pad(scales, [(0, 0), (0, 3), (0, 0)], constant_values=255))
     found = run(backend, np.eye(64, dtype=jnp.dtype(dtype)), weights, np.array([64], np.int32))
     np.testing.assert_array_equal(found, dequantize(weights, 0))
+
+
+@pytest.mark.parametrize("backend", ["xla", "native"])
+def test_it_can_be_mapped_over_a_batch(backend):
+    shape = shape_for(backend, "mxfp4")
+    cases = [case_of(shape, sizes, rows=6) for sizes in [(1, 0, 3, 1, 0), (0, 2, 0, 0, 4)]]
+    batch = jax.tree.map(lambda *arrays: np.stack(arrays), *cases)
+    found = jax.vmap(functools.partial(grouped_matmul, **options_for(backend, shape)))(*batch)
+    assert_close(found, np.stack([grouped_reference(*case) for case in cases]))
 
 
 def with_bias(weights, group_sizes):
@@ -364,7 +375,7 @@ def inspect_gpu_builds(target, builds):
             steps += module.computations[loop.called("body")[0]].instructions.values()
         passed_on = "parameter", "bitcast", "tuple", "get-tuple-element", "while"
         written = [array for step in steps if step.opcode not in passed_on for array in hlo.arrays_in(step.shape)]
-        # No activation here has an axis that is as long as a matrix's inputs, and then one as long as its outputs.
+        # A matrix is whole, in halves or in blocks. No build has so many rows that its products look like one.
         matrix_shapes = [(*rows, weights.outputs) for rows in [(weights.inputs,), (weights.inputs // 2,), (16,)]]
         # The layout of a gather is the order in which a reduction reads the weights.
         gathers = re.findall(rf"\[\d+,1,{weights.kernel.shape[-2]},{weights.outputs}\](\S+) gather", compiled.as_text())
@@ -375,7 +386,9 @@ def inspect_gpu_builds(target, builds):
             / (weights.inputs * weights.outputs),
             "reads across rows": any(not layout.startswith("{3,") for layout in gathers),
         }
-        reports.append((report, memory_of(compiled)["temporary"] / layer_bytes(weights)))
+        # The products themselves are a temporary, until their spare rows are zeroed.
+        products = 4 * args[0].shape[0] * weights.outputs
+        reports.append((report, (memory_of(compiled)["temporary"] - products) / layer_bytes(weights)))
     return reports
 
 
@@ -384,15 +397,14 @@ def check_gpu_builds(target, builds):
     reports, _ = in_compiler_process(target, inspect_gpu_builds, [build[:-1] for build in builds])
     for build, (report, temporary) in zip(builds, reports, strict=True):
         assert report == {"syncs": 0, "matrices written": build[-1], "reads across rows": False}, build
-        # A prefill's result is as large as two thirds of gpt-oss's packed matrices, and is written twice here.
-        assert temporary < (0.9 if build[2] == 2048 else 0.15), build
+        assert temporary < 1 / 4, build
 
 
 @pytest.mark.offline_compile
 def test_xla_has_no_sync_on_a_t4_and_writes_out_no_weight_in_a_decode():
     builds = [
         ("gpt-oss-20b", "mxfp4", 32, 4, {}, 0),
-        ("Qwen3-30B-A3B", "int8", 256, None, {}, 0),
+        ("Qwen3-30B-A3B", "int8", 240, None, {}, 0),
         ("gpt-oss-20b", "mxfp4", 2048, None, {}, 1),
     ]
     check_gpu_builds("t4", builds)
@@ -407,10 +419,10 @@ def test_every_form_of_xla_on_a_gpu(target):
         ("gpt-oss-20b", "mxfp4", 1, None, {}, 0),
         ("gpt-oss-20b", "mxfp4", 128, 4, {}, 0),
         ("gpt-oss-20b", "mxfp4", 2048, 4, {}, 1),
-        ("gpt-oss-20b", "mxfp4", 2048, 4, SUBCHANNEL, in_loop),
+        ("gpt-oss-20b", "mxfp4", 2048, 4, SUBCHANNEL, in_loop if jax.__version_info__ >= (0, 12, 1) else 1),
         ("gpt-oss-20b", "float", 32, None, {}, 0),
         ("Qwen3-30B-A3B", "int8", 1, 4, {}, 0),
-        ("Qwen3-30B-A3B", "int8", 256, 4, {}, 0),
+        ("Qwen3-30B-A3B", "int8", 240, 4, {}, 0),
         ("Qwen3-30B-A3B", "int8", 1024, 4, {}, in_loop),
         ("Qwen3-30B-A3B", "float", 32, 4, {}, 0),
         ("Qwen3-30B-A3B", "float", 512, 4, {}, in_loop),

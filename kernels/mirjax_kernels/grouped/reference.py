@@ -12,7 +12,7 @@ def grouped_reference(x: ArrayLike, weights: ExpertWeights, group_sizes: ArrayLi
     """Takes and returns what `grouped_matmul` does, in NumPy."""
     rows, sizes = np.asarray(x, np.float64), np.asarray(group_sizes)
     out, ends = np.zeros((len(rows), weights.outputs)), np.cumsum(sizes)
-    for group in np.flatnonzero(sizes):
+    for group in np.flatnonzero(sizes).tolist():
         members = slice(ends[group] - sizes[group], ends[group])
         bias = 0 if weights.bias is None else np.asarray(weights.bias[group], np.float64)
         out[members] = rows[members] @ dequantize(weights, group) + bias

@@ -75,8 +75,8 @@ def by_reduction(x: Rows, weights: ExpertWeights, group_sizes: Sizes, layer: Lay
 def by_loop(x: Rows, weights: ExpertWeights, group_sizes: Sizes, layer: Layer) -> Products:
     """A matmul for each tile of rows, in a loop that is as long as the worst case.
 
-    From Ampere on, XLA can unpack int8 inside the matmul, and MXFP4 too if the program is compiled with
-    `xla_gpu_experimental_enable_subchannel_dequantisation_fusion`. Otherwise a trip writes out one matrix.
+    From Ampere on, XLA reads floats and int8 in place. It unpacks MXFP4 inside the matmul only from jax 0.12.1, and
+    with `xla_gpu_experimental_enable_subchannel_dequantisation_fusion` set. Otherwise a trip writes out one matrix.
     """
     size = loop_tile_rows(len(x), weights.groups)
     padded = jnp.pad(x, [(0, size), (0, 0)])

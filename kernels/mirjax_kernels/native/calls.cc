@@ -68,8 +68,8 @@ EXPORTED XLA_FFI_Error* grouped_matmul(XLA_FFI_CallFrame* frame) {
     using T = decltype(value);
     Index scale_bytes = scale_rows * out[1] * (grouped::kPacked<T> ? 1 : sizeof(float));
     grouped::Matmul<T>{x.as<float>(), kernel.as<T>() + first * kernel[axes - 2] * out[1],
-                       scales.as<char>() + first * scale_bytes, sizes.as<int32_t>(), out.as<float>(), x[0], groups, x[1],
-                       out[1], scale_rows}.run();
+                       scales.as<char>() + first * scale_bytes, sizes.as<int32_t>(), out.as<float>(), x[0], groups,
+                       x[1], out[1], scale_rows}.run();
   };
   if (kernel.buffer->dtype == XLA_FFI_DataType_U8) {
     run(CodePair{});

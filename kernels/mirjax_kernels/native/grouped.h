@@ -1,4 +1,4 @@
-// The grouped matmul, in float32. Each group's matrix, [inputs, outputs], is read where it lies and unpacked on the way.
+// The grouped matmul, in float32. Each matrix, [inputs, outputs], is read where it lies and unpacked on the way.
 //
 // Outputs lie along the vectors. A product is summed in order over each block of 32 inputs, and then over the blocks,
 // whatever path or task it falls in. So a row's bits depend on no other row, and not on the size of its group.
@@ -160,7 +160,7 @@ struct Matmul {
     for (Index k = 0; k < inputs; k += kBlock) {
       Index depth = std::min<Index>(kBlock, inputs - k), tile_rows = depth / kInputsPerRow<T>;
       const T* block = matrix + k / kInputsPerRow<T> * outputs;
-      // What follows the last block may be an expert that nobody chose, so fetch what is there already.
+      // What follows the last block may be an expert that nobody chose, so the fetches stay in one row of this.
       if (k + kBlock >= inputs) ahead = Prefetcher(block + first_column, ahead.row_bytes, 0);
       // Side by side, since rows whose length is a power of two would evict each other.
       for (Index i = 0; i < task.rows; i++) widen(x_block + i * kBlock, x + (task.first_row + i) * inputs + k, depth);
