@@ -11,6 +11,9 @@ BIN := .venv/bin
 COMMA := ,
 # The compilers for TPU and GPU take 7 GB, so they live outside the checkout and serve every clone.
 ACCELERATOR_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/mirjax/accelerator-venv
+# The oldest jax on which all the Hopper kernels run. It is laid over that environment.
+OLDER_JAX := 0.11.2
+OLDER_JAX_FOLDER := $(ACCELERATOR_VENV)/jax-$(OLDER_JAX)
 NEWEST_PYTHON ?= $(firstword $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null) \
 	$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python) $(PYTHON))
 
@@ -22,8 +25,12 @@ TORCH := torch==2.13.0
 TORCH_VENV := $(if $(filter cuda12,$(HARDWARE)),.venv-torch,.venv)
 # Tests run a process to a core, where the spare threads of torch and BLAS only spin.
 JUDGE := TORCH_PYTHON=$(CURDIR)/$(TORCH_VENV)/bin/python OMP_NUM_THREADS=1
+SOURCES := $(CURDIR):$(CURDIR)/kernels
+BUILDS := tests/planning/test_costs.py tests/runtime/test_accelerators.py tests/bench/test_accelerator_sizes.py
+ACCELERATOR_PYTEST = JAX_PLATFORMS=$(if $(TPU),tpu$(COMMA),$(if $(HARDWARE),cuda$(COMMA)))cpu $(JUDGE) \
+	$(ACCELERATOR_PREFIX) $(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2 --dist loadgroup)
 
-.PHONY: run test test-install lint test-accelerators accelerator-venv
+.PHONY: run test test-full test-full-size test-install lint test-accelerators accelerator-venv
 
 run: .venv/.run
 	@$(BIN)/mirjax chat --prompt="$(PROMPT)" --temperature=0 --max_tokens=96
@@ -47,11 +54,17 @@ lint: .venv/.test
 
 # On the newest jax: the kernels, the engine on each of them, and compilation for devices that are not there.
 test-accelerators: .venv/.test accelerator-venv
-	JAX_PLATFORMS=$(if $(TPU),tpu$(COMMA),$(if $(HARDWARE),cuda$(COMMA)))cpu \
-	PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(JUDGE) $(ACCELERATOR_PREFIX) \
-	$(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2 --dist loadgroup) $(ACCELERATOR_ARGS) $(PYTEST_ARGS) \
-		tests/runtime/test_accelerators.py tests/runtime/test_pallas_engine.py tests/bench/test_accelerator_sizes.py tests/kernels
+	PYTHONPATH=$(SOURCES) $(ACCELERATOR_PYTEST) $(ACCELERATOR_ARGS) $(PYTEST_ARGS) $(BUILDS) \
+		tests/runtime/test_pallas_engine.py tests/kernels
 	@test -e $(ACCELERATOR_VENV)/.tpu || echo "WARNING: libtpu could not be installed, so nothing was compiled for a TPU" >&2
+
+# All the tests, and whole published models compiled for absent devices: for an H100 on both versions of jax.
+test-full: test test-accelerators test-install test-full-size
+
+test-full-size: .venv/.test accelerator-venv $(OLDER_JAX_FOLDER)/.ready
+	PYTHONPATH=$(SOURCES) $(ACCELERATOR_PYTEST) -m full_size -rP $(PYTEST_ARGS) $(BUILDS)
+	PYTHONPATH=$(OLDER_JAX_FOLDER):$(SOURCES) $(ACCELERATOR_PYTEST) -m full_size -rP -k h100 $(PYTEST_ARGS) \
+		tests/planning/test_costs.py
 
 accelerator-venv: $(ACCELERATOR_VENV)/.tpu
 
@@ -73,6 +86,11 @@ $(ACCELERATOR_VENV)/.ready: setup.py
 	mkdir -p $(ACCELERATOR_VENV)/source && cp -R setup.py pyproject.toml README.md mirjax kernels $(ACCELERATOR_VENV)/source
 	$(ACCELERATOR_VENV)/bin/pip install -q --upgrade '$(ACCELERATOR_VENV)/source[runner,cuda12]'
 	$(ACCELERATOR_VENV)/bin/pip uninstall -q -y mirjax
+	@touch $@
+
+$(OLDER_JAX_FOLDER)/.ready: $(ACCELERATOR_VENV)/.ready
+	$(ACCELERATOR_VENV)/bin/pip install -q --upgrade --no-deps --target $(OLDER_JAX_FOLDER) \
+		$(foreach name,jax jaxlib jax-cuda12-plugin jax-cuda12-pjrt,$(name)==$(OLDER_JAX))
 	@touch $@
 
 # Not every package index has libtpu. Away from a TPU, only the builds for one then skip, and the next run tries again.

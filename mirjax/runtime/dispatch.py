@@ -1,5 +1,6 @@
 """Hands work to the devices in order, without making the engine wait for it."""
 
+import threading
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 from mirjax.runtime.aside import aside
 
 Result = TypeVar("Result")
+_THREAD = "mirjax-dispatch"
 
 
 class Dispatcher:
@@ -32,11 +34,12 @@ class Dispatcher:
                 futures.wait([earlier])
             return job()
 
-        self._last = aside(after_earlier, "mirjax-dispatch")
+        self._last = aside(after_earlier, _THREAD)
         return self._last.result
 
     def drain(self) -> None:
         """Waits for every job. Its error is left to whoever asks for its result."""
-        if (last := self._last) is not None:
+        # The garbage collector may close an engine on any thread, and a job must not wait for itself.
+        if (last := self._last) is not None and threading.current_thread().name != _THREAD:
             futures.wait([last])
             self._last = None
