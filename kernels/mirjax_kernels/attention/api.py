@@ -53,7 +53,7 @@ def paged_attention(
         page_offset: Is added to every table entry, so that all layers can share one array and one table.
         max_query_len: A promise that no request has more queries. With 1, no prefill code is compiled.
         implementation: `auto`, `xla`, `native`, `pallas_tpu` or `pallas_gpu`. Only `auto` ever falls back.
-        interpret: Runs a Pallas kernel in its interpreter, on any device.
+        interpret: Runs a Pallas kernel in its interpreter, or `xla` in the form that a GPU takes, on any device.
 
     Returns:
         The output, which is zero for tokens of no request, and the updated pages. Whatever lies outside a
@@ -107,7 +107,7 @@ def sink_attention(
     return _attend(q, k, v, pages, batch, sight, scale, page_offset, max_query_len, implementation, interpret)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "max_query_len"))
+@functools.partial(jax.jit, static_argnames=("scale", "max_query_len", "interpret"))
 def cross_attention(
     q: Queries,
     pages: Pages,
@@ -116,6 +116,7 @@ def cross_attention(
     scale: float | None = None,
     page_offset: int | Int[Array, ""] = 0,
     max_query_len: int | None = None,
+    interpret: bool = False,
 ) -> Queries:
     """Each of a request's queries, however many, attends to all `batch.context_lens` keys of its table.
 
@@ -132,6 +133,7 @@ def cross_attention(
         page_offset=jnp.asarray(page_offset, jnp.int32),
         scale=shape.head_dim**-0.5 if scale is None else scale,
         max_query_len=min(max_query_len or len(q), len(q)),
+        interpret=interpret,
     )
 
 
@@ -182,8 +184,8 @@ def _shape_of(q: Queries, pages: Pages, batch: RaggedBatch) -> AttentionShape:
             f"[requests, max_pages], but they are {q.shape}, {pages.shape} and {batch.block_tables.shape}"
         )
     _, heads, dim = q.shape
-    _, kv_heads, page_size, width = pages.shape
-    requests, max_pages = batch.block_tables.shape
+    _, kv_heads, _, width = pages.shape
+    requests = len(batch.block_tables)
     if width != 2 * dim:
         raise ValueError(f"pages are {width} wide, but head size {dim} needs {2 * dim}; use pages_shape")
     if heads % kv_heads:
@@ -193,4 +195,4 @@ def _shape_of(q: Queries, pages: Pages, batch: RaggedBatch) -> AttentionShape:
     by_request = batch.query_starts, batch.query_lens, batch.context_lens, batch.first_keys, batch.first_writes
     if any(field is not None and field.shape != (requests,) for field in by_request):
         raise ValueError(f"beside its block_tables, the fields of the batch must each have {requests} entries")
-    return AttentionShape(heads, kv_heads, dim, page_size, q.dtype, requests, max_pages)
+    return AttentionShape.of(q, pages, batch)

@@ -95,7 +95,8 @@ def attend(
     outputs = outputs.reshape(-1, kv_heads, dim)
     out = outputs.at[plan.places].get(mode="fill", fill_value=0)
     if plan.merge is not None and masses is not None:
-        merged = _merge(outputs, masses, plan.merge, layout).at[plan.merge.places].get(mode="clip")
+        sums = _merge(outputs, masses, plan.merge, layout).at[plan.merge.places].get(mode="clip")
+        merged = (sums[..., :-1] / sums[..., -1:]).astype(out.dtype)
         out = jnp.where(plan.merge.places[..., None, None] >= 0, merged, out)
     return out.swapaxes(1, 2).reshape(q.shape), pages
 
@@ -125,30 +126,30 @@ def _merge(
     masses: Float[Array, "parts kv_heads tile_rows"],
     merge: Merge,
     layout: Layout,
-) -> Float[Array, "merged_rows kv_heads dim"]:
-    """Weighs each split by its share of the softmax. The softmax is online, so that it is all one launch."""
+) -> Float[Array, "merged_rows kv_heads dim+1"]:
+    """The splits' weighted sum, and in the last column the sum of the weights. It is online, and so one launch."""
     split = jnp.arange(layout.most_splits)
     exists = split < merge.splits[:, None]
-    # Splits that do not exist all read one row, which so stays in the cache.
-    part, row = jnp.where(exists, merge.first_part[:, None] + split, 0), jnp.where(exists, merge.tile_row[:, None], 0)
-    mass = masses.at[part, :, row].get(mode="clip")[..., None]
+    # A split that does not exist reads the first again, with no weight. So no other request's NaN can get in.
+    part, row = merge.first_part[:, None] + jnp.where(exists, split, 0), merge.tile_row[:, None]
     output = outputs.at[(layout.bands + part * layout.bands_per_part) * ROW_ALIGNMENT + row].get(mode="clip")
-    # A split in which a row sees no key holds NaN, which a weight of zero would not hide.
-    counts = exists[..., None, None] & (mass != -jnp.inf)
-    nothing = jnp.finfo(jnp.float32).min, np.float32(0), np.float32(0)
-    terms = [
-        jnp.broadcast_to(jnp.where(counts, term, empty), output.shape)
-        for term, empty in zip((mass, np.float32(1), output.astype(jnp.float32)), nothing, strict=True)
-    ]
+    # A column of ones sums to the denominator. As a third operand of the reduction, XLA would not fuse its inputs.
+    output = jnp.pad(output.astype(jnp.float32), [(0, 0), (0, 0), (0, 0), (0, 1)], constant_values=1)
+    # Gathered for every column: XLA would give a launch to a smaller gather that is then broadcast.
+    _, kv_heads, tile_rows = masses.shape
+    index = (part[..., None] * kv_heads + jnp.arange(kv_heads)) * tile_rows + row[..., None]
+    index = jnp.broadcast_to(index[..., None], output.shape)
+    mass = masses.ravel().at[index].get(mode="clip", wrap_negative_indices=False)
+    lowest = jnp.finfo(jnp.float32).min
 
-    def add(one: list[Array], other: list[Array]) -> list[Array]:
-        """Each is a maximum, and a denominator and a numerator that are relative to it."""
-        decay, leads = jnp.exp2(-jnp.abs(one[0] - other[0])), one[0] > other[0]
-        sums = [jnp.where(leads, a + decay * b, b + decay * a) for a, b in zip(one[1:], other[1:], strict=True)]
-        return [jnp.maximum(one[0], other[0]), *sums]
+    def add(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Each is a maximum, and a sum that is relative to it."""
+        decay = jnp.exp2(-jnp.abs(one[0] - other[0]))
+        total = jnp.where(one[0] > other[0], one[1] + decay * other[1], other[1] + decay * one[1])
+        return jnp.maximum(one[0], other[0]), total
 
-    _, denominator, numerator = lax.reduce(terms, list(nothing), add, [1])
-    return (numerator / denominator).astype(outputs.dtype)
+    terms = jnp.where(exists[..., None, None], mass, lowest), output
+    return lax.reduce(terms, (lowest, np.float32(0)), add, [1])[1]
 
 
 def copies(

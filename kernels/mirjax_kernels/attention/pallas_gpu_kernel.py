@@ -34,7 +34,7 @@ class Results(NamedTuple):
     """What the tasks give."""
 
     # The packed rows of the tiles that are not split, and then the parts: attention over one split alone.
-    # A row is undefined if no task has it as a live one, or if its mass is `-inf`.
+    # A row is undefined if no task has it as a live one.
     outputs: Rows
     # The logarithm in base 2 of the denominator of each row of each part, or None if there are no parts.
     masses: Float[Array, "parts kv_heads tile_rows"] | None
@@ -165,15 +165,17 @@ def _block(
         generation.wait(q_signal, 0, *ring.copies_after(first))
         # Exactly this block's steps are fetched and awaited, so no copy outlives it.
         softmax = lax.fori_loop(first, stop, attend_step, softmax)
+        # A row may see no key in a split. It then gives zeros with the lowest mass, and any other row has 1 at least.
+        denominator = jnp.maximum(softmax.denominator, 0.5)
         first_band = tile.first_band
         if masses is not None and tasks.part is not None:
             part = tasks.part[task]  # Read only now, since the loop has no register to spare.
-            mass = softmax.maximum + jnp.log2(softmax.denominator)
+            mass = softmax.maximum + jnp.log2(denominator)
             # No two tasks have the same part, and a tile's own rows are written only if it has one task.
             pl.when(part >= 0)(lambda: _store_row(masses.at[part * kv_heads + head], mass))
             first_band = jnp.where(part >= 0, layout.bands + part * layout.bands_per_part, first_band)
         # The result leaves by way of the queries' buffer, which no warp reads any more.
-        q_buffer[...] = (softmax.numerator * _along_rows(1 / softmax.denominator, dim)).astype(q_buffer.dtype)
+        q_buffer[...] = (softmax.numerator * _along_rows(1 / denominator, dim)).astype(q_buffer.dtype)
         generation.publish()
         generation.store_bands(q_buffer, tile.bands, lambda band: out.at[rows_from(first_band + band, ROW_ALIGNMENT)])
 
