@@ -1,9 +1,9 @@
-"""Checks and times the kernels and an engine on this machine's device, and tunes attention's tiles for it."""
+"""Checks and times the kernels and some engines on this machine's device, and tunes attention's tiles for it."""
 
-from mirjax.bench.peaks import Peaks, peaks_of
 from mirjax.bench.report import Report
-from mirjax.bench.setup import Setup
-from mirjax.bench.suite import run_suite
+from mirjax.bench.setup import KINDS, Options, Setup
+from mirjax.bench.suite import run_suite, tune_for_suite
 from mirjax.bench.tuner import tune
+from mirjax.planning.peaks import Peaks, peaks_of
 
-__all__ = ["Peaks", "Report", "Setup", "peaks_of", "run_suite", "tune"]
+__all__ = ["KINDS", "Options", "Peaks", "Report", "Setup", "peaks_of", "run_suite", "tune", "tune_for_suite"]

@@ -5,10 +5,11 @@ import functools
 from typing import Any
 
 import einops
+import jax
 import numpy as np
 
 from mirjax.bench.setup import Heads, Setup, Spans
-from mirjax.bench.trial import Cost, Trial, noise, relative_error
+from mirjax.bench.trial import Backends, Cost, Trial, noise, relative_error
 from mirjax_kernels import (
     AttentionShape,
     RaggedBatch,
@@ -19,7 +20,7 @@ from mirjax_kernels import (
     sink_attention,
 )
 from mirjax_kernels.attention.cases import random_case
-from mirjax_kernels.attention.selection import backend
+from mirjax_kernels.attention.selection import ATTENTION
 
 _CHECKED_QUERIES = 12
 # Decodes, chunks and an empty row, which start and end off the edges of pages and tiles.
@@ -100,15 +101,8 @@ class Problem:
         return np.concatenate(found)
 
 
-def why_not(name: str, problem: Problem) -> str | None:
-    """Why this implementation cannot run the problem here, or None if it can."""
-    interpret, device = problem.setup.config.interpret, problem.setup.device
-    try:
-        own = backend(name)
-    except ImportError as error:
-        return f"it cannot be imported: {error}"
-    wrong_device = None if interpret else own.unsupported_device(device)
-    return wrong_device or own.unsupported_shape(problem.shape, interpret=interpret)
+def backends(problem: Problem) -> Backends:
+    return Backends.of(ATTENTION, [problem.shape], problem.setup)
 
 
 def paged(name: str, problem: Problem) -> Trial:
@@ -122,6 +116,30 @@ def paged(name: str, problem: Problem) -> Trial:
     pages, batch = _in_pages(name, problem, context - queries)
     inputs = *_flat(problem), batch, problem.sinks
     return Trial(run, pages, inputs, problem.error, problem.setup.sizes.calls)
+
+
+def skewed(name: str, short: Problem, long: Problem) -> Trial:
+    """One decode of both problems. A kernel that gives each request the same number of cores waits for the long one."""
+    first, second = paged(name, short), paged(name, long)
+    (*first_qkv, first_batch, _), (*second_qkv, second_batch, _) = first.inputs, second.inputs
+    rows = short.spans.requests
+    padding = (0, 0), (0, long.shape.max_pages - short.shape.max_pages)
+    first_batch = dataclasses.replace(first_batch, block_tables=np.pad(first_batch.block_tables, padding))
+    second_batch = dataclasses.replace(
+        second_batch,
+        query_starts=second_batch.query_starts + rows,
+        block_tables=second_batch.block_tables + len(first.state),
+    )
+    pages, *inputs = jax.tree.map(
+        lambda *parts: np.concatenate(parts),
+        (first.state, *first_qkv, first_batch),
+        (second.state, *second_qkv, second_batch),
+    )
+
+    def error(out: np.ndarray) -> float:
+        return float(np.maximum(short.error(out[:rows]), long.error(out[rows:])))
+
+    return first._replace(state=pages, inputs=(*inputs, None), error=error)
 
 
 def cross(problem: Problem) -> Trial:

@@ -6,10 +6,17 @@ import numpy as np
 
 from mirjax.bench.attention import rows_of
 from mirjax.bench.setup import Setup, Spans
-from mirjax.bench.trial import Cost, Trial, noise, relative_error
+from mirjax.bench.trial import Backends, Cost, Trial, noise, relative_error
 from mirjax_kernels import DeltaState, RaggedBatch, delta_reference, delta_state_shapes, gated_delta
+from mirjax_kernels.recurrent.layout import DeltaShape
+from mirjax_kernels.recurrent.selection import GATED_DELTA
 
 _TAPS = 4
+
+
+def backends(setup: Setup) -> Backends:
+    heads, key_heads, dim = setup.sizes.delta_heads
+    return Backends.of(GATED_DELTA, [DeltaShape(key_heads, heads, dim, dim, _TAPS)], setup)
 
 
 def cost(setup: Setup, spans: Spans) -> Cost:
@@ -21,7 +28,7 @@ def cost(setup: Setup, spans: Spans) -> Cost:
     return Cost(moved, 6 * tokens * heads * dim * dim, np.dtype(np.float32))
 
 
-def trial(setup: Setup, spans: Spans) -> Trial:
+def trial(name: str, setup: Setup, spans: Spans) -> Trial:
     (heads, key_heads, dim), rng = setup.sizes.delta_heads, np.random.default_rng(0)
     tokens, channels = spans.requests * spans.queries, (2 * key_heads + heads) * dim
     x, weight = noise(rng, (tokens, channels), setup.dtype), noise(rng, (_TAPS, channels), np.float32, 0.5)
@@ -34,7 +41,8 @@ def trial(setup: Setup, spans: Spans) -> Trial:
         return RaggedBatch(*rows_of(spans), slots)
 
     def run(state: DeltaState, x: Any, log_decay: Any, beta: Any, weight: Any, batch: Any) -> tuple[Any, DeltaState]:
-        return gated_delta(x, log_decay, beta, weight, state, batch, max_query_len=spans.queries)
+        options = {"implementation": name, "interpret": setup.config.interpret}
+        return gated_delta(x, log_decay, beta, weight, state, batch, max_query_len=spans.queries, **options)
 
     def error(out: np.ndarray) -> float:
         """Of the last request. Each call goes on from the state of the one before, unless it starts a prompt."""

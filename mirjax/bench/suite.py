@@ -1,122 +1,136 @@
-"""Every kernel and then an engine, within a time limit."""
+"""The whole benchmark, within a time limit: a start and the engines, then their judge, and then the kernels.
+
+This process never starts JAX. Each stage runs in a child that has the device to itself, so transformers fits too, and a
+kernel that crashes or hangs costs no row that came before it.
+"""
 
 import functools
+import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import numpy as np
 
-from mirjax.bench import attention, engine, experts, recurrent
-from mirjax.bench.attention import Problem
-from mirjax.bench.llama import RandomLlama
-from mirjax.bench.peers import peers_of
+from mirjax.bench import processes, transformers_peer
+from mirjax.bench.engine import EngineRun, run_engines
+from mirjax.bench.judges import judge_engines
+from mirjax.bench.kernels import run_kernels
 from mirjax.bench.report import Report, Row
-from mirjax.bench.setup import Setup
-from mirjax.bench.trial import Cost, Outcome, Trial, attempt, measure
+from mirjax.bench.setup import ENGINES, KERNELS, Options
+from mirjax.bench.trial import Outcome
+from mirjax.bench.tuner import tune
+from mirjax.bench.worker import Began, Device, DeviceLost, Finished, Skipped, Worker, serve
+from mirjax.errors import MirjaxError
 from mirjax.version import __version__
-from mirjax_kernels import IMPLEMENTATIONS
-from mirjax_kernels.attention import tuning
 
-# The engine gets the rest of the time.
-_KERNELS_SHARE = 0.55
-
-
-class Job(NamedTuple):
-    """Work for each of `ours`, and for the first of the `peers` that can do it. With no `cost`, it is only checked."""
-
-    work: str
-    cost: Cost | None
-    ours: Mapping[str, Callable[[], Trial]]
-    peers: Mapping[str, Callable[[], Trial]] = {}
-    aim: tuning.Phase | None = None
+# Shares of the time limit: for this process to start and end, for the judge of each engine, and for each kernel.
+_MARGIN, _JUDGE_SHARE, _KERNEL_SHARE = 0.03, 0.035, 0.03
+# transformers gets at most this share of the limit, and of the time left, so that another judge can follow it.
+_PEER_SHARE, _PEER_SHARE_OF_REST = 0.25, 0.7
+# Work has hung once it has taken so many times its estimate, and this share of the limit.
+_HUNG_FACTOR, _HUNG_SHARE = 4, 0.25
 
 
-def run_suite(setup: Setup, report: Report, seconds: float) -> None:
-    """Nothing starts after so many `seconds`. What has started runs to its end."""
-    started, kind = time.monotonic(), setup.device.device_kind
-    tuned = sum(key.device == kind for key, _ in tuning.current().entries)
-    report.note(
-        f"Measured on {kind}, with mirjax {__version__} and jax {jax.__version__}: {setup.dtype}, pages of "
-        f"{setup.page_size}, {f'{tuned} tuned entries' if tuned else 'default tiles'}"
-    )
-    for name in IMPLEMENTATIONS:
-        if reason := attention.why_not(name, Problem(setup, setup.sizes.heads, setup.sizes.paged[0])):
-            report.note(f"No {name}: {reason}")
-    report.begin()
-    for job in kernel_jobs(setup):
-        _run_job(job, setup, report, started + _KERNELS_SHARE * seconds)
-    _run_engine(setup, report, started + seconds)
-    report.end(time.monotonic() - started)
+def run_suite(options: Options, report: Report) -> bool:
+    """True if something of mirjax's ran, and nothing of it failed."""
+    started, seconds, kinds = time.monotonic(), options.seconds, set(options.kinds)
+    end = started + (1 - _MARGIN) * seconds
+    judges_s = _JUDGE_SHARE * seconds * len(kinds.intersection(ENGINES))
+    kernels_s = _KERNEL_SHARE * seconds * len(kinds.intersection(KERNELS))
+    supervisor = _Supervisor(options, report)
+    if kinds.difference(KERNELS):
+        planned_s = (1 - _MARGIN) * seconds - judges_s - kernels_s
+        supervisor.run(functools.partial(run_engines, seconds=planned_s), end - judges_s)
+    unjudged = supervisor.runs
+    if supervisor.runs:
+        peer_s = min(_PEER_SHARE * seconds, _PEER_SHARE_OF_REST * (end - time.monotonic()))
+        unjudged = transformers_peer.compare(supervisor.runs, supervisor.platform, options.samples, peer_s, report)
+    if supervisor.ending is None and (unjudged or kinds.intersection(KERNELS)):
+        supervisor.run(functools.partial(_judges_and_kernels, runs=unjudged), end)
+    checked = {row.work for row in report.rows if row.ours}
+    if unchecked := [run.kind for run in supervisor.runs if run.check not in checked]:
+        report.note(f"\nNo judge ran for {', '.join(unchecked)}, so those times may be of wrong answers.")
+    unfinished = [kind for kind in options.kinds if kind not in supervisor.finished or kind in unchecked]
+    report.end(time.monotonic() - started, unfinished, supervisor.ending)
+    return any(row.ours for row in report.rows) and not report.failures
 
 
-def kernel_jobs(setup: Setup) -> Iterator[Job]:
-    """The most telling first. Only one job's arrays exist at a time."""
-    sizes, bind = setup.sizes, functools.partial
-
-    def each_back_end(trial: Callable[[str, Problem], Trial], problem: Problem) -> dict[str, Callable[[], Trial]]:
-        return {name: bind(trial, name, problem) for name in IMPLEMENTATIONS if not attention.why_not(name, problem)}
-
-    for spans in sizes.paged:
-        problem = Problem(setup, sizes.heads, spans)
-        peers = {name: bind(trial, problem) for name, trial in peers_of(setup.device.platform).items()}
-        yield Job(f"paged_attention {spans}", problem.cost, each_back_end(attention.paged, problem), peers, spans.phase)
-    yield Job("paged_attention ragged", None, each_back_end(attention.ragged, problem))
-    for spans in sizes.sink:
-        problem = Problem(setup, sizes.sink_heads, spans, window=sizes.window)
-        yield Job(f"sink_attention {spans}", problem.cost, each_back_end(attention.paged, problem))
-    yield Job("sink_attention ragged", None, each_back_end(attention.ragged, problem))
-    for spans in sizes.cross:
-        problem = Problem(setup, sizes.heads, spans, causal=False)
-        yield Job(f"cross_attention {spans}", problem.cost, {"xla": bind(attention.cross, problem)})
-    for spans in sizes.packed:
-        problem = Problem(setup, sizes.packed_heads, spans, causal=False)
-        yield Job(f"packed_attention {spans}", problem.cost, {"xla": bind(attention.packed, problem)})
-    for spans in sizes.delta:
-        yield Job(f"gated_delta {spans}", recurrent.cost(setup, spans), {"xla": bind(recurrent.trial, setup, spans)})
-    for each in sizes.experts:
-        work = f"routed_experts {each.tokens} tokens" + " in MXFP4" * each.mxfp4
-        yield Job(work, experts.cost(setup, each), {"xla": bind(experts.trial, setup, each)})
+def tune_for_suite(options: Options, report: Report) -> bool:
+    """Tunes attention for the benchmark's own heads. False if some back end failed."""
+    supervisor = _Supervisor(options, report, heading=False)
+    supervisor.run(_tune, math.inf)
+    return "tune" in supervisor.finished
 
 
-def _run_job(job: Job, setup: Setup, report: Report, deadline: float) -> None:
-    dtype: np.dtype = setup.dtype if job.cost is None else job.cost.dtype
-
-    def run(trial: Callable[[], Trial]) -> Outcome:
-        return attempt(lambda: measure(trial(), setup, dtype, timed=job.cost is not None))
-
-    peer_s = None
-    for name, trial in job.peers.items():
-        if peer_s is None and time.monotonic() < deadline:
-            report.add(Row(job.work, name, outcome := run(trial), job.cost, ours=False))
-            peer_s = outcome.median if outcome.sound else None
-    for name, trial in job.ours.items():
-        if time.monotonic() < deadline:
-            report.add(Row(job.work, name, run(trial), job.cost, peer_s=peer_s, aim=job.aim))
-        else:
-            report.skip(job.work, name)
+def _judges_and_kernels(worker: Worker, runs: Sequence[EngineRun]) -> None:
+    judge_engines(worker, runs)
+    run_kernels(worker)
 
 
-def _run_engine(setup: Setup, report: Report, deadline: float) -> None:
-    if time.monotonic() >= deadline:
-        return report.skip("engine", "")
+def _tune(worker: Worker) -> None:
+    worker.send(Began("tuning", "", worker.options.seconds))
+    if tune(worker.setup, [worker.setup.sizes.heads], worker.options.seconds):
+        worker.send(Finished("tune"))
 
-    def run() -> Outcome:
-        model = RandomLlama(setup.sizes.model, setup.dtype)
-        with engine.running(setup, model) as llm:
-            by, held = llm.config.attention, llm.config.quantization or llm.config.dtype
-            report.note(f"\nEngine: {model.spec.name}, with random weights in {held}. Times are of one pass.")
-            report.add(Row("engine against a dense pass", by, attempt(lambda: engine.check(llm, model))))
-            for spans in setup.sizes.engine:
-                if time.monotonic() < deadline:
-                    outcome = attempt(functools.partial(engine.measure, llm, setup, spans))
-                    cost = engine.cost(setup, spans, int8=held == "int8")
-                    report.add(Row(f"engine {spans}", by, outcome, cost, aim=spans.phase))
-                else:
-                    report.skip(f"engine {spans}", by)
-        return Outcome()
 
-    if not (outcome := attempt(run)).sound:
-        report.add(Row("engine", "", outcome))
-    return None
+class _Supervisor:
+    """Runs workers, and reports what they say. `ending` says why the run cannot go on, if it cannot."""
+
+    def __init__(self, options: Options, report: Report, *, heading: bool = True) -> None:
+        self._options, self._report, self._heading = options, report, heading
+        self._current, self._hung_at, self._end = Began("", "", 0), math.inf, math.inf
+        self.platform, self.runs, self.finished = "", list[EngineRun](), set[str]()
+        self.ending: str | None = None
+
+    @property
+    def deadline(self) -> float:
+        return min(self._hung_at, self._end)
+
+    def run(self, stage: Callable[[Worker], object], end: float) -> None:
+        """Kills the worker if it hangs, or is still at work at the `end`."""
+        self._end = end
+        self.receive(Began("starting JAX", "", 30))
+        try:
+            processes.run_worker(functools.partial(serve, stage, self._options, end), self, self._report.log)
+        except processes.ChildError as error:
+            self._stop("crashed", str(error))
+        except TimeoutError:
+            if self._hung_at < end:
+                self._stop("hung", f"it gave no answer in {self._patience:.0f} s")
+            else:
+                self._report.skip(self._current.work, self._current.by, "stopped at the time limit")
+
+    def receive(self, message: Any) -> None:
+        match message:
+            case Device(platform, kind, settings):
+                if self._heading and not self.platform:
+                    title = f"Measured on {kind}, with mirjax {__version__} and jax {jax.__version__}: {settings}"
+                    self._report.begin(title, kind)
+                self.platform = platform
+            case Began():
+                self._current = message
+                self._hung_at = time.monotonic() + self._patience
+            case Row():
+                self._report.add(message)
+            case Skipped():
+                self._report.skip(*message)
+            case Finished(kind):
+                self.finished.add(kind)
+            case EngineRun():
+                self.runs.append(message)
+            case DeviceLost(cause):
+                self._stop("left the device dead", cause)
+            case MirjaxError():
+                raise message
+            case _:
+                self._report.note(message)
+
+    @property
+    def _patience(self) -> float:
+        return max(_HUNG_FACTOR * self._current.seconds, _HUNG_SHARE * self._options.seconds)
+
+    def _stop(self, what: str, cause: str) -> None:
+        work, by, _ = self._current
+        self._report.add(Row(work, by, Outcome(problem=cause)))
+        self.ending = f"The run ended early, since {work}{f' by {by}' if by else ''} {what}."

@@ -1,9 +1,11 @@
 """Runs a kernel on the device, checks what it gave, and times the same program."""
 
 import functools
+import itertools
 import math
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +14,13 @@ import numpy as np
 from jax import lax
 
 from mirjax.bench.setup import Setup
+from mirjax_kernels.selection import Op
 
 # The output, the state and the inputs.
 Carry = tuple[Any, Any, tuple[Any, ...]]
 _PRIME = 1_048_573
 # A sample is long enough to hide the wait for the device, and slow work gets fewer of them.
-_SHORTEST_SAMPLE_S, _LONGEST_SAMPLING_S = 0.05, 15.0
+_SHORTEST_SAMPLE_S, LONGEST_SAMPLING_S = 0.05, 4.0
 
 
 class Cost(NamedTuple):
@@ -42,12 +45,13 @@ class Trial(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The seconds of each sample, and the error beside its limit; or else the `problem` that stopped the work."""
+    """The seconds of each sample of some work and its error; or the `problem` that stopped it, and its `trace`."""
 
     seconds: tuple[float, ...] = ()
     error: float | None = None
     limit: float = 0.0
     problem: str | None = None
+    trace: str = ""
 
     @property
     def sound(self) -> bool:
@@ -58,12 +62,38 @@ class Outcome(NamedTuple):
         return float(np.median(self.seconds))
 
 
+class Backends(NamedTuple):
+    """The back ends of an `op` that can run some work here, and the `reasons` why the others cannot."""
+
+    op: str
+    usable: tuple[str, ...] = ("xla",)
+    reasons: Mapping[str, str] = {}
+
+    @staticmethod
+    def of(op: Op, shapes: Sequence[Hashable], setup: Setup) -> "Backends":
+        """`xla` comes last, since an engine takes it only if no other runs."""
+        reasons = {}
+        for name, shape in itertools.product(op.implementations, shapes):
+            try:
+                reason = op.unsupported(name, shape, setup.device, interpret=setup.config.interpret)
+            except Exception as error:  # Pallas is experimental, so another jax may fail even to import it.
+                reason = f"loading it raised {one_line(error)}"
+            if reason:
+                reasons[name] = reason
+        usable = sorted((name for name in op.implementations if name not in reasons), key="xla".__eq__)
+        return Backends(op.name, tuple(usable), reasons)
+
+
 def attempt(work: Callable[[], Outcome]) -> Outcome:
     """A compiler or a device may refuse in any way, and the rest of a report is still worth having."""
     try:
         return work()
     except Exception as error:
-        return Outcome(problem=f"{type(error).__name__}: {' '.join(str(error).split()):.400}")
+        return Outcome(problem=one_line(error), trace=traceback.format_exc())
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.400}"
 
 
 def measure(trial: Trial, setup: Setup, dtype: np.dtype, *, timed: bool = True) -> Outcome:
@@ -75,13 +105,15 @@ def measure(trial: Trial, setup: Setup, dtype: np.dtype, *, timed: bool = True) 
     if not (timed and outcome.sound):
         return outcome
 
-    def launch(count: int) -> None:
+    def launch(count: int) -> float:
         nonlocal carry
+        started = time.perf_counter()
         for _ in range(count):
             carry = program(carry)
         jax.block_until_ready(carry)
+        return time.perf_counter() - started
 
-    count = math.ceil(_SHORTEST_SAMPLE_S / sample(lambda: launch(1), 1)[0])
+    count = math.ceil(_SHORTEST_SAMPLE_S / launch(1))
     seconds = sample(lambda: launch(count), setup.samples)
     return outcome._replace(seconds=tuple(each / (count * trial.calls) for each in seconds))
 
@@ -102,12 +134,11 @@ def repeated(run: Callable[..., tuple[Any, Any]], calls: int, carry: Carry) -> C
     return lax.fori_loop(0, calls, call, carry)
 
 
-def sample(work: Callable[[], object], samples: int) -> tuple[float, ...]:
-    seconds: list[float] = []
-    while len(seconds) < samples and sum(seconds) < _LONGEST_SAMPLING_S:
-        started = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - started)
+def sample(timed: Callable[[], float], samples: int) -> tuple[float, ...]:
+    """The seconds that `timed` gives in so many calls, or in fewer if it is slow."""
+    enough, seconds = time.monotonic() + LONGEST_SAMPLING_S, [timed()]
+    while len(seconds) < samples and time.monotonic() < enough:
+        seconds.append(timed())
     return tuple(seconds)
 
 

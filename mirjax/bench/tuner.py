@@ -104,7 +104,8 @@ def _tune_phase(name: str, problems: list[Problem], file: Path, deadline: float)
     if tiles:
         # The key does not tell a window layer from a full one, so the tiles must serve both.
         windowed = Problem(setup, problems[0].heads, problems[0].spans, window=setup.sizes.window)
-        checks = [attention.ragged(name, each) for each in (problems[0], windowed) if not attention.why_not(name, each)]
+        served = [problem for problem in (problems[0], windowed) if name in attention.backends(problem).usable]
+        checks = [attention.ragged(name, problem) for problem in served]
         if fault := _fault(run(checks, tiles, timed=False)):
             print(f"  on a ragged batch, {fault}")
             tiles = None
@@ -114,7 +115,9 @@ def _tune_phase(name: str, problems: list[Problem], file: Path, deadline: float)
 
 
 def _why_untunable(name: str, problem: Problem) -> str | None:
-    return attention.why_not(name, problem) or (None if hasattr(backend(name), "candidates") else "it has no tiles")
+    if reason := attention.backends(problem).reasons.get(name):
+        return reason
+    return None if hasattr(backend(name), "candidates") else "it has no tiles"
 
 
 def _writable_file() -> Path:

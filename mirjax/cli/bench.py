@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from absl import flags
 
-from mirjax.bench import Peaks, Report, Setup, peaks_of, run_suite, tune
+from mirjax.bench import KINDS, Options, Peaks, Report, Setup, run_suite, tune, tune_for_suite
 from mirjax.bench.setup import Heads
 from mirjax.cache_spec import AttentionSpec
 from mirjax.checkpoints import Source
@@ -27,8 +27,20 @@ from mirjax.simulation import Step, write_steps
 
 # The flags that only some kinds of run take, and the settings that leave `--device` its own work to measure.
 _FOR_PROMPTS = "batch_sizes", "prompt_tokens", "max_tokens", "record_steps"
-_FOR_DEVICE = "peak_gbps", "peak_tflops"
-_DEVICE_FIELDS = "dtype", "quantization", "page_size", "attention", "interpret", "decode_steps", "compilation_cache"
+_PEAKS = "peak_gbps", "peak_tflops"
+_DEVICE_FIELDS = (
+    "dtype",
+    "quantization",
+    "page_size",
+    "attention",
+    "moe_backend",
+    "recurrent_backend",
+    "interpret",
+    "scan_layers",
+    "decode_steps",
+    "gpu_memory_utilization",
+    "compilation_cache",
+)
 
 
 class Run(NamedTuple):
@@ -46,22 +58,25 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("max_tokens", 64, "The length of each output.", lower_bound=2, flag_values=values)
     flags.DEFINE_integer("repeats", 3, "Runs to take the median of.", lower_bound=1, flag_values=values)
     flags.DEFINE_string("record_steps", None, "Writes each step's time here, for `simulate --fit`.", flag_values=values)
-    flags.DEFINE_boolean("device", False, "Checks and times every kernel and a random engine.", flag_values=values)
+    flags.DEFINE_boolean("device", False, "Checks and times random engines and every kernel.", flag_values=values)
+    flags.DEFINE_list("only", None, f"Picks the work of --device from {', '.join(KINDS)}.", flag_values=values)
     flags.DEFINE_boolean("tune", False, "Tunes attention's tiles for the model, or for --device.", flag_values=values)
-    flags.DEFINE_float("minutes", 8, "After so long, --device or --tune starts no more work.", flag_values=values)
+    flags.DEFINE_float(
+        "minutes", 8, "--device ends within so long, and --tune starts no more work.", flag_values=values
+    )
     flags.DEFINE_float("peak_gbps", None, "The device's peak memory bandwidth, in GB/s.", flag_values=values)
     flags.DEFINE_float("peak_tflops", None, "Its peak of dense 16-bit products, in TFLOP/s.", flag_values=values)
     define_model(values)
 
 
 def run(values: flags.FlagValues) -> int:
-    for name in ("minutes", *_FOR_DEVICE):
+    for name in ("minutes", *_PEAKS):
         if (value := values[name].value) is not None and not 0 < value < math.inf:
             raise InvalidArgumentError(f"{name} must be a number above 0, but is {value}")
     if values.device:
         refuse_flags(values, (*_FOR_PROMPTS, "model", "revision"), "with --device, which makes its own model and work")
         return _run_device(values)
-    refuse_flags(values, _FOR_DEVICE, "without --device")
+    refuse_flags(values, (*_PEAKS, "only"), "without --device")
     if values.tune:
         refuse_flags(values, _FOR_PROMPTS, "with --tune, which makes its own work")
         return _run_tune(values)
@@ -72,18 +87,25 @@ def run(values: flags.FlagValues) -> int:
 def _run_device(values: flags.FlagValues) -> int:
     config, plain = read_config(values).replace(progress=False), EngineConfig(progress=False).to_dict()
     for name, value in config.to_dict().items():
-        if value != plain[name] and (name not in _DEVICE_FIELDS or not isinstance(value, str | int)):
+        if value != plain[name] and (name not in _DEVICE_FIELDS or not isinstance(value, str | int | float)):
             raise InvalidArgumentError(
                 f"--device sets up its own engine on one device, so it cannot take {name}={value!r:.80}; "
                 f"it takes {', '.join(_DEVICE_FIELDS)}"
             )
-    setup = Setup.here(config, values.repeats)
-    tuned = not values.tune or tune(setup, [setup.sizes.heads], 60 * values.minutes)
-    bandwidth, flops = peaks_of(setup.device.device_kind)
-    bandwidth = values.peak_gbps * 1e9 if values.peak_gbps else bandwidth
-    report = Report(Peaks(bandwidth, values.peak_tflops * 1e12 if values.peak_tflops else flops))
-    run_suite(setup, report, 60 * values.minutes)
-    return 0 if tuned and not report.failures else 1
+    options = Options(config, values.repeats, 60 * values.minutes, _read_kinds(values))
+    peaks = Peaks(values.peak_gbps and values.peak_gbps * 1e9, values.peak_tflops and values.peak_tflops * 1e12)
+    with Report.open(peaks) as report:
+        tuned = not values.tune or tune_for_suite(options, report)
+        return 0 if run_suite(options, report) and tuned else 1
+
+
+def _read_kinds(values: flags.FlagValues) -> tuple[str, ...]:
+    if values.only is None:
+        return KINDS
+    for kind in values.only:
+        if kind not in KINDS:
+            raise InvalidArgumentError(f"--only has no {kind!r}; use any of {', '.join(KINDS)}")
+    return tuple(kind for kind in KINDS if kind in values.only)
 
 
 def _run_tune(values: flags.FlagValues) -> int:

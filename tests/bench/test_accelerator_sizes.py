@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mirjax import EngineConfig
-from mirjax.bench import Setup, attention, experts, recurrent, setup, suite
+from mirjax.bench import Setup, attention, experts, kernels, recurrent, setup
 from mirjax.bench.trial import first_carry, repeated
 from support.targets import compile_for, device_of, in_compiler_process, memory_of
 
@@ -21,8 +21,11 @@ def compile_trials(target):
     config = EngineConfig(dtype="bfloat16", page_size=64 if device.platform == "gpu" else 128)
     for module in (attention, experts, recurrent):
         mock.patch.object(module, "noise", lambda rng, shape, dtype, scale=1: np.zeros(shape, dtype)).start()
-    for job in suite.kernel_jobs(Setup(device, config, setup.ACCELERATOR, 1)):
-        for name, make in {**job.ours, **job.peers}.items():
+    jobs = kernels.kernel_jobs(Setup(device, config, setup.ACCELERATOR, 1))
+    while jobs:
+        job = jobs.pop()
+        ours = {name: functools.partial(job.trial, name) for name in job.backends.usable}
+        for name, make in {**ours, **job.peers}.items():
             if name not in LEFT_OUT:
                 trial = make()
                 with jax.sharding.use_abstract_mesh(jax.sharding.Mesh([device], ("model",)).abstract_mesh):
