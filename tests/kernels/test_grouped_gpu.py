@@ -179,7 +179,7 @@ def test_the_start_up_check_meets_every_height_of_every_tile(format):
 @pytest.mark.parametrize("target", ["h100", "a100", "l4", "b200"])
 def test_a_ring_has_a_stage_to_fill_while_another_is_read(target):
     for (shape, _), typical_size in itertools.product(MODELS.values(), [DECODE, LARGE_DECODE, PREFILL]):
-        sizes = choose_sizes(shape, typical_size, GPUS[target][-1])
+        sizes = choose_sizes(shape, typical_size, GPUS[target].most_shared_bytes)
         assert sizes.stages >= min(2, shape.inputs // sizes.depth), (shape, sizes)
 
 

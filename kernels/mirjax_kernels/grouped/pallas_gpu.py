@@ -47,7 +47,7 @@ def multiply(
     # A masked sum is one launch, and `cumsum` is several. Only a negative size could take a copy out of bounds.
     groups = jnp.arange(weights.groups)
     ends = jnp.where(groups <= groups[:, None], jnp.maximum(group_sizes, 0), 0).sum(1, dtype=jnp.int32)
-    # XLA fuses this into the gather or the activation that makes the rows. A step of 16 tokens or more needs none.
+    # To whole bands, and at least one tile. XLA fuses this into the gather or the activation that makes the rows.
     padded = jnp.pad(x, [(0, grid.rows - len(x)), (0, 0)])
     out = multiply_tiles(padded, weights, ends, layer, grid=grid, generation=gpu.generation, interpret=interpret)
     return out[: len(x)]

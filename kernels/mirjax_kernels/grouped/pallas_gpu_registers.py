@@ -63,7 +63,7 @@ class Compiled:
         if instruction == "lop3.b32":
             kinds[-1] = "n"  # Its truth table cannot be in a register.
 
-        def emit(*values: Any) -> ir.Value:
+        def emit(*values: Any) -> Any:
             values = tuple(mgpu.c(value, word) if isinstance(value, int) else value for value in values)
             return llvm.inline_asm(word, values, ptx, ",".join(kinds))
 
@@ -87,11 +87,11 @@ class Compiled:
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
         def inline(_: Any, ref: ir.Value, x: mgpu.FragmentedArray, mask: mgpu.FragmentedArray) -> None:
             # This is how Mosaic addresses an unmasked store: the whole ref is one tile, with no swizzle.
-            tile = mgpu.memref_reshape(ref, (1, 1, *x.shape))
-            for get, _update, _index, pointer in x.transfer_tiled(tile, 16, x.layout, x.shape, optimized=False):
+            tile, tiled = mgpu.memref_reshape(ref, (1, 1, *x.shape)), layout.to_mgpu()
+            for get, _update, _index, pointer in x.transfer_tiled(tile, 16, tiled, x.shape, optimized=False):
                 flag = _words_of(get(mask.registers))[0]
                 with mgpu.when(arith.cmpi(arith.CmpIPredicate.ne, flag, mgpu.c(0, flag.type))):
-                    llvm.store(get(x.registers), pointer, alignment=4 * x.layout.vector_length)
+                    llvm.store(get(x.registers), pointer, alignment=4 * tiled.vector_length)
 
         inline(place, x, mask.astype(jnp.int32))
 

@@ -1,15 +1,15 @@
 """Unpacks int8 and MXFP4 weights in registers, straight into the left operand of a matmul.
 
 That operand is the transposed matrix, `[outputs, inputs]`, and each of its words holds two neighbouring inputs of
-one output. A thread has a word for every eighth input, of two outputs in every 64. Which outputs those are is ours to
+one output. A thread has two of every 8 inputs, for two of every 64 outputs. Which outputs those are is ours to
 choose, so it takes neighbours: they come with one load, no thread needs another's bytes, and `untranspose` puts the
 products back in order for free.
 
 In the comments, `outputs` is those 2 or 4 of a thread, and `pairs` is its 8 words along 64 inputs.
 """
 
-import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,20 +31,28 @@ _AND_THEN_OR = 0xF0 & 0xCC | 0xAA
 _MXFP4_SHRINK = 2.0**-48
 
 
+class _Packing(NamedTuple):
+    """How a format is read: the layout in which its codes are loaded, their values, and those of any group scales."""
+
+    layout: Callable[[int], Layout]
+    widen: Callable[[Threads, Words, int, jnp.dtype], Words]
+    factors: Callable[[Threads, Words, int, jnp.dtype], Words] | None = None
+
+
 def unpack(
     threads: Threads, format: Format, codes: Ref, scales: Ref | None, dtype: jnp.dtype, layout: Layout
 ) -> Float[Array, "outputs chunk"]:
     """Reads one chunk of codes from shared memory, with its rows of `scales` if they are by group of inputs."""
     width = codes.shape[1]
-    widen, codes_layout = {"int8": (_widen_int8, _by_two_rows), "mxfp4": (_widen_mxfp4, _by_row)}[format]
-    loaded = [_load(codes, codes_layout(width))]
+    packing = _PACKINGS[format]
+    loaded = [_load(codes, packing.layout(width))]
     if scales is not None:
         loaded.append(_load(scales, _every_row(width)))
 
     def operand(codes: Words, scales: Words | None = None) -> Words:
-        words = widen(threads, codes, width // 32, dtype)  # [threads, outputs, pairs]
-        if scales is not None:
-            factors = _mxfp4_factors(threads, scales, width // 32, dtype)  # [threads, outputs, groups]
+        words = packing.widen(threads, codes, width // 32, dtype)  # [threads, outputs, pairs]
+        if packing.factors is not None:
+            factors = packing.factors(threads, scales, width // 32, dtype)  # [threads, outputs, groups]
             words = _multiply(threads, words.reshape(*factors.shape, -1), factors[..., None], dtype)
         # An operand's registers go by 64 outputs, then by 8 inputs, then by the thread's two outputs among those 64.
         return words.reshape(len(words), width // 64, 2, CHUNK // 8).swapaxes(2, 3)
@@ -159,6 +167,8 @@ def _every_row(width: int) -> Layout:
     return _tiled(((width,), (width // 4,), (width // 32,)), warp_dims=(-3,), lane_dims=(-2, plgpu.Replicated(4)))
 
 
-@functools.cache
 def _tiled(tiles: tuple[tuple[int, ...], ...], warp_dims: tuple[Any, ...], lane_dims: tuple[Any, ...]) -> Layout:
     return plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims=warp_dims, lane_dims=lane_dims, vector_dim=-1)
+
+
+_PACKINGS = {"int8": _Packing(_by_two_rows, _widen_int8), "mxfp4": _Packing(_by_row, _widen_mxfp4, _mxfp4_factors)}
