@@ -143,5 +143,5 @@ def _require_pools(config: ResolvedConfig, placement: Placement, spare: int) -> 
     return pool_bytes
 
 
-def _bytes(array: jax.ShapeDtypeStruct) -> int:
+def _bytes(array: jax.Array | jax.ShapeDtypeStruct) -> int:
     return math.prod(array.shape) * array.dtype.itemsize

@@ -164,7 +164,7 @@ class Scope:
         return kind(jax.ShapeDtypeStruct(layout.shape, dtype), layout=layout)
 
 
-def weights_of(model: nnx.Module) -> list[Weight]:
+def weights_of(model: nnx.Module | list[Weight]) -> list[Weight]:
     return [node for _, node in nnx.iter_graph(model) if isinstance(node, Weight)]
 
 
@@ -191,7 +191,7 @@ def partition_specs(model: nnx.Module) -> list[PartitionSpec]:
     return [weight.layout.spec for weight in weights for _ in jax.tree.leaves(weight)]
 
 
-def bytes_of(model: nnx.Module) -> int:
+def bytes_of(model: nnx.Module | list[Weight]) -> int:
     """On each device."""
     arrays = ((array, weight.layout.cuts) for weight in weights_of(model) for array in jax.tree.leaves(weight))
     return sum(math.prod(array.shape) // cuts * array.dtype.itemsize for array, cuts in arrays)

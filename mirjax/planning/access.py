@@ -9,6 +9,7 @@ _SLICES = "slice", "dynamic-slice", "gather"
 # For each, the operand that holds the new values.
 _UPDATES = {"dynamic-update-slice": 1, "scatter": 2}
 _SUMS = "dot", "convolution", "reduce", "reduce-window", "sort", "custom-call"
+_INDEX_DTYPES = "pred", "s32", "s64"
 
 
 class Result(NamedTuple):
@@ -46,7 +47,8 @@ def access_of(module: Module, caller: Computation, instruction: Instruction) -> 
     if target and results[1:] and results[-1].shape.dtype in ("s8", "u8"):
         results[-1] = results[-1]._replace(bytes=0)  # A library's workspace.
     multiplies = "cublas" in target or any(each.opcode in ("dot", "convolution") for each in inside)
-    moves = not any(each.opcode in _SUMS or _is_lookup(each) for each in inside)
+    of_values = (each for each in inside if arrays_in(each.shape)[0].dtype not in _INDEX_DTYPES)
+    moves = not multiplies and not any(each.opcode in _SUMS or _is_lookup(each) for each in of_values)
     return Access(_reads(module, body), results, multiplies, moves)
 
 

@@ -28,6 +28,8 @@ _GREEDY = {"by_options": 0}
 _TOP_K_AND_P = {"by_options": 1, "rejections": 2}
 # The estimate's best and worst case: seconds for a launch and for a sync, and shares of peak bandwidth and FLOPs.
 _ASSUMPTIONS = (1e-6, 12e-6, 0.9, 0.76), (2.5e-6, 30e-6, 0.78, 0.6)
+# A GPU's L2 cache is taken to be so many times as fast as its memory.
+_CACHE_SPEEDUP = 2
 _SPILLS = re.compile(r"(\d+) bytes spill stores, (\d+) bytes spill loads")
 
 
@@ -82,8 +84,9 @@ class StepCost:
         launches, syncs = self.greedy.launches.total(), self.greedy.syncs.total()
         if self.target.platform == "tpu":
             launches = syncs = 0  # It runs the whole program itself.
+        streamed = max(self.moved_bytes, (self.moved_bytes + self.pallas.served) / _CACHE_SPEEDUP)
         best, worst = (
-            max(self.moved_bytes / (of_bandwidth * bandwidth), self.need.flops / (of_flops * flops))
+            max(streamed / (of_bandwidth * bandwidth), self.need.flops / (of_flops * flops))
             + self.activation_bytes / (of_bandwidth * bandwidth)
             + launches * launch_s
             + syncs * sync_s
@@ -132,7 +135,7 @@ def cost_of(work: Workload, placement: AbsentPlacement) -> StepCost:
     state = DeviceState.shapes(config, work.model, placement.platform)
     recipe = step_recipe(config, work.model, placement, state, work.bucket)
     # Mosaic GPU takes its instructions from the default device.
-    with _compiler_output() as log, jax.default_device(device if target.cores else None):
+    with _compiler_output() as log, jax.default_device(device if target.gpu else None):
         compiled = lower(recipe, placement.mesh).compile()
         log.seek(0)
         spills = sum(int(size) for pair in _SPILLS.findall(log.read()) for size in pair)

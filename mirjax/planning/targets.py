@@ -17,23 +17,23 @@ _MIB = 2**20
 _CUDA_PLUGINS = "jax_cuda12_plugin", "jax_cuda13_plugin"
 
 
-class GpuCores(NamedTuple):
+class GpuFacts(NamedTuple):
     """A GPU's compute capability, its cores, and each core's threads and KiB of shared memory."""
 
     capability: tuple[int, int]
-    count: int
+    cores: int
     threads: int
     shared_kib: int
 
     @property
     def most_shared_bytes(self) -> int:
         """For one block. From Ampere on, the driver keeps 1 KiB of it."""
-        return (self.shared_kib - (1 if self.capability[0] >= 8 else 0)) << 10
+        return (self.claimedd_kib - (1 if self.capability[0] >= 8 else 0)) << 10
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """One kind of accelerator. A GPU has `cores`, and a TPU the name of a `slice` of four.
+    """One kind of accelerator. A GPU has the facts `gpu`, and a TPU the name of a `slice` of four.
 
     Attributes:
         memory: The bytes that a program can allocate, which is a little less than the maker's figure.
@@ -44,16 +44,16 @@ class Target:
     device_kind: str
     memory: int
     cache: int = 0
-    cores: GpuCores | None = None
+    gpu: GpuFacts | None = None
     slice: str = ""
 
     @property
     def platform(self) -> str:
-        return "tpu" if self.cores is None else "gpu"
+        return "tpu" if self.gpu is None else "gpu"
 
     def missing_compiler(self) -> str | None:
         """What to install before anything can be compiled for it, or None if that is there."""
-        if self.cores is None:
+        if self.gpu is None:
             return (
                 None if importlib.util.find_spec("libtpu") else "compiling for a TPU needs libtpu; install mirjax[tpu]"
             )
@@ -63,7 +63,7 @@ class Target:
 
     def environment(self) -> dict[str, str]:
         """The variables under which its compiler loads with no device. They must be set before JAX starts."""
-        if self.cores is not None:
+        if self.gpu is not None:
             return {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "MOSAIC_GPU_DUMP_PTXAS": "1"}
         return {
             "TPU_SKIP_MDS_QUERY": "1",  # Or libtpu asks the cloud's metadata server what machine it is on.
@@ -78,10 +78,10 @@ class Target:
             return self.descriptions(count)
         os.environ.update(self.environment())
         try:
-            if self.cores is None:
+            if self.gpu is None:
                 found = topologies.get_topology_desc(f"{self.name}:2x{max(count // 2, 2)}", "tpu")
             else:
-                description = self._target_config(self.cores)
+                description = self._target_config(self.gpu)
                 found = topologies.get_topology_desc(
                     self.name, "cuda", target_config=description, topology=f"1x1x{count}"
                 )
@@ -93,24 +93,24 @@ class Target:
         """Objects with the attributes of a device that decide an engine's defaults."""
         return tuple(_Described(self, number) for number in range(count))
 
-    def _target_config(self, cores: GpuCores) -> str:
-        major, minor = cores.capability
+    def _target_config(self, gpu: GpuFacts) -> str:
+        major, minor = gpu.capability
         extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
         facts = {
-            "core_count": cores.count,
+            "core_count": gpu.cores,
             "fpus_per_core": 128,
             "clock_rate_ghz": 1.98,
             "threads_per_warp": 32,
             "threads_per_block_limit": 1024,
-            "threads_per_core_limit": cores.threads,
+            "threads_per_core_limit": gpu.threads,
             "block_dim_limit_x": 2**31 - 1,
             "block_dim_limit_y": 2**16 - 1,
             "block_dim_limit_z": 2**16 - 1,
             "registers_per_block_limit": 2**16,
             "registers_per_core_limit": 2**16,
             "shared_memory_per_block": 48 << 10,
-            "shared_memory_per_block_optin": cores.most_shared_bytes,
-            "shared_memory_per_core": cores.shared_kib << 10,
+            "shared_memory_per_block_optin": gpu.most_shared_bytes,
+            "shared_memory_per_core": gpu.shared_kib << 10,
             "l2_cache_size": self.cache,
             "memory_bandwidth": int(peaks_of(self.device_kind).bandwidth or 0),
             "device_memory_size": self.memory,
@@ -126,11 +126,11 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("h100", "NVIDIA H100 80GB HBM3", 81_000 * _MIB, 50 * _MIB, GpuCores((9, 0), 132, 2048, 228)),
-        Target("a100", "NVIDIA A100-SXM4-80GB", 81_000 * _MIB, 40 * _MIB, GpuCores((8, 0), 108, 2048, 164)),
-        Target("l4", "NVIDIA L4", 22_500 * _MIB, 48 * _MIB, GpuCores((8, 9), 58, 1536, 100)),
-        Target("t4", "Tesla T4", 14_900 * _MIB, 4 * _MIB, GpuCores((7, 5), 40, 1024, 64)),
-        Target("b200", "NVIDIA B200", 182_000 * _MIB, 126 * _MIB, GpuCores((10, 0), 148, 2048, 228)),
+        Target("h100", "NVIDIA H100 80GB HBM3", 81_000 * _MIB, 50 * _MIB, GpuFacts((9, 0), 132, 2048, 228)),
+        Target("a100", "NVIDIA A100-SXM4-80GB", 81_000 * _MIB, 40 * _MIB, GpuFacts((8, 0), 108, 2048, 164)),
+        Target("l4", "NVIDIA L4", 22_500 * _MIB, 48 * _MIB, GpuFacts((8, 9), 58, 1536, 100)),
+        Target("t4", "Tesla T4", 14_900 * _MIB, 4 * _MIB, GpuFacts((7, 5), 40, 1024, 64)),
+        Target("b200", "NVIDIA B200", 182_000 * _MIB, 126 * _MIB, GpuFacts((10, 0), 148, 2048, 228)),
         Target("v5e", "TPU v5 lite", 16_100 * _MIB, slice="v5litepod-4"),
         Target("v6e", "TPU v6 lite", 31_950 * _MIB, slice="v6e-4"),
     )
@@ -145,21 +145,21 @@ def find_target(name: str) -> Target:
 
 @dataclasses.dataclass(frozen=True)
 class AbsentPlacement(Placement):
-    """Empty devices of a `target`, of which JAX has claimed the `share` that it would claim there."""
+    """Empty devices of a `target`, of which JAX has `claimed` the share that it would claim there."""
 
     target: Target = TARGETS["h100"]
-    share: float = 1.0
+    claimed: float = 1.0
 
     @staticmethod
     def on(target: Target, split: Split, gpu_memory_utilization: float | None = None) -> "AbsentPlacement":
         share = gpu_memory_utilization or gpu_memory.DEFAULT_UTILIZATION
-        return AbsentPlacement(target.devices(split.size), split, target, share if target.cores else 1.0)
+        return AbsentPlacement(target.devices(split.size), split, target, share if target.gpu else 1.0)
 
     def total_bytes(self) -> int:
         return self.target.memory
 
     def jax_bytes(self) -> int:
-        return int(self.share * self.target.memory)
+        return int(self.claimed * self.target.memory)
 
     def free_bytes(self) -> int:
         return self.jax_bytes()
@@ -170,6 +170,6 @@ class _Described:
 
     def __init__(self, target: Target, number: int) -> None:
         self.id, self.platform, self.device_kind = number, target.platform, target.device_kind
-        if target.cores is not None:
-            self.compute_capability = "{}.{}".format(*target.cores.capability)
-            self.core_count, self.shared_memory_per_block_optin = target.cores.count, target.cores.most_shared_bytes
+        if target.gpu is not None:
+            self.compute_capability = "{}.{}".format(*target.gpu.capability)
+            self.core_count, self.claimedd_memory_per_block_optin = target.gpu.cores, target.gpu.most_shared_bytes

@@ -86,7 +86,8 @@ class Workload:
         left_out += [weight for mixture in self._mixtures() for weight in weights_of(mixture.projections)]
         layers = [weight for weight in weights_of(model) if not any(weight is other for other in left_out)]
         products = self.tokens * sum(map(_values, layers)) + self.requests * _values(head)
-        return Need(bytes_of([*layers, head]), 2 * products)
+        looked_up = self.tokens * bytes_of([model.embedding]) / model.config.vocab_size
+        return Need(bytes_of([*layers, head]) + looked_up, 2 * products)
 
     def _experts_need(self, mixture: Mixture) -> Need:
         sizes = self._group_sizes(mixture)
@@ -146,12 +147,14 @@ class Workload:
         """As the step would make them. No two requests share a page."""
         pools, index = self.config.pools, np.arange(self.bucket.rows, dtype=np.int32)
         live = (index < self.requests).astype(np.int32)
-        starts = np.minimum(np.minimum(index, self.requests) * self.queries, self.bucket.tokens - 1)
-        spans: Any = (starts, live * self.queries, live * self.context)
-        rows = Rows._make([0 * live] * len(Rows._fields))._replace(written=spans[2] - spans[1], source=spans[2])
+        starts: Any = np.minimum(np.minimum(index, self.requests) * self.queries, self.bucket.tokens - 1)
+        lens: Any = live * self.queries
+        contexts: Any = live * self.context
+        rows = Rows._make([0 * live] * len(Rows._fields))._replace(written=contexts - lens, source=contexts)
         widths = (self.config.width(pool) for pool in pools if pool.kind is not Kind.FEATURES)
         tables: Any = tuple(np.arange(len(index) * width, dtype=np.int32).reshape(-1, width) for width in widths)
-        for pool, batch in zip(pools, batches_of(pools, RaggedBatch(*spans, tables[0]), rows, tables), strict=False):
+        spans = RaggedBatch(starts, lens, contexts, tables[0])
+        for pool, batch in zip(pools, batches_of(pools, spans, rows, tables), strict=False):
             if pool.kind in kinds:
                 yield pool, jax.tree.map(np.asarray, batch)
 

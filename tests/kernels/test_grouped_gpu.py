@@ -287,18 +287,6 @@ def test_no_buffer_is_left_for_mosaic_to_lay_out(monkeypatch):
     assert len(given) == 3 and all(given)
 
 
-@needs_interpreter
-def test_a_layer_out_of_range_is_read_as_jax_reads_it():
-    shape, sizes = GroupedShape(2, 64, 64, BFLOAT16, "int8"), (1, 2)
-    cases = [random_case(shape, sizes, seed=seed) for seed in range(3)]
-    x, _, group_sizes = cases[0]
-    stack = jax.tree.map(lambda *layers: np.stack(layers), *(weights for _, weights, _ in cases))
-    multiply = jax.jit(functools.partial(pallas_gpu.multiply, typical_size=DECODE, interpret=True))
-    for layer, meant in [(1, 1), (-1, 2), (3, 2), (-9, 0)]:
-        wanted = grouped_reference(x, cases[meant][1], sizes)
-        np.testing.assert_allclose(multiply(x, stack, group_sizes, layer=jnp.int32(layer)), wanted, rtol=0, atol=1e-5)
-
-
 @pytest.mark.parametrize(
     ("change", "reason"),
     [

@@ -5,17 +5,21 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+import jax
 import pytest
 
 import mirjax
 from mirjax.engine.build import blueprint
 from mirjax.models import Settings
-from mirjax.planning import costs, report
+from mirjax.planning import costs, hlo, report
+from mirjax.planning.counts import count
 from mirjax.planning.targets import TARGETS, AbsentPlacement
 from mirjax.split import Split
+from mirjax_kernels import ExpertWeights, routed_experts
 from support.published import cut_to
-from support.targets import in_compiler_process
+from support.targets import compile_for, in_compiler_process
 
 pytestmark = pytest.mark.offline_compile
 KINDS = "llama-8b", "qwen3-30b", "gpt-oss-20b", "qwen3.5-9b"
@@ -94,6 +98,29 @@ def test_int8_on_a_t4_copies_no_weight_and_syncs_at_most_twice_a_layer(batch):
     assert backends == ["xla"] and all(step["layer_syncs"] <= 2 for step in steps.values())
 
 
+def count_beside_xla(target, folder):
+    """Routed experts, with a sort, library calls and Pallas calls: our count, and the leaves among XLA's own thunks."""
+    shape = jax.ShapeDtypeStruct
+    routing = shape((512, 8), "int32"), shape((512, 8), "float32")
+    weights = (ExpertWeights(shape((16, 256, 256), "bfloat16")) for _ in range(2))
+
+    def layer(x, *rest):
+        return routed_experts(x @ x.T @ x, *rest, activation=jax.nn.relu, implementation="pallas_gpu")
+
+    options = {"compiler_options": {"xla_dump_to": folder}}
+    compiled = compile_for(target, layer, shape((512, 256), "bfloat16"), *routing, *weights, **options)
+    (thunks,) = Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
+    kinds = re.findall(r"^\s*(?:\d+: )?(k[A-Z]\w+)", thunks.read_text(), re.MULTILINE)
+    leaves = [kind for kind in kinds if kind not in ("kCommandBuffer", "kSequential")]
+    return count(hlo.parse(compiled.as_text()), [], {}).launches.total(), len(leaves)
+
+
+@pytest.mark.full_size
+def test_the_launches_are_those_that_xla_lists_for_an_h100(tmp_path):
+    (ours, theirs), _ = in_compiler_process("h100", count_beside_xla, str(tmp_path))
+    assert ours == theirs > 10
+
+
 def test_doctor_prints_a_dense_models_plan_and_costs_and_keeps_its_hlo(tmp_path):
     if missing := TARGETS["h100"].missing_compiler():
         pytest.skip(missing)
@@ -108,10 +135,11 @@ def test_doctor_prints_a_dense_models_plan_and_costs_and_keeps_its_hlo(tmp_path)
     def row(name):
         return [float(each) for each in re.search(rf"^{name}  +(.*)$", done.stdout, re.MULTILINE)[1].split()]
 
-    # Two layers and the head, and each request's K and V.
+    # Two layers and the head, each request's K and V, and each token's embedding.
     weights = 2 * (2 * 4096 * (6144 + 4096 + 3 * 14336) + 4096 * 128256)
-    needed = [(weights + 2 * 4096 * keys) / 1e9 for keys in (32 * 1025, 2 * 2048)]
-    assert row("GB needed") == pytest.approx(needed, abs=0.006) == row("GB moved")
+    needed = [(weights + 2 * 4096 * keys) / 1e9 for keys in (32 * 1025 + 32, 2 * 2048 + 2048)]
+    assert row("GB needed") == pytest.approx(needed, abs=0.006)
+    assert row("GB moved") == pytest.approx(needed, rel=0.02)
     assert row("host syncs, greedy") == [2, 2] and row("host syncs in a layer") == row("GB of weights copied") == [0, 0]
     assert max(row("launches in a layer")) <= 40 and max(row("host syncs, top-k and top-p")) <= 5
     for name in ("decode_32", "prefill_2048"):

@@ -18,7 +18,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, Part
 from mirjax.planning.targets import TARGETS
 
 TPUS = [name for name, target in TARGETS.items() if target.platform == "tpu"]
-GPUS = {name: target.cores for name, target in TARGETS.items() if target.platform == "gpu"}
+GPUS = {name: target.gpu for name, target in TARGETS.items() if target.platform == "gpu"}
 
 
 def device_of(target):

@@ -69,7 +69,7 @@ def multiply_tiles(
         tile = grid.tile(lax.axis_index("block"), lambda group: ends[group])
         matrix = tile.group
         if layer is not None:
-            matrix += _in_bounds(layer[0], weights.kernel.shape[0] // grid.groups) * grid.groups
+            matrix += layer[0] * grid.groups
         threads = Emulated() if interpret else Compiled()
         for index, height in enumerate(sizes.heights):
             block = _Block(generation, threads, shape, grid, tile, height, matrix, x, weights, out, buffers)
@@ -225,11 +225,6 @@ def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype, columns: int) -> Any:
 def _unswizzled(shape: tuple[int, int], dtype: Any) -> Any:
     """Given no transforms, Mosaic may pick a swizzle, and then misreads a slice that starts inside a band."""
     return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((2, shape[1])),))
-
-
-def _in_bounds(index: Index, length: int) -> Index:
-    """Reads an index as JAX does: a negative one counts from the end, and one out of range is the nearest."""
-    return jnp.minimum(jnp.maximum(jnp.where(index < 0, index + length, index), 0), length - 1)
 
 
 def _part(index: Index, size: int) -> pl.Slice:
