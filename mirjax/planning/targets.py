@@ -28,7 +28,7 @@ class GpuFacts(NamedTuple):
     @property
     def most_shared_bytes(self) -> int:
         """For one block. From Ampere on, the driver keeps 1 KiB of it."""
-        return (self.claimedd_kib - (1 if self.capability[0] >= 8 else 0)) << 10
+        return (self.shared_kib - (1 if self.capability[0] >= 8 else 0)) << 10
 
 
 @dataclasses.dataclass(frozen=True)
