@@ -16,15 +16,19 @@ SHAPE = AttentionShape(4, 2, 8, 16, jnp.dtype("float32"), requests=8, max_pages=
 BIAS = np.random.default_rng(0).normal(size=(4, 41)).astype(np.float32)
 
 
-def test_the_bias_follows_the_distance_in_decodes_and_chunks():
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_the_bias_follows_the_distance_in_decodes_and_chunks(as_on_a_gpu):
     case = random_case(SHAPE, [(1, 137), (70, 200), (0, 0), (9, 9), (1, 1), (1, 22)], gap=1)
     expected, _ = dense_reference(*case, scale=0.7, bias=BIAS)
-    out, _ = paged_attention(*jax.device_put(case), scale=0.7, bias=BIAS, implementation="xla")
+    out, _ = paged_attention(*jax.device_put(case), scale=0.7, bias=BIAS, implementation="xla", interpret=as_on_a_gpu)
     np.testing.assert_allclose(out, expected, rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
-def test_every_query_sees_the_whole_of_its_own_source(dtype, tolerance):
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "as_on_a_gpu"),
+    [("float32", 1e-5, False), ("bfloat16", 2e-2, False), ("float32", 1e-5, True)],
+)
+def test_every_query_sees_the_whole_of_its_own_source(dtype, tolerance, as_on_a_gpu):
     sources, lens = [200, 3, 40, 0, 65, 1, 0, 17], np.array([1, 70, 0, 1, 2, 1, 3, 1])
     shape = dataclasses.replace(SHAPE, dtype=jnp.dtype(dtype))
     _, k, v, pages, encoded = random_case(shape, [(length, length) for length in sources], gap=1, page_offset=3)
@@ -42,7 +46,7 @@ def test_every_query_sees_the_whole_of_its_own_source(dtype, tolerance):
         expected[span] = np.einsum("qhk,khd->qhd", weights / weights.sum(-1, keepdims=True), values)
 
     batch = RaggedBatch(starts, lens, encoded.context_lens, encoded.block_tables)
-    out = cross_attention(q, pages, batch, scale=0.3, page_offset=3)
+    out = cross_attention(q, pages, batch, scale=0.3, page_offset=3, interpret=as_on_a_gpu)
     np.testing.assert_allclose(np.asarray(out, float), expected, rtol=0, atol=tolerance)
 
 

@@ -1,5 +1,8 @@
 """One suite for every implementation: on the real device where there is one, else in the interpreter."""
 
+import functools
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -9,15 +12,22 @@ from mirjax_kernels.attention.cases import random_case
 from support.devices import TOLERANCE, options_for, shape_for
 
 MIXED = [(1, 37), (20, 20), (0, 0), (9, 150), (1, 1), (0, 40), (2, 33)]
+redundant = functools.partial(pytest.param, marks=pytest.mark.redundant)
 
 
-@pytest.fixture(params=IMPLEMENTATIONS)
+@pytest.fixture(params=[*IMPLEMENTATIONS, "xla_as_on_a_gpu"])
 def implementation(request):
     return request.param
 
 
+def options_of(implementation, shape):
+    if implementation == "xla_as_on_a_gpu":
+        return {"implementation": "xla", "interpret": True}
+    return options_for(implementation, shape)
+
+
 def run(implementation, shape, case, **options):
-    out, pages = paged_attention(*jax.device_put(case), **options, **options_for(implementation, shape))
+    out, pages = paged_attention(*jax.device_put(case), **options, **options_of(implementation, shape))
     assert out.dtype == pages.dtype == shape.dtype
     return np.asarray(out, np.float32), np.asarray(pages, np.float32)
 
@@ -31,33 +41,40 @@ def check(implementation, spans, *, gap=1, page_offset=0, scale=None, max_query_
     np.testing.assert_array_equal(pages, written.astype(np.float32))
 
 
-@pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("head_dim", "dtype"),
+    [
+        case if case in [(64, "float16"), (128, "bfloat16"), (256, "float32")] else redundant(*case)
+        for case in itertools.product([64, 128, 256], TOLERANCE)
+    ],
+)
 def test_a_mixed_batch_equals_dense_attention(implementation, head_dim, dtype):
     check(implementation, MIXED, head_dim=head_dim, dtype=dtype)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (9, 3), (7, 1), (16, 1)])
+@pytest.mark.parametrize(("heads", "kv_heads"), [redundant(2, 2), (9, 3), redundant(7, 1), redundant(16, 1)])
 def test_query_heads_share_their_kv_head(implementation, heads, kv_heads):
     check(implementation, [(1, 37), (35, 50), (1, 2)], heads=heads, kv_heads=kv_heads)
 
 
-@pytest.mark.parametrize("page_size", [16, 64, 128])
+@pytest.mark.parametrize("page_size", [16, redundant(64), redundant(128)])
 def test_decodes_on_both_sides_of_page_and_tile_edges(implementation, page_size):
     spans = [(1, edge + step) for edge in (16, 64, 128, 256, 512) for step in (-1, 0, 1)]
     check(implementation, spans, page_size=page_size, heads=2, kv_heads=1, gap=0, max_query_len=1)
 
 
-@pytest.mark.parametrize("page_size", [16, 128])
+@pytest.mark.parametrize("page_size", [redundant(16), 128])
 def test_chunks_on_both_sides_of_page_and_tile_edges(implementation, page_size):
     spans = [(15, 15), (16, 32), (17, 33), (63, 128), (64, 129), (65, 127), (129, 257), (2, 513)]
     check(implementation, spans, page_size=page_size, heads=2, kv_heads=1, gap=0)
 
 
+@pytest.mark.redundant
 def test_a_long_chunk_over_a_long_context(implementation):
     check(implementation, [(1, 1100), (300, 700)], page_size=64, heads=2, kv_heads=1)
 
 
+@pytest.mark.redundant
 def test_finished_rows_of_a_decode_batch_are_left_alone(implementation):
     check(implementation, [(0, 20), (1, 70), (0, 5), (1, 17), (0, 0)], max_query_len=1)
 
@@ -79,7 +96,7 @@ def test_requests_can_read_the_same_pages(implementation):
     np.testing.assert_allclose(out, dense_reference(*arrays, batch)[0], rtol=0, atol=TOLERANCE[shape.dtype.name])
 
 
-@pytest.mark.parametrize("spoilt", [0, 1, 3])
+@pytest.mark.parametrize("spoilt", [0, redundant(1), 3])
 def test_a_request_of_nan_changes_no_other(implementation, spoilt):
     shape = shape_for(implementation, MIXED)
     q, k, v, pages, batch = random_case(shape, MIXED)
@@ -104,9 +121,10 @@ def test_scores_far_from_zero_do_not_overflow(implementation):
     np.testing.assert_allclose(out, expected, rtol=0, atol=TOLERANCE[shape.dtype.name] + 2e-4)
 
 
-@pytest.mark.parametrize(("head_dim", "page_size"), [(8, 1), (32, 5), (72, 16), (80, 300)])
-def test_xla_takes_any_head_size_and_page_size(head_dim, page_size):
-    check("xla", MIXED, head_dim=head_dim, page_size=page_size)
+@pytest.mark.parametrize(("head_dim", "page_size"), [redundant(8, 1), (32, 5), redundant(72, 16), (80, 300)])
+@pytest.mark.parametrize("form", ["xla", redundant("xla_as_on_a_gpu")])
+def test_xla_takes_any_head_size_and_page_size(form, head_dim, page_size):
+    check(form, MIXED, head_dim=head_dim, page_size=page_size)
 
 
 def test_the_reference_equals_jax_own_attention():

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import json
 import math
 import types
 from typing import NamedTuple
@@ -16,9 +17,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, sink_attention
 from mirjax_kernels import mosaic_gpu as hardware
-from mirjax_kernels.attention import pallas_gpu, pallas_gpu_kernel, tuning
+from mirjax_kernels.attention import pallas_gpu, selection, tuning
 from mirjax_kernels.attention.cases import random_case
-from mirjax_kernels.attention.layout import pages_shape
+from mirjax_kernels.attention.layout import Sight, pages_shape
+from mirjax_kernels.attention.pallas_gpu_plan import plan_tasks
 from mirjax_kernels.attention.pallas_gpu_sizes import default_sizes
 from support.devices import needs_interpreter, options_for
 from support.layers import run_layers
@@ -71,9 +73,10 @@ COMPILED = {
 }
 # The builds with the fewest registers to spare, and a split one. Whole engines put others through the H100's compiler.
 TIGHTEST = {
-    "h100": ["qwen2 one sliding decode", "llama sliding", "llama small pages", "llama float16", "gemma window"],
-    "a100": ["llama one decode", "llama sliding"],
+    "h100": ["qwen2 one sliding decode", "llama sliding", "llama small pages"],
+    "a100": ["llama sliding"],
     "l4": ["gemma sliding", "smollm2 decode"],
+    "b200": ["llama sliding"],
 }
 
 
@@ -102,14 +105,15 @@ def compile_all(target, names):
 @pytest.mark.parametrize("target", TIGHTEST)
 def test_no_kernel_spills_registers_or_copies_a_pool_that_is_carried_through_loops(target, tightest):
     if target != "h100" and jax.__version_info__ < (0, 12, 1):
-        pytest.skip("Ampere needs jax 0.12.1")
+        pytest.skip("`mma` needs jax 0.12.1")
     names = [name for name in COMPILED if (name in TIGHTEST[target]) == tightest]
     memories, spills = in_compiler_process(target, compile_all, names)
     assert len(spills) >= len(names), "ptxas did not report on every kernel"
     assert not any(spills), (names, spills)
     for name, memory in memories.items():
         assert memory["aliased"] >= memory["pool"], name
-        assert memory["temporary"] <= 8 * memory["queries"] + 2**20, name
+        # The splits' parts and their merge follow the size of the GPU, and not that of the batch.
+        assert memory["temporary"] <= 8 * memory["queries"] + (16 << 20), name
 
 
 def check(shape, spans, *, max_query_len=None, first_keys=None, sinks=None, **sight):
@@ -122,20 +126,24 @@ def check(shape, spans, *, max_query_len=None, first_keys=None, sinks=None, **si
     return case[-1]
 
 
-@pytest.mark.parametrize("page_size", [32, 48, 256])
+@pytest.mark.parametrize(
+    "page_size", [pytest.param(32, marks=pytest.mark.redundant), 48, pytest.param(256, marks=pytest.mark.redundant)]
+)
 def test_a_step_may_cover_several_pages_or_part_of_one(page_size):
     check(dataclasses.replace(SMALL, page_size=page_size), [(1, 600), (40, 290), (3, 49)])
 
 
-@pytest.mark.parametrize("head_dim", [128, 256])
+@pytest.mark.parametrize("head_dim", [128, pytest.param(256, marks=pytest.mark.redundant)])
 def test_decodes_go_round_the_ring_more_than_once(head_dim):
     check(dataclasses.replace(SMALL, head_dim=head_dim), [(1, 450), (1, 3), (1, 192)], max_query_len=1)
 
 
+@pytest.mark.redundant
 def test_a_group_may_be_larger_than_a_tile():
     check(dataclasses.replace(SMALL, heads=130, kv_heads=1), [(1, 70), (2, 65)], max_query_len=2)
 
 
+@pytest.mark.redundant
 def test_the_kernel_runs_in_a_scan_inside_a_while_loop():
     q, k, v, layer, batch = random_case(SMALL, [(1, 70), (5, 20)], gap=1)
     pages = np.concatenate([layer, -layer])
@@ -151,27 +159,33 @@ def test_the_kernel_runs_in_a_scan_inside_a_while_loop():
     "sight",
     # Later steps reuse buffers that were cleared, and some lie inside a tile's view but not inside every row's.
     # The last request ends among the kept keys, so its result is stored right after its queries change.
-    [{}, {"window": 200, "keep_tokens": 70, "sinks": np.float32([1, 3, 5])}],
+    [pytest.param({}, marks=pytest.mark.redundant), {"window": 200, "keep_tokens": 70, "sinks": np.float32([1, 3, 5])}],
     ids=["plain", "sink"],
 )
 def test_the_interpreter_finds_no_race_between_copies_and_stores(monkeypatch, sight):
     if not needs_interpreter("pallas_gpu"):
         pytest.skip("only the interpreter detects races")
-    watchful = dataclasses.replace(pallas_gpu_kernel._interpreter(), detect_races=True, on_race="raise")
-    monkeypatch.setattr(pallas_gpu_kernel, "_interpreter", lambda: watchful)
+    watchful = dataclasses.replace(hardware.interpreter(), detect_races=True, on_race="raise")
+    monkeypatch.setattr(hardware, "interpreter", lambda: watchful)
     # No other test has this shape, so it is traced afresh.
     check(dataclasses.replace(SMALL, heads=3, kv_heads=1), [(1, 300), (50, 329), (3, 3)], **sight)
 
 
+def splits_of(tasks):
+    """How many tasks each tile has, in the order of the packed rows."""
+    steps = tasks.stop_step - (0 if tasks.first_step is None else tasks.first_step)
+    return np.unique(tasks.tile.first_band[steps > 0], return_counts=True)[1].tolist()
+
+
 @pytest.fixture
 def splits(monkeypatch):
-    """Gives the interpreter cores to fill, and lists each kernel's number of splits."""
-    monkeypatch.setattr(hardware, "INTERPRETED", hardware.H100)
+    """Gives the interpreter cores to fill, and lists the splits of each tile that a kernel runs."""
+    monkeypatch.setattr(hardware, "INTERPRETED", hardware.H100._replace(cores=4))
     attend, found = pallas_gpu.attend_tiles, []
 
-    def watched(*arguments, **options):
-        found.append(options["splits"])
-        return attend(*arguments, **options)
+    def watched(q, pages, tables, page_offset, tasks, *arguments, **options):
+        jax.debug.callback(lambda tasks: found.extend(splits_of(jax.tree.map(np.asarray, tasks))), tasks)
+        return attend(q, pages, tables, page_offset, tasks, *arguments, **options)
 
     monkeypatch.setattr(pallas_gpu, "attend_tiles", watched)
     return found
@@ -179,10 +193,18 @@ def splits(monkeypatch):
 
 def test_keys_that_are_split_over_blocks_give_the_same_answer(splits):
     # No other test has this shape, so it is traced afresh.
-    shape = dataclasses.replace(SMALL, heads=6, kv_heads=2, requests=2, max_pages=25)
-    # The last split has no keys for the first request, and for the second only one, which only its last query sees.
-    check(shape, [(1, 130), (3, 257)], max_query_len=3)
-    assert splits == [3]
+    shape = dataclasses.replace(SMALL, heads=3, kv_heads=1, requests=4, max_pages=60)
+    # The last split of the third request has one key, which only its last query sees.
+    check(shape, [(1, 3), (0, 9), (3, 257), (1, 600)], max_query_len=3)
+    assert splits == [1, 2, 4]
+
+
+def test_a_mixed_step_splits_its_decodes_and_chunks(splits, monkeypatch):
+    monkeypatch.setattr(hardware, "INTERPRETED", hardware.H100._replace(cores=10))
+    shape = dataclasses.replace(SMALL, heads=14, kv_heads=2, max_pages=41)
+    # A token's seven rows lie in both of the chunk's tiles.
+    check(shape, [(20, 270), (2, 9), (1, 400)])
+    assert splits == [2, 2, 1, 3]
 
 
 def test_splits_count_a_sink_once_and_may_part_among_the_kept_keys(splits):
@@ -190,22 +212,103 @@ def test_splits_count_a_sink_once_and_may_part_among_the_kept_keys(splits):
     sight = {"window": 260, "keep_tokens": 130, "sinks": np.float32([1, 3, 5, 7, -np.inf]), "first_keys": [0, 590]}
     # The kept keys take three steps. The first split ends among them, and the second has keys of both kinds.
     check(shape, [(3, 257), (2, 600)], max_query_len=3, **sight)
-    assert splits == [3]
+    assert splits == [3, 2]
 
 
-def test_only_a_small_batch_is_split_and_the_table_of_tiles_says_how_far(splits):
-    shape = dataclasses.replace(LLAMA_8B, requests=1)
-    key = tuning.Key.of(tuning.target().device_kind, "pallas_gpu", shape, "decode")
-    half = tuning.Table().updated({key: pallas_gpu.candidates(shape, "decode")[0]._replace(blocks=1)._asdict()})
-    for requests, table in [(1, tuning.Table()), (64, tuning.Table()), (1, half)]:
-        q, kv = (jax.ShapeDtypeStruct((requests, heads, 128), BFLOAT16) for heads in (32, 8))
-        pool, lens = jax.ShapeDtypeStruct(pages_shape(8, 64, 8, 128), BFLOAT16), np.ones(requests, np.int32)
-        batch = RaggedBatch(lens, lens, lens, np.zeros((requests, 512), np.int32))
-        step = functools.partial(sink_attention, max_query_len=1, implementation="pallas_gpu")
-        with tuning.using(table):
-            jax.eval_shape(step, q, kv, kv, pool, batch)
-    cores = hardware.target_gpu().cores
-    assert splits == [2 * cores // 8, 1, cores // 8]
+def test_a_request_of_nan_reaches_no_other_through_the_merge(splits):
+    shape = dataclasses.replace(SMALL, heads=3, kv_heads=1, requests=4, max_pages=60)
+    q, k, v, pages, batch = random_case(shape, [(1, 3), (0, 9), (3, 257), (1, 600)], gap=1)
+    expected, _ = dense_reference(q, k, v, pages, batch, kept_q=-q)
+    pages[batch.block_tables[2]] = np.nan
+    options = options_for("pallas_gpu", shape) | {"max_query_len": 3, "sinks": None, "kept_q": -q}
+    out = np.asarray(sink_attention(*jax.device_put((q, k, v, pages, batch)), **options)[0], np.float32)
+    spoilt = batch.query_starts[2] + np.arange(3)
+    assert np.isnan(out[spoilt]).all()
+    np.testing.assert_allclose(np.delete(out, spoilt, 0), np.delete(expected, spoilt, 0), rtol=0, atol=2e-2)
+
+
+def arguments_for(shape, spans):
+    """The shapes of the queries and the pool, and a batch with no gaps."""
+    lens, contexts = np.int32(spans).T
+    q = jax.ShapeDtypeStruct((int(lens.sum()), shape.heads, shape.head_dim), shape.dtype)
+    pool = jax.ShapeDtypeStruct(pages_shape(8, shape.page_size, shape.kv_heads, shape.head_dim), shape.dtype)
+    return q, pool, RaggedBatch(np.cumsum(lens) - lens, lens, contexts, np.zeros((len(spans), shape.max_pages), int))
+
+
+def plan_on_an_h100(shape, spans):
+    q, pool, batch = arguments_for(shape, spans)
+    layout = pallas_gpu.layout_for(hardware.H100, q, pool, batch, Sight(), max(spans)[0])
+    return layout, jax.device_get(jax.jit(plan_tasks, static_argnums=2)(batch, Sight(), layout).tasks)
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [
+        [(1, 200)] * 100 + [(1, 100_000)] + [(1, 200)] * 155,
+        [(1, int(context)) for context in np.geomspace(1, 120_000, 256)],
+        [(1, 200)] * 30 + [(512, 512), (1, 100_000)],
+        [(1, 200)] * 30 + [(100, 100_000), (3, 60_000)],
+    ],
+    ids=[
+        "one long decode",
+        "decodes of every length",
+        "a long decode beside a prompt",
+        "short chunks of long contexts",
+    ],
+)
+def test_no_task_has_twice_an_even_share_of_the_steps_and_the_longest_start_first(spans):
+    layout, tasks = plan_on_an_h100(LLAMA_8B, spans)
+    steps, used = tasks.stop_step - tasks.first_step, tasks.stop_step > 0
+    assert layout.parts == 2 * 132 // 8
+    assert steps.max() < 2 * steps.sum() / layout.parts
+    assert (np.diff(steps) <= 0).all()
+    parts = tasks.part[used & (tasks.part >= 0)]
+    assert sorted(parts) == list(range(len(parts))) and len(parts) <= layout.parts
+    # A tile's tasks take each of its steps once.
+    for band in set(tasks.tile.first_band[used]):
+        chosen = used & (tasks.tile.first_band == band)
+        last = -(-tasks.tile.key_end[chosen][0] // layout.sizes.keys)
+        assert [*sorted(tasks.first_step[chosen]), last] == [0, *sorted(tasks.stop_step[chosen])]
+
+
+def test_an_even_batch_that_fills_the_gpu_is_not_split():
+    assert splits_of(plan_on_an_h100(LLAMA_8B, [(1, 4096)] * 17)[1]) == [1] * 17
+
+
+def test_a_stored_table_says_how_far_to_split_and_its_prefill_tiles_still_split(tmp_path):
+    stored = {
+        "decode": {"blocks": 1, "keys": 64, "rows": 64, "stages": 3},
+        "prefill": {"blocks": 0, "keys": 64, "rows": 64, "stages": 2},
+    }
+    keys = {phase: tuning.Key.of(tuning.target().device_kind, "pallas_gpu", LLAMA_8B, phase) for phase in stored}
+    entries = [keys[phase]._asdict() | {"tiles": tiles} for phase, tiles in stored.items()]
+    (tmp_path / "tiles.json").write_text(json.dumps({"format": "mirjax tiles", "version": 1, "entries": entries}))
+    with tuning.using(tuning.load(tmp_path / "tiles.json")):
+        for phase, queries, wanted in ("decode", 1, [16]), ("prefill", 32, [8, 8]):
+            layout, tasks = plan_on_an_h100(LLAMA_8B, [(queries, 32_000)])
+            assert (layout.sizes._asdict(), splits_of(tasks)) == (stored[phase], wanted)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        dataclasses.replace(GPT_OSS_20B, sink_attention=True),
+        pytest.param(LLAMA_8B, marks=pytest.mark.redundant),
+        pytest.param(dataclasses.replace(GEMMA3_4B, kv_heads=1), marks=pytest.mark.redundant),
+    ],
+    ids=["gpt-oss", "llama", "one K/V head"],
+)
+def test_the_start_up_check_has_uneven_splits_and_whole_tiles_that_go_round_the_ring(shape):
+    for trial in selection.trials(shape, interpret=False)[:2]:
+        counts, longest_whole = set(), 0
+        # Narrow heads are quick to draw, and only the batch counts here.
+        for *_, batch, sight in selection.cases(dataclasses.replace(shape, head_dim=1), trial):
+            q, pages, _ = arguments_for(shape, [(batch.query_starts.max() + 1, 0)])
+            layout = pallas_gpu.layout_for(hardware.H100, q, pages, batch, sight, int(batch.query_lens.max()))
+            tasks = jax.device_get(jax.jit(plan_tasks, static_argnums=2)(batch, sight, layout).tasks)
+            counts |= set(splits_of(tasks))
+            longest_whole = max(longest_whole, tasks.stop_step[tasks.part < 0].max())
+        assert 1 in counts and len(counts) >= 3 and longest_whole > layout.sizes.stages
 
 
 def test_on_ampere_a_wait_covers_its_own_copies_and_leaves_the_later_ones_in_flight(monkeypatch, splits):
@@ -238,7 +341,7 @@ def test_on_ampere_a_wait_covers_its_own_copies_and_leaves_the_later_ones_in_fli
     jax.effects_barrier()
     own, others = zip(*left, strict=True)
     # Two buffers of four pages fill while the third is read.
-    assert splits == [2] and not any(own) and 8 in others and not flying
+    assert splits == [3, 1] and not any(own) and 8 in others and not flying
 
 
 def test_only_pages_in_view_are_fetched_however_long_the_context(monkeypatch):
@@ -267,6 +370,35 @@ def test_only_pages_in_view_are_fetched_however_long_the_context(monkeypatch):
     assert [sum(page in pages for page in fetched) / 4 for pages in in_view] == [2, 2, 3, 2, 1]
 
 
+def test_copies_lists_the_bytes_that_the_kernel_moves(monkeypatch, splits):
+    if not needs_interpreter("pallas_gpu"):
+        pytest.skip("only the interpreter shows its copies")
+    pieces, bands = [], []
+
+    def note(into, count):
+        jax.debug.callback(lambda: into.append(count), ordered=True)
+
+    class Counted(hardware.Hopper):
+        def fetch(self, source, buffer, signals, index):
+            note(pieces if buffer.shape[1] == 2 * 128 else bands, 2 * math.prod(buffer.shape))
+            super().fetch(source, buffer, signals, index)
+
+    monkeypatch.setattr(hardware, "INTERPRETED", hardware.H100._replace(generation=Counted(), cores=4))
+    # No other test has this shape, so it is traced afresh.
+    shape = dataclasses.replace(SMALL, heads=6, kv_heads=2, head_dim=128, requests=2)
+    sight = {"window": 260, "keep_tokens": 260}
+    batch = check(shape, [(3, 600), (2, 20)], max_query_len=3, **sight)
+    jax.effects_barrier()
+    q, pool, _ = arguments_for(shape, [(4, 4), (3, 3)])
+    device = gpu("NVIDIA", "9.0", core_count=4)
+    listed = list(pallas_gpu.copies(q, pool, batch, Sight(kept_q=q, **sight), max_query_len=3, device=device))
+    assert splits == [3, 1]
+    assert [copy.bytes for copy in listed if copy.stored] == pieces
+    assert sum(copy.bytes for copy in listed if copy.region and copy.region[0] in ("q", "kept_q")) == sum(bands)
+    # For each K/V head: three parts of two bands with their masses, and one band.
+    assert sum(copy.bytes for copy in listed if copy.region is None) == 2 * (7 * 8 * 128 * 2 + 3 * 64 * 4)
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -289,8 +421,8 @@ def gpu(kind, capability, **facts):
     return types.SimpleNamespace(platform="gpu", device_kind=kind, compute_capability=capability, **facts)
 
 
-@pytest.mark.parametrize("capability", ["8.0", "8.9", "9.0"])
-def test_hopper_is_supported_and_on_a_new_jax_ampere_and_ada_are(monkeypatch, capability):
+@pytest.mark.parametrize("capability", ["8.0", "8.9", "9.0", "10.0", "10.3", "12.0"])
+def test_hopper_is_supported_and_on_a_new_jax_ampere_ada_and_blackwell_are(monkeypatch, capability):
     device = gpu("NVIDIA", capability)
     monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
     assert pallas_gpu.unsupported_device(device) is None
@@ -299,9 +431,11 @@ def test_hopper_is_supported_and_on_a_new_jax_ampere_and_ada_are(monkeypatch, ca
     assert reason is None if capability == "9.0" else "needs jax 0.12.1" in reason
 
 
-@pytest.mark.parametrize(("target", "capability"), [("h100", "9.0"), ("a100", "8.0"), ("l4", "8.9")])
+@pytest.mark.parametrize(
+    ("target", "capability"), [("h100", "9.0"), ("a100", "8.0"), ("l4", "8.9"), ("b200", "10.0"), ("l4", "12.0")]
+)
 def test_every_tile_size_fits_in_the_shared_memory_of_its_gpu(monkeypatch, target, capability):
-    kind, _, cores, _, _, limit = GPUS[target]
+    kind, cores, limit = target, GPUS[target].cores, GPUS[target].most_shared_bytes
     device = gpu(kind, capability, core_count=cores, shared_memory_per_block_optin=limit)
     monkeypatch.setattr(hardware, "get_default_device", lambda: device)
     for shape, phase in itertools.product([SMOLLM2, LLAMA_8B, GEMMA3_4B], tuning.PHASES):
@@ -315,7 +449,7 @@ def test_every_tile_size_fits_in_the_shared_memory_of_its_gpu(monkeypatch, targe
     "device",
     [
         gpu("Tesla T4", "7.5"),
-        gpu("NVIDIA B200", "10.0"),
+        gpu("NVIDIA Thor", "11.0"),
         gpu("AMD Instinct MI300X", "gfx942"),
         types.SimpleNamespace(platform="cpu", device_kind="cpu"),
     ],
@@ -323,5 +457,5 @@ def test_every_tile_size_fits_in_the_shared_memory_of_its_gpu(monkeypatch, targe
 )
 def test_any_other_device_is_named(device):
     reason = pallas_gpu.unsupported_device(device)
-    assert "needs an NVIDIA GPU of compute capability 8.x or 9.x" in reason
+    assert "needs an NVIDIA GPU of compute capability 8.x, 9.x, 10.x or 12.x" in reason
     assert f"the device is {device.device_kind}" in reason

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 import types
 
 import jax
@@ -19,7 +20,7 @@ from mirjax_kernels.attention.layout import Sight, pages_shape
 from mirjax_kernels.attention.pallas_tpu_kernel import LANES, STRIP, Tiles
 from mirjax_kernels.attention.pallas_tpu_tasks import Walk, covering, plan_tasks
 from support.layers import run_layers
-from support.targets import compile_for, in_compiler_process, memory_of
+from support.targets import compile_for, in_compiler_process, lower_for_tpu, memory_of
 
 LLAMA_8B = AttentionShape(32, 8, 128, 128, jnp.dtype("bfloat16"), requests=128, max_pages=1024)
 like_llama = functools.partial(dataclasses.replace, LLAMA_8B)
@@ -51,7 +52,9 @@ PROGRAMS = {
 ONLY_V6E = {"llama-8b decode", "llama-8b mixed", "gpt-oss-20b full", "gemma-3-4b", "gemma-3-27b"}
 
 
-def compile_program(target, shape, tokens, max_query_len, options):
+def program(shape, tokens, max_query_len, options):
+    """The function and its arguments' shapes."""
+
     def floats(*dims):
         return jax.ShapeDtypeStruct(dims, shape.dtype)
 
@@ -67,9 +70,14 @@ def compile_program(target, shape, tokens, max_query_len, options):
     arrays = {name: array for name, array in [("sinks", floats(shape.heads)), ("kept_q", q)] if name in options}
     static = {name: options[name] for name in options.keys() - firsts - arrays.keys()}
     function = functools.partial(steps_of_layers, max_query_len=max_query_len, **static)
-    compiled = compile_for(target, function, q, k, k, pages, batch, ints(), arrays, donate_argnums=3)
+    return function, q, k, k, pages, batch, ints(), arrays
+
+
+def compile_program(target, *description):
+    function, *arguments = program(*description)
+    compiled, pages = compile_for(target, function, *arguments, donate_argnums=3), arguments[3]
     kernels = compiled.as_text().count('custom_call_target="tpu_custom_call"')
-    return memory_of(compiled) | {"pool": len(pages) * page_bytes, "kernels": kernels}
+    return memory_of(compiled) | {"pool": pages.size * pages.dtype.itemsize, "kernels": kernels}
 
 
 def compile_programs(target):
@@ -89,6 +97,20 @@ def test_real_shapes_compile_and_update_the_pool_in_place(target):
         assert result["kernels"] == (1 if max_query_len == 1 else 2), name
 
 
+# Each has both the decode and the prefill kernel: one plain, and one with sinks.
+ALWAYS_LOWERED = "llama-8b mixed", "gpt-oss-20b window"
+
+
+@pytest.mark.parametrize("target", ["v6e", "v5e"])
+@pytest.mark.parametrize(
+    "name", [name if name in ALWAYS_LOWERED else pytest.param(name, marks=pytest.mark.redundant) for name in PROGRAMS]
+)
+def test_real_shapes_are_lowered_to_mosaic(name, target):
+    text = lower_for_tpu(target, *program(*PROGRAMS[name]), donate_argnums=3)
+    wanted = ["paged_attention_decode"] + ["paged_attention_prefill"] * (PROGRAMS[name][2] > 1)
+    assert sorted(re.findall(r'tpu_custom_call.*kernel_name = "(\w+)"', text)) == wanted
+
+
 @pytest.fixture
 def race_detectors(monkeypatch):
     """The interpreter's race detector for each kernel that has run. It keeps only the last one itself."""
@@ -104,13 +126,19 @@ def race_detectors(monkeypatch):
 
 @pytest.fixture
 def fetched_pages(monkeypatch):
-    """The page of each copy that the interpreter has started out of the pool."""
-    pages, start = [], interpret_pallas_call.dma_start
+    """The page of each copy that the interpreter has started out of the pool, and how many it has started into it."""
+
+    class Pages(list):
+        strips_written = 0
+
+    pages, start = Pages(), interpret_pallas_call.dma_start
     vmem = interpret_pallas_call.TPU_MEMORY_SPACE_IDXS[pltpu.VMEM]
 
     def note_and_start(token, device, core, space, source, transforms, *args, **kwargs):
         if int(space) != vmem:
             pages.append(int(transforms[0].indices[0]))
+        else:
+            pages.strips_written += 1
         return start(token, device, core, space, source, transforms, *args, **kwargs)
 
     monkeypatch.setattr(interpret_pallas_call, "dma_start", note_and_start)
@@ -147,6 +175,9 @@ def check_copies(request, monkeypatch, race_detectors, fetched_pages):
         np.testing.assert_array_equal(pages, written)
         assert [detector.races_found for detector in race_detectors] == [False, False]
         assert sorted(fetched_pages) == sorted(pages_in_view(batch, TINY.page_size, tile_tokens=16, **options))
+        listed = list(pallas_tpu.copies(q, pages, batch, Sight(**options), max_query_len=40, device=jax.devices()[0]))
+        assert [copy.region[1] for copy in listed if copy.stored and copy.region] == fetched_pages
+        assert sum(copy.stored and copy.region is None for copy in listed) == fetched_pages.strips_written
 
     return check
 
@@ -218,6 +249,7 @@ def test_every_candidate_keeps_the_rules_of_tiles():
             assert keys % shape.page_size == keys % LANES == shape.kv_heads % kv_heads == 0
 
 
+@pytest.mark.redundant
 def test_the_interpreter_carries_the_pool_through_loops():
     q, k, v, pages, batch = random_case(TINY, [(1, 40), (5, 7)])
     pool = np.concatenate([pages] * LAYERS)
@@ -255,6 +287,12 @@ def test_a_request_has_a_task_in_each_tile_that_it_touches():
 )
 def test_an_unsupported_shape_is_given_its_reason(change, reason):
     assert reason in pallas_tpu.unsupported_shape(like_llama(**change), interpret=False)
+
+
+def test_a_table_fits_exactly_if_its_shape_is_supported():
+    for max_pages, fits in (1792, True), (1793, False):
+        assert pallas_tpu.table_fits(128, max_pages) == fits
+        assert (pallas_tpu.unsupported_shape(like_llama(max_pages=max_pages), interpret=False) is None) == fits
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """One suite for every implementation of `sink_attention`, against the dense formula."""
 
+import functools
 import itertools
 
 import jax
@@ -12,11 +13,18 @@ from support.devices import TOLERANCE, options_for, shape_for
 
 MIXED = [(1, 137), (20, 20), (0, 0), (45, 150), (1, 1), (0, 40), (2, 3)]
 EVERYTHING = {"sinks": True, "window": 24, "keep_tokens": 4, "kept_q": True}
+redundant = functools.partial(pytest.param, marks=pytest.mark.redundant)
 
 
-@pytest.fixture(params=IMPLEMENTATIONS)
+@pytest.fixture(params=[*IMPLEMENTATIONS, "xla_as_on_a_gpu"])
 def implementation(request):
     return request.param
+
+
+def options_of(implementation, shape):
+    if implementation == "xla_as_on_a_gpu":
+        return {"implementation": "xla", "interpret": True}
+    return options_for(implementation, shape)
 
 
 def check(implementation, spans, *, sinks=False, kept_q=False, max_query_len=None, page_offset=0, **fields):
@@ -30,31 +38,36 @@ def check(implementation, spans, *, sinks=False, kept_q=False, max_query_len=Non
     if kept_q:
         options["kept_q"] = (case[0].astype(np.float32) * 0 + rng.standard_normal(case[0].shape)).astype(shape.dtype)
     expected, written = dense_reference(*case, page_offset=page_offset, **options)
-    options |= options_for(implementation, shape) | {"max_query_len": max_query_len, "page_offset": page_offset}
+    options |= options_of(implementation, shape) | {"max_query_len": max_query_len, "page_offset": page_offset}
     out, pages = (np.asarray(each, np.float32) for each in sink_attention(*jax.device_put(case), **options))
     np.testing.assert_allclose(out, expected, rtol=0, atol=TOLERANCE[shape.dtype.name], equal_nan=False)
     np.testing.assert_array_equal(pages, written.astype(np.float32))
 
 
 @pytest.mark.parametrize(
-    ("sinks", "window", "keep_tokens"), list(itertools.product([False, True], [None, 24], [0, 4]))[1:]
+    ("sinks", "window", "keep_tokens"),
+    [
+        case if case in [(True, None, 4), (True, 24, 0)] else redundant(*case)
+        for case in list(itertools.product([False, True], [None, 24], [0, 4]))[1:]
+    ],
 )
 def test_every_combination_equals_dense_attention(implementation, sinks, window, keep_tokens):
     check(implementation, MIXED, sinks=sinks, window=window, keep_tokens=keep_tokens, kept_q=window is None)
 
 
-@pytest.mark.parametrize(("head_dim", "dtype"), [(64, "float16"), (128, "bfloat16"), (256, None)])
+@pytest.mark.parametrize(("head_dim", "dtype"), [redundant(64, "float16"), (128, "bfloat16"), redundant(256, None)])
 def test_all_options_at_every_head_size(implementation, head_dim, dtype):
     check(implementation, MIXED, head_dim=head_dim, dtype=dtype, heads=6, page_offset=3, **EVERYTHING)
 
 
-@pytest.mark.parametrize(("window", "page_size"), [(1, 16), (128, 128), (200, 16)])
+@pytest.mark.parametrize(("window", "page_size"), [redundant(1, 16), (128, 128), redundant(200, 16)])
 def test_decodes_on_both_sides_of_the_window_and_of_page_edges(implementation, window, page_size):
     spans = [(1, max(edge + step, 1)) for edge in (4, window, window + 4, window + 128, 640) for step in (-1, 0, 1)]
     fields = EVERYTHING | {"window": window, "page_size": page_size, "heads": 2, "kv_heads": 1}
     check(implementation, spans, max_query_len=1, **fields)
 
 
+@pytest.mark.redundant
 def test_chunks_around_the_window_and_longer_than_it(implementation):
     spans = [(31, 31), (32, 32), (33, 33), (64, 64), (150, 700)]
     check(implementation, spans, window=32, heads=2, kv_heads=1)

@@ -96,7 +96,7 @@ def run_tasks(
             dimension_semantics=("arbitrary",), vmem_limit_bytes=buffer_bytes + _TEMPORARY_BYTES
         ),
         interpret=pltpu.InterpretParams() if interpret else False,
-        name="paged_decode" if tiles.tokens == 1 else "paged_prefill",
+        name="paged_attention_decode" if tiles.tokens == 1 else "paged_attention_prefill",
     )(*scalars, *inputs)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,10 @@ from jaxtyping import Array, Int
 from mirjax_kernels.attention.cases import random_case
 from mirjax_kernels.attention.layout import AttentionShape, KeysOrValues, Pages, Queries, RaggedBatch, Sight
 from mirjax_kernels.selection import IMPLEMENTATIONS, Op
+
+# More than half of what the largest GPU is given at once, so that no tile's share is two splits.
+_BLOCKS_THAT_FILL_A_GPU = 160
+_KEPT_TOKENS = 4
 
 
 class Backend(Protocol):
@@ -44,32 +48,74 @@ def backend(name: str) -> Backend:
     return cast(Backend, ATTENTION.backend(name))
 
 
-def _disagreement(name: str, shape: AttentionShape, device: jax.Device, interpret: bool) -> str | None:
-    """Runs a mixed batch and a decode batch through `name` and `xla`, and says how they differ."""
-    shape = dataclasses.replace(shape, requests=4, max_pages=-(-400 // shape.page_size))
-    tolerance = max(1e-4, 8 * float(jnp.finfo(shape.dtype).eps))
-    for spans in ([(1, 300), (70, 75), (0, 0), (19, 257)], [(1, 400), (1, 1), (1, 65)]):
-        case = jax.device_put(_case(shape, spans), device)
-        options = {"scale": shape.head_dim**-0.5, "max_query_len": max(spans)[0], "interpret": interpret}
-        ours, theirs = (
-            jax.jit(functools.partial(backend(each).attend, **options))(*case, page_offset=np.int32(0))
-            for each in (name, "xla")
+class Trial(NamedTuple):
+    """Batches of `(queries, context)` that share one program. Only `sink_attention` gets the window."""
+
+    batches: list[list[tuple[int, int]]]
+    window: int
+
+
+def trials(shape: AttentionShape, *, interpret: bool) -> list[Trial]:
+    """What the start-up check runs. A kernel plans its work on the device, so one program takes many paths."""
+    if interpret:
+        return [Trial([[(1, 300), (70, 75), (0, 0), (19, 257)]], 100), Trial([[(1, 400), (1, 1), (1, 65)]], 100)]
+    short = [(1, 1 + 3 * row) for row in range(40)]
+    # The long contexts are split on a GPU, each its own number of times, and take several of a TPU's blocks.
+    uneven = [(1, 3000), (1, 1100), (0, 0), *short]
+    # So many that they fill a GPU unsplit, and each goes round its ring of buffers.
+    even = [(1, 640 + row) for row in range(-(-_BLOCKS_THAT_FILL_A_GPU // shape.kv_heads))]
+    # The first chunk has too many tokens to be split whole.
+    mixed = [(1, 5000), (300, 700), (0, 0), (19, 2000), (70, 75), *short[::4]]
+    found = [Trial([mixed], 4500), Trial([uneven, even], 2500)]
+    if shape.sink_attention:
+        # A short window compiles to other code, which has no splits and masks every block.
+        found += [Trial([mixed], 100), Trial([uneven], 100)]
+    return found
+
+
+def cases(shape: AttentionShape, trial: Trial) -> list[tuple[Any, ...]]:
+    """The arrays, batch and sight of each batch, padded to one shape. For `sink_attention`, all options are set."""
+    contexts = [context for spans in trial.batches for _, context in spans]
+    requests = max(map(len, trial.batches))
+    shape = dataclasses.replace(shape, requests=requests, max_pages=-(-max(contexts) // shape.page_size))
+
+    def draw(spans: list[tuple[int, int]]) -> tuple[Any, ...]:
+        if not shape.sink_attention:
+            return random_case(shape, spans, gap=1)
+        first_keys = [context // 4 if row % 3 == 0 and count == 1 else 0 for row, (count, context) in enumerate(spans)]
+        first_writes = [context - count * 2 // 3 if row % 3 == 1 else 0 for row, (count, context) in enumerate(spans)]
+        firsts: dict[str, Any] = {"first_keys": first_keys, "first_writes": first_writes}
+        return random_case(shape, spans, gap=1, window=trial.window, keep_tokens=_KEPT_TOKENS, **firsts)
+
+    drawn, found = [draw(spans) for spans in trial.batches], []
+    lengths = [max(len(case[index]) for case in drawn) for index in range(4)]
+    for *arrays, batch in drawn:
+        q, k, v, pages = (
+            np.concatenate([array, np.full((length - len(array), *array.shape[1:]), np.nan, array.dtype)])
+            for array, length in zip(arrays, lengths, strict=True)
         )
-        error = np.abs(np.asarray(ours[0], np.float32) - np.asarray(theirs[0], np.float32)).max()
-        if not error <= tolerance:
-            return f"its output differs from xla's by {error:.3g} on a small case"
-        if not np.array_equal(np.asarray(ours[1], np.float32), np.asarray(theirs[1], np.float32), equal_nan=True):
-            return "it writes other K and V than xla on a small case"
+        sight = Sight()
+        if shape.sink_attention:
+            sight = Sight(jnp.linspace(-2, 4, shape.heads), -jnp.asarray(q), trial.window, _KEPT_TOKENS)
+        found.append((q, k, v, pages, batch, sight))
+    return found
+
+
+def _disagreement(name: str, shape: AttentionShape, device: jax.Device, interpret: bool) -> str | None:
+    """Runs the trials through `name` and `xla`, and says how they differ."""
+    tolerance = max(1e-4, 8 * float(jnp.finfo(shape.dtype).eps))
+    for trial in trials(shape, interpret=interpret):
+        options = {"scale": shape.head_dim**-0.5, "max_query_len": max(map(max, trial.batches))[0]}
+        kernel = jax.jit(functools.partial(backend(name).attend, **options, interpret=interpret))
+        judge = jax.jit(functools.partial(backend("xla").attend, **options, interpret=False))
+        for case in jax.device_put(cases(shape, trial), device):
+            ours, theirs = (attend(*case, page_offset=np.int32(0)) for attend in (kernel, judge))
+            error = np.abs(np.asarray(ours[0], np.float32) - np.asarray(theirs[0], np.float32)).max()
+            if not error <= tolerance:
+                return f"its output differs from xla's by {error:.3g} on a small case"
+            if not np.array_equal(np.asarray(ours[1], np.float32), np.asarray(theirs[1], np.float32), equal_nan=True):
+                return "it writes other K and V than xla on a small case"
     return None
-
-
-def _case(shape: AttentionShape, spans: list[tuple[int, int]]) -> tuple[object, ...]:
-    """For `sink_attention`, it has every option at once."""
-    if not shape.sink_attention:
-        return *random_case(shape, spans, gap=1), Sight()
-    firsts = {"first_keys": [270, 0, 0, 0], "first_writes": [0, 20, 0, 0]}
-    q, *rest = random_case(shape, spans, gap=1, window=100, keep_tokens=4, **firsts)  # type: ignore[arg-type]
-    return q, *rest, Sight(jnp.linspace(-2, 4, shape.heads), -jnp.asarray(q), window=100, keep_tokens=4)
 
 
 ATTENTION = Op("attention", "mirjax_kernels.attention", IMPLEMENTATIONS, _disagreement)

@@ -21,7 +21,7 @@ from mirjax_kernels.attention.xla_blocks import Call, Keys, Softmax, Tiles, Tili
 
 DECODE_SCOPE, PREFILL_SCOPE = "attention_decode", "attention_prefill"
 # Each loop is compiled for each layer. So their lengths double only so many times, and then grow fourfold.
-_DOUBLINGS = 5
+_DOUBLINGS = 4
 
 
 class Trips(NamedTuple):
