@@ -42,6 +42,8 @@ def table(costs: Sequence[StepCost]) -> str:
         "`GB moved` and `GB needed` are of weights, KV cache and recurrent state, with experts chosen at random.",
         *(f"Each request of a decode has {context:,} tokens of context." for context in contexts),
     ]
+    for work in (cost.work for cost in costs if not cost.work.fits_the_pools):
+        notes.append(f"The pools cannot hold all of {work} at once, unless its requests share a prefix.")
     if costs[0].work.model.split.size > 1:
         notes.append("The time of collectives is left out.")
     if loops := set[str]().union(*(cost.greedy.unknown_loops for cost in costs)):

@@ -172,4 +172,4 @@ class _Described:
         self.id, self.platform, self.device_kind = number, target.platform, target.device_kind
         if target.gpu is not None:
             self.compute_capability = "{}.{}".format(*target.gpu.capability)
-            self.core_count, self.claimedd_memory_per_block_optin = target.gpu.cores, target.gpu.most_shared_bytes
+            self.core_count, self.shared_memory_per_block_optin = target.gpu.cores, target.gpu.most_shared_bytes

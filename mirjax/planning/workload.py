@@ -57,6 +57,14 @@ class Workload:
     def tokens(self) -> int:
         return self.requests * self.queries
 
+    @property
+    def fits_the_pools(self) -> bool:
+        def pages(pool: PoolSpec) -> int:
+            return 1 if pool.kind is Kind.RECURRENT else min(pool.pages_for(self.context), pool.peak(self.queries))
+
+        pools = self.config.pools_of(Kind.FULL, Kind.WINDOW, Kind.RECURRENT)
+        return all(self.requests * pages(pool) <= pool.pages for pool in pools)
+
     def need(self) -> Need:
         parts = [self._dense_need(), *map(self._experts_need, self._mixtures())]
         parts += [self._cache_need(spec) for spec in self.model.cache_specs]
