@@ -11,7 +11,7 @@ from mirjax.bench.trial import Cost, Outcome
 from mirjax.planning.peaks import Peaks, peaks_of
 from mirjax_kernels.attention.tuning import Phase
 
-_NAMES = "{:42}{:17}"
+_NAMES = "{:41} {:17}"
 _COLUMNS = _NAMES + "{:>10}{:>8}{:>8}{:>9}{:>9}{:>9}{:>8}{:>9}  {}"
 _AIMS = {"decode": ("bandwidth", 0.85), "prefill": ("FLOPs", 0.70)}
 

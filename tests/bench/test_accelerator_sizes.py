@@ -8,8 +8,12 @@ import numpy as np
 import pytest
 
 from mirjax import EngineConfig
-from mirjax.bench import Setup, attention, experts, kernels, recurrent, setup
+from mirjax.bench import Setup, attention, engine, experts, kernels, recurrent, setup
 from mirjax.bench.trial import first_carry, repeated
+from mirjax.engine.build import blueprint
+from mirjax.models import Settings
+from mirjax.planning.targets import TARGETS, AbsentPlacement
+from mirjax.split import Split
 from support.targets import compile_for, device_of, in_compiler_process, memory_of
 
 # The first two ask the device itself what it is, and the last is only a stand-in.
@@ -41,7 +45,29 @@ def compile_trials(target):
 @pytest.mark.parametrize(("target", "kernel"), [("v6e", "pallas_tpu"), ("h100", "pallas_gpu")])
 def test_every_trial_compiles_and_no_decode_copies_its_keys(target, kernel):
     found, _ = in_compiler_process(target, compile_trials)
-    assert sum(name.endswith(kernel) for name in found) == 8
+    assert sum("attention" in name and name.endswith(kernel) for name in found) == 9
+    for kind in ("routed_experts", "grouped_matmul", "gated_delta"):
+        assert any(name.startswith(kind) and name.endswith(kernel) for name in found), kind
     for name, memory in found.items():
         if "attention decode" in name:
             assert memory["temporary"] < memory["arguments"] / 2 < memory["aliased"], name
+
+
+def plan_engines(target):
+    """The back ends of each engine at its least depth, and the tokens of the steps that it compiles first."""
+    placement, found = AbsentPlacement.on(TARGETS[target], Split()), {}
+    here = Setup(placement.device, EngineConfig(dtype="bfloat16", page_size=64), setup.ACCELERATOR, 1)
+    for kind in setup.ENGINES:
+        case = here.sizes.models[kind]
+        design = blueprint(Settings(case.cut(case.period).fields), engine.config_for(here), placement)
+        steps = [bucket.tokens for bucket in engine._buckets(design.config, here.sizes)]
+        found[kind] = [choice.name for choice in design.backends.values()], sorted(steps)
+    return found
+
+
+@pytest.mark.offline_compile
+@pytest.mark.redundant
+def test_on_an_h100_every_engine_takes_the_pallas_kernels_and_compiles_four_steps():
+    found, _ = in_compiler_process("h100", plan_engines)
+    for kind, (backends, steps) in found.items():
+        assert (backends, steps) == (["pallas_gpu"] * (1 if kind == "dense" else 2), [1, 8, 32, 2048]), kind

@@ -160,15 +160,16 @@ def test_a_cpu_checks_every_kernel_on_each_back_end_and_claims_no_share(bench, t
     assert "%" not in out and "aim" not in out and "--only" not in out and not list(tmp_path.iterdir())
 
 
-def test_the_start_comes_first_and_transformers_agrees_with_every_engine(bench):
+@pytest.mark.parametrize("kinds", [("experts",), pytest.param(ENGINES, marks=pytest.mark.redundant)], ids=",".join)
+def test_the_start_comes_first_and_transformers_agrees_with_the_engines(bench, kinds):
     if not (os.environ.get("TORCH_PYTHON") or importlib.util.find_spec("torch")):
         pytest.skip("it needs torch")
-    code, out, _ = bench(*DEVICE, "--only=mxfp4,hybrid,experts,dense,start")
+    code, out, _ = bench(*DEVICE, f"--only={','.join(kinds)},start")
     rows = rows_of(out)
     assert code == 0 and list(rows)[1] == ("start, 2 layers", "mirjax"), out
     assert re.search(r"built in [\d.]+ s, first token [\d.]+ s later; a pool of [\d,]+ tokens for 64 .* GiB", out)
-    assert "moe_backend=native" in out and "recurrent_backend=xla" in out and "no cache" not in out
-    for kind in ENGINES:
+    assert "attention=native, moe_backend=native" in out and "no cache" not in out
+    for kind in kinds:
         assert float(rows[f"{kind}, 2 layers, log-probabilities", "transformers"][-1]) < 1e-4
         for work in (f"{kind}, 2 layers, decode 1 x 17", f"{kind}, 2 layers, prefill 1 x 17"):
             assert float(rows[work, "mirjax"][0]) > 0 and rows[work, "transformers"][-2:] == ["as", "fast"]
@@ -177,6 +178,7 @@ def test_the_start_comes_first_and_transformers_agrees_with_every_engine(bench):
 def test_without_torch_a_pass_with_no_cache_is_the_judge(bench, no_torch):
     code, out, _ = bench(*DEVICE, "--only=dense,hybrid")
     assert code == 0 and out.count("torch") == 1 and "No transformers" in out, out
+    assert "attention=native, recurrent_backend=xla" in out
     for kind, judge in (("dense", "NumPy"), ("hybrid", "load_model")):
         assert float(rows_of(out)[f"{kind}, 2 layers, log-probabilities", judge][-1]) < 1e-4
 
