@@ -112,7 +112,6 @@ def config_for(setup: Setup) -> EngineConfig:
 
 def _run_case(kind: str, worker: Worker, seconds: float) -> float:
     """Runs the deepest cut of a model that fits the device and so many `seconds`. Returns the estimate for that."""
-    gc.collect()
     setup, whole = worker.setup, worker.setup.sizes.models[kind]
     room = Placement((setup.device,)).free_bytes() * (_START_SHARE if kind == "start" else _ENGINE_SHARE)
     case = whole.deepest(setup.dtype, room, min(seconds, worker.seconds_left))
@@ -125,6 +124,7 @@ def _run_case(kind: str, worker: Worker, seconds: float) -> float:
     outcome = worker.attempt(functools.partial(_start if kind == "start" else _measure, kind, case, worker))
     if not outcome.sound:
         worker.send(Row(_work(kind, case), "mirjax", outcome))
+        gc.collect()  # An engine that was half built may hold the device's memory through its traceback.
     worker.send(Finished(kind))
     return case.seconds
 
@@ -203,7 +203,7 @@ def _answers(llm: LLM, spans: Spans) -> list[Answer]:
 
 
 def _time(llm: LLM, setup: Setup, spans: Spans) -> Outcome:
-    """A prefill is a whole `generate` of one token. A decode runs from the last request's first token to its end."""
+    """A prefill is a whole `generate` of one token. A decode runs from the last prefill to the first request's end."""
     prompts, passes = prompts_for(spans, llm.vocab_size), setup.sizes.passes
 
     def prefill() -> float:
@@ -212,8 +212,9 @@ def _time(llm: LLM, setup: Setup, spans: Spans) -> Outcome:
         return time.perf_counter() - began
 
     def decode() -> float:
-        timings: Any = _generate(llm, prompts, [1 + passes] * len(prompts))[-1].timings
-        return (timings.total_s - timings.first_token_s) / passes
+        timings: list[Any] = [done.timings for done in _generate(llm, prompts, [1 + passes] * len(prompts))]
+        # Under a window, the last prompts may join one step late. Their extra step at the end must not count.
+        return (min(times.total_s for times in timings) - max(times.first_token_s for times in timings)) / passes
 
     timed = decode if spans.phase == "decode" else prefill
     timed()  # It compiles any program that is still missing.

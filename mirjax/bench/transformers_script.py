@@ -123,6 +123,7 @@ if __name__ == "__main__":
     # Whatever the libraries print must not mix with the messages, so they are imported only after this.
     messages = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    gc.set_threshold(100_000)  # The imports make so many objects that looking for cycles would slow them.
 
     import torch
     import transformers

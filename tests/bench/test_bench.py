@@ -175,12 +175,20 @@ def test_the_start_comes_first_and_transformers_agrees_with_the_engines(bench, k
             assert float(rows[work, "mirjax"][0]) > 0 and rows[work, "transformers"][-2:] == ["as", "fast"]
 
 
-def test_without_torch_a_pass_with_no_cache_is_the_judge(bench, no_torch):
-    code, out, _ = bench(*DEVICE, "--only=dense,hybrid")
+@pytest.mark.parametrize(
+    ("kind", "judge"),
+    [
+        ("dense", "NumPy"),
+        ("experts", "load_model"),
+        pytest.param("hybrid", "load_model", marks=pytest.mark.redundant),
+        pytest.param("mxfp4", "load_model", marks=pytest.mark.redundant),
+    ],
+)
+def test_without_torch_a_pass_with_no_cache_is_the_judge(bench, no_torch, kind, judge):
+    code, out, _ = bench(*DEVICE, f"--only={kind}")
     assert code == 0 and out.count("torch") == 1 and "No transformers" in out, out
-    assert "attention=native, recurrent_backend=xla" in out
-    for kind, judge in (("dense", "NumPy"), ("hybrid", "load_model")):
-        assert float(rows_of(out)[f"{kind}, 2 layers, log-probabilities", judge][-1]) < 1e-4
+    assert ("recurrent_backend=xla" in out) == (kind == "hybrid")
+    assert float(rows_of(out)[f"{kind}, 2 layers, log-probabilities", judge][-1]) < 1e-4
 
 
 def test_an_engine_with_one_wrong_weight_fails_the_run(bench, no_torch, monkeypatch):
@@ -270,15 +278,19 @@ def test_a_real_worker_is_heard_until_it_dies_or_is_killed(tmp_path, monkeypatch
         os.kill(*heard, 0)
 
 
-def test_the_command_itself_starts_neither_jax_nor_torch():
+@pytest.mark.parametrize(
+    ("minutes", "code", "words"),
+    [(1e-12, 1, "stopped at the time limit"), pytest.param(100, 0, "Ran 1 of mirjax's", marks=pytest.mark.redundant)],
+)
+def test_the_command_itself_starts_neither_jax_nor_torch(minutes, code, words):
     program = (
         "import sys; from jax._src import xla_bridge; from mirjax.cli.main import main;"
-        "code = main(['bench', '--device', '--only=cross_attention', '--repeats=1', '--minutes=100']);"
+        f"code = main(['bench', '--device', '--only=cross_attention', '--repeats=1', '--minutes={minutes}']);"
         "print(code, xla_bridge.backends_are_initialized(), 'torch' in sys.modules)"
     )
     env = os.environ | {"JAX_PLATFORMS": "cpu"}
     out = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, check=True).stdout
-    assert "Ran 1 of mirjax's" in out and out.endswith("0 False False\n")
+    assert words in out and out.endswith(f"{code} False False\n")
 
 
 @pytest.mark.parametrize(("flag", "skipped"), [("--minutes=1e-12", 24), ("--only=", 0)])
@@ -293,7 +305,7 @@ def test_a_run_of_nothing_fails(bench, flag, skipped):
     [
         (KINDS, 71, {"start": 32, "dense": 16, "experts": 10, "hybrid": 8, "mxfp4": 10}),
         (("dense",), 71, {"dense": 32}),
-        (("start", "experts", "hybrid"), 10, {"start": 12, "experts": 2}),
+        pytest.param(("start", "experts", "hybrid"), 10, {"start": 12, "experts": 2}, marks=pytest.mark.redundant),
     ],
     ids=["all on an H100", "one engine", "a small device"],
 )
