@@ -74,9 +74,9 @@ COMPILED = {
 # The builds with the fewest registers to spare, and a split one. Whole engines put others through the H100's compiler.
 TIGHTEST = {
     "h100": ["qwen2 one sliding decode", "llama sliding", "llama small pages"],
-    "a100": ["llama sliding"],
+    "a100": ["llama mixed"],
     "l4": ["gemma sliding", "smollm2 decode"],
-    "b200": ["llama sliding"],
+    "b200": ["llama mixed"],
 }
 
 

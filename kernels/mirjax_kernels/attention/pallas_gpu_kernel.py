@@ -78,8 +78,9 @@ def attend_tiles(
             "q_signal": generation.signals(1, copies=1),
             "kv_signals": generation.signals(sizes.stages, copies=sizes.keys // math.gcd(sizes.keys, page_size)),
         },
-        grid=(len(tasks.stop_step) * kv_heads,),
-        grid_names=("block",),
+        # The last axis varies fastest, so tasks start in order. With one axis, its division would hold registers.
+        grid=(len(tasks.stop_step), kv_heads),
+        grid_names=("task", "head"),
         kernel_name="paged_attention",
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
@@ -115,23 +116,24 @@ def _block(
 ) -> None:
     sizes, group, dim = layout.sizes, layout.group, q_buffer.shape[1]
     kv_heads = q.shape[1] // dim
-    task, head = divide(lax.axis_index("block"), kv_heads)
+    task, head = lax.axis_index("task"), lax.axis_index("head")
     tile = jax.tree.map(lambda field: field[task], tasks.tile)
-    first, stop = 0 if tasks.first_step is None else tasks.first_step[task], tasks.stop_step[task]
+    first = 0 if tasks.first_step is None else tasks.first_step[task]
+    steps = tasks.stop_step[task] - first
     walk = Walk(tile, sight, sizes.keys, layout.page_size)
     origin = page_offset[0] * kv_heads + head
-    ring = Ring(generation, pages, block_tables, kv_buffers, kv_signals, walk, stop, origin, kv_heads)
+    ring = Ring(generation, pages, block_tables, kv_buffers, kv_signals, walk, first, steps, origin, kv_heads)
 
     def rows_from(band: Scalar, count: int) -> tuple[pl.Slice | slice, ...]:
         return pl.ds(band * ROW_ALIGNMENT, count), pl.ds(head * dim, dim)
 
     def fetch_queries(source: Ref) -> None:
-        generation.fetch(source.at[rows_from(tile.first_band, sizes.rows)], q_buffer, q_signal, 0)
+        generation.fetch(source.at[rows_from(tasks.tile.first_band[task], sizes.rows)], q_buffer, q_signal, 0)
 
     def attend_step(step: Scalar, softmax: _Softmax) -> _Softmax:
-        span = walk.span(step)
+        span = walk.span(first + step)
         # `q` takes over the buffer of `kept_q`, as a second buffer would leave room for only one block in a core.
-        when_queries_change = pl.when(sight.kept_q is not None and step == walk.kept_steps - 1)
+        when_queries_change = pl.when(sight.kept_q is not None and first + step == walk.kept_steps - 1)
         # The table is read a step's work before the copy that needs it, which hides the latency.
         refill = ring.locate(step + sizes.stages)
         keys, values = ring.wait(step)
@@ -144,10 +146,10 @@ def _block(
         # Awaited in the step that began the copy, since the result goes to this buffer if no step follows.
         when_queries_change(lambda: generation.wait(q_signal, 0))
         # Each warp is done with both matmuls, and the warps join before the copy: the buffer has no reader.
-        pl.when(step + sizes.stages < stop)(lambda: ring.fetch(step + sizes.stages, refill))
+        pl.when(step + sizes.stages < steps)(lambda: ring.fetch(step + sizes.stages, refill))
         return softmax
 
-    @pl.when(first < stop)
+    @pl.when(steps > 0)
     def attend_tile() -> None:
         if sight.kept_q is None:
             fetch_queries(q)
@@ -156,20 +158,20 @@ def _block(
             among_kept = masses is None or first < walk.kept_steps
             pl.when(among_kept)(lambda: fetch_queries(sight.kept_q))
             pl.when(masses is not None and ~among_kept)(lambda: fetch_queries(q))
-        ahead = jnp.minimum(first + sizes.stages, stop)
-        pl.loop(first, ahead)(lambda step: ring.fetch(step, ring.locate(step)))
+        pl.loop(0, jnp.minimum(sizes.stages, steps))(lambda step: ring.fetch(step, ring.locate(step)))
         softmax = _empty_softmax(sizes.rows, dim)
         if sight.sinks is not None:
             logits = [sight.sinks[head * group + i] for i in range(group)]
             softmax = _meet_sinks(softmax, logits, tile.rank, counted=jnp.equal(first, 0))
-        generation.wait(q_signal, 0, *ring.copies_after(first))
+        generation.wait(q_signal, 0, *ring.copies_after(0))
         # Exactly this block's steps are fetched and awaited, so no copy outlives it.
-        softmax = lax.fori_loop(first, stop, attend_step, softmax)
+        softmax = lax.fori_loop(0, steps, attend_step, softmax)
         # A row may see no key in a split. It then gives zeros with the lowest mass, and any other row has 1 at least.
         denominator = jnp.maximum(softmax.denominator, 0.5)
-        first_band = tile.first_band
+        # These are read only now, since the loop has no register to keep them in.
+        first_band, bands = tasks.tile.first_band[task], tasks.tile.bands[task]
         if masses is not None and tasks.part is not None:
-            part = tasks.part[task]  # Read only now, since the loop has no register to spare.
+            part = tasks.part[task]
             mass = softmax.maximum + jnp.log2(denominator)
             # No two tasks have the same part, and a tile's own rows are written only if it has one task.
             pl.when(part >= 0)(lambda: _store_row(masses.at[part * kv_heads + head], mass))
@@ -177,7 +179,7 @@ def _block(
         # The result leaves by way of the queries' buffer, which no warp reads any more.
         q_buffer[...] = (softmax.numerator * _along_rows(1 / denominator, dim)).astype(q_buffer.dtype)
         generation.publish()
-        generation.store_bands(q_buffer, tile.bands, lambda band: out.at[rows_from(first_band + band, ROW_ALIGNMENT)])
+        generation.store_bands(q_buffer, bands, lambda band: out.at[rows_from(first_band + band, ROW_ALIGNMENT)])
 
 
 def _store_row(place: Ref, x: Float[Array, " rows"]) -> None:

@@ -98,7 +98,10 @@ class Walk:
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """Streams a block's K and V through shared memory. Step `s` uses buffer and signal `s % stages`.
+    """Streams a block's K and V through shared memory. Its step `s` uses buffer and signal `s % stages`.
+
+    Steps are counted from the block's first. The compiler then knows that all threads use the same buffer, which
+    saves registers.
 
     A step is copied in equal pieces, each within one page. Its signal is given when all have landed, and is
     awaited before the buffer's next fetch, so none is skipped.
@@ -110,14 +113,16 @@ class Ring:
     buffers: Ref
     signals: Ref
     walk: Walk
-    stop_step: Scalar
+    first_step: Scalar | int
+    steps: Scalar
     # Page `p` of the table is `pages[origin + p * kv_heads]`, for this layer and K/V head.
     origin: Scalar
     kv_heads: int
 
     def locate(self, step: Scalar) -> list[tuple[Scalar, Scalar]]:
         """The page of each of a step's pieces, and which piece of that page it is."""
-        return [(self.block_tables[self.walk.tile.request, entry], part) for entry, part in self.walk.pieces(step)]
+        pieces = self.walk.pieces(self.first_step + step)
+        return [(self.block_tables[self.walk.tile.request, entry], part) for entry, part in pieces]
 
     def fetch(self, step: Scalar, pieces: list[tuple[Scalar, Scalar]]) -> None:
         _, stage = divide(step, self.buffers.shape[0])
@@ -136,7 +141,7 @@ class Ring:
     def copies_after(self, step: Scalar | int) -> tuple[int, Bool[Array, ""]]:
         """How many copies fill the other buffers while a step is awaited, and whether there are steps for them all."""
         stages, keys, _ = self.buffers.shape
-        return (stages - 1) * (keys // self.walk.piece), step + stages <= self.stop_step
+        return (stages - 1) * (keys // self.walk.piece), step + stages <= self.steps
 
 
 def divide(x: Scalar, divisor: int) -> tuple[Scalar, Scalar]:

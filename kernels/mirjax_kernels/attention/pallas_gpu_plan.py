@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 
 from mirjax_kernels.attention.layout import AttentionShape, RaggedBatch, Sight, expand, locate_tokens, starts_of
 from mirjax_kernels.attention.pallas_gpu_keys import Tasks, Tiles, Walk
-from mirjax_kernels.attention.pallas_gpu_sizes import TileSizes
+from mirjax_kernels.attention.pallas_gpu_sizes import DECODE_ROWS, TileSizes
 from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT
 
 # A tile has no more splits than it has runs of so many keys.
@@ -23,6 +23,8 @@ _KEYS_FOR_A_SPLIT = 128
 # the tokens of a mixed step that may be split, and those tokens' elements times the most splits that one may have.
 _MERGED_TOKENS = 128
 _MERGED_ELEMENTS = 1 << 24
+# CUDA's limit for a grid's second axis.
+_MOST_TASKS = 65_535
 
 
 class Layout(NamedTuple):
@@ -71,11 +73,17 @@ def lay_out(
     shape: AttentionShape, sight: Sight, tokens: int, max_query_len: int, sizes: TileSizes, blocks: int
 ) -> Layout:
     """The layout for a GPU that should get so many `blocks` at once. With none, nothing is split."""
+    # The largest tile has no registers for both a split and a change of queries. A window bounds those contexts.
+    crowded = sight.kept_q is not None and sizes.rows * shape.head_dim >= 128 * 128 and sizes.rows > DECODE_ROWS
+    if crowded and jax.__version_info__ < (0, 12):  # An older compiler spills it even unsplit.
+        sizes, crowded = sizes._replace(rows=DECODE_ROWS), False
     group, requests = shape.heads // shape.kv_heads, min(shape.requests, tokens)
     tiles, bands = (
         min((tokens * group + requests * (unit - 1)) // unit, requests * pl.cdiv(max_query_len * group, unit))
         for unit in (sizes.rows, ROW_ALIGNMENT)
     )
+    if tiles + blocks > _MOST_TASKS:
+        raise ValueError(f"{tokens} tokens are too many for one call of pallas_gpu; lower max_num_batched_tokens")
     in_view = shape.max_pages * shape.page_size
     if sight.window is not None:
         in_view = min(in_view, sight.keep_tokens + sight.window)
@@ -84,7 +92,7 @@ def lay_out(
     merged_rows = min(tokens * group, parts // 2 * tile_rows, max(parts // 2, _MERGED_TOKENS) * group)
     affordable = _MERGED_ELEMENTS // max(merged_rows * shape.kv_heads * shape.head_dim, 1)
     most_splits = min(parts, in_view // _KEYS_FOR_A_SPLIT, affordable)
-    if most_splits < 2:
+    if most_splits < 2 or crowded:
         parts, most_splits, merged_rows = 0, 1, 0
     bands_per_part = pl.cdiv(tile_rows, ROW_ALIGNMENT)
     return Layout(sizes, tokens, group, shape.page_size, tiles, bands, parts, bands_per_part, most_splits, merged_rows)

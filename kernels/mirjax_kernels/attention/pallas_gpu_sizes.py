@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from mirjax_kernels.attention.tuning import Phase
-from mirjax_kernels.mosaic_gpu import Gpu, Hopper
+from mirjax_kernels.mosaic_gpu import Blackwell, Gpu, Hopper
 
 HEAD_SIZES = 64, 128, 256
 DECODE_ROWS = 64
@@ -36,16 +36,21 @@ _LARGE_AMPERE = {
     "decode": {64: TileSizes(64, 64, 4, 2), 128: TileSizes(64, 64, 2, 2), 256: TileSizes(64, 16, 3, 2)},
     "prefill": {64: TileSizes(128, 64, 3), 128: TileSizes(128, 32, 3), 256: TileSizes(64, 16, 3)},
 }
-# The others of that generation, such as an L4, have 100 KiB.
+# The others of that generation, such as an L4, and a GeForce Blackwell have 100 KiB.
 _SMALL_AMPERE = {
     "decode": {64: TileSizes(64, 64, 2, 2), 128: TileSizes(64, 32, 2, 2), 256: TileSizes(64, 16, 4, 1)},
     "prefill": {64: TileSizes(128, 64, 2), 128: TileSizes(64, 32, 2), 256: TileSizes(64, 16, 4)},
 }
+# A B200 has room for those of an A100, but its compiler spills the largest.
+_LARGE_BLACKWELL = _LARGE_AMPERE | {"prefill": _LARGE_AMPERE["prefill"] | {128: TileSizes(64, 64, 2)}}
 
 
 def default_sizes(gpu: Gpu, head_dim: int, phase: Phase) -> TileSizes:
-    ampere = _LARGE_AMPERE if gpu.shared_bytes >= 160 << 10 else _SMALL_AMPERE
-    return (_HOPPER if isinstance(gpu.generation, Hopper) else ampere)[phase][head_dim]
+    if isinstance(gpu.generation, Hopper):
+        return _HOPPER[phase][head_dim]
+    if gpu.shared_bytes < 160 << 10:
+        return _SMALL_AMPERE[phase][head_dim]
+    return (_LARGE_BLACKWELL if isinstance(gpu.generation, Blackwell) else _LARGE_AMPERE)[phase][head_dim]
 
 
 def sizes_to_try(gpu: Gpu, head_dim: int, phase: Phase) -> list[TileSizes]:

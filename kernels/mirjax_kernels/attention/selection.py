@@ -53,6 +53,7 @@ class Trial(NamedTuple):
 
     batches: list[list[tuple[int, int]]]
     window: int
+    has_kept_q: bool = True
 
 
 def trials(shape: AttentionShape, *, interpret: bool) -> list[Trial]:
@@ -66,7 +67,8 @@ def trials(shape: AttentionShape, *, interpret: bool) -> list[Trial]:
     even = [(1, 640 + row) for row in range(-(-_BLOCKS_THAT_FILL_A_GPU // shape.kv_heads))]
     # The first chunk has too many tokens to be split whole.
     mixed = [(1, 5000), (300, 700), (0, 0), (19, 2000), (70, 75), *short[::4]]
-    found = [Trial([mixed], 4500), Trial([uneven, even], 2500)]
+    # With `kept_q`, the largest tiles would not be split.
+    found = [Trial([mixed], 4500, has_kept_q=False), Trial([uneven, even], 2500)]
     if shape.sink_attention:
         # A short window compiles to other code, which has no splits and masks every block.
         found += [Trial([mixed], 100), Trial([uneven], 100)]
@@ -74,7 +76,7 @@ def trials(shape: AttentionShape, *, interpret: bool) -> list[Trial]:
 
 
 def cases(shape: AttentionShape, trial: Trial) -> list[tuple[Any, ...]]:
-    """The arrays, batch and sight of each batch, padded to one shape. For `sink_attention`, all options are set."""
+    """The arrays, batch and sight of each batch, padded to one shape. For `sink_attention`, the options are set."""
     contexts = [context for spans in trial.batches for _, context in spans]
     requests = max(map(len, trial.batches))
     shape = dataclasses.replace(shape, requests=requests, max_pages=-(-max(contexts) // shape.page_size))
@@ -96,7 +98,8 @@ def cases(shape: AttentionShape, trial: Trial) -> list[tuple[Any, ...]]:
         )
         sight = Sight()
         if shape.sink_attention:
-            sight = Sight(jnp.linspace(-2, 4, shape.heads), -jnp.asarray(q), trial.window, _KEPT_TOKENS)
+            kept_q = -jnp.asarray(q) if trial.has_kept_q else None
+            sight = Sight(jnp.linspace(-2, 4, shape.heads), kept_q, trial.window, _KEPT_TOKENS)
         found.append((q, k, v, pages, batch, sight))
     return found
 
