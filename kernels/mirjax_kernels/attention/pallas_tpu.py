@@ -176,7 +176,7 @@ def _chunks_and_decodes(batch: RaggedBatch) -> tuple[RaggedBatch, RaggedBatch]:
     """A tile of one token is mostly padding, so the decodes are packed anew, with one token for each request."""
     decoding = batch.query_lens == 1
     chunks = dataclasses.replace(batch, query_lens=batch.query_lens * ~decoding)
-    return chunks, dataclasses.replace(batch, query_starts=np.arange(len(decoding)), query_lens=decoding * 1)
+    return chunks, dataclasses.replace(batch, query_starts=jnp.arange(len(decoding)), query_lens=decoding * 1)
 
 
 def attend_in_tiles(
