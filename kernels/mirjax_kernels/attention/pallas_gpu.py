@@ -95,8 +95,7 @@ def attend(
     outputs = outputs.reshape(-1, kv_heads, dim)
     out = outputs.at[plan.places].get(mode="fill", fill_value=0)
     if plan.merge is not None and masses is not None:
-        sums = _merge(outputs, masses, plan.merge, layout).at[plan.merge.places].get(mode="clip")
-        merged = (sums[..., :-1] / sums[..., -1:]).astype(out.dtype)
+        merged = _merge(outputs, masses, plan.merge, layout).at[plan.merge.places].get(mode="clip")
         out = jnp.where(plan.merge.places[..., None, None] >= 0, merged, out)
     return out.swapaxes(1, 2).reshape(q.shape), pages
 
@@ -126,8 +125,8 @@ def _merge(
     masses: Float[Array, "parts kv_heads tile_rows"],
     merge: Merge,
     layout: Layout,
-) -> Float[Array, "merged_rows kv_heads dim+1"]:
-    """The splits' weighted sum, and in the last column the sum of the weights. It is online, and so one launch."""
+) -> Float[Array, "merged_rows kv_heads dim"]:
+    """Weighs each split by its share of the softmax. The softmax is online, so that it is one reduction."""
     split = jnp.arange(layout.most_splits)
     exists = split < merge.splits[:, None]
     # A split that does not exist reads the first again, with no weight. So no other request's NaN can get in.
@@ -149,7 +148,8 @@ def _merge(
         return jnp.maximum(one[0], other[0]), total
 
     terms = jnp.where(exists[..., None, None], mass, lowest), output
-    return lax.reduce(terms, (lowest, np.float32(0)), add, [1])[1]
+    _, sums = lax.reduce(terms, (lowest, np.float32(0)), add, [1])
+    return (sums[..., :-1] / sums[..., -1:]).astype(outputs.dtype)
 
 
 def copies(
