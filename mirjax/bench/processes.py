@@ -67,6 +67,10 @@ def run_child(command: Sequence[str], variables: Mapping[str, str], task: Any, l
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_EXIT_S)
     finally:
+        # An interrupt comes first, since a kill during a kernel's self-check would mark that kernel as crashed.
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_POLL_S)
         process.kill()
         # A process that is stuck in the driver may outlast even that.
         with contextlib.suppress(subprocess.TimeoutExpired):

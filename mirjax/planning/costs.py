@@ -30,7 +30,7 @@ _TOP_K_AND_P = {"by_options": 1, "rejections": 2}
 _ASSUMPTIONS = (1e-6, 12e-6, 0.9, 0.76), (2.5e-6, 30e-6, 0.78, 0.6)
 # A GPU's L2 cache is taken to be so many times as fast as its memory.
 _CACHE_SPEEDUP = 2
-_SPILLS = re.compile(r"(\d+) bytes spill stores, (\d+) bytes spill loads")
+_SPILLS = re.compile(r"stack frame, (\d+) bytes spill stores")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +138,7 @@ def cost_of(work: Workload, placement: AbsentPlacement) -> StepCost:
     with _compiler_output() as log, jax.default_device(device if target.gpu else None):
         compiled = lower(recipe, placement.mesh).compile()
         log.seek(0)
-        spills = sum(int(size) for pair in _SPILLS.findall(log.read()) for size in pair)
+        spills = sum(map(int, _SPILLS.findall(log.read())))
     text, memory = compiled.as_text() or "", compiled.memory_analysis()
     module, branches = hlo.parse(text), work.attention_branches(device)
     weights = recipe.arguments()[1]

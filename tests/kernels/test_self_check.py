@@ -49,6 +49,19 @@ def test_the_next_start_avoids_only_the_kernel_that_killed_its_process_until_the
     assert check() is None
 
 
+def test_ctrl_c_during_a_check_leaves_no_mark():
+    released = threading.Event()
+
+    def interrupted():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        released.wait()
+
+    with pytest.raises(KeyboardInterrupt):
+        check(interrupted)
+    released.set()
+    assert check() is None
+
+
 def test_a_check_that_another_start_is_still_running_is_no_crash():
     assert check(check) is None
 
