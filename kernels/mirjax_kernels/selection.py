@@ -32,7 +32,7 @@ class Op:
 
     Attributes:
         disagreement: `(implementation, shape, device, interpret)` runs small cases that take the same paths as `shape`
-            does, and says how the results differ from those of `xla`, or returns None.
+            does, and says how the results differ from the op's reference, or returns None.
     """
 
     name: str
@@ -87,4 +87,4 @@ def _automatic(op: Op, shape: Hashable, device: jax.Device, interpret: bool) -> 
     if reason := reason or self_check.run(f"{op.name}-{name}", device, check):
         warnings.warn(f"{op.name} falls back from {name} to xla: {reason}", RuntimeWarning, stacklevel=4)
         return Choice("xla", f"{name} is not usable: {reason}")
-    return Choice(name, f"it supports this shape on {device.device_kind}, and agreed with xla on small cases")
+    return Choice(name, f"it supports this shape on {device.device_kind}, and passed its self-check")

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import hashlib
 import threading
+import time
 import uuid
 from collections.abc import Callable
 from concurrent import futures
@@ -21,6 +22,8 @@ from mirjax_kernels.files import cache_home
 
 # A check compiles a few programs, which takes well under a minute on a busy host.
 CHECK_TIMEOUT_S = 300.0
+# A check that is interrupted after so long was probably hanging.
+HUNG_AFTER_S = 120.0
 PROBE_TIMEOUT_S = 30.0
 
 
@@ -33,17 +36,22 @@ def run(kernel: str, device: jax.Device, check: Callable[[], str | None]) -> str
     stem = f"{kernel}-{_version(device)}"
     if (earlier := _abandoned_mark(stem)) is not None:
         return f"it crashed or hung in the check of an earlier start (delete {earlier} to try it again)"
-    if problem := _probe(device):
+    if problem := probe(device):
         raise DeviceLostError(f"{device.device_kind} runs nothing ({problem}); restart this process")
     with contextlib.closing(_Mark(stem)) as mark:
-        outcome = _on_thread(check, CHECK_TIMEOUT_S)
+        started = time.monotonic()
+        try:
+            outcome = _on_thread(check, CHECK_TIMEOUT_S)
+        except KeyboardInterrupt:
+            mark.stays = time.monotonic() - started > HUNG_AFTER_S
+            raise
         if not outcome.done():
             reason, mark.stays = f"its check did not end in {CHECK_TIMEOUT_S:g} s", True
         elif (error := outcome.exception()) is not None:
             reason = f"its check raised {type(error).__name__}: {error}"
         else:
             reason = outcome.result()
-        if problem := _probe(device):
+        if problem := probe(device):
             mark.stays = True
             then = "set attention, moe_backend and recurrent_backend to 'xla'"
             then = then if mark.file is None else "it will avoid that kernel"
@@ -106,7 +114,7 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
 
 
-def _probe(device: jax.Device) -> str | None:
+def probe(device: jax.Device) -> str | None:
     """What goes wrong with a trivial program, if anything does."""
     outcome = _on_thread(functools.partial(_add_one, device), PROBE_TIMEOUT_S)
     if not outcome.done():

@@ -7,14 +7,12 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-import numpy as np
-
 from mirjax.bench.processes import Send
 from mirjax.bench.report import Row
 from mirjax.bench.setup import Options, Setup
-from mirjax.bench.trial import Outcome, attempt, one_line
+from mirjax.bench.trial import Outcome, attempt
 from mirjax.errors import MirjaxError
+from mirjax_kernels import self_check
 from mirjax_kernels.attention import tuning
 
 
@@ -74,11 +72,8 @@ class Worker:
     def attempt(self, work: Callable[[], Outcome]) -> Outcome:
         """As `trial.attempt`, but it ends the worker if a failure leaves the device dead, as a bad address does."""
         outcome = attempt(work)
-        if not outcome.sound:
-            try:
-                np.asarray(jax.device_put(np.zeros(1, np.float32), self.setup.device) + 1)
-            except Exception as error:
-                raise _DeviceLostError(outcome.problem or one_line(error)) from error
+        if not outcome.sound and (problem := self_check.probe(self.setup.device)):
+            raise _DeviceLostError(outcome.problem or problem.partition("\n")[0])
         return outcome
 
     def attempt_row(self, row: Row, work: Callable[[], Outcome]) -> Outcome:

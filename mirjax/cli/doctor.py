@@ -59,6 +59,7 @@ def run(values: flags.FlagValues) -> int:
         # Before JAX starts, so that it loads the target's compiler and claims no device.
         os.environ.update(target.environment())
         jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_enable_compilation_cache", False)  # A cached program would report no spills.
         _row("target", f"{target.device_kind}, {target.memory / GIB:.1f} GiB")
 
     source = Source.find(values.model, values.revision)

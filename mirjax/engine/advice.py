@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mirjax.config import EngineConfig
@@ -13,7 +13,7 @@ from mirjax.runtime import Placement, gpu_memory
 
 _POOL_FIELDS = "num_pages", "cache_bytes", "window_pages", "state_slots", "encoder_pages"
 _MOST_NAMED = 3
-_SHORT_STEP, _SHORT_CONTEXT = 512, 4096
+_SHORT_STEP, _SHORT_CONTEXT, _SMALL_IMAGE = 512, 4096, 4096
 
 
 class _Change(NamedTuple):
@@ -22,6 +22,7 @@ class _Change(NamedTuple):
     text: str
     fields: dict[str, Any]
     memory_share: float | None = None
+    image_rows: int | None = None
 
 
 def advise(
@@ -29,11 +30,18 @@ def advise(
     placement: Placement,
     free: int,
     models: Sequence[Any],
-    attempt: Callable[[EngineConfig, Placement, int], object],
+    image_rows: int,
+    fixed: Collection[str],
+    fits: Callable[[int, EngineConfig, Placement, int], bool],
 ) -> str:
-    """The fixes that work, in words. `attempt(config, placement, budget)` raises unless that engine would fit.
+    """The fixes that work, in words.
 
-    `free` is the device's free memory, and `models` are the configs of the target and of any draft model.
+    Args:
+        free: The device's free memory.
+        models: The configs of the target and of any draft model.
+        image_rows: The most patches in one image.
+        fixed: The fields that the caller cannot change.
+        fits: Says of `image_rows, config, placement, budget` whether that engine would fit with a useful pool.
     """
 
     def works(*changes: _Change) -> bool:
@@ -46,10 +54,10 @@ def advise(
                 budget = int(share * placement.total_bytes()) - (placement.jax_bytes() - free)
             else:
                 budget = placement.budget(free, changed.gpu_memory_utilization)
-            attempt(changed, moved, budget)
+            rows = min(change.image_rows or image_rows for change in changes)
+            return fits(rows, changed, moved, budget)
         except MirjaxError:
             return False
-        return True
 
     def together(changes: list[_Change]) -> list[_Change]:
         """Those that cannot be spared, if all of them are enough."""
@@ -60,8 +68,11 @@ def advise(
                 changes = others
         return changes
 
-    here = list(_on_this_device(config, placement, models[0]))
-    elsewhere = list(_on_more_devices(placement, models[0]))
+    def allowed(changes: Iterator[_Change]) -> list[_Change]:
+        return [change for change in changes if change.fields.keys().isdisjoint(fixed)]
+
+    here = allowed(_on_this_device(config, placement, models[0], image_rows))
+    elsewhere = allowed(_on_more_devices(placement, models[0]))
     fixes = [[change] for change in itertools.islice(filter(works, here), _MOST_NAMED)] or [together(here)]
     fixes += [[change] for change in itertools.islice(filter(works, elsewhere), 1)]
     if not any(fixes):
@@ -69,7 +80,7 @@ def advise(
     return ", or ".join(" and ".join(change.text for change in fix) for fix in fixes if fix) or "use a smaller model"
 
 
-def _on_this_device(config: EngineConfig, placement: Placement, model: Any) -> Iterator[_Change]:
+def _on_this_device(config: EngineConfig, placement: Placement, model: Any, image_rows: int) -> Iterator[_Change]:
     """Those that cost the user least come first."""
     if given := [name for name in _POOL_FIELDS if getattr(config, name)]:
         yield _Change(f"lower or leave out {' and '.join(given)}", dict.fromkeys(given))
@@ -87,6 +98,8 @@ def _on_this_device(config: EngineConfig, placement: Placement, model: Any) -> I
         yield _Change(text, {"gpu_memory_utilization": None}, share)
     elif config.gpu_memory_utilization:
         yield _Change("raise or leave out gpu_memory_utilization", {"gpu_memory_utilization": None})
+    if image_rows > _SMALL_IMAGE:
+        yield _Change(f"lower the size in image_options to {_SMALL_IMAGE} patches", {}, image_rows=_SMALL_IMAGE)
     if not config.enable_chunked_prefill:
         yield _setting("enable_chunked_prefill", True)
     elif config.max_num_batched_tokens is None or config.max_num_batched_tokens > _SHORT_STEP:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import warnings
+from collections.abc import Collection
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,13 +14,13 @@ from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.advice import advise
 from mirjax.engine.backends import Backends, choose_backends
 from mirjax.engine.deterministic import restrict
-from mirjax.engine.memory_plan import MemoryPlan, most_encoder_rows, plan_memory
+from mirjax.engine.memory_plan import MemoryPlan, is_cramped, most_encoder_rows, plan_memory
 from mirjax.engine.own_attention import with_own_attention
 from mirjax.errors import InvalidArgumentError, OutOfMemoryError
 from mirjax.models import Bert, Decoder, Model, ModelConfig, Settings, family_of, model_config
 from mirjax.models.weight import Matmul, quantize, use_matmul
 from mirjax.runtime import Placement
-from mirjax.runtime.batch import history_length
+from mirjax.runtime.batch import history_length, max_positions
 from mirjax.sampling import Slots, check_processor
 
 
@@ -47,20 +49,31 @@ def blueprint(
     image_rows: int = 0,
     draft: Settings | None = None,
     free: int | None = None,
+    fixed: Collection[str] = (),
 ) -> Blueprint:
-    """Raises `OutOfMemoryError` now for what would not fit later.
+    """Raises `OutOfMemoryError` now for what would not fit later, and warns of a pool that is too small to be useful.
 
-    `image_rows` is the most patches in one image, and `free` is a device's memory, if not what it says.
+    `image_rows` is the most patches in one image, and `free` is a device's memory, if not what it says. No advice names
+    the `fixed` fields.
     """
     free = placement.free_bytes() if free is None else free
-    fit = functools.partial(_fit, settings, draft, image_rows)
-    try:
-        resolved, (model, *drafters), memory = fit(
-            config, placement, placement.budget(free, config.gpu_memory_utilization)
-        )
-    except OutOfMemoryError as error:
+    fit = functools.partial(_fit, settings, draft)
+
+    def fits(image_rows: int, config: EngineConfig, placement: Placement, budget: int) -> bool:
+        return not is_cramped(config, fit(image_rows, config, placement, budget)[0])
+
+    def advice() -> str:
         shapes = [model_config(each) for each in (settings, draft) if each is not None]
-        raise OutOfMemoryError(f"{error}; {advise(config, placement, free, shapes, fit)}") from None
+        return advise(config, placement, free, shapes, image_rows, fixed, fits)
+
+    budget = placement.budget(free, config.gpu_memory_utilization)
+    try:
+        resolved, (model, *drafters), memory = fit(image_rows, config, placement, budget)
+    except OutOfMemoryError as error:
+        raise OutOfMemoryError(f"{error}; {advice()}") from None
+    if is_cramped(config, resolved):
+        room = f"{placement.device.device_kind} has room for only {max_positions(resolved)} tokens of KV cache"
+        warnings.warn(f"{room}; {advice()}", RuntimeWarning, stacklevel=1)
     if config.logits_processor is not None:
         history = Slots.shapes(1, history_length(resolved), model.config.vocab_size).history
         check_processor(config.logits_processor, model.config.vocab_size, history.shape[1])

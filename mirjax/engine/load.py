@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent import futures
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -69,7 +69,9 @@ def load(
     revision: str | None,
     mesh: Mesh | None,
     weights: WeightSource | None = None,
+    fixed: Collection[str] = (),
 ) -> Parts:
+    """`fixed` are the fields that the user cannot change, so that no refusal advises it."""
     checkpoints = [Checkpoint.at(Source.find(model, revision)), *_drafts(config)]
     placement = place(config, [model_config(each.settings) for each in checkpoints], mesh)
     kernels = aside(lambda: placement.native)
@@ -77,10 +79,10 @@ def load(
     if futures.wait([kernels], _KERNELS_LOAD_S).not_done:
         # A compiler is at work on them, and they decide how the weights lie. The tokenizer takes about as long.
         frontend.preload()
-    return _assemble(checkpoints, config, placement, frontend, weights)
+    return _assemble(checkpoints, config, placement, frontend, weights, fixed)
 
 
-def load_beside(other: Parts, fingerprint: bytes, config: EngineConfig) -> Parts:
+def load_beside(other: Parts, fingerprint: bytes, config: EngineConfig, fixed: Collection[str]) -> Parts:
     """On the devices and the weights of another engine, which is paused and now has that `fingerprint`."""
     placement, checkpoints = other.runner.parts[0].placement, []
     for number, (own, runner) in enumerate(zip(other.checkpoints, other.runner.parts, strict=True)):
@@ -91,7 +93,7 @@ def load_beside(other: Parts, fingerprint: bytes, config: EngineConfig) -> Parts
         divide(config, [model_config(each.settings) for each in checkpoints], len(placement.devices))
     reads_alike = all(getattr(config, name) == getattr(other.config, name) for name in _FRONTEND_FIELDS)
     frontend = other.frontend if reads_alike else _frontend(checkpoints[0], config, placement)
-    return _assemble(checkpoints, config, placement, frontend)
+    return _assemble(checkpoints, config, placement, frontend, None, fixed)
 
 
 def _drafts(config: EngineConfig) -> list[Checkpoint]:
@@ -118,7 +120,8 @@ def _assemble(
     asked: EngineConfig,
     placement: Placement,
     frontend: Frontend,
-    weights: WeightSource | None = None,
+    weights: WeightSource | None,
+    fixed: Collection[str],
 ) -> Parts:
     use_persistent_cache(asked.compilation_cache)
     config, hosts = asked, Hosts(placement, asked.peer_timeout_s)
@@ -131,7 +134,7 @@ def _assemble(
 
     def design(free: int) -> Blueprint:
         draft = settings[1] if settings[1:] else None
-        return blueprint(settings[0], config, placement, frontend.most_image_rows, draft, free + lent)
+        return blueprint(settings[0], config, placement, frontend.most_image_rows, draft, free + lent, fixed)
 
     make_room(placement, design)
     free = min(hosts.share(placement.free_bytes()))

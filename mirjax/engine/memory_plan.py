@@ -1,5 +1,6 @@
 """Divides a device's memory among the weights, a step and the pools, and sizes the defaults to fit."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,18 +11,22 @@ from mirjax.cache_spec import AttentionSpec, OwnSpec
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.backends import attention_shape
 from mirjax.models import T5, Bert, Model, weights_of
+from mirjax.models.weight import Matmul
 from mirjax.pools import Kind
 from mirjax.runtime import Placement
-from mirjax.runtime.batch import buckets, history_length
+from mirjax.runtime.batch import buckets, history_length, max_positions
 from mirjax.runtime.device import free_host_bytes
 from mirjax.sampling import Slots
 from mirjax_kernels.attention.selection import ATTENTION
 
 _ENCODED = Kind.FEATURES, Kind.CROSS
 # A step has so many float32 arrays as large as its logits: the sampler's, and the results of two steps in flight.
-_LOGITS_COPIES = 7
+_LOGITS_COPIES = 6
+# On an accelerator, for the buffers of kernels and libraries, such as the keys that `xla` attention gathers.
+_KERNEL_BYTES = 2**27
 # A default `max_num_seqs` goes below this only if a step would not fit at all.
 _FEW_SEQS = 8
+_USEFUL_TOKENS = 4096
 # Fills in a config's sizes, given the bytes for the pools.
 Resolve = Callable[[EngineConfig, int], ResolvedConfig]
 
@@ -55,18 +60,27 @@ def plan_memory(
     weights = sum(model.weight_bytes for model in models)
     placement.require("the weights", weights, budget)
     autotuning = max(map(largest_weight_bytes, models)) if placement.platform == "gpu" else 0
+    default_seqs, default_pool = config.max_num_seqs is None, not (config.num_pages or config.cache_bytes)
+    # A number of pages that the user gave means so many tokens at the default size.
+    default_pages = not (config.page_size or config.num_pages or config.window_pages or config.host_pages)
 
     def fit(config: EngineConfig) -> tuple[ResolvedConfig, MemoryPlan]:
         ample = resolve(config, budget)
         rows = most_encoder_rows(ample, models[0], image_rows)
         slots = sum(_slots_bytes(ample, model) for model in models)
         plan = MemoryPlan(budget, weights, slots, sum(_step_bytes(ample, model, rows) for model in models), autotuning)
-        seqs, working = ample.max_num_seqs, plan.slots + plan.step
-        # The pools should get at least as much as the step, or they could not keep so many requests running.
-        if default_seqs and seqs > 1 and plan.spare < (working if seqs > _FEW_SEQS else 0):
+        seqs = ample.max_num_seqs
+        if not default_pool:
+            wanted = _pool_bytes(ample)
+        else:
+            # The pools should get as much as the requests' rows take, or they could not keep so many running.
+            wanted = slots + _logits_bytes(ample, models[0]) if seqs > _FEW_SEQS else 0
+        if default_seqs and seqs > 1 and plan.spare < wanted:
             return fit(config.replace(max_num_seqs=seqs // 2))
         placement.require("a step", budget - plan.spare, budget)
         resolved = _with_pools(config, ample, resolve, placement, plan.spare)
+        if default_seqs and seqs > _FEW_SEQS and is_cramped(config, resolved):
+            return fit(config.replace(max_num_seqs=seqs // 2))
         if placement.platform == "tpu" and not _table_fits(resolved, models[0]):
             if default_pages and resolved.page_size < max(ATTENTION.backend("pallas_tpu").PAGE_SIZES):
                 return fit(config.replace(page_size=2 * resolved.page_size))
@@ -74,10 +88,13 @@ def plan_memory(
                 return fit(config.replace(max_num_seqs=seqs // 2))
         return resolved, plan._replace(pools=_require_pools(resolved, placement, plan.spare))
 
-    default_seqs = config.max_num_seqs is None
-    # A number of pages that the user gave means so many tokens at the default size.
-    default_pages = not (config.page_size or config.num_pages or config.window_pages or config.host_pages)
     return fit(config)
+
+
+def is_cramped(asked: EngineConfig, config: ResolvedConfig) -> bool:
+    """Whether memory leaves an accelerator's default pool too small for one request of an ordinary length."""
+    by_default = config.platform != "cpu" and not (asked.num_pages or asked.cache_bytes or asked.window_pages)
+    return by_default and max_positions(config) < min(config.max_model_len, _USEFUL_TOKENS)
 
 
 def most_encoder_rows(config: ResolvedConfig, model: Model, image_rows: int) -> int:
@@ -99,14 +116,22 @@ def _slots_bytes(config: ResolvedConfig, model: Model) -> int:
     return sum(map(_bytes, Slots.shapes(config.max_num_seqs, history_length(config), model.config.vocab_size)))
 
 
+def _logits_bytes(config: ResolvedConfig, model: Model) -> int:
+    if isinstance(model, Bert):
+        return 0
+    picks = max(buckets(config)[-1].rows, config.check_tokens if config.speculation else 0)
+    return 4 * _LOGITS_COPIES * picks * model.config.vocab_size
+
+
 def _step_bytes(config: ResolvedConfig, model: Model, encoder_rows: int) -> int:
     """A bound that follows what XLA allocates: a layer's activations and the sampler's arrays, or an encoder's."""
     largest, shape = buckets(config)[-1], model.config
-    activations = 4 * largest.tokens * shape.activation_width
+    # Replicas that share experts run each other's tokens, and a matmul in integers has two rows for a token.
+    integer = any(weight.layout.matmul is Matmul.INTEGER for weight in weights_of(model))
+    activations = 4 * largest.tokens * shape.activation_width * model.split.peers * (2 if integer else 1)
     if isinstance(model, Bert):
         return activations
-    picks = max(largest.rows, config.check_tokens if config.speculation else 0)
-    step = activations + 4 * _LOGITS_COPIES * picks * shape.vocab_size
+    step = activations + _logits_bytes(config, model) + (0 if config.platform == "cpu" else _KERNEL_BYTES)
     if isinstance(spec := config.pools[0].specs[0], OwnSpec):  # A decode has a few copies of one layer's states.
         step += 3 * config.num_pages * max(group.layer_bytes for group in spec.groups)
     return max(step, 4 * encoder_rows * (shape.vision or shape).activation_width)
@@ -129,11 +154,17 @@ def _table_fits(config: ResolvedConfig, model: Model) -> bool:
     if not paged or config.attention not in ("auto", "pallas_tpu"):
         return True
     shape = attention_shape(config, model)
-    return ATTENTION.backend("pallas_tpu").table_fits(shape.requests, shape.max_pages)
+    kernel = ATTENTION.backend("pallas_tpu")
+    unusable = kernel.unsupported_shape(dataclasses.replace(shape, requests=1, max_pages=1), interpret=False)
+    return bool(unusable) or kernel.table_fits(shape.requests, shape.max_pages)
+
+
+def _pool_bytes(config: ResolvedConfig) -> int:
+    return sum(pool.pages * pool.page_bytes for pool in config.pools)
 
 
 def _require_pools(config: ResolvedConfig, placement: Placement, spare: int) -> int:
-    pool_bytes = sum(pool.pages * pool.page_bytes for pool in config.pools)
+    pool_bytes = _pool_bytes(config)
     sized = [name for name in ("num_pages", "window_pages", "state_slots", "encoder_pages") if getattr(config, name)]
     pages = " and ".join(f"{getattr(config, name)} {name.removeprefix('num_').replace('_', ' ')}" for name in sized)
     placement.require(pages, pool_bytes, spare)

@@ -30,7 +30,9 @@ _TOP_K_AND_P = {"by_options": 1, "rejections": 2}
 _ASSUMPTIONS = (1e-6, 12e-6, 0.9, 0.76), (2.5e-6, 30e-6, 0.78, 0.6)
 # A GPU's L2 cache is taken to be so many times as fast as its memory.
 _CACHE_SPEEDUP = 2
-_SPILLS = re.compile(r"stack frame, (\d+) bytes spill stores")
+# The assembler reports on every Pallas kernel, and warns of any of XLA's that spills.
+_PALLAS_SPILLS = re.compile(r"stack frame, (\d+) bytes spill stores")
+_XLA_SPILLS = re.compile(r"spilled to local memory in function '(?!\w*mosaic_gpu)[^']*', (\d+) bytes spill stores")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,8 @@ class StepCost:
     Attributes:
         greedy, sampling: The counts under greedy decoding, and under top-k 20 with top-p 0.95.
         memory_bytes: The program's temporaries, and the results of two steps in flight.
-        spill_bytes: What the kernels that were new in this program spill from registers.
+        new_kernels: The Mosaic GPU kernels that were assembled for it, and not for an earlier program.
+        spill_bytes: What those and XLA's own kernels spill from registers.
     """
 
     work: Workload
@@ -50,6 +53,7 @@ class StepCost:
     pallas: Traffic
     need: Need
     memory_bytes: int
+    new_kernels: int
     spill_bytes: int
     hlo: str = dataclasses.field(repr=False)
 
@@ -138,7 +142,9 @@ def cost_of(work: Workload, placement: AbsentPlacement) -> StepCost:
     with _compiler_output() as log, jax.default_device(device if target.gpu else None):
         compiled = lower(recipe, placement.mesh).compile()
         log.seek(0)
-        spills = sum(map(int, _SPILLS.findall(log.read())))
+        output = log.read()
+    assembled = _PALLAS_SPILLS.findall(output)
+    spills = sum(map(int, assembled + _XLA_SPILLS.findall(output)))
     text, memory = compiled.as_text() or "", compiled.memory_analysis()
     module, branches = hlo.parse(text), work.attention_branches(device)
     weights = recipe.arguments()[1]
@@ -147,7 +153,7 @@ def cost_of(work: Workload, placement: AbsentPlacement) -> StepCost:
     assert memory is not None
     needed = memory.temp_size_in_bytes + 2 * (memory.output_size_in_bytes - memory.alias_size_in_bytes)
     pallas = work.pallas_traffic(device, target.cache)
-    return StepCost(work, target, greedy, sampling, pallas, work.need(), needed, spills, text)
+    return StepCost(work, target, greedy, sampling, pallas, work.need(), needed, len(assembled), spills, text)
 
 
 @contextlib.contextmanager
@@ -162,6 +168,10 @@ def _compiler_output() -> Iterator[IO[str]]:
             for stream in streams:
                 os.dup2(log.fileno(), stream)
             yield log
+        except Exception:
+            log.seek(0)
+            os.write(saved[-1], log.read().encode())
+            raise
         finally:
             for stream, original in zip(streams, saved, strict=True):
                 os.dup2(original, stream)

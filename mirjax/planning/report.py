@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from mirjax.cache_spec import OwnSpec
 from mirjax.planning.costs import StepCost
 from mirjax.runtime.device import GIB
 
@@ -46,6 +47,10 @@ def table(costs: Sequence[StepCost]) -> str:
         notes.append(f"The pools cannot hold all of {work} at once, unless its requests share a prefix.")
     if costs[0].work.model.split.size > 1:
         notes.append("The time of collectives is left out.")
+    if costs[0].work.config.speculation:
+        notes.append("These are steps with no drafts. Checking drafts, and any draft model, are left out.")
+    if isinstance(costs[0].work.config.pools[0].specs[0], OwnSpec):
+        notes.append("`GB needed` and the roofline are those of the model's usual attention, not of yours.")
     if loops := set[str]().union(*(cost.greedy.unknown_loops for cost in costs)):
         notes.append(f"{len(loops)} loops take their length from the data. Each counts as one trip, which is too few.")
     return "\n".join([*lines, "", *notes])

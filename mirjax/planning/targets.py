@@ -152,7 +152,7 @@ class AbsentPlacement(Placement):
 
     @staticmethod
     def on(target: Target, split: Split, gpu_memory_utilization: float | None = None) -> "AbsentPlacement":
-        share = gpu_memory_utilization or gpu_memory.DEFAULT_UTILIZATION
+        share = float(gpu_memory.user_set_fraction() or gpu_memory_utilization or gpu_memory.DEFAULT_UTILIZATION)
         return AbsentPlacement(target.devices(split.size), split, target, share if target.gpu else 1.0)
 
     def total_bytes(self) -> int:

@@ -51,7 +51,7 @@ class Workload:
     context: int
 
     def __str__(self) -> str:
-        return f"decode {self.requests}" if self.bucket.decode else f"prefill {self.queries}"
+        return f"decode {self.requests}" if self.queries == 1 else f"prefill {self.queries}"
 
     @property
     def tokens(self) -> int:

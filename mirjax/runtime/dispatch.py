@@ -1,6 +1,8 @@
 """Hands work to the devices in order, without making the engine wait for it."""
 
+import atexit
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any, TypeVar
@@ -21,6 +23,7 @@ class Dispatcher:
     def __init__(self, *, threaded: bool) -> None:
         self.threaded = threaded
         self._last: futures.Future[Any] | None = None
+        _dispatchers.add(self)
 
     def submit(self, job: Callable[[], Result]) -> Callable[[], Result]:
         """Returns a function that waits for the job, and gives its result or raises its error."""
@@ -34,7 +37,7 @@ class Dispatcher:
                 futures.wait([earlier])
             return job()
 
-        self._last = aside(after_earlier, _THREAD)
+        self._last = aside(after_earlier, _THREAD, daemon=True)
         return self._last.result
 
     def drain(self) -> None:
@@ -43,3 +46,16 @@ class Dispatcher:
         if (last := self._last) is not None and threading.current_thread().name != _THREAD:
             futures.wait([last])
             self._last = None
+
+
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+@atexit.register
+def _drain_all() -> None:
+    """A process that ends while a thread is inside XLA aborts.
+
+    The threads are daemons, or Python would wait for one after another before it let an engine's loop be stopped.
+    """
+    for dispatcher in list(_dispatchers):
+        dispatcher.drain()

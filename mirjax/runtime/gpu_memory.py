@@ -12,8 +12,9 @@ _FRACTION_VARIABLES = FRACTION_VARIABLE, "XLA_CLIENT_MEM_FRACTION"
 _ALLOCATOR_VARIABLES = "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR"
 
 
-def user_set_fraction() -> bool:
-    return any(map(os.environ.get, _FRACTION_VARIABLES))
+def user_set_fraction() -> str | None:
+    """The value of JAX's own variable for its share."""
+    return next(filter(None, map(os.environ.get, _FRACTION_VARIABLES)), None)
 
 
 @contextlib.contextmanager

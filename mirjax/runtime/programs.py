@@ -52,7 +52,8 @@ class Programs:
         self._compiling = {name: threading.Lock() for name in recipes}
         self._running = threading.Lock()
         self._background: futures.Future[None] | None = None
-        self._closed = False
+        self._tried: set[Hashable] = set()
+        self._stopped = False
         self.count = 0
 
     def __getitem__(self, name: Hashable) -> jax.stages.Compiled:
@@ -91,29 +92,35 @@ class Programs:
                 next(done)
 
     def prepare_in_background(self, names: Iterable[Hashable]) -> None:
-        """Compiles them in order on a thread. Only the first call counts, and only in an engine of one process.
+        """Compiles them in order on a thread, unless that is still at work or the engine has several processes.
 
         A program that fails there is compiled again, and raises, when it is needed.
         """
-        if self._background is not None or self._grid.processes[1:]:
+        missing = [name for name in names if name not in self._compiled and name not in self._tried]
+        if not missing or self._grid.processes[1:] or not (self._background is None or self._background.done()):
             return
-        tiles = tuning.current()
+        tiles, self._stopped = tuning.current(), False
 
         def compile_all() -> None:
-            with tuning.using(tiles):
-                for name in names:
-                    # Python waits for this thread at exit, so it begins nothing once the script has ended.
-                    if not self._closed and threading.main_thread().is_alive():
-                        self._compilation(name)()
+            for name in missing:
+                # Python waits for this thread at exit, so it begins nothing once the script has ended.
+                if self._stopped or not threading.main_thread().is_alive():
+                    return
+                self._tried.add(name)
+                with tuning.using(tiles), contextlib.suppress(Exception):
+                    self._compilation(name)()
 
         self._background = aside(compile_all, _BACKGROUND)
 
-    def close(self) -> None:
-        """Waits for a compilation in the background, whose autotuning uses the device's memory."""
-        self._closed = True
+    def stop_background(self) -> None:
+        """Waits for the compilation that is under way there, whose autotuning uses the device's memory."""
+        self._stopped = True
         # The garbage collector may close an engine on any thread.
         if self._background is not None and threading.current_thread().name != _BACKGROUND:
             futures.wait([self._background])
+
+    def close(self) -> None:
+        self.stop_background()
         self._compiled.clear()
 
     def _compilation(self, name: Hashable) -> Callable[[], None]:

@@ -47,6 +47,7 @@ class Runner(Resident):
     def __init__(self, config: ResolvedConfig, weights: Weights, placement: Placement, most_rows: int = 0) -> None:
         model: Any = weights.model
         self.config, self._shape, self._buckets = config, model.config, buckets(config)
+        self._decodes = [bucket for bucket in self._buckets if bucket.decode or bucket.checks]
         self._state: DeviceState | None = None
         # Processes wait for each other in every step, so they gain nothing from a thread.
         self._dispatcher = Dispatcher(threaded=placement.dispatch_blocks and not placement.processes[1:])
@@ -140,6 +141,7 @@ class Runner(Resident):
 
     def drop_caches(self) -> None:
         self._dispatcher.drain()
+        self.programs.stop_background()  # The caller may be about to lend the memory out.
         delete(self._state)
         self._state = None
 
@@ -165,10 +167,9 @@ class Runner(Resident):
             needed.append(self._probing(self._buckets[0], layers))
         self.programs.prepare(dict.fromkeys(needed))
         # A CPU needs its cores for the steps, and a lone request has no use for larger buckets.
-        if self.config.platform != "cpu" and bucket.decode and bucket.rows > 1 and not any(layers):
-            decodes = [each for each in self._buckets if each.decode]
-            smaller = decodes[: decodes.index(bucket)]
-            self.programs.prepare_in_background([*reversed(smaller), *decodes[len(smaller) :]])
+        if self.config.platform != "cpu" and sum(map(len, spans)) > 1 and bucket in self._decodes:
+            index = self._decodes.index(bucket)
+            self.programs.prepare_in_background([*reversed(self._decodes[:index]), *self._decodes[index:]])
 
     def _only_prepare(self, plans: Sequence[Plan]) -> list[list[Output]]:
         self._prepare(plans)

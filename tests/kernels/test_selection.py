@@ -35,7 +35,7 @@ def test_a_cpu_gets_the_native_kernel_or_else_xla_with_no_warning(recwarn):
     assert biased.name == "xla" and "relative position bias" in biased.reason and not recwarn
 
 
-def test_a_kernel_that_agrees_with_xla_is_chosen(kernel):
+def test_a_kernel_that_agrees_with_the_reference_is_chosen(kernel):
     assert auto().name == "pallas_tpu"
 
 
@@ -47,7 +47,7 @@ def test_a_shape_that_it_cannot_run_falls_back_with_the_reason(kernel):
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
-        (lambda out, pages: (out + 0.01, pages), "differs from xla's"),
+        (lambda out, pages: (out + 0.01, pages), "differs from the reference"),
         (lambda out, pages: (out, pages * 2), "writes other K and V"),
         (lambda out, pages: 1 / 0, "raised ZeroDivisionError"),
     ],

@@ -49,7 +49,9 @@ def test_the_next_start_avoids_only_the_kernel_that_killed_its_process_until_the
     assert check() is None
 
 
-def test_ctrl_c_during_a_check_leaves_no_mark():
+@pytest.mark.parametrize("late", [False, True])
+def test_ctrl_c_during_a_check_leaves_a_mark_only_if_it_had_run_for_long(monkeypatch, late):
+    monkeypatch.setattr(self_check, "HUNG_AFTER_S", 0 if late else 600)
     released = threading.Event()
 
     def interrupted():
@@ -59,7 +61,7 @@ def test_ctrl_c_during_a_check_leaves_no_mark():
     with pytest.raises(KeyboardInterrupt):
         check(interrupted)
     released.set()
-    assert check() is None
+    assert (check() is not None) == late
 
 
 def test_a_check_that_another_start_is_still_running_is_no_crash():

@@ -38,6 +38,7 @@ def compile_steps(target, name, layers, batches, fields):
             "syncs": [cost.greedy.syncs.total(), cost.sampling.syncs.total()],
             "moved": cost.moved_bytes / cost.need.bytes,
             "copied": cost.greedy.weight_copy_bytes,
+            "new_kernels": cost.new_kernels,
             "spilled": cost.spill_bytes,
             "step": cost.memory_bytes / memory.step,
             "beside_pool": (cost.memory_bytes + cost.greedy.largest_matmul_operand)
@@ -63,7 +64,7 @@ def steps_of(target, name, layers, batches, **fields):
 
 def assert_near_the_roofline(target, name, layers, batches):
     steps, backends = steps_of(target, name, layers, batches)
-    assert backends == ["pallas_gpu"]
+    assert backends == ["pallas_gpu"] and all(step["new_kernels"] for step in steps.values())
     for work, step in steps.items():
         assert step["layer_syncs"] == 0 and step["syncs"][0] <= 2 and step["syncs"][1] <= 5, work
         assert 8 < step["launches"] <= (40 if "decode" in work else 200), work
@@ -92,9 +93,10 @@ def test_a_shallow_model_on_the_other_gpus(target, name):
     assert_near_the_roofline(target, name, 4, [32, PREFILL])
 
 
-@pytest.mark.parametrize("batch", [32, pytest.param(PREFILL, marks=pytest.mark.full_size)])
+@pytest.mark.parametrize("batch", [8, pytest.param(PREFILL, marks=pytest.mark.full_size)])
 def test_int8_on_a_t4_copies_no_weight_and_syncs_at_most_twice_a_layer(batch):
-    steps, backends = steps_of("t4", "qwen3-8b", 2, [batch], quantization="int8")
+    """With so few rows, the room for the logits does not hide whether the reserve covers the activations."""
+    steps, backends = steps_of("t4", "qwen3-8b", 1, [batch], quantization="int8", max_num_seqs=8)
     assert backends == ["xla"] and all(step["layer_syncs"] <= 2 for step in steps.values())
 
 

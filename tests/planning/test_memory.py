@@ -23,11 +23,12 @@ GIB = 2**30
 pytestmark = pytest.mark.filterwarnings("ignore:.*falls back")
 
 
-def plan(target, name, share=0.9, **fields):
+def plan(target, name, share=0.9, image_rows=0, fixed=(), **fields):
     config, settings, target = mirjax.EngineConfig(**fields), Settings(MODELS[name]), TARGETS[target]
     split = divide(config, [model_config(settings)])
     share = share if target.platform == "gpu" else 1
-    return blueprint(settings, config, AbsentPlacement(target.descriptions(split.size), split, target, share))
+    placement = AbsentPlacement(target.descriptions(split.size), split, target, share)
+    return blueprint(settings, config, placement, image_rows, fixed=fixed)
 
 
 def tokens(design):
@@ -51,7 +52,8 @@ def test_a_scan_on_a_gpu_leaves_room_for_a_whole_stack():
 
 def test_a_default_max_num_seqs_shrinks_until_the_step_fits_and_a_given_one_does_not():
     design = plan("l4", "llama-8b", gpu_memory_utilization=0.78)
-    assert design.config.max_num_seqs < 256 and design.memory.spare >= design.memory.step
+    assert design.config.max_num_seqs < 256 and tokens(design) >= 4096
+    assert plan("l4", "llama-8b", num_pages=360).config.max_num_seqs < 256
     with pytest.raises(mirjax.OutOfMemoryError, match=r"for a step.*lower or leave out max_num_seqs"):
         plan("l4", "llama-8b", gpu_memory_utilization=0.78, max_num_seqs=256)
 
@@ -95,6 +97,22 @@ def test_each_fix_that_a_refusal_names_works(target, name, fields, named, useles
 def test_where_jax_started_with_too_little_the_refusal_says_how_to_give_it_more():
     with pytest.raises(mirjax.OutOfMemoryError, match=r"restart with XLA_PYTHON_CLIENT_MEM_FRACTION=0.9"):
         plan("l4", "llama-8b", share=0.6)
+
+
+def test_a_pool_too_small_to_be_useful_comes_with_the_fix():
+    with pytest.warns(RuntimeWarning, match=r"room for only \d+ tokens of KV cache; restart with XLA_PYTHON_CLIENT"):
+        assert tokens(plan("l4", "llama-8b", share=0.76)) < 4096
+
+
+def test_room_for_large_images_is_named_in_a_refusal():
+    with pytest.raises(mirjax.OutOfMemoryError, match="lower the size in image_options to 4096 patches"):
+        plan("t4", "qwen3.5-9b", share=0.85, image_rows=65536, quantization="int8")
+    assert tokens(plan("t4", "qwen3.5-9b", share=0.85, image_rows=4096, quantization="int8")) >= 4096
+
+
+def test_no_refusal_names_a_field_that_is_fixed():
+    with pytest.raises(mirjax.OutOfMemoryError, match=r"; use a smaller model$"):
+        plan("t4", "llama-8b", fixed=("quantization", "tensor_parallel_size"))
 
 
 def test_a_tpu_gets_a_page_size_at_which_its_kernels_table_fits():

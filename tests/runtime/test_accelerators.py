@@ -1,5 +1,6 @@
 """The whole step, compiled for devices that are not there, at the shapes of real models and the default sizes."""
 
+import functools
 import json
 import math
 import re
@@ -14,13 +15,14 @@ from mirjax.engine.placing import divide
 from mirjax.models import Decoder, Settings, model_config
 from mirjax.planning.targets import TARGETS, AbsentPlacement
 from mirjax.pools import Kind
+from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets
 from mirjax.runtime.encoder import Encoder
 from mirjax.runtime.moves import Mover
 from mirjax.runtime.programs import lower
 from mirjax.runtime.step import DeviceState, step_recipe
-from support.published import MODELS
-from support.targets import in_compiler_process, memory_of
+from support.published import MODELS, cut_to
+from support.targets import in_compiler_process, lower_for_tpu, memory_of
 
 # `tests/planning/test_costs.py` keeps shallow models of each kind in CI.
 BUILDS = [(target, model) for target in ("v6e", "h100") for model in ("qwen3.5-9b", "gpt-oss-20b", "llama-8b")]
@@ -54,6 +56,17 @@ def compile_engine(target, name, fields=()):
         recipe = [*Encoder(config, model, placement, shapes.pages[-1], design.most_rows).recipes().values()][-1]
         report["encoder"] = memory_of(lower(recipe, placement.mesh).compile())["temporary"]
     return report
+
+
+@pytest.mark.parametrize(("target", "name"), [("v5e", "qwen3-30b"), ("v6e", "qwen3.5-9b")])
+def test_a_whole_step_is_lowered_for_a_tpu_with_no_libtpu(target, name):
+    placement = AbsentPlacement(TARGETS[target].descriptions(1), target=TARGETS[target])
+    config, model, backends, *_ = blueprint(Settings(cut_to(name, 8)), mirjax.EngineConfig(), placement)
+    assert config.scan_layers and [choice.name for choice in backends.values()] == ["pallas_tpu"] * 2
+    for bucket in (buckets(config)[0], buckets(config)[-1]):
+        recipe = step_recipe(config, model, Placement.default(), DeviceState.shapes(config, model, "tpu"), bucket)
+        program, *shapes = recipe.arguments()
+        assert lower_for_tpu(target, functools.partial(recipe.function, program), *shapes).count("tpu_custom_call") >= 2
 
 
 def collectives_of(text):

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 
 from mirjax_kernels.attention.cases import random_case
 from mirjax_kernels.attention.layout import AttentionShape, KeysOrValues, Pages, Queries, RaggedBatch, Sight
+from mirjax_kernels.attention.reference import dense_reference
 from mirjax_kernels.selection import IMPLEMENTATIONS, Op
 
 # More than half of what the largest GPU is given at once, so that no tile's share is two splits.
@@ -105,19 +106,19 @@ def cases(shape: AttentionShape, trial: Trial) -> list[tuple[Any, ...]]:
 
 
 def _disagreement(name: str, shape: AttentionShape, device: jax.Device, interpret: bool) -> str | None:
-    """Runs the trials through `name` and `xla`, and says how they differ."""
+    """Runs the trials through `name`, and says how it differs from the dense formula."""
     tolerance = max(1e-4, 8 * float(jnp.finfo(shape.dtype).eps))
     for trial in trials(shape, interpret=interpret):
         options = {"scale": shape.head_dim**-0.5, "max_query_len": max(map(max, trial.batches))[0]}
         kernel = jax.jit(functools.partial(backend(name).attend, **options, interpret=interpret))
-        judge = jax.jit(functools.partial(backend("xla").attend, **options, interpret=False))
-        for case in jax.device_put(cases(shape, trial), device):
-            ours, theirs = (attend(*case, page_offset=np.int32(0)) for attend in (kernel, judge))
+        for *arrays, sight in cases(shape, trial):
+            ours = kernel(*jax.device_put((*arrays, sight), device), page_offset=np.int32(0))
+            theirs = dense_reference(*arrays, **vars(sight))
             error = np.abs(np.asarray(ours[0], np.float32) - np.asarray(theirs[0], np.float32)).max()
             if not error <= tolerance:
-                return f"its output differs from xla's by {error:.3g} on a small case"
+                return f"its output differs from the reference by {error:.3g} on a small case"
             if not np.array_equal(np.asarray(ours[1], np.float32), np.asarray(theirs[1], np.float32), equal_nan=True):
-                return "it writes other K and V than xla on a small case"
+                return "it writes other K and V than the reference on a small case"
     return None
 
 

@@ -26,7 +26,7 @@ def fork(parent: Shell, fields: Mapping[str, Any]) -> Shell:
     with core.paused("fork"):
         ledger, state = value_of(parent)
         try:
-            parts = load_beside(parent.parts, state.fingerprint, config)._replace(asked=asked)
+            parts = load_beside(parent.parts, state.fingerprint, config, _OF_WEIGHTS)._replace(asked=asked)
         except OutOfMemoryError as error:
             raise OutOfMemoryError(f"{error}. {_making_room(parent)}") from error
         with closing_on_failure(parts.runner):

@@ -80,7 +80,7 @@ def restore(
         asked = config_from(lasting["asked"], fields, "restore")
         config = with_sizes(asked, before, [*fields, *["mesh"] * (mesh is not None)])
         name, revision = _find(facts, model)
-        parts = load(name, config, revision, mesh, weights)._replace(asked=asked)
+        parts = load(name, config, revision, mesh, weights, fixed=["dtype"])._replace(asked=asked)
         with closing_on_failure(parts.runner):
             shell = Shell(parts)
             parts.hosts.require_equal("snapshots", facts["subfolder"])
