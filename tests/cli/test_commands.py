@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from mirjax.cli.main import main
+from mirjax.planning.targets import TARGETS
 from support.engines import SMALL, greedy
 
 CONFIGS = sorted(path for path in (Path(__file__).parents[2] / "configs").glob("*.py") if "sweep_" not in path.name)
@@ -49,6 +50,26 @@ def test_doctor_says_which_kernel_and_why(run):
     code, out, _ = run("doctor", "--config.attention=xla")
     assert code == 0 and "xla, as it was asked for by name" in out
     assert all(word in out for word in ("jaxlib", "device 0", "matmul", "128 pages of 4 tokens"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--target=h101"], "unknown target 'h101'; use one of h100"),
+        (["--dump=hlo"], "--dump does nothing without --target"),
+        (["--target=h100", "--batch_sizes=0"], "batch_sizes must be positive integers"),
+    ],
+)
+def test_doctor_refuses_flags_that_make_no_plan(run, flags, message):
+    code, out, err = run("doctor", *flags)
+    assert (code, out) == (2, "") and message in err
+
+
+@pytest.mark.skipif(not TARGETS["v5e"].missing_compiler(), reason="libtpu is installed")
+def test_doctor_with_no_compiler_prints_the_plan_and_what_to_install(tiny):
+    command = [sys.executable, "-m", "mirjax", "doctor", f"--model={tiny}", "--target=v5e"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and "install mirjax[tpu]" in done.stderr and "15.72 GiB: weights" in done.stdout
 
 
 def test_bench_records_steps_that_the_simulator_fits(run, tmp_path):

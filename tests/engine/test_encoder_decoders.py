@@ -69,7 +69,9 @@ def test_what_cannot_run_fails_alone(model, llm):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small"])
+@pytest.mark.parametrize(
+    "name", ["google/flan-t5-small", pytest.param("google-t5/t5-small", marks=pytest.mark.redundant)]
+)
 def test_published_checkpoints_alone_batched_and_preempted(name):
     llm = engine(name, **SIZES | {"num_pages": 8}, scan_layers=True)
     texts = ["translate English to German: The house is wonderful.", "translate English to French: How old are you?"]

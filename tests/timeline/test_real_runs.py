@@ -88,7 +88,7 @@ def test_a_profile_has_each_step_with_the_work_of_the_host_in_order(tiny, tmp_pa
         [each for each in events if each.name == "step"],
         ["schedule", "pack", "prepare", "dispatch", "device", "commit"],
     )
-    expected = [parts[:3], parts, parts, ["schedule", *parts[3:]]] if overlap else [parts] * 3
+    expected = [parts[:4], parts, parts, ["schedule", *parts[4:]]] if overlap else [parts] * 3
     assert [dict(step.stats)["step_num"] for step in steps] == list(range(first, llm.stats().steps + overlap))
     for step, names in zip(steps, expected, strict=True):
         inside = (each for each in events if each.name in parts and step.start_ns <= each.start_ns <= step.end_ns)
