@@ -110,8 +110,9 @@ def buckets(config: ResolvedConfig) -> list[Bucket]:
     """Every shape that a step can take, in the order in which they are tried."""
     budget = min(config.max_num_batched_tokens, config.max_num_seqs * max_positions(config))
     # With XLA on a CPU, one row is nearly twice as fast as two in float32, and can be ten times slower in 16 bits.
-    slow_alone = config.platform == "cpu" and config.dtype != "float32" and config.attention != "native"
-    fewest = 2 if slow_alone else 1
+    # On a GPU, XLA turns a small matmul of one row into a product as large as the weight, and writes that out.
+    alone = config.platform == "cpu" and (config.dtype == "float32" or config.attention == "native")
+    fewest = 1 if alone else 2
     rows = max(min(config.max_num_seqs, budget), fewest)
     decode = [Bucket(size, size, 1) for size in _decode_rows(config.platform, fewest, rows)]
     longest, sizes = config.most_drafts + 1, _doublings(_FEWEST_CHECKED, max(config.check_tokens, 2))

@@ -80,7 +80,7 @@ def test_a_whole_model_on_an_h100(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "batches"), [("qwen3-30b", [32]), ("gpt-oss-20b", [256]), ("qwen3.5-9b", [32, PREFILL])]
+    ("name", "batches"), [("qwen3-30b", [1]), ("gpt-oss-20b", [256]), ("qwen3.5-9b", [32, PREFILL])]
 )
 def test_a_shallow_model_on_an_h100(name, batches):
     assert_near_the_roofline("h100", name, 4, batches)

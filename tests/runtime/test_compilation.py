@@ -62,8 +62,8 @@ def test_an_accelerator_has_few_decode_buckets():
         config = EngineConfig(**fields).resolve(platform, context=4096, token_bytes=2, spare_bytes=2**30)
         return [each.rows for each in buckets(config) if each.decode]
 
-    assert decode_rows("gpu") == [1, 8, 32, 128, 256] and decode_rows("tpu") == [1, 8, 32, 128]
-    assert decode_rows("gpu", max_num_seqs=48) == [1, 8, 32, 48] and decode_rows("gpu", max_num_seqs=1) == [1]
+    assert decode_rows("gpu") == [2, 8, 32, 128, 256] and decode_rows("tpu") == [2, 8, 32, 128]
+    assert decode_rows("gpu", max_num_seqs=48) == [2, 8, 32, 48] and decode_rows("gpu", max_num_seqs=1) == [2]
     assert decode_rows("cpu", dtype="float32") == [1, 2, 4, 8, 16, 32, 64]
 
 
