@@ -282,6 +282,11 @@ class ResolvedConfig(EngineConfig):
         """The most positions that a decode writes in one step."""
         return max(self.decode_steps, self.most_drafts + 1)
 
+    @property
+    def pool_bytes(self) -> int:
+        """Those of all the pools, on one device."""
+        return sum(pool.pages * pool.page_bytes for pool in self.pools)
+
     def pools_of(self, *kinds: Kind) -> tuple[PoolSpec, ...]:
         return tuple(pool for pool in self.pools if pool.kind in kinds)
 

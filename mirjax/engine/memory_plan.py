@@ -11,7 +11,7 @@ from mirjax.cache_spec import AttentionSpec, OwnSpec
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.backends import attention_shape
 from mirjax.models import T5, Bert, Model, weights_of
-from mirjax.models.weight import Matmul
+from mirjax.models.weight import Matmul, array_bytes
 from mirjax.pools import Kind
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets, history_length, max_positions
@@ -71,7 +71,7 @@ def plan_memory(
         plan = MemoryPlan(budget, weights, slots, sum(_step_bytes(ample, model, rows) for model in models), autotuning)
         seqs = ample.max_num_seqs
         if not default_pool:
-            wanted = _pool_bytes(ample)
+            wanted = ample.pool_bytes
         else:
             # The pools should get as much as the requests' rows take, or they could not keep so many running.
             wanted = slots + _logits_bytes(ample, models[0]) if seqs > _FEW_SEQS else 0
@@ -106,8 +106,7 @@ def most_encoder_rows(config: ResolvedConfig, model: Model, image_rows: int) -> 
 
 def largest_weight_bytes(model: Model) -> int:
     """On one device. Under `scan_layers` it is a whole stack, which is then the matmul's operand."""
-    arrays = ((array, weight.layout.cuts) for weight in weights_of(model) for array in jax.tree.leaves(weight))
-    return max(_bytes(array) // cuts for array, cuts in arrays)
+    return max(array_bytes(model))
 
 
 def _slots_bytes(config: ResolvedConfig, model: Model) -> int:
@@ -159,12 +158,8 @@ def _table_fits(config: ResolvedConfig, model: Model) -> bool:
     return bool(unusable) or kernel.table_fits(shape.requests, shape.max_pages)
 
 
-def _pool_bytes(config: ResolvedConfig) -> int:
-    return sum(pool.pages * pool.page_bytes for pool in config.pools)
-
-
 def _require_pools(config: ResolvedConfig, placement: Placement, spare: int) -> int:
-    pool_bytes = _pool_bytes(config)
+    pool_bytes = config.pool_bytes
     sized = [name for name in ("num_pages", "window_pages", "state_slots", "encoder_pages") if getattr(config, name)]
     pages = " and ".join(f"{getattr(config, name)} {name.removeprefix('num_').replace('_', ' ')}" for name in sized)
     placement.require(pages, pool_bytes, spare)

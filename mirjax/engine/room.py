@@ -74,7 +74,7 @@ def _open() -> list[Engine]:
 def _bytes(engine: Engine) -> int:
     """On one of its devices."""
     core = engine._core
-    pools = 0 if core.asleep else sum(pool.pages * pool.page_bytes for pool in core.config.pools)
+    pools = 0 if core.asleep else core.config.pool_bytes
     return pools + sum(part.weights.model.weight_bytes for part in core.runner.parts)
 
 

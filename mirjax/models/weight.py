@@ -191,7 +191,12 @@ def partition_specs(model: nnx.Module) -> list[PartitionSpec]:
     return [weight.layout.spec for weight in weights for _ in jax.tree.leaves(weight)]
 
 
+def array_bytes(model: nnx.Module | list[Weight]) -> list[int]:
+    """The size of each array of the weights, on each device."""
+    arrays = ((array, weight.layout.cuts) for weight in weights_of(model) for array in jax.tree.leaves(weight))
+    return [math.prod(array.shape) // cuts * array.dtype.itemsize for array, cuts in arrays]
+
+
 def bytes_of(model: nnx.Module | list[Weight]) -> int:
     """On each device."""
-    arrays = ((array, weight.layout.cuts) for weight in weights_of(model) for array in jax.tree.leaves(weight))
-    return sum(math.prod(array.shape) // cuts * array.dtype.itemsize for array, cuts in arrays)
+    return sum(array_bytes(model))

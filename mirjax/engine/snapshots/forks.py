@@ -41,7 +41,7 @@ def fork(parent: Shell, fields: Mapping[str, Any]) -> Shell:
 
 
 def _making_room(parent: Shell) -> str:
-    taken = sum(pool.pages * pool.page_bytes for pool in parent.core.config.pools)
+    taken = parent.core.config.pool_bytes
     return (
         f"A fork needs pools of its own beside its parent's {taken / GIB:.2f} GiB, and by default those fill an "
         "accelerator. To copy the pages, build the parent with a cache_bytes that fits twice. To recompute the "
