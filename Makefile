@@ -77,7 +77,7 @@ accelerator-venv: $(ACCELERATOR_VENV)/.tpu
 .venv/.test: .venv/.run
 	$(BIN)/pip install -q -e '.[runner,lint,eval]'
 	test -d $(TORCH_VENV) || $(PYTHON) -m venv $(TORCH_VENV)
-	$(TORCH_VENV)/bin/pip install -q -e '.[eval]' $(TORCH) accelerate
+	$(TORCH_VENV)/bin/pip install -q -e '.[eval]' $(TORCH) accelerate peft sentence-transformers
 	@touch $@
 
 # Only the dependencies stay. They are installed from a copy, as two builds in one folder would collide.

@@ -3,25 +3,11 @@
 import dataclasses
 import difflib
 import math
-import numbers
 from collections.abc import Collection
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
 from mirjax.errors import InvalidArgumentError
-
-
-def is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def as_float(value: Any) -> float:
-    """The value as a float, or NaN if it is no real number that a float can hold."""
-    try:
-        return float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
-    except OverflowError:
-        return math.nan
+from mirjax.values import as_float, is_integer, plain
 
 
 def suggestion(word: object, known: Collection[str]) -> str:
@@ -71,7 +57,7 @@ class Checks:
     def flag(self, name: str, *, optional: bool = False) -> None:
         value = getattr(self.owner, name)
         if value is not None or not optional:
-            self.require(name, isinstance(value, bool | np.bool_), "True or False")
+            self.require(name, isinstance(plain(value), bool), "True or False")
             self.store(name, bool(value))
 
     def choice(self, name: str, known: Collection[str]) -> None:

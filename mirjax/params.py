@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from mirjax.checks import Checks, NamedFields, as_float, is_integer
+from mirjax.checks import Checks, NamedFields
 from mirjax.constraints import KINDS, checked
 from mirjax.errors import InvalidArgumentError
+from mirjax.values import as_float, is_integer
 
 MOST_TOP_LOGPROBS = 20
 MOST_PROCESSOR_ARGS = 4

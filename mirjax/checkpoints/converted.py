@@ -11,8 +11,8 @@ import numpy as np
 from mirjax.checkpoints.catalogue import Entry
 from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.tensors import Stored
-from mirjax.checks import is_integer
 from mirjax.errors import CheckpointError
+from mirjax.values import is_integer
 
 MANIFEST, SHARDS, VERSION = "mirjax_weights.json", "orbax", 1
 _FIX = "copy the folder again, or convert the model again"

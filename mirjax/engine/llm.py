@@ -15,7 +15,6 @@ from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
 from mirjax.checkpoints import WeightSource
-from mirjax.checks import as_float, is_integer
 from mirjax.completion import Completion, Completions, Piece, Score
 from mirjax.config import EngineConfig, ResolvedConfig, config_of
 from mirjax.display import views
@@ -43,6 +42,7 @@ from mirjax.frontend import (
 from mirjax.params import SamplingParams
 from mirjax.runtime.output import Readout
 from mirjax.timeline import Timeline
+from mirjax.values import as_float, is_integer
 
 logger = logging.getLogger("mirjax")
 Prompts = PromptLike | Iterable[PromptLike]

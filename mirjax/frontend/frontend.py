@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mirjax.checks import is_integer
 from mirjax.config import EngineConfig
 from mirjax.errors import CheckpointError, ErrorCode, InvalidArgumentError
 from mirjax.frontend.detokenizer import Detokenizer
@@ -24,6 +23,7 @@ from mirjax.models import BertConfig, ModelConfig, Settings, T5Config, family_of
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
 from mirjax.request import Reading
+from mirjax.values import is_integer
 
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mirjax.checks import as_float, is_integer, suggestion
+from mirjax.checks import suggestion
 from mirjax.errors import CheckpointError, InvalidArgumentError, MirjaxError
 from mirjax.frontend.patches import Colours, Tiled, Whole
 from mirjax.models import VisionConfig
+from mirjax.values import as_float, is_integer
 
 # transformers' defaults, for what a checkpoint leaves out. Each is also an option.
 _COMMON = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
-from mirjax.checks import Checks, is_integer
+from mirjax.checks import Checks
 from mirjax.errors import CheckpointError
+from mirjax.values import is_integer
 
 POOLINGS = ("mean", "first", "last")
 _NAMES = {"cls": "first", "cls_token": "first", "mean_tokens": "mean", "lasttoken": "last"}

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mirjax.checks import is_integer
 from mirjax.errors import InvalidArgumentError
 from mirjax.prompt import Prompt
+from mirjax.values import is_integer
 
 PromptLike = str | Sequence[int] | np.ndarray | Prompt
 Conversation = Sequence[Mapping[str, Any]]

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from mirjax.checks import is_integer
 from mirjax.models.llama import read_shared, with_windows
 from mirjax.models.qwen2 import DEFAULTS, has_window
 from mirjax.models.settings import Experts, ModelConfig, Settings
+from mirjax.values import is_integer
 
 _DEFAULTS = DEFAULTS | {"num_key_value_heads": 4, "intermediate_size": 6144}
 

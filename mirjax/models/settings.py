@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from mirjax.cache_spec import RecurrentSpec
-from mirjax.checks import as_float, is_integer
 from mirjax.errors import CheckpointError
 from mirjax.models.activations import ClampedSwiGLU
+from mirjax.values import as_float, is_integer
 
 MOST_LAYERS = 1024
 
@@ -19,6 +19,7 @@ class Settings:
 
     values: Mapping[str, Any]
     path: str = ""
+    file: str = "config.json"
 
     def get(self, name: str, default: Any = None) -> Any:
         return default if self.values.get(name) is None else self.values[name]
@@ -56,14 +57,14 @@ class Settings:
     def section(self, name: str) -> "Settings":
         value = self.get(name, {})
         self.require(name, isinstance(value, dict), "an object")
-        return Settings(value, f"{self.path}{name}.")
+        return Settings(value, f"{self.path}{name}.", self.file)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
         """A family's own defaults. They do not replace a null, which is how a config switches its window off."""
-        return Settings({**defaults, **self.values}, self.path)
+        return Settings({**defaults, **self.values}, self.path, self.file)
 
     def replace(self, **values: Any) -> "Settings":
-        return Settings({**self.values, **values}, self.path)
+        return Settings({**self.values, **values}, self.path, self.file)
 
     @property
     def quantization(self) -> str | None:
@@ -73,7 +74,7 @@ class Settings:
     def require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
             found = f"is {self.values[name]!r:.80}" if name in self.values else "is missing"
-            raise CheckpointError(f"in config.json, {self.path}{name} must be {wanted}, but {found}")
+            raise CheckpointError(f"in {self.file}, {self.path}{name} must be {wanted}, but {found}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mirjax.checks import as_float
 from mirjax.config import ResolvedConfig
 from mirjax.errors import InvalidArgumentError
 from mirjax.formats.json_lines import json_object
 from mirjax.scheduler import Plan, Result
 from mirjax.simulation.lines import FilePath, at_line, read_lines
+from mirjax.values import as_float
 
 FORMAT_VERSION = 1
 

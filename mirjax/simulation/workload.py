@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mirjax.checks import Checks, is_integer
+from mirjax.checks import Checks
 from mirjax.request import Tokens, frozen_ints
+from mirjax.values import is_integer
 
 
 class Block(NamedTuple):

@@ -9,7 +9,6 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from mirjax.checks import is_integer
 from mirjax.errors import InvalidArgumentError
 from mirjax.sweeps.engines import Engines, by_weights
 from mirjax.sweeps.results import SweepResults
@@ -17,6 +16,7 @@ from mirjax.sweeps.runs import index_of, perform, runs_of
 from mirjax.sweeps.store import Store
 from mirjax.sweeps.study import Study
 from mirjax.sweeps.targets import target_of
+from mirjax.values import is_integer
 
 logger = logging.getLogger("mirjax")
 Folder = str | os.PathLike[str]

@@ -8,7 +8,6 @@ import threading
 import time
 from typing import Any
 
-from mirjax.checks import is_integer
 from mirjax.engine.handover.carriers import Carrier, Direct, Transfer
 from mirjax.engine.handover.decode import DecodeSide
 from mirjax.engine.handover.link import Link
@@ -18,6 +17,7 @@ from mirjax.errors import InvalidArgumentError, PeerError
 from mirjax.request import Role
 from mirjax.runtime import parcels
 from mirjax.scheduler import Event, Phase
+from mirjax.values import is_integer
 
 logger = logging.getLogger("mirjax")
 PROTOCOL_VERSION = 1

@@ -17,8 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from mirjax.checks import is_integer
 from mirjax.errors import InvalidArgumentError, SnapshotError
+from mirjax.values import is_integer
 
 MANIFEST, VERSION = "mirjax_snapshot.json", 1
 _SUBFOLDER = re.compile(r"snapshot-[0-9a-f]{16}")
