@@ -19,6 +19,7 @@ import jax
 import numpy as np
 
 from mirjax_kernels.files import cache_home
+from mirjax_kernels.jax_defaults import jax_defaults
 
 # A check compiles a few programs, which takes well under a minute on a busy host.
 CHECK_TIMEOUT_S = 300.0
@@ -132,7 +133,8 @@ def _on_thread(work: Callable[[], Any], timeout: float) -> futures.Future[Any]:
 
     def attempt() -> None:
         try:
-            outcome.set_result(work())
+            with jax_defaults():
+                outcome.set_result(work())
         except BaseException as error:
             outcome.set_exception(error)
 

@@ -17,6 +17,7 @@ from mirjax.engine.flight import Flight
 from mirjax.engine.hosts import Clock, Hosts, News
 from mirjax.engine.turns import Turns
 from mirjax.errors import EngineAsleepError, EngineClosedError, ErrorCode, MirjaxError, PeerError
+from mirjax.jax_scope import require_unforked
 from mirjax.request import Outcome, Request, Role
 from mirjax.runtime import AnyRunner, Output
 from mirjax.scheduler import Event, Plan, Result, replicas
@@ -94,6 +95,7 @@ class Core:
 
     def cancel(self, ids: Iterable[int] | None = None) -> None:
         """The garbage collector may close a stream in the middle of an edit, so cancels run at an edit's end."""
+        require_unforked()
         with self.turns.changed:
             self._cancels += self.clients if ids is None else ids
             if not self.turns.editing:
@@ -185,6 +187,7 @@ class Core:
             self.apply(replicas.forget, 0)
 
     def require_open(self) -> None:
+        require_unforked()
         if self._ended is not None:
             raise type(self._ended)(*self._ended.args)
 

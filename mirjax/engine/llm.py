@@ -39,6 +39,7 @@ from mirjax.frontend import (
     read_pooling,
     read_score,
 )
+from mirjax.jax_scope import engine_scope, is_forked
 from mirjax.params import SamplingParams
 from mirjax.runtime.output import Readout
 from mirjax.timeline import Timeline
@@ -61,6 +62,7 @@ class LLM:
         **fields: Override fields of `config`.
     """
 
+    @engine_scope()
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -75,6 +77,7 @@ class LLM:
             self._inhabit(Shell(load(model, config_of(config).replace(**fields), revision, mesh, weights)))
 
     @classmethod
+    @engine_scope()
     def restore(
         cls,
         folder: str | os.PathLike[str],
@@ -258,6 +261,7 @@ class LLM:
             raise InvalidArgumentError(f"replica must be from 0 to {len(each) - 1}, but is {replica!r:.80}")
         return Stats.total(each) if replica is None else each[replica]
 
+    @engine_scope()
     def warmup(self, *params: SamplingParams) -> None:
         """Compiles every program that the engine can ever need, but for steering and hidden states.
 
@@ -278,6 +282,7 @@ class LLM:
         """A copy of the weights on the device, under the checkpoint's own names and in its layout."""
         return training.weights(self._core)
 
+    @engine_scope()
     def update_weights(self, source: WeightSource, in_flight: str = "finish") -> None:
         """Copies in new weights of the same shapes. No step is compiled again, and all that was cached is forgotten.
 
@@ -304,6 +309,7 @@ class LLM:
         training.wake(self._core)
         self._loop.resume()
 
+    @engine_scope()
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the config, the caches and the requests in flight, but no weights. The engine then goes on.
 
@@ -311,6 +317,7 @@ class LLM:
         """
         snapshots.save(self._shell, folder)
 
+    @engine_scope()
     def fork(self, **fields: Any) -> Self:
         """An independent engine that shares the weights, and starts from a copy of the caches and the requests.
 
@@ -342,6 +349,8 @@ class LLM:
 
     def close(self) -> None:
         """Cancels every request, ends the loop, and frees the device's memory."""
+        if is_forked():
+            return  # The engine is the parent's.
         self._loop.close()
         self._pairs.close()
 

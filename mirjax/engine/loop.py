@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from mirjax.engine.core import Core
+from mirjax.jax_scope import is_forked, require_unforked
 
 logger = logging.getLogger("mirjax")
 
@@ -30,6 +31,8 @@ class Loop:
 
         Steps that are planned `ahead` keep the device busy, but one more may run before this returns.
         """
+        if not done():
+            require_unforked()
         deadline = None if timeout is None else time.monotonic() + timeout
 
         def lent() -> bool:
@@ -78,7 +81,9 @@ class Loop:
 
     def __del__(self) -> None:
         """All that can run a step refers to the loop. The rest is in cycles, and would be freed late."""
-        for part in () if sys.is_finalizing() else self.core.runner.parts:
+        if sys.is_finalizing() or is_forked():
+            return
+        for part in self.core.runner.parts:
             part.close()
 
     def _step(self, done: Callable[[], bool], *, ahead: bool) -> None:
@@ -109,6 +114,8 @@ class Loop:
 
     def _stop(self) -> None:
         """Also at exit, since a process that ends while a thread is inside XLA aborts."""
+        if is_forked():
+            return
         with self._changed:
             self._exiting = True
             self._changed.notify_all()

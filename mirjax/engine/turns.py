@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from mirjax.engine.interrupts import interrupts_deferred
+from mirjax.jax_scope import engine_scope, require_unforked
 
 
 class Turns:
@@ -23,6 +24,7 @@ class Turns:
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[None]:
+        require_unforked()
         with interrupts_deferred(), self.changed:
             self.editing = True
             try:
@@ -35,7 +37,7 @@ class Turns:
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """The sole use of the devices, in the order of asking."""
-        with interrupts_deferred():
+        with engine_scope(), interrupts_deferred():
             ticket = object()
             try:
                 with self.changed:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent import futures
 from typing import TypeVar
 
+from mirjax.jax_scope import engine_scope
+
 Result = TypeVar("Result")
 
 
@@ -15,7 +17,9 @@ def aside(work: Callable[[], Result], name: str = "mirjax-compile", *, daemon: b
 
     def run() -> None:
         try:
-            future.set_result(work())
+            with engine_scope():
+                result = work()
+            future.set_result(result)
         except BaseException as error:
             future.set_exception(error)
 

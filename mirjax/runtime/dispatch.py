@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any, TypeVar
 
+from mirjax.jax_scope import is_forked
 from mirjax.runtime.aside import aside
 
 Result = TypeVar("Result")
@@ -57,5 +58,7 @@ def _drain_all() -> None:
 
     The threads are daemons, or Python would wait for one after another before it let an engine's loop be stopped.
     """
+    if is_forked():
+        return
     for dispatcher in list(_dispatchers):
         dispatcher.drain()
