@@ -20,6 +20,7 @@ from mirjax.errors import EngineAsleepError, EngineClosedError, ErrorCode, Mirja
 from mirjax.jax_scope import require_unforked
 from mirjax.request import Outcome, Request, Role
 from mirjax.runtime import AnyRunner, Output
+from mirjax.runtime.device import is_out_of_memory
 from mirjax.scheduler import Event, Plan, Result, replicas
 from mirjax.scheduler.replicas import Replicas
 
@@ -164,8 +165,11 @@ class Core:
             self.flights.clear()
             for part in self.runner.parts:
                 part.drop_caches()
+            plans, out_of_memory = plans or (Plan(),) * self.config.data_parallel_size, is_out_of_memory(error)
             with self.turns.edit():
-                self.apply(replicas.recover, plans or (Plan(),) * self.config.data_parallel_size, cause)
+                self.apply(replicas.recover, plans, cause, out_of_memory)
+            if out_of_memory and (limit := self.replicas.states[0].step_limit):
+                logger.warning("memory ran out, so a step now has at most %d tokens", limit)
             if not isinstance(error, Exception):
                 raise
             return None

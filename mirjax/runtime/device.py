@@ -133,6 +133,10 @@ class Placement(Grid):
             raise OutOfMemoryError(f"too little memory on {self.device.device_kind} for {what}; {fix}") from error
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+
+
 def delete(arrays: Any) -> None:
     """Frees them now, whoever still refers to them."""
     for array in jax.tree.leaves(arrays):

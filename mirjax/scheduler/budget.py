@@ -1,13 +1,18 @@
 """Splits a step's budget among the running requests. An encoder's rows count as tokens."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mirjax.cache.table import Encoded
+from mirjax.config import ResolvedConfig
 from mirjax.scheduler.lifecycle import Edit
+from mirjax.scheduler.plan import Plan
 from mirjax.scheduler.state import RequestState
 
 # A request that has been in this many failed steps runs alone, so that the next failure is its own.
 FAILURES_BEFORE_ISOLATION = 2
+# A limit on steps holds for so many of them, and then until the engine is idle, when another failure costs little.
+_LIMIT_STEPS = 1000
 
 
 class Share(NamedTuple):
@@ -26,10 +31,12 @@ class Share(NamedTuple):
 def split_budget(edit: Edit) -> list[Share]:
     budget, cache = edit.config.max_num_batched_tokens, edit.cache
     decodes, prefills = _ready(edit)
-    for_decode, for_prefill = edit.policy.split_budget(budget, len(decodes), sum(s.work for s in prefills))
+    # Only what cannot be cut may pass the step limit.
+    limit = edit.step_limit or budget
+    for_decode, for_prefill = edit.policy.split_budget(limit, len(decodes), sum(s.work for s in prefills))
 
-    shares = decodes[: max(min(for_decode, budget), 0)]
-    left = budget - len(shares)
+    shares = decodes[: max(min(for_decode, limit), 0)]
+    left, for_prefill = budget - len(shares), min(for_prefill, limit - len(shares))
     # Whatever the policy says, a step with something to run runs something.
     for_prefill = for_prefill if shares else max(for_prefill, 1)
     for state in prefills:
@@ -47,6 +54,25 @@ def split_budget(edit: Edit) -> list[Share]:
         shares.append(share)
         left, for_prefill = left - share.cost, for_prefill - share.cost
     return shares or decodes[:1]
+
+
+def smaller_step(config: ResolvedConfig, plans: Sequence[Plan], limit: int | None) -> int | None:
+    """The step limit after the replicas' `plans` ran out of memory. None if the largest cannot be made smaller."""
+    shares = [[Share(span.state, span.length, span.encodes) for span in plan.spans] for plan in plans]
+    largest = max(shares, key=lambda plan: sum(share.cost for share in plan))
+    if not largest or limit == 1:
+        return None
+    state, length, encodes, _ = largest[0]
+    can_be_cut = config.enable_chunked_prefill and state.request.causal and length > 1 and not encodes
+    if len(largest) == 1 and not can_be_cut:
+        return None
+    return max(min(sum(share.cost for share in largest), limit or config.max_num_batched_tokens) // 2, 1)
+
+
+def lift_old_limit(edit: Edit) -> None:
+    """Call it when the engine is idle. The memory that was lacking may be free by now."""
+    if edit.counters.steps - edit.limited_at >= _LIMIT_STEPS:
+        edit.step_limit = None
 
 
 def _ready(edit: Edit) -> tuple[list[Share], list[RequestState]]:

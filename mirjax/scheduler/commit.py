@@ -36,15 +36,19 @@ def commit(
 
 
 def recover(
-    config: ResolvedConfig, state: SchedulerState, plan: Plan, cause: str
+    config: ResolvedConfig, state: SchedulerState, plan: Plan, cause: str, step_limit: int | None = None
 ) -> tuple[SchedulerState, tuple[Event, ...]]:
     """The state after `plan` threw, and took the caches and any later plan with it.
 
     Every request keeps its tokens and waits to be recomputed. One fails only if it keeps failing, at last alone.
+    With a `step_limit`, the step was too large: later ones have at most so many tokens, and no request is blamed.
     """
     edit = Edit(config, state)
     edit.count(failed_steps=1)
-    _lose_caches(edit, state.cache.fingerprint, cause, blamed={span.state.id for span in plan.spans})
+    blamed = {span.state.id for span in plan.spans}
+    if step_limit is not None:
+        edit.step_limit, edit.limited_at, blamed = step_limit, edit.counters.steps, set()
+    _lose_caches(edit, state.cache.fingerprint, cause, blamed)
     return edit.result()
 
 
@@ -57,6 +61,7 @@ def restart(
     """
     edit = Edit(config, state)
     _lose_caches(edit, fingerprint or state.cache.fingerprint, "the engine dropped its caches", blamed=set())
+    edit.step_limit = None
     edit.count(weights_version=fingerprint is not None)
     for request in edit.state().requests.values():
         unread = fingerprint is not None and len(request.tokens) == len(request.request.prompt)
@@ -82,6 +87,7 @@ def _lose_caches(edit: Edit, fingerprint: bytes, cause: str, blamed: set[int]) -
         elif request.failures > FAILURES_BEFORE_ISOLATION:
             message = f"the device step failed {request.failures} times with this request, at last alone: {cause}"
             edit.finish(request, Outcome.failure(ErrorCode.DEVICE_FAILURE, message))
+            edit.step_limit = None  # Smaller steps were no cure, so the others need not run in them.
         else:
             edit.requeue(request)
 

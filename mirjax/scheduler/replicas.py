@@ -11,6 +11,7 @@ from mirjax import scheduler
 from mirjax.cache.table import Windows
 from mirjax.config import ResolvedConfig
 from mirjax.request import Outcome, Request
+from mirjax.scheduler.budget import smaller_step
 from mirjax.scheduler.intake import CANCELLED
 from mirjax.scheduler.plan import Event, Plan, Result
 from mirjax.scheduler.routing import Routes, leave, route
@@ -93,9 +94,13 @@ def commit(
     return _updated(config, replicas, dict(enumerate(changes)))
 
 
-def recover(config: ResolvedConfig, replicas: Replicas, plans: Sequence[Plan], cause: str) -> Next:
+def recover(
+    config: ResolvedConfig, replicas: Replicas, plans: Sequence[Plan], cause: str, out_of_memory: bool = False
+) -> Next:
     """The replicas share one program, so a failure takes the caches of all."""
-    changes = (scheduler.recover(config, *own, cause) for own in zip(replicas.states, plans, strict=True))
+    limits = [state.step_limit for state in replicas.states if state.step_limit]
+    limit = smaller_step(config, plans, min(limits, default=None)) if out_of_memory else None
+    changes = (scheduler.recover(config, *pair, cause, limit) for pair in zip(replicas.states, plans, strict=True))
     return _updated(config, replicas, dict(enumerate(changes)))
 
 

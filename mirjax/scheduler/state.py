@@ -172,6 +172,8 @@ class SchedulerState:
         deadlines: Those with a timeout, by deadline and id.
         turns: Each conversation's requests by id; all but the first are blocked.
         passed_over: The longest waiter, and the number of steps in which later arrivals ran instead.
+        step_limit: After a step ran out of memory, the most tokens in a step.
+        limited_at: The step at which that limit was last lowered.
     """
 
     cache: Cache
@@ -185,6 +187,8 @@ class SchedulerState:
     turns: HashTrieMap[str, SortedMap[int, int]] = dataclasses.field(default_factory=HashTrieMap)
     passed_over: tuple[int, int] = (-1, 0)
     counters: Counters = dataclasses.field(default_factory=Counters)
+    step_limit: int | None = None
+    limited_at: int = 0
 
     def __repr__(self) -> str:
         return (

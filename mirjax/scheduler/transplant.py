@@ -13,6 +13,7 @@ from mirjax.scheduler.state import History, Phase, RequestState
 
 def unlink(config: ResolvedConfig, state: Replicas) -> Replicas:
     """The state for an engine with no links: it prefills all its own requests, and none of another's."""
+    state = state._replace(states=tuple(dataclasses.replace(replica, step_limit=None) for replica in state.states))
     requests = sorted((own for each in state.states for own in each.requests.values()), key=lambda own: own.id)
     for own in (own for own in requests if own.request.role is Role.DECODE):
         state = _with(state, own._replace(request=own.request._replace(role=Role.WHOLE)))

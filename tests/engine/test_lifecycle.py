@@ -236,6 +236,45 @@ def test_a_step_that_throws_costs_only_the_request_that_keeps_failing(tiny, llm)
     assert [each.token_ids for each in (first, *rest)] == [c.token_ids for c in engine(tiny).generate(prompts, params)]
 
 
+def with_memory_for(llm, tokens, but=None):
+    """Steps of more tokens run out of memory, as do those with a prompt that starts with the token `but`."""
+
+    def fail(number, plan):
+        if sum(span.length for span in plan.spans) > tokens or any(span.state.tokens[0] == but for span in plan.spans):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
+
+    after_each_run(llm, fail)
+
+
+@pytest.mark.parametrize(("tokens", "failures"), [(20, 1), (2, 4)])
+def test_a_step_that_runs_out_of_memory_makes_later_steps_smaller(tiny, llm, tokens, failures):
+    with_memory_for(llm, tokens)
+    for seed in range(2):
+        assert_same_answer(tiny, llm.generate(random_prompts(20, 9, 30, 5, 12, seed=seed), greedy(12)))
+        assert llm.stats().failed_steps == failures
+
+
+def test_steps_grow_again_after_a_sleep_or_at_a_late_idle_moment(llm, monkeypatch):
+    with_memory_for(llm, 20)
+    llm.generate(random_prompts(40), greedy())
+    assert llm.state.step_limit == 16
+    llm.sleep()
+    llm.wake()
+    assert llm.state.step_limit is None
+    llm.generate(random_prompts(40), greedy())
+    monkeypatch.setattr("mirjax.scheduler.budget._LIMIT_STEPS", 2)
+    assert llm.state.step_limit == 16
+    llm.generate([1], greedy())
+    assert llm.state.step_limit is None
+
+
+def test_a_request_that_never_fits_fails_alone_and_leaves_steps_their_size(tiny, llm):
+    with_memory_for(llm, 32, but=299)
+    first, cursed, last = llm.generate([[1] * 9, [299] * 9, [2] * 9], greedy())
+    assert cursed.error_code == ErrorCode.DEVICE_FAILURE and llm.state.step_limit is None
+    assert_same_answer(tiny, [first, last])
+
+
 def test_a_policy_that_raises_settles_every_handle_and_leaves_the_engine_usable(tiny):
     class Broken(mirjax.Policy):
         def split_budget(self, budget, decode, prefill):

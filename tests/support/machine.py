@@ -14,6 +14,7 @@ from mirjax.params import SamplingParams
 from mirjax.pools import Kind
 from mirjax.request import Outcome, Reading, Request, Role, frozen_ints
 from mirjax.scheduler import Phase, Plan, Result
+from mirjax.scheduler.budget import smaller_step
 from support import machine_checks as checks
 from support.machine_device import (
     CRASH_TOKEN,
@@ -158,10 +159,14 @@ class Machine:
         if results is None:
             self.flights.clear()
             self.device = Device(self.config, self.device.read)
-            self._failures.update(span.state.id for span in plan.spans)
+            # Every other step that fails has run out of memory.
+            out_of_memory = self.state.counters.steps % 2
+            limit = smaller_step(self.config, [plan], self.state.step_limit) if out_of_memory else None
+            if limit is None:
+                self._failures.update(span.state.id for span in plan.spans)
             self._lost.update(self.prefilled.keys() - self.ended.keys())
             self.paths["failed_step_in_handover"] += any(each.handing_over for each in self.state.requests.values())
-            self._take(*scheduler.recover(self.config, self.state, plan, "it threw"))
+            self._take(*scheduler.recover(self.config, self.state, plan, "it threw", limit))
         else:
             results = [self._cut(span.state.id, result) for span, result in zip(plan.spans, results, strict=True)]
             for result in (each for each in results if each.drafted):
