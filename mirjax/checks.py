@@ -61,8 +61,10 @@ class Checks:
             self.store(name, bool(value))
 
     def choice(self, name: str, known: Collection[str]) -> None:
-        value = getattr(self.owner, name)
+        value = plain(getattr(self.owner, name))
         self.require(name, isinstance(value, str) and value in known, f"one of {', '.join(known)}")
+        if value is not getattr(self.owner, name):
+            self.store(name, value)
 
 
 class NamedFields:

@@ -13,6 +13,7 @@ from mirjax.checks import Checks, NamedFields
 from mirjax.errors import InvalidArgumentError
 from mirjax.pool_sizes import Load, Sizes, size_pools
 from mirjax.pools import MOST_POSITIONS, Kind, PoolSpec, group_layers
+from mirjax.values import plain
 
 DTYPES = ("float32", "bfloat16", "float16")
 POLICIES = ("balanced", "latency", "throughput", "prefill_first", "priority", "cache_aware")
@@ -160,6 +161,8 @@ class EngineConfig(NamedFields):
         named = self.speculation is None or (isinstance(self.speculation, str) and bool(self.speculation))
         check.require("speculation", named, "'ngram', a draft model's hub id or folder, or None")
         check.require("image_options", isinstance(self.image_options, Mapping | None), "a dict of settings")
+        given = plain(self.compilation_cache)
+        check.store("compilation_cache", os.fspath(given) if isinstance(given, os.PathLike) else given)
         check.require("compilation_cache", isinstance(self.compilation_cache, bool | str), "True, False or a folder")
         if self.num_pages is not None and self.cache_bytes is not None:
             raise InvalidArgumentError("num_pages and cache_bytes both size the pool; give only one")

@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from mirjax.checks import Checks, NamedFields
 from mirjax.errors import InvalidArgumentError
+from mirjax.values import is_integer, plain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +20,8 @@ class Prompt(NamedFields):
             last to be evicted.
         priority: Under the `priority` policy, a lower number runs sooner and is preempted later.
         timeout_s: The request ends with `timeout` this long after it was submitted.
-        images: One for each placeholder, in order: a path, a file's bytes, a PIL image or an array. One image
-            needs no list.
+        images: One for each placeholder, in order: a path, a file's bytes, a PIL image, an array, or a dict of
+            `bytes` and `path` as `datasets` has it. One image needs no list.
     """
 
     FIELD = "prompt option"
@@ -38,16 +37,20 @@ class Prompt(NamedFields):
         if (self.text is None) == (self.token_ids is None):
             raise InvalidArgumentError("a Prompt takes either text or token_ids; give exactly one")
         check = Checks(self)
+        for name in ("text", "context_key"):
+            check.store(name, plain(getattr(self, name)))
         check.require("text", isinstance(self.text, str | None), "a string")
         check.require("context_key", isinstance(self.context_key, str | None), "a string")
         check.integer("priority")
         check.number("timeout_s", 0, optional=True)
         images = () if self.images is None else self.images
+        if getattr(images, "ndim", None) == 1 and getattr(images.dtype, "kind", "") in ("O", "U"):
+            images = plain(images)  # A table's cell that holds several.
         check.store("images", tuple(images) if isinstance(images, list | tuple | Iterator) else (images,))
         if self.token_ids is not None:
-            ids = self.token_ids.tolist() if hasattr(self.token_ids, "tolist") else self.token_ids
+            ids = plain(self.token_ids)
             is_list = isinstance(ids, Sequence) and not isinstance(ids, str | bytes)
-            if not is_list or not all(kind is int or issubclass(kind, np.integer) for kind in set(map(type, ids))):
+            if not is_list or not (set(map(type, ids)) <= {int} or all(map(is_integer, ids))):
                 raise InvalidArgumentError(
                     f"a prompt is a string, a flat list of integer token ids or a Prompt, not {ids!r:.80}"
                 )

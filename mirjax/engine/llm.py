@@ -43,7 +43,7 @@ from mirjax.jax_scope import engine_scope, is_forked
 from mirjax.params import SamplingParams
 from mirjax.runtime.output import Readout
 from mirjax.timeline import Timeline
-from mirjax.values import as_float, is_integer
+from mirjax.values import as_float, is_integer, plain
 
 logger = logging.getLogger("mirjax")
 Prompts = PromptLike | Iterable[PromptLike]
@@ -129,7 +129,8 @@ class LLM:
         A prompt that cannot run gives a completion with `finish_reason="error"`, and the others go on.
         """
         each = prompts_of(prompts)
-        return self._complete(list(map(self._frontend.read, each, self._params_for(len(each), params))))
+        pairs = zip(each, self._params_for(len(each), params), strict=True)
+        return self._complete([self._frontend.read(*pair, self.config.max_length) for pair in pairs])
 
     def chat(
         self,
@@ -157,7 +158,7 @@ class LLM:
         }
         each = conversations_of(messages)
         pairs = zip(each, self._params_for(len(each), params), strict=True)
-        return self._complete([self._frontend.read_chat(one, own, **options) for one, own in pairs])
+        return self._complete([self._frontend.read_chat(*pair, self.config.max_length, **options) for pair in pairs])
 
     def stream(
         self, prompt: PromptLike | Conversation, params: SamplingParams | None = None, **chat: Any
@@ -259,7 +260,7 @@ class LLM:
         each = [Stats.of(self.config, state, compilations, core.last_step_s) for state in core.replicas.states]
         if replica is not None and not (is_integer(replica) and 0 <= replica < len(each)):
             raise InvalidArgumentError(f"replica must be from 0 to {len(each) - 1}, but is {replica!r:.80}")
-        return Stats.total(each) if replica is None else each[replica]
+        return Stats.total(each) if replica is None else each[int(replica)]
 
     @engine_scope()
     def warmup(self, *params: SamplingParams) -> None:
@@ -380,6 +381,7 @@ class LLM:
         return self
 
     def _params_for(self, count: int, params: Params) -> list[SamplingParams]:
+        params = plain(params)
         each: list[Any] = list(params) if isinstance(params, list | tuple) else [params] * count
         if len(each) != count:
             raise InvalidArgumentError(f"there are {count} prompts but {len(each)} params; give one, or one for each")
@@ -392,12 +394,12 @@ class LLM:
         self._core.require_open()
         (own,) = self._params_for(1, params)
         if is_conversation(prompt):
-            return self._frontend.read_chat(conversations_of(prompt)[0], own, **chat)
+            return self._frontend.read_chat(conversations_of(prompt)[0], own, self.config.max_length, **chat)
         if chat:
             raise InvalidArgumentError(
                 f"{', '.join(chat)} goes with messages; for other prompts, use a Prompt's fields"
             )
-        return self._frontend.read(prompt_of(prompt), own)
+        return self._frontend.read(prompt_of(prompt), own, self.config.max_length)
 
     def _handle(self, source: Input, index: int = 0, *, keep_pieces: bool = True, seed: int | None = None) -> Handle:
         seed = next((each for each in (source.params.seed, seed) if each is not None), None)

@@ -14,16 +14,18 @@ from mirjax.frontend.detokenizer import Detokenizer
 from mirjax.frontend.grammar import Grammars
 from mirjax.frontend.images import ImageReader, name_of
 from mirjax.frontend.inputs import Input, invalid_unicode, outside_vocabulary
-from mirjax.frontend.messages import split_images, with_parts, with_strings
+from mirjax.frontend.limits import too_many_characters, too_many_tokens
+from mirjax.frontend.messages import split_images, with_parts
 from mirjax.frontend.pictures import ImageError
 from mirjax.frontend.probes import with_probes
 from mirjax.frontend.prompts import Conversation
+from mirjax.frontend.templates import render_chat
 from mirjax.frontend.tokenizer import Tokenizer
 from mirjax.models import BertConfig, ModelConfig, Settings, T5Config, family_of, model_config
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
 from mirjax.request import Reading
-from mirjax.values import is_integer
+from mirjax.values import is_integer, plain_tree
 
 _SAMPLING_DEFAULTS = {
     "temperature": "temperature",
@@ -115,18 +117,20 @@ class Frontend:
         except InvalidArgumentError as error:
             raise CheckpointError(f"in generation_config.json, {error}; repair it, or give SamplingParams") from error
 
-    def read(self, prompt: Prompt, params: SamplingParams) -> Input:
+    def read(self, prompt: Prompt, params: SamplingParams, context: int | None = None) -> Input:
+        """A text that is far past a `context` of so many tokens is refused before it is tokenized whole."""
         self.require_ability("generate")
         if prompt.text is None:
             return self._for_sampling(self.read_tokens(prompt, params, list(prompt.token_ids or ())))
         if not prompt.text:
             return Input.refused(prompt, params, "the prompt is empty; give some text")
-        return self._encode(prompt, params, prompt.text, add_special_tokens=True)
+        return self._encode(prompt, params, prompt.text, context, add_special_tokens=True)
 
     def read_chat(
         self,
         messages: Conversation,
         params: SamplingParams,
+        context: int | None = None,
         *,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -137,10 +141,10 @@ class Frontend:
         self.require_ability("generate")
         tokenizer, prompt = self.require_tokenizer("a chat"), Prompt("", **queueing)
         options = {
-            "tools": tools,
+            "tools": plain_tree(tools),
             "add_generation_prompt": not continue_final_message,
             "continue_final_message": continue_final_message,
-            **(chat_template_kwargs or {}),
+            **plain_tree(chat_template_kwargs or {}),
         }
         if not tokenizer.chat_template and not options.get("chat_template"):
             raise InvalidArgumentError("the checkpoint has no chat template; use generate, or an instruct model")
@@ -150,21 +154,22 @@ class Frontend:
             marked, images = split_images(messages)
         except ValueError as error:
             return Input.refused(prompt, params, str(error))
+        if problem := too_many_characters([marked, options]):
+            return Input.refused(prompt, params, problem, ErrorCode.TOO_LONG_FOR_MODEL)
         prompt = dataclasses.replace(prompt, images=images)
         if self._images is None:
             if images:
                 return Input.refused(prompt, params, _text_alone(images))
-            marked = list(map(with_strings, marked))
         elif (typed := self._images.placeholder(tokenizer)) in str(marked):
             fix = "take it out, and give each image as a part {'type': 'image', 'image': ...}"
             return Input.refused(prompt, params, f"a message's text has the image placeholder {typed}; {fix}")
         elif self._images.tiled:
             marked = list(map(with_parts, marked))
         try:
-            text = tokenizer.apply_chat_template(marked, tokenize=False, **options)
+            text = render_chat(tokenizer, marked, options, text_only=self._images is None)
         except Exception as error:  # A template is a program, and raises what it likes.
             return Input.refused(prompt, params, f"the chat template failed on these messages: {error}")
-        return self._encode(prompt, params, text, add_special_tokens=False)
+        return self._encode(prompt, params, text, context, add_special_tokens=False)
 
     def read_tokens(self, prompt: Prompt, params: SamplingParams, ids: list[int]) -> Input:
         """Checks the ids, and expands the placeholders of the prompt's images."""
@@ -188,15 +193,26 @@ class Frontend:
         """With no tokenizer, every text is empty."""
         if (tokenizer := self._tokenizer.plain) is None or source.refusal or not source.samples:
             return Detokenizer(lambda tokens: "", (), ())
-        decode = functools.partial(
-            tokenizer.decode, skip_special_tokens=source.params.skip_special_tokens, clean_up_tokenization_spaces=False
-        )
-        return Detokenizer(decode, source.sequence, source.params.stop)
+        params = source.params
+        return Detokenizer.of(tokenizer, source.sequence, params.stop, skip_special_tokens=params.skip_special_tokens)
 
-    def _encode(self, prompt: Prompt, params: SamplingParams, text: str, *, add_special_tokens: bool) -> Input:
-        tokenizer = self.require_tokenizer("a text prompt", plain=True)
+    def refuse_text(self, prompt: Prompt, params: SamplingParams, text: str, context: int | None) -> Input | None:
+        """The refusal of a text that must not reach the tokenizer whole. Every text of a user's passes here first."""
+        if problem := too_many_characters(text):
+            return Input.refused(prompt, params, problem, ErrorCode.TOO_LONG_FOR_MODEL)
         if problem := invalid_unicode(text):
             return Input.refused(prompt, params, problem)
+        tokenizer = self.require_tokenizer("a text prompt", plain=True)
+        if context is not None and (problem := too_many_tokens(tokenizer, text, context)):
+            return Input.refused(prompt, params, problem, ErrorCode.TOO_LONG_FOR_MODEL)
+        return None
+
+    def _encode(
+        self, prompt: Prompt, params: SamplingParams, text: str, context: int | None, *, add_special_tokens: bool
+    ) -> Input:
+        tokenizer = self.require_tokenizer("a text prompt", plain=True)
+        if refused := self.refuse_text(prompt, params, text, context):
+            return refused
         ids = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         # A text that was rendered from a template has its start token already.
         doubled = add_special_tokens and ids[:2] == [tokenizer.bos_token_id] * 2 and tokenizer.encode("")[:1] == ids[:1]

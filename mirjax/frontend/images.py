@@ -8,7 +8,7 @@ from mirjax.encoding import Encoding
 from mirjax.errors import CheckpointError
 from mirjax.frontend.image_settings import cutter_of
 from mirjax.frontend.patches import Tiled, Whole
-from mirjax.frontend.pictures import ImageError, Picture
+from mirjax.frontend.pictures import ImageError, Picture, unwrapped
 from mirjax.models import VisionConfig
 
 PLACEHOLDERS = _SMOLVLM, _QWEN = "<image>", "<|image_pad|>"
@@ -105,6 +105,7 @@ class ImageReader:
 
 
 def name_of(image: Any, number: int) -> str:
+    image = unwrapped(image)
     if not isinstance(image, str | os.PathLike) or str(image)[:5].lower() == "data:":
         return f"image {number}"
     return f"image {number} ({str(image)!r:.200})"

@@ -42,8 +42,10 @@ class Input(NamedTuple):
     recorded: tuple[int, ...] = ()
 
     @staticmethod
-    def refused(prompt: Prompt, params: SamplingParams, message: str) -> "Input":
-        return Input(dataclasses.replace(prompt, images=()), params, []).refuse(ErrorCode.INVALID_PROMPT, message)
+    def refused(
+        prompt: Prompt, params: SamplingParams, message: str, code: ErrorCode = ErrorCode.INVALID_PROMPT
+    ) -> "Input":
+        return Input(dataclasses.replace(prompt, images=()), params, []).refuse(code, message)
 
     @property
     def sequence(self) -> list[int]:

@@ -8,12 +8,14 @@ import io
 import os
 import re
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
+
+from mirjax.values import as_array
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -51,6 +53,7 @@ class Picture:
         """The message of its `ImageError` goes on from the image's name."""
         from PIL import Image
 
+        image = unwrapped(image)
         file = _file_of(image, most_pixels)
         with _decoding():
             if file is not None:
@@ -72,6 +75,13 @@ class Picture:
         if self.packed:
             return _shown(_open(io.BytesIO(self.data)))
         return Image.frombytes("RGB", (self.width, self.height), self.data)
+
+
+def unwrapped(image: Any) -> Any:
+    """The image in a dict: the `bytes` or the `path` of `datasets`, or the `url` of the OpenAI protocol."""
+    if not isinstance(image, Mapping):
+        return image
+    return next((image[key] for key in ("bytes", "path", "url") if image.get(key) is not None), image)
 
 
 def _file_of(image: Any, most_pixels: int) -> bytes | None:
@@ -154,7 +164,7 @@ def _from_array(image: Any, most_pixels: int) -> "Image":
             f"has the shape {shape}; give [height, width] or [height, width, 1, 3 or 4], and several images as a list"
         )
     _check_size(shape[0], shape[1], most_pixels)
-    array = np.asarray(image).reshape(shape[:2] if shape[2:] == (1,) else shape)
+    array = as_array(image).reshape(shape[:2] if shape[2:] == (1,) else shape)
     if array.dtype == bool or jnp.issubdtype(array.dtype, jnp.floating):
         return Image.fromarray(_eight_bits(array, 1))
     if array.dtype.kind not in "iu":

@@ -7,13 +7,14 @@ import numpy as np
 
 from mirjax.errors import InvalidArgumentError
 from mirjax.prompt import Prompt
-from mirjax.values import is_integer
+from mirjax.values import is_integer, plain
 
 PromptLike = str | Sequence[int] | np.ndarray | Prompt
 Conversation = Sequence[Mapping[str, Any]]
 
 
 def prompt_of(prompt: Any) -> Prompt:
+    prompt = plain(prompt)
     if isinstance(prompt, Prompt):
         return prompt
     if prompt is None or isinstance(prompt, Mapping) or is_conversation(prompt):
@@ -25,10 +26,8 @@ def prompt_of(prompt: Any) -> Prompt:
 
 def prompts_of(prompts: Any) -> list[Prompt]:
     """A flat list of integers is one prompt, and an empty list is none."""
-    prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+    if not isinstance(prompts := _listed(prompts), list):
         return [prompt_of(prompts)]
-    prompts = list(prompts)
     return [prompt_of(prompts)] if prompts and is_integer(prompts[0]) else [prompt_of(each) for each in prompts]
 
 
@@ -43,14 +42,24 @@ def pairs_of(contexts: Any, continuations: Any) -> list[tuple[Prompt, Prompt]]:
 
 
 def is_conversation(value: object) -> bool:
+    value = plain(value)
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
 
 def conversations_of(messages: Any) -> list[Conversation]:
-    conversations = messages if isinstance(messages, list | tuple) and not is_conversation(messages) else [messages]
-    for each in conversations:
-        if not isinstance(each, list | tuple) or not all(isinstance(m, Mapping) and "role" in m for m in each):
+    """Lists may be arrays, a table's column or any other iterable."""
+    messages = _listed(messages)
+    many = isinstance(messages, list) and not is_conversation(messages)
+    conversations = list(map(_listed, messages)) if many else [messages]
+    for given in conversations:
+        if not isinstance(given, list) or not all(isinstance(m, Mapping) and "role" in m for m in given):
             raise InvalidArgumentError(
-                f"a conversation is a list of messages such as {{'role': 'user', 'content': 'Hi'}}, not {each!r:.80}"
+                f"a conversation is a list of messages such as {{'role': 'user', 'content': 'Hi'}}, not {given!r:.80}"
             )
-    return list(conversations)
+    return conversations
+
+
+def _listed(value: Any) -> Any:
+    """A list, if the value holds several things."""
+    value = plain(value)
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else value

@@ -41,6 +41,19 @@ def frontend_of(folder, **options):
     return Frontend(source.fetch_tokenizer(), {}, config, processor=source.read_processor, **options)
 
 
+def test_an_image_as_a_table_stores_it_is_the_same_image(folders, tmp_path):
+    frontend, data = frontend_of(folders["qwen3.5"]), file_of(A)
+    (tmp_path / "a.png").write_bytes(data)
+    expected = frontend.read_chat(asking("Hi", A), PARAMS)
+    for image in ({"bytes": data, "path": "gone.png"}, {"bytes": None, "path": str(tmp_path / "a.png")}):
+        messages = asking("Hi", image)
+        messages[0]["content"] = np.array(messages[0]["content"], object)
+        chat = frontend.read_chat(messages, PARAMS)
+        prompt = frontend.read(Prompt(MARKS["qwen3.5"], images=np.array([image], object)), PARAMS)
+        assert chat.token_ids == expected.token_ids
+        assert chat.encodings[0].digest == prompt.encodings[0].digest == expected.encodings[0].digest
+
+
 def refusal(source):
     assert source.refusal.code == ErrorCode.INVALID_PROMPT and not source.encodings
     return source.refusal.message

@@ -1,11 +1,16 @@
 """A saved tokenizer reads and writes text as transformers does, and never outlives the files that it came from."""
 
+import io
+import shutil
+
 import pytest
+import sentencepiece
 import transformers
 
 from mirjax.checkpoints import Source
 from mirjax.frontend.tokenizer import Saved, Tokenizer
 from support.checkpoints import byte_tokenizer, edit_json
+from support.engines import engine, greedy
 
 TEXTS = ["", "Hi", " 2024 é 漢字🙂\r\n\tx .", "<s>a</s> <|im_end|>[SEP]<extra_id_0>", "long " * 600]
 
@@ -33,6 +38,20 @@ def test_each_edit_of_a_file_reaches_the_next_process(start, tmp_path):
     for edit in ({}, {"eos_token": "<s>"}, {"split_special_tokens": True}):
         edit_json(tmp_path / "tokenizer_config.json", **edit)
         assert_saved_equals_transformers(start)
+
+
+def test_a_checkpoint_with_only_a_sentencepiece_model_reads_text_as_sentencepiece_does(tiny, tmp_path):
+    words = ["the cat sat on the mat", "a dog ran to the cat", "mats and dogs"]
+    options = {"model_type": "bpe", "byte_fallback": True, "vocab_size": 290, "normalization_rule_name": "identity"}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(words), model_writer=(model := io.BytesIO()), minloglevel=2, **options
+    )
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(tiny / name, tmp_path)
+    (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode("the dog é", add_bos=True)
+    assert engine(tmp_path).generate("the dog é", greedy(1))[0].prompt_token_ids == expected
 
 
 @pytest.mark.real_model
