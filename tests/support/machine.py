@@ -69,6 +69,7 @@ class Machine:
         self.flights, self.asking, self.prefilled = collections.deque(), collections.deque(), {}
         self._cold, self._hashes, self._stop_strings = [], [], []
         self._cancelled, self._failures = set(), collections.Counter()
+        self.short_of_memory = False
         self._pulled, self._lost, self._results, self._remote_since = set(), set(), {}, {}
         self._prefix_at_key, self._contents = {}, {}
         self._earlier = self.state, checks.snapshot(self.state)
@@ -159,9 +160,7 @@ class Machine:
         if results is None:
             self.flights.clear()
             self.device = Device(self.config, self.device.read)
-            # Every other step that fails has run out of memory.
-            out_of_memory = self.state.counters.steps % 2
-            limit = smaller_step(self.config, [plan], self.state.step_limit) if out_of_memory else None
+            limit = smaller_step(self.config, [plan], self.state.step_limit) if self.short_of_memory else None
             if limit is None:
                 self._failures.update(span.state.id for span in plan.spans)
             self._lost.update(self.prefilled.keys() - self.ended.keys())
@@ -375,6 +374,7 @@ class Machine:
             )
             paths["past_the_context"] += span.start >= self.config.max_model_len
             paths["jump"] += span.state.table.windows.jump > 0
+            paths["limited_step"] += self.state.step_limit is not None
             paths["isolation"] += span.state.failures >= 2
         for request_id in after.running:
             old, new = before.requests[request_id], after.requests[request_id]

@@ -143,6 +143,7 @@ def step(machine, count, overlap):
 def falter(machine, count, fail, most):
     """Steps that throw, or that give fewer tokens than were planned."""
     for _ in range(count):
+        machine.short_of_memory = most == 2
         machine.step(overlap=True, fail=fail, most=most)
 
 
@@ -219,7 +220,7 @@ PATHS = (
     *("too_long_for_model", "too_long_for_step", "too_large_for_pool"),
     *("whole_preemption", "partial_preemption", "resume_from_kept_pages", "preemption_put_off", "forced_admission"),
     *("device_hit", "host_hit", "conversation_hit", "copy_on_write", "to_host", "from_host", "blocked_turn"),
-    *("chunk", "multi_step_decode", "overlap", "void_span", "cut_by_stop_string", "isolation"),
+    *("chunk", "multi_step_decode", "overlap", "void_span", "cut_by_stop_string", "isolation", "limited_step"),
     *("checkpoint", "replay", "read_only_span", "window_to_host", "window_from_host", "past_the_context"),
     *("jump", "state_checkpoint", "recurrent_to_host", "recurrent_from_host", "lost_state"),
     *("encoding", "chunk_in_an_image", "features_hit", "cross_hit", "accepted_draft", "rejected_draft", "reading"),
