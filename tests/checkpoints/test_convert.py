@@ -2,22 +2,88 @@
 
 import json
 import shutil
+import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+import transformers
+from safetensors.numpy import load_file, save_file
 
 import mirjax
-from mirjax.checkpoints import Source, conversion, load_weights
+from mirjax.checkpoints import Source, check_weights, conversion, load_weights, writers
 from mirjax.checkpoints.converted import MANIFEST
+from mirjax.checkpoints.trainable import build_for
 from mirjax.cli.main import main
-from mirjax.models import Decoder, Settings, model_config
+from mirjax.models import Decoder, Settings, model_config, weights_of
 from mirjax.split import Split
-from support.checkpoints import edit_json, make_mxfp4_checkpoints, make_vision_checkpoint
-from support.encoder_checkpoints import make_bert_checkpoint
+from support.checkpoints import (
+    HYBRID_FAMILIES,
+    WINDOW_FAMILIES,
+    edit_json,
+    make_checkpoint,
+    make_mxfp4_checkpoints,
+    make_vision_checkpoint,
+)
+from support.encoder_checkpoints import make_bert_checkpoint, make_t5_checkpoint
 from support.engines import engine, greedy
+from support.exports import (
+    TOKENS,
+    as_transformers_loads,
+    assert_loads_the_same,
+    loaded_dtype,
+    read_config,
+    save_decoder_with_no_head,
+    save_named_templates,
+    save_with_adapter,
+    stored_tensors,
+)
 from support.oracle import assert_same_answer
 from support.splits import loaded, mesh_of
+
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWER |= {"image_size": 32, "patch_size": 2}
+
+
+def decoder(name, **settings):
+    family, defaults = (WINDOW_FAMILIES | HYBRID_FAMILIES)[name]
+    return lambda folder: make_checkpoint(folder, family, **defaults | settings)
+
+
+FAMILIES = {
+    **{name: decoder(name) for name in WINDOW_FAMILIES | HYBRID_FAMILIES},
+    "qwen2, tied": lambda folder: make_checkpoint(folder, "Qwen2", tie_word_embeddings=True),
+    "qwen3": lambda folder: make_checkpoint(folder, "Qwen3", head_dim=16),
+    "no head": lambda folder: save_decoder_with_no_head(folder, make_checkpoint(folder / "whole")),
+    "mxfp4": lambda folder: make_mxfp4_checkpoints(folder)[0],
+    "gemma3 with a tower": decoder("gemma3", vision_config=TOWER),
+    "gemma3 with a tower, untied": decoder("gemma3", vision_config=TOWER, tie_word_embeddings=False),
+    "qwen3.5 with a tower": lambda folder: make_vision_checkpoint(folder, "qwen3.5"),
+    "qwen3.5-moe with a tower": lambda folder: make_vision_checkpoint(folder, "qwen3.5-moe"),
+    "smolvlm": lambda folder: make_vision_checkpoint(folder, "smolvlm"),
+    "t5": make_t5_checkpoint,
+    "flan-t5": lambda folder: make_t5_checkpoint(folder, gated=True),
+    "bert": make_bert_checkpoint,
+    "bert with a head": lambda folder: make_bert_checkpoint(folder, "BertForMaskedLM"),
+    "bert with a head, untied": lambda folder: make_bert_checkpoint(
+        folder, "BertForMaskedLM", tie_word_embeddings=False
+    ),
+    "roberta with a head": lambda folder: make_bert_checkpoint(folder, "RobertaForMaskedLM"),
+    "xlm-roberta": lambda folder: make_bert_checkpoint(folder, "XLMRobertaModel"),
+}
+
+
+def export(model, folder, **options):
+    return mirjax.convert(model, folder, format="safetensors", progress=False, **options)
+
+
+def as_mirjax_reads(folder):
+    """The tensors that mirjax would load, by their public names. Nothing is compiled."""
+    source = Source.find(folder)
+    model, stored = build_for(Settings(source.read_json("config.json")), source, np.dtype("float32"), True)
+    check_weights(model, stored)
+    shapes = {name: shape for weight in weights_of(model) for name, shape in weight.layout.tensors().items()}
+    return {model.public_name(name): stored.read(name, (slice(0, shape[0]),)) for name, shape in shapes.items()}
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +126,167 @@ def test_packed_experts_keep_their_bytes(tmp_path):
     assert loaded(mirjax.convert(packed, tmp_path / "out"), Split())[1] == loaded(packed, Split())[1]
 
 
+def test_a_folder_of_version_1_gives_the_answer_that_it_gave(tmp_path):
+    folder = Path(__file__).with_name("converted_1")
+    recorded = json.loads(folder.with_suffix(".json").read_text())
+    logits = mirjax.load_model(folder)(np.array(recorded["tokens"]))
+    np.testing.assert_allclose(logits[-1], recorded["last_logits"], atol=1e-4, rtol=0)
+    np.testing.assert_equal(as_mirjax_reads(export(folder, tmp_path)), as_mirjax_reads(folder))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transformers_and_mirjax_load_the_safetensors_of_a_checkpoint_and_of_a_dict(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(conversion, "_SHARD_BYTES", 100_000)
+    source = FAMILIES[family](tmp_path / "in")
+    tensors, folder = as_mirjax_reads(source), export(source, tmp_path / "out")
+    assert len(list(folder.glob("model-*-of-*.safetensors"))) > 1
+    assert_loads_the_same(folder, source)
+    np.testing.assert_equal(as_mirjax_reads(folder), tensors)
+    from_dict = export(source, tmp_path / "dict", weights=tensors)
+    np.testing.assert_equal(stored_tensors(from_dict), stored_tensors(folder))
+    assert read_config(from_dict) == read_config(folder) == read_config(source)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gemma3 with a tower",
+        *(
+            pytest.param(name, marks=pytest.mark.redundant)
+            for name in ("gpt-oss", "qwen3-next", "qwen3.5-moe with a tower", "smolvlm")
+        ),
+    ],
+)
+def test_transformers_gives_the_logits_of_a_trained_model(tmp_path, family):
+    source = FAMILIES[family](tmp_path / "in")
+    model = mirjax.load_model(source)
+    model.embedding[...] *= 1.5
+    logits, _ = as_transformers_loads(export(source, tmp_path / "out", weights=model))
+    np.testing.assert_allclose(logits, model(np.array(TOKENS)), atol=1e-4, rtol=0)
+
+
+def test_arrays_of_any_strides_keep_their_values_and_the_files_are_as_readable_as_any(tiny, tmp_path):
+    tensors = load_file(tiny / "model.safetensors")
+    folder = export(tiny, tmp_path, weights={name: np.asfortranarray(tensor) for name, tensor in tensors.items()})
+    np.testing.assert_equal(stored_tensors(folder), tensors)
+    assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
+
+
+@pytest.mark.parametrize("format", ["orbax", "safetensors"])
+def test_the_host_lets_go_of_a_shard_before_it_reads_the_next(tiny, tmp_path, monkeypatch, format):
+    read, alive, peaks = mirjax.checkpoints.Tensors.read, {}, []
+
+    def counted(self, name, box):
+        tensor = read(self, name, box)
+        alive[name] = tensor.nbytes
+        weakref.finalize(tensor, alive.pop, name, None)
+        peaks.append(sum(alive.values()))
+        return tensor
+
+    monkeypatch.setattr(conversion, "_SHARD_BYTES", 100_000)
+    monkeypatch.setattr(mirjax.checkpoints.Tensors, "read", counted)
+    mirjax.convert(tiny, tmp_path, format=format)
+    largest_tensor = max(tensor.nbytes for tensor in load_file(tiny / "model.safetensors").values())
+    assert 80_000 < max(peaks) <= 100_000 + largest_tensor
+
+
+def test_a_head_that_mirjax_does_not_run_passes_through_orbax_and_follows_a_trained_embedding(tmp_path):
+    source = make_bert_checkpoint(tmp_path / "in", "BertForMaskedLM", num_hidden_layers=1)
+    embedding, tensors = "bert.embeddings.word_embeddings.weight", load_file(source / "model.safetensors")
+    buffers = {"cls.predictions.decoder.weight": tensors[embedding], "bert.embeddings.position_ids": np.arange(64)}
+    save_file(tensors | buffers, source / "model.safetensors", {"format": "pt"})
+    assert_loads_the_same(export(mirjax.convert(source, tmp_path / "orbax"), tmp_path / "back"), source)
+
+    trained = {name: tensor * 2 for name, tensor in as_mirjax_reads(source).items()}
+    _, state = as_transformers_loads(export(source, tmp_path / "trained", weights=trained))
+    np.testing.assert_array_equal(state["cls.predictions.decoder.weight"], tensors[embedding] * 2)
+
+    (source / "model.safetensors").unlink()
+    with pytest.raises(mirjax.CheckpointError, match=r"BertForMaskedLM has a head, but .* holds none"):
+        export(source, tmp_path / "headless", weights=trained)
+
+
+def test_a_config_alone_is_enough_for_weights_that_lack_nothing(tiny, tmp_path):
+    (tmp_path / "in").mkdir()
+    shutil.copy(tiny / "config.json", tmp_path / "in")
+    edit_json(tmp_path / "in" / "config.json", transformers_weights="other.safetensors")
+    flags = [f"--model={tmp_path / 'in'}", f"--weights={tiny}", f"--output={tmp_path / 'out'}", "--format=safetensors"]
+    assert main(["convert", *flags]) == 0
+    assert_loads_the_same(tmp_path / "out", tiny)
+
+
+@pytest.mark.parametrize("family", ["qwen2, tied", "gemma3 with a tower", "t5"])
+def test_a_head_that_was_trained_apart_is_untied_in_the_config(tmp_path, family):
+    source = FAMILIES[family](tmp_path / "in")
+    if family == "t5":
+        edit_json(source / "config.json", "scale_decoder_outputs")
+    tensors = as_mirjax_reads(source)
+    head = 2 * tensors.get("model.embed_tokens.weight", tensors.get("shared.weight"))
+    folder = export(source, tmp_path / "out", weights=tensors | {"lm_head.weight": head})
+    config = read_config(folder)
+    assert config["tie_word_embeddings"] is config.get("text_config", config)["tie_word_embeddings"] is False
+    np.testing.assert_allclose(as_transformers_loads(folder)[0], 2 * as_transformers_loads(source)[0], atol=1e-5)
+
+
+def named_dtypes(folder):
+    config = read_config(folder)
+    sections = (config, config["text_config"], config["vision_config"])
+    return [{section[key] for key in ("dtype", "torch_dtype") if key in section} for section in sections]
+
+
+def test_the_config_names_the_dtype_that_is_stored(tmp_path):
+    source = decoder("gemma3", vision_config=TOWER, dtype="bfloat16")(tmp_path / "in")
+    config = read_config(source)
+    nested = {name: config[name] | {"torch_dtype": "bfloat16"} for name in ("text_config", "vision_config")}
+    edit_json(source / "config.json", "dtype", torch_dtype="bfloat16", **nested)
+
+    cast = export(source, tmp_path / "cast", dtype="float32")
+    assert named_dtypes(cast) == [{"float32"}] * 3
+    assert {tensor.dtype.name for tensor in stored_tensors(cast).values()} == {"float32"}
+
+    trained = export(source, tmp_path / "trained", weights=as_mirjax_reads(cast))
+    assert named_dtypes(trained) == [{"float32"}, {"float32"}, {"bfloat16"}] and loaded_dtype(trained) == "float32"
+
+
+def test_an_orbax_config_names_the_dtype_of_most_values(tiny, tmp_path):
+    tensors = load_file(tiny / "model.safetensors")
+    mixed = {name: tensor.astype("bfloat16" if "proj" in name else "float32") for name, tensor in tensors.items()}
+    assert read_config(mirjax.convert(tiny, tmp_path, weights=mixed))["dtype"] == "bfloat16"
+
+
+def test_a_value_that_float16_cannot_hold_is_refused(tiny, tmp_path):
+    tensors = load_file(tiny / "model.safetensors")
+    tensors["model.norm.weight"][3] = 1e5
+    with pytest.raises(mirjax.InvalidArgumentError, match=r"model\.norm\.weight .* too large for float16"):
+        export(tiny, tmp_path / "out", weights=tensors, dtype="float16")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("write", [mirjax.convert, export])
+def test_named_chat_templates_survive(tiny, tmp_path, write):
+    templates = {"default": "{{ messages[0].content }}", "tool_use": "{{ tools }}", "rag": "{{ documents }}"}
+    save_named_templates(source := shutil.copytree(tiny, tmp_path / "in"), templates)
+    folder = write(source, tmp_path / "out")
+    assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == templates
+
+
+def test_an_adapter_is_merged_in_and_its_files_stay_behind(tiny, tmp_path):
+    save_with_adapter(tmp_path / "in", tmp_path / "merged", tiny)
+    folder = export(tmp_path / "in", tmp_path / "out")
+    assert not list(folder.glob("adapter*"))
+    logits, merged, base = (as_transformers_loads(model)[0] for model in (folder, tmp_path / "merged", tiny))
+    np.testing.assert_allclose(logits, merged, atol=1e-4, rtol=0)
+    assert np.abs(logits - base).max() > 0.1
+
+
+def test_an_address_is_refused_as_the_output_and_so_is_an_unknown_format(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["convert", f"--model={tiny}", "--output=gs://bucket/run"]) == 2
+    with pytest.raises(mirjax.InvalidArgumentError, match="format must be orbax or safetensors, but is 'gguf'"):
+        mirjax.convert(tiny, "out", format="gguf")
+    assert not list(tmp_path.iterdir())
+
+
 def with_modules(folder):
     (make_bert_checkpoint(folder) / "1_Pooling").mkdir()
     edit_json(folder / "1_Pooling" / "config.json", pooling_mode="cls")
@@ -82,7 +309,7 @@ def test_a_failure_leaves_nothing_and_a_folder_in_use_is_left_alone(tiny, conver
         assert not (tmp_path / "out").exists()
         raise OSError("the disk is full")
 
-    monkeypatch.setattr(conversion, "_save", full)
+    monkeypatch.setattr(writers, "_save_orbax", full)
     assert main(["convert", f"--model={tiny}", f"--output={tmp_path / 'out'}"]) == 1
     assert not list(tmp_path.iterdir())
     for flags in ([f"--output={converted}"], [], [f"--output={tmp_path}", "--dtype=int8"]):

@@ -1,0 +1,170 @@
+"""The tensors that `convert` writes: the model's own, and those of the parts that mirjax does not run."""
+
+import collections
+import dataclasses
+import logging
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mirjax.checkpoints.arrays import Arrays
+from mirjax.checkpoints.catalogue import FLOATS, HEAD, Catalogue
+from mirjax.checkpoints.forms import layers_of
+from mirjax.checkpoints.load import open_weights
+from mirjax.checkpoints.source import Source
+from mirjax.checkpoints.tensors import Stored
+from mirjax.checkpoints.trainable import default_mesh
+from mirjax.checkpoints.writers import checksum_of
+from mirjax.errors import CheckpointError, InvalidArgumentError
+from mirjax.models import Bert, Decoder, Model, Settings, weights_of
+
+logger = logging.getLogger("mirjax")
+
+# Buffers that transformers computes anew, and tensors that a family sets aside.
+_NEVER_READ = re.compile(r"^unused\.|\.inv_freq$|\.position_ids$")
+_VISION = re.compile(r"(^|\.)(vision_tower|vision_model|visual)\.")
+_BERT_BODY = ("embeddings.", "encoder.", "pooler.")
+_BERT_EMBEDDING = "embeddings.word_embeddings.weight"
+_BERT_DECODERS = ("cls.predictions.decoder.weight", "lm_head.decoder.weight")
+
+
+class Group(NamedTuple):
+    """Tensors of one catalogue that are read together, and the dtype that they are written in."""
+
+    catalogue: Catalogue
+    names: list[str]
+    dtype: np.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """What a folder will hold. `stored_names` has the name that each tensor gets in the files."""
+
+    groups: list[Group]
+    stored_names: dict[str, str]
+
+    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Reads the tensors as they are asked for."""
+        for catalogue, names, dtype in self.groups:
+            for name, tensor in zip(names, _read(catalogue, names), strict=True):
+                yield self.stored_names[name], _cast(name, tensor, dtype)
+
+    def main_dtype(self, *, vision: bool = False) -> str | None:
+        """The float dtype that most values have, in the vision tower or outside it. None if there are none."""
+        counts: dict[str, int] = collections.defaultdict(int)
+        for catalogue, names, dtype in self.groups:
+            if dtype != np.uint8 and bool(_VISION.search(names[0])) == vision:
+                counts[dtype.name] += sum(math.prod(catalogue.entries[name].shape) for name in names)
+        return max(counts, key=counts.__getitem__, default=None)
+
+
+def list_contents(
+    model: Model,
+    weights: Catalogue,
+    source: Source,
+    settings: Settings,
+    dtype: np.dtype | None,
+    *,
+    for_transformers: bool,
+) -> Contents:
+    """Lists the tensors to write, from `weights` that have been checked against the model.
+
+    Args:
+        source: Gives the parts that mirjax does not run, where `weights` lack them.
+        dtype: For every float. With None, each keeps the one that it has.
+        for_transformers: Names the tensors for the config's architecture, and requires every part of that.
+    """
+    groups = []
+    for weight in weights_of(model):
+        stored = {weights.dtype(name) for name in weight.layout.tensors()}
+        # The tensors of one weight share a dtype, and a device holds none that is wider than float32.
+        keeps = dtype is None and len(stored) == 1 and np.dtype(np.float64) not in stored
+        written = stored.pop() if keeps else weight.dtype
+        for _, parts in layers_of(weight.layout):
+            groups.append(Group(weights, [name for part in parts for name in part], written))
+
+    loaded = {name for group in groups for name in group.names}
+    holder, others = weights, _other_tensors(weights, loaded, settings)
+    if not others and (part := _unloaded_part(model, settings)):
+        try:
+            holder = open_weights(source, model)
+            others = _other_tensors(holder, loaded, settings)
+        except CheckpointError as error:
+            logger.warning("the %s cannot be copied: %s", part, error)
+        # An encoder is often published without its pooler, which no hidden state depends on.
+        if not others and for_transformers and part != "pooler":
+            raise CheckpointError(
+                f"{_architecture(settings)} has a {part}, but {source.name} holds none; "
+                "give the original checkpoint as the model, and these weights as `weights`"
+            )
+    for name in others:
+        kept = np.dtype(np.float32) if holder.dtype(name) == np.float64 else holder.dtype(name)
+        groups.append(Group(holder, [name], kept if dtype is None else dtype))
+
+    names = {name: model.public_name(name) for name in loaded} | {name: name for name in others}
+    return Contents(groups, _as_transformers_nests(names, model, settings) if for_transformers else names)
+
+
+def _other_tensors(catalogue: Catalogue, loaded: set[str], settings: Settings) -> list[str]:
+    """The tensors that the model does not load. Copies of a tied embedding are left out: training makes them stale."""
+    names = catalogue.entries.keys() - loaded - {HEAD}
+    if settings.flag("tie_word_embeddings", True):
+        for name in names.intersection(_BERT_DECODERS):
+            if np.array_equal(*_read(catalogue, [name, _BERT_EMBEDDING])):
+                names.remove(name)
+    return sorted(name for name in names if catalogue.entries[name].dtype in FLOATS and not _NEVER_READ.search(name))
+
+
+def _unloaded_part(model: Model, settings: Settings) -> str | None:
+    """What the config's architecture has in transformers, and mirjax does not load."""
+    architecture = _architecture(settings)
+    if isinstance(model, Bert):
+        return "head" if "For" in architecture else "pooler"
+    if settings.get("vision_config") and model.config.vision is None and not architecture.endswith("ForCausalLM"):
+        return "vision tower"
+    return None
+
+
+def _as_transformers_nests(names: dict[str, str], model: Model, settings: Settings) -> dict[str, str]:
+    """Puts the names under the prefix that the config's architecture gives the part that mirjax runs."""
+    architecture = _architecture(settings)
+    if isinstance(model, Bert) and not all(name.startswith(_BERT_BODY) for name in names):
+        prefix = "bert." if model.config.pad_token is None else "roberta."
+        return {name: prefix + name if name.startswith(_BERT_BODY) else name for name in names}
+    if not isinstance(model, Decoder):
+        return names
+    if architecture.endswith("Model"):
+        prefix = ""
+    elif "text_config" in settings.values and not architecture.endswith("ForCausalLM"):
+        prefix = "model.language_model."
+    else:
+        return names
+    return {name: re.sub(r"^model\.(?=layers\.|embed_tokens\.|norm\.)", prefix, new) for name, new in names.items()}
+
+
+def _architecture(settings: Settings) -> str:
+    return str((settings.get("architectures") or [settings.get("model_type")])[0])
+
+
+def _read(catalogue: Catalogue, names: list[str]) -> Iterator[np.ndarray]:
+    if isinstance(catalogue, Arrays):
+        yield from map(np.asarray, catalogue.take(names, default_mesh()))
+        return
+    assert isinstance(catalogue, Stored)
+    for name in names:
+        tensor = catalogue.read(name, tuple(slice(0, size) for size in catalogue.entries[name].shape))
+        if catalogue.recorded:
+            catalogue.verify({name: checksum_of(tensor)})
+        yield tensor
+
+
+def _cast(name: str, tensor: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        cast = tensor.astype(dtype, order="C", copy=False)
+    if dtype == np.float16 and tensor.dtype != dtype and (np.isinf(cast) & np.isfinite(tensor)).any():
+        raise InvalidArgumentError(f"{name} has values that are too large for float16; use bfloat16 or float32")
+    return cast
