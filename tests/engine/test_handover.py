@@ -1,9 +1,12 @@
 """A request is prefilled on one engine and decoded on another, within one process. A page is 4 tokens."""
 
 import contextlib
+import logging
 import socket
 import threading
-import time
+import traceback
+import types
+from multiprocessing.connection import Connection, deliver_challenge
 
 import jax
 import numpy as np
@@ -11,7 +14,7 @@ import pytest
 from jax.sharding import Mesh
 
 import mirjax
-from mirjax.engine.handover import carriers, decode, prefill
+from mirjax.engine.handover import carriers, decode, link, pairs, prefill
 from mirjax.runtime import parcels
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint, make_vision_checkpoint
 from support.encoder_checkpoints import assert_same_answer_seq2seq, make_t5_checkpoint
@@ -221,15 +224,124 @@ def test_engines_with_other_weights_or_pages_refuse_to_pair(tiny, llm, tmp_path,
     assert_same_answer(tiny, llm.generate(random_prompts(9), greedy()))
 
 
+def dial(address):
+    host, port = address.partition("/")[0].split(":")
+    return socket.create_connection((host, int(port)), 120)
+
+
+def read_to_the_end(channel):
+    said = b""
+    with contextlib.suppress(ConnectionResetError):
+        while part := channel.recv(4096):
+            said += part
+    return said
+
+
+@contextlib.contextmanager
+def impostor(answer):
+    """A server without the secret. It gives its address, and all that it heard after `answer` had run."""
+    heard = []
+
+    def serve():
+        with server.accept()[0] as channel:
+            answer(channel)
+            heard.append(read_to_the_end(channel))
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        (thread := threading.Thread(target=serve, daemon=True)).start()
+        yield f"127.0.0.1:{server.getsockname()[1]}", heard
+        thread.join()
+
+
+def test_pairing_needs_the_secret_in_the_address_and_no_error_or_log_shows_it(tiny, llm, caplog):
+    caplog.set_level(logging.DEBUG, "mirjax")
+    errors = []
+
+    def refused(kind, message, call, *arguments):
+        with pytest.raises(kind, match=message) as caught:
+            call(*arguments)
+        errors.extend(traceback.format_exception(caught.value))
+
+    with engine(tiny) as prefiller:
+        address, other = prefiller.listen(), prefiller.listen()
+        where, _, secret = address.partition("/")
+        refused(mirjax.InvalidArgumentError, "whole address", llm.pair, where)
+        assert len(secret) == 32
+        refused(mirjax.PeerError, "same secret", llm.pair, f"{where}/{other.partition('/')[2]}")
+        refused(mirjax.PeerError, "same secret", llm.pair, address[:-1])
+        for mangled in (address.encode(), [address], f"tcp://{address}", secret, f"127.0.0.1:99999/{secret}"):
+            refused(mirjax.InvalidArgumentError, "whole address", llm.pair, mangled)
+        refused(mirjax.InvalidArgumentError, "host", prefiller.listen, address)
+        eventually(lambda: caplog.text.count("was refused") == 2)
+        assert not llm._pairs._prefillers
+    refused(mirjax.PeerError, f"no engine answers at {where} ", llm.pair, address)
+    assert secret[:16] not in "".join(errors) + caplog.text
+
+
+def test_a_listener_tells_a_peer_without_the_secret_nothing(llm):
+    with dial(llm.listen()) as channel:
+        greeting = b'{"dict":[["version",1]]}\n'
+        channel.sendall(len(greeting).to_bytes(4, "big") + greeting)
+        said = read_to_the_end(channel)
+    assert said and b"fingerprint" not in said and len(said) < 100
+
+
+def test_an_engine_tells_a_listener_without_the_secret_nothing(llm):
+    def accepts_any_answer(channel):
+        """It then gives the engine's own answer back."""
+        with Connection(channel.dup().detach()) as connection:
+            replies = []
+
+            def hear(most):
+                replies.append(connection.recv_bytes(most))
+                raise EOFError
+
+            with contextlib.suppress(EOFError):
+                deliver_challenge(types.SimpleNamespace(send_bytes=connection.send_bytes, recv_bytes=hear), b"any")
+            connection.send_bytes(b"#WELCOME#")
+            connection.recv_bytes()
+            connection.send_bytes(replies[0])
+
+    with impostor(accepts_any_answer) as (where, heard), pytest.raises(mirjax.PeerError, match="same secret"):
+        llm.pair(f"{where}/{'a' * 32}")
+    assert heard[0].endswith(b"#FAILURE#") and b"fingerprint" not in heard[0]
+
+
+def test_neither_side_waits_for_ever_for_half_a_proof(llm, monkeypatch):
+    monkeypatch.setattr(link, "_PROOF_S", 0.05)
+    half = (20).to_bytes(4, "big") + b"#"
+    with dial(llm.listen()) as channel:
+        channel.sendall(half)
+        assert read_to_the_end(channel)
+    with (
+        impostor(lambda channel: channel.sendall(half)) as (where, heard),
+        pytest.raises(mirjax.PeerError, match="no proof"),
+    ):
+        llm.pair(f"{where}/{'a' * 32}")
+    assert heard == [b""]
+
+
+def test_silent_connections_keep_no_engine_out_and_the_oldest_are_dropped(tiny, llm, monkeypatch):
+    monkeypatch.setattr(link, "_PROOF_S", 1000)
+    monkeypatch.setattr(pairs, "_MOST_STRANGERS", 3)
+    with engine(tiny) as prefiller, contextlib.ExitStack() as stack:
+        address = prefiller.listen()
+        silent = [stack.enter_context(dial(address)) for _ in range(5)]
+        llm.pair(address)
+        for channel in silent[:3]:
+            read_to_the_end(channel)
+        llm.generate(random_prompts(9), greedy())
+        assert llm.stats().handovers == 1
+
+
 def test_a_listener_is_on_loopback_and_outlives_a_client_that_is_no_engine(tiny, llm):
     with engine(tiny) as prefiller:
         address = prefiller.listen()
-        host, port = address.split(":")
-        assert host == "127.0.0.1"
-        with socket.create_connection((host, int(port))) as client:
+        assert address.startswith("127.0.0.1:")
+        with dial(address) as client:
             client.sendall(b"GET / HTTP/1.1\r\n\r\n")
-            time.sleep(0.05)
-        llm.pair(address)
+            read_to_the_end(client)
+        llm.pair(address + "\n")
         llm.generate(random_prompts(9), greedy())
         assert llm.stats().handovers == 1
     with pytest.raises(mirjax.PeerError, match="no engine answers"):

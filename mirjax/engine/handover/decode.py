@@ -1,9 +1,9 @@
 """The decode side of one link. Each request that is `RECEIVING` has a thread, which runs its hand-over in order."""
 
-import itertools
 import logging
 import math
 import queue
+import secrets
 import threading
 import time
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class DecodeSide:
     def __init__(self, core: Core, link: Link, carrier: Carrier, *, alike: bool) -> None:
         self.link, self._core, self._carrier = link, core, carrier
         self.replies: dict[int, queue.SimpleQueue[dict[str, Any]]] = {}
-        self._tickets, self._pulls = itertools.count(), threading.Semaphore(_MOST_PULLS)
+        self._pulls = threading.Semaphore(_MOST_PULLS)
         # If the other side is split otherwise, one device may hold a whole parcel.
         self._parcel_bytes = _MOST_PARCEL_BYTES // (1 if alike else core.config.tensor_parallel_size)
         self._heard_at = -math.inf
@@ -72,7 +72,8 @@ class DecodeSide:
 
     def _pull(self, state: RequestState, places: Sequence[range]) -> None:
         """A parcel that was asked for is taken even if the request has gone, or the other side would keep it."""
-        core, ticket, replica = self._core, next(self._tickets), self._replica(state.id)
+        # The carrier's port gives a parcel to whoever names its ticket, so a ticket must not be guessed.
+        core, ticket, replica = self._core, secrets.randbits(63), self._replica(state.id)
         deadline = time.monotonic() + core.config.peer_timeout_s
 
         def check() -> None:

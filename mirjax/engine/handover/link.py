@@ -5,8 +5,9 @@ import logging
 import queue
 import socket
 import threading
-from collections.abc import Callable
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterator
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
 from mirjax.engine.codec import REQUEST_TYPES, Codec
@@ -15,6 +16,7 @@ from mirjax.errors import PeerError
 logger = logging.getLogger("mirjax")
 _CODEC = Codec(*REQUEST_TYPES)
 _MOST_GREETING_BYTES = 2**16
+_PROOF_S = 10.0
 
 
 class Link:
@@ -39,6 +41,23 @@ class Link:
         """This end's own address, which the other end can reach."""
         return self._socket.getsockname()[0]
 
+    def authenticate(self, secret: str, *, listening: bool) -> None:
+        """Each end proves that it has the secret, without sending it. The end that dialled goes first."""
+        # With a key for each direction, neither end's answer can be played back as the other's.
+        dialler, listener = (f"{role} {secret}".encode() for role in ("dialler", "listener"))
+        with self._time_limit(_PROOF_S, "proof of the secret"), _naming_the_loss():
+            try:
+                if listening:
+                    deliver_challenge(self._connection, dialler)
+                    answer_challenge(self._connection, listener)
+                else:
+                    answer_challenge(self._connection, dialler)
+                    deliver_challenge(self._connection, listener)
+            except (AuthenticationError, AssertionError):  # Python 3.11 asserts that a challenge is well formed.
+                raise PeerError(
+                    "the two ends do not have the same secret; give pair the whole address that listen returned"
+                ) from None
+
     def greet(self, greeting: dict[str, Any]) -> None:
         """Before `start`."""
         with _naming_the_loss():
@@ -46,9 +65,7 @@ class Link:
 
     def greeting(self, timeout_s: float) -> dict[str, Any]:
         """The other end's."""
-        with _naming_the_loss():
-            if not self._connection.poll(timeout_s):
-                raise PeerError(f"the other engine gave no greeting in {timeout_s:g} s; check its address")
+        with self._time_limit(timeout_s, "greeting"), _naming_the_loss():
             return dict(_CODEC.loads(self._connection.recv_bytes(_MOST_GREETING_BYTES)))
 
     def start(self, handle: Callable[[dict[str, Any]], None], on_loss: Callable[[], None]) -> None:
@@ -90,6 +107,21 @@ class Link:
             waiting[0].join()
         self._connection.close()
         self._socket.close()
+
+    @contextlib.contextmanager
+    def _time_limit(self, seconds: float, awaited: str) -> Iterator[None]:
+        """Ends the link if the whole block takes longer, so a peer gains nothing by sending a byte at a time."""
+        timer = threading.Timer(seconds, self.end, [f"the other end gave no {awaited} in {seconds:g} s; check it"])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        except PeerError:
+            if self.lost:
+                raise PeerError(self.lost) from None
+            raise
+        finally:
+            timer.cancel()
 
     @contextlib.contextmanager
     def _ending(self) -> Any:

@@ -3,6 +3,8 @@
 import atexit
 import contextlib
 import logging
+import re
+import secrets
 import socket
 import threading
 import time
@@ -20,8 +22,11 @@ from mirjax.scheduler import Event, Phase
 from mirjax.values import is_integer
 
 logger = logging.getLogger("mirjax")
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 _GREETING_S, _RETRY_S = 30.0, 0.5
+_MOST_STRANGERS = 64
+_HOST = r"[\w.:%-]*"
+_ADDRESS = re.compile(rf"(?P<where>\[?(?P<host>{_HOST})\]?:(?P<port>[0-9]{{1,5}}))/(?P<secret>[0-9a-zA-Z]+)")
 _DIFFERENCES = {
     "version": "releases of mirjax; install one release on both",
     "layout": "page layouts; give both the same dtype, page_size, max_model_len and speculation",
@@ -38,20 +43,25 @@ class Pairs:
         self._prefillers: list[DecodeSide] = []
         self._links: list[Link] = []
         self._servers: list[socket.socket] = []
+        self._strangers: list[Link] = []  # Connections that have yet to prove the secret, oldest first.
         self._lock = threading.Lock()
 
     def listen(self, host: str, port: int) -> str:
+        """Returns `host:port/secret`, with a new secret. No error or log may show that, nor what might contain it."""
         self._require_able()
-        if not isinstance(host, str) or not (is_integer(port) and 0 <= port < 2**16):
-            raise InvalidArgumentError(f"listen takes a host's name and a port from 0 to 65535, not {host!r}, {port!r}")
+        if not isinstance(host, str) or not re.fullmatch(_HOST, host):
+            raise InvalidArgumentError("listen takes a host's name or IP address alone, such as '127.0.0.1'")
+        if not (is_integer(port) and 0 <= port < 2**16):
+            raise InvalidArgumentError(f"listen takes a port from 0 to 65535, not {port!r:.20}")
         try:
-            server = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+            server = socket.create_server((host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         except OSError as error:
             raise PeerError(f"cannot listen on {host}:{port} ({error}); use a free port of this machine") from error
         self._servers.append(server)
-        threading.Thread(target=self._accept, args=(server,), name="mirjax-listener", daemon=True).start()
+        secret = secrets.token_hex(16)
+        threading.Thread(target=self._accept, args=(server, secret), name="mirjax-listener", daemon=True).start()
         host, port = server.getsockname()[:2]
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return f"[{host}]:{port}/{secret}" if ":" in host else f"{host}:{port}/{secret}"
 
     def connect(self, other: "Pairs | str") -> None:
         self._require_able()
@@ -95,14 +105,18 @@ class Pairs:
         return self._link(ours), carrier, other._facts()
 
     def _dial(self, address: Any) -> tuple[Link, Carrier, dict[str, Any]]:
-        host, _, port = address.rpartition(":") if isinstance(address, str) else ("", "", "")
-        if not host or not port.isdecimal() or int(port) >= 2**16:
-            raise InvalidArgumentError(f"pair takes an LLM, or the host:port that listen gave, not {address!r:.80}")
+        found = _ADDRESS.fullmatch(address.strip()) if isinstance(address, str) else None
+        if found is None or not found["host"] or int(found["port"]) >= 2**16:
+            raise InvalidArgumentError(
+                "pair takes an LLM, or the whole address that listen returned, as a string 'host:port/secret'; "
+                f"this {type(address).__name__} is neither, and is not shown in case it holds the secret"
+            )
         try:
-            link = self._link(socket.create_connection((host.strip("[]"), int(port)), _GREETING_S))
-        except OSError as error:
-            raise PeerError(f"no engine answers at {address} ({error}); call listen there first") from error
+            link = self._link(socket.create_connection((found["host"], int(found["port"])), _GREETING_S))
+        except (OSError, UnicodeError) as error:
+            raise PeerError(f"no engine answers at {found['where']} ({error}); call listen there first") from error
         try:
+            link.authenticate(found["secret"], listening=False)
             link.greet(ours := self._facts())
             _require_suited(ours, theirs := link.greeting(_GREETING_S))
             carrier = self._transfer(link, ours, theirs)
@@ -112,19 +126,32 @@ class Pairs:
             raise
         return link, carrier, theirs
 
-    def _accept(self, server: socket.socket) -> None:
+    def _accept(self, server: socket.socket, secret: str) -> None:
         while self._servers:
             try:
                 link = self._link(server.accept()[0])
-                link.spawn(self._welcome, link)
+                self._note_stranger(link)
+                link.spawn(self._welcome, link, secret)
             except OSError as error:
                 if self._servers:
                     logger.warning("a connection could not be accepted: %s", error)
                     time.sleep(_RETRY_S)
 
-    def _welcome(self, link: Link) -> None:
-        """A side that does not suit is told the facts too, so that it can name the difference."""
+    def _note_stranger(self, link: Link) -> None:
+        """Drops the oldest if there are too many. So silent ones neither use up the threads nor keep an engine out."""
+        with self._lock:
+            self._strangers.append(link)
+            for oldest in self._strangers[:-_MOST_STRANGERS]:
+                oldest.end(f"{_MOST_STRANGERS} later connections were waiting to prove the secret")
+
+    def _welcome(self, link: Link, secret: str) -> None:
+        """A side that has the secret but does not suit is told the facts too, so that it can name the difference."""
         try:
+            try:
+                link.authenticate(secret, listening=True)
+            finally:
+                with self._lock:
+                    self._strangers.remove(link)
             ours, theirs = self._facts(), link.greeting(_GREETING_S)
             try:
                 _require_suited(ours, theirs)
