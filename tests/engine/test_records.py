@@ -1,6 +1,9 @@
 """A recorded run replays in the scheduler alone."""
 
 import json
+import os
+import stat
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,6 +15,8 @@ from support.engines import engine, greedy, random_prompts
 from support.snapshots import SPLIT, TIGHT, finish, in_mid_flight
 
 pytestmark = pytest.mark.xdist_group("snapshots")
+# `eventful` on the first release, which is never written again.
+KEPT = Path(__file__).with_name("record_1.mirjax")
 
 
 def assert_same(ours, theirs):
@@ -117,3 +122,32 @@ def test_a_file_that_is_damaged_newer_or_no_run_is_refused(tiny, tmp_path):
             mirjax.replay(path)
     with pytest.raises(mirjax.SnapshotError, match="cannot be written"):
         run.save(tmp_path / "absent" / "run")
+
+
+def test_a_run_of_the_first_version_replays():
+    run = mirjax.Run.load(KEPT)
+    steps = list(mirjax.replay(run))
+    assert [mirjax.Outline.of(step.plan) for step in steps] == run.plans and len(steps) > 30
+    assert (steps[-1].state.counters.failed_steps, steps[-1].state.counters.weights_version) == (1, 1)
+
+
+def test_a_run_replaces_no_file_but_another_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run, notes = mirjax.Run.load(KEPT), tmp_path / "notes"
+    (tmp_path / "link").symlink_to(notes)
+    for contents in (b"my notes", b'{"format": "mine"}\n', b"[" * 5000, b"\xff\x00"):
+        notes.write_bytes(contents)
+        for path in (notes, "link"):
+            with pytest.raises(mirjax.SnapshotError, match="exists; it is no recorded run"):
+                run.save(path)
+        assert notes.read_bytes() == contents
+    with pytest.raises(mirjax.InvalidArgumentError, match="a path on this machine"):
+        run.save(Path("gs://bucket/run"))
+    notes.write_bytes(KEPT.read_bytes()[:-9])
+    run.save("link")
+    assert (tmp_path / "link").is_symlink() and mirjax.Run.load(notes).plans == run.plans
+
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        run.save("pipe")
+        assert pipe.read() == notes.read_bytes() and stat.S_ISFIFO(os.stat("pipe").st_mode)

@@ -1,6 +1,7 @@
 """Saving, restoring and forking. A page is 4 tokens."""
 
 import errno
+import functools
 import json
 import logging
 import os
@@ -23,7 +24,7 @@ from support.processes import child, say
 from support.snapshots import SPLIT, TIGHT, finish, in_mid_flight, lasting_model, lasting_run, phases, results, totals
 
 pytestmark = pytest.mark.xdist_group("snapshots")
-restore = mirjax.LLM.restore
+restore = functools.partial(mirjax.LLM.restore, compilation_cache=False, progress=False)
 KEPT = Path(__file__).with_name("snapshot_1")
 
 
@@ -355,6 +356,80 @@ def test_damage_to_any_file_is_refused_with_the_cause(llm, tmp_path):
     assert len(os.listdir(tmp_path)) == 2 and len(restore(tmp_path).handles()) == 3
 
 
+def test_a_snapshot_sets_nothing_about_the_host_or_the_process(tiny, tmp_path, monkeypatch):
+    theirs = {"compilation_cache": str(tmp_path / "theirs"), "gpu_memory_utilization": 0.5, "progress": False}
+    theirs |= {"max_image_pixels": 10**15, "peer_timeout_s": 10**9}
+    chosen = []
+    monkeypatch.setattr("mirjax.engine.load.use_persistent_cache", chosen.append)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "ours"))
+    llm = engine(tiny, **TIGHT, **theirs)
+    in_mid_flight(llm)
+    llm.save(tmp_path / "snapshot")
+    with llm.record() as run:
+        pass
+    run.save(tmp_path / "run")
+    shutil.rmtree(tmp_path / "theirs", ignore_errors=True)
+    copy, defaults = mirjax.LLM.restore(tmp_path / "snapshot"), mirjax.EngineConfig()
+    for config in (copy.config, mirjax.Run.load(tmp_path / "run").config):
+        assert [getattr(config, name) for name in theirs] == [getattr(defaults, name) for name in theirs]
+    assert copy.stats().pages_in_use == llm.stats().pages_in_use > 0
+    assert len(finish(copy)) == 3 and chosen[1:] == [True] and not (tmp_path / "theirs").exists()
+    for config in (mirjax.LLM.restore(tmp_path / "snapshot", **theirs).config, llm.fork().config):
+        assert {name: getattr(config, name) for name in theirs} == theirs
+
+
+def test_default_pools_that_were_sized_for_a_larger_share_of_the_device_are_sized_again(tiny, tmp_path, monkeypatch):
+    llm = engine(tiny, num_pages=None, gpu_memory_utilization=0.95)
+    llm.save(tmp_path)
+    monkeypatch.setattr(Placement, "pool_bytes", lambda *_: llm.config.pool_bytes // 2)
+    assert restore(tmp_path).config.num_pages == llm.config.num_pages // 2
+
+
+def test_an_image_in_a_snapshot_must_be_within_the_limit_of_whoever_restores_it(tmp_path):
+    from support.checkpoints import make_vision_checkpoint
+    from support.images import asking, picture
+
+    llm = engine(make_vision_checkpoint(tmp_path / "vision", "qwen3.5"))
+    llm.submit(asking("What?", picture(40, 60, 0)), greedy())
+    llm.save(tmp_path / "snapshot")
+    with pytest.raises(mirjax.SnapshotError, match=r"past the limit of 2,399.*max_image_pixels"):
+        restore(tmp_path / "snapshot", max_image_pixels=2399)
+
+
+def rewrite_manifest(folder, **changes):
+    """With checksums that are right, as any writer of a snapshot can make them."""
+    manifest = json.loads((folder / folders.MANIFEST).read_text())
+    del manifest["sha256"]
+    subfolder = folder / manifest["subfolder"]
+    manifest["files"] = {name: folders._measure(subfolder / name) for name in manifest["files"]}
+    manifest |= changes
+    (folder / folders.MANIFEST).write_text(json.dumps(manifest | {"sha256": folders._digest(manifest)}))
+
+
+@pytest.mark.parametrize("way", ["subfolder", "relative file", "absolute file", "link", "pipe", "commit", "array"])
+def test_nothing_in_a_snapshots_folder_leads_out_of_it(tmp_path, way):
+    folder, outside = (shutil.copytree(KEPT, tmp_path / name) for name in ("snapshot", "outside"))
+    (subfolder,) = folder.glob("snapshot-*")
+    measured = folders._measure(outside / folders.MANIFEST)
+    changes = {
+        "subfolder": {"subfolder": f"../outside/{subfolder.name}"},
+        "relative file": {"files": {f"values/../../../outside/{folders.MANIFEST}": measured}},
+        "absolute file": {"files": {str(outside / folders.MANIFEST): measured}},
+        "commit": {"commit": "../outside"},
+    }
+    if way == "link":
+        shutil.rmtree(subfolder / "values")
+        (subfolder / "values").symlink_to(outside / subfolder.name / "values")
+    elif way == "pipe":
+        os.mkfifo(subfolder / "values" / "more")
+    elif way == "array":
+        metadata = subfolder / "values" / "_METADATA"
+        metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"use_ocdbt": False}))
+    rewrite_manifest(folder, **changes.get(way, {}))
+    with pytest.raises(mirjax.SnapshotError, match=r"which no save writes|link or a special|form that save writes"):
+        restore(folder, model=tmp_path / "never read")
+
+
 def test_at_every_moment_of_a_save_the_folder_holds_the_earlier_snapshot_or_the_new(llm, tmp_path, monkeypatch):
     llm.save(folder := tmp_path / "snapshot")
     in_mid_flight(llm)
@@ -385,7 +460,7 @@ def test_a_save_that_fails_harms_no_request_no_snapshot_and_no_other_folder(tiny
     ):
         with pytest.raises(mirjax.SnapshotError, match=message):
             llm.save(path)
-    for path in (None, "", "gs://bucket/snapshot"):
+    for path in (None, "", "gs://bucket/snapshot", Path("gs://bucket/snapshot")):
         with pytest.raises(mirjax.InvalidArgumentError, match="a path on this machine"):
             llm.save(path)
 

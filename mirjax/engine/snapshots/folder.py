@@ -11,25 +11,43 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+import stat
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mirjax.errors import InvalidArgumentError, SnapshotError
+from mirjax.errors import SnapshotError
+from mirjax.output_guard import output_folder
 from mirjax.values import is_integer
 
 MANIFEST, VERSION = "mirjax_snapshot.json", 1
 _SUBFOLDER = re.compile(r"snapshot-[0-9a-f]{16}")
+_INNER_PATH = re.compile(r"(?!/)(?!(.*/)?\.\.(/|$))[^\0\n]+")
+_COMMIT = re.compile(r"\w+")
 _CHUNK_BYTES = 2**24
 _FIX = "copy it again, or use another snapshot"
 
 
-def local_path(name: str, path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or not str(path) or "://" in str(path) or "\0" in str(path):
-        raise InvalidArgumentError(f"{name} must be a path on this machine, but is {path!r:.80}")
-    return Path(path).expanduser().absolute()
+def _matches(pattern: re.Pattern[str], value: Any) -> bool:
+    return isinstance(value, str) and pattern.fullmatch(value) is not None
+
+
+def _lists_files(files: Any) -> bool:
+    """Whether it gives a size and a checksum for paths that stay inside the subfolder."""
+    return isinstance(files, dict) and all(
+        _matches(_INNER_PATH, name) and isinstance(facts, list) and len(facts) == 2 for name, facts in files.items()
+    )
+
+
+_VALID: dict[str, Callable[[Any], bool]] = {
+    "subfolder": lambda value: _matches(_SUBFOLDER, value),
+    "files": _lists_files,
+    "commit": lambda value: value is None or _matches(_COMMIT, value),
+    "weights_version": is_integer,
+    **dict.fromkeys(("model", "weights", "state_form"), lambda value: isinstance(value, str)),
+}
 
 
 def require_readable(what: object, version: Any, newest: int) -> None:
@@ -47,11 +65,9 @@ class Writer:
         self._stack, self._committed = contextlib.ExitStack(), False
 
     def begin(self) -> None:
+        output_folder("a snapshot's folder", self._folder, reuses=_is_for_snapshots)
         self._folder.mkdir(parents=True, exist_ok=True)
         self._stack.enter_context(_locked(self._folder, alone=True))
-        names = sorted(os.listdir(self._folder))
-        if MANIFEST not in names and (other := next((n for n in names if not _SUBFOLDER.fullmatch(n)), None)):
-            raise SnapshotError(f"{self._folder} holds {other} and no snapshot; give a new or empty folder")
         self._stack.callback(self._sweep)
         self._sweep()
         self._own.mkdir()
@@ -90,11 +106,15 @@ class Writer:
 
 
 class Reader:
-    """Every file is checked against the manifest, whose values are the `facts`, before any is used."""
+    """Every file is checked against the manifest, whose values are the `facts`, before any is used.
+
+    Anyone can write a manifest with the right checksums. So it also checks that nothing leads out of the folder.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.facts = _manifest(folder)
         self._own = folder / self.facts["subfolder"]
+        _require_plain_files(self._own)
         for name, (size, digest) in self.facts["files"].items():
             try:
                 found = _measure(path := self._own / name)
@@ -108,9 +128,10 @@ class Reader:
 
     def read(self, name: str) -> dict[str, np.ndarray]:
         try:
+            _require_arrays_in_ocdbt(self._own / name)
             with _checkpointer() as checkpointer:
                 return checkpointer.restore(self._own / name)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise SnapshotError(f"orbax cannot read {self._own / name} ({error!s:.300}); {_FIX}") from error
 
 
@@ -133,7 +154,36 @@ def _manifest(folder: Path) -> dict[str, Any]:
     require_readable(folder, manifest.get("version"), VERSION)
     if manifest.pop("sha256", None) != _digest(manifest):
         raise SnapshotError(f"the snapshot is damaged: {path} has changed; {_FIX}")
+    for key, is_valid in _VALID.items():
+        if key not in manifest or not is_valid(manifest[key]):
+            raise SnapshotError(
+                f"the snapshot is damaged: {path} has {key}={manifest.get(key)!r:.80}, which no save writes; {_FIX}"
+            )
     return manifest
+
+
+def _is_for_snapshots(folder: Path) -> bool:
+    """Whether it has one, or only what a first save left when it was cut short."""
+    names = os.listdir(folder)
+    return MANIFEST in names or all(map(_SUBFOLDER.fullmatch, names))
+
+
+def _require_plain_files(subfolder: Path) -> None:
+    """A link could lead anywhere, and reading a pipe or a device might never end."""
+    for path in (subfolder.with_name(MANIFEST), subfolder, *subfolder.rglob("*")):
+        if os.path.lexists(path) and stat.S_IFMT(path.lstat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+            raise SnapshotError(
+                f"{path} is a link or a special file, but a snapshot has only files of its own; "
+                "if you made the links, restore a copy that `cp -rL` made"
+            )
+
+
+def _require_arrays_in_ocdbt(checkpoint: Path) -> None:
+    """In orbax's other forms, an array's name is a path, which may be anywhere."""
+    metadata = json.loads((checkpoint / "_METADATA").read_bytes())
+    kinds = {leaf["value_metadata"]["value_type"] for leaf in metadata["tree_metadata"].values()}
+    if metadata["use_ocdbt"] is not True or kinds - {"np.ndarray"} or not (checkpoint / "manifest.ocdbt").exists():
+        raise ValueError("it is not in the form that save writes")
 
 
 def _digest(manifest: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,3 +65,8 @@ def state_form() -> str:
     """A stored state can be read where this is the same."""
     schema = hashlib.sha256(json.dumps(Codec(*_STATE_TYPES).schema, sort_keys=True).encode()).hexdigest()
     return f"mirjax {__version__}, state {_STATE_VERSION}.{schema[:12]}"
+
+
+def means_the_same(form: object) -> bool:
+    """Whether the fields of a state with that `state_form` mean what they do here. Some may have been added since."""
+    return re.search(rf", state {_STATE_VERSION}\.", str(form)) is not None

@@ -7,25 +7,28 @@ import json
 import os
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from mirjax.cache_spec import RecurrentSpec
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.core import Core
-from mirjax.engine.snapshots.folder import local_path, require_readable
-from mirjax.engine.snapshots.forms import state_codec, state_form
+from mirjax.engine.snapshots.folder import require_readable
+from mirjax.engine.snapshots.forms import means_the_same, state_codec, state_form
 from mirjax.engine.snapshots.settings import config_from, described
 from mirjax.errors import InvalidArgumentError, SnapshotError
 from mirjax.frontend.inputs import SourceTokens
 from mirjax.frontend.patches import Patches
+from mirjax.output_guard import local_path, output_file
 from mirjax.pools import Kind, PoolSpec
 from mirjax.scheduler import Plan, Span, replicas
 from mirjax.scheduler.replicas import Replicas
 from mirjax_kernels.files import write_whole
 
 _FORMAT, _VERSION = "mirjax run", 1
+_MOST_HEAD_BYTES = 4096
 _CHANGES = {
     *("submit_all", "cancel", "schedule", "commit", "recover"),
     *("restart", "receive", "recompute", "forget", "change_caches"),
@@ -78,7 +81,10 @@ class Run:
         return list(map(_one_or_each, self._outlines))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As one file, which appears whole or not at all. It has the tokens of every prompt and output."""
+        """Writes one file, which appears whole or not at all, and replaces no file but another run's.
+
+        It has the tokens of every prompt and output.
+        """
         file, codec = local_path("a run's file", path), state_codec(self.config, _UNREAD)
         changes = self._changes[:]  # First, as a recording may still go on.
         outlines = [list(map(tuple, each)) for each in self._outlines[:]]
@@ -88,7 +94,9 @@ class Run:
         body = zlib.compress(codec.dumps(configs) + codec.dumps((self._start, changes, outlines)))
         head = {"format": _FORMAT, "version": _VERSION, "state_form": state_form(), "sha256": _digest(body)}
         try:
-            write_whole(file, json.dumps(head).encode() + b"\n" + body)
+            _write(file, json.dumps(head).encode() + b"\n" + body)
+        except InvalidArgumentError as error:
+            raise SnapshotError(f"the run cannot be written, as {error}") from error
         except OSError as error:
             raise SnapshotError(
                 f"{file} cannot be written ({error.strerror}); check the path and the free space"
@@ -99,13 +107,17 @@ class Run:
         """A `policy` or an `eviction` of your own must be given again."""
         if unknown := own.keys() - {"policy", "eviction"}:
             raise InvalidArgumentError(f"a run replays under its own config; leave out {', '.join(sorted(unknown))}")
-        configs, _, rest = _read(path).partition(b"\n")
-        values, pools = state_codec(EngineConfig()).loads(configs)
+        form, body = _read(path)
+        with _decoding(path, form):
+            configs, _, rest = zlib.decompress(body).partition(b"\n")
+            values, pools = state_codec(EngineConfig()).loads(configs)
         config = ResolvedConfig(**config_from(values, own, "Run.load").to_dict(), pools=pools)
         if (config.eviction == "lru") != (values["eviction"] == "lru"):
             raise InvalidArgumentError(f"the run had the eviction {values['eviction']}; give that one")
-        start, changes, outlines = state_codec(config, _UNREAD).loads(rest)
-        return Run(config, start, changes, [tuple(Outline(*own) for own in each) for each in outlines])
+        with _decoding(path, form):
+            start, changes, steps = state_codec(config, _UNREAD).loads(rest)
+            outlines = [tuple(Outline(*fields) for fields in step) for step in steps]
+        return Run(config, start, changes, outlines)
 
     def __repr__(self) -> str:
         return f"Run(steps={len(self._outlines)})"
@@ -117,7 +129,7 @@ class Run:
         elif name == "commit":
             arguments = arguments[1:]
         elif name == "recover":
-            arguments = any(plan.spans for plan in arguments[0]), arguments[1]
+            arguments = any(plan.spans for plan in arguments[0]), *arguments[1:]
         self._changes.append((name, arguments))
 
 
@@ -153,7 +165,7 @@ def _steps(run: Run) -> Iterator[Step]:
         if name == "commit":
             arguments = flying[0][1], *arguments
         elif name == "recover":
-            arguments = flying[0][1] if arguments[0] else idle, arguments[1]
+            arguments = flying[0][1] if arguments[0] else idle, *arguments[1:]
         state, made = getattr(replicas, name)(config, state, *arguments)
         if name == "schedule":
             _verify(*next(recorded), made)
@@ -175,27 +187,65 @@ def _verify(number: int, recorded: Sequence[Outline], plans: Sequence[Plan]) -> 
         if ours != theirs:
             raise SnapshotError(
                 f"step {number} of the replay has the plan {ours!s:.400}, but the run had {theirs!s:.400}; "
-                "use the run's own policy and eviction, and keep them pure"
+                "use the run's own policy, eviction and release of mirjax, and keep the first two pure"
             )
 
 
-def _read(path: str | os.PathLike[str]) -> bytes:
+def _write(file: Path, contents: bytes) -> None:
+    output_file("a run's file", file, replaces=_is_run, advice="it is no recorded run, so name another file")
+    if file.exists() and not file.is_file():
+        file.write_bytes(contents)  # A pipe or a device must not be replaced.
+    else:
+        write_whole(file.resolve(), contents)
+
+
+def _is_run(file: Path) -> bool:
+    try:
+        with file.open("rb") as stream:
+            _head(stream)
+    except ValueError:
+        return False
+    return True
+
+
+def _head(stream: BinaryIO) -> dict[str, Any]:
+    """Reads the first line, and raises `ValueError` unless that is a run's."""
+    try:
+        head = json.loads(stream.readline(_MOST_HEAD_BYTES))
+    except RecursionError:
+        head = None
+    if not isinstance(head, dict) or head.get("format") != _FORMAT:
+        raise ValueError("it has another format")
+    return head
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[str, bytes]:
+    """The file's `state_form`, and its compressed body."""
     file = local_path("a run's file", path)
     try:
-        line, _, body = file.read_bytes().partition(b"\n")
-        head = dict(json.loads(line))
-        if head.get("format") != _FORMAT:
-            raise ValueError("it has another format")
-    except (OSError, ValueError, TypeError) as error:
+        with file.open("rb") as stream:
+            head, body = _head(stream), stream.read()
+    except (OSError, ValueError) as error:
         raise SnapshotError(f"{file} is no recorded run ({error}); give a file that run.save wrote") from error
     require_readable(file, head.get("version"), _VERSION)
     if head.get("sha256") != _digest(body):
         raise SnapshotError(f"{file} is damaged, as it has changed or is cut off; copy it again")
-    if head.get("state_form") != state_form():
+    # A replay checks every plan, so it can try a run of any release whose state it can read.
+    if not means_the_same(head.get("state_form")):
         raise SnapshotError(
             f"{file} is a run of another scheduler ({head.get('state_form')}); replay it in that release"
         )
-    return zlib.decompress(body)
+    return head["state_form"], body
+
+
+@contextlib.contextmanager
+def _decoding(path: str | os.PathLike[str], form: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, zlib.error) as error:
+        raise SnapshotError(
+            f"{path} holds what this mirjax does not know ({error!s:.200}); replay it in its own release ({form})"
+        ) from error
 
 
 def _plain(pool: PoolSpec) -> PoolSpec:

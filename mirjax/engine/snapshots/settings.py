@@ -9,6 +9,8 @@ from mirjax.pools import Kind
 
 # These may hold an object of the user's, of which only the name can be stored.
 _OPEN = ("policy", "eviction", "logits_processor", "attention")
+# These concern the host or the process. A snapshot may be someone else's, so only its reader's caller sets them.
+_OF_THE_HOST = ("compilation_cache", "gpu_memory_utilization", "max_image_pixels", "peer_timeout_s", "progress")
 _POOLS = ("num_pages", "window_pages", "state_slots", "encoder_pages")
 _MEMORY = ("num_pages", "cache_bytes", "gpu_memory_utilization")
 DEVICES = ("tensor_parallel_size", "expert_parallel_size", "data_parallel_size")
@@ -21,10 +23,9 @@ _KEPT = {
 }
 # No state depends on these. The policy's ranks, the pages' layout and the draft's weights are compared apart.
 _HARMLESS = {
-    *("seed", "progress", "compilation_cache", "peer_timeout_s", "max_image_pixels", "image_options"),
+    *("seed", "image_options", "moe_backend", "recurrent_backend", *_OF_THE_HOST),
     *("policy", "max_waiting", "admission_reserve", "decode_headroom", "starvation_limit", "routing"),
     *("logits_processor", "overlap", "interpret", "scan_layers", "tensor_parallel_size", "expert_parallel_size"),
-    *("gpu_memory_utilization", "moe_backend", "recurrent_backend"),
 }
 # Only a window pool's share for each request depends on these.
 _LOOKAHEAD = {"decode_steps", "draft_tokens", "speculation"}
@@ -40,7 +41,10 @@ def described(config: EngineConfig) -> dict[str, Any]:
 
 
 def config_from(values: Mapping[str, Any], fields: Mapping[str, Any], call: str) -> EngineConfig:
-    """From what `described` gave, and the `fields` of a `call`, which must have a value for each of those objects."""
+    """From what `described` gave, and the `fields` of a `call`, which must have a value for each of those objects.
+
+    The stored values of the host's fields are left out.
+    """
     own = {field: values[field]["own"] for field in _OPEN if isinstance(values.get(field), dict)}
     if missing := [field for field in own if field not in fields]:
         had = " and ".join(f"the {field} {own[field]}" for field in missing)
@@ -48,7 +52,8 @@ def config_from(values: Mapping[str, Any], fields: Mapping[str, Any], call: str)
             f"the engine had {had}, and code of your own cannot be stored; "
             f"give {', '.join(f'{field}=...' for field in missing)} to {call}"
         )
-    return EngineConfig(**{name: value for name, value in values.items() if name not in own}).replace(**fields)
+    stored = {name: value for name, value in values.items() if name not in own and name not in _OF_THE_HOST}
+    return EngineConfig(**stored).replace(**fields)
 
 
 def with_sizes(asked: EngineConfig, before: Mapping[str, Any], given: Iterable[str]) -> EngineConfig:

@@ -22,11 +22,16 @@ from mirjax.engine.hosts import Hosts
 from mirjax.engine.load import closing_on_failure, load
 from mirjax.engine.shell import Shell
 from mirjax.engine.snapshots.carrying import Part, live_pages, misfit, start_from, value_of
-from mirjax.engine.snapshots.folder import Reader, Writer, local_path, reading
+from mirjax.engine.snapshots.folder import Reader, Writer, reading
 from mirjax.engine.snapshots.forms import LASTING, state_codec, state_form
+from mirjax.engine.snapshots.requests import Ledger
 from mirjax.engine.snapshots.settings import changes, config_from, described, require_unchanged, with_sizes
-from mirjax.errors import CheckpointError, SnapshotError
+from mirjax.errors import CheckpointError, InvalidArgumentError, SnapshotError
+from mirjax.frontend.patches import Patches
+from mirjax.frontend.pictures import ImageError, Picture
+from mirjax.output_guard import local_path
 from mirjax.runtime import parcels
+from mirjax.runtime.gpu_memory import DEFAULT_UTILIZATION
 from mirjax.scheduler.replicas import Replicas
 
 logger = logging.getLogger("mirjax")
@@ -78,7 +83,8 @@ def restore(
         before = lasting["resolved"]
         require_unchanged(["dtype"], fields, before, "that makes other weights than the snapshot's; leave it out")
         asked = config_from(lasting["asked"], fields, "restore")
-        config = with_sizes(asked, before, [*fields, *["mesh"] * (mesh is not None)])
+        _require_images_within(asked.max_image_pixels, lasting["ledger"])
+        config = with_sizes(asked, before, _changed_by_caller(before, fields, mesh))
         name, revision = _find(facts, model)
         parts = load(name, config, revision, mesh, weights, fixed=["dtype"])._replace(asked=asked)
         with closing_on_failure(parts.runner):
@@ -90,14 +96,34 @@ def restore(
     return shell
 
 
+def _changed_by_caller(before: Mapping[str, Any], fields: Mapping[str, Any], mesh: Mesh | None) -> list[str]:
+    """The settings that the snapshot's default sizes may no longer suit."""
+    names = list(fields)
+    if mesh is not None:
+        names.append("mesh")
+    if (before.get("gpu_memory_utilization") or 0) > DEFAULT_UTILIZATION:
+        names.append("gpu_memory_utilization")  # Its pools were sized for more than this engine gets by default.
+    return names
+
+
+def _require_images_within(most_pixels: int, ledger: Ledger) -> None:
+    """The images of the requests in flight were checked only against the limit of the engine that was saved."""
+    contents = (encoding.content for submitted in ledger.submitted for encoding in submitted.encodings)
+    for picture in {content.picture for content in contents if isinstance(content, Patches)}:
+        try:
+            Picture.read(picture.data if picture.packed else picture.decode(), most_pixels)
+        except ImageError as error:
+            raise SnapshotError(f"an image in the snapshot {error}") from error
+
+
 def _led(hosts: Hosts, folder: Path, work: Callable[..., None], *arguments: Any) -> None:
     """Only the leader does the work. If that fails, all processes raise, so none waits for the next step of it."""
     failure, cause = None, None
     try:
         if hosts.leads:
             work(*arguments)
-    except SnapshotError as error:
-        failure = str(error)
+    except InvalidArgumentError as error:
+        failure = f"nothing was saved, as {error}"
     except Exception as error:  # Under orbax, a full disk raises one of several kinds, with the cause at the end.
         reason = getattr(error, "strerror", None) or str(error).partition(" [")[0].rpartition(": ")[2]
         failure, cause = f"nothing was saved in {folder} ({reason:.300}); check the path and the free space", error
