@@ -1,11 +1,15 @@
 """The notebooks and the README's examples run as they are written, with a tiny model in SmolLM2's place."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import json
+import os
 import re
 import shlex
+import shutil
 import subprocess
+import sys
 import types
 from pathlib import Path
 
@@ -94,6 +98,57 @@ def test_installing_keeps_a_supported_jax_and_otherwise_picks_the_extra(jax, har
         with pytest.raises(RuntimeError, match="no such file"):
             exec(cell.replace('SOURCE = ""', 'SOURCE = "/absent"'), {})
     assert calls[0] == (f"mirjax[{extras}] @ file:///my%20files/mirjax", pins)
+
+
+def install_in(folder, name, version, module):
+    """Leaves what pip would, in place of any other version in that folder."""
+    for old in folder.glob(f"{name}-*.dist-info"):
+        shutil.rmtree(old)
+    (file := folder / module.replace(".", "/") / "__init__.py").parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("")
+    (record := folder / f"{name}-{version}.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    (record / "RECORD").write_text(f"{file.relative_to(folder)},,\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "folder", "restarts"),
+    [
+        ("numbers_kit", "numbers_kit", "site", True),
+        ("numbers_kit", "numbers_kit", "user", True),
+        ("Pictures", "vendor_kit.pictures", "site", True),
+        ("unused_kit", "unused_kit", "site", False),
+        ("sounds", "vendor_kit.sounds", "site", False),
+    ],
+    ids=["replaced", "shadowed", "under another name", "never imported", "new in an imported namespace"],
+)
+def test_installing_asks_for_a_restart_if_it_replaces_what_the_kernel_has_imported(
+    name, module, folder, restarts, tmp_path, monkeypatch
+):
+    for package in (("numbers_kit",) * 2, ("Pictures", "vendor_kit.pictures"), ("unused_kit",) * 2):
+        install_in(tmp_path / "site", package[0], "1.0", package[1])
+    (tmp_path / "user").mkdir()
+    cell, kernel = code_cells(NOTEBOOKS[0])["install"].replace('SOURCE = ""', 'SOURCE = "/clone"'), {}
+
+    def pip(command, **_):
+        install_in(tmp_path / folder, name, "2.0", module)
+        os.utime(tmp_path / folder, (0, 0))  # importlib lists a folder again only if its time has changed.
+        return subprocess.CompletedProcess(command, 0)
+
+    with monkeypatch.context() as patch:
+        paths = [str(tmp_path / "user"), str(tmp_path / "site")]
+        patch.setattr(importlib.metadata, "distributions", lambda: importlib.metadata.Distribution.discover(path=paths))
+        for imported in ("numbers_kit", "vendor_kit", "vendor_kit.pictures"):
+            patch.setitem(sys.modules, imported, types.ModuleType(imported))
+        patch.setattr(importlib.util, "find_spec", lambda name: None)
+        patch.setattr(subprocess, "run", pip)
+        asking = pytest.raises(RuntimeError, match=f"replaced {name},.*restart")
+        with asking if restarts else contextlib.nullcontext():
+            exec(cell, kernel)
+    if restarts:
+        with pytest.raises(RuntimeError, match="restart"):
+            exec(cell, kernel)  # Running the cell again is no restart.
+    exec(cell, {})
 
 
 def blocks(text, *languages):
