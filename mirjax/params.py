@@ -1,5 +1,6 @@
 """How one request is sampled, and when it stops."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,20 +12,29 @@ import numpy as np
 from mirjax.checks import Checks, NamedFields
 from mirjax.constraints import KINDS, checked
 from mirjax.errors import InvalidArgumentError
-from mirjax.values import as_float, is_integer
+from mirjax.values import as_array, as_float, integer_key, is_integer, plain, plain_tree
 
 MOST_TOP_LOGPROBS = 20
 MOST_PROCESSOR_ARGS = 4
+MOST_FORCED_TOKENS = 8
+# Those of `sequence_bias`, `begin_suppress_tokens` and a source under `encoder_no_repeat_ngram_size`, together.
+MOST_RULE_TOKENS = 8192
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingParams(NamedFields):
-    """Logits pass through the bias, the penalties, `min_tokens`, the temperature, top-k, top-p and min-p.
+    """Logits pass through the biases, the penalties, the bans, the temperature, top-k, top-p and min-p.
+
+    The checkpoint's end tokens, stop strings, bans and biases hold too. Any value may be a NumPy, JAX or torch scalar
+    or array, and an integer key may be JSON's string.
 
     Attributes:
         max_tokens: The most tokens to generate; None fills the context, or if that slides is `max_model_len`.
         min_tokens: Nothing stops the output before it has this many tokens.
+        max_length: If `max_tokens` is None, the most tokens in the prompt and the output together.
+        min_length: If `min_tokens` is 0, no stop token comes before the prompt and the output have this many tokens.
+            None takes the checkpoint's minimum.
         temperature: Divides the logits; 0 is greedy.
         top_k: Keeps the k likeliest tokens and any that tie with them; 0 or -1 keeps all.
         top_p: Keeps the fewest likeliest tokens that hold this share of the probability.
@@ -33,12 +43,20 @@ class SamplingParams(NamedFields):
         presence_penalty: Is subtracted from the logit of each token in the output.
         frequency_penalty: Is subtracted once for each time that a token is in the output.
         penalty_window: The three penalties see only this many of the latest tokens; None sees all.
-        logit_bias: Is added to the logits of these token ids; `-inf` bans one.
+        logit_bias: Is added to the logits of these token ids; `-inf` bans one, and 0 lifts the checkpoint's ban.
+        sequence_bias: The same for the last token of each sequence of two or more, right after the others. It is a dict
+            from tuples of ids to biases, or a list of such pairs, and is kept as pairs.
+        no_repeat_ngram_size: No run of this many tokens comes twice in the prompt and output. In this and the next four
+            fields, None takes the checkpoint's value, and 0 for a size or () for tokens turns that off.
+        encoder_no_repeat_ngram_size: The output repeats no run of this many tokens from the prompt.
+        begin_suppress_tokens: The output does not begin with one of these.
+        forced_bos_token_id: Follows a prompt of one token, or an encoder-decoder's start token.
+        forced_eos_token_id: This, or one of up to eight, is the last token of an output that reaches `max_tokens`.
         seed: Makes the samples repeatable. Without it, the engine draws one.
         n: The number of independent samples.
         stop: Strings that end the output. The text ends before the string.
         stop_token_ids: Tokens that end the output, beside the checkpoint's own end tokens.
-        ignore_eos: The checkpoint's end tokens do not end the output.
+        ignore_eos: The checkpoint's end tokens and stop strings do not end the output.
         skip_special_tokens: Leaves special tokens out of the text.
         logprobs_mode: `raw` is the model's own distribution; `processed` is the one that was sampled.
         return_logits: Keeps the model's logits for each generated token, at one token a step.
@@ -58,6 +76,8 @@ class SamplingParams(NamedFields):
 
     max_tokens: int | None = 256
     min_tokens: int = 0
+    max_length: int | None = None
+    min_length: int | None = None
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -67,6 +87,12 @@ class SamplingParams(NamedFields):
     frequency_penalty: float = 0.0
     penalty_window: int | None = None
     logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)
+    sequence_bias: Any = ()
+    no_repeat_ngram_size: int | None = None
+    encoder_no_repeat_ngram_size: int | None = None
+    begin_suppress_tokens: Sequence[int] | None = None
+    forced_bos_token_id: Any = None
+    forced_eos_token_id: Any = None
     seed: int | None = None
     n: int = 1
     stop: str | Sequence[str] = ()
@@ -87,7 +113,10 @@ class SamplingParams(NamedFields):
 
     def __post_init__(self) -> None:
         check = Checks(self)
+        self._make_plain(check)
         check.integer("max_tokens", 1, optional=True)
+        check.integer("max_length", 1, optional=True)
+        check.integer("min_length", 0, optional=True)
         check.integer("min_tokens", 0)
         fits = self.max_tokens is None or self.min_tokens <= self.max_tokens
         check.require("min_tokens", fits, f"at most max_tokens ({self.max_tokens})")
@@ -112,11 +141,8 @@ class SamplingParams(NamedFields):
         check.require("stop_token_ids", all(map(_is_token, stop_ids)), "token ids, which are integers from 0")
         check.store("stop", stop)
         check.store("stop_token_ids", tuple(map(int, stop_ids)))
-        if (bias := self.logit_bias) is not None:
-            valid = isinstance(bias, Mapping) and all(_is_token(k) and as_float(v) < math.inf for k, v in bias.items())
-            check.require("logit_bias", valid, "a dict from token ids to finite numbers or -inf")
-            check.store("logit_bias", {int(token): float(value) for token, value in bias.items()})
-
+        self._check_biases(check)
+        self._check_bans(check)
         self._check_probes(check)
 
         given = [kind for kind in KINDS if getattr(self, kind) is not None]
@@ -125,15 +151,56 @@ class SamplingParams(NamedFields):
         for kind in given:
             check.store(kind, checked(kind, getattr(self, kind)))
 
+    def _make_plain(self, check: Checks) -> None:
+        """Turns every array into Python's values. Steering vectors are long, and take a quicker way."""
+        if isinstance(self.sequence_bias, Mapping):
+            check.store("sequence_bias", list(self.sequence_bias.items()))
+        for name, value in vars(self).items():
+            if name == "steering" or value is None or type(value) in (bool, int, float, str):
+                continue
+            try:
+                with contextlib.suppress(RecursionError):  # The field's own check refuses it.
+                    check.store(name, plain_tree(value))
+            except (TypeError, NotImplementedError) as error:  # Such as a random key, or a tracer.
+                raise InvalidArgumentError(f"{name} must be made of plain values, but is {value!r:.80}") from error
+
+    def _check_biases(self, check: Checks) -> None:
+        """Of two keys that name one token or sequence, the later counts, as in a dict."""
+        if (bias := self.logit_bias) is not None:
+            wanted = "a dict from token ids to finite numbers or -inf"
+            check.require("logit_bias", isinstance(bias, Mapping), wanted)
+            pairs = [(integer_key(token), as_float(value)) for token, value in bias.items()]
+            check.require("logit_bias", all(_is_token(token) and value < math.inf for token, value in pairs), wanted)
+            check.store("logit_bias", {int(token): value for token, value in pairs})
+
+        pairs = list(map(_as_tuple, _as_tuple(self.sequence_bias)))
+        wanted = "sequences of two or more token ids (one goes in logit_bias), each with a finite number or -inf"
+        check.require("sequence_bias", all(map(_is_biased_sequence, pairs)), wanted)
+        by_sequence = {tuple(map(int, tokens)): as_float(value) for tokens, value in pairs}
+        check.store("sequence_bias", tuple(by_sequence.items()))
+
+    def _check_bans(self, check: Checks) -> None:
+        check.integer("no_repeat_ngram_size", 0, optional=True)
+        check.integer("encoder_no_repeat_ngram_size", 0, optional=True)
+        for name in ("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"):
+            if getattr(self, name) is not None:
+                tokens = _as_tuple(getattr(self, name))
+                check.require(name, all(map(_is_token, tokens)), "token ids, which are integers from 0")
+                check.store(name, tuple(dict.fromkeys(map(int, tokens))))
+        for name in ("forced_bos_token_id", "forced_eos_token_id"):
+            fits = len(getattr(self, name) or ()) <= MOST_FORCED_TOKENS
+            check.require(name, fits, f"at most {MOST_FORCED_TOKENS} tokens")
+
     def _check_probes(self, check: Checks) -> None:
         layers = () if self.hidden_states is False else _as_tuple(self.hidden_states)
         if self.hidden_states is not True:
             check.require("hidden_states", all(map(is_integer, layers)), "True, or layers by number")
             check.store("hidden_states", tuple(dict.fromkeys(map(int, layers))))
         if self.steering is not None:
-            if not isinstance(self.steering, Mapping) or not all(map(is_integer, self.steering)):
+            if not isinstance(self.steering, Mapping) or not all(is_integer(integer_key(k)) for k in self.steering):
                 raise InvalidArgumentError(f"steering must be a dict from layers to vectors, not {self.steering!r:.80}")
-            check.store("steering", {int(layer): _vector(layer, each) for layer, each in self.steering.items()})
+            vectors = {int(integer_key(layer)): values for layer, values in self.steering.items()}
+            check.store("steering", {layer: _vector(layer, values) for layer, values in vectors.items()})
         args = tuple(map(as_float, _as_tuple(self.processor_args)))
         valid = len(args) <= MOST_PROCESSOR_ARGS and all(abs(each) <= np.finfo(np.float32).max for each in args)
         check.require("processor_args", valid, f"at most {MOST_PROCESSOR_ARGS} finite numbers")
@@ -147,25 +214,43 @@ class SamplingParams(NamedFields):
     def has_penalties(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
+    @property
+    def has_rules(self) -> bool:
+        """Whether a ban or a bias depends on a token's position, or on the tokens before it."""
+        by_position = self.begin_suppress_tokens or self.forced_bos_token_id or self.forced_eos_token_id
+        return bool(by_position or self.sequence_bias or self.no_repeat_ngram_size or self.encoder_no_repeat_ngram_size)
+
+    def first_stop(self, prompt_length: int) -> int:
+        """The first position at which a stop token may be sampled."""
+        return prompt_length + self.min_tokens if self.min_tokens else max(prompt_length, self.min_length or 0)
+
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     if value is None:
         return ()
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
+    value = plain(value)
+    return tuple(map(plain, value)) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
 
 
 def _vector(layer: int, values: Any) -> tuple[float, ...]:
     """A copy, so that later changes to the caller's array cannot reach a request or its cached pages."""
     try:
         with np.errstate(over="ignore"):
-            vector = np.asarray(values, np.float32)
-    except (TypeError, ValueError):
+            vector = as_array(list(map(plain, values)) if isinstance(values, list | tuple) else values)
+            vector = vector.astype(np.float32)
+    except (TypeError, ValueError, OverflowError):
         vector = np.full((), np.nan, np.float32)
     if vector.ndim != 1 or not np.isfinite(vector).all():
         raise InvalidArgumentError(
             f"steering needs a flat vector of finite numbers for layer {layer}, not {values!r:.80}"
         )
     return tuple(vector.tolist())
+
+
+def _is_biased_sequence(pair: tuple[Any, ...]) -> bool:
+    if len(pair) != 2 or not isinstance(pair[0], list | tuple):
+        return False
+    return len(pair[0]) > 1 and all(map(_is_token, pair[0])) and as_float(pair[1]) < math.inf
 
 
 def _is_token(value: Any) -> bool:

@@ -2,12 +2,15 @@ import dataclasses
 import json
 import math
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from absl import flags
 
 import mirjax
 from mirjax.cli.sampling_flags import define_sampling, read_sampling
+from support.generation import params_from_tensors
 from support.schemas import Pet
 
 
@@ -29,6 +32,14 @@ from support.schemas import Pet
         {"penalty_window": 0},
         {"logit_bias": {-1: 0.0}},
         {"logit_bias": {1: math.inf}},
+        {"logit_bias": {"five": 1}},
+        {"sequence_bias": {(1,): 2.0}},
+        {"sequence_bias": [[[1, 2], math.nan]]},
+        {"sequence_bias": [1, 2]},
+        {"no_repeat_ngram_size": -1},
+        {"begin_suppress_tokens": [0.5]},
+        {"forced_eos_token_id": range(9)},
+        {"max_length": 0},
         {"n": True},
         {"stop": [""]},
         {"stop_token_ids": ["a"]},
@@ -56,6 +67,51 @@ def test_numpy_values_from_a_sweep_become_plain_ones():
     assert (type(params.max_tokens), type(params.top_p), params.stop) == (int, float, ("END",))
 
 
+PLAIN = {
+    **{"max_tokens": 9, "min_tokens": 1, "max_length": 20, "min_length": 3, "seed": 7, "n": 2, "top_logprobs": 3},
+    **{"temperature": 0.5, "top_k": 4, "top_p": 0.5, "min_p": 0.25, "penalty_window": 8},
+    **{"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.5},
+    **{"no_repeat_ngram_size": 2, "encoder_no_repeat_ngram_size": 3, "begin_suppress_tokens": [1, 2]},
+    **{"forced_bos_token_id": 1, "forced_eos_token_id": [2, 3], "stop_token_ids": 4, "processor_args": [0.5, 1.0]},
+    **dict.fromkeys(("ignore_eos", "skip_special_tokens", "return_logits", "prompt_logprobs", "hidden_states"), True),
+}
+
+
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
+def test_every_field_takes_an_array_and_keeps_plain_values(array):
+    texts = {"stop": ["a", "b"], "logprobs_mode": "processed", "choices": ["c"]}
+    given = {name: array(value) for name, value in PLAIN.items()} | {name: np.array(v) for name, v in texts.items()}
+    given["logit_bias"] = {"5": array(1.0), np.int8(6): array(-math.inf)}
+    given["sequence_bias"] = [(array([1, 2]), array(0.5))]
+    given["steering"] = {"-1": array([0.5, 2], jnp.bfloat16)}
+    expected = {"logit_bias": {5: 1, 6: -math.inf}, "sequence_bias": {(1, 2): 0.5}, "steering": {-1: [0.5, 2]}}
+    found, plain = mirjax.SamplingParams(**given), mirjax.SamplingParams(**PLAIN, **texts, **expected)
+    assert repr(vars(found)) == repr(vars(plain))
+    assert vars(found).keys() - given.keys() == {"json_schema", "regex", "grammar"}
+
+
+def test_a_schema_and_a_pattern_may_come_from_numpy():
+    assert mirjax.SamplingParams(json_schema={"enum": np.arange(2)}).json_schema == '{"enum": [0, 1]}'
+    assert type(mirjax.SamplingParams(regex=np.str_("a")).regex) is str
+
+
+def test_torchs_tensors_become_plain_values():
+    fields = {"seed": 7, "temperature": 0.5, "ignore_eos": True, "stop_token_ids": 3, "hidden_states": [0, 1]}
+    biases = {"logit_bias": {5: 0.5}, "sequence_bias": {(1, 2): -2}}
+    vectors = {"processor_args": [0.5, -2], "steering": {0: [1, -4], 1: [0.5, -2]}}
+    assert repr(vars(params_from_tensors())) == repr(vars(mirjax.SamplingParams(**fields, **biases, **vectors)))
+
+
+def test_of_two_keys_that_name_one_token_the_later_counts():
+    params = mirjax.SamplingParams(logit_bias={5: 1, "5": 2}, steering={"0": [1], 0: [2]})
+    assert (params.logit_bias, params.steering) == ({5: 2}, {0: (2,)})
+
+
+def test_a_random_key_is_no_seed():
+    with pytest.raises(mirjax.InvalidArgumentError, match=r"^seed must be"):
+        mirjax.SamplingParams(seed=jax.random.key(0))
+
+
 @pytest.mark.parametrize("fields", [{}, {"text": "a", "token_ids": [1]}, {"token_ids": [1.5]}, {"text": b"a"}])
 def test_a_prompt_is_text_or_integers(fields):
     with pytest.raises(mirjax.InvalidArgumentError):
@@ -77,11 +133,9 @@ def test_a_misspelt_parameter_suggests_the_nearest():
         ({"grammar": "root ::= thing"}, "'thing' not found"),
         ({"grammar": "start: <[3]>"}, "names a token"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 1}}, "Unsatisfiable"),
-        ({"json_schema": {"type": "string", "format": "colour"}}, "Unknown format"),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
         ({"json_schema": {"items": {"uniqueItems": True}}}, "'uniqueItems' at #/items"),
-        ({"json_schema": {"anyOf": [{"properties": {"a": {"maxlength": 3}}}]}}, "at #/anyOf/0/properties/a"),
-        ({"json_schema": {"x-guidance": {"lenient": True}}}, "x-guidance"),
+        ({"json_schema": {"anyOf": [{"properties": {"a": {"not": {}}}}]}}, "at #/anyOf/0/properties/a"),
         ({"json_schema": {"type": "object", "minProperties": 2}}, "repeating a key"),
         ({"json_schema": {"$ref": "other.json"}}, "nothing is fetched"),
     ],

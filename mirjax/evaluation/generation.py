@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
 from mirjax.engine import LLM
-from mirjax.errors import InvalidArgumentError
+from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.params import SamplingParams
 
 # What transformers samples from when neither the task nor the checkpoint says.
@@ -32,6 +32,7 @@ def read_generation(llm: LLM, prompt: list[int], kwargs: dict[str, Any], context
     prompt = prompt[-room:]
     if (length := given.pop("max_length", None)) is not None:
         most = length - (len(prompt) if causal else 1)
+    overrides = {"num_beams": 1} if given.get("num_beams") == 1 else {}
     for name in _ONE_ANSWER:
         if (count := given.pop(name, 1)) != 1:
             raise InvalidArgumentError(f"{name} is {count}, but each request gets one sample; use the task's repeats")
@@ -39,11 +40,18 @@ def read_generation(llm: LLM, prompt: list[int], kwargs: dict[str, Any], context
     if samples and not temperature:
         raise InvalidArgumentError("do_sample needs a temperature above 0; give one, or set do_sample to false")
 
-    checkpoint = llm.default_params
+    # Whether the checkpoint's other settings apply, and so must be supported, depends on how the task decodes.
+    generation = llm._frontend.generation
+    try:
+        checkpoint = generation.default_params(do_sample=samples, temperature=temperature, **overrides)
+    except CheckpointError as error:
+        cause = str(error).partition("; ")[0]
+        raise CheckpointError(f"{cause}; take it out of a copy of the file, or for beams set num_beams=1") from error
+    top_k = checkpoint.top_k or generation.values.get("top_k", _TOP_K)
     fields = {
         "max_tokens": most,
         "temperature": temperature,
-        "top_k": checkpoint.top_k or _TOP_K if samples else 0,
+        "top_k": top_k if samples else 0,
         "top_p": checkpoint.top_p,
         "min_p": checkpoint.min_p,
         "repetition_penalty": checkpoint.repetition_penalty,

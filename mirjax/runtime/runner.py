@@ -215,7 +215,8 @@ class Runner(Resident):
     def _tenant(self, state: RequestState | None, slots: Slots) -> tuple[np.ndarray, Slots]:
         if state is None:
             return self._no_tenant
-        return np.array([state.slot], np.int32), slot_contents(state.request, self.ids(state.tokens), slots)
+        contents = slot_contents(state.request, self.ids(state.tokens), slots, self.config.max_model_len)
+        return np.array([state.slot], np.int32), contents
 
     def _masks(self, like: Any, bucket: Bucket, spans: Sequence[Sequence[Span]], masks: Mapping[int, Masks]) -> Any:
         """A row for each token that is sampled from. With no grammar in the step, nothing is sent."""

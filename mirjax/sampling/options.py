@@ -10,16 +10,18 @@ from mirjax.request import Request
 
 # Parameters are clipped to this size, and factors to its inverse, so that no step of sampling gives NaN.
 LARGEST = 1e30
-_MOST = 2**30
+MOST = 2**30
 # The device ends a row early at these many stop tokens. The host finds any others, and drops what follows them.
 _DEVICE_STOPS = 8
+# The values of `Options.adjusted`.
+UNADJUSTED, ADJUSTED, WITH_RULES = range(3)
 
 
 class Options(NamedTuple):
     """`SamplingParams` for each row of a batch.
 
     Attributes:
-        adjusted: Its slot holds a bias, stop tokens and a history, and they apply.
+        adjusted: If not 0, its slot's bias, stop tokens and history apply. At `WITH_RULES`, so do its rules.
         biased: Its bias is not all zeros.
         first_stop: The first position at which a stop token may be sampled.
         processed: It reports the log-probability in the distribution that it sampled.
@@ -61,11 +63,10 @@ OPTIONS = np.dtype(
 
 
 def needs_slot(request: Request) -> bool:
-    params = request.params
-    return bool(params.has_penalties or params.logit_bias or params.min_tokens)
+    return _adjustment(request) != UNADJUSTED
 
 
-def options_row(request: Request, context: int = _MOST) -> tuple[Any, ...]:
+def options_row(request: Request, context: int = MOST) -> tuple[Any, ...]:
     """The values for one record of `OPTIONS`. Penalties see no more than the latest `context` tokens."""
     params, prompt_length = request.params, len(request.prompt)
     return (
@@ -78,16 +79,25 @@ def options_row(request: Request, context: int = _MOST) -> tuple[Any, ...]:
         factor(params.repetition_penalty),
         bounded(params.presence_penalty),
         bounded(params.frequency_penalty),
-        min(max(params.top_k, 0), _MOST),
+        min(max(params.top_k, 0), MOST),
         min(params.penalty_window or context, context),
         prompt_length,
-        min(prompt_length + params.min_tokens, _MOST),
-        needs_slot(request),
+        min(params.first_stop(prompt_length), MOST),
+        _adjustment(request),
         bool(params.logit_bias),
         params.logprobs_mode == "processed",
         params.top_logprobs,
         params.constrained,
     )
+
+
+def _adjustment(request: Request) -> int:
+    params, prompt_length = request.params, len(request.prompt)
+    if params.has_rules:
+        return WITH_RULES
+    if params.has_penalties or params.logit_bias or params.first_stop(prompt_length) > prompt_length:
+        return ADJUSTED
+    return UNADJUSTED
 
 
 def bounded(value: float) -> float:

@@ -14,6 +14,7 @@ from mirjax.sampling.draw import USUAL_TOP_K, draw, draw_usual
 from mirjax.sampling.options import Options
 from mirjax.sampling.processor import LogitsContext, Processor
 from mirjax.sampling.rows import Logits, argmax, block_sums, highest, if_any, in_blocks, pick
+from mirjax.sampling.rules import apply_rules
 from mirjax.sampling.slots import Slots, adjust
 
 
@@ -61,7 +62,7 @@ def sample(
     temperature = jnp.where(random, options.temperature, 1)
 
     def with_options() -> Sample:
-        x = if_any(options.adjusted > 0, lambda x: adjust(x, options, slots, slot, position), given)
+        x = adjust_as_needed(given, options, slots, slot, position)
         if masks is not None:
             x = if_any(options.constrained > 0, lambda x: _constrain(x, masks), x)
         shaped = in_blocks(x)
@@ -102,6 +103,21 @@ def sample(
             level = jnp.where(unusual, 2, random.astype(jnp.int32)).max()
             return lax.switch(level, [greedy, with_usual_options, with_options])
         return lax.cond((random | unusual).any(), with_options, greedy)
+
+
+def adjust_as_needed(
+    logits: Logits, options: Options, slots: Slots, slot: Int[Array, " rows"], position: Int[Array, " rows"]
+) -> Logits:
+    """Applies what the rows' slots hold. One switch picks how much, so rules cost the other steps no host sync."""
+
+    def adjusted(x: Logits) -> Logits:
+        return adjust(x, options, slots, slot, position)
+
+    def with_rules(x: Logits) -> Logits:
+        return apply_rules(x, adjusted, options, slots.rules, slots.history, slot, position)
+
+    # The barrier is that of `if_any`.
+    return lax.optimization_barrier(lax.switch(options.adjusted.max(), [lambda x: x, adjusted, with_rules], logits))
 
 
 def _survey(logits: Logits) -> tuple[Array, Array, Array]:

@@ -12,8 +12,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.request import Request, Tokens
-from mirjax.sampling.options import LARGEST, Options, bounded
+from mirjax.sampling.options import LARGEST, MOST, Options, bounded
 from mirjax.sampling.rows import Logits
+from mirjax.sampling.rules import RULE_WORDS, rules_row
 
 _HISTORY_BLOCK = 256
 _PART = 4096
@@ -22,16 +23,17 @@ _TRACE = 2.0**-40
 
 
 class Slots(NamedTuple):
-    """Each request's latest tokens in a ring by position, its logit bias, and which tokens stop it."""
+    """Each request's latest tokens in a ring by position, its logit bias, which tokens stop it, and its rules."""
 
     history: Int[Array, "slots positions"]
     bias: Float[Array, "slots vocab"]
     stops: Bool[Array, "slots vocab"]
+    rules: Int[Array, "slots words"]
 
     @staticmethod
     def shapes(slots: int, positions: int, vocab: int) -> "Slots":
         positions = -(-positions // _HISTORY_BLOCK) * _HISTORY_BLOCK
-        kinds = ((positions, np.int32), (vocab, np.float32), (vocab, np.bool_))
+        kinds = ((positions, np.int32), (vocab, np.float32), (vocab, np.bool_), (RULE_WORDS, np.int32))
         return Slots._make(jax.ShapeDtypeStruct((slots, width), dtype) for width, dtype in kinds)
 
     def fill(self, slot: Int[Array, ""], contents: "Slots") -> "Slots":
@@ -42,21 +44,23 @@ class Slots(NamedTuple):
         return self._replace(history=self.history.at[slot, position % self.history.shape[1]].set(token, mode="drop"))
 
 
-def slot_contents(request: Request, tokens: Tokens, like: Slots) -> Slots:
-    """One slot's arrays, on the host."""
-    history, bias, stops = (np.zeros((1, whole.shape[1]), whole.dtype) for whole in like)
+def slot_contents(request: Request, tokens: Tokens, like: Slots, context: int = MOST) -> Slots:
+    """One slot's arrays, on the host. Its rules see no more than the latest `context` tokens."""
+    history, bias, stops, rules = (np.zeros((1, whole.shape[1]), whole.dtype) for whole in like)
     latest = np.arange(max(len(tokens) - history.shape[1], 0), len(tokens))
     history[0, latest % history.shape[1]] = tokens[latest]
     for token, value in (request.params.logit_bias or {}).items():
         bias[0, token] = value if value == -math.inf else bounded(value)
     stops[0, list(request.stop_tokens)] = True
-    return Slots._make((history, bias, stops))
+    if request.params.has_rules:
+        rules[0] = rules_row(request, context)
+    return Slots._make((history, bias, stops, rules))
 
 
 def adjust(
     logits: Logits, options: Options, slots: Slots, slot: Int[Array, " rows"], position: Int[Array, " rows"]
 ) -> Logits:
-    """Applies the bias, the penalties and `min_tokens` to the logits of the token at `position`."""
+    """Applies the bias, the penalties and the minimum length to the logits of the token at `position`."""
     adjusted = options.adjusted > 0
     counts = _count(slots, slot, jnp.where(adjusted, position, 0), options)
     repetition, early, biased = options.repetition_penalty[:, None], position < options.first_stop, options.biased > 0

@@ -149,6 +149,17 @@ def test_the_checkpoints_penalty_and_the_end_of_thinking(evaluation, tiny, tmp_p
         assert (wanted["generate_until"] == [whole.text]) == (not arguments)
 
 
+def test_the_checkpoints_bans_hold_and_its_beam_search_is_refused_unless_the_task_turns_it_off(
+    evaluation, tiny, llm, tmp_path
+):
+    (free,) = llm.generate("the owl", mirjax.SamplingParams(max_tokens=4, temperature=0))
+    folder = variant(tiny, tmp_path, "generation_config.json", suppress_tokens=free.token_ids, num_beams=2)
+    model = evaluation.MirjaxLM(engine(folder))
+    assert_answers_as_transformers(model, folder, {}, {"generate_until": [("the owl", GREEDY | {"num_beams": 1})]})
+    with pytest.raises(mirjax.CheckpointError, match="num_beams=2"):
+        ask(model, "generate_until", [("the owl", GREEDY)])
+
+
 def test_samples_follow_the_harnesss_seed_and_leave_the_engines_alone(evaluation, tiny):
     used, fresh, hot = engine(tiny, seed=1), engine(tiny, seed=1), mirjax.SamplingParams(max_tokens=8)
     model, rounds = evaluation.MirjaxLM(used), []

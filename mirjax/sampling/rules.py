@@ -1,0 +1,166 @@
+"""Bans and biases that depend on a token's position, or on the tokens before it.
+
+Each is an entry: a token, a bias, and the number of tokens before it that must equal the request's latest. Sequences
+and an encoder's source are entries in a table in the request's slot. For n-grams, its history is a second table.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from mirjax.fence import fence
+from mirjax.params import MOST_FORCED_TOKENS, MOST_RULE_TOKENS
+from mirjax.request import Request
+from mirjax.sampling.options import MOST, WITH_RULES, Options, bounded
+from mirjax.sampling.rows import Logits
+
+_BLOCK = 1024
+# The prefix length of a token that is in the table only as part of a later one's prefix.
+_NEVER = -1
+
+
+class _Header(NamedTuple):
+    """A request's rules, but for its tables. All zeros is no rule, since no token is sampled for position 0.
+
+    Attributes:
+        context: The rules see only so many of the latest tokens.
+        ngram, prompt_ngram: The size of the n-grams that may not repeat, of those that end in the output or the prompt.
+        size: The entries in its table.
+        begin, begin_size: The table is longer at this position, by the tokens that may not begin the output.
+        bos_at, eos_at: The positions at which tokens are forced.
+    """
+
+    context: Any
+    ngram: Any
+    prompt_ngram: Any
+    size: Any
+    begin: Any
+    begin_size: Any
+    bos_at: Any
+    eos_at: Any
+
+
+# Where each part starts in a slot's row of 32-bit words.
+_BOS = len(_Header._fields)
+_EOS = _BOS + MOST_FORCED_TOKENS
+_TOKENS = _EOS + MOST_FORCED_TOKENS
+_PREFIXES = _TOKENS + MOST_RULE_TOKENS
+_BIASES = _PREFIXES + MOST_RULE_TOKENS
+RULE_WORDS = _BIASES + MOST_RULE_TOKENS
+
+
+def rules_row(request: Request, context: int) -> Int[np.ndarray, " words"]:
+    """A request's rules as its slot holds them."""
+    params, prompt_length = request.params, len(request.prompt)
+    ngram, encoder_ngram = params.no_repeat_ngram_size or 0, params.encoder_no_repeat_ngram_size or 0
+
+    entries: list[tuple[int, int, float]] = []
+    for (*prefix, last), bias in params.sequence_bias:
+        entries += [(token, _NEVER, 0) for token in prefix]
+        entries.append((last, len(prefix), bias if bias == -math.inf else bounded(bias)))
+    prompt_ngram = ngram
+    if encoder_ngram and request.source_length:
+        (source,) = request.encodings[0].content.inputs()
+        for index, token in enumerate(source.tolist()):
+            entries.append((token, encoder_ngram - 1 if index >= encoder_ngram - 1 else _NEVER, -math.inf))
+    elif encoder_ngram:
+        # With no encoder, the prompt stands for the source. To ban the shorter n-grams bans the longer too.
+        prompt_ngram = min(ngram or encoder_ngram, encoder_ngram)
+    size = len(entries)
+    not_at_begin = params.begin_suppress_tokens or ()
+    entries += [(token, 0, -math.inf) for token in not_at_begin]
+
+    bos, eos = params.forced_bos_token_id or (), params.forced_eos_token_id or ()
+    begin = 2 if bos and prompt_length == 1 else prompt_length
+    bos_at = 1 if bos and not params.constrained else 0
+    eos_at = prompt_length + params.max_tokens - 1 if eos and params.max_tokens and not params.constrained else 0
+    if eos_at == begin:
+        eos = [token for token in eos if token not in not_at_begin] or eos
+    header = _Header(context, ngram, prompt_ngram, size, begin, len(entries), bos_at, eos_at)
+
+    row = np.full(RULE_WORDS, -1, np.int32)
+    row[:_BOS] = [min(value, MOST) for value in header]
+    row[_BOS : _BOS + len(bos)], row[_EOS : _EOS + len(eos)] = bos, eos
+    tokens, prefixes, biases = np.array(entries, np.float64).reshape(-1, 3).T
+    row[_TOKENS:][: len(entries)], row[_PREFIXES:][: len(entries)] = tokens, prefixes
+    row[_BIASES:][: len(entries)] = biases.astype(np.float32).view(np.int32)
+    return row
+
+
+def apply_rules(
+    logits: Logits,
+    adjust: Callable[[Logits], Logits],
+    options: Options,
+    rules: Int[Array, "slots words"],
+    history: Int[Array, "slots positions"],
+    slot: Int[Array, " rows"],
+    position: Int[Array, " rows"],
+) -> Logits:
+    """Adds the biases, calls `adjust`, then bans and forces tokens. Bans that would leave no token give way."""
+    fixed = jnp.where((options.adjusted == WITH_RULES)[:, None], rules[:, :_TOKENS][slot], 0)
+    header = _Header(*fixed[:, :_BOS].T[..., None])
+    bias = _matched_bias(jnp.zeros_like(logits), header, options, rules, history, slot[:, None], position[:, None])
+    banned = bias == -jnp.inf
+    # The rows with no rules must round as they do in a step where no row has any.
+    adjusted = fence(adjust(fence(logits + jnp.where(banned, 0, bias))))
+    allowed = jnp.where(banned, -jnp.inf, adjusted)
+    x = jnp.where(allowed.max(-1, keepdims=True) == -jnp.inf, adjusted, allowed)
+
+    at_bos, at_eos = position[:, None] == header.bos_at, position[:, None] == header.eos_at
+    forced = jnp.where(at_eos, fixed[:, _EOS:], jnp.where(at_bos, fixed[:, _BOS:_EOS], -1))
+    x = jnp.where(at_bos | at_eos, -jnp.inf, x)
+    return x.at[jnp.arange(len(x))[:, None], forced].set(0, mode="drop", wrap_negative_indices=False)
+
+
+def _matched_bias(
+    zeros: Logits,
+    header: _Header,
+    options: Options,
+    rules: Int[Array, "slots words"],
+    history: Int[Array, "slots positions"],
+    slot: Int[Array, "rows 1"],
+    position: Int[Array, "rows 1"],
+) -> Logits:
+    """For each token, the sum of the biases of its entries whose prefix the request ends with."""
+    start = jnp.maximum(position - header.context, 0)
+    history_size = jnp.where(header.prompt_ngram > 0, position - start, 0)
+    table_size = jnp.where(position == header.begin, header.begin_size, header.size)
+
+    def from_history(positions: Array) -> Array:
+        return jnp.where(positions >= start, history.at[slot, positions % history.shape[1]].get(mode="clip"), -1)
+
+    def from_table(words: Array) -> Array:
+        return rules.at[slot, words].get(mode="clip")
+
+    def add_block(block: Int[Array, ""], bias: Logits) -> Logits:
+        """A block of the history's entries, beside a block of the table's."""
+        index = block * _BLOCK + jnp.arange(_BLOCK)
+        ngram = jnp.where(start + index < options.prompt_length[:, None], header.prompt_ngram, header.ngram)
+        prefix = jnp.hstack([ngram - 1, from_table(_PREFIXES + index)])
+
+        def tokens_before(back: Int[Array, ""] | int) -> Array:
+            return jnp.hstack([from_history(start + index - back), from_table(_TOKENS + index - back)])
+
+        def undecided(state: tuple[Array, Array]) -> Bool[Array, ""]:
+            back, matches = state
+            return (matches & (prefix >= back)).any()
+
+        def compare(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            back, matches = state
+            latest = from_history(position - back)
+            return back + 1, matches & ((back > prefix) | ((tokens_before(back) == latest) & (latest >= 0)))
+
+        entries = jnp.hstack([index < history_size, index < table_size]) & (prefix >= 0)
+        _, matches = lax.while_loop(undecided, compare, (jnp.int32(1), entries))
+        given = lax.bitcast_convert_type(from_table(_BIASES + index), jnp.float32)
+        added = jnp.hstack([jnp.full_like(given, -jnp.inf), given])
+        targets = bias.at[jnp.arange(len(bias))[:, None], jnp.where(matches, tokens_before(0), -1)]
+        return targets.add(added, mode="drop", wrap_negative_indices=False)
+
+    blocks = -(-jnp.maximum(history_size, table_size).max() // _BLOCK)
+    return lax.fori_loop(0, blocks, add_block, zeros)
