@@ -1,7 +1,7 @@
 """Weights that are in memory already: a dict of arrays, or another model."""
 
 import abc
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import jax
@@ -13,10 +13,12 @@ from jaxtyping import Array
 from mirjax.checkpoints.catalogue import HEAD, Catalogue, Entry, dtype_code
 from mirjax.checkpoints.export import layer_tensors, require_loaded
 from mirjax.checkpoints.forms import Names, layers_of
+from mirjax.checkpoints.names import Rename, is_unloaded, model_name
 from mirjax.checkpoints.placing import gathered, whole_on
 from mirjax.checks import suggestion
 from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.models import Model, Weight, weights_of
+from mirjax.values import as_array, is_tensor
 
 
 class Arrays(Catalogue):
@@ -28,7 +30,8 @@ class Arrays(Catalogue):
 
     def _refuse_unknown(self, model: Model, wanted: Set[str]) -> None:
         tied = {HEAD} if model.config.tied_head else set()
-        if name := min(self.entries.keys() - wanted - tied, default=None):
+        unknown = (name for name in self.entries.keys() - wanted - tied if not is_unloaded(name))
+        if name := min(unknown, default=None):
             given, known = self.entries[name].name, [model.public_name(each) for each in wanted]
             nearest = suggestion(given, known)
             fix = nearest if nearest.endswith("?") else f"its names are like {known[0]}"
@@ -36,31 +39,40 @@ class Arrays(Catalogue):
 
 
 class NamedArrays(Arrays):
+    """torch's tensors come to the host one layer at a time."""
+
     name = "the dict of weights"
 
-    def __init__(self, arrays: Mapping[str, Any], rename: Callable[[str], str]) -> None:
+    def __init__(self, arrays: Mapping[str, Any], rename: Rename) -> None:
         self.entries, self._arrays = {}, dict(arrays)
         for name, array in self._arrays.items():
-            if not isinstance(name, str) or not isinstance(array, np.ndarray | jax.Array):
+            if not isinstance(name, str) or not (isinstance(array, np.ndarray | jax.Array) or is_tensor(array)):
                 raise InvalidArgumentError(
-                    f"weights must map checkpoint names to NumPy or JAX arrays, but {name!r:.80} is a "
+                    f"weights must map checkpoint names to NumPy, JAX or torch arrays, but {name!r:.80} is a "
                     f"{type(array).__name__}; for the state of a model, give the model itself"
+                )
+            if is_tensor(array) and (array.is_meta or hasattr(array, "full_tensor")):
+                raise InvalidArgumentError(
+                    f"the tensor {name} is offloaded or sharded, so it does not hold all its values; "
+                    "give a full state dict, or a folder from save_pretrained"
                 )
         self._require_alive()
         self.spans_processes = _span_processes(self._arrays.values())
         for name, array in self._arrays.items():
-            entry = Entry(name, self.name, array.shape, dtype_code(array.dtype))
-            first = self.entries.setdefault(rename(name), entry).name
+            dtype = as_array(array.new_empty(0)).dtype if is_tensor(array) else array.dtype
+            entry = Entry(name, self.name, tuple(array.shape), dtype_code(dtype))
+            first = self.entries.setdefault(model_name(name, rename), entry).name
             if first != name and not _equal(self._arrays[first], array):
                 raise CheckpointError(f"{first} and {name} are one tensor of the model, but differ; give one of them")
 
-    def check(self, model: Model) -> None:
+    def check_names(self, model: Model) -> None:
         self._require_alive()
-        super().check(model)
+        super().check_names(model)
 
     def take(self, names: list[str], mesh: Mesh) -> list[Array]:
         entries = [self.entries[name] for name in names]
-        given = {name: whole_on(mesh, self._arrays[name]) for name in dict.fromkeys(each.name for each in entries)}
+        stored = dict.fromkeys(entry.name for entry in entries)
+        given = {name: whole_on(mesh, _without_torch(self._arrays[name])) for name in stored}
         return [
             given[name] if part is None else given[name][part[0], part[1] : part[1] + shape[0]]
             for name, _, shape, _, part in entries
@@ -95,9 +107,9 @@ class OtherModel(Arrays):
             for index, names in layers_of(weight.layout):
                 self._places |= {name: (weight, index, names) for part in names for name in part}
 
-    def check(self, model: Model) -> None:
+    def check_names(self, model: Model) -> None:
         require_loaded(self._model)
-        super().check(model)
+        super().check_names(model)
 
     def take(self, names: list[str], mesh: Mesh) -> list[Array]:
         return [whole_on(mesh, each) for each in self._tensors(names)]
@@ -117,9 +129,14 @@ def _span_processes(arrays: Iterable[Any]) -> bool:
     return any(isinstance(each, jax.Array) and not each.is_fully_addressable for each in arrays)
 
 
+def _without_torch(array: Any) -> Any:
+    return as_array(array) if is_tensor(array) else array
+
+
 def _equal(first: Any, second: Any) -> bool:
     if first is second:
         return True
+    first, second = _without_torch(first), _without_torch(second)
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
         return np.array_equal(first, second)
     with jax.set_mesh(None):

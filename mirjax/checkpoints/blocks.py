@@ -33,7 +33,7 @@ def _distinct(places: Sequence[Indices]) -> Indices:
 def _read(tensors: Stored, name: str, needed: Block, box: tuple[slice, ...] = ()) -> np.ndarray:
     """One read for each box of adjacent places."""
     if not all(map(len, needed)):
-        return np.zeros([len(each) for each in needed], tensors.dtype(name))
+        return np.zeros([len(each) for each in needed], tensors.read_dtype(name))
     if len(box) == len(needed):
         return tensors.read(name, box)
     places = needed[len(box)]

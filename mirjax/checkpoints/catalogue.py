@@ -16,7 +16,7 @@ from mirjax.models import Model, Weight, weights_of
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 FLOATS = {"F32": np.float32, "BF16": jnp.bfloat16, "F16": np.float16, "F64": np.float64}
-_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _STACK = re.compile(r".*?\.(?=\d+\.)")
 _PARAMETER = re.compile(r"(\.(weight|bias|sinks|A_log|dt_bias)|_proj(_bias|_blocks|_scales)?)$")
 
@@ -47,9 +47,31 @@ class Catalogue(abc.ABC):
 
     name: str
     entries: dict[str, Entry]
+    # Set where an adapter has resized the embedding, which its base model's config does not know.
+    vocab_size: int | None = None
+
+    @property
+    def is_downloaded(self) -> bool:
+        return True
 
     def check(self, model: Model) -> None:
-        """Raises unless the model has a place for each tensor, and a tensor for each place."""
+        """`check_names`, and then the checks that read values."""
+        self.check_names(model)
+        if model.config.tied_head and self.has_own_head():
+            raise CheckpointError(
+                f"{self.name} has a {HEAD} that differs from its embedding, but the model ties the two; "
+                "leave it out, or start from a checkpoint whose head is not tied"
+            )
+
+    def check_names(self, model: Model) -> None:
+        """Raises unless the model has a place for each tensor, and a tensor for each place. It reads no value."""
+        if name := min((name for name in self.entries if ".lora_" in name), default=None):
+            raise CheckpointError(
+                f"{self.name} has {self.entries[name].name}, a LoRA tensor, among the model's own; "
+                "call peft's merge_and_unload() first, or save the adapter alone with save_pretrained"
+            )
+        if model.config.tied_head and HEAD in self.entries:
+            self.entries.setdefault(EMBEDDING, self.entries[HEAD])
         wanted = {
             name: (shape, weight.dtype == np.uint8)
             for weight in largest_first(model)
@@ -65,19 +87,14 @@ class Catalogue(abc.ABC):
                 )
             self._require(self.entries[name], shape, packed=packed)
         self._refuse_misplaced(wanted.keys())
-        if model.config.tied_head and self.has_own_head():
-            raise CheckpointError(
-                f"{self.name} has a {HEAD} that differs from its embedding, but the model ties the two; "
-                "leave it out, or start from a checkpoint whose head is not tied"
-            )
 
     def split_experts(self, wanted: Container[str]) -> None:
         """Where each expert's own tensors are wanted, cuts them from any that hold all of a layer's experts."""
         for name, entry in list(self.entries.items()):
             prefix, _, last = name.rpartition(".")
-            if last not in _FUSED or f"{prefix}.0.down_proj.weight" not in wanted:
+            if last not in FUSED or f"{prefix}.0.down_proj.weight" not in wanted:
                 continue
-            parts = _FUSED[last]
+            parts = FUSED[last]
             if len(entry.shape) != 3 or entry.shape[1] % len(parts):
                 raise CheckpointError(
                     f"the tensor {entry.name} in {entry.path} has shape {entry.shape}, which does not split into "

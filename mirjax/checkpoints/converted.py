@@ -2,27 +2,27 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mirjax.checkpoints.catalogue import Entry
-from mirjax.checkpoints.source import Source
+from mirjax.checkpoints.names import Rename, model_name
+from mirjax.checkpoints.source import MANIFEST, Source, is_inside
 from mirjax.checkpoints.tensors import Stored
 from mirjax.errors import CheckpointError
 from mirjax.values import is_integer
 
-MANIFEST, SHARDS, VERSION = "mirjax_weights.json", "orbax", 1
+SHARDS, VERSION = "orbax", 1
 _FIX = "copy the folder again, or convert the model again"
 
 
-def is_converted(source: Source) -> bool:
-    """Or a part of such a folder. Where there are safetensors, those count."""
-    if source.fetch("model.safetensors.index.json") or source.fetch("model.safetensors"):
-        return False
-    return (source.folder / SHARDS).is_dir() or source.fetch(MANIFEST) is not None
+def refuse_incomplete(source: Source) -> None:
+    """Raises for a folder with converted shards and no manifest."""
+    if (source.folder / SHARDS).is_dir() and not source.has(MANIFEST):
+        raise CheckpointError(f"{source.name} has {SHARDS}/ but no {MANIFEST}, so it is incomplete; {_FIX}")
 
 
 class Converted(Stored):
@@ -31,10 +31,9 @@ class Converted(Stored):
     Boxes are read with tensorstore, which orbax stores arrays in, since orbax itself reads only even shards.
     """
 
-    def __init__(self, source: Source, rename: Callable[[str], str]) -> None:
-        if source.fetch(MANIFEST) is None:
-            raise CheckpointError(f"{source.name} has {SHARDS}/ but no {MANIFEST}, so it is incomplete; {_FIX}")
-        self.name, self.entries, recorded, manifest = source.name, {}, {}, source.read_json(MANIFEST)
+    def __init__(self, source: Source, rename: Rename) -> None:
+        super().__init__(source.name)
+        recorded, manifest = {}, source.read_json(MANIFEST, required=True)
         if is_integer(version := manifest.get("version")) and version > VERSION:
             raise CheckpointError(
                 f"{source.name} has version {version} of the format, but this mirjax reads up to {VERSION}; upgrade it"
@@ -45,20 +44,31 @@ class Converted(Stored):
             files = {_inside(file): size for file, size in manifest["files"].items()}
             for name, own in manifest["tensors"].items():
                 path = source.folder / _inside(own["shard"])
-                self.entries[rename(name)] = Entry(name, path, tuple(own["shape"]), str(own["dtype"]))
-                recorded[rename(name)] = list(own["checksum"])
+                self.entries[model_name(name, rename)] = Entry(name, path, tuple(own["shape"]), str(own["dtype"]))
+                recorded[model_name(name, rename)] = list(own["checksum"])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"{MANIFEST} of {source.name} is damaged ({error!r}); {_FIX}") from error
-        for file, size in files.items():
-            if (found := source.fetch(file)) is None:
-                raise CheckpointError(f"{source.name} lacks its file {file}; {_FIX}")
+        self.recorded, self._store = recorded, functools.cache(_store)
+        self._source, self._unchecked = source, files
+        if source.hub is None:
+            self.download()
+
+    @property
+    def is_downloaded(self) -> bool:
+        return not self._unchecked
+
+    def download(self) -> None:
+        for file, size in self._unchecked.items():
+            if (found := self._source.fetch(file)) is None:
+                raise CheckpointError(f"{self.name} lacks its file {file}; {_FIX}")
             if size is not None and found.stat().st_size != size:
                 raise CheckpointError(f"{found} has {found.stat().st_size} bytes, but was written with {size}; {_FIX}")
-        self.recorded, self._store = recorded, functools.cache(_store)
+        self._unchecked = {}
 
     def _read(self, entry: Entry, index: tuple[int | slice, ...]) -> np.ndarray:
         import tensorstore
 
+        self.download()
         with _reading(entry):
             own = self._store(entry.path) / f"{entry.name}/"
             spec = {"driver": "zarr3", "fill_missing_data_reads": False}
@@ -74,7 +84,7 @@ def _store(shard: Path) -> Any:
 
 
 def _inside(file: str) -> str:
-    if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+    if not is_inside(file):
         raise ValueError(f"{file} is outside the checkpoint")
     return file
 

@@ -52,7 +52,7 @@ def _fill(weight: Weight, tensors: Stored, sharding: NamedSharding) -> Iterator[
     spread = functools.partial(_spread, sharding, layout.cuts)
     weighting = spread({cut: [factors(block) for block in layout.blocks(cut, once=True)] for cut in cuts})
     # The experts on different devices make one array, so they need one dtype.
-    mixed = layout.cuts > 1 and len(set(map(tensors.dtype, layout.tensors()))) > 1
+    mixed = layout.cuts > 1 and len(set(map(tensors.read_dtype, layout.tensors()))) > 1
     value = blank(weight, sharding) if layout.stack else None
     for index in np.ndindex(layout.stack_shape):
         names = {cut: layout.names(index, cut) for cut in cuts}

@@ -1,5 +1,7 @@
 """Fills a model's weights from a checkpoint, a dict of arrays or another model."""
 
+import contextlib
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -7,23 +9,27 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from mirjax.checkpoints.adapter import Adapter
+from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG
 from mirjax.checkpoints.arrays import Arrays, NamedArrays, OtherModel
-from mirjax.checkpoints.catalogue import Catalogue, largest_first
-from mirjax.checkpoints.converted import Converted, is_converted
+from mirjax.checkpoints.catalogue import EMBEDDING, HEAD, Catalogue, largest_first
+from mirjax.checkpoints.converted import Converted, refuse_incomplete
+from mirjax.checkpoints.files import NoWeightsError, weight_files
 from mirjax.checkpoints.fingerprint import fingerprint
 from mirjax.checkpoints.from_arrays import fill_from_arrays
 from mirjax.checkpoints.from_files import fill_from_files
+from mirjax.checkpoints.merged import Merged
 from mirjax.checkpoints.placing import Place
-from mirjax.checkpoints.source import Source
+from mirjax.checkpoints.source import MANIFEST, Source
 from mirjax.checkpoints.tensors import Stored, Tensors
-from mirjax.errors import InvalidArgumentError
-from mirjax.models import Family, Model
+from mirjax.errors import CheckpointError, InvalidArgumentError
+from mirjax.models import Family, Model, ModelConfig, Settings, T5Config, family_of, model_config
 
 WeightSource = Mapping[str, Any] | Model | str | os.PathLike[str] | Source | Catalogue
 
 
 def open_weights(source: WeightSource, family: Family | Model) -> Catalogue:
-    """Lists the source's tensors under the names that `family` knows them by. No value is read or copied yet."""
+    """Lists the source's tensors under the names that `family` knows them by. No value is read or downloaded."""
     if isinstance(source, Catalogue):
         return source
     if isinstance(source, Model):
@@ -33,11 +39,37 @@ def open_weights(source: WeightSource, family: Family | Model) -> Catalogue:
     if isinstance(source, str | os.PathLike):
         source = Source.find(source)
     if isinstance(source, Source):
-        return (Converted if is_converted(source) else Tensors)(source, family.stored_name)
+        return _open_files(source, family)
     raise InvalidArgumentError(
         "weights must be a dict of arrays by checkpoint name, a model from load_model, a folder or a hub id, "
         f"but are of type {type(source).__name__}"
     )
+
+
+def settings_for(settings: Settings, weights: Catalogue, *, download: bool = True) -> Settings:
+    """The config, corrected where the weights say otherwise: their vocabulary's size, and whether the head is tied.
+
+    A stored head is compared with the embedding. Without `download`, one that is still on the hub counts as a copy.
+    """
+    config = model_config(settings)
+    if weights.vocab_size not in (None, config.vocab_size):
+        settings = settings.replace(vocab_size=weights.vocab_size)
+        if text := settings.section("text_config").values:
+            settings = settings.replace(text_config={**text, "vocab_size": weights.vocab_size})
+    if is_headless(settings, weights):
+        return settings.replace(tie_word_embeddings=True)  # The model then has no head to load.
+    if config.tied_head and (download or weights.is_downloaded) and weights.has_own_head():
+        if isinstance(config, T5Config):
+            settings = settings.replace(scale_decoder_outputs=config.head_scale != 1)  # By default it follows the tie.
+        return settings.replace(tie_word_embeddings=False)
+    return settings
+
+
+def is_headless(settings: Settings, weights: Catalogue) -> bool:
+    """Whether a decoder's config gives it a head of its own, but none is stored. It can still embed."""
+    config = model_config(settings)
+    untied = isinstance(config, ModelConfig) and not config.tied_head
+    return untied and HEAD not in weights.entries and EMBEDDING in weights.entries
 
 
 def check_weights(model: Model, source: WeightSource) -> Catalogue:
@@ -63,3 +95,23 @@ def load_weights(
             return fingerprint(model, fill_from_files(weights, opened, mesh, place, progress=progress))
         assert isinstance(opened, Arrays)
         return fingerprint(model, fill_from_arrays(weights, opened, mesh, place))
+
+
+def _open_files(source: Source, family: Family | Model) -> Stored:
+    rename, tied = family.stored_name, False
+    # A folder that only gives weights needs no config, nor one of a family that is known here.
+    with contextlib.suppress(CheckpointError):
+        settings = Settings(source.read_json("config.json"))
+        saved_as = family_of(settings)
+        tied = saved_as.read(settings).tied_head and "score" in saved_as.abilities
+    adapter = Adapter(dataclasses.replace(source, base=None), rename) if source.has(ADAPTER_CONFIG) else None
+    holder = source.base or source
+    try:
+        converted = weight_files(holder) == [MANIFEST]
+    except NoWeightsError:
+        refuse_incomplete(holder)
+        raise
+    stored = Converted(holder, rename) if converted else Tensors(holder, rename)
+    if tied:
+        stored.tie_head()
+    return stored if adapter is None else Merged(stored, adapter, tied=tied)

@@ -2,100 +2,125 @@
 
 import dataclasses
 import json
-import logging
 import os
+import shlex
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
-
+from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG, require_lora
+from mirjax.checkpoints.hub import Repository
 from mirjax.errors import CheckpointError, InvalidArgumentError
+from mirjax.models import Settings
 
-logger = logging.getLogger("mirjax")
-_TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-_OLDER_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "vocab.txt", "spiece.model")
-_PROCESSOR = ("processor_config.json", "preprocessor_config.json", "chat_template.json")
-_SENTENCES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+PICKLE, PICKLE_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
+MANIFEST = "mirjax_weights.json"
+# The first of these that a checkpoint has gives its weights. transformers tries its own four in this order.
+WEIGHT_FILES = (SINGLE, INDEX, PICKLE, PICKLE_INDEX, MANIFEST)
+
+_MODEL_SETTINGS = ("config.json", "generation_config.json")
+_OLDER_VOCABULARIES = (
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
+    *("tekken.json", "tiktoken.model", "vocab.json", "merges.txt", "vocab.txt"),
+)
+_TOKENIZER_EXTRAS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_TEMPLATES = "additional_chat_templates"
+_PROCESSOR = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+_SENTENCES = (
+    "modules.json",
+    "config_sentence_transformers.json",
+    *(f"sentence_{model}_config.json" for model in ("bert", "roberta", "distilbert", "camembert", "albert")),
+    *(f"sentence_{model}_config.json" for model in ("xlm-roberta", "xlnet")),
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """Hub files are fetched as they are asked for, all at the commit that `config.json` came from."""
+    """A checkpoint's files. Those on the hub are fetched as they are asked for, all at one commit.
+
+    An adapter that has no model beside it has a `base`. That gives the config, the generation config and the weights,
+    and also the tokenizer and any other file that the adapter does not bring.
+    """
 
     name: str
     folder: Path
-    commit: str | None = None
+    hub: Repository | None = dataclasses.field(default=None, compare=False, repr=False)
+    base: "Source | None" = None
 
     @staticmethod
     def find(model: str | os.PathLike[str], revision: str | None = None) -> "Source":
-        if not isinstance(model, str | os.PathLike) or not str(model):
-            raise InvalidArgumentError(f"model must be a hub id or a folder, but is {model!r:.80}")
-        name, path = str(model), Path(model).expanduser()
-        if os.path.isdir(path):
-            return Source(name, path)
-        if os.path.exists(path):
-            raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the safetensors")
-        if not isinstance(model, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
-            raise CheckpointError(f"there is no folder {name}; give a checkpoint's folder, or a hub id as owner/name")
-        try:
-            folder = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision)).parent
-        except hub_errors.GatedRepoError as error:
-            raise CheckpointError(f"{name} is gated; accept its terms on the hub, and run `hf auth login`") from error
-        except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
-            at = f" at revision {revision}" if revision else ""
-            raise CheckpointError(
-                f"{name} is not a folder, and the hub gave no model of that name{at} ({type(error).__name__}); "
-                "check the spelling and the connection, and log in if it is private"
-            ) from error
-        return Source(name, folder, folder.name)
+        source = _locate(model, revision)
+        if not source.has(ADAPTER_CONFIG):
+            return source
+        return dataclasses.replace(source, base=_find_base(source))
 
-    def fetch(self, name: str) -> Path | None:
-        """The file's local path, or None if the checkpoint has no such file."""
-        if self.commit is not None:
-            try:
-                huggingface_hub.hf_hub_download(self.name, name, revision=self.commit)
-            except hub_errors.EntryNotFoundError as error:
-                # An offline cache may well be whole, so this is no error. But the file might change the answers.
-                if isinstance(error, hub_errors.LocalEntryNotFoundError) and not self._known_absent(name, error):
-                    logger.warning("the hub cannot be reached and %s is not cached, so it counts as absent", name)
-                return None
-            except Exception as error:
-                raise CheckpointError(f"downloading {name} of {self.name} failed: {error}; try again") from error
-        return self.folder / name if (self.folder / name).is_file() else None
+    @property
+    def commit(self) -> str | None:
+        return self.hub.commit if self.hub else None
+
+    def has(self, name: str, *, optional: bool = False) -> bool:
+        """Whether the file is here, whatever the base has. Nothing is downloaded."""
+        return self.hub.has(name, optional=optional) if self.hub else (self.folder / name).is_file()
+
+    def fetch(self, name: str, *, optional: bool = False) -> Path | None:
+        """The file's local path, or None if the checkpoint has no such file.
+
+        An `optional` file cannot change an answer, and is passed over in silence while the hub is down.
+        """
+        holder = self._holder(name)
+        if not holder.has(name, optional=optional):
+            return None
+        return holder.hub.download(name) if holder.hub else holder.folder / name
 
     def read_json(self, name: str, *, required: bool = False, kind: type = dict) -> Any:
         """A file's object, or list. An absent file that is not required gives an empty one."""
         if (path := self.fetch(name)) is None:
             if required:
-                raise CheckpointError(f"{self.name} has no {name}; give the folder of a Hugging Face checkpoint")
+                holder = self._holder(name).name
+                raise CheckpointError(f"{holder} has no {name}; give the folder of a Hugging Face checkpoint")
             return kind()
         try:
             values = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
-            raise CheckpointError(f"{path} cannot be read as JSON ({error}); repair it or download it again") from error
+            raise CheckpointError(f"{path} cannot be read as JSON ({error}); {self.repair_advice(name)}") from error
         if not isinstance(values, kind):
             wanted = "object" if kind is dict else "list"
-            raise CheckpointError(f"{path} holds no JSON {wanted}; repair it or download it again")
+            raise CheckpointError(f"{path} holds no JSON {wanted}; {self.repair_advice(name)}")
         return values
+
+    def repair_advice(self, name: str) -> str:
+        """How to mend a missing or damaged file. A folder may be the only copy, so no download may replace it."""
+        holder = self._holder(name)
+        if holder.hub is None:
+            return "repair the file, or restore it from where the checkpoint was saved"
+        command = ["hf", "download", holder.name, name, "--revision", holder.hub.commit, "--force-download"]
+        return f"replace the cached copy with `{shlex.join(command)}`"
 
     def fetch_tokenizer(self) -> Path | None:
         """The folder with the tokenizer's files, or None if the checkpoint has no tokenizer."""
-        if not self.fetch("tokenizer.json") and not any([self.fetch(name) for name in _OLDER_VOCABULARIES]):  # noqa: C419
+        holder = self._tokenizer_holder()
+        if not holder._has_vocabulary():
             return None
-        for name in _TOKENIZER_EXTRAS:
-            self.fetch(name)
-        return self.folder
+        holder._fetch_tokenizer_files()
+        return holder.folder
 
     def fetch_settings(self) -> dict[str, Path]:
-        """Every file that mirjax may read, but for the weights."""
-        names = ["config.json", "generation_config.json", "tokenizer.json", *_TOKENIZER_EXTRAS, *_OLDER_VOCABULARIES]
+        """Every file that mirjax or the model's libraries may read, but for the model's weights and any adapter."""
+        names = [*_MODEL_SETTINGS, *_PROCESSOR, *_SENTENCES]
         for module in self.read_json("modules.json", kind=list):
-            path = PurePosixPath(str(module.get("path") or "") if isinstance(module, dict) else "", "config.json")
-            if path.is_absolute() or ".." in path.parts:
-                raise CheckpointError(f"modules.json names {path.parent}, outside the checkpoint; repair it")
-            names.append(str(path))
-        return {name: found for name in (*names, *_PROCESSOR, *_SENTENCES) if (found := self.fetch(name))}
+            folder = PurePosixPath(str(module.get("path") or "") if isinstance(module, dict) else "")
+            if not is_inside(folder):
+                raise CheckpointError(f"modules.json names {folder}, outside the checkpoint; repair it")
+            if folder.parts:
+                weights = SINGLE if self.fetch(str(folder / SINGLE)) else PICKLE
+                names += [str(folder / "config.json"), str(folder / weights)]
+        found = {name: path for name in names if (path := self.fetch(name))}
+        return found | self._tokenizer_holder()._fetch_tokenizer_files()
 
     def read_processor(self) -> dict[str, Any]:
         """A vision model's `image_processor` settings, and its `chat_template` if the tokenizer would miss that."""
@@ -104,9 +129,89 @@ class Source:
         older = {} if self.fetch("chat_template.jinja") else self.read_json("chat_template.json")
         return {"image_processor": settings, "chat_template": older.get("chat_template")}
 
-    def _known_absent(self, name: str, error: Exception) -> bool:
-        """A mirror of the hub may answer with a bare 404, and the cache remembers what the hub itself lacked."""
-        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        return (
-            status == 404 or huggingface_hub.try_to_load_from_cache(self.name, name, revision=self.commit) is not None
+    def _holder(self, name: str) -> "Source":
+        """This source or its base. Files that belong together all come from the same one."""
+        if self.base is None:
+            return self
+        if name in _MODEL_SETTINGS:
+            return self.base
+        if name in ("tokenizer.json", *_OLDER_VOCABULARIES, *_TOKENIZER_EXTRAS) or name.startswith(f"{_TEMPLATES}/"):
+            return self._tokenizer_holder()
+        if name in _SENTENCES or "/" in name:
+            return self if self.has("modules.json") else self.base
+        return self if self.has(name) else self.base
+
+    def _tokenizer_holder(self) -> "Source":
+        if self.base is None or self._has_vocabulary():
+            return self
+        if name := next((name for name in _TOKENIZER_EXTRAS if self.has(name)), None):
+            raise CheckpointError(
+                f"the adapter {self.name} has {name}, but no vocabulary for it; "
+                "put the rest of the tokenizer that it was trained with beside it, such as tokenizer.json"
+            )
+        return self.base
+
+    def _has_vocabulary(self) -> bool:
+        names = ("tokenizer.json", *_OLDER_VOCABULARIES)
+        return any((self.folder / name).is_file() for name in names) or any(map(self.has, names))
+
+    def _fetch_tokenizer_files(self) -> dict[str, Path]:
+        found = {name: self.fetch(name) for name in ("tokenizer.json", *_TOKENIZER_EXTRAS)}
+        found |= {name: self.fetch(name, optional=found["tokenizer.json"] is not None) for name in _OLDER_VOCABULARIES}
+        if self.hub:
+            names = self.hub.files_in(_TEMPLATES)
+        else:
+            names = sorted(f"{_TEMPLATES}/{path.name}" for path in (self.folder / _TEMPLATES).glob("*"))
+        names = [name for name in names if name.endswith(".jinja")]
+        # A tokenizer may have a file for each release of transformers.
+        if isinstance(versions := self.read_json("tokenizer_config.json").get("fast_tokenizer_files"), list):
+            names += [name for name in versions if isinstance(name, str) and is_inside(name)]
+        found |= {name: self.fetch(name) for name in names}
+        return {name: path for name, path in found.items() if path is not None}
+
+
+def is_inside(file: str | PurePosixPath) -> bool:
+    """Whether a name that one of a checkpoint's files gives stays in the checkpoint's folder."""
+    path = PurePosixPath(file)
+    return not path.is_absolute() and ".." not in path.parts
+
+
+def _locate(model: str | os.PathLike[str], revision: str | None) -> Source:
+    if not isinstance(model, str | os.PathLike) or not str(model):
+        raise InvalidArgumentError(f"model must be a hub id or a folder, but is {model!r:.80}")
+    name, path = str(model), Path(model).expanduser()
+    if os.path.isdir(path):
+        return Source(name, path.absolute())  # Its files may be read after the working directory has changed.
+    if os.path.exists(path):
+        raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the safetensors")
+    if not isinstance(model, str) or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise CheckpointError(f"there is no folder {name}; give a checkpoint's folder, or a hub id as owner/name")
+    hub = Repository.find(name, revision)
+    return Source(name, hub.folder, hub)
+
+
+def _find_base(adapter: Source) -> Source | None:
+    """The model that an adapter names, or None if it is for the model beside it.
+
+    As in transformers, a model beside it counts in a folder. On the hub, that is often a copy with the adapter merged.
+    """
+    settings = Settings(adapter.read_json(ADAPTER_CONFIG), file=ADAPTER_CONFIG)
+    require_lora(settings)
+    name, revision = settings.get("base_model_name_or_path", ""), settings.get("revision")
+    if adapter.hub is None or name in ("", adapter.name):
+        config = adapter.read_json("config.json")
+        if config and (config.get("transformers_weights") or any(map(adapter.has, WEIGHT_FILES))):
+            return None
+    settings.require("base_model_name_or_path", isinstance(name, str) and name != "", "a hub id or a folder")
+    settings.require("revision", revision is None or isinstance(revision, str), "a branch, a tag or a commit")
+    fix = f"set base_model_name_or_path in the {ADAPTER_CONFIG} of {adapter.name}"
+    try:
+        base = _locate(name, revision)
+    except CheckpointError as error:
+        raise CheckpointError(f"the adapter's base model is missing: {error}. If it has moved, {fix}") from error
+    if base.has(ADAPTER_CONFIG):
+        raise CheckpointError(
+            f"the base model {name} has an adapter too, so it is unclear which weights were trained on; "
+            f"{fix} to a model with none, such as one that `mirjax convert` has merged"
         )
+    return base

@@ -2,27 +2,63 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path, PurePath
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent import futures
 from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
 import safetensors
 
-from mirjax.checkpoints.catalogue import Catalogue, Entry
+from mirjax.checkpoints.catalogue import EMBEDDING, HEAD, Catalogue, Entry
+from mirjax.checkpoints.files import weight_files
+from mirjax.checkpoints.hub import Header
+from mirjax.checkpoints.names import Rename, model_name
 from mirjax.checkpoints.source import Source
 from mirjax.errors import CheckpointError
+from mirjax.models import Model
 from mirjax.models.decoder import stored_name
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+Box = tuple[slice, ...]
 _COMPARED_ROWS = 4096
+_PARALLEL_REQUESTS = 8
 
 
 class Stored(Catalogue):
     """Tensors in files, of which any box can be read alone. A format may have `recorded` their checksums."""
 
     recorded: Mapping[str, list[int]] = MappingProxyType({})
+
+    def __init__(self, name: str) -> None:
+        self.name, self.entries = name, {}
+        self._copies: list[tuple[Entry, Entry]] = []
+
+    def add(self, name: str, entry: Entry) -> None:
+        """Lists a tensor. If another stored name already stands for it, `check` requires the two to be equal."""
+        if (first := self.entries.setdefault(name, entry)) is not entry:
+            self._copies.append((first, entry))
+
+    def tie_head(self) -> None:
+        """For a checkpoint that ties its head to its embedding: whichever of the two is stored stands for both."""
+        if (stored := self.entries.get(EMBEDDING, self.entries.get(HEAD))) is not None:
+            self.entries = {EMBEDDING: stored, HEAD: stored} | self.entries
+
+    def check(self, model: Model) -> None:
+        super().check(model)
+        self.download()
+        self.require_equal_copies()
+
+    def require_equal_copies(self) -> None:
+        for first, second in self._copies:
+            if first.shape != second.shape or not all(
+                np.array_equal(self.read_entry(first, strip), self.read_entry(second, strip))
+                for strip in strips(first.shape)
+            ):
+                raise CheckpointError(
+                    f"{first.name} and {second.name} in {self.name} are one tensor of the model, but differ; "
+                    "save the checkpoint with one of them"
+                )
+        self._copies = []
 
     def verify(self, checksums: Mapping[str, np.ndarray]) -> None:
         """Takes the checksums of tensors in the dtypes that they are stored in."""
@@ -31,73 +67,107 @@ class Stored(Catalogue):
                 entry = self.entries[name]
                 raise CheckpointError(f"{entry.name} in {entry.path} is damaged, as its checksum shows; copy it again")
 
-    def read(self, name: str, box: tuple[slice, ...]) -> np.ndarray:
+    def read(self, name: str, box: Box) -> np.ndarray:
         """`box` has a start and a stop for each of the first axes."""
-        entry = self.entries[name]
+        return self.read_entry(self.entries[name], box)
+
+    def read_dtype(self, name: str) -> np.dtype:
+        """The dtype that `read` gives, which may be wider than the one that is stored."""
+        return self.dtype(name)
+
+    def read_entry(self, entry: Entry, box: Box) -> np.ndarray:
         if entry.part is None:
             return self._read(entry, box)
         expert, first = entry.part
         return self._read(entry, (expert, slice(first + box[0].start, first + box[0].stop), *box[1:]))
 
+    def read_whole(self, name: str) -> np.ndarray:
+        return self.read(name, tuple(slice(0, size) for size in self.entries[name].shape))
+
+    @abc.abstractmethod
+    def download(self) -> None:
+        """Fetches the files that are still on the hub."""
+
     @abc.abstractmethod
     def _read(self, entry: Entry, index: tuple[int | slice, ...]) -> np.ndarray: ...
 
     def _equal(self, first: str, second: str) -> bool:
+        if self._is_alias(first, second):
+            return True
         # A head of its own shows in the first strip. Only a copy is read to the end, since any row might differ.
-        rows = self.entries[first].shape[0]
-        strips = ((slice(row, min(row + _COMPARED_ROWS, rows)),) for row in range(0, rows, _COMPARED_ROWS))
-        return all(np.array_equal(self.read(first, strip), self.read(second, strip)) for strip in strips)
+        boxes = strips(self.entries[first].shape)
+        return all(np.array_equal(self.read(first, box), self.read(second, box)) for box in boxes)
+
+    def _is_alias(self, first: str, second: str) -> bool:
+        return self.entries[first] is self.entries[second]
 
 
-class Tensors(Stored):
-    """Reads every header at once, so that damage shows before any weight is loaded. An index decides alone.
+class Safetensors(Stored):
+    """Some safetensors files, under their stored names. Their headers are read at once, and their values when needed.
 
-    `rename` gives the name that the model knows a stored tensor by.
+    As in transformers, every tensor in a file counts, and a later file replaces an earlier one's tensor.
     """
 
-    def __init__(self, source: Source, rename: Callable[[str], str] = stored_name) -> None:
-        self.source, self.name, self.entries = source, source.name, {}
-        for file, names in _shards(source).items():
-            if (path := source.fetch(file)) is None:
-                fix = "download it again" + ("" if names else ", or convert weights in another format to safetensors")
-                raise CheckpointError(f"{source.name} lacks its weights file {file}; {fix}")
-            with _opened(path) as shard:
-                present = set(shard.keys())
-                for name in present if names is None else names:
-                    if name not in present:
-                        raise CheckpointError(f"{_INDEX} puts {name} in {path}, which lacks it; download both again")
-                    header = shard.get_slice(name)
-                    self.entries[rename(name)] = Entry(name, path, tuple(header.get_shape()), header.get_dtype())
+    def __init__(self, source: Source, files: Sequence[str]) -> None:
+        super().__init__(source.name)
+        self.source, self._files = source, {source.folder / file: file for file in files}
+        with futures.ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            headers = list(pool.map(self._header, files))
+        for file, header in zip(files, headers, strict=True):
+            for name, (shape, dtype) in header.items():
+                self.entries[name] = Entry(name, source.folder / file, shape, dtype)
+
+    @property
+    def is_downloaded(self) -> bool:
+        return all(path.is_file() for path in self._files)
+
+    def download(self) -> None:
+        for file in self._files.values():
+            self.source.fetch(file)
+
+    def _header(self, file: str) -> Header:
+        if self.source.hub and not (self.source.folder / file).is_file():
+            return self.source.hub.read_header(file)
+        with self._opened(file) as shard:
+            slices = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118
+            return {name: (tuple(tensor.get_shape()), tensor.get_dtype()) for name, tensor in slices.items()}
 
     def _read(self, entry: Entry, index: tuple[int | slice, ...]) -> np.ndarray:
+        file = self._files[self.source.folder / entry.path]
+        self.source.fetch(file)
         if index == tuple(slice(0, size) for size in entry.shape):
-            with _opened(entry.path) as shard:
+            with self._opened(file) as shard:
                 return shard.get_tensor(entry.name)
         # Without a memory map, safetensors reads the whole tensor for each slice.
-        with _opened(entry.path, "mmap") as shard:
+        with self._opened(file, "mmap") as shard:
             return shard.get_slice(entry.name)[index]
 
-
-def _shards(source: Source) -> dict[str, list[str] | None]:
-    """Each file, and the tensors to take from it; None is all."""
-    if source.fetch(_INDEX) is None:
-        return {_SINGLE: None}
-    files = source.read_json(_INDEX).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-        raise CheckpointError(f"{_INDEX} of {source.name} has no weight_map of names to files; download it again")
-    shards: dict[str, Any] = {}
-    for name, file in files.items():
-        if PurePath(file).is_absolute() or ".." in PurePath(file).parts:
-            raise CheckpointError(f"{_INDEX} of {source.name} names {file}, outside the checkpoint; repair it")
-        shards.setdefault(file, []).append(name)
-    return shards
+    @contextlib.contextmanager
+    def _opened(self, file: str, backend: Literal["pread", "mmap"] = "pread") -> Iterator[Any]:
+        path = self.source.folder / file
+        try:
+            # While it is open, a memory map keeps what was read resident beside the weights.
+            with safetensors.safe_open(path, framework="numpy", backend=backend) as shard:
+                yield shard
+        except (safetensors.SafetensorError, OSError) as error:
+            advice = self.source.repair_advice(file)
+            raise CheckpointError(f"{path} is damaged or cut off ({error}); {advice}") from error
 
 
-@contextlib.contextmanager
-def _opened(path: Path | str, backend: Literal["pread", "mmap"] = "pread") -> Iterator[Any]:
-    try:
-        # While it is open, a memory map keeps what was read resident beside the weights.
-        with safetensors.safe_open(path, framework="numpy", backend=backend) as shard:
-            yield shard
-    except (safetensors.SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path} is damaged or cut off ({error}); delete it and download it again") from error
+class Tensors(Safetensors):
+    """A model's safetensors, without any adapter. `rename` is its family's `stored_name`."""
+
+    def __init__(self, source: Source, rename: Rename = stored_name) -> None:
+        super().__init__(source, weight_files(source))
+        stored, self.entries = self.entries, {}
+        for name in sorted(stored):
+            self.add(model_name(name, rename), stored[name])
+
+
+def strips(shape: tuple[int, ...], rows: int = _COMPARED_ROWS) -> Iterator[Box]:
+    """Boxes of so many rows that together cover a tensor."""
+    if not shape:
+        yield ()
+        return
+    for row in range(0, shape[0], rows):
+        yield (slice(row, min(row + rows, shape[0])),)

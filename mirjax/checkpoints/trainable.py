@@ -10,8 +10,8 @@ import numpy as np
 from jax.sharding import Mesh, Sharding
 from jaxtyping import Array
 
-from mirjax.checkpoints.catalogue import Catalogue
-from mirjax.checkpoints.load import WeightSource, load_weights, open_weights
+from mirjax.checkpoints.catalogue import HEAD, Catalogue
+from mirjax.checkpoints.load import WeightSource, is_headless, load_weights, open_weights, settings_for
 from mirjax.checkpoints.source import Source
 from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.models import Decoder, Model, Settings, family_of
@@ -51,6 +51,8 @@ def load_model(
     if not (sharding is None or isinstance(sharding, Sharding) or callable(sharding)):
         raise InvalidArgumentError(f"sharding must be a Sharding or a function that gives one, but is {sharding!r:.80}")
     built, opened = build_for(settings, source if weights is None else weights, read_dtype(dtype), scan_layers)
+    if is_headless(settings, opened):
+        raise CheckpointError(f"{opened.name} lacks the tensor {HEAD}, so it gives no logits; use LLM to embed with it")
     assert isinstance(built, Decoder)
 
     def place(value: Array) -> Array:
@@ -65,12 +67,15 @@ def load_model(
 
 
 def build_for(settings: Settings, weights: WeightSource, dtype: np.dtype, scan_layers: bool) -> tuple[Model, Catalogue]:
-    """An empty model, with a head of its own if the weights have one, and those weights."""
+    """An empty model that suits the weights, and those weights."""
     family = family_of(settings)
-    config, opened = family.read(settings), open_weights(weights, family)
-    if config.tied_head and opened.has_own_head():
-        config = family.read(settings.replace(tie_word_embeddings=False))
-    return family.build(config, dtype, scan_layers=scan_layers), opened
+    family.read(settings)  # A refusal of the config comes before any of the weights.
+    opened = open_weights(weights, family)
+    # Comparing a stored head with the embedding downloads them, so the names are checked before that.
+    opened.check_names(
+        family.build(family.read(settings_for(settings, opened, download=False)), dtype, scan_layers=True)
+    )
+    return family.build(family.read(settings_for(settings, opened)), dtype, scan_layers=scan_layers), opened
 
 
 def read_dtype(dtype: Any) -> np.dtype:

@@ -12,15 +12,14 @@ from tqdm.auto import tqdm
 
 import mirjax
 from mirjax.cache_spec import OwnSpec
-from mirjax.checkpoints import Source
 from mirjax.cli.config_flags import define_model, read_batch_sizes, read_config, refuse_flags
 from mirjax.config import EngineConfig
 from mirjax.engine.build import Blueprint, blueprint
-from mirjax.engine.load import find_draft
+from mirjax.engine.checkpoint import Checkpoint, read_checkpoints
 from mirjax.engine.placing import divide, place
 from mirjax.errors import InvalidArgumentError, MirjaxError
-from mirjax.frontend import Frontend
-from mirjax.models import Bert, Settings, model_config
+from mirjax.frontend import Frontend, read_pooling
+from mirjax.models import Bert, model_config
 from mirjax.planning import costs, report
 from mirjax.planning.targets import TARGETS, AbsentPlacement, find_target
 from mirjax.pools import Kind
@@ -62,17 +61,17 @@ def run(values: flags.FlagValues) -> int:
         jax.config.update("jax_enable_compilation_cache", False)  # A cached program would report no spills.
         _row("target", f"{target.device_kind}, {target.memory / GIB:.1f} GiB")
 
-    source = Source.find(values.model, values.revision)
-    draft = None if config.speculation in (None, "ngram") else _settings(find_draft(str(config.speculation)))
-    settings = _settings(source)
-    frontend = Frontend(None, {}, settings.values, processor=source.read_processor, image_options=config.image_options)
-    shapes = [model_config(each) for each in (settings, draft) if each]
+    checkpoints, frontend = read_checkpoints(values.model, config, values.revision)
+    shapes = [model_config(checkpoint.settings) for checkpoint in checkpoints]
     if target is None:
         placement = place(config, shapes)
     else:
         placement = AbsentPlacement.on(target, divide(config, shapes), config.gpu_memory_utilization)
-    design = blueprint(settings, config, placement, frontend.most_image_rows, draft)
-    _show_engine(source.name, design, placement)
+    draft = checkpoints[1].settings if checkpoints[1:] else None
+    design = blueprint(checkpoints[0].settings, config, placement, frontend.most_image_rows, draft)
+    _show_engine(checkpoints[0].source.name, design, placement)
+    _show_weights(checkpoints)
+    _check_first_use(checkpoints[0], frontend)
     if isinstance(placement, AbsentPlacement):
         _show_costs(design, placement, sizes, values)
     return 0
@@ -121,6 +120,25 @@ def _show_engine(name: str, design: Blueprint, placement: Placement) -> None:
         _row("matmul", "native" if placement.native else f"xla, as {native_library().problem}")
 
 
+def _show_weights(checkpoints: list[Checkpoint]) -> None:
+    for checkpoint, label in zip(checkpoints, ("weights", "draft weights"), strict=False):
+        if checkpoint.tensors is None:
+            _row(label, f"not checked, and LLM would refuse: {checkpoint.missing}")
+        else:
+            _row(label, f"{checkpoint.tensors.name}; every name and shape suits the config")
+        if checkpoint.headless:
+            _row("note", "there is no lm_head.weight, so the model can embed, but not generate or score")
+
+
+def _check_first_use(checkpoint: Checkpoint, frontend: Frontend) -> None:
+    """Raises what `LLM` would raise only at its first call, since it reads these files no sooner."""
+    _row("tokenizer", "none, so prompts must be token ids" if frontend.tokenizer is None else "loads")
+    _ = frontend.default_params
+    if checkpoint.source.fetch("modules.json"):
+        read_pooling(checkpoint.source.read_json, causal=frontend.causal)
+        _row("embed", "every module in modules.json is supported")
+
+
 def _show_costs(
     design: Blueprint, placement: AbsentPlacement, sizes: list[int] | None, values: flags.FlagValues
 ) -> None:
@@ -148,10 +166,6 @@ def _dump_folder(name: str) -> Path:
     except OSError as error:
         raise InvalidArgumentError(f"--dump must be a folder, but {name} cannot be one ({error.strerror})") from error
     return folder
-
-
-def _settings(source: Source) -> Settings:
-    return Settings(source.read_json("config.json", required=True))
 
 
 def _row(name: str, value: str) -> None:

@@ -1,49 +1,34 @@
 """Loads a checkpoint, and any draft model, into the parts of an engine."""
 
 import contextlib
-import dataclasses
 import os
 import random
 from collections.abc import Collection, Iterator
 from concurrent import futures
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.sharding import Mesh
 
-from mirjax.checkpoints import Source, WeightSource, load_weights, open_weights
+from mirjax.checkpoints import Source, WeightSource, load_weights
 from mirjax.checkpoints.fingerprint import FINGERPRINT_BYTES
+from mirjax.checkpoints.load import settings_for
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.build import Blueprint, blueprint
-from mirjax.engine.deterministic import NO_PROBES, arithmetic, require_exact_repeats
+from mirjax.engine.checkpoint import Checkpoint, frontend_for, read_checkpoints, read_drafts
+from mirjax.engine.deterministic import arithmetic, require_exact_repeats
 from mirjax.engine.hosts import Hosts
 from mirjax.engine.placing import divide, place
 from mirjax.engine.room import make_room
-from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.frontend import Frontend
-from mirjax.models import Bert, Settings, family_of, model_config
+from mirjax.models import Bert, model_config
 from mirjax.runtime import AnyRunner, DraftModelRunner, EncoderOnlyRunner, LookupRunner, Placement, Runner, Weights
 from mirjax.runtime.aside import aside
-from mirjax.runtime.programs import cache_folder, use_persistent_cache
+from mirjax.runtime.compilation_cache import use_persistent_cache
 
 # Processes may differ in these, and in anything of the caller's own, which has no name that all would give it.
 _OWN_FIELDS = ("compilation_cache", "progress", "speculation", "seed")
 _FRONTEND_FIELDS = ("image_options", "max_image_pixels", "deterministic")
 _KERNELS_LOAD_S = 0.2
-
-
-class Checkpoint(NamedTuple):
-    """A model of the engine. Where another engine lends its `weights`, they come with their `fingerprint`."""
-
-    source: Source
-    settings: Settings
-    weights: Weights | None = None
-    fingerprint: bytes = b""
-
-    @staticmethod
-    def at(source: Source) -> "Checkpoint":
-        source = dataclasses.replace(source, folder=source.folder.absolute())  # A snapshot may name it much later.
-        return Checkpoint(source, Settings(source.read_json("config.json", required=True)))
 
 
 class Parts(NamedTuple):
@@ -72,14 +57,13 @@ def load(
     fixed: Collection[str] = (),
 ) -> Parts:
     """`fixed` are the fields that the user cannot change, so that no refusal advises it."""
-    checkpoints = [Checkpoint.at(Source.find(model, revision)), *_drafts(config)]
+    checkpoints, frontend = read_checkpoints(model, config, revision, weights)
     placement = place(config, [model_config(each.settings) for each in checkpoints], mesh)
     kernels = aside(lambda: placement.native)
-    frontend = _frontend(checkpoints[0], config, placement)
     if futures.wait([kernels], _KERNELS_LOAD_S).not_done:
         # A compiler is at work on them, and they decide how the weights lie. The tokenizer takes about as long.
         frontend.preload()
-    return _assemble(checkpoints, config, placement, frontend, weights, fixed)
+    return _assemble(checkpoints, config, placement, frontend, fixed)
 
 
 def load_beside(other: Parts, fingerprint: bytes, config: EngineConfig, fixed: Collection[str]) -> Parts:
@@ -89,30 +73,11 @@ def load_beside(other: Parts, fingerprint: bytes, config: EngineConfig, fixed: C
         part = fingerprint[number * FINGERPRINT_BYTES :][:FINGERPRINT_BYTES]
         checkpoints.append(own._replace(weights=runner.weights, fingerprint=part))
     if config.speculation != other.config.speculation:
-        checkpoints[1:] = _drafts(config)
+        checkpoints[1:] = read_drafts(checkpoints[0], config)
         divide(config, [model_config(each.settings) for each in checkpoints], len(placement.devices))
     reads_alike = all(getattr(config, name) == getattr(other.config, name) for name in _FRONTEND_FIELDS)
-    frontend = other.frontend if reads_alike else _frontend(checkpoints[0], config, placement)
-    return _assemble(checkpoints, config, placement, frontend, None, fixed)
-
-
-def _drafts(config: EngineConfig) -> list[Checkpoint]:
-    named = config.speculation
-    return [] if named is None or named == "ngram" else [Checkpoint.at(find_draft(named))]
-
-
-def _frontend(checkpoint: Checkpoint, config: EngineConfig, placement: Placement) -> Frontend:
-    folder = config.compilation_cache and cache_folder(config.compilation_cache)  # JAX also takes a bucket's URL.
-    return Frontend(
-        checkpoint.source.fetch_tokenizer(),
-        checkpoint.source.read_json("generation_config.json"),
-        checkpoint.settings.values,
-        processor=checkpoint.source.read_processor,
-        image_options=config.image_options,
-        max_image_pixels=config.max_image_pixels,
-        no_probes=NO_PROBES if config.deterministic else None,
-        cache=Path(folder, "tokenizers") if folder and "://" not in folder else None,
-    )
+    frontend = other.frontend if reads_alike else frontend_for(checkpoints[0], config)
+    return _assemble(checkpoints, config, placement, frontend, fixed)
 
 
 def _assemble(
@@ -120,12 +85,11 @@ def _assemble(
     asked: EngineConfig,
     placement: Placement,
     frontend: Frontend,
-    weights: WeightSource | None,
     fixed: Collection[str],
 ) -> Parts:
     use_persistent_cache(asked.compilation_cache)
     config, hosts = asked, Hosts(placement, asked.peer_timeout_s)
-    sources, settings = [each.source for each in checkpoints], [each.settings for each in checkpoints]
+    settings = [checkpoint.settings for checkpoint in checkpoints]
     plain = {k: v for k, v in config.to_dict().items() if k not in _OWN_FIELDS and isinstance(v, str | int | float)}
     hosts.require_equal("config", [plain, config.speculation is None])
     hosts.require_equal("use of the C++ kernels, which MIRJAX_NATIVE=0 turns off", bool(placement.native))
@@ -145,22 +109,22 @@ def _assemble(
     if disputed:
         config = config.replace(**dict.fromkeys(disputed, "xla"))
         plan = design(free)
-    if len(sources) > 1 and checkpoints[1].weights is None:
-        _require_one_vocabulary(*sources)
-    stores = [sources[0] if weights is None else weights, *sources[1:]]
-    unloaded = [index for index, each in enumerate(checkpoints) if each.weights is None]
-    tensors = {index: open_weights(stores[index], family_of(settings[index])) for index in unloaded}
-    for index, own in tensors.items():
-        if plan.parts[index].model.config.tied_head and own.has_own_head():
-            settings[index] = settings[index].replace(tie_word_embeddings=False)
-            plan = design(free)
+    for index, checkpoint in enumerate(checkpoints):
+        if checkpoint.missing:
+            raise checkpoint.missing
+        if checkpoint.tensors is not None:
+            # Whether a head on the hub is a copy of the embedding shows only now that it may be downloaded.
+            settings[index] = settings_for(checkpoint.settings, checkpoint.tensors)
+            if settings[index] is not checkpoint.settings:
+                plan = design(free)
     held, fingerprint = [], b""
     with placement.allocating("the weights", "free some of its memory, or use a smaller model"):
-        for index, (each, part) in enumerate(zip(checkpoints, plan.parts, strict=True)):
-            fingerprint += each.fingerprint or load_weights(
-                part.model, tensors[index], placement.mesh, progress=config.progress
-            )
-            held.append(each.weights or Weights(part.model))
+        for checkpoint, part in zip(checkpoints, plan.parts, strict=True):
+            if checkpoint.tensors is None:
+                fingerprint += checkpoint.fingerprint
+            else:
+                fingerprint += load_weights(part.model, checkpoint.tensors, placement.mesh, progress=config.progress)
+            held.append(checkpoint.weights or Weights(part.model))
     hosts.require_equal("models", fingerprint.hex())
     fingerprint += (config.quantization or "").encode()
     if config.context_overflow == "slide":
@@ -174,9 +138,12 @@ def _assemble(
         # Before anything else can take the memory. A CPU's is only claimed when the first step needs it.
         for each in runner.parts if placement.platform != "cpu" else ():
             each.allocate()
-    return Parts(
-        tuple(map(Checkpoint, sources, settings)), asked, plan.config, frontend, runner, fingerprint, hosts, seed
+    # The engine outlives the weights that it was given, so it keeps no hold on them.
+    kept = tuple(
+        Checkpoint(checkpoint.source, final, checkpoint.headless)
+        for checkpoint, final in zip(checkpoints, settings, strict=True)
     )
+    return Parts(kept, asked, plan.config, frontend, runner, fingerprint, hosts, seed)
 
 
 @contextlib.contextmanager
@@ -190,13 +157,6 @@ def closing_on_failure(runner: AnyRunner) -> Iterator[None]:
         raise
 
 
-def find_draft(name: str) -> Source:
-    try:
-        return Source.find(name)
-    except CheckpointError as error:
-        raise CheckpointError(f"speculation must be 'ngram' or a draft model, but {error}") from error
-
-
 def _runner(plan: Blueprint, weights: list[Weights], placement: Placement) -> AnyRunner:
     if isinstance(plan.model, Bert):
         return EncoderOnlyRunner(plan.config, weights[0], placement)
@@ -204,17 +164,3 @@ def _runner(plan: Blueprint, weights: list[Weights], placement: Placement) -> An
     if plan.draft is not None:
         return DraftModelRunner(target, Runner(plan.draft.config, weights[1], placement))
     return LookupRunner(target) if plan.config.speculation else target
-
-
-def _require_one_vocabulary(target: Source, draft: Source) -> None:
-    """Their sizes agree by now. Added tokens may differ, as between a base model and its chat version."""
-    ours, theirs = (_vocabulary(source) for source in (target, draft))
-    if ours and theirs and ours != theirs:
-        raise InvalidArgumentError(
-            f"the draft model {draft.name} has another vocabulary than {target.name}, as their tokenizer.json show; "
-            "use a smaller model of the same family, or speculation='ngram'"
-        )
-
-
-def _vocabulary(source: Source) -> Any:
-    return Settings(source.read_json("tokenizer.json")).section("model").get("vocab")

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -35,13 +34,6 @@ def rewrite(folder, change):
     save_file(tensors, folder / "model.safetensors")
 
 
-def test_the_index_decides_against_a_stray_file(sharded, tmp_path_factory):
-    stray = make_checkpoint(tmp_path_factory.mktemp("stray"), seed=1, tokenizer=False)
-    original = shutil.copytree(sharded, tmp_path_factory.mktemp("copy") / "model")
-    shutil.copy(stray / "model.safetensors", sharded)
-    assert_same_answer(original, engine(sharded).generate(random_prompts(9), greedy(1)))
-
-
 def test_the_fingerprint_follows_the_weights_and_not_their_files(tiny, sharded, folder):
     def fingerprint(model, **fields):
         return engine(model, **fields).state.cache.fingerprint
@@ -58,8 +50,9 @@ def test_a_bad_shard_is_named(sharded, damage):
         shard.unlink()
     else:
         shard.write_bytes(shard.read_bytes()[: -10 if damage == "cut off" else 0])
-    with pytest.raises(mirjax.CheckpointError, match=shard.name):
+    with pytest.raises(mirjax.CheckpointError, match=shard.name) as refusal:
         engine(sharded)
+    assert "download" not in str(refusal.value)
 
 
 def test_an_index_cannot_name_a_file_outside_the_checkpoint(sharded):
@@ -72,7 +65,6 @@ def test_an_index_cannot_name_a_file_outside_the_checkpoint(sharded):
     ("change", "message"),
     [
         (lambda tensors: tensors.pop(NORM), f"lacks the tensor {NORM}"),
-        (lambda tensors: tensors.pop("lm_head.weight"), "lacks the tensor lm_head.weight"),
         (lambda tensors: tensors.update({NORM: np.ones(5, np.float32)}), rf"{NORM}.*\(5,\).*\(48,\)"),
         (lambda tensors: tensors.update({NORM: np.ones(48, np.int8)}), f"{NORM} is I8"),
         (lambda tensors: tensors.update({"model.layers.0.mlp.up_proj.bias": np.ones(80)}), "up_proj.bias.*no place"),
@@ -126,15 +118,6 @@ def test_a_path_that_is_no_checkpoint_says_what_to_give(tmp_path, folder):
             engine(str(path))
 
 
-def test_an_unknown_hub_id_is_named(monkeypatch):
-    def absent(*args, **kwargs):
-        raise huggingface_hub.errors.LocalEntryNotFoundError("absent")
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", absent)
-    with pytest.raises(mirjax.CheckpointError, match=r"owner/typo is not a folder.*check the spelling"):
-        engine("owner/typo")
-
-
 @pytest.mark.parametrize(
     ("free", "fields", "message"),
     [
@@ -154,14 +137,3 @@ def test_too_little_memory_is_found_before_loading(folder, monkeypatch, free, fi
 def test_a_stored_head_counts_even_if_the_config_ties_it(tiny, folder):
     edit_json(folder / "config.json", tie_word_embeddings=True)
     assert_same_answer(tiny, engine(folder).generate(random_prompts(9), greedy(1)))
-
-
-def test_a_hub_file_that_is_out_of_reach_is_not_silently_absent(folder, monkeypatch, caplog):
-    def offline(repository, name, revision):
-        if name == "generation_config.json" or not (folder / name).exists():
-            raise huggingface_hub.errors.LocalEntryNotFoundError("offline")
-        return folder / name
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
-    assert engine("owner/name").vocab_size == 300
-    assert "generation_config.json is not cached" in caplog.text

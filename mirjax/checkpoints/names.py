@@ -1,0 +1,43 @@
+"""Tensor names as trainers leave them, turned into the names that a model knows."""
+
+import re
+from collections.abc import Callable
+
+Rename = Callable[[str], str]
+
+# torch.compile, FSDP and activation checkpointing wrap any module.
+_INNER_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|_orig_module|_original_module|_forward_module|_fsdp_wrapped_module|_fpw_module"
+    r"|_checkpoint_wrapped_module)\."
+)
+# DistributedDataParallel, peft, TRL's value head and sentence-transformers wrap the whole model.
+_OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.|pretrained_model\.|0\.(auto_)?model\.)+")
+_EXTRA_PREFIX = re.compile(
+    r"^(model\.|transformer\.)+(?=(model|lm_head|shared|encoder|decoder|embeddings|pooler|bert|roberta|cls)\.)"
+)
+_MISSING_PREFIX = re.compile(r"^(?=(visual|vision_model|connector)\.)")
+_UNLOADED = re.compile(
+    r"^(model\.)?(vision_tower|multi_modal_projector|visual|vision_model|connector|mtp)\."
+    r"|^(unused|pooler|cls\.predictions|cls\.seq_relationship)\.|^lm_head\.(dense|layer_norm|decoder)\."
+    r"|\.(inv_freq|position_ids|token_type_ids)$"
+)
+
+
+def unwrapped(name: str) -> str:
+    """The name without the modules that a trainer wrapped the model or its layers in."""
+    return _OUTER_WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name))
+
+
+def model_name(name: str, rename: Rename) -> str:
+    """The name that a model knows a stored tensor by. `rename` is its family's `stored_name`.
+
+    As in transformers, the prefix of the base model may be missing, or be there once too often.
+    """
+    known = rename(unwrapped(name))
+    mended = _MISSING_PREFIX.sub("model.", _EXTRA_PREFIX.sub("", known))
+    return known if mended == known else rename(mended)
+
+
+def is_unloaded(name: str) -> bool:
+    """Whether a tensor that a model has no place for is harmless: a buffer, or of a part that no answer depends on."""
+    return _UNLOADED.search(name) is not None

@@ -1,0 +1,126 @@
+"""Reads and judges all that a checkpoint says about itself, before any weight is downloaded. `doctor` does the same."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mirjax.checkpoints import Catalogue, Source, WeightSource, open_weights
+from mirjax.checkpoints.files import NoWeightsError
+from mirjax.checkpoints.hub import HubUnreachableError
+from mirjax.checkpoints.load import is_headless, settings_for
+from mirjax.config import EngineConfig
+from mirjax.engine.deterministic import NO_PROBES
+from mirjax.errors import CheckpointError, InvalidArgumentError
+from mirjax.frontend import Frontend
+from mirjax.models import ModelConfig, Settings, family_of, model_config
+from mirjax.runtime import Weights
+from mirjax.runtime.compilation_cache import cache_folder
+
+
+class Checkpoint(NamedTuple):
+    """A model of the engine.
+
+    Attributes:
+        settings: Its config, corrected to describe its weights.
+        headless: Its config has a head of its own, but none is stored, so it only embeds.
+        tensors: The weights to load, whose names and shapes have been checked.
+        missing: Why there are no `tensors`. An engine can be planned without them, so this is raised only to load.
+        weights: Those that another engine lends, with their `fingerprint`.
+    """
+
+    source: Source
+    settings: Settings
+    headless: bool = False
+    tensors: Catalogue | None = None
+    missing: CheckpointError | None = None
+    weights: Weights | None = None
+    fingerprint: bytes = b""
+
+    @staticmethod
+    def at(source: Source) -> "Checkpoint":
+        return Checkpoint(source, Settings(source.read_json("config.json", required=True)))
+
+
+class _HeadlessFrontend(Frontend):
+    def require_ability(self, call: str) -> None:
+        if call != "embed":
+            raise InvalidArgumentError(
+                f"this model cannot {call}, as its weights have no lm_head.weight and its config does not tie that to "
+                "the embedding; use embed, or a checkpoint that has its head"
+            )
+
+
+def read_checkpoints(
+    model: str | os.PathLike[str], config: EngineConfig, revision: str | None, weights: WeightSource | None = None
+) -> tuple[list[Checkpoint], Frontend]:
+    """The model and any draft model, and the frontend. Raises every refusal that their settings and headers show."""
+    target = Checkpoint.at(Source.find(model, revision))
+    frontend = frontend_for(target, config)
+    checked = _with_tensors(target, target.source if weights is None else weights)
+    if checked.headless or model_config(checked.settings).vocab_size != frontend.vocab_size:
+        frontend = frontend_for(checked, config)
+    if (hub := target.source.hub) and hub.reachable and hub.files is not None:
+        # So that what is read only later, as for `embed`, is cached if the hub is down by then.
+        with contextlib.suppress(CheckpointError):
+            target.source.fetch_settings()
+    return [checked, *read_drafts(checked, config)], frontend
+
+
+def read_drafts(target: Checkpoint, config: EngineConfig) -> list[Checkpoint]:
+    """The draft model that the config names, if it names one."""
+    if config.speculation is None or config.speculation == "ngram":
+        return []
+    try:
+        source = Source.find(config.speculation)
+    except CheckpointError as error:
+        raise CheckpointError(f"speculation must be 'ngram' or a draft model, but {error}") from error
+    draft = _with_tensors(Checkpoint.at(source), source, text_only=True)
+    if draft.headless:
+        raise InvalidArgumentError(f"the draft model {source.name} has no lm_head.weight; use speculation='ngram'")
+    # The plan refuses another size. Added tokens may differ, as between a base model and its chat version.
+    if model_config(draft.settings).vocab_size == model_config(target.settings).vocab_size:
+        ours, theirs = _vocabulary(target.source), _vocabulary(source)
+        if ours and theirs and ours != theirs:
+            raise InvalidArgumentError(
+                f"the draft model {source.name} has another vocabulary than {target.source.name}, as their "
+                "tokenizer.json show; use a smaller model of the same family, or speculation='ngram'"
+            )
+    return [draft]
+
+
+def frontend_for(checkpoint: Checkpoint, config: EngineConfig) -> Frontend:
+    folder = config.compilation_cache and cache_folder(config.compilation_cache)  # JAX also takes a bucket's URL.
+    kind = _HeadlessFrontend if checkpoint.headless else Frontend
+    return kind(
+        checkpoint.source.fetch_tokenizer(),
+        checkpoint.source.read_json("generation_config.json"),
+        checkpoint.settings.values,
+        processor=checkpoint.source.read_processor,
+        image_options=config.image_options,
+        max_image_pixels=config.max_image_pixels,
+        no_probes=NO_PROBES if config.deterministic else None,
+        cache=Path(folder, "tokenizers") if folder and "://" not in folder else None,
+    )
+
+
+def _with_tensors(checkpoint: Checkpoint, weights: WeightSource, *, text_only: bool = False) -> Checkpoint:
+    family = family_of(checkpoint.settings)
+    family.read(checkpoint.settings)  # A refusal of the config comes before any of the weights.
+    try:
+        tensors = open_weights(weights, family)
+    except (NoWeightsError, HubUnreachableError) as error:
+        return checkpoint._replace(missing=error)
+    settings = settings_for(checkpoint.settings, tensors, download=False)
+    shape = family.read(settings)
+    if text_only and isinstance(shape, ModelConfig):
+        shape = dataclasses.replace(shape, vision=None)
+    tensors.check_names(family.build(shape, np.dtype(np.float32), scan_layers=True))
+    return checkpoint._replace(settings=settings, headless=is_headless(checkpoint.settings, tensors), tensors=tensors)
+
+
+def _vocabulary(source: Source) -> Any:
+    return Settings(source.read_json("tokenizer.json")).section("model").get("vocab")
