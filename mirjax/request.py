@@ -26,8 +26,9 @@ def frozen_ints(*parts: Sequence[int] | np.ndarray, dtype: DTypeLike = np.int32)
 class Reading(NamedTuple):
     """A result that is read from a prompt's positions, from `first` to `stop`.
 
-    With `pooled`, it is the mean of their hidden states, and the prefix cache is bypassed. Otherwise it is the
-    log-probability that each gives the next token, at a `temperature`. Those `beyond` come after the prompt's last.
+    With `pooled`, their hidden states are pooled by each of the `modes`, and the prefix cache is bypassed. Otherwise
+    it is the log-probability that each gives the next token, at a `temperature`. The tokens `beyond` come after the
+    prompt's last.
     """
 
     first: int
@@ -35,6 +36,7 @@ class Reading(NamedTuple):
     pooled: bool = False
     temperature: float = 1.0
     beyond: tuple[int, ...] = ()
+    modes: tuple[str, ...] = ("mean",)
 
 
 class Steering(NamedTuple):

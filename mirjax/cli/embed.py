@@ -1,21 +1,25 @@
 """Turns texts into vectors, as JSON Lines or a NumPy file."""
 
+from pathlib import Path
+
 import numpy as np
 from absl import flags
 
 from mirjax.batch import Embeddings
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, literal, load_engine
+from mirjax.cli.files import require_writable
 from mirjax.cli.texts import json_line, stdin_lines
 from mirjax.errors import InvalidArgumentError
-from mirjax.frontend.pooling import POOLINGS
+from mirjax.frontend.pooling import MODE_NAMES
+from mirjax.output_guard import output_file
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("prompt", None, "A text; may be repeated. Else a line of stdin each.", flag_values=values)
-    flags.DEFINE_enum("pooling", None, POOLINGS, "Overrides the checkpoint's.", flag_values=values)
+    flags.DEFINE_enum("pooling", None, list(MODE_NAMES), "Overrides the checkpoint's.", flag_values=values)
     flags.DEFINE_boolean("normalize", None, "Scales each vector to length 1.", flag_values=values)
     flags.DEFINE_string("truncate", None, "Cuts texts to so many tokens; or true or false.", flag_values=values)
     flags.DEFINE_string("prefix", None, "Comes before each text.", flag_values=values)
@@ -28,19 +32,24 @@ def run(values: flags.FlagValues) -> int:
     options["truncate"] = literal(values.truncate)
     if is_batch(values, "prompt", own_output=True):
         return run_batch(values, Embeddings.COLUMNS, lambda llm: Embeddings(llm, options))
-    if values.output is not None and not values.output.endswith(".npy"):
-        raise InvalidArgumentError("--output must name a .npy file; for JSON Lines, give --input or redirect stdout")
+    file = None if values.output is None else _array_file(values.output)
     texts = values.prompt or stdin_lines("--prompt")
     with load_engine(values) as llm:
         results = llm.embed(texts, details=True, **options)
-    if values.output is not None:
-        np.save(values.output, np.array([each.vector for each in results]))
+    if file is not None:
+        np.save(file, np.array([result.vector for result in results]))
     else:
-        for each in results:
-            vector = None if each.error else each.vector.tolist()
-            print(
-                json_line(
-                    embedding=vector, tokens=each.tokens, truncated_tokens=each.truncated_tokens, error=each.error
-                )
-            )
-    return int(any(each.error for each in results))
+        for result in results:
+            vector = None if result.error else result.vector.tolist()
+            counts = {"tokens": result.tokens, "truncated_tokens": result.truncated_tokens}
+            print(json_line(embedding=vector, **counts, error=result.error))
+    return int(any(result.error for result in results))
+
+
+def _array_file(output: str) -> Path:
+    """Checks the output before the model loads, so that no finished work is lost to a bad path."""
+    if not output.endswith(".npy"):
+        raise InvalidArgumentError("--output must name a .npy file; for JSON Lines, give --input or redirect stdout")
+    file = output_file("--output", output, replaces=lambda _: False)
+    require_writable({"--output": file})
+    return file

@@ -74,7 +74,7 @@ class Answer:
 
     @property
     def readout(self) -> Readout:
-        return Readout.joined(self._readouts)
+        return Readout.joined(self._source.reading, self._readouts)
 
     def progress(self) -> Progress:
         """A copy, but for arrays that nothing changes."""

@@ -6,16 +6,16 @@ import numpy as np
 
 from mirjax.completion import Completion, Embedding, Score
 from mirjax.frontend import Input
+from mirjax.frontend.pooling import Pooling
 from mirjax.runtime.output import Readout
 
 
-def embedding_of(source: Input, completion: Completion, readout: Readout, width: int, *, normalize: bool) -> Embedding:
-    if completion.error is not None or source.reading is None or readout.total is None:
+def embedding_of(source: Input, completion: Completion, readout: Readout, how: Pooling, width: int) -> Embedding:
+    """A prompt that failed gives `width` NaNs."""
+    if completion.error is not None or readout.total is None:
         vector = np.full(width, np.nan)
-    elif normalize:
-        vector = readout.total / max(float(np.linalg.norm(readout.total)), 1e-12)
     else:
-        vector = readout.total / (source.reading.stop - source.reading.first)
+        vector = how.finish(readout.total)
     return Embedding(
         vector.astype(np.float32), len(source.token_ids), source.truncated, completion.error, completion.error_code
     )

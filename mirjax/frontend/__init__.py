@@ -4,7 +4,6 @@ from mirjax.frontend.detokenizer import Detokenizer
 from mirjax.frontend.frontend import Frontend
 from mirjax.frontend.images import PLACEHOLDERS
 from mirjax.frontend.inputs import Input
-from mirjax.frontend.pooling import read_pooling
 from mirjax.frontend.prompts import (
     Conversation,
     PromptLike,
@@ -15,6 +14,7 @@ from mirjax.frontend.prompts import (
     prompts_of,
 )
 from mirjax.frontend.readings import read_embedding, read_score
+from mirjax.frontend.sentence_files import read_pooling
 
 __all__ = [
     "PLACEHOLDERS",

@@ -1,88 +1,106 @@
-"""How a text becomes one vector: what a sentence-transformers folder says, under what the caller says."""
+"""How a text becomes one vector: its tokens, the pooling of their hidden states, and the layers after that."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from pathlib import PurePosixPath
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from mirjax.checks import Checks
-from mirjax.errors import CheckpointError
-from mirjax.values import is_integer
+from mirjax.errors import InvalidArgumentError
+from mirjax.frontend.sentence_layers import Dense, Layer, Normalize, Vector
+from mirjax.values import is_integer, plain_tree
 
-POOLINGS = ("mean", "first", "last")
-_NAMES = {"cls": "first", "cls_token": "first", "mean_tokens": "mean", "lasttoken": "last"}
-_FLAG = "pooling_mode_"
-
-
-@dataclasses.dataclass(frozen=True)
-class Pooling:
-    """`truncate` is a number of tokens, True for the model's own limit, or False to refuse a longer text."""
-
-    pooling: str
-    normalize: bool = False
-    truncate: bool | int = False
-    prefix: str = ""
-    lower_case: bool = False
-
-    def __post_init__(self) -> None:
-        check = Checks(self)
-        check.choice("pooling", POOLINGS)
-        check.flag("normalize")
-        valid = isinstance(self.truncate, bool) or (is_integer(self.truncate) and self.truncate > 0)
-        check.require("truncate", valid, "True, False or a number of tokens")
-        check.require("prefix", isinstance(self.prefix, str), "a string")
+POOLINGS = ("mean", "first", "last", "max", "mean_sqrt_len_tokens", "weightedmean")
+# Each mode by its name here, and by sentence-transformers' name for it.
+MODE_NAMES = {mode: mode for mode in POOLINGS} | {"cls": "first", "lasttoken": "last"}
 
 
-def read_pooling(read: Callable[..., Any], *, causal: bool, **given: Any) -> Pooling:
-    """`read` gives a JSON file of the checkpoint, or an empty value. Those of `given` that are None do not count.
+class ChatFormat(NamedTuple):
+    """A text is a user's message for the chat template, and a prefix is the system's.
 
-    With no files, an encoder's tokens are averaged. Only a decoder's last token has seen the whole text.
+    Attributes:
+        structured: A message's content is a list of parts, and not a string.
+        options: For `apply_chat_template`.
+        keeps_suffix: A text that is cut still ends in the tokens that the template writes after it.
     """
-    given = {name: value for name, value in given.items() if value is not None}
-    found: dict[str, Any] = {"pooling": "last" if causal else "mean"}
-    modules = read("modules.json", kind=list)
-    for module in modules:
-        kind = str(module.get("type")).rpartition(".")[2] if isinstance(module, Mapping) else None
-        if kind == "Pooling":
-            own = read(_inside(module.get("path")), required=True)
-            found["pooling"] = given.get("pooling") or _mode(own)
-            found["skips_prefix"] = own.get("include_prompt") is False
-        elif kind == "Normalize":
-            found["normalize"] = True
-        elif kind != "Transformer":
-            raise CheckpointError(
-                f"modules.json has {module!r:.120}, but mirjax runs only Transformer, Pooling and Normalize"
-                "; use a model with no other"
-            )
-    if modules:
-        own, shared = read("sentence_bert_config.json"), read("config_sentence_transformers.json")
-        limits = own.get("max_seq_length"), read("tokenizer_config.json").get("model_max_length")
-        found["truncate"] = next((limit for limit in limits if is_integer(limit) and limit > 0), True)
-        found["lower_case"] = own.get("do_lower_case") is True
-        if isinstance(prompts := shared.get("prompts"), Mapping):
-            found["prefix"] = str(prompts.get(str(shared.get("default_prompt_name"))) or "")
-    if found.pop("skips_prefix", False) and (found | given).get("prefix"):
-        raise CheckpointError("the model leaves its prefix out of the pooling, which is not supported; give prefix=''")
-    if given.get("truncate") is True and found.get("truncate"):
-        del given["truncate"]
-    return Pooling(**found | given)
+
+    structured: bool
+    options: Mapping[str, Any]
+    keeps_suffix: bool
 
 
-def _inside(folder: object) -> str:
-    path = PurePosixPath(str(folder or ""), "config.json")
-    if path.is_absolute() or ".." in path.parts:
-        raise CheckpointError(f"modules.json names {folder!r:.80}, outside the checkpoint; repair it")
-    return str(path)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pooling:
+    """All that `embed` does around the model.
+
+    Attributes:
+        truncate: Cuts a text to `max_tokens`, or to the context. Otherwise one that is past the context is refused.
+        truncation_side: None for the tokenizer's own.
+        image_options: The names of those that the folder sets for its images, which mirjax does not honour.
+        modes: Each pools the hidden states into a vector, and those are joined end to end.
+        pools_prefix: Whether the prefix's own tokens are pooled.
+        truncate_dim: Keeps so many values of the last layer's output.
+        normalize: Scales what is kept to length 1.
+    """
+
+    prefix: str = ""
+    chat: ChatFormat | None = None
+    lower_case: bool = False
+    add_special_tokens: bool = True
+    truncate: bool = False
+    max_tokens: int | None = None
+    truncation_side: str | None = None
+    image_options: tuple[str, ...] = ()
+    modes: tuple[str, ...]
+    pools_prefix: bool = True
+    layers: tuple[Layer, ...] = ()
+    truncate_dim: int | None = None
+    normalize: bool = False
+
+    def with_options(self, pooling: Any, normalize: Any, truncate: Any, prefix: Any) -> "Pooling":
+        """Applies the options of `LLM.embed`. One that is None changes nothing."""
+        pooling, normalize, truncate, prefix = plain_tree([pooling, normalize, truncate, prefix])
+        changes: dict[str, Any] = {}
+        if pooling is not None:
+            modes = pooling if isinstance(pooling, list) else [pooling]
+            known = bool(modes) and all(isinstance(mode, str) and mode in MODE_NAMES for mode in modes)
+            _require("pooling", pooling, known, f"one of {', '.join(POOLINGS)}, or a list of them")
+            changes["modes"] = tuple(MODE_NAMES[mode] for mode in modes)
+        if normalize is not None:
+            _require("normalize", normalize, isinstance(normalize, bool), "True or False")
+            layers = self.layers
+            while layers and isinstance(layers[-1], Normalize):
+                layers = layers[:-1]
+            changes |= {"layers": layers, "normalize": normalize}
+        if isinstance(truncate, bool):
+            changes["truncate"] = truncate
+        elif truncate is not None:
+            _require("truncate", truncate, is_integer(truncate) and truncate > 0, "True, False or a number of tokens")
+            changes |= {"truncate": True, "max_tokens": truncate}
+        if prefix is not None:
+            _require("prefix", prefix, isinstance(prefix, str), "a string")
+            changes["prefix"] = prefix
+        return dataclasses.replace(self, **changes)
+
+    def output_width(self, hidden_width: int) -> int:
+        """The length of an embedding. Raises if a layer does not fit what comes before it."""
+        width = hidden_width * len(self.modes)
+        for layer in self.layers:
+            if not isinstance(layer, Normalize) and layer.inputs != width:
+                raise InvalidArgumentError(
+                    f"the checkpoint's {type(layer).__name__} module takes {layer.inputs} values, but gets {width} "
+                    f"with pooling by {' and '.join(self.modes)}; use the pooling that it was trained with"
+                )
+            if isinstance(layer, Dense):
+                width = len(layer.weight)
+        return min(width, self.truncate_dim or width)
+
+    def finish(self, pooled: Vector) -> Vector:
+        """Turns the modes' vectors into the embedding."""
+        for layer in self.layers:
+            pooled = layer(pooled)
+        kept = pooled[: self.truncate_dim]
+        return Normalize()(kept) if self.normalize else kept
 
 
-def _mode(settings: Mapping[str, Any]) -> str:
-    """Older files have a flag for each mode."""
-    flagged = [name.removeprefix(_FLAG) for name, value in settings.items() if name.startswith(_FLAG) and value]
-    named = settings.get("pooling_mode") or flagged or "mean"
-    modes = [_NAMES.get(str(mode), str(mode)) for mode in (named if isinstance(named, list) else [named])]
-    if len(modes) != 1 or modes[0] not in POOLINGS:
-        raise CheckpointError(
-            f"the checkpoint pools by {' and '.join(modes)}, which is not supported; give pooling= one of "
-            + ", ".join(POOLINGS)
-        )
-    return modes[0]
+def _require(name: str, value: object, holds: bool, wanted: str) -> None:
+    if not holds:
+        raise InvalidArgumentError(f"{name} must be {wanted}, but is {value!r:.80}")

@@ -7,6 +7,7 @@ from mirjax.errors import ErrorCode
 from mirjax.frontend.frontend import Frontend
 from mirjax.frontend.inputs import Input, invalid_unicode, outside_vocabulary
 from mirjax.frontend.pooling import Pooling
+from mirjax.frontend.sentence_tokens import TemplateError, Tokenized, tokenize
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
 from mirjax.request import Reading
@@ -16,26 +17,36 @@ _PLAIN = SamplingParams(seed=0)
 
 
 def read_embedding(frontend: Frontend, prompt: Prompt, how: Pooling, context: int) -> Input:
-    """A text keeps its special tokens when it is cut. `context` is the engine's limit."""
-    ids, kept = list(prompt.token_ids or ()), (0, 0)
-    if prompt.text is not None:
-        tokenizer, text = frontend.require_tokenizer("a text prompt"), how.prefix + prompt.text
-        if problem := invalid_unicode(text):
-            return Input.refused(prompt, _PLAIN, problem)
-        ids, kept = tokenizer.encode(text.lower() if how.lower_case else text, verbose=False), frontend.special_ends
-    limit = context if how.truncate is True else min(how.truncate, context)
-    if cut := max(len(ids) - max(limit, sum(kept) + 1), 0) if how.truncate else 0:
-        from_left = prompt.text is not None and frontend.tokenizer.truncation_side == "left"
-        start = kept[0] if from_left else len(ids) - kept[1] - cut
-        ids = ids[:start] + ids[start + cut :]
-    source = frontend.read_tokens(prompt, _PLAIN, ids)
-    if source.refusal is None and (length := len(source.token_ids)) > context:
-        message = f"the text has {length} tokens, but the model reads {context}; shorten it, or give truncate=True"
+    """The input whose reading is the prompt's embedding. `context` is the engine's limit."""
+    if prompt.images and how.image_options:
+        message = f"the checkpoint's processing_kwargs set {', '.join(how.image_options)} for images"
+        return Input.refused(prompt, _PLAIN, f"{message}; remove them there, and give them as image_options")
+    limit = min(how.max_tokens or context, context) if how.truncate else None
+    if prompt.text is None:
+        given = prompt.token_ids or ()
+        tokenized = Tokenized(list(given[:limit]), len(given) - len(given[:limit]))
+    elif problem := invalid_unicode(how.prefix + prompt.text):
+        return Input.refused(prompt, _PLAIN, problem)
+    else:
+        try:
+            tokenized = tokenize(frontend, prompt.text, how, limit)
+        except TemplateError as error:
+            return Input.refused(prompt, _PLAIN, str(error))
+
+    source = frontend.read_tokens(prompt, _PLAIN, tokenized.ids)
+    first, stop = tokenized.skipped, len(source.token_ids)
+    if source.refusal is None and stop > context:
+        message = f"the text has {stop} tokens, but the model reads {context}; shorten it, or give truncate=True"
         return source.refuse(ErrorCode.TOO_LONG_FOR_MODEL, message)
-    length = len(source.token_ids)
-    first, stop = {"mean": (0, length), "first": (0, 1), "last": (length - 1, length)}[how.pooling]
-    reading = Reading(first, stop, pooled=True)
-    return source._replace(causal=frontend.causal, reading=reading, samples=False, truncated=cut)
+    if source.refusal is None and 0 < stop <= first:
+        message = "the model leaves the prefix out of its pooling, and no token follows the prefix; give some text"
+        return source.refuse(ErrorCode.INVALID_PROMPT, message)
+    if how.modes == ("first",):
+        stop = first + 1
+    elif how.modes == ("last",):
+        first = stop - 1
+    reading = Reading(first, stop, pooled=True, modes=how.modes)
+    return source._replace(causal=frontend.causal, reading=reading, samples=False, truncated=tokenized.truncated)
 
 
 def read_score(frontend: Frontend, context: Prompt, continuation: Prompt, temperature: float) -> Input:

@@ -10,9 +10,11 @@ from jax.profiler import TraceAnnotation
 from jaxtyping import Array, Float, Int
 
 from mirjax.config import ResolvedConfig
+from mirjax.models.layers import MoeBackend
 from mirjax.runtime.batch import ladder
 from mirjax.runtime.device import Placement
 from mirjax.runtime.output import Output, Readout, Started
+from mirjax.runtime.pooling import pool_span
 from mirjax.runtime.programs import Recipe
 from mirjax.runtime.readings import wanted_rows
 from mirjax.runtime.resident import Resident, Weights, model_signature, with_weights
@@ -32,10 +34,11 @@ class EncoderOnlyRunner(Resident):
 
         def arguments(tokens: int) -> tuple[Any, ...]:
             shapes = [jax.ShapeDtypeStruct((2, size), np.int32) for size in (tokens, self._segments)]
-            return *model_signature(self.weights.model, placement), *placement.spread(shapes)
+            moe_backend = MoeBackend(config.moe_backend, config.interpret)
+            return moe_backend, *model_signature(self.weights.model, placement), *placement.spread(shapes)
 
         recipes: dict[Hashable, Recipe] = {
-            size: Recipe(_encode, functools.partial(arguments, size), static=1) for size in self._buckets
+            size: Recipe(_encode, functools.partial(arguments, size), static=2) for size in self._buckets
         }
         super().__init__(weights, placement, recipes, progress=config.progress)
 
@@ -59,9 +62,9 @@ class EncoderOnlyRunner(Resident):
     def _outputs(self, spans: Sequence[Sequence[Span]], sent: Array) -> list[list[Output]]:
         with TraceAnnotation("device"):
             states, outputs = self.placement.fetch(sent), []
-        for own, hidden in zip(spans, states, strict=True):
-            readouts = (Readout(total=hidden[rows].sum(0, np.float64)) for rows, _ in wanted_rows(own).values())
-            outputs.append([Output(finite=readout.valid, readout=readout) for readout in readouts])
+        for packed, hidden in zip(spans, states, strict=True):
+            wanted = wanted_rows(packed).items()
+            outputs.append([_pooled(packed[index], positions, hidden[rows]) for index, (rows, positions) in wanted])
         return outputs
 
     def _pack(self, spans: Sequence[Span], size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -74,9 +77,21 @@ class EncoderOnlyRunner(Resident):
         return tokens, segments
 
 
+def _pooled(span: Span, positions: range, states: np.ndarray) -> Output:
+    """An encoder reads a text in one span, so there are no totals to join exactly."""
+    reading = span.state.request.reading
+    assert reading is not None
+    readout = Readout(total=pool_span(reading, positions, states, exact=False))
+    return Output(finite=readout.valid, readout=readout)
+
+
 @jax.named_scope("encoder")
 def _encode(
-    model: Any, weights: tuple[Array, ...], tokens: Int[Array, "2 tokens"], segments: Int[Array, "2 segments"]
+    moe_backend: MoeBackend,
+    model: Any,
+    weights: tuple[Array, ...],
+    tokens: Int[Array, "2 tokens"],
+    segments: Int[Array, "2 segments"],
 ) -> Float[Array, "tokens width"]:
     """`tokens` has the ids and their positions, and `segments` the starts and lengths."""
-    return with_weights(model, weights).encode(*tokens, *segments)
+    return with_weights(model, weights).encode(*tokens, *segments, moe_backend)

@@ -6,11 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from mirjax.request import Reading
+from mirjax.runtime.pooling import Totals, pooled_vector
+
 Top = dict[int, float]
 
 
 class Readout(NamedTuple):
-    """What was read from a span's positions: the `total` of their hidden states, or else a value for each.
+    """What was read from a span's positions: the pooling's `total` of their hidden states, or a value for each.
 
     `greedy` says whether the next token is the likeliest there. The positions start at `first`.
     """
@@ -18,7 +21,7 @@ class Readout(NamedTuple):
     logprobs: Sequence[float] = ()
     greedy: Sequence[bool] = ()
     top: Sequence[Top] = ()
-    total: Float[np.ndarray, " width"] | None = None
+    total: Totals | None = None
     first: int = 0
 
     @property
@@ -27,13 +30,14 @@ class Readout(NamedTuple):
         return not np.isnan(self.logprobs).any() and (self.total is None or bool(np.isfinite(self.total).all()))
 
     @staticmethod
-    def joined(parts: Sequence["Readout"]) -> "Readout":
+    def joined(reading: Reading | None, parts: Sequence["Readout"]) -> "Readout":
+        """The readout of all of a reading's spans. Its `total` is the pooled vector."""
         totals = [part.total for part in parts if part.total is not None]
         return Readout(
             [each for part in parts for each in part.logprobs],
             [each for part in parts for each in part.greedy],
             [each for part in parts for each in part.top],
-            np.sum(totals, 0) if totals else None,
+            pooled_vector(reading, totals) if reading and totals else None,
         )
 
 

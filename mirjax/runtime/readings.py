@@ -12,6 +12,7 @@ from mirjax.models import Generator
 from mirjax.request import Tokens, frozen_ints
 from mirjax.runtime.mesh import Grid
 from mirjax.runtime.output import Readout, tops
+from mirjax.runtime.pooling import pool_span
 from mirjax.runtime.programs import Recipe
 from mirjax.runtime.resident import Resident, model_signature, with_weights
 from mirjax.runtime.tiles import logits_apart, tile_rows
@@ -21,8 +22,6 @@ from mirjax.scheduler import Span
 
 # Logits are made for so many tokens at a time, so memory never holds a prompt's length times the vocabulary.
 _SLICE = 64
-# Multiples of this add up in float64 with no rounding, so their total is the same however a prompt was cut.
-_GRAIN = 2.0**-24
 
 
 def reading_recipes(config: ResolvedConfig, model: Generator, grid: Grid) -> dict[Hashable, Recipe]:
@@ -54,13 +53,13 @@ def read(
     ids: Callable[[Tokens], Tokens],
 ) -> dict[int, Readout]:
     """By the request's id, for each replica's spans. `ids` gives tokens as the vocabulary has them."""
-    pooled, scored, counts, firsts = {}, {}, {}, {}
+    pooled, scored, counts, places = {}, {}, {}, {}
     wanted = [(n, own[index].state, *where) for n, own in enumerate(spans) for index, where in wanted_rows(own).items()]
     by_replica = runner.placement.fetch(hidden) if wanted else ()
     for replica, state, rows, positions in wanted:
         states, reading = by_replica[replica][rows], state.request.reading
         assert reading is not None
-        firsts[state.id] = positions.start
+        places[state.id] = reading, positions
         if reading.pooled:
             pooled[state.id] = (states,)
         else:
@@ -71,12 +70,11 @@ def read(
 
     readouts, size = {}, _slice_rows(config, runner.placement) * runner.placement.split.replicas
     for key, (normed,) in _in_slices(runner, "norm", size, pooled).items():
-        normed = np.round(normed / _GRAIN) * _GRAIN if config.deterministic else normed
-        readouts[key] = Readout(total=normed.sum(0, np.float64))
+        readouts[key] = Readout(total=pool_span(*places[key], normed, exact=config.deterministic))
     for key, (logprobs, greedy, *top) in _in_slices(runner, "score", size, scored).items():
         count = counts[key]
         readouts[key] = Readout(logprobs.tolist(), greedy.tolist(), tops(top[0], top[1], count) if count else ())
-    return {key: readout._replace(first=firsts[key]) for key, readout in readouts.items()}
+    return {key: readout._replace(first=places[key][1].start) for key, readout in readouts.items()}
 
 
 def _slice_rows(config: ResolvedConfig, grid: Grid) -> int:

@@ -14,7 +14,13 @@ from support.checkpoints import edit_json
 from support.encoder_checkpoints import encoder_hidden, make_bert_checkpoint, rename_tensors
 from support.engines import assert_idle, engine, greedy, random_prompts
 
-POOLS = {"mean": lambda x: x.mean(0), "first": lambda x: x[0], "last": lambda x: x[-1]}
+POOLS = {
+    "mean": lambda x: x.mean(0),
+    "first": lambda x: x[0],
+    "last": lambda x: x[-1],
+    "max": lambda x: x.max(0),
+    "weightedmean": lambda x: np.average(x, 0, np.arange(len(x)) + 1).astype(np.float32),
+}
 SIZES = {"max_num_batched_tokens": 64}
 
 
@@ -118,9 +124,7 @@ def test_a_bad_text_gives_a_row_of_nan_and_harms_no_other(bert, tmp_path, caplog
 @pytest.mark.parametrize(
     ("files", "options", "message"),
     [
-        ({"pooling": {"pooling_mode": "max"}}, {}, "pools by max"),
-        ({"pooling": {}, "modules": ("Transformer", "Pooling", "Dense")}, {}, "Dense"),
-        ({"pooling": {"include_prompt": False}}, {"prefix": "Q"}, "out of the pooling"),
+        ({"pooling": {}, "modules": ("Transformer", "Pooling", "LSTM")}, {}, "LSTM"),
         ({"pooling": {}}, {"pooling": "sum"}, "pooling must be one of"),
         ({"pooling": {}}, {"truncate": 0}, "truncate must be"),
     ],

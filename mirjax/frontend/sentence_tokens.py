@@ -1,0 +1,91 @@
+"""Turns a text into the tokens that sentence-transformers would embed: prefix, chat template, case and length."""
+
+import re
+from typing import Any, NamedTuple
+
+from tokenizers import normalizers
+
+from mirjax.frontend.frontend import Frontend
+from mirjax.frontend.pooling import ChatFormat, Pooling
+
+
+class TemplateError(Exception):
+    """The chat template failed on one text."""
+
+
+class Tokenized(NamedTuple):
+    """`truncated` tokens were cut from the `ids`, and pooling leaves out the first `skipped`."""
+
+    ids: list[int]
+    truncated: int = 0
+    skipped: int = 0
+
+
+def tokenize(frontend: Frontend, text: str, how: Pooling, limit: int | None) -> Tokenized:
+    """A text that is cut to `limit` tokens keeps its special tokens, and the end of its chat template."""
+    tokenizer = frontend.require_tokenizer("a text prompt")
+    ids, ends = _encode(frontend, text, how)
+    truncated = 0 if limit is None else max(len(ids) - max(limit, sum(ends) + 1), 0)
+    if truncated:
+        from_left = (how.truncation_side or tokenizer.truncation_side) == "left"
+        start = ends[0] if from_left else len(ids) - ends[1] - truncated
+        ids = ids[:start] + ids[start + truncated :]
+
+    if how.chat is not None:
+        if how.chat.keeps_suffix and limit is not None and len(ids) >= limit:
+            suffix = _template_suffix(frontend, how)[-len(ids) :]
+            ids = ids[: len(ids) - len(suffix)] + suffix
+        return Tokenized(ids, truncated)
+    if how.pools_prefix or not how.prefix:
+        return Tokenized(ids, truncated)
+    prefix_ids = _encode(frontend, "", how)[0][:limit]
+    # A special token at the prefix's end is the one that ends the whole text, which is pooled.
+    ends_text = bool(ends[1]) or bool(prefix_ids and prefix_ids[-1] in tokenizer.all_special_ids)
+    return Tokenized(ids, truncated, len(prefix_ids) - int(ends_text))
+
+
+def _encode(frontend: Frontend, text: str, how: Pooling) -> tuple[list[int], tuple[int, int]]:
+    """The ids of the text with its prefix, and how many special tokens the tokenizer added at each end."""
+    tokenizer, add_special_tokens = frontend.tokenizer, how.add_special_tokens
+    if how.chat is None:
+        text = how.prefix + text
+    else:
+        text = _render(tokenizer, text, how.prefix, how.chat)
+        if tokenizer.bos_token and text.startswith(tokenizer.bos_token):
+            add_special_tokens = False
+    if how.lower_case:
+        text = _lower_case(tokenizer, text)
+    ids = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+    return ids, frontend.special_ends if add_special_tokens else (0, 0)
+
+
+def _render(tokenizer: Any, text: str, prefix: str, chat: ChatFormat) -> str:
+    turns = [("system", prefix), ("user", text)] if prefix else [("user", text)]
+    messages = [
+        {"role": role, "content": [{"type": "text", "text": content}] if chat.structured else content}
+        for role, content in turns
+    ]
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, **chat.options)
+    except Exception as error:  # A template is a program, and raises what it likes.
+        raise TemplateError(f"the chat template, which modality_config asks for, failed: {error}") from error
+
+
+def _template_suffix(frontend: Frontend, how: Pooling) -> list[int]:
+    """The tokens that follow any text. Two texts that differ share them; these two are the library's."""
+    first, second = (_encode(frontend, text, how)[0] for text in ("0", "1 2 3 4"))
+    for shared in range(min(len(first), len(second))):
+        if first[-1 - shared] != second[-1 - shared]:
+            return first[len(first) - shared :]
+    return []
+
+
+def _lower_case(tokenizer: Any, text: str) -> str:
+    """As a tokenizer's normalizer does it: after tokens such as `[SEP]` have been taken out."""
+    lower = normalizers.Lowercase().normalize_str
+    kept = [token.content for token in tokenizer.added_tokens_decoder.values() if not token.normalized]
+    if not kept:
+        return lower(text)
+    pieces = re.split(f"({'|'.join(map(re.escape, sorted(kept, key=len, reverse=True)))})", text)
+    pieces[::2] = map(lower, pieces[::2])
+    return "".join(pieces)

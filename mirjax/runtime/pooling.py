@@ -1,0 +1,53 @@
+"""Pools hidden states a span at a time, in a form that gives one result however the prompt was cut into spans."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from mirjax.request import Reading
+
+# For each of a reading's modes, end to end: the maximum of the hidden states, or else a weighted sum of them.
+Totals = Float[np.ndarray, " modes*width"]
+
+# Multiples of this add up in float64 with no rounding, in any order.
+_GRAIN = 2.0**-24
+
+
+def pool_span(reading: Reading, positions: range, states: Float[np.ndarray, "tokens width"], *, exact: bool) -> Totals:
+    """The totals of the states at these positions. With `exact`, those of several spans join with no rounding."""
+    totals = []
+    for mode in reading.modes:
+        if mode == "max":
+            totals.append(states.max(0))
+            continue
+        terms = states
+        if mode == "first":
+            terms = states[:1] if reading.first in positions else states[:0]
+        elif mode == "last":
+            terms = states[-1:] if reading.stop - 1 in positions else states[:0]
+        elif mode == "weightedmean":
+            terms = states * _position_weights(reading, positions)[:, None]
+        if exact:
+            terms = np.round(terms / _GRAIN) * _GRAIN
+        totals.append(terms.sum(0, np.float64))
+    return np.concatenate(totals, dtype=np.float64)
+
+
+def pooled_vector(reading: Reading, spans: Sequence[Totals]) -> Float[np.ndarray, " modes*width"]:
+    """Joins the totals of all of a reading's spans into its modes' vectors."""
+    positions = range(reading.first, reading.stop)
+    divisors = {
+        "mean": len(positions),
+        "mean_sqrt_len_tokens": len(positions) ** 0.5,
+        "weightedmean": _position_weights(reading, positions).sum(),
+    }
+    by_mode = zip(reading.modes, np.split(np.stack(spans), len(reading.modes), axis=1), strict=True)
+    return np.concatenate(
+        [totals.max(0) if mode == "max" else totals.sum(0) / divisors.get(mode, 1) for mode, totals in by_mode]
+    )
+
+
+def _position_weights(reading: Reading, positions: range) -> Float[np.ndarray, " tokens"]:
+    """They rise with the position (arXiv 2202.08904). None is above 1, so sums of a long text stay exact."""
+    return np.arange(positions.start + 1, positions.stop + 1) / reading.stop
