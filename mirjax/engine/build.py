@@ -17,11 +17,13 @@ from mirjax.engine.deterministic import restrict
 from mirjax.engine.memory_plan import MemoryPlan, is_cramped, most_encoder_rows, plan_memory
 from mirjax.engine.own_attention import with_own_attention
 from mirjax.errors import InvalidArgumentError, OutOfMemoryError
-from mirjax.models import Bert, Decoder, Model, ModelConfig, Settings, family_of, model_config
+from mirjax.models import Bert, BidirectionalDecoder, Decoder, Model, ModelConfig, Settings, family_of, model_config
 from mirjax.models.weight import Matmul, quantize, use_matmul
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import history_length, max_positions
 from mirjax.sampling import Slots, check_processor
+
+_FEWEST_ENCODER_TOKENS = 512
 
 
 class Blueprint(NamedTuple):
@@ -100,6 +102,8 @@ def _fit(
     dtype = jnp.dtype(default if config.dtype == "auto" else config.dtype)
     scan_layers = placement.scans_in_place if config.scan_layers is None else config.scan_layers
     model = build(shape, dtype, scan_layers=scan_layers)
+    if isinstance(shape, ModelConfig) and not shape.causal:
+        model = BidirectionalDecoder(model)
     models = [model] if draft is None else [model, _draft_model(draft, model, dtype, scan_layers)]
     for each in models:
         if placement.native:
@@ -112,7 +116,7 @@ def _fit(
         if config.speculation or config.context_overflow == "slide":
             raise InvalidArgumentError("an encoder generates nothing, so it takes no speculation and cannot slide")
         # Its pages hold nothing, so there are always enough.
-        config = config.replace(num_pages=None)
+        config = config.replace(num_pages=None, max_num_batched_tokens=_encoder_step_tokens(config, model, budget))
     specs = model.cache_specs
     if not isinstance(config.attention, str):
         config, specs = with_own_attention(config, model, dtype)
@@ -136,12 +140,31 @@ def _fit(
     return resolved, models, memory
 
 
+def _encoder_step_tokens(config: EngineConfig, model: Model, budget: int) -> int | None:
+    """An encoder's `max_num_batched_tokens`. The default, twice the context, gives way to half of the spare memory.
+
+    The context stays whole, so a text that no step holds is refused and is never cut.
+    """
+    if config.max_num_batched_tokens is not None:
+        return config.max_num_batched_tokens
+    token_bytes = 4 * model.config.activation_width * model.split.peers
+    most = (budget - model.weight_bytes) // (2 * token_bytes)
+    context = config.max_model_len or model.config.context
+    if most >= 2 * context:
+        return None
+    if most >= context:
+        return context
+    return 1 << (max(most, _FEWEST_ENCODER_TOKENS).bit_length() - 1)
+
+
 def _draft_model(settings: Settings, target: Model, dtype: np.dtype, scan_layers: bool) -> Decoder:
     shape, instead = model_config(settings), "use speculation='ngram'"
     if not isinstance(target, Decoder):
         raise InvalidArgumentError(f"only a decoder-only model takes a draft model; {instead}")
     if not isinstance(shape, ModelConfig) or any(layer.recurrence for layer in shape.layers):
         raise InvalidArgumentError(f"a draft model must be a decoder with attention in every layer; {instead}")
+    if not shape.causal:
+        raise InvalidArgumentError(f"a draft model must be causal, but this one attends in both directions; {instead}")
     if shape.vocab_size != target.config.vocab_size:
         raise InvalidArgumentError(
             f"the draft model has another vocabulary, of {shape.vocab_size} tokens against {target.config.vocab_size}; "

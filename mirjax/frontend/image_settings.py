@@ -27,6 +27,9 @@ _TILED: dict[str, Any] = _COMMON | {
     "image_mean": 0.5,
     "image_std": 0.5,
 }
+# transformers' classes that cut images in each of these two ways.
+_WHOLE_CLASSES = ("Qwen2VLImageProcessor",)
+_TILED_CLASSES = ("Idefics3ImageProcessor", "SmolVLMImageProcessor")
 
 
 def _count(value: Any) -> bool:
@@ -62,6 +65,11 @@ def cutter_of(vision: VisionConfig, stored: Mapping[str, Any], options: Mapping[
     if not stored:
         raise CheckpointError("the checkpoint has no preprocessor_config.json; add it to give images")
     stored = {name: value for name, value in stored.items() if value is not None}
+    _require_class(stored, _WHOLE_CLASSES if vision.fixed_rows is None else _TILED_CLASSES)
+    if isinstance(size := stored.get("size"), Mapping):
+        # Older releases of transformers repeated these two in `size`, where it now drops them.
+        repeated = stored.keys() & {"min_pixels", "max_pixels"}
+        stored["size"] = {edge: value for edge, value in size.items() if edge not in repeated and value is not None}
     values = {
         **defaults,
         **defaults["size"],
@@ -103,6 +111,17 @@ def _checked(values: Mapping[str, Any], defaults: Mapping[str, Any], error: type
             raise error(f"{whose} {name} must be {wanted}, but is {value!r:.80}")
     older = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
     return {**size, **{older.get(name, name): value for name, value in known.items()}}
+
+
+def _require_class(stored: Mapping[str, Any], classes: tuple[str, ...]) -> None:
+    """transformers runs the class that the file names, whatever the model is."""
+    key = "image_processor_type" if "image_processor_type" in stored else "feature_extractor_type"
+    name = str(stored.get(key, classes[0])).replace("FeatureExtractor", "ImageProcessor")
+    if name.removesuffix("Fast").removesuffix("Pil") not in classes:
+        raise CheckpointError(
+            f"the checkpoint's image processor has {key}={stored[key]!r:.80}, but mirjax has only "
+            f"{' and '.join(classes)} for this model; use the preprocessor_config.json that it was published with"
+        )
 
 
 def _require(stored: Mapping[str, Any], **needed: Any) -> None:

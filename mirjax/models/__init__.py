@@ -2,6 +2,7 @@
 
 from mirjax.models.axes import Axis
 from mirjax.models.bert import Bert, BertConfig
+from mirjax.models.bidirectional import BidirectionalDecoder
 from mirjax.models.block import Block
 from mirjax.models.decoder import Decoder
 from mirjax.models.layers import Attention, GatedMLP, LayerNorm, Linear, Memory, Place, RMSNorm
@@ -19,6 +20,7 @@ __all__ = [
     "Axis",
     "Bert",
     "BertConfig",
+    "BidirectionalDecoder",
     "Block",
     "Decoder",
     "Family",

@@ -1,6 +1,8 @@
-"""Gated activations (arXiv 2002.05202). Each takes the gates and the values side by side."""
+"""Activations. The gated ones (arXiv 2002.05202) take the gates and the values side by side."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,14 @@ from jaxtyping import Array, Float
 
 Gated = Float[Array, "tokens 2*inner"]
 Inner = Float[Array, "tokens inner"]
+# By their names in transformers.
+ACTIVATIONS: dict[str, Callable[[Inner], Inner]] = {
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "silu": jax.nn.silu,
+}
 
 
 def swiglu(x: Gated) -> Inner:

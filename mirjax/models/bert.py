@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from mirjax.models.axes import UNSPLIT, Axis
-from mirjax.models.layers import Hidden, LayerIndex, LayerNorm, Linear
+from mirjax.models.layers import Hidden, LayerIndex, LayerNorm, Linear, MoeBackend
 from mirjax.models.repeated import Repeated
 from mirjax.models.settings import MOST_LAYERS, Settings
 from mirjax.models.vocabulary import look_up
@@ -52,24 +52,25 @@ class BertConfig:
 
 
 def read(settings: Settings) -> BertConfig:
-    width, heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
-    layers, positions = settings.integer("num_hidden_layers"), settings.integer("max_position_embeddings", 512)
+    width, heads = settings.integer("hidden_size", 768), settings.integer("num_attention_heads", 12)
+    layers, positions = settings.integer("num_hidden_layers", 12), settings.integer("max_position_embeddings", 512)
     settings.require("num_hidden_layers", layers <= MOST_LAYERS, f"at most {MOST_LAYERS}")
     settings.require("num_attention_heads", width % heads == 0, f"a divisor of the hidden_size, {width}")
-    settings.require("is_decoder", not settings.flag("is_decoder"), "false")
+    for name in ("is_decoder", "is_causal", "add_cross_attention"):
+        settings.require(name, not settings.flag(name), "false")
     settings.choice("hidden_act", "gelu")
     settings.choice("position_embedding_type", "absolute")
-    roberta = settings.choice("model_type", "bert", "roberta", "xlm-roberta") != "bert"
+    kind = settings.choice("model_type", "bert", "roberta", "xlm-roberta")
     config = BertConfig(
-        vocab_size=settings.integer("vocab_size"),
+        vocab_size=settings.integer("vocab_size", 50265 if kind == "roberta" else 30522),
         width=width,
-        mlp_width=settings.integer("intermediate_size"),
+        mlp_width=settings.integer("intermediate_size", 3072),
         layers=layers,
         heads=heads,
         positions=positions,
         token_types=settings.integer("type_vocab_size", 2),
         norm_epsilon=settings.number("layer_norm_eps", 1e-12),
-        pad_token=settings.count("pad_token_id", 1) if roberta else None,
+        pad_token=None if kind == "bert" else settings.count("pad_token_id", 1),
     )
     settings.require("max_position_embeddings", config.context > 0, "more than pad_token_id + 1")
     return config
@@ -130,7 +131,12 @@ class Bert(nnx.Module):
         return bytes_of(self)
 
     def encode(
-        self, tokens: Int[Array, " tokens"], positions: Int[Array, " tokens"], starts: Segments, lens: Segments
+        self,
+        tokens: Int[Array, " tokens"],
+        positions: Int[Array, " tokens"],
+        starts: Segments,
+        lens: Segments,
+        moe_backend: MoeBackend | None = None,
     ) -> Hidden:
         """The last hidden state of texts that each count `positions` from 0. The rows of padding mean nothing."""
         if (pad := self.config.pad_token) is not None:

@@ -28,7 +28,9 @@ from mirjax.split import Split
 
 # Multimodal checkpoints nest the text model, in a way that differs with the version of transformers that wrote them.
 # One with no head has no prefix at all.
-_PREFIX = re.compile(r"^(model\.)?(language|text)_model\.(model\.)?|^(?=layers\.|embed_tokens\.|norm\.)")
+_PREFIX = re.compile(
+    r"^(model\.)?(language|text)_model\.(model\.)?|^(?=(layers|embed_tokens|norm|visual|vision_model|connector)\.)"
+)
 
 
 def stored_name(name: str) -> str:

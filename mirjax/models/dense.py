@@ -7,7 +7,7 @@ import einops
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from mirjax.cache_spec import RecurrentSpec
 from mirjax.models.layers import Heads, LayerIndex
@@ -20,10 +20,14 @@ _QUERIES = 512
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DenseMemory:
-    """The tokens are the rows of a batch, end to end. `starts` has the column at which each one's sequence begins."""
+    """The tokens are the rows of a batch, end to end. `starts` has the column at which each one's sequence begins.
+
+    A bidirectional model also has `lasts`, the column of the sequence's last token.
+    """
 
     starts: Int[Array, "batch length"]
     recurrence: RecurrentSpec | None = dataclasses.field(metadata={"static": True})
+    lasts: Int[Array, "batch length"] | None = None
 
     def attend(
         self,
@@ -40,7 +44,12 @@ class DenseMemory:
         (batch, length), kv_heads = self.starts.shape, k.shape[1]
         blocks = -(-length // _QUERIES)
         size = -(-length // blocks)
-        seen = min(length, size + (window or length) - 1)
+        # How many keys a query sees before itself and after.
+        if self.lasts is None:
+            before, after = (window or length) - 1, 0
+        else:
+            before = after = length if window is None else window
+        seen = min(length, before + size + after)
         k, v = (each.reshape(batch, length, kv_heads, -1) for each in (k, v))
         precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
         dot = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
@@ -50,17 +59,21 @@ class DenseMemory:
             padded = jnp.pad(each, [(0, 0), (0, blocks * size - length), *[(0, 0)] * (each.ndim - 2)], mode="edge")
             return einops.rearrange(padded, "b (block q) ... -> block b q ...", q=size)
 
-        def run(block: tuple[Array, Array, Array]) -> Array:
-            queries, starts, columns = block
-            first = jnp.maximum(columns[0, -1] + 1 - seen, 0)
+        def run(block: tuple[Array, ...]) -> Array:
+            queries, columns, oldest, newest = block
+            first = jnp.clip(columns[0, -1] + after + 1 - seen, 0, length - seen)
             keys, values = (lax.dynamic_slice_in_dim(each, first, seen, 1) for each in (k, v))
-            visible = _visible(columns, starts, first + jnp.arange(seen), window)[:, None, None]
+            places = first + jnp.arange(seen)
+            visible = ((places >= oldest[..., None]) & (places <= newest[..., None]))[:, None, None]
             scores = jnp.where(visible, dot("bqhgd,bkhd->bhgqk", queries, keys) * scale, -jnp.inf)
             total = jax.nn.logsumexp(scores, -1, keepdims=True)
             total = total if sinks is None else jnp.logaddexp(total, sinks.reshape(kv_heads, -1, 1, 1))
             return dot("bhgqk,bkhd->bqhgd", jnp.exp(scores - total).astype(v.dtype), values).astype(q.dtype)
 
-        inputs = q.reshape(batch, length, kv_heads, -1, q.shape[-1]), self.starts, jnp.arange(length)[None]
+        columns = jnp.arange(length)[None]
+        newest = columns if self.lasts is None else jnp.minimum(self.lasts, columns + after)
+        queries = q.reshape(batch, length, kv_heads, -1, q.shape[-1])
+        inputs = queries, columns, jnp.maximum(self.starts, columns - before), newest
         out = lax.map(jax.checkpoint(run) if blocks > 1 else run, tuple(map(in_blocks, inputs)))
         return einops.rearrange(out, "block b q ... -> b (block q) ...")[:, :length].reshape(q.shape), self
 
@@ -77,8 +90,3 @@ class DenseMemory:
         earlier = jnp.arange(self.starts.shape[1]) - self.starts
         out = whole_sequences(tuple(inputs), conv_weight, earlier, key_dim=spec.key_dim, value_dim=spec.value_dim)
         return out.reshape(len(x), *out.shape[2:]), self
-
-
-def _visible(queries: Array, starts: Array, keys: Array, window: int | None) -> Bool[Array, "batch queries keys"]:
-    oldest = starts if window is None else jnp.maximum(starts, queries + 1 - window)
-    return (keys >= oldest[..., None]) & (keys <= queries[..., None])

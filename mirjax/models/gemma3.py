@@ -2,8 +2,9 @@
 
 import dataclasses
 
+from mirjax.models.bidirectional import bidirectional
 from mirjax.models.llama import FULL, WINDOW, read_shared, with_windows
-from mirjax.models.rope import read_rope
+from mirjax.models.rope import read_rope, rope_settings
 from mirjax.models.settings import ModelConfig, Settings
 
 # A multimodal checkpoint's `text_config` states only what differs from these.
@@ -22,9 +23,8 @@ _GELU = "gelu_pytorch_tanh"
 
 
 def read(outer: Settings) -> ModelConfig:
-    settings = (outer.section("text_config") if "text_config" in outer.values else outer).with_defaults(_DEFAULTS)
+    settings = outer.text_model.with_defaults(_DEFAULTS)
     settings.require("hidden_activation", settings.get("hidden_activation", _GELU) == _GELU, _GELU)
-    settings.require("use_bidirectional_attention", not settings.flag("use_bidirectional_attention"), "false")
     for name in ("attn_logit_softcapping", "final_logit_softcapping"):
         settings.require(name, settings.get(name) is None, "null, as in every published Gemma 3")
 
@@ -34,9 +34,12 @@ def read(outer: Settings) -> ModelConfig:
     shared = with_windows(
         read_shared(full.replace(hidden_act=None)), settings, lambda number: (number + 1) % period > 0
     )
-    rope = read_rope(local, shared.head_dim, shared.context)
-    return dataclasses.replace(
+    stated = settings.integer("max_position_embeddings")
+    rope = read_rope(local, shared.head_dim, stated)
+    config = dataclasses.replace(
         shared,
+        # Gemma 3 is published with a linear factor, and with the context that this gives.
+        context=stated if rope_settings(full).get("rope_type") == "linear" else shared.context,
         layers=tuple(dataclasses.replace(layer, rope=rope) if layer.window else layer for layer in shared.layers),
         tied_head=outer.flag("tie_word_embeddings", True),
         attention_scale=settings.number("query_pre_attn_scalar", 256) ** -0.5,
@@ -49,15 +52,30 @@ def read(outer: Settings) -> ModelConfig:
         gelu=True,
         overflows_float16=True,
     )
+    if not settings.flag("use_bidirectional_attention"):
+        return config
+    # In either of these cases transformers' mask and its attention kernel disagree.
+    settings.require("use_bidirectional_attention", outer.text_model is outer, "false in a multimodal Gemma 3")
+    settings.require("is_causal", not settings.flag("is_causal"), "false with use_bidirectional_attention")
+    # Here `sliding_window` counts both sides.
+    layers = (
+        layer if layer.window is None else dataclasses.replace(layer, window=layer.window // 2)
+        for layer in config.layers
+    )
+    return bidirectional(dataclasses.replace(config, layers=tuple(layers)))
 
 
 def _rope_settings(settings: Settings) -> tuple[Settings, Settings]:
     """The settings as full layers and window layers see them. The older `rope_scaling` stretches only the first."""
     kinds = settings.section("rope_parameters")
     settings.require("rope_parameters", kinds.values.keys() <= {FULL, WINDOW}, f"split into {FULL} and {WINDOW}")
-    full = {**kinds.section(FULL).values, **settings.section("rope_scaling").values}
-    local = kinds.section(WINDOW).values
-    settings = settings.replace(rope_scaling=None)
+    scaling = settings.section("rope_scaling").values
+    # For this family transformers ignores `truncate`, a top-level original context, and `type` in `rope_scaling`.
+    full = {**kinds.section(FULL).values, **scaling, "truncate": True}
+    if "type" in scaling and not kinds.values:
+        full.setdefault("rope_type", "default")
+    local = {**kinds.section(WINDOW).values, "truncate": True}
+    settings = settings.replace(rope_scaling=None, original_max_position_embeddings=None)
     return (
         settings.replace(rope_parameters=full, rope_theta=settings.number("rope_theta", 1e6)),
         settings.replace(rope_parameters=local, rope_theta=settings.number("rope_local_base_freq", 1e4)),

@@ -8,6 +8,11 @@ from mirjax.models.settings import Experts, ModelConfig, Settings
 from mirjax_kernels import MXFP4_BLOCK
 
 _DEFAULTS = {
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 64,
     "head_dim": 64,
     "max_position_embeddings": 131072,
     "num_key_value_heads": 8,

@@ -3,17 +3,35 @@
 import dataclasses
 from collections.abc import Callable
 
-from mirjax.models.rope import read_rope
+from mirjax.models.rope import read_rope, stretched_context
 from mirjax.models.settings import MOST_LAYERS, Layer, ModelConfig, Settings
 
 FULL, WINDOW = "full_attention", "sliding_attention"
+DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
 
 
 def read(settings: Settings) -> ModelConfig:
+    """Llama's settings, on which a user's family may build."""
     bias = settings.flag("attention_bias")
     return dataclasses.replace(
         read_shared(settings), qkv_bias=bias, output_bias=bias, mlp_bias=settings.flag("mlp_bias")
     )
+
+
+def read_published(settings: Settings) -> ModelConfig:
+    """Llama itself. transformers applies a window to its KV cache but not to its mask, which gives no one answer."""
+    config = read(settings.with_defaults(DEFAULTS))
+    kinds, window = settings.get("layer_types"), settings.get("sliding_window")
+    if window is not None and kinds != [FULL] * len(config.layers):
+        wanted = "null in a Llama (for a window in every layer, set model_type to mistral)"
+        settings.require("sliding_window", settings.integer("sliding_window") >= config.context, wanted)
+    return config
 
 
 def read_shared(settings: Settings, *, partial_rope: bool = False) -> ModelConfig:
@@ -34,7 +52,7 @@ def read_shared(settings: Settings, *, partial_rope: bool = False) -> ModelConfi
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        context=context,
+        context=stretched_context(settings, context),
         norm_epsilon=settings.number("rms_norm_eps", 1e-6),
         tied_head=settings.flag("tie_word_embeddings"),
         attention_scale=head_dim**-0.5,

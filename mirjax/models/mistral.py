@@ -1,9 +1,14 @@
 """Mistral: Llama with a window in every layer, unless `sliding_window` is null."""
 
-from mirjax.models.llama import read_shared, with_windows
+from mirjax.models.llama import DEFAULTS, read_shared, with_windows
 from mirjax.models.settings import ModelConfig, Settings
 
-_DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+_DEFAULTS = DEFAULTS | {
+    "intermediate_size": 14336,
+    "max_position_embeddings": 131072,
+    "num_key_value_heads": 8,
+    "sliding_window": 4096,
+}
 
 
 def read(settings: Settings) -> ModelConfig:

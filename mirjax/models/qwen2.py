@@ -5,7 +5,16 @@ import dataclasses
 from mirjax.models.llama import read_shared, with_windows
 from mirjax.models.settings import ModelConfig, Settings
 
-DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
+DEFAULTS = {
+    "vocab_size": 151936,
+    "hidden_size": 4096,
+    "intermediate_size": 22016,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+}
 
 
 def read(settings: Settings) -> ModelConfig:

@@ -10,11 +10,11 @@ from mirjax.values import is_integer
 
 _DENSE = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "num_key_value_heads": 4}
 _SPARSE = {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}
+_VISION_ALIASES = {"num_attention_heads": "num_heads", "num_hidden_layers": "depth"}
 
 
 def read(outer: Settings, *, experts: bool, images: bool) -> ModelConfig:
-    settings = outer.section("text_config") if "text_config" in outer.values else outer
-    settings = settings.with_defaults({"vocab_size": 248320} | (_SPARSE if experts else _DENSE))
+    settings = outer.text_model.with_defaults({"vocab_size": 248320} | (_SPARSE if experts else _DENSE))
     mixture = read_experts(settings, count=256, chosen=8, renormalize=True) if experts else None
     if mixture:
         settings = settings.replace(intermediate_size=mixture.shared_width)
@@ -39,19 +39,20 @@ def _with_axes(rope: Rope, settings: Settings) -> Rope:
 
 
 def _read_vision(outer: Settings, text: ModelConfig) -> VisionConfig:
-    settings = outer.section("vision_config")
+    settings = outer.section("vision_config").with_aliases(_VISION_ALIASES)
     width, heads = settings.integer("hidden_size", 1152), settings.integer("num_heads", 16)
     layers, patch = settings.integer("depth", 27), settings.integer("patch_size", 16)
     side = math.isqrt(positions := settings.integer("num_position_embeddings", 2304))
     settings.require("depth", layers <= MOST_LAYERS, f"at most {MOST_LAYERS}")
     settings.require("num_heads", width % (4 * heads) == 0, "such that a head's width is a multiple of 4")
+    settings.require("head_dim", settings.get("head_dim", width // heads) == width // heads, f"{width // heads}")
     settings.require("num_position_embeddings", side**2 == positions, "a square")
     settings.require("in_channels", settings.integer("in_channels", 3) == 3, "3")
     settings.require("out_hidden_size", settings.integer("out_hidden_size", 3584) == text.width, f"{text.width}")
     settings.require("deepstack_visual_indexes", not settings.get("deepstack_visual_indexes"), "empty")
     settings.choice("hidden_act", "gelu_pytorch_tanh")
     rope = rope_settings(settings)
-    rope.choice("rope_type", "axial", "default")
+    rope.choice("type" if rope.get("rope_type") is None else "rope_type", "axial", "default")
     return VisionConfig(
         image_token=outer.token("image_token_id", 248056, text.vocab_size),
         width=width,

@@ -7,11 +7,16 @@ from mirjax.models.qwen2 import DEFAULTS, has_window
 from mirjax.models.settings import Experts, ModelConfig, Settings
 from mirjax.values import is_integer
 
-_DEFAULTS = DEFAULTS | {"num_key_value_heads": 4, "intermediate_size": 6144}
+_DEFAULTS = DEFAULTS | {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_key_value_heads": 4,
+}
 
 
 def read(settings: Settings) -> ModelConfig:
-    settings = settings.with_defaults(_DEFAULTS)
+    settings = settings.with_defaults(_DEFAULTS).with_aliases({"num_local_experts": "num_experts"})
     on, bias = has_window(settings), settings.flag("attention_bias")
     shared = with_windows(read_shared(settings), settings, lambda _: on)
     uniform = all(bool(layer.window) == on for layer in shared.layers)

@@ -1,4 +1,4 @@
-"""The model families, by the architecture that `config.json` names."""
+"""The model families, by the names of their classes in transformers."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,9 @@ from mirjax.models import (
     smolvlm,
     t5_config,
 )
+from mirjax.models.architectures import find_architecture
 from mirjax.models.bert import Bert, BertConfig
+from mirjax.models.bidirectional import read_direction
 from mirjax.models.decoder import Decoder, stored_name
 from mirjax.models.settings import ModelConfig, Settings
 from mirjax.models.t5 import T5
@@ -38,8 +40,13 @@ class Family(NamedTuple):
     abilities: tuple[str, ...] = ("generate", "score", "embed")
 
 
-def _headless(read: Callable[[Settings], ModelConfig]) -> Family:
-    """A decoder that is stored with no head, for embeddings."""
+def _decoder(read: Callable[[Settings], ModelConfig]) -> Family:
+    return Family(lambda settings: read_direction(read(settings), settings))
+
+
+def _headless(architecture: str) -> Family:
+    """A decoder that is stored with no head, or with a task's, for embeddings."""
+    read = _decoder(_DECODERS[architecture]).read
     return Family(
         lambda settings: read(settings.replace(tie_word_embeddings=True)),
         stored_name=lambda name: stored_name(name).replace("lm_head.", "unused."),
@@ -47,12 +54,20 @@ def _headless(read: Callable[[Settings], ModelConfig]) -> Family:
     )
 
 
+def _encoder(model_type: str) -> Family:
+    def read(settings: Settings) -> BertConfig:
+        return bert.read(settings.replace(model_type=model_type))
+
+    return Family(read, Bert, bert.stored_name, ("embed",))
+
+
 _DECODERS: dict[str, Callable[[Settings], ModelConfig]] = {
-    "LlamaForCausalLM": llama.read,
+    "LlamaForCausalLM": llama.read_published,
     "Qwen2ForCausalLM": qwen2.read,
     "Qwen3ForCausalLM": qwen3.read,
     "Qwen3MoeForCausalLM": qwen3_moe.read,
     "MistralForCausalLM": mistral.read,
+    "MinistralForCausalLM": mistral.read,
     "Gemma3ForCausalLM": gemma3.read,
     "Gemma3ForConditionalGeneration": gemma3.read,
     "GptOssForCausalLM": gpt_oss.read,
@@ -64,14 +79,21 @@ _DECODERS: dict[str, Callable[[Settings], ModelConfig]] = {
     "Idefics3ForConditionalGeneration": smolvlm.read,
     "SmolVLMForConditionalGeneration": smolvlm.read,
 }
-_ENCODER = Family(bert.read, Bert, bert.stored_name, ("embed",))
 FAMILIES = {
-    **{name: Family(read) for name, read in _DECODERS.items()},
-    **{f"{name}Model": _headless(_DECODERS[f"{name}ForCausalLM"]) for name in ("Llama", "Mistral", "Qwen2", "Qwen3")},
-    **{name + head: _ENCODER for name in ("Bert", "Roberta", "XLMRoberta") for head in ("Model", "ForMaskedLM")},
+    **{name: _decoder(read) for name, read in _DECODERS.items()},
+    **{name.partition("For")[0] + "Model": _headless(name) for name in _DECODERS},
+    "BertModel": _encoder("bert"),
+    "RobertaModel": _encoder("roberta"),
+    "XLMRobertaModel": _encoder("xlm-roberta"),
     "T5ForConditionalGeneration": Family(t5_config.read, T5, t5_config.stored_name, ("generate", "score")),
 }
-
+# transformers acts on these keys in any family, and none here can honour them.
+_REFUSED_KEYS = {
+    "per_layer_config": "layers that differ in their settings",
+    "attention_chunk_size": "chunked attention",
+    "kv_sharing_modes": "layers that share a KV cache",
+    "configuration_files": "a config file for each version of transformers",
+}
 
 # The function that each of a user's own families was registered with, by its module and name.
 _REGISTERED: dict[str, tuple[object, object]] = {}
@@ -102,7 +124,7 @@ def register_model(
     def checked(settings: Settings) -> ModelConfig:
         if not isinstance(config := read(settings), ModelConfig):
             raise InvalidArgumentError(f"read must give a ModelConfig for {architecture}, but gave {config!r:.80}")
-        return config
+        return read_direction(config, settings)
 
     FAMILIES[architecture], _REGISTERED[architecture] = Family(checked, build, build.stored_name), origin
 
@@ -112,23 +134,20 @@ def model_config(settings: Settings) -> ModelConfig | T5Config | BertConfig:
 
 
 def family_of(settings: Settings) -> Family:
-    names = settings.get("architectures") or [_implied_architecture(settings)]
-    settings.require("architectures", isinstance(names, list) and isinstance(names[0], str), "a list of names")
-    if names[0] not in FAMILIES:
+    """Raises `CheckpointError` for a config that no family can honour."""
+    name = find_architecture(settings, FAMILIES, _REGISTERED)
+    family, quantization = FAMILIES[name], settings.quantization
+    if quantization and not (quantization == "mxfp4" and name in ("GptOssForCausalLM", "GptOssModel")):
         raise CheckpointError(
-            f"architecture {names[0]} is not supported; add it with register_model, or use one of {', '.join(FAMILIES)}"
-        )
-    if settings.quantization and (names[0], settings.quantization) != ("GptOssForCausalLM", "mxfp4"):
-        raise CheckpointError(
-            f"the checkpoint is quantized with {settings.quantization:.40}, but only gpt-oss in mxfp4 is supported; "
+            f"the checkpoint is quantized with {quantization:.40}, but only gpt-oss in mxfp4 is supported; "
             "use the model's 16-bit or 32-bit release"
         )
-    return FAMILIES[names[0]]
-
-
-def _implied_architecture(settings: Settings) -> str:
-    family = str(settings.get("model_type", "Unnamed")).removesuffix("_text").title().replace("_", "")
-    name = family + ("ForConditionalGeneration" if "text_config" in settings.values else "ForCausalLM")
-    spelt = {known.replace("_", "").lower(): known for known in FAMILIES}
-    guesses = (each.replace("-", "").lower() for each in (name, f"{family}Model", f"{family}ForConditionalGeneration"))
-    return next((spelt[guess] for guess in guesses if guess in spelt), name)
+    # A user's own `read` may honour any key.
+    if name not in _REGISTERED:
+        for section in (settings, settings.text_model, settings.section("vision_config")):
+            for key, meaning in _REFUSED_KEYS.items():
+                section.require(key, not section.get(key), f"absent, since mirjax does not support {meaning}")
+        wanted = family.build is T5
+        agrees = settings.flag("is_encoder_decoder", wanted) == wanted
+        settings.require("is_encoder_decoder", agrees, f"{str(wanted).lower()} in {name}")
+    return family

@@ -11,28 +11,46 @@ from jaxtyping import Array, Float, Int
 from mirjax.errors import CheckpointError
 from mirjax.fence import fence
 from mirjax.models.settings import Rope, Settings
+from mirjax.pools import MOST_POSITIONS
 
 Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
 Frequencies = Float[np.ndarray, " half"]
+_ORIGINAL = "original_max_position_embeddings"
 
 
 def rope_settings(settings: Settings) -> Settings:
     """Reads `rope_parameters`, or the older `rope_scaling` and `rope_theta`."""
     name = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    own = settings.section(name).values
-    shared = {key: settings.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    given = {key: value for key, value in (*shared.items(), *own.items()) if value is not None}
-    return Settings({"rope_theta": 1e4} | given, settings.path)
+    section = settings.section(name).values
+    flat = not any(isinstance(value, dict) for value in section.values())
+    settings.require(name, flat, "one set of parameters for all layers in this family")
+    # transformers prefers the section's value for these two, but the top level's for the original context.
+    fallbacks = {key: settings.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    overrides = {_ORIGINAL: settings.get(_ORIGINAL)}
+    given = {key: value for part in (fallbacks, section, overrides) for key, value in part.items() if value is not None}
+    # It also takes a null for false here, and not for the default.
+    truncate = section.get("truncate", True) is not None
+    return Settings({"rope_theta": 1e4, "truncate": truncate} | given, settings.path)
+
+
+def stretched_context(settings: Settings, context: int) -> int:
+    """The positions that a model covers whose `max_position_embeddings` is `context`.
+
+    Model cards tell users to add a `factor` and leave that field alone, so the factor may give more.
+    """
+    rope = rope_settings(settings)
+    kind, original = _kind(rope), rope.integer(_ORIGINAL, context)
+    # Llama 3.2 states its stretched context, and has a factor that would overshoot it.
+    if kind in ("linear", "yarn") or (kind == "llama3" and original >= context):
+        return max(context, int(min(rope.number("factor", 1) * original, MOST_POSITIONS)))
+    return context
 
 
 def read_rope(settings: Settings, head_dim: int, context: int, *, partial: bool = False) -> Rope:
     """A `partial` family may turn only the first of a head's channels."""
     rope = rope_settings(settings)
-    kind = rope.get("rope_type", rope.get("type", "default" if rope.get("factor") is None else None))
-    rope.require("rope_type", kind is not None, "given with a factor")
-    if not isinstance(kind, str) or kind not in _STRETCHES:
-        raise CheckpointError(f"RoPE type {kind!r} is not supported; the supported ones are {', '.join(_STRETCHES)}")
-    share = rope.number("partial_rotary_factor", 1)
+    kind = _kind(rope)
+    share = 1 if kind == "proportional" else rope.number("partial_rotary_factor", 1)
     rope.require("partial_rotary_factor", partial or share == 1, "1 in this family")
     turning = int(head_dim * min(share, 1))
     valid = share <= 1 and turning > 0 and turning % 2 == 0
@@ -69,6 +87,17 @@ def _reduced(positions: Int[Array, "tokens 1 #half"], frequencies: Frequencies) 
     return lax.bitcast_convert_type(turned, jnp.int32).astype(jnp.float32) * unit + rest
 
 
+def _kind(rope: Settings) -> str:
+    kind = rope.get("rope_type", rope.get("type", "default" if rope.get("factor") is None else None))
+    rope.require("rope_type", kind is not None, "given with a factor")
+    if not isinstance(kind, str) or kind not in _STRETCHES:
+        raise CheckpointError(
+            f"in {rope.file}, {rope.path}rope_type {kind!r:.80} is not supported; "
+            f"the supported ones are {', '.join(_STRETCHES)}"
+        )
+    return kind
+
+
 def _default(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
     return frequencies, 1.0
 
@@ -77,22 +106,30 @@ def _linear(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Fre
     return frequencies / rope.number("factor"), 1.0
 
 
+def _proportional(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
+    """The pairs span the whole head, and only the fastest share of them turn."""
+    share = rope.number("partial_rotary_factor", 1)
+    rope.require("partial_rotary_factor", share <= 1, "at most 1")
+    turning = np.arange(len(frequencies)) < int(share * len(frequencies))
+    return np.where(turning, frequencies, 0) / rope.number("factor", 1), 1.0
+
+
 def _llama3(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
     """Pairs that turned few times in the original context slow down, those that turned many do not."""
-    turns = frequencies * rope.integer("original_max_position_embeddings", context) / (2 * math.pi)
+    turns = frequencies * rope.integer(_ORIGINAL, context) / (2 * math.pi)
     few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     return _blend(frequencies, rope.number("factor"), kept=(turns - few) / max(many - few, 1e-6)), 1.0
 
 
 def _yarn(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
     """YaRN (arXiv 2309.00071): a like blend, straight in the pair's index, and sharper attention."""
-    original, pairs = rope.integer("original_max_position_embeddings", context), len(frequencies)
+    original, pairs = rope.integer(_ORIGINAL, context), len(frequencies)
     factor = rope.number("factor", context / original)
     first, last = (
         pairs * math.log(original / (2 * math.pi * turns)) / math.log(rope.number("rope_theta"))
         for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
     )
-    if rope.flag("truncate", True):
+    if rope.flag("truncate"):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     slowed = (np.arange(pairs, dtype=np.float32) - first) / (last - first or 1e-3)
@@ -116,4 +153,7 @@ _STRETCHES: dict[str, Callable[[Settings, Frequencies, int], tuple[Frequencies, 
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    # Dynamic NTK changes the frequencies only past `max_position_embeddings`, where the context ends.
+    "dynamic": _default,
+    "proportional": _proportional,
 }

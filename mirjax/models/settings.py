@@ -63,13 +63,25 @@ class Settings:
         """A family's own defaults. They do not replace a null, which is how a config switches its window off."""
         return Settings({**defaults, **self.values}, self.path, self.file)
 
+    def with_aliases(self, aliases: Mapping[str, str]) -> "Settings":
+        """Copies the value of each alias to the name that it stands for. As in transformers, the alias wins."""
+        return self.replace(**{name: self.get(alias) for alias, name in aliases.items() if self.get(alias) is not None})
+
     def replace(self, **values: Any) -> "Settings":
         return Settings({**self.values, **values}, self.path, self.file)
 
     @property
+    def text_model(self) -> "Settings":
+        """The `text_config` of a multimodal config, or else these same settings."""
+        nested = "text_config" in self.values and not str(self.get("model_type")).endswith("_text")
+        return self.section("text_config") if nested else self
+
+    @property
     def quantization(self) -> str | None:
-        own = self.section("quantization_config")
-        return str(own.get("quant_method", "an unnamed method")) if own.values else None
+        for settings in (self, self.text_model):
+            if (quantization := settings.section("quantization_config")).values:
+                return str(quantization.get("quant_method", "an unnamed method"))
+        return None
 
     def require(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:
@@ -129,6 +141,11 @@ class Layer:
     window: int | None = None
     experts: Experts | None = None
     recurrence: Recurrence | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class BidirectionalLayer(Layer):
+    """A layer in which a token sees `window` tokens on each side of itself, or all. A model has only these, or none."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -213,6 +230,10 @@ class ModelConfig:
     sinks: bool = False
     overflows_float16: bool = False
     vision: VisionConfig | None = None
+
+    @property
+    def causal(self) -> bool:
+        return not isinstance(self.layers[0], BidirectionalLayer)
 
     @property
     def activation_width(self) -> int:

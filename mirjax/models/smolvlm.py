@@ -5,21 +5,12 @@ import dataclasses
 from mirjax.models import llama
 from mirjax.models.settings import MOST_LAYERS, ModelConfig, Settings, VisionConfig
 
-# `text_config` may state only what differs from these.
-_DEFAULTS = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-}
-
 
 def read(outer: Settings) -> ModelConfig:
     outer.require("text_config", outer.get("text_config") is not None, "an object")
-    settings = outer.section("text_config").with_defaults(_DEFAULTS)
+    settings = outer.section("text_config")
     settings.choice("model_type", "llama")
-    text = llama.read(settings)
+    text = llama.read_published(settings)
     return dataclasses.replace(text, tied_head=outer.flag("tie_word_embeddings"), vision=_read_vision(outer, text))
 
 

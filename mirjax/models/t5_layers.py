@@ -9,10 +9,10 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mirjax.models.activations import geglu
+from mirjax.models.activations import ACTIVATIONS
 from mirjax.models.axes import Axis
 from mirjax.models.layers import Heads, Hidden, LayerIndex, Linear, RMSNorm
-from mirjax.models.t5_config import T5Config
+from mirjax.models.t5_config import T5Config, activation_of
 from mirjax.models.weight import Scope
 from mirjax_kernels.attention.packed import packed_attention
 
@@ -86,14 +86,18 @@ class Projections(nnx.Module):
 class MLP(nnx.Module):
     def __init__(self, scope: Scope, config: T5Config) -> None:
         self.gated, names = config.gated, ("wi_0", "wi_1") if config.gated else ("wi",)
+        self.activation = activation_of(config)
         self.norm, inner = Norm(scope / "layer_norm", config), Axis("mlp", config.mlp_width)
         self.up = Linear(scope / "DenseReluDense", config.width, dict.fromkeys(names, inner))
         self.down = Linear(scope / "DenseReluDense", inner, {"wo": config.width})
 
     @jax.named_scope("mlp")
     def __call__(self, x: Hidden) -> Hidden:
-        inner = self.up(self.norm(x))
-        return self.down(geglu(inner) if self.gated else jax.nn.relu(inner))
+        inner, activation = self.up(self.norm(x)), ACTIVATIONS[self.activation]
+        if not self.gated:
+            return self.down(activation(inner))
+        gate, value = jnp.split(inner, 2, axis=-1)
+        return self.down(activation(gate) * value)
 
 
 class EncoderBlock(nnx.Module):

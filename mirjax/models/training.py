@@ -45,7 +45,11 @@ def _hidden(model: "Decoder", tokens: Any, positions: Array | None, segment_ids:
     columns = jnp.arange(ids.shape[1])
     starts = lax.cummax(jnp.where(ids != jnp.roll(ids, 1, axis=1), columns, 0), axis=1)
     positions = columns - starts if positions is None else positions
-    memory = DenseMemory(starts, next((each.recurrence.spec for each in model.config.layers if each.recurrence), None))
+    lasts = None
+    if not model.config.causal:
+        lasts = lax.cummin(jnp.where(ids != jnp.roll(ids, -1, axis=1), columns, columns[-1]), axis=1, reverse=True)
+    recurrence = next((layer.recurrence.spec for layer in model.config.layers if layer.recurrence), None)
+    memory = DenseMemory(starts, recurrence, lasts)
     return model.hidden(tokens.ravel(), positions.ravel(), memory, live=ids.ravel() >= 0, training=True)[0]
 
 

@@ -51,7 +51,8 @@ def test_roberta_has_fewer_positions_than_its_table():
         {"is_decoder": True},
         {"num_attention_heads": 5},
         {"num_hidden_layers": 10**6},
-        {"intermediate_size": None},
+        {"intermediate_size": 0},
+        {"add_cross_attention": True},
         {"max_position_embeddings": 2, "model_type": "roberta"},
     ],
 )

@@ -63,6 +63,38 @@ def test_hybrid_and_image_models_take_the_defaults_of_transformers(model_type, s
     assert (config.tied_head, config.vision is not None) == (theirs.tie_word_embeddings, "text_config" in settings)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        *((name, {}) for name in ("llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_moe", "gpt_oss", "t5")),
+        *((name, {}) for name in ("bert", "roberta", "xlm-roberta")),
+        ("qwen3", {"num_attention_heads": 64}),
+        ("qwen3_moe", {"num_experts": 16, "num_local_experts": 32}),
+        ("gpt_oss", {"num_experts": 16, "num_local_experts": 32}),
+        ("t5", {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 3, "head_dim": 8}),
+        ("t5", {"feed_forward_proj": "gated-silu"}),
+        ("qwen3_5", {"text_config": {}, "vision_config": {"out_hidden_size": 4096, "num_attention_heads": 8}}),
+        ("gemma3_text", {"use_bidirectional_attention": True, "sliding_window": 513}),
+    ],
+)
+def test_sizes_and_aliases_are_read_as_transformers_reads_them(model_type, settings):
+    theirs = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
+    assert read(model_type, **settings) == read(**theirs.to_dict())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"is_causal": True, "is_decoder": False, "attention_chunk_size": None, "per_layer_config": {}},
+        {"sliding_window": 256},
+        {"sliding_window": 8, "layer_types": ["full_attention"] * 2},
+        {"a_vendors_key": {"of": "any kind"}, "auto_map": {"AutoConfig": "configuration.Config"}},
+    ],
+)
+def test_a_key_that_changes_nothing_is_accepted(settings):
+    assert read("llama", **SIZES | settings) == read("llama", **SIZES)
+
+
 @pytest.mark.parametrize(("architecture", "vision"), [("ForCausalLM", TOWER), ("ForConditionalGeneration", None)])
 def test_qwen3_5_may_be_for_text_alone(architecture, vision):
     config = read("qwen3_5", architectures=[f"Qwen3_5{architecture}"], text_config={}, vision_config=vision)
@@ -87,7 +119,6 @@ def test_cache_specs_count_the_layers_of_each_window(model_type, settings, specs
 @pytest.mark.parametrize(
     ("model_type", "settings", "message"),
     [
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention must be false"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping must be null"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping must be null"),
         ("gemma3_text", {"hidden_activation": "relu"}, "hidden_activation must be gelu_pytorch_tanh"),
@@ -112,6 +143,20 @@ def test_cache_specs_count_the_layers_of_each_window(model_type, settings, specs
         ("qwen3_next", {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim must be at least 2"),
         ("qwen3_next", {"head_dim": 12}, "partial_rotary_factor must be .* whole pairs"),
         ("qwen3_next", {"partial_rotary_factor": 2}, "partial_rotary_factor must be a share"),
+        ("qwen3_next", {"num_hidden_layers": 4, "is_causal": False}, "is_causal must be true .* recurrent layers"),
+        ("gpt_oss", {"is_causal": False}, "is_causal must be true in a model with attention sinks"),
+        ("qwen2", {"is_causal": None}, "is_causal must be true or false"),
+        ("bert", {"is_causal": True}, "is_causal must be false"),
+        ("gemma3", {"text_config": {}, "is_causal": False}, "is_causal must be absent here; move it into text_config"),
+        ("gemma3", {"text_config": {"use_bidirectional_attention": True}}, "use_bidirectional_attention must be false"),
+        ("gemma3_text", {"use_bidirectional_attention": True, "is_causal": True}, "is_causal must be false"),
+        ("gemma3", {"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantized with fp8"),
+        ("llama", {"sliding_window": 8}, "sliding_window must be null in a Llama"),
+        ("llama", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config must be absent"),
+        ("llama", {"attention_chunk_size": 8}, "attention_chunk_size must be absent"),
+        ("llama", {"configuration_files": ["config.4.0.0.json"]}, "configuration_files must be absent"),
+        ("llama", {"is_encoder_decoder": True}, "is_encoder_decoder must be false"),
+        ("qwen2", {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "rope_parameters must be one set"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_refused(model_type, settings, message):
@@ -132,6 +177,8 @@ def test_a_setting_that_cannot_be_honoured_is_refused(model_type, settings, mess
         ("qwen3_5", "vision_config", {"patch_size": [4, 8]}, "patch_size must be a positive integer"),
         ("qwen3_5", "vision_config", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type must be axial"),
         ("qwen3_5", None, {"image_token_id": 300}, "image_token_id must be one of the 300 token ids"),
+        ("qwen3_5", "text_config", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config must be absent"),
+        ("smolvlm", "text_config", {"is_causal": False}, "is_causal must be true in a model with an image encoder"),
         ("smolvlm", "text_config", {"model_type": "qwen2"}, "model_type must be llama"),
         ("smolvlm", "vision_config", {"num_attention_heads": 5}, "num_attention_heads must be a divisor"),
         ("smolvlm", "vision_config", {"num_channels": 1}, "num_channels must be 3"),

@@ -68,6 +68,12 @@ def logprobs(model, source, output):
     return np.concatenate(results)
 
 
+def test_dense_act_fn_overrides_the_activation_of_feed_forward_proj(tmp_path):
+    make_t5_checkpoint(tmp_path, gated=True, num_layers=1, num_decoder_layers=1, dense_act_fn="silu")
+    expected = seq2seq_logprobs(tmp_path, SOURCE, OUTPUT)
+    np.testing.assert_allclose(logprobs(load_family(t5, t5.T5, tmp_path), SOURCE, OUTPUT), expected, atol=1e-4)
+
+
 def test_flan_t5_matches_transformers(tmp_path):
     make_t5_checkpoint(tmp_path, gated=True)
     model = load_family(t5, t5.T5, tmp_path)
@@ -105,7 +111,9 @@ def test_the_head_is_scaled_if_tied_unless_the_config_says_otherwise(fields, tie
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("feed_forward_proj", "gated-silu"),
+        ("feed_forward_proj", "gated-mish"),
+        ("dense_act_fn", "mish"),
+        ("is_causal", False),
         ("decoder_start_token_id", 300),
         ("relative_attention_num_buckets", 3),
         ("relative_attention_max_distance", 4),
