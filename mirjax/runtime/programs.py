@@ -5,6 +5,8 @@ import functools
 import gc
 import os
 import threading
+import time
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent import futures
 from pathlib import Path
@@ -12,21 +14,32 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental.compilation_cache import compilation_cache
+from jax._src import pjit
+from jax._src.interpreters import pxla
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
+from mirjax.errors import OutOfMemoryError
 from mirjax.runtime.aside import aside, in_order
+from mirjax.runtime.compilation_cache import caching_in, latest_folder
 from mirjax.runtime.mesh import BY_REPLICA, Grid
 from mirjax_kernels.attention import tuning
-from mirjax_kernels.files import cache_home
 
 _MOST_MAPS = Path("/proc/sys/vm/max_map_count")
+# Shares of the process's memory maps. Past the first go the programs of closed engines, and past the second the idle
+# ones of open engines. Past the third, one more program might not fit.
+_CROWDED, _SHORT, _FULL = 0.5, 0.8, 0.95
+# So many of the latest programs are not idle: steps take turns with a few, and would compile them again and again.
+_WORKING_SET = 8
+_RELEASED_AT_ONCE = 8
 _MOST_AT_ONCE = 4
 _BACKGROUND = "mirjax-background-compile"
 # XLA counts a donated pool twice, concludes that memory is short, and then computes parts of every layer again.
 _GPU_OPTIONS = {"xla_disable_hlo_passes": "rematerialization"}
-_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
+
+_on_cpu: weakref.WeakSet["Programs"] = weakref.WeakSet()
+_releasing = threading.RLock()
+_jits: dict[Hashable, Any] = {}
 
 
 class Recipe(NamedTuple):
@@ -43,11 +56,16 @@ class Recipe(NamedTuple):
 
 
 class Programs:
-    """Compiles each recipe once: on first use, or in the background. Any thread may prepare and run programs."""
+    """Compiles each recipe on first use, or in the background. Any thread may prepare and run programs.
+
+    A program is compiled again only if it was idle, and was released because the process ran short of memory maps.
+    """
 
     def __init__(self, recipes: Mapping[Hashable, Recipe], grid: Grid, *, progress: bool) -> None:
         self._recipes, self._grid, self._progress = dict(recipes), grid, progress
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
+        self._last_used: dict[Hashable, float] = {}
+        self._cache_folder = latest_folder()
         # Whoever compiles a program holds its lock, so nothing is compiled twice.
         self._compiling = {name: threading.Lock() for name in recipes}
         self._running = threading.Lock()
@@ -55,10 +73,15 @@ class Programs:
         self._tried: set[Hashable] = set()
         self._stopped = False
         self.count = 0
+        if grid.devices[0].platform == "cpu":
+            with _releasing:
+                _on_cpu.add(self)
 
     def __getitem__(self, name: Hashable) -> jax.stages.Compiled:
-        self.prepare([name])
-        return self._compiled[name]
+        self._last_used[name] = time.monotonic()
+        while (program := self._compiled.get(name)) is None:  # Another thread may release it at any moment.
+            self.prepare([name])
+        return program
 
     def add(self, name: Hashable, recipe: Recipe) -> None:
         """For one that is not compiled until a request asks for it."""
@@ -87,6 +110,8 @@ class Programs:
             return
         # XLA compiles some while Python traces the next. Processes that tune a GPU's kernels together need one order.
         most = 1 if self._grid.processes[1:] else min(len(missing), os.cpu_count() or 1, _MOST_AT_ONCE)
+        if most > 1 and _share_of_maps() > _SHORT:
+            most = 1
         with contextlib.closing(in_order(map(self._compilation, missing), most)) as done:
             for _ in tqdm(missing, "Compiling", unit="program", leave=False, disable=not self._progress):
                 next(done)
@@ -130,26 +155,67 @@ class Programs:
         def finish() -> None:
             with self._compiling[name]:
                 if name not in self._compiled:
-                    self._compiled[name] = (lowered or self._lower(name)).compile()
+                    with caching_in(self._cache_folder):
+                        program = (lowered or self._lower(name)).compile()
+                    self._last_used[name], self._compiled[name] = time.monotonic(), program
                     self.count += 1
 
         return finish
 
     def _lower(self, name: Hashable) -> jax.stages.Lowered:
-        if crowded_with_code():
-            # JAX keeps the programs of engines that are gone, for the next with equal shapes.
-            for recipe in list(self._recipes.values()):
-                _jitted(recipe.function, recipe.donated, self._grid.devices[0].platform).clear_cache()
-            gc.collect()
+        if self in _on_cpu and crowded_with_code():
+            with _releasing:
+                _free_memory_maps()
         return lower(self._recipes[name], self._grid.mesh)
 
 
 def crowded_with_code() -> bool:
     """A CPU program takes about a thousand memory maps, and XLA crashes when Linux allows the process no more."""
+    return _share_of_maps() > _CROWDED
+
+
+def _share_of_maps() -> float:
+    """How many of those that it may have the process has now, or 0 on a system that does not say."""
     try:
-        return Path("/proc/self/maps").read_bytes().count(b"\n") > int(_MOST_MAPS.read_text()) // 2
+        return Path("/proc/self/maps").read_bytes().count(b"\n") / int(_MOST_MAPS.read_text())
     except (OSError, ValueError):
-        return False
+        return 0.0
+
+
+def _free_memory_maps() -> None:
+    """Releases programs until another can be compiled, the least needed first. It raises if that is not enough."""
+    # JAX keeps the programs of engines that are gone, for the next with equal shapes.
+    for jitted in list(_jits.values()):
+        jitted.clear_cache()
+    # In jax 0.12 the traces outlive that, and these hold their programs. A user's jitted function holds its own.
+    pjit._pjit_lower.cache_clear()
+    pxla._cached_compilation.cache_clear()
+    gc.collect()
+    while _share_of_maps() > _SHORT and (idle := _least_recently_used()[:-_WORKING_SET]):
+        _release(idle[:_RELEASED_AT_ONCE])
+    if _share_of_maps() > _FULL:
+        jax.clear_caches()
+        _release(_least_recently_used())
+    if (share := _share_of_maps()) > _FULL:
+        most = int(_MOST_MAPS.read_text())
+        raise OutOfMemoryError(
+            f"this process has {round(share * most):,} of the {most:,} memory maps that Linux allows it, and XLA would "
+            "crash in compiling another program; drop compiled functions or mapped files that you hold, or raise "
+            "the limit with `sysctl vm.max_map_count`"
+        )
+
+
+def _least_recently_used() -> list[tuple[Programs, Hashable]]:
+    """The compiled programs of all open engines on the CPU."""
+    held = [(programs, name) for programs in list(_on_cpu) for name in list(programs._compiled)]
+    return sorted(held, key=lambda pair: pair[0]._last_used[pair[1]])
+
+
+def _release(held: Iterable[tuple[Programs, Hashable]]) -> None:
+    """A program that is running lives until it ends."""
+    for programs, name in held:
+        programs._compiled.pop(name, None)
+    gc.collect()
 
 
 def lower(recipe: Recipe, mesh: Mesh) -> jax.stages.Lowered:
@@ -162,9 +228,10 @@ def lower(recipe: Recipe, mesh: Mesh) -> jax.stages.Lowered:
         return jitted.lower((static, mesh, specs, recipe.outputs), *shapes)
 
 
-@functools.cache
 def _jitted(function: Callable[..., Any], donated: int | None, platform: str) -> Any:
     """One for all engines, so that those with equal shapes share their code."""
+    if (key := (function, donated, platform)) in _jits:
+        return _jits[key]
 
     def on_mesh(fixed: tuple[Any, ...], *arrays: Any) -> Any:
         static, mesh, inputs, outputs = fixed
@@ -175,21 +242,5 @@ def _jitted(function: Callable[..., Any], donated: int | None, platform: str) ->
 
     on_mesh.__name__ = function.__name__
     donate, options = () if donated is None else 1 + donated, _GPU_OPTIONS if platform == "gpu" else None
-    return jax.jit(on_mesh, static_argnums=0, donate_argnums=donate, keep_unused=True, compiler_options=options)
-
-
-def cache_folder(setting: bool | str) -> str:
-    return os.path.expanduser(setting) if isinstance(setting, str) else str(cache_home() / "compiled")
-
-
-def use_persistent_cache(setting: bool | str) -> None:
-    """JAX's cache belongs to the whole process, so `True` yields to a folder that the user gave JAX."""
-    current = jax.config.values["jax_compilation_cache_dir"]
-    if setting is False or (setting is True and current):
-        return
-    if (folder := cache_folder(setting)) != current:
-        jax.config.update("jax_compilation_cache_dir", folder)
-        compilation_cache.reset_cache()
-        if jax.config.values[_THRESHOLD] == 1:
-            # By default JAX keeps only what took a second, but the dozen programs that load weights add up to that.
-            jax.config.update(_THRESHOLD, 0.0)
+    jitted = jax.jit(on_mesh, static_argnums=0, donate_argnums=donate, keep_unused=True, compiler_options=options)
+    return _jits.setdefault(key, jitted)

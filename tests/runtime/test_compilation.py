@@ -1,15 +1,17 @@
 """Nothing compiles after `warmup()`, and a second process reads its programs from the persistent cache."""
 
+import gc
 import subprocess
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
-from mirjax import EngineConfig, SamplingParams
+from mirjax import EngineConfig, OutOfMemoryError, SamplingParams
 from mirjax.runtime import Placement, programs
 from mirjax.runtime.batch import buckets
 from support.engines import engine, eventually, greedy, random_prompts
@@ -144,7 +146,64 @@ def test_no_program_copies_the_pool_on_this_device(tiny, dtype):
         assert runner.programs[name].memory_analysis().temp_size_in_bytes < runner.allocate().pages[0].nbytes / 8, name
 
 
-@pytest.mark.skipif(sys.platform != "linux" or jax.default_backend() != "cpu", reason="the limit is Linux's, on a CPU")
+maps_can_run_out = pytest.mark.skipif(
+    sys.platform != "linux" or jax.default_backend() != "cpu", reason="the limit is Linux's, on a CPU"
+)
+
+
+def small_programs(count):
+    """Those of an open engine, named from 0. Each adds its name."""
+    grid = Placement.default()
+    shape = grid.spread(jax.ShapeDtypeStruct((1,), np.float32))
+    recipes = {n: programs.Recipe(jax.lax.add, lambda n=n: (float(n), shape), static=1) for n in range(count)}
+    return programs.Programs(recipes, grid, progress=False)
+
+
+@pytest.fixture
+def fill_maps(tmp_path, monkeypatch):
+    """Lowers the limit until the process has that share of it."""
+
+    def fill(share):
+        (tmp_path / "limit").write_text(str(int(Path("/proc/self/maps").read_text().count("\n") / share)))
+        monkeypatch.setattr(programs, "_MOST_MAPS", tmp_path / "limit")
+
+    jax.clear_caches()
+    gc.collect()
+    monkeypatch.setattr(programs, "_on_cpu", weakref.WeakSet(), raising=False)  # Other tests' engines stay out of it.
+    return fill
+
+
+@maps_can_run_out
+def test_idle_programs_of_open_engines_are_freed_before_maps_run_out_and_compile_again(fill_maps, compilations):
+    first, second, one = small_programs(12), small_programs(14), np.ones(1, np.float32)
+    first.prepare()
+    first.run(0, one)
+    (users := jax.jit(lambda x: x * 3))(one)
+    fill_maps(0.7)
+    second.prepare([12])
+    live = len(jax.devices()[0].client.live_executables())
+    assert len(first._compiled) == 12
+    fill_maps(0.9)
+    assert second.run(13, one).item() == 14
+    assert len(first._compiled) == 7 and 0 in first._compiled
+    assert len(jax.devices()[0].client.live_executables()) == live - 5 + 1
+    assert first.run(released := min(set(range(12)) - first._compiled.keys()), one) == 1 + released
+    compilations.clear()
+    assert users(one).item() == 3 and (first.count, compilations) == (13, [])
+
+
+@maps_can_run_out
+def test_an_error_comes_first_when_releasing_every_program_is_not_enough(fill_maps):
+    steps = small_programs(2)
+    steps.prepare([0])
+    fill_maps(1.5)
+    with pytest.raises(OutOfMemoryError, match=r"memory maps.*vm\.max_map_count"):
+        steps.prepare([1])
+    fill_maps(0.1)
+    assert [steps.run(name, np.ones(1, np.float32)) for name in (0, 1)] == [1, 2] and steps.count == 3
+
+
+@maps_can_run_out
 def test_a_sweep_lets_go_of_old_programs_before_memory_maps_run_out(tiny, tmp_path, monkeypatch):
     def maps_after(num_pages):
         with engine(tiny, num_pages=num_pages) as llm:
