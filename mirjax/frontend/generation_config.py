@@ -92,6 +92,11 @@ class GenerationConfig:
                 f"the checkpoint's eos_token_id must be an integer or a list of them, but is {ends!r:.80}"
             )
 
+    @property
+    def has_rules(self) -> bool:
+        """Whether its bans need steps of their own."""
+        return self._rules.has_rules
+
     def end_tokens(self, prompt: Sequence[int], tokenizer_end: int | None) -> list[int]:
         """The checkpoint's, and the tokenizer's if there are none or the prompt holds it, as a chat's turns do."""
         tokens = list(self._end_tokens)

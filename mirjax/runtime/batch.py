@@ -53,7 +53,8 @@ _RECORD = np.dtype([*((name, np.int32) for name in Rows._fields), *OPTIONS.descr
 class Bucket(NamedTuple):
     """The shapes of one compiled step. No span is longer than `longest`. With `checks`, spans end in drafts.
 
-    `probes` counts the layers that can be steered, and those that can be recorded.
+    `probes` counts the layers that can be steered, and those that can be recorded. `rules` adds the sampler's
+    bans by position and sequence, which take long to compile and which few requests use.
     """
 
     tokens: int
@@ -61,6 +62,7 @@ class Bucket(NamedTuple):
     longest: int
     checks: bool = False
     probes: tuple[int, int] = (0, 0)
+    rules: bool = False
 
     @property
     def decode(self) -> bool:
@@ -120,7 +122,8 @@ def buckets(config: ResolvedConfig) -> list[Bucket]:
     mixed = [Bucket(size, min(size, rows), size) for size in _doublings(_FEWEST_TOKENS, max(budget, 2))]
     if config.deterministic:
         # Its steps skip their padding, so prefill and decode can be the very same code.
-        return checks[-1:] + mixed[-1:]
+        # For the same reason it has no other steps for rules.
+        return [bucket._replace(rules=True) for bucket in checks[-1:] + mixed[-1:]]
     return decode + checks + mixed
 
 

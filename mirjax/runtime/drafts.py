@@ -60,6 +60,7 @@ class DraftModelRunner:
 
     def __init__(self, target: Runner, draft: Runner) -> None:
         self.target, self.draft, self.parts = target, draft, (target, draft)
+        draft.applies_rules = False  # A guess that breaks one is just not accepted, so they are not worth compiling.
 
     def start(self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}) -> Started:
         asking = list(map(self._asking, plans))

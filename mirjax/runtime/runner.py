@@ -42,13 +42,18 @@ class Guide(Protocol):
 
 
 class Runner(Resident):
-    """All replicas run one program, in the bucket that fits the fullest. `most_rows` is the largest encoding's."""
+    """All replicas run one program, in the bucket that fits the fullest. `most_rows` is the largest encoding's.
+
+    Attributes:
+        applies_rules: Requests with bans by position or sequence get steps that apply them.
+    """
 
     def __init__(self, config: ResolvedConfig, weights: Weights, placement: Placement, most_rows: int = 0) -> None:
         model: Any = weights.model
         self.config, self._shape, self._buckets = config, model.config, buckets(config)
         self._decodes = [bucket for bucket in self._buckets if bucket.decode or bucket.checks]
         self._state: DeviceState | None = None
+        self.applies_rules = True
         # Processes wait for each other in every step, so they gain nothing from a thread.
         self._dispatcher = Dispatcher(threaded=placement.dispatch_blocks and not placement.processes[1:])
         self._packers = [Packer(config) for _ in range(placement.split.replicas)]
@@ -99,9 +104,9 @@ class Runner(Resident):
         else:
             spans = [[s._replace(samples=p.trips) if s.samples > p.trips else s for s in p.spans] for p in plans]
 
-        layers = Layers.of([span.state.request for own in spans for span in own])
-        bucket = self._probing(bucket_for(self._buckets, spans, checks=checks), layers)
-        self._compile(bucket, spans, layers)
+        requests = [span.state.request for own in spans for span in own]
+        layers, rules = Layers.of(requests), self.applies_rules and any(r.params.has_rules for r in requests)
+        bucket = self._compile(bucket_for(self._buckets, spans, checks=checks), spans, layers, rules)
         with TraceAnnotation("pack"):
             shapes, join = self._batch_shapes(bucket), self.placement.join
             words = join([packer.pack(shapes, own) for packer, own in zip(self._packers, spans, strict=True)])
@@ -116,8 +121,9 @@ class Runner(Resident):
         return Started(lambda: self._outputs(spans, *launched(), layers, checks=checks), not guides)
 
     def compile_for(self, request: Request) -> None:
-        """The steps that steer and record as many layers as it does."""
-        self.programs.prepare([self._probing(bucket, Layers.of([request])) for bucket in self._buckets])
+        """Compiles the steps that steer and record as many layers as it does, and that apply its rules."""
+        layers, rules = Layers.of([request]), request.params.has_rules
+        self.programs.prepare([self._variant(bucket, layers, rules) for bucket in self._buckets])
 
     def ids(self, tokens: Tokens) -> Tokens:
         """With the placeholder in place of an image's names."""
@@ -159,17 +165,19 @@ class Runner(Resident):
                 self._state, self._tenants = jax.block_until_ready(state), {}
         return self._state
 
-    def _compile(self, bucket: Bucket, spans: Sequence[Sequence[Span]], layers: Layers) -> None:
-        """Compiles this step's program, and gets ready those that are likely to follow it."""
-        needed = [bucket]
+    def _compile(self, bucket: Bucket, spans: Sequence[Sequence[Span]], layers: Layers, rules: bool) -> Bucket:
+        """Compiles and returns the variant that this step needs, and gets ready those that are likely to follow it."""
+        needed = [self._variant(bucket, layers, rules)]
         if sum(map(len, spans)) == 1 and (only := max(spans, key=len)[0].state).length + 1 < only.limit:
             # Compile the decode program now, so that streaming does not pause after the first token.
-            needed.append(self._probing(self._buckets[0], layers))
+            needed.append(self._variant(self._buckets[0], layers, rules))
         self.programs.prepare(dict.fromkeys(needed))
         # A CPU needs its cores for the steps, and a lone request has no use for larger buckets.
-        if self.config.platform != "cpu" and sum(map(len, spans)) > 1 and bucket in self._decodes:
+        if self.config.platform != "cpu" and sum(map(len, spans)) > 1 and bucket in self._decodes and not any(layers):
             index = self._decodes.index(bucket)
-            self.programs.prepare_in_background([*reversed(self._decodes[:index]), *self._decodes[index:]])
+            likely = [*reversed(self._decodes[:index]), *self._decodes[index:]]
+            self.programs.prepare_in_background([self._variant(other, layers, rules) for other in likely])
+        return needed[0]
 
     def _only_prepare(self, plans: Sequence[Plan]) -> list[list[Output]]:
         self._prepare(plans)
@@ -181,10 +189,13 @@ class Runner(Resident):
             self._state, sampled, seen = self.programs.run(bucket, self.weights.arrays, self._state, batch)
         return sampled, seen
 
-    def _probing(self, bucket: Bucket, layers: Layers) -> Bucket:
+    def _variant(self, bucket: Bucket, layers: Layers, rules: bool) -> Bucket:
+        """The bucket with probes or rules, whose program is compiled only once a request asks for it."""
         if any(layers):
-            model: Any = self.weights.model
             bucket = bucket._replace(probes=layers.sizes(len(self._shape.layers)))
+        if any(layers) or rules:
+            model: Any = self.weights.model
+            bucket = bucket._replace(rules=bucket.rules or rules)
             self.programs.add(bucket, step_recipe(self.config, model, self.placement, self._blocks, bucket))
         return bucket
 

@@ -74,6 +74,7 @@ class Program:
             that is idle.
         branches_sync: The host waits for the device at every branch and every test of a loop, as on a GPU.
         tile: In a deterministic engine, the rows that are run or sampled at a time.
+        rules: The sampler applies the slots' rules.
     """
 
     model: Any
@@ -87,6 +88,7 @@ class Program:
     processor: Processor | None
     branches_sync: bool
     tile: int | None = None
+    rules: bool = False
 
     def anyone(self, rows: Array) -> Bool[Array, ""]:
         return lax.pmax(rows.any().astype(jnp.int32), REPLICA_AXES) > 0 if self.together else rows.any()
@@ -147,13 +149,14 @@ def step(
             by_row = jax.tree.map(lambda field: field[row[own]], (options, rows.slot))
             (chosen, slot), position, mask = lax.optimization_barrier((by_row, positions[pick[own]] + 1, masks[own]))
             logits = logits_apart(model, hidden[pick[own]])
-            return None, (sample(logits, chosen, slots, slot, position, mask, program.processor, exact=True), logits)
+            arguments = chosen, slots, slot, position, mask, program.processor
+            return None, (sample(logits, *arguments, rules=program.rules, exact=True), logits)
 
         def draw() -> tuple[Sample, Array]:
             logits = model.logits(jnp.where(wanted[:, None], hidden[pick], 0))  # A CPU's matmul skips zeros.
             own = jax.tree.map(lambda field: field[row], options)
             arguments = own, slots, rows.slot[row], positions[pick] + 1, masks, program.processor
-            return sample(logits, *arguments, avoid_syncs=program.branches_sync), logits
+            return sample(logits, *arguments, rules=program.rules, avoid_syncs=program.branches_sync), logits
 
         if tiles is not None:
             _, (new, logits) = tiles.run(draw_tile, wanted, None, (no_sample((picks,)), trip.seen.logits))
@@ -250,6 +253,7 @@ def step_recipe(config: ResolvedConfig, model: Generator, grid: Grid, state: Dev
             processor=config.logits_processor,
             branches_sync=config.platform == "gpu",
             tile=tile_rows(config, grid),
+            rules=bucket.rules,
         )
         return program, weights, state.spread(config, grid), grid.spread(batch_shapes(config, model.config, bucket))
 

@@ -43,6 +43,7 @@ def sample(
     masks: UInt32[Array, "rows words"] | None = None,
     processor: Processor | None = None,
     *,
+    rules: bool = False,
     exact: bool = False,
     avoid_syncs: bool = False,
 ) -> Sample:
@@ -50,7 +51,7 @@ def sample(
 
     With `exact`, it reports what `scores` gives, at the cost of one more pass over the vocabulary. `avoid_syncs`
     is for a GPU, where each branch is a host sync: the usual options then get code of their own, with no branch in it.
-    Neither changes a token.
+    Neither changes a token. Without `rules`, those in the slots are not compiled in, and so do not apply.
     """
     best, peak, excess = _survey(logits)
     given, finite = logits, jnp.isfinite(excess)
@@ -62,7 +63,10 @@ def sample(
     temperature = jnp.where(random, options.temperature, 1)
 
     def with_options() -> Sample:
-        x = adjust_as_needed(given, options, slots, slot, position)
+        if rules:
+            x = adjust_with_rules(given, options, slots, slot, position)
+        else:
+            x = if_any(options.adjusted > 0, lambda x: adjust(x, options, slots, slot, position), given)
         if masks is not None:
             x = if_any(options.constrained > 0, lambda x: _constrain(x, masks), x)
         shaped = in_blocks(x)
@@ -105,10 +109,10 @@ def sample(
         return lax.cond((random | unusual).any(), with_options, greedy)
 
 
-def adjust_as_needed(
+def adjust_with_rules(
     logits: Logits, options: Options, slots: Slots, slot: Int[Array, " rows"], position: Int[Array, " rows"]
 ) -> Logits:
-    """Applies what the rows' slots hold. One switch picks how much, so rules cost the other steps no host sync."""
+    """Applies all that the rows' slots hold. One switch picks how much is needed, so rules add no host sync to it."""
 
     def adjusted(x: Logits) -> Logits:
         return adjust(x, options, slots, slot, position)

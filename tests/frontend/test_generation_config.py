@@ -71,7 +71,7 @@ def test_suppressed_tokens_stay_banned_under_a_calls_params_and_no_do_sample_is_
     "fields",
     [
         {},
-        pytest.param({"num_pages": 20}, marks=pytest.mark.redundant),
+        pytest.param({"num_pages": 16, "max_num_batched_tokens": 64}, marks=pytest.mark.redundant),
         pytest.param({"speculation": "ngram"}, marks=pytest.mark.redundant),
         pytest.param({"speculation": "itself"}, marks=pytest.mark.redundant),
         pytest.param({"deterministic": True}, marks=pytest.mark.redundant),
@@ -121,6 +121,17 @@ def test_outputs_end_where_those_of_transformers_do(tiny, tmp_path, settings):
     assert tokens_of(llm.generate(PROMPTS)) == generated(folder, PROMPTS)
     found = llm.generate(PROMPTS, SamplingParams(max_tokens=7, temperature=0))
     assert tokens_of(found) == generated(folder, PROMPTS, max_new_tokens=7)
+
+
+@pytest.mark.redundant
+def test_only_a_request_with_bans_on_sequences_compiles_them_and_warmup_can(tiny):
+    llm, params = engine(tiny, max_num_seqs=1), greedy(no_repeat_ngram_size=2)
+    llm.warmup()
+    plain = llm.stats().compilations
+    llm.warmup(params)
+    warmed = llm.stats().compilations
+    llm.generate(PROMPTS, params)
+    assert plain < warmed == llm.stats().compilations
 
 
 def test_config_json_stands_in_only_for_a_missing_file(tiny, tmp_path):

@@ -11,12 +11,12 @@ from mirjax.frontend.inputs import Input
 from mirjax.request import Request, frozen_ints
 from mirjax.sampling import OPTIONS, Options, Slots, options_row, slot_contents
 from mirjax.sampling.options import MOST
-from mirjax.sampling.sample import adjust_as_needed
+from mirjax.sampling.sample import adjust_with_rules
 from support.generation import processed_logits
 
 VOCAB, END, ROWS = 12, 2, 200
 SHAPES = Slots.shapes(1, 1500, VOCAB)
-adjust = jax.jit(adjust_as_needed)
+adjust = jax.jit(adjust_with_rules)
 
 
 def adjusted(requests, outputs, logits, context=MOST):
