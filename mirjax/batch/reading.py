@@ -14,7 +14,7 @@ from mirjax.batch.values import value_of
 from mirjax.errors import InvalidArgumentError
 from mirjax.formats.json_lines import json_object
 from mirjax.formats.lines import COMMENTS, MOST_CHARS, UNDECODED, FilePath, Line, open_text
-from mirjax.formats.spellings import plain_name
+from mirjax.formats.spellings import plain_name, real_number
 from mirjax.formats.tables import MOST_TITLE_LINES, Header, possible_headers, read_records, too_long
 
 logger = logging.getLogger("mirjax")
@@ -50,20 +50,22 @@ def read_rows(
     text = open_text(path, encoding, most_chars)
     # The first line, and those after it that need no wait.
     head = list(itertools.islice((line for line in text.lines if not line.blank), 1))
-    head += itertools.islice(text.lines, min(max(text.ready - head[0].number, 0), MOST_TITLE_LINES) if head else 0)
+    if not head:
+        raise InvalidArgumentError(f"{name} holds no rows; give at least one")
+    ready = text.start.count("\n") or text.start.count("\r") - 1
+    head += itertools.islice(text.lines, min(max(ready - head[0].number, 0), MOST_TITLE_LINES))
     extension = Path(name).suffix.lower()
     form = form or _EXTENSIONS.get(extension) or reader.sniff(head, extension)
     try:
-        if head and head[0].text.count("\0") > len(head[0].text) // 3:
-            raise InvalidArgumentError("it is binary, or UTF-16 with no byte-order mark; give --input_encoding")
         entries = {"text": reader.texts, "jsonl": reader.objects, "csv": reader.table}[form](head, text.lines)
-        first = next(entries, None) if head else None
+        first = next(entries, None)
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{name}: {error}") from None
     if first is None:
         raise InvalidArgumentError(f"{name} holds no rows; give at least one")
-    each = enumerate(itertools.chain([first], entries))
-    return Rows(name, (reader.row(index, entry, in_cells=form == "csv") for index, entry in each), text.pipe)
+    numbered = enumerate(itertools.chain([first], entries))
+    rows = (reader.row(index, entry, in_cells=form == "csv") for index, entry in numbered)
+    return Rows(name, rows, text.pipe, text.start)
 
 
 class _Reader:
@@ -71,11 +73,12 @@ class _Reader:
         self._content, self._encoding, self._most_chars = columns.content, encoding, most_chars
         self._too_long = f"{too_long(most_chars)}{_RAISE_LIMIT}"
         self._known = {plain_name(name): name for name in ("id", *columns.content, *columns.options)}
+        self._content_names = {*map(plain_name, columns.content), "text"}
         self._warned: set[str] = set()
 
     def sniff(self, head: list[Line], extension: str) -> str:
         """A spreadsheet's `.txt` has tabs. Any other is taken at its word."""
-        header = self._best_header(head)
+        header = self._header(head)
         if header and self._opens_table(header, head):
             return "csv" if extension != ".txt" or header.delimiter == "\t" else "text"
         texts = [line.text for line in head if line.text.strip() and not line.text.lstrip().startswith(COMMENTS)]
@@ -104,26 +107,26 @@ class _Reader:
                 yield entry
 
     def table(self, head: list[Line], rest: Iterator[Line]) -> Iterator[_Entry]:
-        while (header := self._best_header(head)) is None:
-            if sum(not line.blank for line in head) > MOST_TITLE_LINES or (line := next(rest, None)) is None:
-                raise InvalidArgumentError(
-                    f"no header names a column {' or '.join(self._content)}; add one, "
-                    "or give --input_format=text if each line is a text"
-                )
-            head = [*head, line] if not line.blank else head
+        missing = f"no header names a column {' or '.join(self._content)}"
+        while (header := self._header(head)) is None:
+            line = next((line for line in rest if not line.blank), None)
+            if line is None or sum(not line.blank for line in head) > MOST_TITLE_LINES:
+                raise InvalidArgumentError(f"{missing}; add one, or give --input_format=text if each line is a text")
+            head = [*head, line]
+        if above := self._table_above(header, head):
+            raise InvalidArgumentError(
+                f"{missing}: line {header.number} has such a name, but could be a row under line {above}; "
+                f"name the column in line {above}, or if that is a title, remove it"
+            )
         if title := [line.number for line in head if line.number < header.number and not line.blank]:
             logger.info("lines %d to %d are passed over as a title", title[0], title[-1])
         names = header.plain_names
         if twice := next((name for name in self._known if names.count(name) > 1), None):
             raise InvalidArgumentError(f"line {header.number} has two columns {self._known[twice]}; keep one")
         lines = itertools.chain((line for line in head if line.number > header.number), rest)
-        for number, cells, error in read_records(lines, header, self._most_chars, _RAISE_LIMIT):
-            if error is not None:
-                yield _Entry(number, [], error)
-                continue
-            items = [(name, _given(name, cell)) for name, cell in zip(header.names, cells, strict=True) if name]
-            used = (cell for name, cell in items if cell and plain_name(name) in (*self._known, "text"))
-            yield _Entry(number, items, None, not any(UNDECODED in cell for cell in used))
+        for record in read_records(lines, header, self._most_chars, _RAISE_LIMIT):
+            items = [(name, _given(name, cell)) for name, cell in zip(header.names, record.cells, strict=False) if name]
+            yield _Entry(record.number, items, record.error, record.decoded)
 
     def row(self, index: int, entry: _Entry, *, in_cells: bool) -> Row:
         given, error = self._named(entry)
@@ -177,21 +180,41 @@ class _Reader:
             hint = "".join(f"; did you mean {name!r}?" for name in nearest)
             logger.warning("line %d: %.60r is not a known field, and is passed over%s", line, key, hint)
 
-    def _best_header(self, lines: list[Line]) -> Header | None:
-        """A title may itself be the name of a column, so the line just after it may win. A later one is a row."""
-        able = [each for each in possible_headers(lines) if self._names_content(each) or "text" in each.plain_names]
-        first_two = [line.number for line in lines if able and line.number >= able[0].number and not line.blank][:2]
-        return max((each for each in able if each.number in first_two), key=self._fit, default=None)
+    def _header(self, lines: list[Line]) -> Header | None:
+        """The first line that names a column of content. A title may itself be such a name, as `Prompt` is."""
+        able = [header for header in possible_headers(lines) if self._content_names.intersection(header.plain_names)]
+        if not able:
+            return None
+        rivals = [header for header in able if header.number == able[0].number]
+        if len(able[0].names) == 1:
+            below = next((line.number for line in lines if line.number > able[0].number and not line.blank), None)
+            rivals += [header for header in able if header.number == below and not header.spaced]
+        return max(rivals, key=self._fit)
+
+    def _table_above(self, header: Header, lines: list[Line]) -> int | None:
+        """The number of an earlier line that is no title, since `header` could as well be a row under it."""
+        readings = [reading for reading in possible_headers(lines) if reading.number <= header.number]
+        cells = {reading.delimiter: reading for reading in readings if reading.number == header.number}
+        above = [reading for reading in readings if reading.number < header.number and any(reading.plain_names)]
+        set_apart = bool(above) and above[-1].number < header.number - 1
+        if set_apart and self._fit(header) == len(header.names):
+            return None
+        has_number = any(real_number(name) is not None for name in header.names)
+        for line in above:
+            row = cells.get(line.delimiter, header if len(header.names) == 1 else None)
+            filled = sum(map(bool, line.names))
+            is_phrase = filled < min(len(header.names), 2) or (line.spaced and not header.spaced)
+            is_phrase |= line.names[0].startswith(COMMENTS) and len(line.names[0]) > 1
+            if row and not is_phrase and (len(line.names) >= len(row.names) or has_number):
+                return line.number
+        return None
 
     def _opens_table(self, header: Header, head: list[Line]) -> bool:
         """A line of text may name columns by chance, but the next would not have its cells."""
         if header.number == head[0].number:
-            return self._fit(header) > 1 or self._names_content(header)
+            return self._fit(header) > 1 or any(self._known.get(name) in self._content for name in header.plain_names)
         after = [line.text for line in head if line.number > header.number and not line.blank][:1]
         return self._fit(header) > 1 and all(header.delimiter in text for text in after)
-
-    def _names_content(self, header: Header) -> bool:
-        return any(self._known.get(name) in self._content for name in header.plain_names)
 
     def _fit(self, header: Header) -> int:
         return len({*self._known, "text"}.intersection(header.plain_names))

@@ -27,11 +27,12 @@ class Row(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """`name` is for messages. A `pipe` can keep its reader waiting."""
+    """`name` is for messages. A `pipe` can keep its reader waiting. `start` is the first text that was read."""
 
     name: str
     each: Iterator[Row]
     pipe: bool
+    start: str = ""
 
 
 def digest_of(value: Any) -> str:

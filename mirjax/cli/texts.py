@@ -5,11 +5,17 @@ from typing import Any
 
 from mirjax.errors import InvalidArgumentError
 from mirjax.formats import json_lines
+from mirjax.formats.lines import decode
+
+
+def stdin_text() -> str:
+    """All of stdin. A text with a byte that could not be decoded is refused by the engine as invalid Unicode."""
+    return "".join(decode([sys.stdin.buffer.read()]))
 
 
 def stdin_lines(flag: str) -> list[str]:
     """Blank lines count, so that results keep their line numbers."""
-    text = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    text = "" if sys.stdin.isatty() else stdin_text()
     if not text:
         raise InvalidArgumentError(f"there is no text; give {flag}=TEXT, or pipe in a line for each")
     return [line.removesuffix("\r") for line in text.removesuffix("\n").split("\n")]

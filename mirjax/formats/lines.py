@@ -1,13 +1,15 @@
-"""A file or a pipe line by line, with no line held that is past a limit."""
+"""Reads a file or a pipe line by line, and holds no line that is past a limit."""
 
 import codecs
 import io
+import itertools
 import os
 import re
 import sys
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import IO, NamedTuple
+
+import webencodings
 
 from mirjax.errors import InvalidArgumentError
 
@@ -15,14 +17,11 @@ FilePath = str | os.PathLike[str]
 
 COMMENTS = ("#", "//", "```")
 MOST_CHARS = 4_000_000
+# Stands for bytes that cannot be decoded. No decoder gives a lone surrogate for valid ones.
+UNDECODED = "\udcff"
 
 _CHUNK = 1 << 16
-_NOT_TEXT = {
-    rb"\x1f\x8b": "is compressed with gzip; unpack it first",
-    rb"PK\x03\x04|\xd0\xcf\x11\xe0|PAR1\x15": "is a workbook or an archive; save it as text first",
-}
-# No decoder gives a lone surrogate for valid bytes.
-UNDECODED = "\udcff"
+_CONTROL_IN_FIRST_LINE = re.compile(r"\s*+[^\r\n]*?([\0-\x08])")
 codecs.register_error("mirjax.mark", lambda error: (UNDECODED, error.end))
 
 
@@ -40,48 +39,56 @@ class Line(NamedTuple):
 
 
 class Text(NamedTuple):
-    """The first `ready` of the lines had arrived when it was opened. Only a `pipe` can keep its reader waiting."""
+    """`start` is the text that had arrived when it was opened. Only a `pipe` can keep its reader waiting."""
 
     lines: Iterator[Line]
-    ready: int
+    start: str
     pipe: bool
 
 
 def open_text(path: FilePath | None, encoding: str = "utf-8", most_chars: int = MOST_CHARS) -> Text:
-    """None is stdin. A byte-order mark overrules `encoding`, and bytes that fit neither become `UNDECODED`."""
+    """Opens a file, or with None stdin. A byte-order mark overrules `encoding`."""
+    name = "stdin" if path is None else path
+    try:
+        # A thread that waited inside stdin's own buffer would hold its lock, and Python would abort at exit.
+        stdin = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if path is None else None
+        file = stdin or io.FileIO(os.path.expanduser(path or ""))
+        pipe, texts = not file.seekable(), decode(_chunks(file), encoding)
+        start = next(texts, "")
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read {name}: {error.strerror}; check the path") from None
+    except UnicodeError as error:
+        raise InvalidArgumentError(f"cannot read {name} as {encoding}: {error}; give one such as utf-16-le") from None
+    if control := _CONTROL_IN_FIRST_LINE.match(start):
+        raise InvalidArgumentError(
+            f"{name} is not text, as its first line holds {control[1]!r}. If it is compressed with gzip, a workbook, "
+            "or UTF-16 with no byte-order mark, save it as UTF-8 text first"
+        )
+    return Text(_lines(itertools.chain([start], texts), most_chars), start, pipe)
+
+
+def decode(chunks: Iterable[bytes], encoding: str = "utf-8") -> Iterator[str]:
+    """Turns bytes into text, with `UNDECODED` for those that are not valid. `encoding` is one of Python's names."""
     try:
         "".encode(encoding)
     except LookupError:
         raise InvalidArgumentError(f"there is no encoding {encoding!r}; give one such as utf-8 or cp1252") from None
-    try:
-        # A thread that waited inside stdin's own buffer would hold its lock, and Python would abort at exit.
-        stdin = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if path is None else None
-        file = io.BufferedReader(stdin or io.FileIO(Path(path or "").expanduser()), _CHUNK)  # type: ignore[type-var]
-        start = file.peek()
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read {path or 'stdin'}: {error.strerror}; check the path") from None
-    for magic, what in _NOT_TEXT.items():
-        if re.match(magic, start):
-            file.close()
-            raise InvalidArgumentError(f"{path or 'stdin'} {what}")
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif start.startswith(codecs.BOM_UTF8):
-        encoding = "utf-8"
-    lines = _lines(io.TextIOWrapper(file, encoding, "mirjax.mark"), most_chars)
-    return Text(lines, start.count(b"\n") or start.count(b"\r") - 1, not file.seekable())
+    return webencodings.iter_decode(chunks, webencodings.Encoding(encoding, codecs.lookup(encoding)), "mirjax.mark")[0]
 
 
-def _lines(file: io.TextIOWrapper, most_chars: int) -> Iterator[Line]:
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
     with file:
-        number = 0
-        while text := file.readline(most_chars + 1):
-            number, quotes = number + 1, text.count('"')
-            if len(text) <= most_chars or text.endswith("\n"):
+        yield from iter(lambda: file.read(_CHUNK), b"")
+
+
+def _lines(texts: Iterable[str], most_chars: int) -> Iterator[Line]:
+    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
+    number, text, chars, quotes = 1, "", 0, 0
+    for chunk in itertools.chain(texts, ["\n"]):
+        for index, piece in enumerate(line_ends.decode(chunk).split("\n")):
+            if index > 0:
                 # Files that were joined have a byte-order mark at each joint.
-                yield Line(number, text.removesuffix("\n").lstrip("\ufeff"), quotes)
-                continue
-            while text and not text.endswith("\n"):
-                text = file.readline(_CHUNK)
-                quotes += text.count('"')
-            yield Line(number, "", quotes, too_long=True)
+                yield Line(number, text.lstrip("\ufeff"), quotes, chars > most_chars)
+                number, text, chars, quotes = number + 1, "", 0, 0
+            chars, quotes = chars + len(piece), quotes + piece.count('"')
+            text = text + piece if chars <= most_chars else ""

@@ -290,3 +290,76 @@ def test_a_list_on_the_first_line_costs_only_that_row(read):
 def test_a_row_with_a_number_for_its_id_is_the_same_in_any_format(read):
     (ours,), (theirs,) = read(['{"id": 1, "prompt": "a"}']), read(["id,prompt", "1,a"])
     assert ours.digest == theirs.digest
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["id,job,type", "1,writer,text", "2,painter,image"],
+        ["id,job,type", "a,painter,image", "b,Prompt,text"],
+        ["id,job,type", "", "a,writer,text"],
+        ["Jobs in March", "", "id,job,type", "a,text,"],
+        [",job,type", "0,writer,text"],
+        ["id,job,", "1,writer,text"],
+        ["id;job;type", "a;audio, text, video;b"],
+        ["id,note", 'a,"Two lines, of', "text", 'and more"'],
+        ["field,type", "id,text"],
+        ["type", "text", "image"],
+    ],
+    ids=lambda lines: "/".join(lines),
+)
+def test_a_row_that_holds_the_name_of_a_column_is_no_header(read, lines):
+    with pytest.raises(InvalidArgumentError, match=r"no header names a column prompt.* could be a row under line"):
+        read([*lines, lines[-1]], "rows.csv")
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Questions, March 2024", "prompt,label", "Hi,a"],
+        ["# Exported: Jan 5, 2024", "# Source: here", "text,label", "Hi,a"],
+        ["Exported by,someone", "text,label,source", "Hi,a,b"],
+        ["Exported by,someone", "", "id,prompt", "1,Hi"],
+        ["Questions", "", "prompt", "Hi"],
+        ["# Exported: today", "prompt", "Hi"],
+        ["Questions", "prompt,2024", "Hi,a"],
+        ["text,label", "Hi,prompt"],
+    ],
+    ids=lambda lines: "/".join(lines),
+)
+def test_a_title_that_is_no_row_of_the_table_is_passed_over(read, lines):
+    assert [row.fields for row in read(lines, "rows.csv")] == [{"prompt": "Hi"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "encoding"),
+    [
+        ("rows.txt", b"One\nTw\xe2\x82\nThree", "utf-8"),
+        ("rows.jsonl", b'{"text": "One"}\n{"text": "Two", "note": "\xff"}\n{"text": "Three"}', "utf-8"),
+        ("rows.csv", b'prompt,note\nOne,\nTwo,"a\n\xff"\nThree,', "utf-8"),
+        ("rows.txt", b"One\nTw\x81\nThree", "cp1252"),
+        ("rows.txt", "One\nTw\ud800\nThree".encode("utf-16", "surrogatepass"), "utf-8"),
+    ],
+)
+@pytest.mark.parametrize("chunk", [1, 1 << 16])
+def test_a_byte_that_cannot_be_decoded_fails_its_row_alone(tmp_path, monkeypatch, name, data, encoding, chunk):
+    monkeypatch.setattr("mirjax.formats.lines._CHUNK", chunk)
+    (tmp_path / name).write_bytes(data)
+    first, bad, last = read_rows(tmp_path / name, Generation.COLUMNS, encoding=encoding).each
+    assert [first.fields, last.fields] == [{"prompt": "One"}, {"prompt": "Three"}] and "not valid" in bad.error
+
+
+def test_a_line_end_or_a_character_may_fall_between_two_reads(read, monkeypatch):
+    monkeypatch.setattr("mirjax.formats.lines._CHUNK", 1)
+    rows = read(TABLE, "rows.csv", end="\r\n", saved_as="utf-8-sig")
+    assert content(rows) == CLEAN and [row.line for row in rows] == [2, 3, 5]
+
+
+def test_a_replacement_character_that_the_file_holds_is_text(read):
+    assert read(["a\ufffd"])[0].fields == {"prompt": "a\ufffd"}
+
+
+def test_utf_16_with_no_byte_order_mark_needs_its_byte_order(read):
+    assert content(read(TABLE, saved_as="utf-16-le", encoding="utf-16-le")) == CLEAN
+    with pytest.raises(InvalidArgumentError, match="such as utf-16-le"):
+        read(TABLE, saved_as="utf-16-le", encoding="utf-16")

@@ -167,3 +167,12 @@ def test_a_file_that_is_missing_or_packed_says_so(tmp_path):
     path.write_bytes(gzip.compress(mooncake().encode()))
     with pytest.raises(InvalidArgumentError, match="compressed with gzip"):
         read_trace(path)
+
+
+def test_a_byte_that_cannot_be_decoded_is_named_by_its_line(write):
+    """Two ids that differed only in such bytes would otherwise be one, and share their prefix."""
+    lines = [mooncake(hash_ids=[0, "?"]).replace("?", letter) for letter in "éè"]
+    with pytest.raises(InvalidArgumentError, match="line 2: it is not valid utf-8"):
+        read_trace(write("# Café", *lines, encoding="cp1252"))
+    with pytest.raises(InvalidArgumentError, match="line 3: it is not valid utf-8"):
+        read_trace(write("Café", HEADER + ",note", ROWS[0] + ",é", encoding="cp1252"))

@@ -6,7 +6,7 @@ from mirjax.errors import InvalidArgumentError
 from mirjax.formats.lines import MOST_CHARS, FilePath, Line
 from mirjax.formats.spellings import plain_name
 from mirjax.formats.tables import Header, possible_headers, read_records
-from mirjax.simulation.lines import Lines, at_line
+from mirjax.simulation.lines import Lines, at_line, require_decoded
 from mirjax.simulation.traces.fields import output_count, token_count
 from mirjax.simulation.traces.times import seconds_from_first
 from mirjax.simulation.workload import TraceRequest
@@ -23,7 +23,8 @@ def read_azure(path: FilePath, lines: Lines) -> list[TraceRequest]:
         with at_line(path, record.number):
             if record.error:
                 raise InvalidArgumentError(record.error)
-            time, prompt, output = (record.cells[column].strip() for column in columns)
+            cells = list(map(require_decoded, record.cells))
+            time, prompt, output = (cells[column].strip() for column in columns)
             times.append((record.number, time))
             lengths.append((token_count(_COLUMNS[1], prompt), output_count(_COLUMNS[2], output)))
     return [TraceRequest(time, *pair) for time, pair in zip(seconds_from_first(path, times), lengths, strict=True)]

@@ -7,7 +7,7 @@ from typing import Any
 from mirjax.errors import InvalidArgumentError
 from mirjax.formats.json_lines import json_object
 from mirjax.formats.spellings import plain_name
-from mirjax.simulation.lines import FilePath, Lines, at_line
+from mirjax.simulation.lines import FilePath, Lines, at_line, require_decoded
 from mirjax.simulation.traces.fields import output_count, token_count
 from mirjax.simulation.workload import Block, TraceRequest
 from mirjax.values import as_float
@@ -20,7 +20,7 @@ def read_mooncake(path: FilePath, lines: Lines, block_tokens: int) -> list[Trace
     requests = []
     for number, line in lines:
         with at_line(path, number):
-            requests.append(_request(json_object(line), block_tokens))
+            requests.append(_request(json_object(require_decoded(line)), block_tokens))
     return requests
 
 
