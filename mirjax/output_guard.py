@@ -3,8 +3,10 @@
 import os
 import re
 import stat
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import IO, Any
 
 from mirjax.errors import InvalidArgumentError
 
@@ -46,11 +48,44 @@ def output_file(
         raise InvalidArgumentError(f"{name} must be a file, but {path} is a folder; name a file in it")
     if not stat.S_ISREG(found.st_mode):
         return file  # A pipe or a terminal holds nothing to lose.
-    if any(source is not None and os.path.samestat(source, found) for source in map(_stat, inputs)):
-        raise InvalidArgumentError(f"{name} is {path}, which is also an input; name another file")
+    if _is_input(found, inputs):
+        raise InvalidArgumentError(f"{name} is the input {path}, which would be lost; name another file")
     if found.st_size and not replaces(file):
         raise InvalidArgumentError(f"{path} exists; {advice}")
     return file
+
+
+def require_stdout_apart(inputs: Iterable[str | os.PathLike[str] | int]) -> None:
+    """Refuses a stdout that the shell has pointed at a file which the command reads, as `>> FILE` does."""
+    for found in map(_stat, descriptors(sys.stdout)):
+        if found is not None and stat.S_ISREG(found.st_mode) and _is_input(found, inputs):
+            raise InvalidArgumentError("stdout is a file that is also an input of this command; redirect it to another")
+
+
+def descriptors(stream: IO[Any]) -> list[int]:
+    """The stream's descriptor, or none if it is only in memory."""
+    try:
+        return [stream.fileno()]
+    except (AttributeError, OSError, ValueError):
+        return []
+
+
+def starts_with(pattern: bytes) -> Callable[[Path], bool]:
+    """A `replaces` that knows mirjax's earlier output by a regular expression for its first 4 KiB."""
+
+    def matches(file: Path) -> bool:
+        with file.open("rb") as opened:
+            return re.match(pattern, opened.read(4096), re.DOTALL) is not None
+
+    return matches
+
+
+def write_file(file: Path, contents: bytes) -> None:
+    """Writes to a path that `output_file` gave."""
+    try:
+        file.write_bytes(contents)
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot write {file}: {error.strerror}; check the path") from None
 
 
 def output_folder(name: str, path: object, *, reuses: Callable[[Path], bool] = lambda folder: False) -> Path:
@@ -65,8 +100,12 @@ def output_folder(name: str, path: object, *, reuses: Callable[[Path], bool] = l
     return folder
 
 
+def _is_input(output: os.stat_result, inputs: Iterable[str | os.PathLike[str] | int]) -> bool:
+    return any(source is not None and os.path.samestat(source, output) for source in map(_stat, inputs))
+
+
 def _stat(path: str | os.PathLike[str] | int) -> os.stat_result | None:
     try:
-        return os.stat(path)
-    except OSError:
+        return os.stat(path if isinstance(path, int) else os.path.expanduser(path))
+    except (OSError, ValueError):
         return None

@@ -4,13 +4,15 @@ import abc
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from mirjax.batch import format_1
 from mirjax.batch.rows import Columns, Row
 from mirjax.engine import LLM
+from mirjax.provenance import dependencies, digest
 
 Records = list[dict[str, Any]]
 
 # What decides results beside the weights. Sizes, policies and kernels may change between a run and its resumption.
-_ENGINE_SETTINGS = ("seed", "max_model_len", "context_overflow", "image_options")
+_ENGINE_SETTINGS = ("seed", "max_model_len", "context_overflow", "image_options", "logits_processor")
 
 
 class Job(abc.ABC):
@@ -22,20 +24,18 @@ class Job(abc.ABC):
         self.llm, self._options = llm, options
         self.seats = llm.config.max_num_seqs * llm.config.data_parallel_size
 
-    @property
-    def settings(self) -> list[Any]:
-        """All that decides a result, but for its row."""
+    def settings_digest(self) -> str:
+        """Of all that decides a result, but for its row."""
         config = self.llm.config
-        state = self.llm.state[0] if config.data_parallel_size > 1 else self.llm.state
-        processor = config.logits_processor
-        return [
-            type(self).__name__,
-            self._options,
-            state.cache.fingerprint.hex(),
-            getattr(self.llm.tokenizer, "chat_template", None),
-            processor and getattr(processor, "__name__", type(processor).__name__),
-            *(getattr(config, name) for name in _ENGINE_SETTINGS),
-        ]
+        settings = {name: getattr(config, name) for name in _ENGINE_SETTINGS}
+        settings["attention"] = None if isinstance(config.attention, str) else config.attention
+        # An option that is not given counts as absent, so that a release may add one.
+        options = {name: value for name, value in self._options.items() if value is not None}
+        images = {str(index): path for index, path in enumerate(options.pop("images", ()))}
+        return "h" + digest(dependencies([type(self).__name__, options, settings], {"engine": self.llm, **images}))
+
+    def format_1_digests(self) -> set[str]:
+        return format_1.settings_digests(type(self).__name__, self._options, self.llm)
 
     @property
     @abc.abstractmethod

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from mirjax.batch.job import Job, Records
 from mirjax.batch.output import Output
-from mirjax.batch.rows import Row, Rows, digest_of
+from mirjax.batch.rows import Row, Rows
 from mirjax.errors import InvalidArgumentError
 
 logger = logging.getLogger("mirjax")
@@ -23,7 +23,7 @@ Take = Callable[[bool], Row | None]
 
 
 def run_rows(rows: Rows, job: Job, output: Output) -> None:
-    left = output.begin(rows, digest_of(job.settings))
+    left = output.begin(rows, job.settings_digest(), job.format_1_digests() if output.began_in_format_1 else ())
 
     def put(row: Row, records: Records) -> None:
         if error := next((record["error"] for record in records if record["error"]), None):

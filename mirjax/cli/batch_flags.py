@@ -6,11 +6,14 @@ from collections.abc import Callable
 
 from absl import flags
 
-from mirjax.batch import FORMATS, Columns, Job, Output, read_rows, run_rows
+from mirjax.batch import FORMATS, Columns, Generation, Job, Output, format_1, read_rows, run_rows
+from mirjax.batch.rows import Rows
 from mirjax.cli.config_flags import read_config
+from mirjax.cli.files import input_files
+from mirjax.cli.sampling_flags import read_sampling
 from mirjax.engine import LLM
 from mirjax.errors import InvalidArgumentError
-from mirjax.formats.lines import MOST_CHARS
+from mirjax.formats.lines import MOST_CHARS, decode
 
 _NEED_INPUT = ("input_format", "input_encoding", "max_row_chars", "resume", "overwrite")
 
@@ -42,19 +45,27 @@ def is_batch(values: flags.FlagValues, rival: str, *, own_output: bool = False) 
 
 def run_batch(values: flags.FlagValues, columns: Columns, job_for: Callable[[LLM], Job]) -> int:
     """Whatever can be found wrong without the model is found before it loads."""
-    source, target = (
-        None if path in (None, "-") else os.path.expanduser(path) for path in (values.input, values.output)
-    )
-    if source and target and os.path.exists(source) and os.path.exists(target) and os.path.samefile(source, target):
-        raise InvalidArgumentError(f"--output is the input, {source}; name another file")
+    source, target = (None if path == "-" else path for path in (values.input, values.output))
     # The job bounds the queue itself, and a full one would fail rows that are good.
     config = read_config(values).replace(max_waiting=None)
     rows = read_rows(source, columns, values.input_format, values.input_encoding, values.max_row_chars)
-    with (
-        Output(target, resume=values.resume, overwrite=values.overwrite) as output,
-        LLM(values.model, config, revision=values.revision) as llm,
-    ):
-        run_rows(rows, job_for(llm), output)
+    with Output(target, resume=values.resume, overwrite=values.overwrite, inputs=input_files(values)) as output:
+        if values.overwrite and rows.pipe and target is not None:
+            _refuse_piped_output(rows, target, values.input_encoding)
+        with LLM(values.model, config, revision=values.revision) as llm:
+            job = job_for(llm)
+            if output.began_in_format_1 and isinstance(job, Generation):
+                job.use_params(read_sampling(values, format_1.default_params(llm)))
+            run_rows(rows, job, output)
     if output.failed:
         logging.getLogger("mirjax").warning("%d of %d rows failed; see `error` in each", output.failed, output.rows)
     return int(output.failed > 0)
+
+
+def _refuse_piped_output(rows: Rows, target: str, encoding: str) -> None:
+    """In `cat F | mirjax ... --output=F`, only the pipe's first lines show that F is the input."""
+    if "\n" in rows.start and os.path.isfile(path := os.path.expanduser(target)):
+        with open(path, "rb") as file:
+            start = "".join(decode([file.read(4 * len(rows.start) + 4)], encoding))
+        if start.startswith(rows.start):
+            raise InvalidArgumentError(f"--output is the input {target}, or starts just as it does; name another file")

@@ -14,6 +14,7 @@ from mirjax.bench.setup import Heads
 from mirjax.cache_spec import AttentionSpec
 from mirjax.checkpoints import Source
 from mirjax.cli.config_flags import define_model, load_engine, read_batch_sizes, read_config, refuse_flags
+from mirjax.cli.files import require_writable
 from mirjax.config import EngineConfig
 from mirjax.engine import LLM
 from mirjax.engine.build import blueprint
@@ -24,6 +25,7 @@ from mirjax.models import model_config
 from mirjax.params import SamplingParams
 from mirjax.scheduler import Plan
 from mirjax.simulation import Step, write_steps
+from mirjax.simulation.steps import steps_file
 
 # The flags that only some kinds of run take, and the settings that leave `--device` its own work to measure.
 _FOR_PROMPTS = "batch_sizes", "prompt_tokens", "max_tokens", "record_steps"
@@ -127,8 +129,10 @@ def _run_tune(values: flags.FlagValues) -> int:
 def _run_prompts(values: flags.FlagValues) -> int:
     sizes = read_batch_sizes(values)
     steps: list[Step] = []
-    if values.record_steps is not None and read_config(values).speculation:
-        raise InvalidArgumentError("recorded steps have no place for drafts; leave out record_steps or speculation")
+    if values.record_steps is not None:
+        if read_config(values).speculation:
+            raise InvalidArgumentError("recorded steps have no place for drafts; leave out record_steps or speculation")
+        require_writable({"--record_steps": steps_file("--record_steps", values.record_steps)})
     with load_engine(values) as llm:
         print(f"Measured on {jax.devices()[0].device_kind}: {llm!r}")
         print(f"{'batch':>5}{'prefill tokens/s':>19}{'decode tokens/s':>18}{'first token s':>16}", flush=True)

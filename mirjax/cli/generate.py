@@ -8,7 +8,8 @@ from absl import flags
 from mirjax.batch import Generation, user_turn, wants_template
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, load_engine
-from mirjax.cli.sampling_flags import check_sampling, define_sampling, read_sampling
+from mirjax.cli.sampling_flags import check_sampling, define_sampling, sampling_for
+from mirjax.cli.texts import stdin_text
 from mirjax.completion import Completion, Piece
 from mirjax.errors import InvalidArgumentError
 from mirjax.prompt import Prompt
@@ -29,13 +30,13 @@ def run(values: flags.FlagValues) -> int:
         return run_batch(
             values,
             Generation.COLUMNS,
-            lambda llm: Generation(llm, read_sampling(values, llm.default_params), values.image),
+            lambda llm: Generation(llm, sampling_for(values, llm), values.image),
         )
     if values.prompt is None and sys.stdin.isatty():
         raise InvalidArgumentError("there is no prompt; give --prompt=TEXT or --input=FILE, or pipe the text in")
-    prompts = values.prompt or [sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")]
+    prompts = values.prompt or [stdin_text()]
     with load_engine(values) as llm:
-        params = read_sampling(values, llm.default_params)
+        params = sampling_for(values, llm)
         asks = wants_template(llm, prompts, values.image)
         prompts = [[user_turn(text, values.image)] if asks else Prompt(text, images=values.image) for text in prompts]
         if len(prompts) == params.n == 1:

@@ -10,7 +10,9 @@ from absl import flags
 import mirjax
 from mirjax.checks import suggestion
 from mirjax.cli import bench, chat, convert, doctor, embed, generate, score, simulate, sweep
+from mirjax.cli.files import input_files
 from mirjax.errors import InvalidArgumentError, MirjaxError
+from mirjax.output_guard import require_stdout_apart
 
 COMMANDS = {
     "generate": generate,
@@ -79,6 +81,7 @@ def _run(argv: list[str]) -> int:
         raise InvalidArgumentError(
             f"{words[0]!r} belongs to no flag; write flags as --name=value, with quotes if need be"
         )
+    require_stdout_apart(input_files(values))
     return command.run(values)
 
 

@@ -6,10 +6,12 @@ from typing import Any
 from absl import flags
 
 from mirjax.cli.config_flags import define_config, literal, read_config
+from mirjax.cli.files import require_writable
 from mirjax.errors import InvalidArgumentError
+from mirjax.output_guard import output_file, starts_with, write_file
 from mirjax.simulation import DEVICES, MODELS, simulate
 from mirjax.simulation.api import TRANSFER_BANDWIDTH, TRANSFER_LATENCY_S
-from mirjax.timeline.timeline import require_plots
+from mirjax.timeline.files import plot_file, trace_file
 
 _OPTIONS = ("model", "device", "num_devices", "limit", "time_scale", "transfer_bandwidth", "transfer_latency_s")
 
@@ -36,18 +38,25 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> int:
     options = {name: getattr(values, name) for name in _OPTIONS}
     prefill = None if values.prefill is None else dict(map(_setting, values.prefill))
-    if values.plot is not None:
-        require_plots(values.plot)  # Before a long run.
+    checks = {"--output": _report_file, "--plot": plot_file, "--perfetto": trace_file}
+    given = {flag: path for flag in checks if (path := values[flag.lstrip("-")].value) is not None}
+    files = {flag: checks[flag](flag, path) for flag, path in given.items()}
+    require_writable(files)
     options["timeline"] = values.plot is not None or values.perfetto is not None
     report = simulate(values.trace, read_config(values), cost=values.fit, prefill=prefill, **options)
     print(report.to_json() if values.json else report, flush=True)
     if values.output is not None:
-        Path(values.output).expanduser().write_text(report.to_json() + "\n", encoding="utf-8")
+        write_file(files["--output"], report.to_json().encode() + b"\n")
     if report.timeline is not None and values.perfetto is not None:
         report.timeline.save_trace(values.perfetto)
     if report.timeline is not None and values.plot is not None:
         report.timeline.plot(values.plot)
     return 0
+
+
+def _report_file(name: str, path: str) -> Path:
+    ours = starts_with(rb'\{\s*"format_version": \d+,\s*"simulated": true,')
+    return output_file(name, path, replaces=ours, advice="it is no simulation's report, so remove it or name another")
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -11,8 +11,9 @@ import numpy as np
 from mirjax.config import ResolvedConfig
 from mirjax.errors import InvalidArgumentError
 from mirjax.formats.json_lines import json_object
+from mirjax.output_guard import output_file, starts_with, write_file
 from mirjax.scheduler import Plan, Result
-from mirjax.simulation.lines import FilePath, at_line, read_lines
+from mirjax.simulation.lines import FilePath, at_line, read_lines, require_decoded
 from mirjax.values import as_float
 
 FORMAT_VERSION = 1
@@ -70,20 +71,22 @@ def _keys_seen(end: int, count: int, context: int) -> int:
 
 def write_steps(path: FilePath, steps: Iterable[Step]) -> None:
     """Writes JSON Lines. Each line has the format's version, so files can be joined end to end."""
-    try:
-        with Path(path).expanduser().open("w", encoding="utf-8") as file:
-            for step in steps:
-                fields = {"format_version": FORMAT_VERSION, **step._asdict()}
-                file.write(json.dumps(fields, allow_nan=False, default=np.generic.item) + "\n")
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot write {path}: {error.strerror}; check the path") from None
+    records = ({"format_version": FORMAT_VERSION, **step._asdict()} for step in steps)
+    lines = (json.dumps(record, allow_nan=False, default=np.generic.item) + "\n" for record in records)
+    write_file(steps_file("path", path), "".join(lines).encode())
+
+
+def steps_file(name: str, path: FilePath) -> Path:
+    """Checks a path for steps. They replace only earlier steps."""
+    ours = starts_with(rb'\{"format_version": \d+, "trips": ')
+    return output_file(name, path, replaces=ours, advice="it holds no measured steps, so remove it or name another")
 
 
 def read_steps(path: FilePath) -> list[Step]:
     steps = []
     for number, line in read_lines(path):
         with at_line(path, number):
-            steps.append(_step(json_object(line)))
+            steps.append(_step(json_object(require_decoded(line))))
     if not steps:
         raise InvalidArgumentError(f"{path} holds no steps; record some with mirjax bench --record_steps")
     return steps

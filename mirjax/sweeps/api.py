@@ -10,6 +10,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from mirjax.errors import InvalidArgumentError
+from mirjax.provenance.opened import OpenedFiles
+from mirjax.sweeps.data_files import DataFiles
 from mirjax.sweeps.engines import Engines, by_weights
 from mirjax.sweeps.results import SweepResults
 from mirjax.sweeps.runs import index_of, perform, runs_of
@@ -37,7 +39,8 @@ def sweep(
 
     Args:
         config: `"engine"`, `"simulator"` or a function; or a dict or a config file, with one of those as `target`.
-        output: The folder. Runs that have ended there are not run again. With None, nothing is stored.
+        output: The folder. A run that has ended there is reused, unless something that it depended on has changed.
+            With None, nothing is stored.
         shard: `"I/N"` or `(I, N)` takes every Nth run from the Ith, which counts from 0.
         retry_failed: Runs again those that are stored as failed.
         **fields: `grid`, `runs`, `plot_x`, `plot_metrics`, and the fields that all runs share. They override `config`.
@@ -50,8 +53,11 @@ def run_study(study: Study, output: Folder | None, shard: Any, retry_failed: boo
     if output is None and stride > 1:
         raise InvalidArgumentError("shards meet in one folder; give output")
     target = target_of(study.target)
-    runs = runs_of(study, target)
-    index, store = index_of(study, target, runs), None if output is None else Store(output)
+    store = None if output is None else Store(output)
+    if store is not None:
+        store.require_writable()
+    runs = runs_of(study, target, store)
+    index = index_of(study, target, runs)
     if store is not None:
         store.write_index(index)
 
@@ -62,6 +68,10 @@ def run_study(study: Study, output: Folder | None, shard: Any, retry_failed: boo
     # Shares follow from the study alone, and not from what has ended, so shards need not start together.
     own = runs[first::stride]
     due = [run for run in own if is_due(run.id)]
+    reused = len(own) - len(due)
+    if store is not None:
+        level = logging.WARNING if reused else logging.INFO
+        logger.log(level, "reused %d of %d runs from %s", reused, len(own), store.folder)
     due = [due[place] for place in by_weights([run.config for run in due])]
     # A run that was cut off may have ended the process itself. By their counts, two such runs take turns.
     starts = {run.id: store.read_starts(run.id) if store else 0 for run in due}
@@ -70,20 +80,22 @@ def run_study(study: Study, output: Folder | None, shard: Any, retry_failed: boo
     if cut_off:
         logger.warning("runs that were started before and never ended go last: %s", ", ".join(cut_off))
     hidden = None if study.fields.get("progress", True) else True  # None keeps the bar out of logs and pipes.
-    records = {}
+    records, data = {}, None if store is None else DataFiles(store, runs)
     try:
         with (
             contextlib.closing(Engines()) as engines,
-            tqdm(due, "Sweeping", len(own), initial=len(own) - len(due), unit="run", disable=hidden) as bar,
+            tqdm(due, "Sweeping", len(own), initial=reused, unit="run", disable=hidden) as bar,
         ):
             for run in bar:
-                if store is not None:
+                if store is None or data is None:
+                    records[run.id] = record = perform(run, target, engines)
+                else:
                     if run.id in cut_off[:1]:  # The sweep may never get past it.
                         publish(store, index)
                     store.write_start(run.id)
-                records[run.id] = record = perform(run, target, engines)
-                if store is not None:
-                    store.write_run(record)
+                    with (opened := OpenedFiles()).watching():
+                        record = perform(run, target, engines)
+                    store.write_run(record | {"opened": data.digests(run, opened)})
                 if record["error"]:
                     where = ", ".join(f"{name}={run.fields.get(name)!r}" for name in index["swept"])
                     logger.warning("run %s (%s) failed with %s", run.id, where, record["error"])
@@ -91,7 +103,9 @@ def run_study(study: Study, output: Folder | None, shard: Any, retry_failed: boo
         if store is not None:
             publish(store, index)
         raise
-    return SweepResults(index, [records[run.id] for run in runs], None) if store is None else publish(store, index)
+    results = SweepResults(index, [records[run.id] for run in runs], None) if store is None else publish(store, index)
+    results.reused = reused
+    return results
 
 
 def read_sweep(folder: Folder) -> SweepResults:

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from mirjax.errors import InvalidArgumentError, MirjaxError
+from mirjax.provenance import describe
 from mirjax.simulation import Latency, Report
-from mirjax.sweeps.identity import describe
+from mirjax.values import as_array, is_tensor
 
 logger = logging.getLogger("mirjax")
 HEADLINES = ("output_tokens_per_s", "first_token_s.p50", "first_token_s.p99", "per_token_s.p50", "hit_rate")
@@ -41,8 +42,8 @@ def plain(metrics: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        value = np.asarray(value).tolist()
+    if isinstance(value, np.ndarray | np.generic | jax.Array) or is_tensor(value):
+        value = as_array(value).tolist()
     if isinstance(value, Mapping):
         return {str(name): _plain(each) for name, each in value.items()}
     if isinstance(value, list | tuple):

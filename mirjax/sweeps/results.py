@@ -25,10 +25,12 @@ class SweepResults(Sequence[Row]):
         records: All that each run stored, or None for one that is pending.
         swept, metrics: The names of those columns.
         folder: Where it is stored, if anywhere.
+        reused: How many runs the sweep took from the folder and did not run. None if the folder was only read.
     """
 
     def __init__(self, index: Mapping[str, Any], records: Sequence[dict[str, Any] | None], folder: Path | None) -> None:
         self._index, self.records, self.folder = index, list(records), folder
+        self.reused: int | None = None
         self.rows, self.swept, self.metrics = table_of(index, records)
 
     def __getitem__(self, index: Any) -> Any:
@@ -75,6 +77,7 @@ class SweepResults(Sequence[Row]):
         return markup.card(shown(self._title()), *parts, *map(markup.text, notes))
 
     def write(self, store: Store) -> None:
+        store.require_writable()
         store.write("results.csv", as_csv(self.rows))
         store.write("results.jsonl", as_json_lines(self.rows))
         if self.metrics and (absent := [name for name in self._index["plot_metrics"] if name not in self.metrics]):
@@ -120,6 +123,8 @@ class SweepResults(Sequence[Row]):
     def _notes(self) -> list[str]:
         counts = collections.Counter(row["status"] for row in self.rows)
         summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
+        if self.reused is not None:
+            summary += f", {self.reused} reused"
         errors = collections.Counter(row["error"] for row in self.failed)
         notes = [f"{count} failed with {error:.300}" for error, count in errors.most_common(5)]
         return list(map(shown, [*notes, summary + (f", in {self.folder}" if self.folder else "")]))

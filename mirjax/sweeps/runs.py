@@ -8,16 +8,19 @@ import logging
 import platform
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from mirjax.checkpoints import Source
+from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG
 from mirjax.checks import suggestion
-from mirjax.errors import InvalidArgumentError
+from mirjax.errors import InvalidArgumentError, MirjaxError
+from mirjax.provenance import TYPE, Dependencies, dependencies, describe, describe_program, digest, file_digest
 from mirjax.sweeps.engines import Engines
-from mirjax.sweeps.identity import TYPE, describe, describe_files, describe_target, digest
 from mirjax.sweeps.metrics import plain
+from mirjax.sweeps.store import Store
 from mirjax.sweeps.study import Study
 from mirjax.sweeps.table import flatten
 from mirjax.sweeps.targets import Target
@@ -35,21 +38,23 @@ class Run(NamedTuple):
     stored: dict[str, Any]
 
 
-def runs_of(study: Study, target: Target) -> list[Run]:
-    """In the study's order. Two that would do the same are one."""
+def runs_of(study: Study, target: Target, store: Store | None = None) -> list[Run]:
+    """In the study's order. Two that would do the same are one. Without a `store`, no model or file is looked at."""
     runs: dict[str, Run] = {}
-    program, read_files = describe_target(study.target), functools.cache(describe_files)
-    points = list(study.expand())
+    program = study.target if isinstance(study.target, str) else describe_program(study.target)
+    points, find_model = list(study.expand()), functools.cache(_find_model)
+    for given, _ in points:
+        target.check({**target.shown, **given})
     for given, swept in points:
         config = {**target.shown, **given}
-        target.check(config)
         described = describe(config)
-        paths = {name: described[name] for name in target.files if isinstance(described.get(name), str)}
-        files = {name: found for name, path in paths.items() if (found := read_files(path))}
-        # The letter keeps spreadsheets from reading a name such as 12e34 as a number.
-        name = "r" + digest([program, describe(target.deciding(config)), files])
+        inputs = {} if store is None else _inputs(target, described, find_model)
+        depends = dependencies(target.deciding(config), inputs)
+        name = _name(program, *depends)
+        if store is not None:
+            name = _current_name(store, _format_1_name(store, program, depends, inputs) or name)
         fields = dict(flatten(describe(swept))) | dict(flatten(described))
-        stored = {"target": program, "config": described, "files": files, "seed": described["seed"]}
+        stored = {"target": program, "config": described, "files": depends.inputs, "seed": described["seed"]}
         runs.setdefault(name, Run(name, config, fields, stored))
     if len(runs) < len(points):
         logger.warning(
@@ -92,6 +97,63 @@ def perform(run: Run, target: Target, engines: Engines) -> dict[str, Any]:
         outcome["traceback"] = traceback.format_exc()
     timing = {"started": began.isoformat(timespec="seconds"), "wall_s": time.perf_counter() - started}
     return {"id": run.id, **outcome, **run.stored, **timing, "versions": _versions(), "device": _device(run.stored)}
+
+
+def _name(*parts: Any) -> str:
+    """The letter keeps spreadsheets from reading a name such as 12e34 as a number."""
+    return "r" + digest(parts)
+
+
+def _inputs(target: Target, config: Mapping[str, Any], find_model: Callable[..., Source | None]) -> dict[str, Any]:
+    """The files and the checkpoints that the config names."""
+    inputs = {name: config.get(name) for name in target.files}
+    for name in target.models:
+        if isinstance(model := config.get(name), str) and model != "ngram":
+            revision = config.get("revision") if name == "model" else None
+            inputs[name] = find_model(model, revision if isinstance(revision, str) else None)
+    return inputs
+
+
+def _find_model(model: str, revision: str | None) -> Source | None:
+    """None if it cannot be read. Its runs will fail and say why, and no other run is held up."""
+    try:
+        source = Source.find(model, revision)
+        if source.commit is None:
+            source.fetch_settings()
+    except MirjaxError:
+        return None
+    return source
+
+
+def _current_name(store: Store, name: str) -> str:
+    """Passes on from a run that read a file which has changed since. Its record stays, in case the file returns."""
+    while record := store.read_run(name):
+        if all(file_digest(path) == found for path, found in record.get("opened", {}).items()):
+            break
+        name = _name(name)
+    return name
+
+
+def _format_1_name(store: Store, program: Any, depends: Dependencies, inputs: Mapping[str, Any]) -> str | None:
+    """The name of the engine's run in format 1, if it is stored and the checks that it stored still hold.
+
+    That format knew a folder by its files' sizes and times, only noted a commit on the hub, and ran no adapter.
+    """
+    sources = {name: source for name, source in inputs.items() if isinstance(source, Source)}
+    if program != "engine" or any(source.has(ADAPTER_CONFIG) for source in sources.values()):
+        return None
+    files, commit = dict(depends.inputs), None
+    for name, source in sources.items():
+        if source.commit is not None:
+            del files[name]
+            commit = source.commit if name == "model" else commit
+        else:
+            stats = [(file.name, file.stat()) for file in sorted(source.folder.iterdir()) if file.is_file()]
+            files[name] = digest([[file, found.st_size, found.st_mtime_ns] for file, found in stats])
+    record = store.read_run(_name(program, depends.settings, files))
+    if not record or record["format_version"] != 1:
+        return None
+    return record["id"] if commit is None or commit == (record["resolved"] or {}).get("revision", commit) else None
 
 
 @functools.cache

@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mirjax.sweeps.identity import TYPE, cell
+from mirjax.provenance import TYPE, digest
 from mirjax.sweeps.store import FORMAT_VERSION
 
 Row = dict[str, Any]
+_LONGEST_LABEL = 60
 _OWN_COLUMNS = ("run_id", "status", "error", "target", "ran_on", "wall_s", "mirjax", "jax", "format_version")
 # A spreadsheet that splits at semicolons or tabs ignores our quotes, so a cell may start after those or a line end.
 _BREAKS = r"\t\n\v\f\r\x85\u2028\u2029"
@@ -23,6 +24,14 @@ class Table(NamedTuple):
     rows: list[Row]
     swept: list[str]
     metrics: list[str]
+
+
+def cell(described: Any) -> Any:
+    """For a table: a number or a string as it is, and anything else as a short text that tells it from others."""
+    if not isinstance(described, list | dict):
+        return described
+    text = _text(described)
+    return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 12]}... #{digest(described)[:6]}"
 
 
 def flatten(described: Mapping[str, Any], prefix: str = "", keep_lists: bool = False) -> Iterator[tuple[str, Any]]:
@@ -48,7 +57,7 @@ def table_of(index: Mapping[str, Any], records: Sequence[Mapping[str, Any] | Non
         row |= {column: run["fields"].get(name) for name, column in fields.items()}
         row |= {"error": record["error"], "target": index["target"], "ran_on": record["device"].get("kind")}
         row |= {"wall_s": record["wall_s"], **{name: record["versions"].get(name) for name in ("mirjax", "jax")}}
-        rows.append(row | {"format_version": FORMAT_VERSION})
+        rows.append(row | {"format_version": index.get("format_version", FORMAT_VERSION)})
     return Table(rows, [fields[name] for name in index["swept"]], list(metrics.values()))
 
 
@@ -69,6 +78,18 @@ def shown(value: Any) -> str:
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
     text = "" if value is None else str(cell(value))
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def _text(described: Any) -> str:
+    if isinstance(described, list):
+        return f"[{', '.join(map(_text, described))}]"
+    if not isinstance(described, dict):
+        return repr(described)
+    if described.get(TYPE) == "float":
+        return described["value"]
+    shown = ", ".join(f"{name}={_text(part)}" for name, part in described.items() if name not in (TYPE, "hash"))
+    mark = f" #{described['hash'][:4]}" if TYPE in described and "hash" in described else ""
+    return (f"{described.get(TYPE, '')}({shown})" if shown else described.get(TYPE, "{}")) + mark
 
 
 def _inert(value: Any) -> Any:

@@ -37,12 +37,13 @@ class Target:
     Attributes:
         defaults: Each field, with the value that it has if the config leaves it out.
         shown: The defaults that go in the table.
-        files: The fields that may name a file or a folder, whose contents then count as part of the config.
+        files, models: The fields that may name a file, or a checkpoint. Its contents count as part of the config.
     """
 
     defaults: Mapping[str, Any]
     shown: Mapping[str, Any] = types.MappingProxyType({"seed": 0})
     files: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
     headlines: tuple[str, ...] = ()
 
     def check(self, config: Config) -> None:
@@ -84,7 +85,7 @@ class Simulator(Target):
 class Engine(Target):
     defaults = _ENGINE_DEFAULTS | dict.fromkeys((*MODEL_FIELDS, "prompts", "sampling", "trace", "limit"))
     defaults |= {"time_scale": 1.0}
-    files, headlines = ("model", "speculation", "trace"), HEADLINES
+    files, models, headlines = ("trace",), ("model", "speculation"), HEADLINES
 
     def check(self, config: Config) -> None:
         super().check(config)
@@ -133,7 +134,7 @@ class Function(Target):
         self.defaults = {each.name: each.default for each in named if each.name != "llm"}
         self._takes_engine = len(named) > len(self.defaults)
         self._engine_fields = (*_ENGINE_DEFAULTS, *MODEL_FIELDS) if self._takes_engine else ()
-        self.files = ("model", "speculation") if self._takes_engine else ()
+        self.models = ("model", "speculation") if self._takes_engine else ()
         seed = self.defaults.get("seed", inspect.Parameter.empty)
         self.shown = {"seed": 0 if seed is inspect.Parameter.empty else seed}
 

@@ -3,10 +3,10 @@
 import importlib.util
 import json
 import os
-from pathlib import Path
 from typing import Any
 
-from mirjax.errors import InvalidArgumentError, MirjaxError
+from mirjax.output_guard import write_file
+from mirjax.timeline.files import plot_file, require_matplotlib, save_plot, trace_file
 from mirjax.timeline.perfetto import trace_of
 from mirjax.timeline.records import Records
 
@@ -27,28 +27,23 @@ class Timeline(Records):
         """A matplotlib figure of the requests by phase, and of each pool's pages.
 
         Args:
-            path: Also saves it there, in the format that the name ends in.
+            path: Also saves it there, in the format that the name ends in. It replaces only a timeline's plot.
             axis: With `steps`, every step is as wide as the next, so one that compiled does not fill the picture.
             between: Shows only this range of the axis.
             replica: Shows only this one. Otherwise each has a band of requests, and their pages are summed.
         """
-        require_plots(path)
+        require_matplotlib()
+        file = None if path is None else plot_file("path", path)
         from mirjax.timeline.plot import draw
 
         figure = draw(self, axis, between, replica)
-        if path is not None:
-            try:
-                figure.savefig(Path(path).expanduser())
-            except OSError as error:
-                raise InvalidArgumentError(f"cannot write {path}: {error.strerror}; check the path") from None
+        if file is not None:
+            save_plot(figure, file)
         return figure
 
     def save_trace(self, path: FilePath) -> None:
-        """Writes Chrome's JSON trace format, which Perfetto opens."""
-        try:
-            Path(path).expanduser().write_text(json.dumps(trace_of(self), allow_nan=False), encoding="utf-8")
-        except OSError as error:
-            raise InvalidArgumentError(f"cannot write {path}: {error.strerror}; check the path") from None
+        """Writes Chrome's JSON trace format, which Perfetto opens. It replaces only a timeline's trace."""
+        write_file(trace_file("path", path), json.dumps(trace_of(self), allow_nan=False).encode())
 
     def __repr__(self) -> str:
         requests, kind = len({each.request for each in self.stretches}), "simulated" if self.simulated else "measured"
@@ -56,13 +51,3 @@ class Timeline(Records):
 
     def _repr_png_(self) -> bytes | None:
         return self.plot()._repr_png_() if self.stretches and importlib.util.find_spec("matplotlib") else None
-
-
-def require_plots(path: FilePath | None = None) -> None:
-    """Raises if no plot could be drawn, or none in the format of `path`."""
-    try:
-        from matplotlib.backend_bases import FigureCanvasBase
-    except ImportError as error:
-        raise MirjaxError("a plot needs matplotlib; install it, or mirjax with its plot extra") from error
-    if path is not None and Path(path).suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise InvalidArgumentError(f"{path} names no format of picture; end it in .png, .svg or .pdf")

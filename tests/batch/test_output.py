@@ -58,7 +58,7 @@ def test_rows_are_flushed_in_order_as_soon_as_they_can_be(path):
         (bytes, {"rows": [ROWS[0], ROWS[1]._replace(digest="x")]}, "its line 2 does not answer line 2"),
         (bytes, {"rows": ROWS[:2]}, "has more rows than"),
         (lambda data: data.split(b"\n", 1)[1], {}, "lost or gained rows"),
-        (lambda data: data.replace(b'"batch_format": 1', b'"batch_format": 2'), {}, "is in format 2"),
+        (lambda data: data.replace(b'"batch_format": 2', b'"batch_format": 3'), {}, "is in format 3"),
         (lambda data: data.replace(b"\n", b"\n{\n", 1), {}, "damaged at line 2"),
         (lambda data: b"My notes", {}, "not the output of a batch"),
         (lambda data: b'{"text": "Hi"}\n', {}, "not the output of a batch"),

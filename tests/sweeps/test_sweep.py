@@ -4,7 +4,6 @@ import dataclasses
 import enum
 import functools
 import json
-import random
 import shutil
 import sys
 import threading
@@ -21,7 +20,7 @@ from mirjax.simulation import Synthetic
 from mirjax.sweeps.store import Store
 from support.processes import child, say
 
-CALLS, HOLD = [], []
+CALLS = []
 TRACE = {"count": 12, "turns": 2, "prompt_tokens": 100, "output_tokens": 10}
 
 
@@ -147,16 +146,15 @@ def test_a_changed_property_is_run_again(kind, tmp_path):
 
 def test_a_setting_may_hold_itself_or_a_log(tmp_path):
     log, lock, loop = [], threading.Lock(), []
-    loop += [loop, lambda: (log, lock)]
+    loop += [loop, lambda: (log.append(1), lock)]
     for _ in range(2):
         assert runs_stored_after([as_argument(loop)], tmp_path) == 1
         log.append("more")
 
 
-@pytest.mark.parametrize("fields", [{"grid": {"a": [random.Random(1), random.Random(2)]}}, {"runs": [{"a": 1}] * 3}])
-def test_configs_that_become_one_run_give_a_warning(fields, caplog):
+def test_configs_that_become_one_run_give_a_warning(caplog):
     assert len(mirjax.sweep(lambda a: 0, a=1, grid={"seed": [0, 1]})) == 2 and not caplog.text
-    assert len(mirjax.sweep(lambda a: 0, **fields)) == 1 and "sweep seed" in caplog.text
+    assert len(mirjax.sweep(lambda a: 0, runs=[{"a": 1}] * 3)) == 1 and "sweep seed" in caplog.text
 
 
 def test_values_that_print_alike_are_different_runs():
@@ -195,10 +193,10 @@ def test_no_run_sees_what_another_did_to_a_value():
 
 
 def test_a_failed_run_is_recorded_and_is_retried_only_on_request(tmp_path):
-    broken = {2}
+    (broken := tmp_path / "broken").touch()
 
     def fragile(a):
-        if a in broken:
+        if a == 2 and broken.exists():
             raise RuntimeError("no luck")
         return product(a)
 
@@ -207,7 +205,7 @@ def test_a_failed_run_is_recorded_and_is_retried_only_on_request(tmp_path):
     assert column(results, "product") == [1, None, 3]
     assert column(results.failed, "error") == ["RuntimeError: no luck"]
     assert "in fragile" in results.records[1]["traceback"]
-    broken.clear()
+    broken.unlink()
     assert column(run(), "status") == ["done", "failed", "done"]
     assert column(run(retry_failed=True), "product") == [1, 2, 3]
     assert CALLS == [(1, 1), (3, 1), (2, 1)]
@@ -220,11 +218,12 @@ def test_a_workload_that_cannot_run_fails_with_its_cause():
 
 
 def test_ctrl_c_is_no_failure(tmp_path):
-    interrupts = [KeyboardInterrupt]
+    (pressed := tmp_path / "pressed").touch()
 
     def stopped(a):
-        if a == 2 and interrupts:
-            raise interrupts.pop()
+        if a == 2 and pressed.exists():
+            pressed.unlink()
+            raise KeyboardInterrupt
         return product(a)
 
     with pytest.raises(KeyboardInterrupt):
@@ -243,17 +242,17 @@ def test_runs_that_end_the_process_hold_up_no_other(tmp_path):
     class Crash(BaseException):
         """Nothing catches it."""
 
-    crashing = {1, 2}
+    mended = tmp_path / "mended"
 
     def fatal(a):
         CALLS.append(a)
-        if a in crashing:
+        if a == 1 or (a == 2 and not mended.exists()):
             raise Crash
         return a
 
     for attempt in range(4):
         if attempt == 3:
-            crashing.remove(2)
+            mended.touch()
         with pytest.raises(Crash):
             mirjax.sweep(fatal, tmp_path, grid={"a": [1, 2, 3]})
     assert CALLS == [1, 2, 3, 1, 2, 1]
@@ -263,9 +262,6 @@ def test_runs_that_end_the_process_hold_up_no_other(tmp_path):
 
 def simulated(page_size, policy, seed):
     CALLS.append((page_size, seed))
-    if HOLD and len(CALLS) == 3:
-        say("in the third run")
-        input()
     report = mirjax.simulate(Synthetic(**TRACE, seed=seed), page_size=page_size, policy=policy)
     return {"hit_rate": report.hit_rate, "total_s": report.total_s.p50}
 
@@ -281,7 +277,15 @@ def six_runs(folder):
 
 
 def hang_in_the_third_run(folder):
-    HOLD.append(True)
+    simulate = mirjax.simulate
+
+    def held(*arguments, **options):
+        if len(CALLS) == 3:
+            say("in the third run")
+            input()
+        return simulate(*arguments, **options)
+
+    mirjax.simulate = held
     six_runs(folder)
 
 
@@ -354,10 +358,10 @@ def test_a_folder_of_the_first_format_opens_and_resumes(tmp_path):
 
 
 def test_a_folder_of_a_later_format_is_left_alone(tmp_path):
-    (tmp_path / "sweep.json").write_text('{"format_version": 2}')
+    (tmp_path / "sweep.json").write_text('{"format_version": 3}')
     with pytest.raises(mirjax.InvalidArgumentError, match="upgrade"):
         mirjax.sweep(product, tmp_path, a=1)
-    assert [path.read_text() for path in tmp_path.iterdir()] == ['{"format_version": 2}']
+    assert [path.read_text() for path in tmp_path.iterdir()] == ['{"format_version": 3}']
 
 
 @pytest.mark.parametrize(

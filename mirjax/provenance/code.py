@@ -1,0 +1,148 @@
+"""Finds, in a function's bytecode, the values that it reads from outside itself."""
+
+import collections
+import contextlib
+import dis
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+# A variable's name, and the attributes that the code then takes, as in `config.optimizer.lr`.
+Chain = tuple[str, ...]
+
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_CLOSURE_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_WRITES = ("append", "appendleft", "extend", "add", "update")
+_STDLIB = Path(sysconfig.get_path("stdlib"))
+
+
+def is_library_path(path: str | os.PathLike[str]) -> bool:
+    return Path(path).is_relative_to(_STDLIB) or not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+
+
+@functools.cache
+def is_library(module: str) -> bool:
+    """Whether the module is Python's, mirjax's or an installed package's. Any other is the user's."""
+    package = module.partition(".")[0]
+    if package in ("mirjax", "mirjax_kernels"):
+        return True
+    try:
+        spec = None if package == "__main__" else importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return False
+    if spec is None:
+        return False
+    places = [spec.origin] if spec.has_location else list(spec.submodule_search_locations or ())
+    return all(is_library_path(place or "") for place in places)
+
+
+def is_log(value: Any, method: str) -> bool:
+    """Whether a call of the method only adds to the value, and so cannot depend on what that holds."""
+    return method in _WRITES and isinstance(value, list | set | dict | collections.deque)
+
+
+def global_reads(function: types.FunctionType) -> dict[str, Any]:
+    """The globals that it reads, or those parts of them, by dotted names."""
+    chains = _chains(function.__code__, _GLOBAL_LOADS)
+    known = (chain for chain in chains if chain[0] in function.__globals__ and not chain[0].startswith("__"))
+    return dict(found for chain in sorted(known) for found in _follow(function.__globals__[chain[0]], chain))
+
+
+def closure_reads(function: types.FunctionType) -> list[Any]:
+    """The captured values that it reads, or those parts of them."""
+    chains, reads = sorted(_chains(function.__code__, _CLOSURE_LOADS)), {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            for chain in [chain for chain in chains if chain[0] == name] or [(name,)]:
+                reads.update(_follow(cell.cell_contents, chain))
+    return list(reads.values())
+
+
+def imported_reads(function: types.FunctionType, is_users: Callable[[str], bool]) -> dict[str, Any]:
+    """What it names in the user's modules that it imports in its body, and in absl's flags if it imports those."""
+    names, reads = names_in(function.__code__), {}
+    for module in _imports(function):
+        if module.partition(".")[0] == "absl" and "FLAGS" in names:
+            reads |= {f"FLAGS.{name}": flags.FLAGS[name].value for name in names if name in flags.FLAGS}
+        elif is_users(module):
+            with contextlib.suppress(ImportError):
+                members = vars(importlib.import_module(module))
+                reads |= {f"{module}.{name}": members[name] for name in names if name in members}
+    return reads
+
+
+def names_in(code: types.CodeType) -> set[str]:
+    """The names, attributes and strings in it."""
+    words = (word for part in _with_nested(code) for word in (*part.co_names, *part.co_consts))
+    return {word for word in words if isinstance(word, str) and not word.startswith("__")}
+
+
+def _follow(value: Any, chain: Chain) -> Iterator[tuple[str, Any]]:
+    """Takes the chain's attributes for as long as they are plain data. It gives nothing for a log."""
+    name = chain[0]
+    for attribute in chain[1:]:
+        if is_log(value, attribute):
+            return
+        if isinstance(value, flags.FlagValues):
+            if attribute not in value:
+                break
+            value = value[attribute].value
+        else:
+            members = getattr(value, "__dict__", {})
+            if attribute not in members or not _stands_alone(members[attribute], value):
+                break
+            value = members[attribute]
+        name = f"{name}.{attribute}"
+    yield name, value
+
+
+def _stands_alone(member: Any, owner: Any) -> bool:
+    """A class's method may read the rest of it. Of a library, only its flags and `sys.argv` are a user's settings."""
+    if isinstance(owner, type):
+        return not hasattr(member, "__get__")
+    if isinstance(owner, types.ModuleType) and is_library(owner.__name__):
+        return isinstance(member, flags.FlagValues) or member is flags or member is sys.argv
+    return True
+
+
+def _chains(code: types.CodeType, loads: tuple[str, ...]) -> set[Chain]:
+    chains: list[list[str]] = []
+    for part in _with_nested(code):
+        following = False
+        for instruction in dis.get_instructions(part):
+            if instruction.opname in loads:
+                chains.append([instruction.argval])
+                following = True
+            elif following and instruction.opname in _ATTRIBUTE_LOADS and not instruction.is_jump_target:
+                chains[-1].append(instruction.argval)
+            elif instruction.opname != "EXTENDED_ARG" or instruction.is_jump_target:
+                following = False
+    return set(map(tuple, chains))
+
+
+def _imports(function: types.FunctionType) -> Iterator[str]:
+    """An import's level is loaded two instructions before it."""
+    for part in _with_nested(function.__code__):
+        instructions = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+        for level, instruction in zip(instructions, instructions[2:], strict=False):
+            if instruction.opname == "IMPORT_NAME":
+                relative = "." * level.argval + instruction.argval
+                with contextlib.suppress(ImportError):
+                    yield importlib.util.resolve_name(relative, function.__globals__.get("__package__"))
+
+
+def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _with_nested(constant)

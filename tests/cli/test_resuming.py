@@ -1,0 +1,143 @@
+"""`--resume` goes on only while all that decided the stored rows is unchanged."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from mirjax.batch import Generation, Output, Row
+from mirjax.batch.rows import Rows
+from mirjax.cli.main import main
+from mirjax.errors import InvalidArgumentError
+from support.checkpoints import edit_json
+from support.engines import SMALL, engine, greedy
+from support.fixed_checkpoint import make_fixed_checkpoint
+
+pytestmark = pytest.mark.xdist_group("cli.test_commands")
+# The first release wrote these. They are never to be rewritten; a new format adds others.
+FORMAT_1 = Path(__file__).parents[1] / "batch" / "format_1"
+SAMPLED = ["--max_tokens=6", "--config.seed=3", "--stop=qq", "--logit_bias={7: -1}", f"--input={FORMAT_1}/rows.jsonl"]
+SCHEMA = '--json_schema={"type":"object","properties":{"a":{"type":"integer"}}}'
+
+
+@pytest.fixture(scope="module")
+def fixed(tmp_path_factory):
+    return make_fixed_checkpoint(tmp_path_factory.mktemp("fixed") / "model")
+
+
+def run(command, model, output, *flags):
+    small = (f"--config.{name}={value}" for name, value in SMALL.items())
+    return main([command, f"--model={model}", f"--output={output}", "--resume", *small, *flags])
+
+
+def records_in(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def written(fixed, tmp_path_factory):
+    """The first line of a run's output."""
+    output = tmp_path_factory.mktemp("written") / "out.jsonl"
+    assert run("generate", fixed, output, *SAMPLED) == 1
+    return output.read_bytes().splitlines(keepends=True)[0]
+
+
+def swap_two_tokens(model):
+    tokenizer = json.loads((model / "tokenizer.json").read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["H"], vocab["i"] = vocab["i"], vocab["H"]
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+def add_a_named_template(model):
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates" / "tool_use.jinja").write_text("Tools")
+
+
+CHANGES = {
+    "tokenizer": swap_two_tokens,
+    "end token": lambda model: edit_json(model / "generation_config.json", eos_token_id=5),
+    "the tokenizer's end token": lambda model: edit_json(model / "tokenizer_config.json", eos_token="H"),
+    "generation config": lambda model: edit_json(model / "generation_config.json", suppress_tokens=[9]),
+    "chat template": lambda model: (model / "chat_template.jinja").write_text("{{ messages[0].content }}"),
+    "named template": add_a_named_template,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_changed_checkpoint_is_refused(fixed, written, tmp_path, capsys, change):
+    model, output = shutil.copytree(fixed, tmp_path / "model"), tmp_path / "out.jsonl"
+    output.write_bytes(written)
+    CHANGES[change](model)
+    assert run("generate", model, output, *SAMPLED) == 2
+    assert "made with other settings" in capsys.readouterr().err and output.read_bytes() == written
+
+
+def test_a_checkpoint_that_was_moved_and_saved_again_resumes(fixed, written, tmp_path):
+    model, output = shutil.copytree(fixed, tmp_path / "moved", copy_function=shutil.copy), tmp_path / "out.jsonl"
+    output.write_bytes(written)
+    edit_json(model / "config.json", transformers_version="9.0")
+    (model / "README.md").write_text("Notes")
+    assert run("generate", model, output, *SAMPLED) == 1
+    assert output.read_bytes().startswith(written) and len(records_in(output)) == 6
+
+
+def test_the_code_of_a_logits_processor_and_the_bytes_of_an_image_count(fixed, tmp_path):
+    def digest(bias, picture):
+        def processor(logits, context):
+            return logits + bias
+
+        (tmp_path / "a.png").write_bytes(picture)
+        with engine(fixed, logits_processor=processor) as llm:
+            return Generation(llm, greedy(), [str(tmp_path / "a.png")]).settings_digest()
+
+    first, *others, again = digest(1, b"a"), digest(2, b"a"), digest(1, b"b"), digest(1, b"a")
+    assert first == again and first not in others
+
+
+@pytest.mark.parametrize("in_message", [False, True])
+def test_a_row_whose_image_has_changed_is_refused(tmp_path, in_message):
+    image = tmp_path / "a.png"
+    message = {"role": "user", "content": [{"type": "image", "image": str(image)}]}
+    row = Row(0, 1, None, {"messages": [message]} if in_message else {"images": [str(image)]}, "h")
+
+    def resume(picture):
+        image.write_bytes(picture)
+        with Output(str(tmp_path / "out.jsonl"), resume=True) as output:
+            for left in output.begin(Rows("rows", iter([row]), False), "h"):
+                output.put(left, [{"prompt_index": 0, "error": None}])
+
+    resume(b"a")
+    resume(b"a")
+    with pytest.raises(InvalidArgumentError, match="or its images"):
+        resume(b"b")
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "result"),
+    [
+        ("generate", SAMPLED, "token_ids"),
+        ("chat", [*SAMPLED, "--system=Be brief"], "token_ids"),
+        ("score", [f"--input={FORMAT_1}/rows.csv"], "total"),
+        ("embed", [f"--input={FORMAT_1}/rows.csv", "--pooling=mean"], "embedding"),
+    ],
+)
+def test_output_in_format_1_resumes_to_the_results_of_an_unbroken_run(fixed, tmp_path, command, flags, result):
+    """The checkpoint has no `do_sample`, which then meant sampling, so the rest must be sampled too."""
+    old, output = FORMAT_1 / f"{command}.jsonl", tmp_path / "out.jsonl"
+    first, second, *_ = old.read_bytes().splitlines(keepends=True)
+    output.write_bytes(first + second[:50])
+    assert run(command, fixed, output, *flags, "--config.seed=4") == 2
+    for _ in range(2):
+        assert run(command, fixed, output, *flags) == (result == "token_ids")
+    assert output.read_bytes().startswith(first)
+    for resumed, unbroken in zip(records_in(output), records_in(old), strict=True):
+        assert resumed[result] == pytest.approx(unbroken[result], abs=1e-4)
+    assert records_in(output)[-1]["batch_format"] == 2
+
+
+def test_output_in_format_1_with_a_schema_is_accepted(fixed, tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text((FORMAT_1 / "rows.jsonl").read_text().splitlines()[0])
+    output = shutil.copy(FORMAT_1 / "schema.jsonl", tmp_path)
+    assert run("generate", fixed, output, *SAMPLED, SCHEMA, f"--input={rows}") == 0
