@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import logging
 import math
 import re
 from collections.abc import Iterator
@@ -13,22 +12,25 @@ import numpy as np
 from mirjax.checkpoints.arrays import Arrays
 from mirjax.checkpoints.catalogue import FLOATS, HEAD, Catalogue
 from mirjax.checkpoints.forms import layers_of
-from mirjax.checkpoints.load import open_weights
-from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.tensors import Stored
 from mirjax.checkpoints.trainable import default_mesh
 from mirjax.checkpoints.writers import checksum_of
 from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.models import Bert, Decoder, Model, Settings, weights_of
 
-logger = logging.getLogger("mirjax")
-
 # Buffers that transformers computes anew, and tensors that a family sets aside.
 _NEVER_READ = re.compile(r"^unused\.|\.inv_freq$|\.position_ids$")
 _VISION = re.compile(r"(^|\.)(vision_tower|vision_model|visual)\.")
+# What differs between the names that releases of transformers give one tensor of a tower.
+_NESTING = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
+_TEXT_MODEL = re.compile(r"^model\.(?=layers\.|embed_tokens\.|norm\.)")
 _BERT_BODY = ("embeddings.", "encoder.", "pooler.")
-_BERT_EMBEDDING = "embeddings.word_embeddings.weight"
-_BERT_DECODERS = ("cls.predictions.decoder.weight", "lm_head.decoder.weight")
+_BERT_TIES = {
+    "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
+    "cls.predictions.decoder.bias": "cls.predictions.bias",
+    "lm_head.decoder.weight": "embeddings.word_embeddings.weight",
+    "lm_head.decoder.bias": "lm_head.bias",
+}
 
 
 class Group(NamedTuple):
@@ -64,7 +66,7 @@ class Contents:
 def list_contents(
     model: Model,
     weights: Catalogue,
-    source: Source,
+    original: Catalogue | None,
     settings: Settings,
     dtype: np.dtype | None,
     *,
@@ -73,7 +75,7 @@ def list_contents(
     """Lists the tensors to write, from `weights` that have been checked against the model.
 
     Args:
-        source: Gives the parts that mirjax does not run, where `weights` lack them.
+        original: The checkpoint that `weights` replace. It gives what they lack of the parts that mirjax does not run.
         dtype: For every float. With None, each keeps the one that it has.
         for_transformers: Names the tensors for the config's architecture, and requires every part of that.
     """
@@ -87,20 +89,20 @@ def list_contents(
             groups.append(Group(weights, [name for part in parts for name in part], written))
 
     loaded = {name for group in groups for name in group.names}
-    holder, others = weights, _other_tensors(weights, loaded, settings)
-    if not others and (part := _unloaded_part(model, settings)):
-        try:
-            holder = open_weights(source, model)
-            others = _other_tensors(holder, loaded, settings)
-        except CheckpointError as error:
-            logger.warning("the %s cannot be copied: %s", part, error)
-        # An encoder is often published without its pooler, which no hidden state depends on.
-        if not others and for_transformers and part != "pooler":
-            raise CheckpointError(
-                f"{_architecture(settings)} has a {part}, but {source.name} holds none; "
-                "give the original checkpoint as the model, and these weights as `weights`"
-            )
-    for name in others:
+    others = dict.fromkeys(_other_tensors(weights, loaded, settings), weights)
+    if original is not None:
+        original.split_experts(loaded)
+        given = {_NESTING.sub("", name) for name in others}
+        for name in _other_tensors(original, loaded, settings):
+            if _NESTING.sub("", name) not in given:
+                others[name] = original
+    part = _part_that_is_not_run(model, settings)
+    if for_transformers and part and all(name.startswith(_BERT_BODY) for name in others):
+        raise CheckpointError(
+            f"{_architecture(settings)} has a {part}, but no safetensors hold it; "
+            "give the original checkpoint as the model, and these weights as `weights`"
+        )
+    for name, holder in others.items():
         kept = np.dtype(np.float32) if holder.dtype(name) == np.float64 else holder.dtype(name)
         groups.append(Group(holder, [name], kept if dtype is None else dtype))
 
@@ -109,22 +111,22 @@ def list_contents(
 
 
 def _other_tensors(catalogue: Catalogue, loaded: set[str], settings: Settings) -> list[str]:
-    """The tensors that the model does not load. Copies of a tied embedding are left out: training makes them stale."""
+    """The tensors that the model does not load. Copies of a tied tensor are left out: training makes them stale."""
     names = catalogue.entries.keys() - loaded - {HEAD}
     if settings.flag("tie_word_embeddings", True):
-        for name in names.intersection(_BERT_DECODERS):
-            if np.array_equal(*_read(catalogue, [name, _BERT_EMBEDDING])):
-                names.remove(name)
+        for copy, tied_to in _BERT_TIES.items():
+            if catalogue.entries.keys() >= {copy, tied_to} and np.array_equal(*_read(catalogue, [copy, tied_to])):
+                names.remove(copy)
     return sorted(name for name in names if catalogue.entries[name].dtype in FLOATS and not _NEVER_READ.search(name))
 
 
-def _unloaded_part(model: Model, settings: Settings) -> str | None:
-    """What the config's architecture has in transformers, and mirjax does not load."""
+def _part_that_is_not_run(model: Model, settings: Settings) -> str | None:
+    """What the config's architecture needs in transformers, and mirjax does not load."""
     architecture = _architecture(settings)
-    if isinstance(model, Bert):
-        return "head" if "For" in architecture else "pooler"
     if settings.get("vision_config") and model.config.vision is None and not architecture.endswith("ForCausalLM"):
         return "vision tower"
+    if isinstance(model, Bert) and "For" in architecture:
+        return "head"
     return None
 
 
@@ -134,15 +136,12 @@ def _as_transformers_nests(names: dict[str, str], model: Model, settings: Settin
     if isinstance(model, Bert) and not all(name.startswith(_BERT_BODY) for name in names):
         prefix = "bert." if model.config.pad_token is None else "roberta."
         return {name: prefix + name if name.startswith(_BERT_BODY) else name for name in names}
-    if not isinstance(model, Decoder):
-        return names
-    if architecture.endswith("Model"):
-        prefix = ""
-    elif "text_config" in settings.values and not architecture.endswith("ForCausalLM"):
-        prefix = "model.language_model."
-    else:
-        return names
-    return {name: re.sub(r"^model\.(?=layers\.|embed_tokens\.|norm\.)", prefix, new) for name, new in names.items()}
+    if isinstance(model, Decoder):
+        if "text_config" in settings.values and not architecture.endswith("ForCausalLM"):
+            names = {name: _TEXT_MODEL.sub("model.language_model.", public) for name, public in names.items()}
+        if architecture.endswith("Model"):
+            names = {name: public.removeprefix("model.") for name, public in names.items()}
+    return names
 
 
 def _architecture(settings: Settings) -> str:
@@ -155,7 +154,7 @@ def _read(catalogue: Catalogue, names: list[str]) -> Iterator[np.ndarray]:
         return
     assert isinstance(catalogue, Stored)
     for name in names:
-        tensor = catalogue.read(name, tuple(slice(0, size) for size in catalogue.entries[name].shape))
+        tensor = catalogue.read_whole(name)
         if catalogue.recorded:
             catalogue.verify({name: checksum_of(tensor)})
         yield tensor

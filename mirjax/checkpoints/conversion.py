@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import shutil
 import uuid
@@ -15,14 +16,18 @@ from jax.experimental import multihost_utils
 from tqdm.auto import tqdm
 
 from mirjax.checkpoints.arrays import Arrays
+from mirjax.checkpoints.catalogue import HEAD, Catalogue
 from mirjax.checkpoints.contents import Contents, list_contents
-from mirjax.checkpoints.load import WeightSource, check_weights
+from mirjax.checkpoints.files import NoWeightsError
+from mirjax.checkpoints.load import WeightSource, check_weights, is_headless, open_weights, settings_for
 from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.trainable import build_for, read_dtype
 from mirjax.checkpoints.writers import WRITERS, Shard
-from mirjax.errors import InvalidArgumentError
-from mirjax.models import Model, Settings, T5Config, model_config
+from mirjax.errors import CheckpointError, InvalidArgumentError
+from mirjax.models import Model, Settings
 from mirjax.output_guard import local_path, output_folder
+
+logger = logging.getLogger("mirjax")
 
 FORMATS = tuple(WRITERS)
 # The host holds one shard at a time.
@@ -62,6 +67,9 @@ def convert(
     held_in = np.dtype(np.float32) if cast is None else cast
     built, opened = build_for(settings, source if weights is None else weights, held_in, True)
     check_weights(built, opened)
+    original = None if weights is None else _replaced_weights(source, built)
+    if weights is not None and is_headless(settings, opened) and not (original and is_headless(settings, original)):
+        raise CheckpointError(f"{opened.name} lacks the tensor {HEAD}, which the config does not tie; give it too")
     shared = isinstance(opened, Arrays) and opened.spans_processes
     if shared:
         _require_free_on_first_process(output)
@@ -69,7 +77,7 @@ def convert(
         output_folder("output", output)
 
     with jax.set_mesh(None):
-        contents = list_contents(built, opened, source, settings, cast, for_transformers=format == "safetensors")
+        contents = list_contents(built, opened, original, settings, cast, for_transformers=format == "safetensors")
         total = len(contents.stored_names)
         tensors = tqdm(contents.tensors(), "Writing weights", total, leave=False, disable=not progress)
         if shared and jax.process_index() > 0:
@@ -77,11 +85,21 @@ def convert(
                 pass
         else:
             with _whole_or_nothing(folder) as scratch:
-                _write_settings(source, _stored_config(settings, built, contents), scratch)
+                _write_settings(source, _stored_config(settings, opened, contents), scratch)
                 WRITERS[format](_in_shards(tensors), scratch)
         if shared:
             multihost_utils.sync_global_devices("mirjax.convert")
     return folder
+
+
+def _replaced_weights(source: Source, model: Model) -> Catalogue | None:
+    """The checkpoint's own tensors, listed and not yet read. Beside other weights, it need not have any."""
+    try:
+        return open_weights(source, model)
+    except CheckpointError as error:
+        if not isinstance(error, NoWeightsError):
+            logger.warning("no tensor is copied from %s: %s", source.name, error)
+        return None
 
 
 def _require_free_on_first_process(output: str | os.PathLike[str]) -> None:
@@ -95,10 +113,14 @@ def _require_free_on_first_process(output: str | os.PathLike[str]) -> None:
         raise refusal or InvalidArgumentError(f"{output} exists on the first host; give a new or empty folder")
 
 
-def _stored_config(settings: Settings, model: Model, contents: Contents) -> dict[str, Any]:
+def _stored_config(settings: Settings, weights: Catalogue, contents: Contents) -> dict[str, Any]:
     """The source's config, corrected to describe the tensors that are written."""
-    # `transformers_weights` names a file of the source.
-    config = {name: value for name, value in settings.values.items() if name != "transformers_weights"}
+    # A decoder with no head is only built as if it were tied. A config that said so would give it a wrong head.
+    config = dict(settings.values if is_headless(settings, weights) else settings_for(settings, weights).values)
+    config.pop("transformers_weights", None)  # It names a file of the source.
+    if config.get("tie_word_embeddings") != settings.get("tie_word_embeddings") and config.get("text_config"):
+        config["text_config"] = config["text_config"] | {"tie_word_embeddings": config["tie_word_embeddings"]}
+
     dtype = contents.main_dtype()
     if settings.get("dtype", settings.get("torch_dtype")) != dtype:
         config["dtype"] = dtype
@@ -106,15 +128,6 @@ def _stored_config(settings: Settings, model: Model, contents: Contents) -> dict
     for name, stored in {"text_config": dtype, "vision_config": contents.main_dtype(vision=True) or dtype}.items():
         if isinstance(config.get(name), dict):
             config[name] = _with_dtype(config[name], stored)
-
-    described = model_config(settings)
-    if described.tied_head and not model.config.tied_head:
-        config["tie_word_embeddings"] = False
-        if isinstance(config.get("text_config"), dict):
-            config["text_config"] = config["text_config"] | {"tie_word_embeddings": False}
-        if isinstance(described, T5Config):
-            # Without this, an untied head would also mean that its input is not scaled.
-            config["scale_decoder_outputs"] = described.head_scale != 1
     return config
 
 

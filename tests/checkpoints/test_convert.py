@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
+from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import mirjax
@@ -52,9 +53,13 @@ def decoder(name, **settings):
 
 FAMILIES = {
     **{name: decoder(name) for name in WINDOW_FAMILIES | HYBRID_FAMILIES},
+    "llama": make_checkpoint,
     "qwen2, tied": lambda folder: make_checkpoint(folder, "Qwen2", tie_word_embeddings=True),
     "qwen3": lambda folder: make_checkpoint(folder, "Qwen3", head_dim=16),
     "no head": lambda folder: save_decoder_with_no_head(folder, make_checkpoint(folder / "whole")),
+    "no head, with a tower": lambda folder: save_decoder_with_no_head(
+        folder, decoder("gemma3", vision_config=TOWER)(folder / "whole")
+    ),
     "mxfp4": lambda folder: make_mxfp4_checkpoints(folder)[0],
     "gemma3 with a tower": decoder("gemma3", vision_config=TOWER),
     "gemma3 with a tower, untied": decoder("gemma3", vision_config=TOWER, tie_word_embeddings=False),
@@ -69,12 +74,25 @@ FAMILIES = {
         folder, "BertForMaskedLM", tie_word_embeddings=False
     ),
     "roberta with a head": lambda folder: make_bert_checkpoint(folder, "RobertaForMaskedLM"),
+    "bert with a classifier": lambda folder: make_bert_checkpoint(folder, "BertForSequenceClassification"),
     "xlm-roberta": lambda folder: make_bert_checkpoint(folder, "XLMRobertaModel"),
 }
 
 
+# Each of these stores its tensors as another family does.
+ALIKE = ("llama", "mistral", "gemma3", "qwen3", "qwen3.5", "qwen3.5-moe", "qwen3.5 with a tower", "gpt-oss")
+
+
+def redundant(*families):
+    return [pytest.param(family, marks=pytest.mark.redundant) for family in families]
+
+
 def export(model, folder, **options):
     return mirjax.convert(model, folder, format="safetensors", progress=False, **options)
+
+
+def logits_of(model, tokens):
+    return nnx.jit(lambda model, tokens: model(tokens))(model, np.array(tokens))
 
 
 def as_mirjax_reads(folder):
@@ -129,12 +147,12 @@ def test_packed_experts_keep_their_bytes(tmp_path):
 def test_a_folder_of_version_1_gives_the_answer_that_it_gave(tmp_path):
     folder = Path(__file__).with_name("converted_1")
     recorded = json.loads(folder.with_suffix(".json").read_text())
-    logits = mirjax.load_model(folder)(np.array(recorded["tokens"]))
+    logits = logits_of(mirjax.load_model(folder), recorded["tokens"])
     np.testing.assert_allclose(logits[-1], recorded["last_logits"], atol=1e-4, rtol=0)
     np.testing.assert_equal(as_mirjax_reads(export(folder, tmp_path)), as_mirjax_reads(folder))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*(name for name in FAMILIES if name not in ALIKE), *redundant(*ALIKE)])
 def test_transformers_and_mirjax_load_the_safetensors_of_a_checkpoint_and_of_a_dict(tmp_path, monkeypatch, family):
     monkeypatch.setattr(conversion, "_SHARD_BYTES", 100_000)
     source = FAMILIES[family](tmp_path / "in")
@@ -149,20 +167,14 @@ def test_transformers_and_mirjax_load_the_safetensors_of_a_checkpoint_and_of_a_d
 
 @pytest.mark.parametrize(
     "family",
-    [
-        "gemma3 with a tower",
-        *(
-            pytest.param(name, marks=pytest.mark.redundant)
-            for name in ("gpt-oss", "qwen3-next", "qwen3.5-moe with a tower", "smolvlm")
-        ),
-    ],
+    ["llama", *redundant("gemma3 with a tower", "gpt-oss", "qwen3-next", "qwen3.5-moe with a tower", "smolvlm")],
 )
 def test_transformers_gives_the_logits_of_a_trained_model(tmp_path, family):
     source = FAMILIES[family](tmp_path / "in")
     model = mirjax.load_model(source)
     model.embedding[...] *= 1.5
     logits, _ = as_transformers_loads(export(source, tmp_path / "out", weights=model))
-    np.testing.assert_allclose(logits, model(np.array(TOKENS)), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(logits, logits_of(model, TOKENS), atol=1e-4, rtol=0)
 
 
 def test_arrays_of_any_strides_keep_their_values_and_the_files_are_as_readable_as_any(tiny, tmp_path):
@@ -202,8 +214,25 @@ def test_a_head_that_mirjax_does_not_run_passes_through_orbax_and_follows_a_trai
     np.testing.assert_array_equal(state["cls.predictions.decoder.weight"], tensors[embedding] * 2)
 
     (source / "model.safetensors").unlink()
-    with pytest.raises(mirjax.CheckpointError, match=r"BertForMaskedLM has a head, but .* holds none"):
+    with pytest.raises(mirjax.CheckpointError, match=r"BertForMaskedLM has a head, but no safetensors hold it"):
         export(source, tmp_path / "headless", weights=trained)
+
+
+@pytest.mark.parametrize("family", ["gemma3 with a tower", "bert with a head"])
+def test_the_state_of_a_model_from_transformers_replaces_its_towers_and_heads_too(tmp_path, family):
+    source = FAMILIES[family](tmp_path / "in")
+    trained = {name: tensor * 2 for name, tensor in as_transformers_loads(source)[1].items()}
+    np.testing.assert_equal(as_transformers_loads(export(source, tmp_path / "out", weights=trained))[1], trained)
+
+
+def test_weights_may_lack_an_untied_head_only_if_their_checkpoint_does(tiny, tmp_path):
+    tensors = load_file(tiny / "model.safetensors")
+    del tensors["lm_head.weight"]
+    with pytest.raises(mirjax.CheckpointError, match=r"lacks the tensor lm_head\.weight"):
+        export(tiny, tmp_path / "out", weights=tensors)
+    save_file(tensors, shutil.copytree(tiny, tmp_path / "in") / "model.safetensors")
+    folder = export(tmp_path / "in", tmp_path / "out", weights=tensors)
+    assert read_config(folder) == read_config(tiny) and stored_tensors(folder).keys() == tensors.keys()
 
 
 def test_a_config_alone_is_enough_for_weights_that_lack_nothing(tiny, tmp_path):

@@ -19,6 +19,9 @@ from support.encoder_checkpoints import make_bert_checkpoint
 from support.engines import engine, greedy, random_prompts
 from support.sentence_models import activate, as_older_layout, encode, library_fields, save_sentence_model
 
+# The two files' engines have the same shapes, and so share their compiled steps.
+pytestmark = pytest.mark.xdist_group("engine.test_embeddings")
+
 TEXTS = ["A cat Sleeps.", "x", "ΟΔΟΣ </s> Ünï", "A text that is longer than one step of a decoder."]
 ALL_MODES = ["lasttoken", "max", "cls", "weightedmean", "mean_sqrt_len_tokens", "mean"]
 PROMPTS = {"prompts": {"query": "Find: "}, "default_prompt_name": "query"}
@@ -104,6 +107,13 @@ def test_the_form_of_a_message_follows_from_the_template_if_the_folder_does_not_
 
 
 @pytest.mark.redundant
+def test_a_bidirectional_decoders_folder_gives_the_librarys_vectors(tiny, tmp_path):
+    edit_json(shutil.copytree(tiny, tmp_path / "in") / "config.json", is_causal=False)
+    folder = save_sentence_model(tmp_path / "out", tmp_path / "in", ALL_MODES)
+    assert_same(engine(folder, max_num_batched_tokens=64).embed(TEXTS), encode(folder, TEXTS))
+
+
+@pytest.mark.redundant
 def test_a_multimodal_folder_gives_the_librarys_vectors_for_texts(tmp_path):
     folder = save_sentence_model(tmp_path / "out", make_vision_checkpoint(tmp_path / "in", "smolvlm"), **PROMPTS)
     assert_same(engine(folder).embed(TEXTS), encode(folder, TEXTS))
@@ -140,9 +150,9 @@ def test_the_callers_options_apply_around_the_folders_layers(saved, tmp_path):
 def test_a_text_that_the_template_refuses_fails_alone(tiny, tmp_path):
     template = "{{ raise_exception('no x') if messages[0].content == 'x' else messages[0].content }}"
     folder = save_sentence_model(tmp_path, tiny, transformer={"processor_kwargs": {"chat_template": template}})
-    bad, good = engine(folder).embed(["x", "y"], details=True)
+    bad, good = engine(folder).embed(["x", TEXTS[0] * 2], details=True)
     assert "no x" in bad.error
-    assert_same(good.vector, encode(folder, "y"))
+    assert_same(good.vector, encode(folder, TEXTS[0] * 2))
 
 
 def test_a_prefix_that_is_left_out_needs_a_text_after_it(tiny, tmp_path):
@@ -160,14 +170,15 @@ def test_a_converted_folder_keeps_its_modules(saved, tmp_path, format):
 
 
 def test_preemption_changes_no_mode(tiny, llm):
-    prompts = random_prompts(90, 60)
-    expected = llm.embed(prompts, pooling=POOLINGS)
-    crowded = engine(tiny, num_pages=32)
-    streams = [crowded.submit(prompt, greedy(40)) for prompt in random_prompts(3, 3, seed=1)]
-    crowded.step()
+    crowded = engine(tiny, admission_reserve=0, decode_headroom=0)
+    streams = [crowded.submit(prompt, greedy(20)) for prompt in random_prompts(90, 90, 90, seed=1)]
+    while crowded.stats().computed_tokens < 280:
+        crowded.step()
+    # The text takes nearly every page that is left, so it loses them after a few chunks, when a stream grows.
+    prompts = random_prompts(4 * crowded.stats().pages_free - 12)
     found = crowded.embed(prompts, pooling=POOLINGS)
-    assert crowded.stats().preemptions > sum(stream.result().preemptions for stream in streams)
-    assert_same(found, expected)
+    assert crowded.stats().preemptions and not any(stream.result().preemptions for stream in streams)
+    assert_same(found, llm.embed(prompts, pooling=POOLINGS))
 
 
 def test_exact_totals_have_the_same_bits_however_a_long_text_is_cut():
