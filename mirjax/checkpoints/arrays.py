@@ -17,7 +17,7 @@ from mirjax.checkpoints.names import Rename, is_unloaded, model_name
 from mirjax.checkpoints.placing import gathered, whole_on
 from mirjax.checks import suggestion
 from mirjax.errors import CheckpointError, InvalidArgumentError
-from mirjax.models import Model, Weight, weights_of
+from mirjax.models import Bert, Model, Weight, weights_of
 from mirjax.values import as_array, is_tensor
 
 
@@ -29,8 +29,10 @@ class Arrays(Catalogue):
         """Each whole on every device. They may share the source's memory."""
 
     def _refuse_unknown(self, model: Model, wanted: Set[str]) -> None:
-        tied = {HEAD} if model.config.tied_head else set()
-        unknown = (name for name in self.entries.keys() - wanted - tied if not is_unloaded(name))
+        ignored = {HEAD} if model.config.tied_head else set()
+        if isinstance(model, Bert):
+            ignored.add("lm_head.bias")  # Of RoBERTa's head. In a decoder it would change the logits.
+        unknown = (name for name in self.entries.keys() - wanted - ignored if not is_unloaded(name))
         if name := min(unknown, default=None):
             given, known = self.entries[name].name, [model.public_name(each) for each in wanted]
             nearest = suggestion(given, known)

@@ -14,6 +14,7 @@ _CONVERTER = (
     "st.save_file({k: v.clone().contiguous() for f in sys.argv[3:] "
     'for k, v in torch.load(f, "cpu", weights_only=True).items()}, sys.argv[2], {"format": "pt"})'
 )
+_OTHER_FORMATS = (".safetensors", ".gguf", ".msgpack", ".h5", ".onnx", ".pth", ".distcp")
 
 
 class NoWeightsError(CheckpointError):
@@ -24,6 +25,11 @@ def weight_files(source: Source) -> list[str]:
     """The safetensors files to read, or else the manifest of converted weights alone. No weight is downloaded."""
     chosen = _named_in_config(source) or next(filter(source.has, WEIGHT_FILES), None)
     if chosen is None:
+        if other := next((file for file in source.files_in("") if file.endswith(_OTHER_FORMATS)), None):
+            raise CheckpointError(
+                f"{source.name} has {other}, but neither {SINGLE} nor {INDEX}; use the model's release in "
+                "transformers' format, or name a safetensors file as transformers_weights in config.json"
+            )
         raise NoWeightsError(
             f"{source.name} lacks its weights file {SINGLE}, and has no {INDEX} either; "
             "save the model there with save_pretrained, or give its weights as `weights`"

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import logging
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -88,8 +88,8 @@ class Repository:
         """The files directly in a folder of the commit."""
         if self.files is not None:
             return sorted(file for file in self.files if file.rpartition("/")[0] == folder)
-        self._report(folder, f"the hub gave no list of files, so only what is cached of {folder}/ counts")
-        return sorted(f"{folder}/{path.name}" for path in (self.folder / folder).glob("*") if path.is_file())
+        self._report(folder, f"the hub gave no list of files, so only those that are cached count in {folder}/")
+        return sorted(str(PurePosixPath(folder, path.name)) for path in (self.folder / folder).glob("*"))
 
     def download(self, file: str) -> Path:
         """The path of a file that the commit has."""

@@ -1,6 +1,5 @@
 """Fills a model's weights from a checkpoint, a dict of arrays or another model."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -98,13 +97,16 @@ def load_weights(
 
 
 def _open_files(source: Source, family: Family | Model) -> Stored:
-    rename, tied = family.stored_name, False
-    # A folder that only gives weights needs no config, nor one of a family that is known here.
-    with contextlib.suppress(CheckpointError):
-        settings = Settings(source.read_json("config.json"))
-        saved_as = family_of(settings)
-        tied = saved_as.read(settings).tied_head and "score" in saved_as.abilities
-    adapter = Adapter(dataclasses.replace(source, base=None), rename) if source.has(ADAPTER_CONFIG) else None
+    rename, adapter = family.stored_name, None
+    if source.has(ADAPTER_CONFIG):
+        adapter = Adapter(dataclasses.replace(source, base=None), rename)
+    try:
+        settings = Settings(source.read_json("config.json", required=True))
+        tied = model_config(settings).tied_head and "score" in family_of(settings).abilities
+    except CheckpointError:
+        if adapter is not None:
+            raise
+        tied = False  # A folder that only gives weights needs no config, nor one of a family that is known here.
     holder = source.base or source
     try:
         converted = weight_files(holder) == [MANIFEST]

@@ -1,5 +1,6 @@
 """Where a checkpoint's files are: a folder, or one commit on the Hugging Face hub."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -122,6 +123,19 @@ class Source:
         found = {name: path for name in names if (path := self.fetch(name))}
         return found | self._tokenizer_holder()._fetch_tokenizer_files()
 
+    def cache_settings(self) -> None:
+        """Downloads the files that only a later call may read, such as `embed`'s, in case the hub is down by then."""
+        hubs = [source.hub for source in (self, self.base) if source and source.hub]
+        if hubs and all(hub.reachable and hub.files is not None for hub in hubs):
+            with contextlib.suppress(CheckpointError):  # The call that needs the file reports it.
+                self.fetch_settings()
+
+    def files_in(self, folder: str) -> list[str]:
+        """The files that are directly in one of its folders, or with "" at its top, whatever the base has."""
+        if self.hub:
+            return self.hub.files_in(folder)
+        return sorted(str(PurePosixPath(folder, path.name)) for path in (self.folder / folder).glob("*"))
+
     def read_processor(self) -> dict[str, Any]:
         """A vision model's `image_processor` settings, and its `chat_template` if the tokenizer would miss that."""
         nested = self.read_json("processor_config.json").get("image_processor")
@@ -158,11 +172,7 @@ class Source:
     def _fetch_tokenizer_files(self) -> dict[str, Path]:
         found = {name: self.fetch(name) for name in ("tokenizer.json", *_TOKENIZER_EXTRAS)}
         found |= {name: self.fetch(name, optional=found["tokenizer.json"] is not None) for name in _OLDER_VOCABULARIES}
-        if self.hub:
-            names = self.hub.files_in(_TEMPLATES)
-        else:
-            names = sorted(f"{_TEMPLATES}/{path.name}" for path in (self.folder / _TEMPLATES).glob("*"))
-        names = [name for name in names if name.endswith(".jinja")]
+        names = [name for name in self.files_in(_TEMPLATES) if name.endswith(".jinja")]
         # A tokenizer may have a file for each release of transformers.
         if isinstance(versions := self.read_json("tokenizer_config.json").get("fast_tokenizer_files"), list):
             names += [name for name in versions if isinstance(name, str) and is_inside(name)]

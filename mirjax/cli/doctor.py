@@ -17,7 +17,7 @@ from mirjax.config import EngineConfig
 from mirjax.engine.build import Blueprint, blueprint
 from mirjax.engine.checkpoint import Checkpoint, read_checkpoints
 from mirjax.engine.placing import divide, place
-from mirjax.errors import InvalidArgumentError, MirjaxError
+from mirjax.errors import CheckpointError, InvalidArgumentError, MirjaxError
 from mirjax.frontend import Frontend, read_pooling
 from mirjax.models import Bert, model_config
 from mirjax.planning import costs, report
@@ -133,10 +133,25 @@ def _show_weights(checkpoints: list[Checkpoint]) -> None:
 def _check_first_use(checkpoint: Checkpoint, frontend: Frontend) -> None:
     """Raises what `LLM` would raise only at its first call, since it reads these files no sooner."""
     _row("tokenizer", "none, so prompts must be token ids" if frontend.tokenizer is None else "loads")
-    _ = frontend.default_params
-    if checkpoint.source.fetch("modules.json"):
-        read_pooling(checkpoint.source.read_json, causal=frontend.causal)
-        _row("embed", "every module in modules.json is supported")
+    generates = _can_generate(frontend)
+    if generates:
+        _ = frontend.default_params
+    try:
+        if checkpoint.source.fetch("modules.json"):
+            pooling = read_pooling(checkpoint.source, causal=frontend.causal)
+            _row("embed", f"vectors of {pooling.output_width(frontend.width)} values, as modules.json says")
+    except CheckpointError as error:
+        if not generates:
+            raise
+        _row("embed", f"refused, as {error}")
+
+
+def _can_generate(frontend: Frontend) -> bool:
+    try:
+        frontend.require_ability("generate")
+    except InvalidArgumentError:
+        return False
+    return True
 
 
 def _show_costs(

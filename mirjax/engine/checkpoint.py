@@ -1,6 +1,5 @@
 """Reads and judges all that a checkpoint says about itself, before any weight is downloaded. `doctor` does the same."""
 
-import contextlib
 import dataclasses
 import os
 from pathlib import Path
@@ -63,10 +62,6 @@ def read_checkpoints(
     checked = _with_tensors(target, target.source if weights is None else weights)
     if checked.headless or model_config(checked.settings).vocab_size != frontend.vocab_size:
         frontend = frontend_for(checked, config)
-    if (hub := target.source.hub) and hub.reachable and hub.files is not None:
-        # So that what is read only later, as for `embed`, is cached if the hub is down by then.
-        with contextlib.suppress(CheckpointError):
-            target.source.fetch_settings()
     return [checked, *read_drafts(checked, config)], frontend
 
 

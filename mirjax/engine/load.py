@@ -117,6 +117,7 @@ def _assemble(
             settings[index] = settings_for(checkpoint.settings, checkpoint.tensors)
             if settings[index] is not checkpoint.settings:
                 plan = design(free)
+            checkpoint.source.cache_settings()
     held, fingerprint = [], b""
     with placement.allocating("the weights", "free some of its memory, or use a smaller model"):
         for checkpoint, part in zip(checkpoints, plan.parts, strict=True):

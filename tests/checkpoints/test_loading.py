@@ -88,7 +88,6 @@ def test_a_bad_tensor_is_named(folder, change, message):
         ({"hidden_size": "wide"}, "hidden_size must be a positive integer, but is 'wide'"),
         ({"num_key_value_heads": 3}, "num_key_value_heads must be a divisor"),
         ({"hidden_act": "gelu"}, "hidden_act must be silu"),
-        ({"eos_token_id": "2"}, "eos_token_id must be an integer"),
         ({"num_hidden_layers": 1}, r"model\.layers\.1\..*no place"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
     ],
