@@ -115,8 +115,10 @@ def _other_tensors(catalogue: Catalogue, loaded: set[str], settings: Settings) -
     names = catalogue.entries.keys() - loaded - {HEAD}
     if settings.flag("tie_word_embeddings", True):
         for copy, tied_to in _BERT_TIES.items():
-            if catalogue.entries.keys() >= {copy, tied_to} and np.array_equal(*_read(catalogue, [copy, tied_to])):
-                names.remove(copy)
+            if catalogue.entries.keys() >= {copy, tied_to}:
+                first, second = _read(catalogue, [copy, tied_to])
+                if np.array_equal(first, second):
+                    names.remove(copy)
     return sorted(name for name in names if catalogue.entries[name].dtype in FLOATS and not _NEVER_READ.search(name))
 
 

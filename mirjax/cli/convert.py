@@ -1,5 +1,7 @@
 """Writes a checkpoint as orbax or safetensors shards, in a folder that loads as any model does."""
 
+from typing import Any
+
 from absl import flags
 
 from mirjax.checkpoints import convert
@@ -19,6 +21,6 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> int:
     if not values.model or not values.output:
         raise InvalidArgumentError("convert needs both --model=ID and --output=FOLDER")
-    options = {name: values[name].value for name in ("weights", "format", "revision", "dtype")}
+    options: dict[str, Any] = {name: values[name].value for name in ("weights", "format", "revision", "dtype")}
     print(convert(values.model, values.output, **options))
     return 0

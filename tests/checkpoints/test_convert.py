@@ -12,7 +12,7 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import mirjax
-from mirjax.checkpoints import Source, check_weights, conversion, load_weights, writers
+from mirjax.checkpoints import Source, check_weights, conversion, load_weights
 from mirjax.checkpoints.converted import MANIFEST
 from mirjax.checkpoints.trainable import build_for
 from mirjax.cli.main import main
@@ -269,9 +269,9 @@ def test_the_config_names_the_dtype_that_is_stored(tmp_path):
     nested = {name: config[name] | {"torch_dtype": "bfloat16"} for name in ("text_config", "vision_config")}
     edit_json(source / "config.json", "dtype", torch_dtype="bfloat16", **nested)
 
-    cast = export(source, tmp_path / "cast", dtype="float32")
+    cast = mirjax.convert(source, tmp_path / "cast", dtype="float32")
     assert named_dtypes(cast) == [{"float32"}] * 3
-    assert {tensor.dtype.name for tensor in stored_tensors(cast).values()} == {"float32"}
+    assert {tensor["dtype"] for tensor in json.loads((cast / MANIFEST).read_text())["tensors"].values()} == {"F32"}
 
     trained = export(source, tmp_path / "trained", weights=as_mirjax_reads(cast))
     assert named_dtypes(trained) == [{"float32"}, {"float32"}, {"bfloat16"}] and loaded_dtype(trained) == "float32"
@@ -338,7 +338,7 @@ def test_a_failure_leaves_nothing_and_a_folder_in_use_is_left_alone(tiny, conver
         assert not (tmp_path / "out").exists()
         raise OSError("the disk is full")
 
-    monkeypatch.setattr(writers, "_save_orbax", full)
+    monkeypatch.setattr("mirjax.checkpoints.writers._save_orbax", full)
     assert main(["convert", f"--model={tiny}", f"--output={tmp_path / 'out'}"]) == 1
     assert not list(tmp_path.iterdir())
     for flags in ([f"--output={converted}"], [], [f"--output={tmp_path}", "--dtype=int8"]):
