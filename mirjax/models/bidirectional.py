@@ -72,7 +72,7 @@ class BidirectionalDecoder(Bert):
     def embedding(self) -> Any:  # type: ignore[override]
         return self.decoder.embedding
 
-    def stored_name(self, name: str) -> str:  # type: ignore[override]
+    def stored_name(self, name: str) -> str:
         return self.decoder.stored_name(name)
 
     def encode(
