@@ -1,57 +1,183 @@
 """Turns tokens into text as they come, and finds stop strings in it."""
 
-from collections.abc import Callable, Sequence
+import collections
+import functools
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+from mirjax.frontend.tokenizer import Saved
+
+BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+# The pieces of that character where the model did write it: as itself, in byte-level BPE, and in byte fallback.
+_MEANT = (_BROKEN, _BROKEN.encode().decode("latin-1"), "<0xEF><0xBF><0xBD>")
 _PROMPT_CONTEXT = 4
+# No decoded text has a lone surrogate, so each can stand for a hidden special token.
+_FIRST_SURROGATE = 0xD800
+
+
+class _Search(NamedTuple):
+    """A stop string and the end of the text. `positions` has the place in the whole text of each character."""
+
+    stop: str
+    tail: str
+    positions: Sequence[int]
 
 
 class Detokenizer:
-    """`text` only grows, until a stop string cuts it. A character enters it once all its bytes have come.
+    """`text` is what the tokenizer decodes from the prompt and the tokens so far, less the prompt's text.
 
     A token's text can depend on those before it, as with SentencePiece's leading spaces. So each new token is
-    decoded behind the ones before it, whose own text is then taken off.
+    decoded behind the ones before it, whose text is then taken off. Bytes at the very end that are no whole character
+    are left out. The end of `text` can still change, since one invalid byte makes byte fallback replace its whole run.
+
+    Args:
+        hidden: Gives the spelling of a token that `decode` leaves out, and None for any other.
+        piece_of: Gives a token's entry in the vocabulary.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self.text = ""
-        self._decode, self._stops = decode, stops
-        self._settled = self._taken = 0
-        # The longest end of the prompt that is whole characters.
-        ends = (list(prompt[-count:]) for count in range(_PROMPT_CONTEXT, 0, -1))
-        self._start_after(next((end for end in ends if not decode(end).endswith(_UNFINISHED)), []))
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        hidden: Callable[[int], str | None] = lambda token: None,
+        piece_of: Callable[[int], str | None] = lambda token: None,
+    ) -> None:
+        self.text = self._decoded = ""
+        self._decode, self._stops, self._hidden, self._piece_of = decode, stops, hidden, piece_of
+        # Lengths of `text`: before the pending tokens, that cannot change, searched for stop strings, and taken.
+        self._settled = self._stable = self._searched = self._taken = 0
+        # The latest hidden tokens that a stop string spells out, each with its place in `text`.
+        self._specials: collections.deque[tuple[int, str]] = collections.deque(maxlen=sum(map(len, stops)))
+        self._start_after(self._end_of(prompt))
+
+    @classmethod
+    def of(
+        cls, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str], *, skip_special_tokens: bool
+    ) -> "Detokenizer":
+        """For a transformers tokenizer, or a `Saved` one."""
+        decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        shown = functools.partial(decode, skip_special_tokens=skip_special_tokens)
+        piece_of = tokenizer.backend.id_to_token if isinstance(tokenizer, Saved) else tokenizer.convert_ids_to_tokens
+
+        def hidden(token: int) -> str | None:
+            if piece_of(token) is None:  # The model's vocabulary is padded beyond the tokenizer's.
+                return ""
+            spelling = decode([token], skip_special_tokens=False)
+            return spelling if spelling and not shown([token]) else None
+
+        return cls(shown, prompt, stops, hidden, piece_of)
 
     def add(self, token: int, *, may_stop: bool = True) -> bool:
         """Returns whether the token completes a stop string, and if so cuts the text before that string."""
-        self._pending.append(token)
-        new, seen = self._decode(self._context + self._pending)[len(self._context_text) :], len(self.text)
-        self.text += new.rstrip(_UNFINISHED)[seen - self._settled :]
-        if new and not new.endswith(_UNFINISHED):
-            self._settled = len(self.text)
-            self._start_after(self._pending)
-        found = [self.text.find(stop, max(seen - len(stop) + 1, 0)) for stop in self._stops if may_stop]
-        cut = min((start for start in found if start >= 0), default=None)
-        self.text = self.text[:cut]
-        return cut is not None
+        decoded = self._text_with([token])
+        if decoded == self._decoded and (spelling := self._hidden(token)) is not None:
+            starts = self._add_hidden(spelling)
+        else:
+            starts = self._add_shown(token, decoded)
+        if not may_stop or not starts:
+            return False
+        self.text = self.text[: min(starts)]
+        return True
 
     def add_last(self, tokens: Sequence[int]) -> None:
-        """All the tokens that are left, none of which may stop it. One decode serves, unless a character is broken."""
-        new = self._decode([*self._context, *self._pending, *tokens])[len(self._context_text) :]
-        if _UNFINISHED not in new:
-            self.text = self.text[: self._settled] + new
+        """Adds all the tokens that are left, none of which may stop it. One decode serves, unless the end is broken."""
+        if not (decoded := self._text_with(tokens)).endswith(_BROKEN):
+            self.text = decoded
             return
-        # Some decoders would give up on the sound bytes around it too.
         for token in tokens:
             self.add(token, may_stop=False)
 
     def take(self, *, final: bool) -> str:
-        """The text since the last call. Until the end, it keeps back what could still become a stop string."""
-        end = len(self.text)
+        """The text since the last call. Until the end, it keeps back what could change or become a stop string."""
+        end = len(self.text) if final else self._stable
         if not final:
-            starts = range(max(self._taken, end - max(map(len, self._stops), default=0)), end)
-            end = next((at for at in starts if any(stop.startswith(self.text[at:]) for stop in self._stops)), end)
-        piece, self._taken = self.text[self._taken : end], end
+            for stop, tail, positions in self._searches(self._stable, self._stable):
+                end = min([end, *(at for index, at in enumerate(positions) if stop.startswith(tail[index:]))])
+        piece = self.text[self._taken : end]
+        self._taken += len(piece)
         return piece
+
+    def _add_hidden(self, spelling: str) -> list[int]:
+        """Returns where each stop string starts that ends with this special token."""
+        if not spelling or not any(spelling in stop for stop in self._stops):
+            return []
+        end = len(self.text)
+        self._specials.append((end, spelling))
+        return [
+            positions[-len(stop)]
+            for stop, tail, positions in self._searches(end, end)
+            if stop.endswith(self._stand_ins()[spelling]) and tail.endswith(stop)
+        ]
+
+    def _add_shown(self, token: int, decoded: str) -> list[int]:
+        """Returns where each stop string starts that ends in the new text."""
+        self._decoded = decoded
+        self._pending.append(token)
+        is_whole = not decoded.endswith(_BROKEN) or self._last_pieces().endswith(_MEANT)
+        self.text = decoded if is_whole else max(self.text, decoded.rstrip(_BROKEN), key=len)
+        seen, end = self._searched, len(self.text)
+        self._searched = end
+        if not self._is_byte(token):
+            self._stable = end
+            if is_whole and end > self._settled:
+                self._settled = end
+                self._start_after(self._pending)
+        if end <= seen:
+            return []
+        starts = []
+        for stop, tail, positions in self._searches(seen, end):
+            # A special token at `seen` came before the new text, which so starts at the last of these positions.
+            first_new = sum(at <= seen for at in positions) - 1
+            if (index := tail.find(stop, max(first_new - len(stop) + 1, 0))) >= 0:
+                starts.append(positions[index])
+        return starts
+
+    def _searches(self, start: int, end: int) -> Iterator[_Search]:
+        """For each stop string, the text that a match touching `text[start:end]` could cover.
+
+        A stop string that spells out hidden tokens comes again, with each of them as one character in it and in the
+        text. So a part of a token's spelling matches nothing.
+        """
+        for stop in self._stops:
+            first = max(start - len(stop), 0)
+            yield _Search(stop, self.text[first:end], range(first, end))
+            specials = [(at, spelling) for at, spelling in self._specials if first <= at <= end and spelling in stop]
+            if specials:
+                stand_ins = self._stand_ins()
+                merged = [(at, stand_ins[spelling]) for at, spelling in specials]
+                merged = sorted([*merged, *enumerate(self.text[first:end], first)], key=lambda item: item[0])
+                pattern = "|".join(map(re.escape, stand_ins))
+                marked = re.sub(pattern, lambda match: self._stand_ins()[match[0]], stop)
+                yield _Search(marked, "".join(character for _, character in merged), [at for at, _ in merged])
+
+    def _stand_ins(self) -> dict[str, str]:
+        spellings = sorted({spelling for _, spelling in self._specials}, key=lambda text: (-len(text), text))
+        return {spelling: chr(_FIRST_SURROGATE + index) for index, spelling in enumerate(spellings)}
+
+    def _text_with(self, tokens: Sequence[int]) -> str:
+        window, known = self._decode([*self._context, *self._pending, *tokens]), self._context_text
+        if known.endswith(_BROKEN):  # A character that the prompt begins and the output ends is the output's.
+            known = os.path.commonprefix([known, window])  # noqa: RUF071
+        return self.text[: self._settled] + window[len(known) :]
+
+    def _end_of(self, prompt: Sequence[int]) -> list[int]:
+        """An end of the prompt that has a whole character, before any run of byte tokens that the output may extend."""
+        count = _PROMPT_CONTEXT
+        while count < len(prompt):
+            if self._decode([token for token in prompt[-count:] if not self._is_byte(token)]).strip(_BROKEN):
+                break
+            count *= 2
+        return list(prompt[-count:])
+
+    def _last_pieces(self) -> str:
+        return "".join(self._piece_of(token) or "" for token in self._pending[-len(_BROKEN.encode()) :])
+
+    def _is_byte(self, token: int) -> bool:
+        return BYTE_PIECE.fullmatch(self._piece_of(token) or "") is not None
 
     def _start_after(self, tokens: list[int]) -> None:
         self._context, self._context_text = tokens, self._decode(tokens)
