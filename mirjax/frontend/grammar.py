@@ -1,7 +1,6 @@
 """Which tokens a constrained output may take next."""
 
 import dataclasses
-import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mirjax.constraints import KINDS, Source, brief, grammar_of, refusal
+from mirjax.constraints import KINDS, brief, grammar_of, on_large_stack, refusal
 from mirjax.frontend.detokenizer import Detokenizer
 from mirjax.frontend.grammar_tokens import Vocabulary
 from mirjax.params import SamplingParams
@@ -24,7 +23,7 @@ class Grammars:
         self.compilations = 0
         self._tokenizer, self._vocab_size, self._capacity = tokenizer, vocab_size, capacity
         self._vocabularies: dict[bool, Vocabulary] = {}
-        self._compiled: OrderedDict[tuple[str, Source, bool], Any] = OrderedDict()
+        self._compiled: OrderedDict[tuple[str, bool], Any] = OrderedDict()
         self._lock = threading.Lock()
 
     def compile(
@@ -37,12 +36,14 @@ class Grammars:
         kind = next(kind for kind in KINDS if getattr(params, kind) is not None)
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise refusal(kind, "the checkpoint has no tokenizer.json; add it")
+        # Before the lock, so that no other request waits for a refusal.
+        grammar = grammar_of(kind, getattr(params, kind))
         with self._lock:
             opening = context is not None and self._drops_space(context, params.skip_special_tokens)
             if opening not in self._vocabularies:
                 self._vocabularies[opening] = Vocabulary(self._tokenizer, self._vocab_size, opening=opening)
             vocabulary = self._vocabularies[opening]
-            parser = self._parser(kind, getattr(params, kind), opening)
+            parser = self._parser(grammar, opening)
         constraint = Constraint(kind, vocabulary, parser, frozenset(stop_tokens), vocabulary.row(stop_tokens))
         trial = constraint.start()
         trial.masks()
@@ -50,28 +51,27 @@ class Grammars:
             raise refusal(kind, trial.reason)
         return constraint
 
-    def _parser(self, kind: str, source: Source, opening: bool) -> Any:
+    def _parser(self, grammar: str, opening: bool) -> Any:
         from llguidance import LLMatcher, LLParserLimits
 
-        if (key := (kind, source, opening)) not in self._compiled:
+        if (key := (grammar, opening)) not in self._compiled:
             self.compilations += 1
             limits = LLParserLimits(verbose_errors=False)
             inner = self._vocabularies[opening].inner
-            self._compiled[key] = LLMatcher(inner, grammar_of(kind, source), log_level=0, limits=limits)
+            self._compiled[key] = on_large_stack(lambda: LLMatcher(inner, grammar, log_level=0, limits=limits))
         self._compiled.move_to_end(key)
         if len(self._compiled) > self._capacity:
             self._compiled.popitem(last=False)
         return self._compiled[key]
 
     def _drops_space(self, context: Sequence[int], skip_special_tokens: bool) -> bool:
-        decode = functools.partial(
-            self._tokenizer.decode, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-        )
         probe = self._tokenizer.encode(" a", add_special_tokens=False)
-        texts = [Detokenizer(decode, before, ()) for before in (context, probe)]
+        texts = [
+            Detokenizer.of(self._tokenizer, before, (), skip_special_tokens=skip_special_tokens)
+            for before in (context, probe)
+        ]
         for text in texts:
-            for token in probe:
-                text.add(token)
+            text.add_last(probe)
         return texts[0].text != texts[1].text
 
 

@@ -1,13 +1,13 @@
 """A tokenizer as llguidance sees it: the bytes that each token adds to the decoded text."""
 
 import json
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+from mirjax.frontend.detokenizer import BYTE_PIECE
+
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTE_OF = {chr(byte): byte for byte in range(256) if byte not in _UNPRINTABLE}
@@ -74,7 +74,7 @@ def _token_bytes(tokenizer: Any, size: int, *, alone: bool) -> list[bytes]:
     skipped = len(decode(before))
 
     def read(piece: str) -> bytes:
-        if "ByteFallback" in steps and (byte := _BYTE_PIECE.fullmatch(piece)) and int(byte[1], 16) > 127:
+        if "ByteFallback" in steps and (byte := BYTE_PIECE.fullmatch(piece)) and int(byte[1], 16) > 127:
             return bytes.fromhex(byte[1])
         return decode([*before, piece])[skipped:].encode()
 

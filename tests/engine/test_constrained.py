@@ -11,7 +11,8 @@ import pytest
 import mirjax
 from mirjax import SamplingParams
 from mirjax.errors import ErrorCode
-from support.checkpoints import END
+from support.checkpoints import END, START
+from support.deep_grammars import chained_defs, chained_lark
 from support.engines import assert_idle, engine, greedy, run_by_hand
 from support.oracle import assert_same_answer, processed_logprobs
 from support.schemas import SCHEMAS
@@ -100,3 +101,27 @@ def test_a_grammar_that_cannot_be_met_is_refused_before_it_is_queued(llm):
     at_once, later, fine = llm.generate(["x"] * 3, params)
     assert at_once.error_code == later.error_code == ErrorCode.INVALID_PARAMS and fine.error is None
     assert at_once.timings.queue_s is None and later.text == "b" and "regex cannot be met" in later.error
+
+
+def test_a_grammar_that_is_too_deep_fails_alone(llm):
+    params = [SamplingParams(grammar=chained_lark(100_000)), SamplingParams(json_schema=chained_defs(1000)), greedy(2)]
+    *refused, fine = llm.generate(["x"] * 3, params)
+    assert all(out.error_code == ErrorCode.INVALID_PARAMS and "than the limit of" in out.error for out in refused)
+    assert fine.error is None and len(fine.token_ids) == 2
+
+
+def test_control_and_replacement_characters_reach_the_text(llm):
+    params = [SamplingParams(json_schema={"const": "x\x1by", "id": "note"}), SamplingParams(choices=["a\ufffd"])]
+    const, choice = llm.generate(["x"] * 2, params)
+    assert (json.loads(const.text), const.finish_reason) == ("x\x1by", "stop")
+    assert (choice.text, choice.finish_reason) == ("a\ufffd", "stop")
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_a_special_token_as_a_stop_string_stops(llm, skip):
+    fields = {"logit_bias": {START: 100}, "skip_special_tokens": skip, "max_tokens": 4}
+    handle = llm.submit("x", SamplingParams(stop="<s>", **fields))
+    assert [piece.text for piece in handle] == [""]
+    assert (handle.result().token_ids, handle.result().finish_reason) == ([START], "stop")
+    (fragment,) = llm.generate("x", SamplingParams(stop="s>", **fields))
+    assert (fragment.text, fragment.finish_reason) == (("", "length") if skip else ("<", "stop"))

@@ -10,11 +10,10 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from mirjax import InvalidArgumentError, SamplingParams
 from mirjax.frontend.grammar import Grammars
-from support.checkpoints import END, START, VOCAB, byte_tokenizer
+from support.checkpoints import END, START, VOCAB
 from support.schemas import SCHEMAS, record
+from support.walks import BYTES, GRAMMARS, allowed, ids
 
-BYTES = byte_tokenizer()
-GRAMMARS = Grammars(BYTES, VOCAB)
 LANGUAGES = [
     ({"regex": r" ?[a-z]{2,5}(/é|-[0-9]{1,3})?"}, r" ?[a-z]{2,5}(/é|-[0-9]{1,3})?"),
     ({"regex": " yes"}, " yes"),
@@ -22,14 +21,6 @@ LANGUAGES = [
     ({"grammar": '?start: item ("+" item)?\nitem: /[0-9]/ | "(" /[ab]/ ")"'}, r"(\d|\([ab]\))(\+(\d|\([ab]\)))?"),
     ({"grammar": '# start: here\nroot ::= word "!"\nword ::= [a-c]{2} | "no"'}, r"([a-c]{2}|no)!"),
 ]
-
-
-def allowed(row):
-    return np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist()
-
-
-def ids(text):
-    return BYTES.encode(text, add_special_tokens=False)
 
 
 def after(text, stops=(END,), **fields):
