@@ -190,7 +190,7 @@ class LLM:
         self,
         prompts: Prompts,
         *,
-        pooling: str | None = None,
+        pooling: str | Sequence[str] | None = None,
         normalize: bool | None = None,
         truncate: bool | int | None = None,
         prefix: str | None = None,
@@ -201,7 +201,8 @@ class LLM:
         A prompt that cannot run gives a row of NaN and a logged warning, and the others go on.
 
         Args:
-            pooling: `mean`, `first` or `last`, of the tokens' last hidden states.
+            pooling: `mean`, `first`, `last`, `max`, `mean_sqrt_len_tokens` or `weightedmean`, of the tokens' last
+                hidden states. A list joins the vectors of several.
             normalize: Scales each vector to length 1.
             truncate: Cuts texts to so many tokens, or with True to the model's limit. With False, longer ones fail.
             prefix: Comes before each text, as some models expect.
@@ -209,21 +210,22 @@ class LLM:
         """
         frontend = self._frontend
         frontend.require_ability("embed")
-        options = {"pooling": pooling, "normalize": normalize, "truncate": truncate, "prefix": prefix}
-        how = read_pooling(self._read_json, causal=frontend.causal, **options)
+        how = self._pooling().with_options(pooling, normalize, truncate, prefix)
+        width = how.output_width(frontend.width)
         sources = [read_embedding(frontend, each, how, self.config.max_length) for each in prompts_of(prompts)]
         if cut := [index for index, source in enumerate(sources) if source.truncated]:
             length = len(sources[cut[0]].token_ids)
             logger.warning("%d texts were cut to %d tokens, first of them text %d", len(cut), length, cut[0])
-        each = [embedding_of(*own, frontend.width, normalize=how.normalize) for own in self._read(sources, "Embedding")]
-        return each if details else np.array([own.vector for own in each], np.float32).reshape(-1, frontend.width)
+        results = [embedding_of(*read, how, width) for read in self._read(sources, "Embedding")]
+        return results if details else np.array([result.vector for result in results], np.float32).reshape(-1, width)
 
     def score(self, contexts: Prompts, continuations: Prompts, temperature: float = 1.0) -> list[Score]:
         """How likely each continuation is after its context. One of either kind pairs with each of the other."""
         self._frontend.require_ability("score")
         if not 0 < as_float(temperature) < math.inf:
             raise InvalidArgumentError(f"temperature must be a finite number above 0, but is {temperature!r:.80}")
-        sources = [read_score(self._frontend, *pair, float(temperature)) for pair in pairs_of(contexts, continuations)]
+        pairs, limit = pairs_of(contexts, continuations), self.config.max_length
+        sources = [read_score(self._frontend, *pair, as_float(temperature), limit) for pair in pairs]
         return [score_of(*own) for own in self._read(sources, "Scoring")]
 
     def step(self, *, ahead: bool = False) -> Any:
@@ -376,7 +378,7 @@ class LLM:
         self._shell, self._core, self._loop = shell, shell.core, shell.loop
         self._source, self._frontend = shell.parts.source, shell.parts.frontend
         self._pairs, self._started = Pairs(shell.loop), False
-        self._read_json = functools.cache(self._source.read_json)
+        self._pooling = functools.cache(functools.partial(read_pooling, self._source, causal=self._frontend.causal))
         room.register(self)
         return self
 

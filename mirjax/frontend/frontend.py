@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,13 @@ from typing import Any
 from mirjax.config import EngineConfig
 from mirjax.errors import CheckpointError, ErrorCode, InvalidArgumentError
 from mirjax.frontend.detokenizer import Detokenizer
+from mirjax.frontend.generation_config import GenerationConfig
 from mirjax.frontend.grammar import Grammars
 from mirjax.frontend.images import ImageReader, name_of
 from mirjax.frontend.inputs import Input, invalid_unicode, outside_vocabulary
 from mirjax.frontend.limits import too_many_characters, too_many_tokens
 from mirjax.frontend.messages import split_images, with_parts
+from mirjax.frontend.param_checks import params_problem
 from mirjax.frontend.pictures import ImageError
 from mirjax.frontend.probes import with_probes
 from mirjax.frontend.prompts import Conversation
@@ -25,16 +26,7 @@ from mirjax.models import BertConfig, ModelConfig, Settings, T5Config, family_of
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
 from mirjax.request import Reading
-from mirjax.values import is_integer, plain_tree
-
-_SAMPLING_DEFAULTS = {
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "max_new_tokens": "max_tokens",
-}
+from mirjax.values import plain_tree
 
 
 class Frontend:
@@ -68,6 +60,8 @@ class Frontend:
         model = model_config(settings)
         self._abilities = family_of(settings).abilities
         self.vocab_size, self.width, self.causal = model.vocab_size, model.width, not isinstance(model, BertConfig)
+        if isinstance(model, ModelConfig) and not model.causal:
+            self.causal, self._abilities = False, ("embed",)
         self.start_token = model.start_token if isinstance(model, T5Config) else None
         self._no_probes = no_probes
         self.depth = len(model.layers) if isinstance(model, ModelConfig) else None
@@ -80,8 +74,7 @@ class Frontend:
         elif image_options:
             raise InvalidArgumentError("this model reads text alone, so it has no image_options; leave them out")
         self._tokenizer = Tokenizer(folder, template, cache)
-        self._end_tokens = sum(map(_end_tokens, (generation, config, settings.section("text_config").values)), ())
-        self._generation = generation
+        self.generation = GenerationConfig(generation, config, self.vocab_size)
 
     @property
     def tokenizer(self) -> Any:
@@ -107,15 +100,9 @@ class Frontend:
         """The most rows that one `Encoding` can have; 0 if the model takes no images."""
         return self._images.most_rows if self._images else 0
 
-    @property
+    @functools.cached_property
     def default_params(self) -> SamplingParams:
-        given = {ours: self._generation.get(theirs) for theirs, ours in _SAMPLING_DEFAULTS.items()}
-        if self._generation.get("do_sample") is False:
-            given["temperature"] = 0
-        try:
-            return SamplingParams(**{name: value for name, value in given.items() if value is not None})
-        except InvalidArgumentError as error:
-            raise CheckpointError(f"in generation_config.json, {error}; repair it, or give SamplingParams") from error
+        return self.generation.default_params()
 
     def read(self, prompt: Prompt, params: SamplingParams, context: int | None = None) -> Input:
         """A text that is far past a `context` of so many tokens is refused before it is tokenized whole."""
@@ -219,27 +206,26 @@ class Frontend:
         return self._for_sampling(self.read_tokens(prompt, params, ids[doubled:]))
 
     def _for_sampling(self, source: Input) -> Input:
-        params, size, bias = source.params, self.vocab_size, source.params.logit_bias or {}
-        if params.stop:
+        if source.params.stop:
             self.require_tokenizer("a stop string", plain=True)
         if source.refusal:
             return source
         if not source.token_ids:
             return source.refuse(ErrorCode.INVALID_PROMPT, "the prompt is empty; give at least one token")
-        ends = () if params.ignore_eos else (*self._end_tokens, getattr(self._tokenizer.plain, "eos_token_id", None))
-        stops = tuple(dict.fromkeys([*(t for t in ends if t is not None and 0 <= t < size), *params.stop_token_ids]))
-        for name, tokens in {"logit_bias": list(bias), "stop_token_ids": params.stop_token_ids}.items():
-            if problem := outside_vocabulary(name, tokens, size):
-                return source.refuse(ErrorCode.INVALID_PARAMS, problem)
-        banned = {token for token, value in bias.items() if value == -math.inf}
-        if len(banned.union(stops if params.min_tokens else ())) == size:
-            message = "logit_bias and min_tokens ban every token; allow at least one"
-            return source.refuse(ErrorCode.INVALID_PARAMS, message)
         if self.start_token is not None:
-            if params.prompt_logprobs:
-                message = "an encoder's source has no log-probabilities; use score for a target's"
-                return source.refuse(ErrorCode.INVALID_PARAMS, message)
-            source = source.as_source([self.start_token])
+            source = source.as_source([self.generation.start_token(self.start_token)])
+        try:
+            params = self.generation.for_request(source.params, len(source.sequence))
+        except InvalidArgumentError as error:
+            return source.refuse(ErrorCode.INVALID_PARAMS, str(error))
+        if params.stop:
+            self.require_tokenizer("the checkpoint's stop_strings", plain=True)
+        source = source._replace(prompt=self.generation.with_timeout(source.prompt), params=params)
+
+        ends = self.generation.end_tokens(source.sequence, getattr(self._tokenizer.plain, "eos_token_id", None))
+        stops = tuple(dict.fromkeys(params.stop_token_ids if params.ignore_eos else [*ends, *params.stop_token_ids]))
+        if problem := params_problem(source, stops, self.vocab_size):
+            return source.refuse(ErrorCode.INVALID_PARAMS, problem)
         if params.prompt_logprobs:
             source = source._replace(reading=Reading(0, len(source.token_ids) - 1))
         try:
@@ -260,13 +246,3 @@ class Frontend:
 
 def _text_alone(images: Sequence[Any]) -> str:
     return f"this model reads text alone, but was given {name_of(images[0], 1)}; use SmolVLM or Qwen3.5, or no images"
-
-
-def _end_tokens(values: Mapping[str, Any]) -> tuple[int, ...]:
-    ends: Any = values.get("eos_token_id")
-    tokens = () if ends is None else tuple(ends) if isinstance(ends, list) else (ends,)
-    if not all(map(is_integer, tokens)):
-        raise CheckpointError(
-            f"the checkpoint's eos_token_id must be an integer or a list of them, but is {ends!r:.80}"
-        )
-    return tokens

@@ -5,7 +5,7 @@ from typing import Any
 
 from mirjax.errors import ErrorCode
 from mirjax.frontend.frontend import Frontend
-from mirjax.frontend.inputs import Input, invalid_unicode, outside_vocabulary
+from mirjax.frontend.inputs import Input, outside_vocabulary
 from mirjax.frontend.pooling import Pooling
 from mirjax.frontend.sentence_tokens import TemplateError, Tokenized, tokenize
 from mirjax.params import SamplingParams
@@ -25,8 +25,8 @@ def read_embedding(frontend: Frontend, prompt: Prompt, how: Pooling, context: in
     if prompt.text is None:
         given = prompt.token_ids or ()
         tokenized = Tokenized(list(given[:limit]), len(given) - len(given[:limit]))
-    elif problem := invalid_unicode(how.prefix + prompt.text):
-        return Input.refused(prompt, _PLAIN, problem)
+    elif refused := frontend.refuse_text(prompt, _PLAIN, how.prefix + prompt.text, None if how.truncate else context):
+        return refused
     else:
         try:
             tokenized = tokenize(frontend, prompt.text, how, limit)
@@ -49,12 +49,13 @@ def read_embedding(frontend: Frontend, prompt: Prompt, how: Pooling, context: in
     return source._replace(causal=frontend.causal, reading=reading, samples=False, truncated=tokenized.truncated)
 
 
-def read_score(frontend: Frontend, context: Prompt, continuation: Prompt, temperature: float) -> Input:
-    """The continuation's last token predicts nothing, so it is not run and needs no room in the context."""
+def read_score(frontend: Frontend, context: Prompt, continuation: Prompt, temperature: float, limit: int) -> Input:
+    """The continuation's last token predicts nothing, so it is not run and needs no room in the engine's `limit`."""
     if continuation.images:
         return Input.refused(context, _PLAIN, "a continuation cannot have images; give them with the context")
-    if problem := invalid_unicode((context.text or "") + (continuation.text or "")):
-        return Input.refused(context, _PLAIN, problem)
+    for text in (context.text, continuation.text):
+        if text is not None and (refused := frontend.refuse_text(context, _PLAIN, text, limit)):
+            return refused
     if frontend.start_token is not None:
         source, ids = frontend.read(context, _PLAIN), _bare(frontend, continuation)
         source = source._replace(decoder_ids=[frontend.start_token, *ids[:-1]])
