@@ -7,6 +7,7 @@ import re
 from collections.abc import Container, Iterable, Set
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from mirjax.checkpoints.adapter import Adapter, LowRank
@@ -82,7 +83,8 @@ class Merged(Stored):
         if not self._verified:
             # The checksums that loading takes are of merged values, so they cannot show damage to the base.
             for name in self._base.recorded:
-                self._base.verify({name: np.asarray(checksums(self._base.read_whole(name)[None]))[0]})
+                stored = jnp.asarray(self._base.read_whole(name)[None])
+                self._base.verify({name: np.asarray(checksums(stored))[0]})
             self._verified = True
 
     def split_experts(self, wanted: Container[str]) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mirjax.checkpoints import Catalogue, Source, WeightSource, open_weights
+from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG
 from mirjax.checkpoints.files import NoWeightsError
 from mirjax.checkpoints.hub import HubUnreachableError
 from mirjax.checkpoints.load import is_headless, settings_for
@@ -73,17 +74,20 @@ def read_drafts(target: Checkpoint, config: EngineConfig) -> list[Checkpoint]:
         source = Source.find(config.speculation)
     except CheckpointError as error:
         raise CheckpointError(f"speculation must be 'ngram' or a draft model, but {error}") from error
-    draft = _with_tensors(Checkpoint.at(source), source, text_only=True)
+    draft, size = Checkpoint.at(source), model_config(target.settings).vocab_size
+    # Only an adapter can change the size that the config gives.
+    if model_config(draft.settings).vocab_size != size and not source.has(ADAPTER_CONFIG):
+        return [draft]  # The plan refuses it.
+    draft = _with_tensors(draft, source, text_only=True)
     if draft.headless:
         raise InvalidArgumentError(f"the draft model {source.name} has no lm_head.weight; use speculation='ngram'")
-    # The plan refuses another size. Added tokens may differ, as between a base model and its chat version.
-    if model_config(draft.settings).vocab_size == model_config(target.settings).vocab_size:
-        ours, theirs = _vocabulary(target.source), _vocabulary(source)
-        if ours and theirs and ours != theirs:
-            raise InvalidArgumentError(
-                f"the draft model {source.name} has another vocabulary than {target.source.name}, as their "
-                "tokenizer.json show; use a smaller model of the same family, or speculation='ngram'"
-            )
+    # Added tokens may differ, as between a base model and its chat version.
+    ours, theirs = _vocabulary(target.source), _vocabulary(source)
+    if ours and theirs and ours != theirs:
+        raise InvalidArgumentError(
+            f"the draft model {source.name} has another vocabulary than {target.source.name}, as their "
+            "tokenizer.json show; use a smaller model of the same family, or speculation='ngram'"
+        )
     return [draft]
 
 
