@@ -1,6 +1,5 @@
 """The checks that output in format 1 stored. Its digests must come out to the byte, so nothing here may change."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,6 @@ from mirjax.params import SamplingParams
 _ENGINE_SETTINGS = ("seed", "max_model_len", "context_overflow", "image_options")
 _EMBEDDING_OPTIONS = ("pooling", "normalize", "prefix", "truncate")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# A deterministic engine's fingerprint ended with its attention. Other back ends now follow that.
-_LATER_BACKENDS = re.compile(r"(\(\w+, \d+, \w+, \d+, '\w+')(, '\w+')+\)$")
 
 
 def default_params(llm: LLM) -> SamplingParams:
@@ -28,7 +25,7 @@ def settings_digests(command: str, options: Mapping[str, Any], llm: LLM) -> set[
     """What its `settings_digest` may be. Of named chat templates it saw all in a folder, and from the hub only one."""
     if command == "Embeddings":
         options = {name: value for name, value in options.items() if name in _EMBEDDING_OPTIONS or value is not None}
-    fingerprint = _LATER_BACKENDS.sub(r"\1)", llm._shell.core.replicas.fingerprint.decode("latin-1")).encode("latin-1")
+    fingerprint = llm._shell.core.replicas.fingerprint
     template, processor = getattr(llm.tokenizer, "chat_template", None), llm.config.logits_processor
     processor_name = processor and getattr(processor, "__name__", type(processor).__name__)
     settings = [getattr(llm.config, name) for name in _ENGINE_SETTINGS]

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 from mirjax.batch import format_1
 from mirjax.batch.rows import Columns, Row
 from mirjax.engine import LLM
-from mirjax.provenance import dependencies, digest
+from mirjax.provenance import dependencies, describe_program, digest
 
 Records = list[dict[str, Any]]
 
 # What decides results beside the weights. Sizes, policies and kernels may change between a run and its resumption.
-_ENGINE_SETTINGS = ("seed", "max_model_len", "context_overflow", "image_options", "logits_processor")
+_ENGINE_SETTINGS = ("seed", "max_model_len", "context_overflow", "image_options")
 
 
 class Job(abc.ABC):
@@ -28,7 +28,9 @@ class Job(abc.ABC):
         """Of all that decides a result, but for its row."""
         config = self.llm.config
         settings = {name: getattr(config, name) for name in _ENGINE_SETTINGS}
-        settings["attention"] = None if isinstance(config.attention, str) else config.attention
+        for name in ("logits_processor", "attention"):
+            if not isinstance(code := getattr(config, name), str | None):
+                settings[name] = describe_program(code)
         # An option that is not given counts as absent, so that a release may add one.
         options = {name: value for name, value in self._options.items() if value is not None}
         images = {str(index): path for index, path in enumerate(options.pop("images", ()))}

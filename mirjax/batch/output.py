@@ -130,7 +130,7 @@ class Output:
         if record["settings_digest"] not in list(self._accepted[record["batch_format"]]):
             what = (
                 "another command, model, tokenizer, chat template, generation config, dtype, seed, context length, "
-                "logits processor, image or sampling flag"
+                "logits processor, image, sampling flag, or arithmetic of a deterministic engine"
             )
             raise self._foreign(f"was made with other settings ({what}); repeat those, or")
         return record

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mirjax.batch.headers import find_header, rival_above
 from mirjax.batch.rows import Columns, Row, Rows, digest_of
 from mirjax.batch.values import value_of
 from mirjax.errors import InvalidArgumentError
 from mirjax.formats.json_lines import json_object
 from mirjax.formats.lines import COMMENTS, MOST_CHARS, UNDECODED, FilePath, Line, open_text
-from mirjax.formats.spellings import plain_name, real_number
-from mirjax.formats.tables import MOST_TITLE_LINES, Header, possible_headers, read_records, too_long
+from mirjax.formats.spellings import plain_name
+from mirjax.formats.tables import MOST_TITLE_LINES, read_records, too_long
 
 logger = logging.getLogger("mirjax")
 
@@ -50,15 +51,13 @@ def read_rows(
     text = open_text(path, encoding, most_chars)
     # The first line, and those after it that need no wait.
     head = list(itertools.islice((line for line in text.lines if not line.blank), 1))
-    if not head:
-        raise InvalidArgumentError(f"{name} holds no rows; give at least one")
     ready = text.start.count("\n") or text.start.count("\r") - 1
-    head += itertools.islice(text.lines, min(max(ready - head[0].number, 0), MOST_TITLE_LINES))
+    head += itertools.islice(text.lines, min(max(ready - head[0].number, 0), MOST_TITLE_LINES) if head else 0)
     extension = Path(name).suffix.lower()
     form = form or _EXTENSIONS.get(extension) or reader.sniff(head, extension)
+    entries = reader.table(head, text.lines) if form == "csv" else reader.lines(head, text.lines, form == "jsonl")
     try:
-        entries = {"text": reader.texts, "jsonl": reader.objects, "csv": reader.table}[form](head, text.lines)
-        first = next(entries, None)
+        first = next(entries, None) if head else None
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{name}: {error}") from None
     if first is None:
@@ -71,49 +70,49 @@ def read_rows(
 class _Reader:
     def __init__(self, columns: Columns, encoding: str, most_chars: int) -> None:
         self._content, self._encoding, self._most_chars = columns.content, encoding, most_chars
-        self._too_long = f"{too_long(most_chars)}{_RAISE_LIMIT}"
         self._known = {plain_name(name): name for name in ("id", *columns.content, *columns.options)}
-        self._content_names = {*map(plain_name, columns.content), "text"}
+        self._content_names, self._names = {*map(plain_name, columns.content), "text"}, {*self._known, "text"}
         self._warned: set[str] = set()
 
     def sniff(self, head: list[Line], extension: str) -> str:
         """A spreadsheet's `.txt` has tabs. Any other is taken at its word."""
-        header = self._header(head)
-        if header and self._opens_table(header, head):
-            return "csv" if extension != ".txt" or header.delimiter == "\t" else "text"
+        if header := find_header(head, self._content_names, self._names):
+            names = self._names.intersection(header.plain_names)
+            if header.number == head[0].number:
+                is_table = names != {"text"}
+            else:
+                # A line of text may name columns by chance, but the next would not have its cells.
+                after = [line.text for line in head if line.number > header.number and not line.blank][:1]
+                is_table = len(names) > 1 and all(header.delimiter in text for text in after)
+            if is_table:
+                return "csv" if extension != ".txt" or header.delimiter == "\t" else "text"
         texts = [line.text for line in head if line.text.strip() and not line.text.lstrip().startswith(COMMENTS)]
         objects = [bool(_OBJECT.match(text) or _ARRAY.match(text)) for text in texts]
         is_json = objects and (objects[0] or 2 * sum(objects) >= len(objects))
         return "jsonl" if is_json and extension != ".txt" else "text"
 
-    def texts(self, head: list[Line], rest: Iterator[Line]) -> Iterator[_Entry]:
-        for line in itertools.chain(head, rest):
-            if line.too_long:
-                yield _Entry(line.number, [], self._too_long)
-            elif not line.blank:
-                yield _Entry(line.number, [(self._content[0], line.text.rstrip())], None, UNDECODED not in line.text)
-
-    def objects(self, head: list[Line], rest: Iterator[Line]) -> Iterator[_Entry]:
-        if _ARRAY.match(head[0].text) and not (head[1:] and head[0].text.rstrip().endswith("]")):
+    def lines(self, head: list[Line], rest: Iterator[Line], as_json: bool) -> Iterator[_Entry]:
+        if as_json and _ARRAY.match(head[0].text) and not (head[1:] and head[0].text.rstrip().endswith("]")):
             raise InvalidArgumentError("it is one JSON array; write an object on each line, as `jq -c '.[]'` does")
         for line in itertools.chain(head, rest):
             if line.too_long:
-                yield _Entry(line.number, [], self._too_long)
-            elif not line.blank and not line.text.lstrip().startswith(COMMENTS):
+                yield _Entry(line.number, [], f"{too_long(self._most_chars)}{_RAISE_LIMIT}")
+            elif not line.blank and not (as_json and line.text.lstrip().startswith(COMMENTS)):
                 try:
-                    entry = _Entry(line.number, list(json_object(line.text).items()), None, UNDECODED not in line.text)
+                    fields = json_object(line.text) if as_json else {self._content[0]: line.text.rstrip()}
+                    entry = _Entry(line.number, list(fields.items()), None, UNDECODED not in line.text)
                 except InvalidArgumentError as error:
                     entry = _Entry(line.number, [], str(error))
                 yield entry
 
     def table(self, head: list[Line], rest: Iterator[Line]) -> Iterator[_Entry]:
         missing = f"no header names a column {' or '.join(self._content)}"
-        while (header := self._header(head)) is None:
+        while (header := find_header(head, self._content_names, self._names)) is None:
             line = next((line for line in rest if not line.blank), None)
             if line is None or sum(not line.blank for line in head) > MOST_TITLE_LINES:
                 raise InvalidArgumentError(f"{missing}; add one, or give --input_format=text if each line is a text")
             head = [*head, line]
-        if above := self._table_above(header, head):
+        if above := rival_above(header, head, self._names):
             raise InvalidArgumentError(
                 f"{missing}: line {header.number} has such a name, but could be a row under line {above}; "
                 f"name the column in line {above}, or if that is a title, remove it"
@@ -179,45 +178,6 @@ class _Reader:
             nearest = difflib.get_close_matches(key[:80].lower(), self._known.values(), n=1, cutoff=0.7)
             hint = "".join(f"; did you mean {name!r}?" for name in nearest)
             logger.warning("line %d: %.60r is not a known field, and is passed over%s", line, key, hint)
-
-    def _header(self, lines: list[Line]) -> Header | None:
-        """The first line that names a column of content. A title may itself be such a name, as `Prompt` is."""
-        able = [header for header in possible_headers(lines) if self._content_names.intersection(header.plain_names)]
-        if not able:
-            return None
-        rivals = [header for header in able if header.number == able[0].number]
-        if len(able[0].names) == 1:
-            below = next((line.number for line in lines if line.number > able[0].number and not line.blank), None)
-            rivals += [header for header in able if header.number == below and not header.spaced]
-        return max(rivals, key=self._fit)
-
-    def _table_above(self, header: Header, lines: list[Line]) -> int | None:
-        """The number of an earlier line that is no title, since `header` could as well be a row under it."""
-        readings = [reading for reading in possible_headers(lines) if reading.number <= header.number]
-        cells = {reading.delimiter: reading for reading in readings if reading.number == header.number}
-        above = [reading for reading in readings if reading.number < header.number and any(reading.plain_names)]
-        set_apart = bool(above) and above[-1].number < header.number - 1
-        if set_apart and self._fit(header) == len(header.names):
-            return None
-        has_number = any(real_number(name) is not None for name in header.names)
-        for line in above:
-            row = cells.get(line.delimiter, header if len(header.names) == 1 else None)
-            filled = sum(map(bool, line.names))
-            is_phrase = filled < min(len(header.names), 2) or (line.spaced and not header.spaced)
-            is_phrase |= line.names[0].startswith(COMMENTS) and len(line.names[0]) > 1
-            if row and not is_phrase and (len(line.names) >= len(row.names) or has_number):
-                return line.number
-        return None
-
-    def _opens_table(self, header: Header, head: list[Line]) -> bool:
-        """A line of text may name columns by chance, but the next would not have its cells."""
-        if header.number == head[0].number:
-            return self._fit(header) > 1 or any(self._known.get(name) in self._content for name in header.plain_names)
-        after = [line.text for line in head if line.number > header.number and not line.blank][:1]
-        return self._fit(header) > 1 and all(header.delimiter in text for text in after)
-
-    def _fit(self, header: Header) -> int:
-        return len({*self._known, "text"}.intersection(header.plain_names))
 
 
 def _given(name: str, cell: str) -> str | None:

@@ -60,7 +60,7 @@ def global_reads(function: types.FunctionType) -> dict[str, Any]:
 
 def closure_reads(function: types.FunctionType) -> list[Any]:
     """The captured values that it reads, or those parts of them."""
-    chains, reads = sorted(_chains(function.__code__, _CLOSURE_LOADS)), {}
+    chains, reads = sorted(_chains(function.__code__, _CLOSURE_LOADS)), dict[str, Any]()
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             for chain in [chain for chain in chains if chain[0] == name] or [(name,)]:
@@ -70,13 +70,13 @@ def closure_reads(function: types.FunctionType) -> list[Any]:
 
 def imported_reads(function: types.FunctionType, is_users: Callable[[str], bool]) -> dict[str, Any]:
     """What it names in the user's modules that it imports in its body, and in absl's flags if it imports those."""
-    names, reads = names_in(function.__code__), {}
-    for module in _imports(function):
+    names, reads = names_in(function.__code__), dict[str, Any]()
+    for module, taken in _imports(function):
         if module.partition(".")[0] == "absl" and "FLAGS" in names:
             reads |= {f"FLAGS.{name}": flags.FLAGS[name].value for name in names if name in flags.FLAGS}
         elif is_users(module):
             with contextlib.suppress(ImportError):
-                members = vars(importlib.import_module(module))
+                members = vars(importlib.__import__(module, fromlist=taken or ["__name__"]))
                 reads |= {f"{module}.{name}": members[name] for name in names if name in members}
     return reads
 
@@ -130,15 +130,15 @@ def _chains(code: types.CodeType, loads: tuple[str, ...]) -> set[Chain]:
     return set(map(tuple, chains))
 
 
-def _imports(function: types.FunctionType) -> Iterator[str]:
-    """An import's level is loaded two instructions before it."""
+def _imports(function: types.FunctionType) -> Iterator[tuple[str, tuple[str, ...] | None]]:
+    """Each module, and the names after `import` in a `from`. The two instructions before it load a level and those."""
     for part in _with_nested(function.__code__):
         instructions = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
-        for level, instruction in zip(instructions, instructions[2:], strict=False):
+        for level, taken, instruction in zip(instructions, instructions[1:], instructions[2:], strict=False):
             if instruction.opname == "IMPORT_NAME":
                 relative = "." * level.argval + instruction.argval
                 with contextlib.suppress(ImportError):
-                    yield importlib.util.resolve_name(relative, function.__globals__.get("__package__"))
+                    yield importlib.util.resolve_name(relative, function.__globals__.get("__package__")), taken.argval
 
 
 def _with_nested(code: types.CodeType) -> Iterator[types.CodeType]:

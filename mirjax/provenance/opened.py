@@ -57,7 +57,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _is_data(path: Path) -> bool:
-    ignored = (*_SYSTEM, cache_home().parent, jax.config.jax_compilation_cache_dir or cache_home())
+    ignored = (*_SYSTEM, cache_home().parent, jax.config.values["jax_compilation_cache_dir"] or cache_home())
     if path.suffix in _CODE or is_library_path(path) or any(map(path.is_relative_to, ignored)):
         return False
     return not path.parent.name.endswith((".egg-info", ".dist-info")) and os.path.isfile(path)

@@ -38,7 +38,7 @@ def describe(value: Any) -> Any:
 
 
 def describe_program(function: Any) -> Any:
-    """Describes a callable. Its package is the user's, even if it is installed."""
+    """Describes a function, or an object with methods. Its package is the user's, even if it is installed."""
     inner = function
     while isinstance(inner, functools.partial):
         inner = inner.func
@@ -223,10 +223,10 @@ class _Describer:
             return inner(vars(value)) if self._is_users(type(value).__module__) else None
         if isinstance(reduced, str):
             return {"name": reduced}
-        _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
-        if len(arguments) == 1 and arguments[0] is type(value) and isinstance(state, dict | None) and items is pairs:
+        arguments, (state, items, entries) = reduced[1], (*reduced[2:], None, None, None)[:3]
+        if len(arguments) == 1 and arguments[0] is type(value) and isinstance(state, dict | None) and items is entries:
             return inner(state or {})
-        return {"state": digest(self.describe([arguments, state, list(items or ()), list(pairs or ())]))}
+        return {"state": digest(self.describe([arguments, state, list(items or ()), list(entries or ())]))}
 
     def _is_users(self, module: str) -> bool:
         return module.partition(".")[0] == self._package or not code.is_library(module)

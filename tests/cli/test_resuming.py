@@ -118,7 +118,7 @@ def test_a_row_whose_image_has_changed_is_refused(tmp_path, in_message):
     ("command", "flags", "result"),
     [
         ("generate", SAMPLED, "token_ids"),
-        ("chat", [*SAMPLED, "--system=Be brief"], "token_ids"),
+        pytest.param("chat", [*SAMPLED, "--system=Be brief"], "token_ids", marks=pytest.mark.redundant),
         ("score", [f"--input={FORMAT_1}/rows.csv"], "total"),
         ("embed", [f"--input={FORMAT_1}/rows.csv", "--pooling=mean"], "embedding"),
     ],

@@ -1,5 +1,6 @@
 """A stored run is reused while all that it depended on is unchanged, and only then."""
 
+import importlib
 import json
 import os
 import random
@@ -39,14 +40,22 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setattr(flags, "FLAGS", None)
     monkeypatch.setenv("SWEPT_RATE", "0")
     yield
-    sys.modules.pop("swept_helpers", None)
+    forget_modules()
+
+
+def forget_modules():
+    for name in ("swept_helpers", "swept_package", "swept_package.part"):
+        sys.modules.pop(name, None)
 
 
 def program(source, value):
     """The `target` of a program that is started anew, with the value in place of each `@@`."""
-    sys.modules.pop("swept_helpers", None)
+    forget_modules()
+    Path("swept_package").mkdir(exist_ok=True)
+    Path("swept_package/part.py").write_text(f"RATE = {value}")
     flags.FLAGS = flags.FlagValues()
     Path("swept_helpers.py").write_text(f"RATE = {value}\ndef rate(): return RATE\n")
+    importlib.invalidate_caches()
     names = {"__name__": "user_program"}
     exec(IMPORTS + textwrap.dedent(source).replace("@@", str(value)), names)
     return names["target"]
@@ -85,6 +94,7 @@ READS = {
     "a bound method": "get = {'a': @@}.get\ndef target(): return get('a')",
     "a module's helper": "import swept_helpers\ndef target(): return swept_helpers.rate()",
     "a helper imported inside": "def target():\n from swept_helpers import rate\n return rate()",
+    "a package's module imported inside": "def target():\n from swept_package import part\n return part.RATE",
     "a captured list": "def make(data): return lambda: data[0]\ntarget = make([@@])",
     "a partial's object": "target = functools.partial(lambda given: given.a, types.SimpleNamespace(a=@@))",
     "a method's list": "class C:\n def run(self): return self.data[0]\nc = C()\nc.data = [@@]\ntarget = c.run",
