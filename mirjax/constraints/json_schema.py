@@ -28,8 +28,9 @@ _BOUNDS = (
 )
 _SPELLINGS = {key.lower(): key for key in (*_BOUNDS, *_BRANCHES, *_SUBSCHEMAS)}
 # The standard's constraints that llguidance lacks: the type that each bears on, and values that allow anything.
-_ANYTHING = (True, {})
-_UNSUPPORTED: dict[str, tuple[str | None, tuple[Any, ...]]] = {
+_Keywords = dict[str, tuple[str | None, tuple[Any, ...]]]
+_ANYTHING: tuple[Any, ...] = (True, {})
+_UNSUPPORTED: _Keywords = {
     "not": (None, (False,)),
     "if": (None, ()),
     "$dynamicRef": (None, ()),
@@ -43,7 +44,7 @@ _UNSUPPORTED: dict[str, tuple[str | None, tuple[Any, ...]]] = {
     "dependentRequired": ("object", ({},)),
     "dependentSchemas": ("object", ({},)),
 }
-_UNSUPPORTED_IN_DRAFT_3 = {"extends": (None, ({}, [])), "disallow": (None, ([],)), "divisibleBy": (None, ())}
+_UNSUPPORTED_IN_DRAFT_3: _Keywords = {"extends": (None, ({}, [])), "disallow": (None, ([],)), "divisibleBy": (None, ())}
 
 # llguidance's formats allow the year 0, 29 February in any year and a leap second in any minute. These rule them out.
 _LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00"
@@ -367,6 +368,6 @@ def _only(schema: dict[str, Any], *keys: str) -> dict[str, Any]:
 
 def _require(value: Any, kind: type, name: str, place: _Place) -> Any:
     if not isinstance(value, kind):
-        wanted = {dict: "an object", list: "a list", str: "a string"}[kind]
+        wanted = {"dict": "an object", "list": "a list", "str": "a string"}[kind.__name__]
         raise ValueError(f"{name} at {place.path} must be {wanted}, but is {value!r:.40}")
     return value
