@@ -40,6 +40,7 @@ setup(
         "pillow>=10.1",
         "protobuf>=5",
         "psutil>=5.9",
+        "referencing>=0.35",
         "rpds-py>=0.25",
         "safetensors>=0.8",
         "scipy>=1.13",

@@ -15,7 +15,7 @@ from mirjax.engine import LLM
 from mirjax.errors import InvalidArgumentError
 from mirjax.formats.lines import MOST_CHARS, decode
 
-_NEED_INPUT = ("input_format", "input_encoding", "max_row_chars", "resume", "overwrite")
+_NEED_INPUT = ("input_format", "input_encoding", "max_row_chars", "resume")
 
 
 def define_batch(values: flags.FlagValues, output: str = "With --input, a file of JSON Lines. Else stdout.") -> None:
@@ -32,7 +32,7 @@ def define_batch(values: flags.FlagValues, output: str = "With --input, a file o
 def is_batch(values: flags.FlagValues, rival: str, *, own_output: bool = False) -> bool:
     """`rival` is the flag that gives texts without a file. With `own_output`, `--output` has a use without one."""
     if values.input is None:
-        for name in (*_NEED_INPUT, *["output"] * (not own_output)):
+        for name in _NEED_INPUT if own_output else (*_NEED_INPUT, "output", "overwrite"):
             if values[name].present:
                 raise InvalidArgumentError(f"--{name} goes with --input; give --input=FILE, or --input=- for stdin")
         return False

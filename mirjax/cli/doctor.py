@@ -19,7 +19,7 @@ from mirjax.engine.checkpoint import Checkpoint, read_checkpoints
 from mirjax.engine.placing import divide, place
 from mirjax.errors import CheckpointError, InvalidArgumentError, MirjaxError
 from mirjax.frontend import Frontend, read_pooling
-from mirjax.models import Bert, model_config
+from mirjax.models import Encoder, model_config
 from mirjax.planning import costs, report
 from mirjax.planning.targets import TARGETS, AbsentPlacement, find_target
 from mirjax.pools import Kind
@@ -157,7 +157,7 @@ def _can_generate(frontend: Frontend) -> bool:
 def _show_costs(
     design: Blueprint, placement: AbsentPlacement, sizes: list[int] | None, values: flags.FlagValues
 ) -> None:
-    if isinstance(design.model, Bert):
+    if isinstance(design.model, Encoder):
         return _row("note", "an encoder has no decode or prefill step to compile")
     largest = min(buckets(design.config)[-1].rows, design.config.max_num_seqs)
     sizes = sizes or [*(size for size in _BATCH_SIZES if size < largest), largest]

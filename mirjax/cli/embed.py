@@ -8,7 +8,7 @@ from absl import flags
 from mirjax.batch import Embeddings
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, literal, load_engine
-from mirjax.cli.files import require_writable
+from mirjax.cli.files import input_files, require_writable
 from mirjax.cli.texts import json_line, stdin_lines
 from mirjax.errors import InvalidArgumentError
 from mirjax.frontend.pooling import MODE_NAMES
@@ -32,7 +32,7 @@ def run(values: flags.FlagValues) -> int:
     options["truncate"] = literal(values.truncate)
     if is_batch(values, "prompt", own_output=True):
         return run_batch(values, Embeddings.COLUMNS, lambda llm: Embeddings(llm, options))
-    file = None if values.output is None else _array_file(values.output)
+    file = None if values.output is None else _array_file(values)
     texts = values.prompt or stdin_lines("--prompt")
     with load_engine(values) as llm:
         results = llm.embed(texts, details=True, **options)
@@ -46,10 +46,16 @@ def run(values: flags.FlagValues) -> int:
     return int(any(result.error for result in results))
 
 
-def _array_file(output: str) -> Path:
+def _array_file(values: flags.FlagValues) -> Path:
     """Checks the output before the model loads, so that no finished work is lost to a bad path."""
-    if not output.endswith(".npy"):
+    if not values.output.endswith(".npy"):
         raise InvalidArgumentError("--output must name a .npy file; for JSON Lines, give --input or redirect stdout")
-    file = output_file("--output", output, replaces=lambda _: False)
+    file = output_file(
+        "--output",
+        values.output,
+        replaces=lambda _: values.overwrite,
+        inputs=input_files(values),
+        advice="name another file, or give --overwrite",
+    )
     require_writable({"--output": file})
     return file

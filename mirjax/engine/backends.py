@@ -11,7 +11,7 @@ from flax import nnx
 from mirjax.cache_spec import AttentionSpec, OwnSpec, RecurrentSpec
 from mirjax.config import ResolvedConfig
 from mirjax.errors import InvalidArgumentError, MirjaxError
-from mirjax.models import T5, Bert, Model
+from mirjax.models import T5, Encoder, Model
 from mirjax.models.experts import Mixture
 from mirjax.runtime.batch import buckets
 from mirjax_kernels import AttentionShape, Choice
@@ -61,7 +61,7 @@ def attention_shape(config: ResolvedConfig, model: Model) -> AttentionShape:
 def _choose_attention(config: ResolvedConfig, model: Model, device: jax.Device) -> Choice:
     if isinstance(spec := config.pools[0].specs[0], OwnSpec):
         return Choice(spec.name, "you gave it")
-    if isinstance(model, Bert):
+    if isinstance(model, Encoder):
         if config.attention not in ("auto", "xla"):
             raise ValueError(f"{config.attention} has no attention for an encoder; use 'auto' or 'xla'")
         return Choice("xla", "an encoder has no pages")

@@ -17,7 +17,7 @@ from mirjax.engine.deterministic import restrict
 from mirjax.engine.memory_plan import MemoryPlan, is_cramped, most_encoder_rows, plan_memory
 from mirjax.engine.own_attention import with_own_attention
 from mirjax.errors import InvalidArgumentError, OutOfMemoryError
-from mirjax.models import Bert, BidirectionalDecoder, Decoder, Model, ModelConfig, Settings, family_of, model_config
+from mirjax.models import BidirectionalDecoder, Decoder, Encoder, Model, ModelConfig, Settings, family_of, model_config
 from mirjax.models.weight import Matmul, quantize, use_matmul
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import history_length, max_positions
@@ -112,7 +112,7 @@ def _fit(
             use_matmul(each, Matmul.INTEGER)
         if config.quantization:
             quantize(each)
-    if isinstance(model, Bert):
+    if isinstance(model, Encoder):
         if config.speculation or config.context_overflow == "slide":
             raise InvalidArgumentError("an encoder generates nothing, so it takes no speculation and cannot slide")
         # Its pages hold nothing, so there are always enough.
@@ -133,7 +133,7 @@ def _fit(
             spare_bytes=pool_bytes,
             specs=specs,
             draft_bytes=sum(_token_bytes(drafter, dtype) for drafter in models[1:]),
-            whole_spans=isinstance(model, Bert),
+            whole_spans=isinstance(model, Encoder),
         )
 
     resolved, memory = plan_memory(config, resolve, models, placement, budget, image_rows)

@@ -20,7 +20,7 @@ from mirjax.engine.hosts import Hosts
 from mirjax.engine.placing import divide, place
 from mirjax.engine.room import make_room
 from mirjax.frontend import Frontend
-from mirjax.models import Bert, model_config
+from mirjax.models import Encoder, model_config
 from mirjax.runtime import AnyRunner, DraftModelRunner, EncoderOnlyRunner, LookupRunner, Placement, Runner, Weights
 from mirjax.runtime.aside import aside
 from mirjax.runtime.compilation_cache import use_persistent_cache
@@ -159,7 +159,7 @@ def closing_on_failure(runner: AnyRunner) -> Iterator[None]:
 
 
 def _runner(plan: Blueprint, weights: list[Weights], placement: Placement) -> AnyRunner:
-    if isinstance(plan.model, Bert):
+    if isinstance(plan.model, Encoder):
         return EncoderOnlyRunner(plan.config, weights[0], placement)
     target = Runner(plan.config, weights[0], placement, plan.most_rows)
     if plan.draft is not None:

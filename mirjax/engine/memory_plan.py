@@ -10,7 +10,7 @@ import jax
 from mirjax.cache_spec import AttentionSpec, OwnSpec
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.backends import attention_shape
-from mirjax.models import T5, Bert, Model, weights_of
+from mirjax.models import T5, Encoder, Model, weights_of
 from mirjax.models.weight import Matmul, array_bytes
 from mirjax.pools import Kind
 from mirjax.runtime import Placement
@@ -110,13 +110,13 @@ def largest_weight_bytes(model: Model) -> int:
 
 
 def _slots_bytes(config: ResolvedConfig, model: Model) -> int:
-    if isinstance(model, Bert):
+    if isinstance(model, Encoder):
         return 0
     return sum(map(_bytes, Slots.shapes(config.max_num_seqs, history_length(config), model.config.vocab_size)))
 
 
 def _logits_bytes(config: ResolvedConfig, model: Model) -> int:
-    if isinstance(model, Bert):
+    if isinstance(model, Encoder):
         return 0
     picks = max(buckets(config)[-1].rows, config.check_tokens if config.speculation else 0)
     return 4 * _LOGITS_COPIES * picks * model.config.vocab_size
@@ -128,7 +128,7 @@ def _step_bytes(config: ResolvedConfig, model: Model, encoder_rows: int) -> int:
     # Replicas that share experts run each other's tokens, and a matmul in integers has two rows for a token.
     integer = any(weight.layout.matmul is Matmul.INTEGER for weight in weights_of(model))
     activations = 4 * largest.tokens * shape.activation_width * model.split.peers * (2 if integer else 1)
-    if isinstance(model, Bert):
+    if isinstance(model, Encoder):
         return activations
     step = activations + _logits_bytes(config, model) + (0 if config.platform == "cpu" else _KERNEL_BYTES)
     if isinstance(spec := config.pools[0].specs[0], OwnSpec):  # A decode has a few copies of one layer's states.

@@ -5,6 +5,7 @@ from mirjax.models.bert import Bert, BertConfig
 from mirjax.models.bidirectional import BidirectionalDecoder
 from mirjax.models.block import Block
 from mirjax.models.decoder import Decoder
+from mirjax.models.encoder import Encoder
 from mirjax.models.layers import Attention, GatedMLP, LayerNorm, Linear, Memory, Place, RMSNorm
 from mirjax.models.llama import read as read_llama
 from mirjax.models.registry import Family, Generator, Model, family_of, model_config, register_model
@@ -23,6 +24,7 @@ __all__ = [
     "BidirectionalDecoder",
     "Block",
     "Decoder",
+    "Encoder",
     "Family",
     "GatedMLP",
     "Generator",

@@ -13,15 +13,14 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from mirjax.models.axes import UNSPLIT, Axis
+from mirjax.models.encoder import Encoder, Segments
 from mirjax.models.layers import Hidden, LayerIndex, LayerNorm, Linear, MoeBackend
 from mirjax.models.repeated import Repeated
 from mirjax.models.settings import MOST_LAYERS, Settings
 from mirjax.models.vocabulary import look_up
-from mirjax.models.weight import Scope, bytes_of
+from mirjax.models.weight import Scope
 from mirjax.split import Split
 from mirjax_kernels.attention.packed import packed_attention
-
-Segments = Int[Array, " segments"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -107,10 +106,9 @@ class BertBlock(nnx.Module):
             return self.mlp_norm(x + self.down(inner * (0.5 + 0.5 * lax.erf(inner * 0.5**0.5))))
 
 
-class Bert(nnx.Module):
-    """It is built with shapes in place of weights. It remembers nothing, and has no head."""
+class Bert(Encoder):
+    """It is built with shapes in place of weights."""
 
-    cache_specs: tuple[()] = ()
     stored_name = staticmethod(stored_name)
 
     def __init__(self, config: BertConfig, dtype: np.dtype, *, scan_layers: bool, split: Split = UNSPLIT) -> None:
@@ -123,13 +121,6 @@ class Bert(nnx.Module):
         block = functools.partial(BertBlock, config=config)
         self.stack = Repeated(scope / "encoder.layer", config.layers, block, scan_layers=scan_layers)
 
-    def public_name(self, name: str) -> str:
-        return name
-
-    @property
-    def weight_bytes(self) -> int:
-        return bytes_of(self)
-
     def encode(
         self,
         tokens: Int[Array, " tokens"],
@@ -138,7 +129,6 @@ class Bert(nnx.Module):
         lens: Segments,
         moe_backend: MoeBackend | None = None,
     ) -> Hidden:
-        """The last hidden state of texts that each count `positions` from 0. The rows of padding mean nothing."""
         if (pad := self.config.pad_token) is not None:
             pads = jnp.cumsum(tokens == pad) - (tokens == pad)
             skipped = pads - pads[jnp.arange(len(tokens)) - positions]

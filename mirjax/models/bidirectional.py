@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mirjax.models.bert import Bert, Segments
 from mirjax.models.decoder import Decoder
+from mirjax.models.encoder import Encoder, Segments
 from mirjax.models.layers import Heads, Hidden, LayerIndex, MoeBackend
 from mirjax.models.settings import BidirectionalLayer, ModelConfig, Settings
 from mirjax_kernels.attention.packed import packed_attention
@@ -61,15 +61,14 @@ def _window_bias(heads: int, window: int) -> Float[Array, "heads distances"]:
     return jnp.broadcast_to(bias, (heads, len(bias)))
 
 
-class BidirectionalDecoder(Bert):
+class BidirectionalDecoder(Encoder):
     """Runs a decoder's layers as the engine runs BERT: over whole texts, with no KV cache and no sampling."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self.decoder, self.split = decoder, decoder.split
-        self.config: Any = decoder.config
+        self.decoder, self.split, self.config = decoder, decoder.split, decoder.config
 
     @property
-    def embedding(self) -> Any:  # type: ignore[override]
+    def embedding(self) -> Any:
         return self.decoder.embedding
 
     def stored_name(self, name: str) -> str:

@@ -21,14 +21,14 @@ from mirjax.models import (
 )
 from mirjax.models.architectures import find_architecture
 from mirjax.models.bert import Bert, BertConfig
-from mirjax.models.bidirectional import read_direction
+from mirjax.models.bidirectional import BidirectionalDecoder, read_direction
 from mirjax.models.decoder import Decoder, stored_name
 from mirjax.models.settings import ModelConfig, Settings
 from mirjax.models.t5 import T5
 from mirjax.models.t5_config import T5Config
 
 Generator = Decoder | T5
-Model = Decoder | T5 | Bert
+Model = Decoder | T5 | Bert | BidirectionalDecoder
 
 
 class Family(NamedTuple):

@@ -158,6 +158,8 @@ def test_embed_prints_a_line_for_each_text_or_writes_a_numpy_file(run, llm, tmp_
     np.testing.assert_allclose([rows[0]["embedding"], rows[2]["embedding"]], expected, atol=1e-6)
     assert run("embed", "--prompt=There", "--truncate=3", f"--output={tmp_path}/v.npy")[:2] == (0, "")
     np.testing.assert_allclose(np.load(tmp_path / "v.npy"), llm.embed("Th"), atol=1e-6)
+    assert run("embed", "--prompt=Hi", f"--output={tmp_path}/v.npy", "--overwrite")[:2] == (0, "")
+    np.testing.assert_allclose(np.load(tmp_path / "v.npy"), llm.embed("Hi"), atol=1e-6)
 
 
 def test_score_prints_a_line_for_each_continuation(run, llm):
