@@ -50,7 +50,7 @@ def one_script(model, port, rank, sizes, folder):
         llm.save(model)
     llm.save(folder)
     copies = []
-    for copy in (mirjax.LLM.restore(folder), llm.fork()):
+    for copy in (mirjax.LLM.restore(folder, compilation_cache=False, progress=False), llm.fork()):
         assert not copy.stats().preempted and copy.stats().pages_in_use == llm.stats().pages_in_use > 0
         copies += [handle.result() for handle in copy.handles()]
         copy.close()

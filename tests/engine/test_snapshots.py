@@ -356,9 +356,9 @@ def test_damage_to_any_file_is_refused_with_the_cause(llm, tmp_path):
     assert len(os.listdir(tmp_path)) == 2 and len(restore(tmp_path).handles()) == 3
 
 
-def test_a_snapshot_sets_nothing_about_the_host_or_the_process(tiny, tmp_path, monkeypatch):
-    theirs = {"compilation_cache": str(tmp_path / "theirs"), "gpu_memory_utilization": 0.5, "progress": False}
-    theirs |= {"max_image_pixels": 10**15, "peer_timeout_s": 10**9}
+@pytest.mark.parametrize("more", [{"max_image_pixels": 10**15, "peer_timeout_s": 1e9}, {"gpu_memory_utilization": 0.5}])
+def test_a_snapshot_sets_nothing_about_the_host_or_the_process(tiny, tmp_path, monkeypatch, more):
+    theirs = {"compilation_cache": str(tmp_path / "theirs"), "progress": False, **more}
     chosen = []
     monkeypatch.setattr("mirjax.engine.load.use_persistent_cache", chosen.append)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "ours"))

@@ -1,6 +1,7 @@
 """Nothing compiles after `warmup()`, and a second process reads its programs from the persistent cache."""
 
 import gc
+import os
 import subprocess
 import sys
 import threading
@@ -135,6 +136,27 @@ def test_a_second_process_compiles_nothing_and_never_imports_transformers(tiny, 
     command = [sys.executable, "-c", PROGRAM, tiny, tmp_path]
     first, second = (subprocess.check_output(command, text=True).split(maxsplit=3) for _ in range(2))
     assert (first[0], first[2], second) == ("True", "True", ["False", "True", "False", first[3]])
+
+
+@pytest.mark.redundant
+def test_a_process_mends_the_entries_that_are_cut_off_for_the_next(tiny, tmp_path):
+    command = [sys.executable, "-c", PROGRAM, tiny, tmp_path]
+    subprocess.check_output(command)
+    for file in tmp_path.glob("*-cache"):
+        os.truncate(file, file.stat().st_size // 2)
+    assert [subprocess.check_output(command, text=True).split()[0] for _ in range(2)] == ["True", "False"]
+
+
+def test_an_engine_bounds_its_cache_and_adds_no_program_of_the_users(tiny, tmp_path):
+    def users_function(x):
+        return x + 1
+
+    with (old := tmp_path / f"jit_step-{'0' * 64}-cache").open("wb") as file:
+        file.truncate(2**33)  # It takes no room on the disk.
+    settings = dict(jax.config.values)
+    with engine(tiny, compilation_cache=str(tmp_path)):
+        jax.jit(users_function)(np.float32(1))
+    assert (old.exists(), list(tmp_path.glob("*users_function*")), jax.config.values) == (False, [], settings)
 
 
 @pytest.mark.usual_code

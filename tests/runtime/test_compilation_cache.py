@@ -11,7 +11,6 @@ from jax.experimental.compilation_cache import compilation_cache as jax_cache
 
 from mirjax.jax_scope import engine_scope
 from mirjax.runtime import Placement, compilation_cache, programs
-from support.engines import engine
 
 GIB = 2**30
 
@@ -74,16 +73,13 @@ def entry(path, size, used):
     return path
 
 
-def test_an_engine_leaves_jaxs_settings_alone_and_keeps_no_program_of_the_users(tiny, tmp_path):
-    before = dict(jax.config.values)
-    with engine(tiny, compilation_cache=True):
-        users_program()
-        with engine_scope():
-            jax.jit(adding("loads_weights", 1))(np.float32(1))
-        engines_program()
-    kept = names_in(tmp_path / "home/mirjax/compiled")
-    assert "jit_users" not in kept and {"jit_loads_weights", "jit_step"} <= set(kept)
-    assert jax.config.values == before
+def test_the_default_folder_gets_every_program_of_the_engines_and_no_other(tmp_path):
+    compilation_cache.use_persistent_cache(True)
+    users_program()
+    with engine_scope():
+        jax.jit(adding("loads_weights", 1))(np.float32(1))
+    engines_program()
+    assert names_in(tmp_path / "home/mirjax/compiled") == ["jit_loads_weights", "jit_step"]
 
 
 @pytest.mark.parametrize(("setting", "ours"), [(True, "theirs/mirjax"), ("theirs", "theirs/mirjax"), ("ours", "ours")])
@@ -133,7 +129,7 @@ def test_an_entry_that_is_cut_off_is_replaced_without_a_warning(tmp_path, hits, 
     assert len(hits) == 1
 
 
-def test_an_engine_bounds_an_earlier_releases_cache_and_deletes_no_other_file(tiny, tmp_path):
+def test_an_earlier_releases_cache_is_bounded_and_no_other_file_is_deleted(tmp_path):
     old = functools.partial(entry, size=GIB, used=1000)
     stale = [
         old(tmp_path / f"jit_step-{'0' * 64}-cache"),
@@ -144,7 +140,7 @@ def test_an_engine_bounds_an_earlier_releases_cache_and_deletes_no_other_file(ti
     others = [old(tmp_path / name, used=0) for name in ("notes.txt", "my-cache", "tokenizers/tokenizer.json")]
     recent = [old(tmp_path / f"jit_step-{'2' * 64}-cache", used=2000)]
     recent.append(entry(tmp_path / "tokenizers" / f"{'1' * 32}.json", GIB // 4, 2000))
-    engine(tiny, compilation_cache=str(tmp_path)).close()
+    compilation_cache.use_persistent_cache(str(tmp_path))
     assert [path for path in (*stale, *others, *recent) if path.exists()] == others + recent
 
 
