@@ -1,6 +1,5 @@
 """How one request is sampled, and when it stops."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -152,17 +151,16 @@ class SamplingParams(NamedFields):
             check.store(kind, checked(kind, getattr(self, kind)))
 
     def _make_plain(self, check: Checks) -> None:
-        """Turns every array into Python's values. Steering vectors are long, and take a quicker way."""
+        """Turns every array into Python's values. Steering vectors and a schema are large, and have their own way."""
         if isinstance(self.sequence_bias, Mapping):
             check.store("sequence_bias", list(self.sequence_bias.items()))
         for name, value in vars(self).items():
-            if name == "steering" or value is None or type(value) in (bool, int, float, str):
+            if name in ("steering", "json_schema") or value is None or type(value) in (bool, int, float, str):
                 continue
             try:
-                with contextlib.suppress(RecursionError):  # The field's own check refuses it.
-                    check.store(name, plain_tree(value))
-            except (TypeError, NotImplementedError) as error:  # Such as a random key, or a tracer.
-                raise InvalidArgumentError(f"{name} must be made of plain values, but is {value!r:.80}") from error
+                check.store(name, plain_tree(value))
+            except (TypeError, NotImplementedError, RecursionError) as error:  # Such as a random key, or a tracer.
+                raise InvalidArgumentError(f"{name} must be plain values, but is a {type(value).__name__}") from error
 
     def _check_biases(self, check: Checks) -> None:
         """Of two keys that name one token or sequence, the later counts, as in a dict."""

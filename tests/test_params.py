@@ -90,6 +90,11 @@ def test_every_field_takes_an_array_and_keeps_plain_values(array):
     assert vars(found).keys() - given.keys() == {"json_schema", "regex", "grammar"}
 
 
+def test_a_jax_seed_and_a_json_key_are_accepted():
+    params = mirjax.SamplingParams(seed=jnp.int32(7), logit_bias={"5": 1})
+    assert repr((params.seed, params.logit_bias)) == "(7, {5: 1.0})"
+
+
 def test_a_schema_and_a_pattern_may_come_from_numpy():
     assert mirjax.SamplingParams(json_schema={"enum": np.arange(2)}).json_schema == '{"enum": [0, 1]}'
     assert type(mirjax.SamplingParams(regex=np.str_("a")).regex) is str

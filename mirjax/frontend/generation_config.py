@@ -77,8 +77,7 @@ class GenerationConfig:
     """
 
     def __init__(self, generation: Mapping[str, Any], config: Mapping[str, Any], vocab_size: int) -> None:
-        nested = next((config[name] for name in _NESTED if config.get(name) and isinstance(config[name], Mapping)), {})
-        from_config = _set_keys(nested) | _set_keys(config) | {"_from_model_config": True}
+        from_config = _config_keys(config)
         self._file = "generation_config.json" if generation else "config.json"
         self._vocab_size = vocab_size
         self.values = _set_keys(generation) if generation else from_config
@@ -138,7 +137,7 @@ class GenerationConfig:
                 if "max_new_tokens" in values:
                     fields["min_tokens"] = min(values["min_new_tokens"], values["max_new_tokens"])
                 elif "max_length" not in values:
-                    fields["max_tokens"] = max(values["min_new_tokens"], SamplingParams.max_tokens)
+                    fields["max_tokens"] = max(values["min_new_tokens"], SamplingParams.max_tokens or 0)
             return dataclasses.replace(rules, **fields)
 
     def for_request(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
@@ -238,6 +237,12 @@ class GenerationConfig:
 
 def _set_keys(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
+
+
+def _config_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A nested text model's keys fill in what the outer config leaves out."""
+    nested = [config[name] for name in _NESTED if config.get(name) and isinstance(config[name], Mapping)]
+    return _set_keys(nested[0] if nested else {}) | _set_keys(config) | {"_from_model_config": True}
 
 
 def _sampling(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -45,6 +45,11 @@ class _Header(NamedTuple):
     eos_at: Any
 
 
+class _Matched(NamedTuple):
+    logits: Logits
+    banned: Bool[Array, "rows vocab"]
+
+
 # Where each part starts in a slot's row of 32-bit words.
 _BOS = len(_Header._fields)
 _EOS = _BOS + MOST_FORCED_TOKENS
@@ -104,12 +109,11 @@ def apply_rules(
     """Adds the biases, calls `adjust`, then bans and forces tokens. Bans that would leave no token give way."""
     fixed = jnp.where((options.adjusted == WITH_RULES)[:, None], rules[:, :_TOKENS][slot], 0)
     header = _Header(*fixed[:, :_BOS].T[..., None])
-    bias = _matched_bias(jnp.zeros_like(logits), header, options, rules, history, slot[:, None], position[:, None])
-    banned = bias == -jnp.inf
+    biased, banned = _match(logits, header, options, rules, history, slot[:, None], position[:, None])
     # The rows with no rules must round as they do in a step where no row has any.
-    adjusted = fence(adjust(fence(logits + jnp.where(banned, 0, bias))))
-    allowed = jnp.where(banned, -jnp.inf, adjusted)
-    x = jnp.where(allowed.max(-1, keepdims=True) == -jnp.inf, adjusted, allowed)
+    adjusted = fence(adjust(fence(biased)))
+    some_left = ((adjusted > -jnp.inf) & ~banned).any(-1, keepdims=True)
+    x = jnp.where(banned & some_left, -jnp.inf, adjusted)
 
     at_bos, at_eos = position[:, None] == header.bos_at, position[:, None] == header.eos_at
     forced = jnp.where(at_eos, fixed[:, _EOS:], jnp.where(at_bos, fixed[:, _BOS:_EOS], -1))
@@ -117,16 +121,16 @@ def apply_rules(
     return x.at[jnp.arange(len(x))[:, None], forced].set(0, mode="drop", wrap_negative_indices=False)
 
 
-def _matched_bias(
-    zeros: Logits,
+def _match(
+    logits: Logits,
     header: _Header,
     options: Options,
     rules: Int[Array, "slots words"],
     history: Int[Array, "slots positions"],
     slot: Int[Array, "rows 1"],
     position: Int[Array, "rows 1"],
-) -> Logits:
-    """For each token, the sum of the biases of its entries whose prefix the request ends with."""
+) -> _Matched:
+    """Applies the entries whose prefix the request ends with. Bans are marked apart, since they may give way."""
     start = jnp.maximum(position - header.context, 0)
     history_size = jnp.where(header.prompt_ngram > 0, position - start, 0)
     table_size = jnp.where(position == header.begin, header.begin_size, header.size)
@@ -137,7 +141,7 @@ def _matched_bias(
     def from_table(words: Array) -> Array:
         return rules.at[slot, words].get(mode="clip")
 
-    def add_block(block: Int[Array, ""], bias: Logits) -> Logits:
+    def add_block(block: Int[Array, ""], matched: _Matched) -> _Matched:
         """A block of the history's entries, beside a block of the table's."""
         index = block * _BLOCK + jnp.arange(_BLOCK)
         ngram = jnp.where(start + index < options.prompt_length[:, None], header.prompt_ngram, header.ngram)
@@ -158,9 +162,13 @@ def _matched_bias(
         entries = jnp.hstack([index < history_size, index < table_size]) & (prefix >= 0)
         _, matches = lax.while_loop(undecided, compare, (jnp.int32(1), entries))
         given = lax.bitcast_convert_type(from_table(_BIASES + index), jnp.float32)
-        added = jnp.hstack([jnp.full_like(given, -jnp.inf), given])
-        targets = bias.at[jnp.arange(len(bias))[:, None], jnp.where(matches, tokens_before(0), -1)]
-        return targets.add(added, mode="drop", wrap_negative_indices=False)
+        bans = jnp.hstack([jnp.ones_like(given, bool), given == -jnp.inf])
+        row, tokens = jnp.arange(len(logits))[:, None], tokens_before(0)
+        to_bias, to_ban = jnp.where(matches & ~bans, tokens, -1)[:, _BLOCK:], jnp.where(matches & bans, tokens, -1)
+        return _Matched(
+            matched.logits.at[row, to_bias].add(given, mode="drop", wrap_negative_indices=False),
+            matched.banned.at[row, to_ban].set(True, mode="drop", wrap_negative_indices=False),
+        )
 
     blocks = -(-jnp.maximum(history_size, table_size).max() // _BLOCK)
-    return lax.fori_loop(0, blocks, add_block, zeros)
+    return lax.fori_loop(0, blocks, add_block, _Matched(logits, jnp.zeros_like(logits, bool)))

@@ -13,7 +13,6 @@ from mirjax import SamplingParams
 from mirjax.cli import sampling_flags
 from mirjax.errors import ErrorCode
 from mirjax.frontend import Frontend
-from mirjax.frontend.generation_config import HARMLESS, HONOURED, UNSUPPORTED
 from support.checkpoints import END, SIZES, START, edit_json
 from support.encoder_checkpoints import T5_SIZES, make_t5_checkpoint
 from support.engines import engine, greedy, random_prompts, tokens_of
@@ -21,7 +20,7 @@ from support.generation import generated
 
 LLAMA = SIZES | {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 T5 = T5_SIZES | {"architectures": ["T5ForConditionalGeneration"], "model_type": "t5"}
-PROMPTS = [[START], *random_prompts(5, 40), [3, 4, 5, 3, 4, 6, 3]]
+PROMPTS = [[START], [3, 4, 5, 3, 4, 6, 3], *random_prompts(5, 40)]
 # The model then writes with few tokens, and so often meets a sequence that is banned.
 FEW_TOKENS = [[[token], 9.0] for token in (3, 4, 5, 6, 7, 8)]
 BANS = {
@@ -52,6 +51,8 @@ def defaults(generation, config=LLAMA):
 
 
 def test_every_field_of_transformers_is_honoured_harmless_or_refused():
+    from mirjax.frontend.generation_config import HARMLESS, HONOURED, UNSUPPORTED
+
     known = sorted([*HONOURED, *HARMLESS, *UNSUPPORTED])
     fields = vars(transformers.GenerationConfig()).keys() - {"_commit_hash"}
     assert not fields - set(known) and len(set(known)) == len(known)
@@ -71,7 +72,7 @@ def test_suppressed_tokens_stay_banned_under_a_calls_params_and_no_do_sample_is_
     "fields",
     [
         {},
-        pytest.param({"num_pages": 16, "max_num_batched_tokens": 64}, marks=pytest.mark.redundant),
+        pytest.param({"num_pages": 16, "decode_headroom": 0, "admission_reserve": 0}, marks=pytest.mark.redundant),
         pytest.param({"speculation": "ngram"}, marks=pytest.mark.redundant),
         pytest.param({"speculation": "itself"}, marks=pytest.mark.redundant),
         pytest.param({"deterministic": True}, marks=pytest.mark.redundant),
