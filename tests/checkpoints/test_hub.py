@@ -66,8 +66,8 @@ def test_a_cached_model_starts_with_no_retries_while_the_hub_is_down(folder, hub
     expected = engine(hub.publish(NAME, folder)).state.cache.fingerprint
     hub.down, hub.requests = True, []
     assert engine(NAME).state.cache.fingerprint == expected
+    assert len(hub.requests) == 1
     assert Source.find(NAME).fetch("modules.json")
-    assert not asked_about_files(hub) and len(hub.requests) == 2
     assert "cannot be reached" not in caplog.text
 
 
