@@ -29,7 +29,7 @@ setup(
         "absl-py>=2.1",
         "einops>=0.8",
         "flax>=0.12.8",
-        "huggingface_hub>=1.0",
+        "huggingface_hub>=2.4",
         "jaxtyping>=0.3",
         "jinja2>=3.1",
         "llguidance>=1.9",

@@ -52,6 +52,17 @@ def quick_compiles(request, monkeypatch):
         monkeypatch.setattr(jax.stages.Lowered, "compile", compile_quickly)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def default_cache(tmp_path_factory):
+    """An engine with the default `compilation_cache` writes nothing in its user's."""
+    from mirjax.runtime import compilation_cache
+
+    home = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compilation_cache, "cache_home", lambda: home)
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny Llama with a tokenizer."""

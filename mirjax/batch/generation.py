@@ -15,6 +15,7 @@ from mirjax.errors import ErrorCode, InvalidArgumentError
 from mirjax.frontend import PLACEHOLDERS
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
+from mirjax.values import is_integer
 
 MOST_SAMPLES = 4096
 
@@ -108,6 +109,8 @@ class Generation(Job):
             raise InvalidArgumentError(f"n is {given['n']}, but a row has {MOST_SAMPLES} samples at most; repeat it")
         if given.keys() & KINDS:
             given = dict.fromkeys(KINDS) | given
+        if is_integer(given.get("max_tokens")):
+            given.setdefault("min_tokens", min(self._params.min_tokens, given["max_tokens"]))
         if self._params.seed is None:
             # 48 bits, which a reader that holds numbers as floats keeps whole.
             drawn = hashlib.sha256(f"{self._seed} {row.index}".encode()).digest()[:6]

@@ -141,8 +141,5 @@ def _equal(first: Any, second: Any) -> bool:
     first, second = _without_torch(first), _without_torch(second)
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
         return np.array_equal(first, second)
-    with jax.set_mesh(None):
-        local = (
-            gathered(each).addressable_data(0) if isinstance(each, jax.Array) else each for each in (first, second)
-        )
-        return bool(jnp.array_equal(*jax.device_put(list(local), jax.local_devices()[0])))
+    local = (gathered(each).addressable_data(0) if isinstance(each, jax.Array) else each for each in (first, second))
+    return bool(jnp.array_equal(*jax.device_put(list(local), jax.local_devices()[0])))

@@ -24,6 +24,7 @@ from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.trainable import build_for, read_dtype
 from mirjax.checkpoints.writers import WRITERS, Shard
 from mirjax.errors import CheckpointError, InvalidArgumentError
+from mirjax.jax_scope import engine_scope
 from mirjax.models import Model, Settings
 from mirjax.output_guard import local_path, output_folder
 
@@ -34,6 +35,7 @@ FORMATS = tuple(WRITERS)
 _SHARD_BYTES = 2**28
 
 
+@engine_scope()
 def convert(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str],
@@ -76,19 +78,18 @@ def convert(
     else:
         output_folder("output", output)
 
-    with jax.set_mesh(None):
-        contents = list_contents(built, opened, original, settings, cast, for_transformers=format == "safetensors")
-        total = len(contents.stored_names)
-        tensors = tqdm(contents.tensors(), "Writing weights", total, leave=False, disable=not progress)
-        if shared and jax.process_index() > 0:
-            for _ in tensors:  # The first process needs this one's shards.
-                pass
-        else:
-            with _whole_or_nothing(folder) as scratch:
-                _write_settings(source, _stored_config(settings, opened, contents), scratch)
-                WRITERS[format](_in_shards(tensors), scratch)
-        if shared:
-            multihost_utils.sync_global_devices("mirjax.convert")
+    contents = list_contents(built, opened, original, settings, cast, for_transformers=format == "safetensors")
+    total = len(contents.stored_names)
+    tensors = tqdm(contents.tensors(), "Writing weights", total, leave=False, disable=not progress)
+    if shared and jax.process_index() > 0:
+        for _ in tensors:  # The first process needs this one's shards.
+            pass
+    else:
+        with _whole_or_nothing(folder) as scratch:
+            _write_settings(source, _stored_config(settings, opened, contents), scratch)
+            WRITERS[format](_in_shards(tensors), scratch)
+    if shared:
+        multihost_utils.sync_global_devices("mirjax.convert")
     return folder
 
 

@@ -17,18 +17,19 @@ from jaxtyping import Array
 from mirjax.checkpoints.forms import Form, Names, layers_of
 from mirjax.checkpoints.placing import in_turn, on_auto_axes, whole_on
 from mirjax.errors import InvalidArgumentError
+from mirjax.jax_scope import engine_scope
 from mirjax.models import Model, Weight, weights_of
 from mirjax.models.int8 import Int8
 
 
+@engine_scope()
 def tensors_of(model: Model, mesh: Mesh | None = None) -> dict[str, Array]:
     """New arrays under the checkpoint's names and in its layout. Every process that holds the model calls this.
 
     They lie on the weights' devices, and those of a split model stay cut. With a `mesh`, each is whole on every device
     of that instead.
     """
-    with jax.set_mesh(None):
-        return {name: each if mesh is None else whole_on(mesh, each) for name, each in each_tensor(model)}
+    return {name: each if mesh is None else whole_on(mesh, each) for name, each in each_tensor(model)}
 
 
 def each_tensor(model: Model) -> Iterator[tuple[str, Array]]:

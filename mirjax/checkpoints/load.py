@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from mirjax.checkpoints.adapter import Adapter
@@ -22,6 +21,7 @@ from mirjax.checkpoints.placing import Place
 from mirjax.checkpoints.source import MANIFEST, Source
 from mirjax.checkpoints.tensors import Stored, Tensors
 from mirjax.errors import CheckpointError, InvalidArgumentError
+from mirjax.jax_scope import engine_scope
 from mirjax.models import Family, Model, ModelConfig, Settings, T5Config, family_of, model_config
 
 WeightSource = Mapping[str, Any] | Model | str | os.PathLike[str] | Source | Catalogue
@@ -71,14 +71,15 @@ def is_headless(settings: Settings, weights: Catalogue) -> bool:
     return untied and HEAD not in weights.entries and EMBEDDING in weights.entries
 
 
+@engine_scope()
 def check_weights(model: Model, source: WeightSource) -> Catalogue:
     """Raises for a missing, unknown, misshapen or deleted tensor, and changes nothing. Returns the opened source."""
     opened = open_weights(source, model)
-    with jax.set_mesh(None):
-        opened.check(model)
+    opened.check(model)
     return opened
 
 
+@engine_scope()
 def load_weights(
     model: Model, source: WeightSource, mesh: Mesh, *, progress: bool, place: Place = lambda value: value
 ) -> bytes:
@@ -88,12 +89,10 @@ def load_weights(
     each weight elsewhere as soon as it is whole.
     """
     opened, weights = check_weights(model, source), largest_first(model)
-    # A trainer may have set a mesh of its own.
-    with jax.set_mesh(None):
-        if isinstance(opened, Stored):
-            return fingerprint(model, fill_from_files(weights, opened, mesh, place, progress=progress))
-        assert isinstance(opened, Arrays)
-        return fingerprint(model, fill_from_arrays(weights, opened, mesh, place))
+    if isinstance(opened, Stored):
+        return fingerprint(model, fill_from_files(weights, opened, mesh, place, progress=progress))
+    assert isinstance(opened, Arrays)
+    return fingerprint(model, fill_from_arrays(weights, opened, mesh, place))
 
 
 def _open_files(source: Source, family: Family | Model) -> Stored:

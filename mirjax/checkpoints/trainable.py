@@ -14,12 +14,14 @@ from mirjax.checkpoints.catalogue import HEAD, Catalogue
 from mirjax.checkpoints.load import WeightSource, is_headless, load_weights, open_weights, settings_for
 from mirjax.checkpoints.source import Source
 from mirjax.errors import CheckpointError, InvalidArgumentError
+from mirjax.jax_scope import engine_scope
 from mirjax.models import Decoder, Model, Settings, family_of
 from mirjax.split import AXES
 
 DTYPES = ("float32", "bfloat16", "float16")
 
 
+@engine_scope()
 def load_model(
     model: str | os.PathLike[str],
     *,
@@ -86,5 +88,4 @@ def read_dtype(dtype: Any) -> np.dtype:
 
 
 def default_mesh() -> Mesh:
-    with jax.set_mesh(None):
-        return Mesh(np.full((1,) * len(AXES), jnp.zeros(()).device), AXES)
+    return Mesh(np.full((1,) * len(AXES), jnp.zeros(()).device), AXES)

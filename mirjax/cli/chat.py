@@ -1,5 +1,6 @@
 """Talks with a model through its chat template."""
 
+import dataclasses
 import sys
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ from mirjax.batch import Chat, user_turn
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, load_engine
 from mirjax.cli.generate import show
-from mirjax.cli.sampling_flags import check_sampling, define_sampling, read_sampling
+from mirjax.cli.sampling_flags import check_sampling, define_sampling, sampling_for
 from mirjax.errors import InvalidArgumentError
 
 
@@ -29,13 +30,13 @@ def run(values: flags.FlagValues) -> int:
         return run_batch(
             values,
             Chat.COLUMNS,
-            lambda llm: Chat(llm, read_sampling(values, llm.default_params), values.image, values.system),
+            lambda llm: Chat(llm, sampling_for(values, llm), values.image, values.system),
         )
     if values.n not in (None, 1):
         raise InvalidArgumentError("a conversation goes on from one reply; leave out --n, or give --input=FILE")
     messages, failed = [] if values.system is None else [{"role": "system", "content": values.system}], False
     with load_engine(values) as llm:
-        params, images = read_sampling(values, llm.default_params), values.image
+        params, images = dataclasses.replace(sampling_for(values, llm), n=1), values.image
         for turn in values.prompt or _lines():
             if not turn.strip():
                 print("mirjax: the prompt is empty; give some text", file=sys.stderr)

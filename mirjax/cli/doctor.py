@@ -20,6 +20,7 @@ from mirjax.engine.placing import divide, place
 from mirjax.errors import CheckpointError, InvalidArgumentError, MirjaxError
 from mirjax.frontend import Frontend, read_pooling
 from mirjax.models import Encoder, model_config
+from mirjax.output_guard import local_path
 from mirjax.planning import costs, report
 from mirjax.planning.targets import TARGETS, AbsentPlacement, find_target
 from mirjax.pools import Kind
@@ -134,8 +135,11 @@ def _check_first_use(checkpoint: Checkpoint, frontend: Frontend) -> None:
     """Raises what `LLM` would raise only at its first call, since it reads these files no sooner."""
     _row("tokenizer", "none, so prompts must be token ids" if frontend.tokenizer is None else "loads")
     generates = _can_generate(frontend)
-    if generates:
-        _ = frontend.default_params
+    try:
+        if generates:
+            _ = frontend.default_params
+    except CheckpointError as error:
+        _row("default_params", f"refused, as {error}")
     try:
         if checkpoint.source.fetch("modules.json"):
             pooling = read_pooling(checkpoint.source, causal=frontend.causal)
@@ -175,7 +179,7 @@ def _show_costs(
 
 
 def _dump_folder(name: str) -> Path:
-    folder = Path(name).expanduser()
+    folder = local_path("--dump", name)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

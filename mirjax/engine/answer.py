@@ -162,6 +162,8 @@ class Answer:
                 break
             count += 1
             if token in self._stop_tokens:
+                if params.stop:
+                    self._text.add_end(token)
                 break
             may_stop = len(self._logprobs) + count > params.min_tokens
             stopped = bool(params.stop) and self._text.add(token, may_stop=may_stop)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.frontend import Frontend
 from mirjax.models import ModelConfig, Settings, family_of, model_config
 from mirjax.runtime import Weights
-from mirjax.runtime.compilation_cache import cache_folder
+from mirjax.runtime.compilation_cache import tokenizer_folder
 
 
 class Checkpoint(NamedTuple):
@@ -43,15 +42,6 @@ class Checkpoint(NamedTuple):
     @staticmethod
     def at(source: Source) -> "Checkpoint":
         return Checkpoint(source, Settings(source.read_json("config.json", required=True)))
-
-
-class _HeadlessFrontend(Frontend):
-    def require_ability(self, call: str) -> None:
-        if call != "embed":
-            raise InvalidArgumentError(
-                f"this model cannot {call}, as its weights have no lm_head.weight and its config does not tie that to "
-                "the embedding; use embed, or a checkpoint that has its head"
-            )
 
 
 def read_checkpoints(
@@ -92,9 +82,7 @@ def read_drafts(target: Checkpoint, config: EngineConfig) -> list[Checkpoint]:
 
 
 def frontend_for(checkpoint: Checkpoint, config: EngineConfig) -> Frontend:
-    folder = config.compilation_cache and cache_folder(config.compilation_cache)  # JAX also takes a bucket's URL.
-    kind = _HeadlessFrontend if checkpoint.headless else Frontend
-    return kind(
+    return Frontend(
         checkpoint.source.fetch_tokenizer(),
         checkpoint.source.read_json("generation_config.json"),
         checkpoint.settings.values,
@@ -102,7 +90,8 @@ def frontend_for(checkpoint: Checkpoint, config: EngineConfig) -> Frontend:
         image_options=config.image_options,
         max_image_pixels=config.max_image_pixels,
         no_probes=NO_PROBES if config.deterministic else None,
-        cache=Path(folder, "tokenizers") if folder and "://" not in folder else None,
+        headless=checkpoint.headless,
+        cache=tokenizer_folder(config.compilation_cache),
     )
 
 

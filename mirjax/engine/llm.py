@@ -244,7 +244,7 @@ class LLM:
     def listen(self, host: str = "127.0.0.1", port: int = 0) -> str:
         """Prefills for engines in other processes, which `pair` with the address that it returns.
 
-        Whoever can reach that address can use this engine and read what passes, so it is for trusted networks.
+        That is `host:port/secret`: keep it as you would a password. The link is not encrypted.
         """
         return self._pairs.listen(host, port)
 
@@ -266,14 +266,16 @@ class LLM:
 
     @engine_scope()
     def warmup(self, *params: SamplingParams) -> None:
-        """Compiles every program that the engine can ever need, but for steering and hidden states.
+        """Compiles every program that the engine can ever need, but for steering, hidden states and sequence bans.
 
-        Those have steps of their own for each count of layers, which it compiles for the `params` that it is given.
+        Those have steps of their own, which it compiles for the `params` that it is given.
         """
         self._core.require_awake()
         parts = self._core.runner.parts
         for part in parts:
             part.programs.prepare()
+        if self._frontend.generation.has_rules:
+            params += (SamplingParams(),)  # Every request takes the checkpoint's bans.
         for own in params:
             (answer, *_) = self._handle(self._read_one([0], own), seed=0).answers
             if answer.refusal is not None:

@@ -83,6 +83,12 @@ class Detokenizer:
         self.text = self.text[: min(starts)]
         return True
 
+    def add_end(self, token: int) -> None:
+        """An end token adds no text, but may complete a stop string."""
+        before = self.text
+        if not self.add(token):
+            self.text = before
+
     def add_last(self, tokens: Sequence[int]) -> None:
         """Adds all the tokens that are left, none of which may stop it. One decode serves, unless the end is broken."""
         if not (decoded := self._text_with(tokens)).endswith(_BROKEN):

@@ -40,6 +40,7 @@ class Frontend:
         image_options: Override those settings.
         max_image_pixels: A larger image is refused before it is decoded.
         no_probes: Why a request cannot have steering or hidden states here, if it cannot.
+        headless: The weights have no head, though the config gives the model one.
         cache: A folder that keeps the tokenizer for later processes.
     """
 
@@ -53,6 +54,7 @@ class Frontend:
         image_options: Mapping[str, Any] | None = None,
         max_image_pixels: int = EngineConfig.max_image_pixels,
         no_probes: str | None = None,
+        headless: bool = False,
         cache: Path | None = None,
     ) -> None:
         # A multimodal config nests the text model's, and may leave the vocabulary to its family's default.
@@ -60,8 +62,15 @@ class Frontend:
         model = model_config(settings)
         self._abilities = family_of(settings).abilities
         self.vocab_size, self.width, self.causal = model.vocab_size, model.width, not isinstance(model, BertConfig)
+        self._why_unable = ""
         if isinstance(model, ModelConfig) and not model.causal:
             self.causal, self._abilities = False, ("embed",)
+            self._why_unable = ", as is_causal or use_bidirectional_attention in its config makes it bidirectional"
+        elif headless:
+            self._abilities = ("embed",)
+            self._why_unable = (
+                ", as its weights have no lm_head.weight and its config does not tie that to the embedding"
+            )
         self.start_token = model.start_token if isinstance(model, T5Config) else None
         self._no_probes = no_probes
         self.depth = len(model.layers) if isinstance(model, ModelConfig) else None
@@ -174,7 +183,8 @@ class Frontend:
 
     def require_ability(self, call: str) -> None:
         if call not in self._abilities:
-            raise InvalidArgumentError(f"this kind of model cannot {call}; use {' or '.join(self._abilities)}")
+            instead = " or ".join(self._abilities)
+            raise InvalidArgumentError(f"this kind of model cannot {call}{self._why_unable}; use {instead}")
 
     def detokenizer(self, source: Input) -> Detokenizer:
         """With no tokenizer, every text is empty."""

@@ -58,7 +58,7 @@ def read_score(frontend: Frontend, context: Prompt, continuation: Prompt, temper
             return refused
     if frontend.start_token is not None:
         source, ids = frontend.read(context, _PLAIN), _bare(frontend, continuation)
-        source = source._replace(decoder_ids=[frontend.start_token, *ids[:-1]])
+        source = source._replace(prompt=context, decoder_ids=[frontend.start_token, *ids[:-1]])
     else:
         before, ids = _split(frontend, context, continuation)
         if not before:

@@ -129,6 +129,7 @@ def _load(folder: Path, template: str | None) -> Any:
         # The first call clears any stored truncation, which is not safe while another thread uses the tokenizer.
         tokenizer.encode("")
     except Exception as error:  # The tokenizers library raises plain `Exception`.
-        raise CheckpointError(f"the tokenizer in {folder} cannot be loaded ({error}); download it again") from error
+        fix = "repair its files, or save the model's tokenizer there again with save_pretrained"
+        raise CheckpointError(f"the tokenizer in {folder} cannot be loaded ({error}); {fix}") from error
     tokenizer.chat_template = template or tokenizer.chat_template
     return tokenizer

@@ -123,5 +123,8 @@ def test_a_special_token_as_a_stop_string_stops(llm, skip):
     handle = llm.submit("x", SamplingParams(stop="<s>", **fields))
     assert [piece.text for piece in handle] == [""]
     assert (handle.result().token_ids, handle.result().finish_reason) == ([START], "stop")
+    ending = {"logit_bias": {ord("A") - 33: 50, START: 40}, "frequency_penalty": 30, "stop_token_ids": [START]}
+    texts = [llm.generate("x", greedy(4, stop=stop, **ending))[0].text for stop in ("A<s>", "B<s>")]
+    assert texts == ["", "A"]
     (fragment,) = llm.generate("x", SamplingParams(stop="s>", **fields))
     assert (fragment.text, fragment.finish_reason) == (("", "length") if skip else ("<", "stop"))

@@ -426,8 +426,16 @@ def test_nothing_in_a_snapshots_folder_leads_out_of_it(tmp_path, way):
         metadata = subfolder / "values" / "_METADATA"
         metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"use_ocdbt": False}))
     rewrite_manifest(folder, **changes.get(way, {}))
-    with pytest.raises(mirjax.SnapshotError, match=r"which no save writes|link or a special|form that save writes"):
+    with pytest.raises(
+        mirjax.SnapshotError, match=r"which no save writes|link to a folder or a special|form that save writes"
+    ):
         restore(folder, model=tmp_path / "never read")
+
+
+def test_a_snapshot_whose_files_are_links_is_read(tmp_path):
+    linked = shutil.copytree(KEPT, tmp_path / "snapshot", copy_function=os.symlink)
+    assert (linked / folders.MANIFEST).is_symlink()
+    np.testing.assert_equal(folders.Reader(linked).read("values"), folders.Reader(KEPT).read("values"))
 
 
 def test_at_every_moment_of_a_save_the_folder_holds_the_earlier_snapshot_or_the_new(llm, tmp_path, monkeypatch):

@@ -11,7 +11,6 @@ import os
 import re
 import secrets
 import shutil
-import stat
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -169,11 +168,14 @@ def _is_for_snapshots(folder: Path) -> bool:
 
 
 def _require_plain_files(subfolder: Path) -> None:
-    """A link could lead anywhere, and reading a pipe or a device might never end."""
-    for path in (subfolder.with_name(MANIFEST), subfolder, *subfolder.rglob("*")):
-        if os.path.lexists(path) and stat.S_IFMT(path.lstat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+    """A linked folder could lead anywhere, and reading a pipe or a device might never end.
+
+    A file may be a link, as in the hub's cache, since it must have the checksum that the manifest gives.
+    """
+    for path in (subfolder, *subfolder.rglob("*")):
+        if path.exists() and not path.is_file() and (path.is_symlink() or not path.is_dir()):
             raise SnapshotError(
-                f"{path} is a link or a special file, but a snapshot has only files of its own; "
+                f"{path} is a link to a folder or a special file, but a snapshot has only files of its own; "
                 "if you made the links, restore a copy that `cp -rL` made"
             )
 
