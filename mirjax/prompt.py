@@ -43,7 +43,7 @@ class Prompt(NamedFields):
         check.require("context_key", isinstance(self.context_key, str | None), "a string")
         check.integer("priority")
         check.number("timeout_s", 0, optional=True)
-        images = () if self.images is None else self.images
+        images: Any = () if self.images is None else self.images
         if getattr(images, "ndim", None) == 1 and getattr(images.dtype, "kind", "") in ("O", "U"):
             images = plain(images)  # A table's cell that holds several.
         check.store("images", tuple(images) if isinstance(images, list | tuple | Iterator) else (images,))

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
 # Each of these changes what is computed, or makes sound code raise. Logging and the default device stay the caller's.
-_DEFAULTS = (
+_DEFAULTS: tuple[tuple[Any, Any], ...] = (
     (jax.enable_x64, False),
     (jax.default_matmul_precision, None),
     (jax.numpy_dtype_promotion, "standard"),

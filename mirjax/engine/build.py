@@ -140,7 +140,7 @@ def _fit(
     return resolved, models, memory
 
 
-def _encoder_step_tokens(config: EngineConfig, model: Model, budget: int) -> int | None:
+def _encoder_step_tokens(config: EngineConfig, model: Encoder, budget: int) -> int | None:
     """An encoder's `max_num_batched_tokens`. The default, twice the context, gives way to half of the spare memory.
 
     The context stays whole, so a text that no step holds is refused and is never cut.

@@ -68,9 +68,7 @@ class Frontend:
             self._why_unable = ", as is_causal or use_bidirectional_attention in its config makes it bidirectional"
         elif headless:
             self._abilities = ("embed",)
-            self._why_unable = (
-                ", as its weights have no lm_head.weight and its config does not tie that to the embedding"
-            )
+            self._why_unable = ", as it stores no lm_head.weight and its config does not tie that to the embedding"
         self.start_token = model.start_token if isinstance(model, T5Config) else None
         self._no_probes = no_probes
         self.depth = len(model.layers) if isinstance(model, ModelConfig) else None

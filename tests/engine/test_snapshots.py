@@ -426,9 +426,7 @@ def test_nothing_in_a_snapshots_folder_leads_out_of_it(tmp_path, way):
         metadata = subfolder / "values" / "_METADATA"
         metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"use_ocdbt": False}))
     rewrite_manifest(folder, **changes.get(way, {}))
-    with pytest.raises(
-        mirjax.SnapshotError, match=r"which no save writes|link to a folder or a special|form that save writes"
-    ):
+    with pytest.raises(mirjax.SnapshotError, match=r"which no save writes|link to a folder|form that save writes"):
         restore(folder, model=tmp_path / "never read")
 
 
