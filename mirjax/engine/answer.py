@@ -142,12 +142,11 @@ class Answer:
     def piece(self, start: int, stop: int, completion: Completion | None, text: Detokenizer) -> Piece:
         """On the reader's thread, whose own `text` has had every earlier piece of this sample."""
         tokens, logprobs = self._tokens[start:stop], self._logprobs[start:stop]
-        if completion is None:
-            for token in tokens:
-                text.add(token, may_stop=False)
-        else:
-            text.text = completion.text
-        return Piece(text.take(final=completion is not None), tokens, logprobs, self._sample_index, completion)
+        if completion is not None:
+            return Piece(completion.text[text.taken :], tokens, logprobs, self._sample_index, completion)
+        for token in tokens:
+            text.add(token, may_stop=False)
+        return Piece(text.take(), tokens, logprobs, self._sample_index, None)
 
     def abandon(self, outcome: Outcome, now: float) -> None:
         """Ends it with no word from the scheduler."""
@@ -192,7 +191,7 @@ class Answer:
             at if at is None else at - self._arrival for at in (history.admitted_at, self._first_token_at)
         )
         return Completion(
-            text=self._text.text,
+            text=self._text.output,
             token_ids=[*self._tokens],
             logprobs=self._logprobs[:count],
             finish_reason=outcome.finish_reason,

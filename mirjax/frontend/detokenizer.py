@@ -7,13 +7,15 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mirjax.frontend.tokenizer import Saved
+from mirjax.frontend.tokenizer import Saved, cleans_up_spaces
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 # The pieces of that character where the model did write it: as itself, in byte-level BPE, and in byte fallback.
 _MEANT = (_BROKEN, _BROKEN.encode().decode("latin-1"), "<0xEF><0xBF><0xBD>")
 _PROMPT_CONTEXT = 4
+# What follows a space for so many characters decides whether it is cleaned up, as in " n't".
+_CLEAN_UP_REACH = 3
 # No decoded text has a lone surrogate, so each can stand for a hidden special token.
 _FIRST_SURROGATE = 0xD800
 
@@ -36,6 +38,7 @@ class Detokenizer:
     Args:
         hidden: Gives the spelling of a token that `decode` leaves out, and None for any other.
         piece_of: Gives a token's entry in the vocabulary.
+        clean_up: Takes out spaces before punctuation, as some tokenizers do. Stop strings see the text without it.
     """
 
     def __init__(
@@ -45,20 +48,29 @@ class Detokenizer:
         stops: Sequence[str],
         hidden: Callable[[int], str | None] = lambda token: None,
         piece_of: Callable[[int], str | None] = lambda token: None,
+        clean_up: Callable[[str], str] | None = None,
     ) -> None:
+        self._clean_up = clean_up
         self.text = self._decoded = ""
         self._decode, self._stops, self._hidden, self._piece_of = decode, stops, hidden, piece_of
-        # Lengths of `text`: before the pending tokens, that cannot change, searched for stop strings, and taken.
-        self._settled = self._stable = self._searched = self._taken = 0
+        # Lengths of `text`: before the pending tokens, that cannot change, and searched for stop strings.
+        self._settled = self._stable = self._searched = 0
+        self.taken = 0  # Of `output`.
         # The latest hidden tokens that a stop string spells out, each with its place in `text`.
         self._specials: collections.deque[tuple[int, str]] = collections.deque(maxlen=sum(map(len, stops)))
         self._start_after(self._end_of(prompt))
 
     @classmethod
     def of(
-        cls, tokenizer: Any, prompt: Sequence[int], stops: Sequence[str], *, skip_special_tokens: bool
+        cls,
+        tokenizer: Any,
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        *,
+        skip_special_tokens: bool,
+        exact: bool = False,
     ) -> "Detokenizer":
-        """For a transformers tokenizer, or a `Saved` one."""
+        """For a transformers tokenizer, or a `Saved` one. An `exact` text keeps spaces that the tokenizer takes out."""
         decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         shown = functools.partial(decode, skip_special_tokens=skip_special_tokens)
         piece_of = tokenizer.backend.id_to_token if isinstance(tokenizer, Saved) else tokenizer.convert_ids_to_tokens
@@ -69,7 +81,13 @@ class Detokenizer:
             spelling = decode([token], skip_special_tokens=False)
             return spelling if spelling and not shown([token]) else None
 
-        return cls(shown, prompt, stops, hidden, piece_of)
+        clean_up = tokenizer.clean_up_tokenization if cleans_up_spaces(tokenizer) and not exact else None
+        return cls(shown, prompt, stops, hidden, piece_of, clean_up)
+
+    @property
+    def output(self) -> str:
+        """The text as it is given out."""
+        return self._clean_up(self.text) if self._clean_up else self.text
 
     def add(self, token: int, *, may_stop: bool = True) -> bool:
         """Returns whether the token completes a stop string, and if so cuts the text before that string."""
@@ -97,14 +115,18 @@ class Detokenizer:
         for token in tokens:
             self.add(token, may_stop=False)
 
-    def take(self, *, final: bool) -> str:
-        """The text since the last call. Until the end, it keeps back what could change or become a stop string."""
-        end = len(self.text) if final else self._stable
-        if not final:
-            for stop, tail, positions in self._searches(self._stable, self._stable):
-                end = min([end, *(at for index, at in enumerate(positions) if stop.startswith(tail[index:]))])
-        piece = self.text[self._taken : end]
-        self._taken += len(piece)
+    def take(self) -> str:
+        """The output since the last call. It keeps back what could still change, or become a stop string."""
+        end = self._stable
+        for stop, tail, positions in self._searches(self._stable, self._stable):
+            end = min([end, *(at for index, at in enumerate(positions) if stop.startswith(tail[index:]))])
+        if self._clean_up is None:
+            piece = self.text[self.taken : end]
+        else:
+            while (space := self.text.find(" ", max(end - _CLEAN_UP_REACH, 0), end)) >= 0:
+                end = space
+            piece = self._clean_up(self.text[:end])[self.taken :]
+        self.taken += len(piece)
         return piece
 
     def _add_hidden(self, spelling: str) -> list[int]:

@@ -189,7 +189,8 @@ class Frontend:
         if (tokenizer := self._tokenizer.plain) is None or source.refusal or not source.samples:
             return Detokenizer(lambda tokens: "", (), ())
         params = source.params
-        return Detokenizer.of(tokenizer, source.sequence, params.stop, skip_special_tokens=params.skip_special_tokens)
+        options = {"skip_special_tokens": params.skip_special_tokens, "exact": params.constrained}
+        return Detokenizer.of(tokenizer, source.sequence, params.stop, **options)
 
     def refuse_text(self, prompt: Prompt, params: SamplingParams, text: str, context: int | None) -> Input | None:
         """The refusal of a text that must not reach the tokenizer whole. Every text of a user's passes here first."""

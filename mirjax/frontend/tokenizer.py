@@ -15,7 +15,7 @@ import tokenizers
 from mirjax.errors import CheckpointError
 from mirjax_kernels.files import write_whole
 
-_VERSION = 1
+_VERSION = 2
 # A class that has its own version of one of these does more to a text than its backend.
 _THROUGH_BACKEND = "encode", "_encode_plus", "_convert_encoding", "decode", "_decode"
 
@@ -95,7 +95,7 @@ class _Entry:
     def write(self, tokenizer: Any) -> None:
         from transformers import TokenizersBackend
 
-        if any(
+        if cleans_up_spaces(tokenizer) or any(
             getattr(type(tokenizer), name, None) is not getattr(TokenizersBackend, name) for name in _THROUGH_BACKEND
         ):
             return
@@ -107,6 +107,15 @@ class _Entry:
             head = json.dumps({"version": _VERSION, "origin": self.origin, "digest": _digest(body), **facts})
             self.path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(self.path, head.encode() + b"\n" + body)
+
+
+def cleans_up_spaces(tokenizer: Any) -> bool:
+    """Whether its `decode` takes out spaces before punctuation. transformers spares BPE that, unless it is forced."""
+    if not getattr(tokenizer, "clean_up_tokenization_spaces", False):
+        return False
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    is_bpe = backend is not None and isinstance(backend.model, tokenizers.models.BPE)
+    return not is_bpe or tokenizer.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
 
 
 def _origin(folder: Path) -> str:

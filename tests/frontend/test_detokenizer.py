@@ -50,10 +50,9 @@ def pieces_of(tokenizer, prompt, tokens, stops=(), *, skip=True):
         if finder.add(token):
             break
         reader.add(token, may_stop=False)
-        pieces.append(reader.take(final=False))
-    reader.text = finder.text
-    pieces.append(reader.take(final=True))
-    assert "".join(pieces) == finder.text
+        pieces.append(reader.take())
+    pieces.append(finder.output[reader.taken :])
+    assert "".join(pieces) == finder.output
     return pieces
 
 
@@ -64,6 +63,21 @@ def stream(text, stops=(), prompt="", *, skip=True):
 
 def test_a_split_character_comes_whole():
     assert stream("a字🙂", prompt="é字字") == ["a", "", "", "字", "", "", "", "🙂", ""]
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def test_spaces_are_cleaned_up_where_transformers_does_so(kind):
+    pieces = ["▁do", "▁", "▁n", "'", "t", "s", "ve", ".", ",", "▁.", "▁'"]
+    if kind == "bpe":
+        inner = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    else:
+        inner = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces]))
+    inner.decoder = decoders.Metaspace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, clean_up_tokenization_spaces=True)
+    assert "".join(pieces_of(tokenizer, [], [0, 9])) == ("do ." if kind == "bpe" else "do.")
+    for seed in range(300):
+        tokens = [0, *random.Random(seed).choices(range(len(pieces)), k=12)]
+        assert "".join(pieces_of(tokenizer, [], tokens)) == tokenizer.decode(tokens), seed
 
 
 def test_no_part_of_a_stop_string_is_emitted():

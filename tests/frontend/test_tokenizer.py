@@ -56,7 +56,7 @@ def test_a_checkpoint_with_only_a_sentencepiece_model_reads_text_as_sentencepiec
 
 @pytest.mark.real_model
 @pytest.mark.parametrize(
-    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"]
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small", "sentence-transformers/all-MiniLM-L6-v2"]
 )
 def test_a_published_tokenizer_is_saved_exactly(start, name):
     assert_saved_equals_transformers(start, Source.find(name).fetch_tokenizer())
