@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+_PANDAS_MISSING = ("NAType", "NaTType")
 _INTEGER_KEY = re.compile(r"-?[0-9]{1,18}")
 
 
@@ -31,6 +32,11 @@ def plain_tree(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain_tree(item) for item in value]
     return value
+
+
+def is_missing(value: Any) -> bool:
+    """Whether it is a table's empty cell: None, NaN, or one of pandas' own marks."""
+    return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ in _PANDAS_MISSING
 
 
 def integer_key(key: Any) -> Any:

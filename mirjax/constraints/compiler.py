@@ -136,7 +136,7 @@ def _dumped(schema: Any) -> str | None:
         schema = json.loads(schema)
     if not isinstance(schema, Mapping):
         return None
-    return _stand_in(schema) or json.dumps(schema, ensure_ascii=False, allow_nan=False, default=_as_json)
+    return _stand_in(schema) or json.dumps(schema, ensure_ascii=False, default=_as_json)
 
 
 def _stand_in(schema: Mapping[str, Any]) -> str | None:

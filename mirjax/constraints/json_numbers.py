@@ -3,7 +3,10 @@
 import decimal
 import functools
 import json
+import math
 from typing import Any
+
+from mirjax.values import is_missing
 
 _FLOAT_INTEGERS = 2**53
 # llguidance builds a range from 64-bit integers.
@@ -26,6 +29,8 @@ def safe_number(schema: dict[str, Any]) -> dict[str, Any]:
     if (step := schema.get("multipleOf")) is None:
         return _safe_bounds(schema)
     if isinstance(step, int | float) and not isinstance(step, bool):
+        if isinstance(step, float) and not math.isfinite(step):
+            raise ValueError(f"multipleOf must be a number, but is {step}")
         digits = decimal.Decimal(repr(step)).normalize()
         if abs(digits.scaleb(max(-int(digits.as_tuple().exponent), 0))) > _LARGEST_STEP:
             raise ValueError(f"multipleOf is {step!r:.40}, which has too many digits; use a string with a pattern")
@@ -41,7 +46,7 @@ def _safe_bounds(schema: dict[str, Any]) -> dict[str, Any]:
         if isinstance(given.get(exclusive), bool) and given.pop(exclusive) and closed in given:
             given[exclusive] = given.pop(closed)
         for key, bound in given.items():
-            if isinstance(bound, bool) or not isinstance(bound, int | float):
+            if isinstance(bound, bool) or not isinstance(bound, int | float) or is_missing(bound):
                 raise ValueError(f"{key} must be a number, but is {bound!r:.40}")
         if not given:
             continue

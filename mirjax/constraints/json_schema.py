@@ -65,7 +65,10 @@ def enforceable(schema: dict[str, Any], options: Mapping[str, Any]) -> str:
     result = rewriter.run()
     # Without \u, a string has one spelling, so an extra key cannot spell a named one and replace its value.
     escapes = _SHORT_ESCAPES + "u" if rewriter.needs_u else _SHORT_ESCAPES
-    return json.dumps(result | {"x-guidance": {**options, "json_allowed_escapes": escapes}})
+    try:
+        return json.dumps(result | {"x-guidance": {**options, "json_allowed_escapes": escapes}}, allow_nan=False)
+    except ValueError:
+        raise ValueError("a bound or a constant is not finite, and JSON has no such number; take it out") from None
 
 
 @dataclasses.dataclass
@@ -122,7 +125,7 @@ class _Rewriter:
         self._definitions = [_Definition("", "#", root, self._within(root, registry.resolver()))]
         self._by_source: dict[int, _Definition] = {}
         self._objects: list[tuple[dict[str, Any], str]] = []
-        self.needs_u = False
+        self.needs_u = self._pattern_names_u = False
 
     def run(self) -> dict[str, Any]:
         rewritten = {}
@@ -130,6 +133,8 @@ class _Rewriter:
             place = _Place(definition, definition.path, definition.resolver)
             rewritten[definition.name] = self._keywords(definition.source, place)
         self._check_limits()
+        # Without \u, a pattern only allows fewer strings.
+        self.needs_u |= self._pattern_names_u and all(_can_have_one_spelling(schema) for schema, _ in self._objects)
         if self.needs_u:
             for schema, path in self._objects:
                 _give_keys_one_spelling(schema, path)
@@ -316,7 +321,7 @@ class _Rewriter:
             raise ValueError(f"the number {value!r:.40} at {place.path} would be rounded; make it a string")
 
     def _pattern(self, pattern: Any, place: _Place, *, for_keys: bool = False) -> str:
-        self.needs_u |= needs_u(_require(pattern, str, "the pattern", place))
+        self._pattern_names_u |= needs_u(_require(pattern, str, "the pattern", place))
         return safe_pattern(pattern, for_keys=for_keys)
 
 
@@ -329,16 +334,20 @@ def _warn_of_misspellings(schema: dict[str, Any], path: str) -> None:
 
 def _give_keys_one_spelling(schema: dict[str, Any], path: str) -> None:
     r"""Makes an object's extra keys match a pattern, under which \u spells control characters alone."""
-    has_more_keys = schema.get("additionalProperties") is not False
-    if not _is_open(schema):
-        return
-    if any(map(_CONTROL.search, schema.get("properties", ()))) or (has_more_keys and "patternProperties" in schema):
+    if not _can_have_one_spelling(schema):
         raise ValueError(
             f"a control character needs \\u escapes, with which an extra key at {path} could escape its schema; "
             "allow only the named keys there"
         )
-    if has_more_keys:
+    if schema.get("additionalProperties") is not False:
         schema.setdefault("allOf", []).append({"patternProperties": {"": True}, "additionalProperties": False})
+
+
+def _can_have_one_spelling(schema: dict[str, Any]) -> bool:
+    if not _is_open(schema):
+        return True
+    has_unmatched_keys = schema.get("additionalProperties") is not False and "patternProperties" in schema
+    return not has_unmatched_keys and not any(map(_CONTROL.search, schema.get("properties", ())))
 
 
 def _is_open(schema: dict[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 MAX_CHARACTERS = 2_000_000
 MAX_PATTERN_CHARACTERS = 250_000
+MAX_REPETITIONS = 5_000
 MAX_NESTING = 120
 MAX_DEPTH = 800
 MAX_RULES = 25_000
@@ -19,6 +20,7 @@ MAX_COPIES = 500_000
 
 _STACK_BYTES = 64 << 20
 _STACK_SIZE_LOCK = threading.Lock()
+_COSTLY = re.compile(r"(?P<costly>[?*+{\[]|\\[dDsSwWpP])|\(\?|\\.", re.DOTALL)
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 
 Result = TypeVar("Result")
@@ -40,6 +42,8 @@ def check_size(characters: int) -> None:
 
 def check_pattern(pattern: str) -> None:
     check_count(len(pattern), MAX_PATTERN_CHARACTERS, "characters in one pattern")
+    count = sum(match["costly"] is not None for match in _COSTLY.finditer(pattern))
+    check_count(count, MAX_REPETITIONS, "repetitions and classes in one pattern")
 
 
 def check_depth(depth: int) -> None:

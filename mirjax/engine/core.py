@@ -169,7 +169,7 @@ class Core:
             with self.turns.edit():
                 self.apply(replicas.recover, plans, cause, out_of_memory)
             if out_of_memory and (limit := self.replicas.states[0].step_limit):
-                logger.warning("memory ran out, so a step now has at most %d tokens", limit)
+                logger.warning("memory ran out, so a step now has at most %d tokens", limit.tokens)
             if not isinstance(error, Exception):
                 raise
             return None

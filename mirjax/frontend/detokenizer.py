@@ -38,7 +38,7 @@ class Detokenizer:
     Args:
         hidden: Gives the spelling of a token that `decode` leaves out, and None for any other.
         piece_of: Gives a token's entry in the vocabulary.
-        clean_up: Takes out spaces before punctuation, as some tokenizers do. Stop strings see the text without it.
+        clean_up: Takes out spaces before punctuation, as some tokenizers do. A stop string matches with it or without.
     """
 
     def __init__(
@@ -91,15 +91,15 @@ class Detokenizer:
 
     def add(self, token: int, *, may_stop: bool = True) -> bool:
         """Returns whether the token completes a stop string, and if so cuts the text before that string."""
-        decoded = self._text_with([token])
+        decoded, before = self._text_with([token]), self.output
         if decoded == self._decoded and (spelling := self._hidden(token)) is not None:
             starts = self._add_hidden(spelling)
         else:
             starts = self._add_shown(token, decoded)
-        if not may_stop or not starts:
-            return False
-        self.text = self.text[: min(starts)]
-        return True
+        if may_stop and starts:
+            self.text = self.text[: min(starts)]
+            return True
+        return may_stop and self._clean_up is not None and self._cut_cleaned(before)
 
     def add_end(self, token: int) -> None:
         """An end token adds no text, but may complete a stop string."""
@@ -126,8 +126,19 @@ class Detokenizer:
             while (space := self.text.find(" ", max(end - _CLEAN_UP_REACH, 0), end)) >= 0:
                 end = space
             piece = self._clean_up(self.text[:end])[self.taken :]
+            held = (at for at in range(len(piece)) if any(stop.startswith(piece[at:]) for stop in self._stops))
+            piece = piece[: next(held, None)]
         self.taken += len(piece)
         return piece
+
+    def _cut_cleaned(self, before: str) -> bool:
+        """Cuts before a stop string that the clean-up has made since the output was `before`."""
+        output = self.output
+        seen = len(os.path.commonprefix([before, output]))  # noqa: RUF071
+        starts = [at for stop in self._stops if (at := output.find(stop, max(seen - len(stop) + 1, 0))) >= 0]
+        if starts:
+            self.text, self._clean_up = output[: min(starts)], None
+        return bool(starts)
 
     def _add_hidden(self, spelling: str) -> list[int]:
         """Returns where each stop string starts that ends with this special token."""

@@ -14,7 +14,7 @@ from mirjax.frontend.generation_config import GenerationConfig
 from mirjax.frontend.grammar import Grammars
 from mirjax.frontend.images import ImageReader, name_of
 from mirjax.frontend.inputs import Input, invalid_unicode, outside_vocabulary
-from mirjax.frontend.limits import too_many_characters, too_many_tokens
+from mirjax.frontend.limits import too_many_characters, too_many_ids, too_many_tokens
 from mirjax.frontend.messages import split_images, with_parts
 from mirjax.frontend.param_checks import params_problem
 from mirjax.frontend.pictures import ImageError
@@ -115,6 +115,8 @@ class Frontend:
         """A text that is far past a `context` of so many tokens is refused before it is tokenized whole."""
         self.require_ability("generate")
         if prompt.text is None:
+            if context is not None and (problem := too_many_ids(len(prompt.token_ids or ()), context)):
+                return Input.refused(prompt, params, problem, ErrorCode.TOO_LONG_FOR_MODEL)
             return self._for_sampling(self.read_tokens(prompt, params, list(prompt.token_ids or ())))
         if not prompt.text:
             return Input.refused(prompt, params, "the prompt is empty; give some text")

@@ -2,24 +2,26 @@
 
 import math
 import re
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from mirjax.frontend.prompts import Conversation
-from mirjax.values import plain, plain_tree
+from mirjax.values import is_missing, plain, plain_tree
 
 Message = dict[str, Any]
 _IMAGE_KEYS = ("image", "path", "url", "image_url")
+_TEXT_TYPES = (None, "text", "input_text", "output_text")
+_MEDIA_TYPE = re.compile("image|audio|video|file|document")
 _PROBES = ("mirjaxFirstPart", "mirjaxSecondPart")
 _PRINTED_PROBE = re.compile(rf"""text['"]: ?['"]{_PROBES[0]}""")
 
 
 def split_images(messages: Conversation) -> tuple[list[Message], list[Any]]:
-    """Plain messages, in which every part is a text or a bare mark of an image. Other content is a `ValueError`."""
+    """Plain messages, in which every image is a bare mark. Content that no template could show is a `ValueError`."""
     marked, images = list[Message](), list[Any]()
     for message in messages:
-        # A table fills the keys that only other messages have with None.
-        fields = {key: plain_tree(value) for key, value in message.items() if key != "content" and value is not None}
+        fields = _filled({key: value for key, value in message.items() if key != "content"})
         if "content" in message:
             fields["content"] = _content(plain(message["content"]), images)
         marked.append({key: fields[key] for key in message if key in fields})
@@ -29,8 +31,17 @@ def split_images(messages: Conversation) -> tuple[list[Message], list[Any]]:
 def for_text_template(messages: list[Message], render: Callable[[list[Message]], str]) -> list[Message]:
     """Keeps the parts of the roles whose parts the template reads. The others' become one string, a part to a line."""
     roles = {str(message["role"]) for message in messages if _has_parts(message)}
-    read = {role for role in roles if _reads_parts(role, messages, render)}
-    return [message if str(message["role"]) in read else _with_string(message) for message in messages]
+    parts_read = {role: _parts_read(role, messages, render) for role in roles}
+    shaped = []
+    for message in messages:
+        count = parts_read.get(str(message["role"]), 0)
+        if count == 0:
+            _require_text(message)
+        elif count == 1 and _has_parts(message) and message["content"][1:]:
+            problem = f"the checkpoint's chat template reads only the first part of a {message['role']} message"
+            warnings.warn(f"{problem}, so the model does not see the others; give one", UserWarning, stacklevel=1)
+        shaped.append(message if count else _with_string(message))
+    return shaped
 
 
 def with_parts(message: Message) -> Message:
@@ -40,8 +51,8 @@ def with_parts(message: Message) -> Message:
     return {**message, "content": [{"type": "text", "text": text}]}
 
 
-def _reads_parts(role: str, messages: list[Message], render: Callable[[list[Message]], str]) -> bool:
-    """A template that wants strings raises on parts, drops them, or prints them as a list."""
+def _parts_read(role: str, messages: list[Message], render: Callable[[list[Message]], str]) -> int:
+    """How many of two parts it shows. One that wants strings raises on parts, drops them, or prints them as a list."""
     parts = [{"type": "text", "text": text} for text in _PROBES]
     probed = [{**message, "content": parts} if str(message["role"]) == role else message for message in messages]
     # Other roles go as strings for a template that needs those, and as they came for one that needs parts.
@@ -50,8 +61,14 @@ def _reads_parts(role: str, messages: list[Message], render: Callable[[list[Mess
             text = render(trial)
         except Exception:  # A template is a program, and raises what it likes.
             continue
-        return all(probe in text for probe in _PROBES) and not _PRINTED_PROBE.search(text)
-    return False
+        return 0 if _PRINTED_PROBE.search(text) else sum(probe in text for probe in _PROBES)
+    return 0
+
+
+def _require_text(message: Message) -> None:
+    for part in message["content"] if _has_parts(message) else ():
+        if part["type"] != "text":
+            raise ValueError(f"it takes only text, but a message has the part {part!r:.80}; take that out")
 
 
 def _has_parts(message: Message) -> bool:
@@ -61,7 +78,7 @@ def _has_parts(message: Message) -> bool:
 def _with_string(message: Message) -> Message:
     if not _has_parts(message):
         return message
-    return {**message, "content": "\n".join(part["text"] for part in message["content"])}
+    return {**message, "content": "\n".join(part.get("text", "") for part in message["content"])}
 
 
 def _content(content: Any, images: list[Any]) -> Any:
@@ -73,15 +90,23 @@ def _content(content: Any, images: list[Any]) -> Any:
     raise ValueError(f"a message has the content {content!r:.80}; give a string, or a list of parts")
 
 
+def _filled(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A table fills the keys that only other rows have with None or NaN."""
+    return {key: plain_tree(value) for key, value in fields.items() if not is_missing(value)}
+
+
 def _marked(part: Any, images: list[Any]) -> dict[str, Any]:
     if isinstance(part, Mapping):
-        # A table of parts, as data sets store them, fills the other kinds' keys with None.
-        given = [part[key] for key in _IMAGE_KEYS if part.get(key) is not None]
+        given = [part[key] for key in _IMAGE_KEYS if not is_missing(part.get(key))]
         if len(given) == 1 and part.get("type") in (None, "image", "image_url"):
             images.append(given[0])
             return {"type": "image"}
-        if not given and isinstance(part.get("text"), str):
-            return {"type": "text", "text": part["text"]}
+        fields = _filled(part)
+        kind = "text" if fields.get("type") in _TEXT_TYPES else fields["type"]
+        if kind == "text" and not given and isinstance(fields.get("text"), str):
+            return fields | {"type": kind}
+        if kind != "text" and not given and not _MEDIA_TYPE.search(str(kind)):
+            return fields  # Such as a model's thinking, which only the template knows.
     raise ValueError(
         f"a message has the part {part!r:.80}; "
         "give {'type': 'text', 'text': ...} or {'type': 'image', 'image': ...}"

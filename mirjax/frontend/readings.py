@@ -7,7 +7,7 @@ from mirjax.errors import ErrorCode
 from mirjax.frontend.frontend import Frontend
 from mirjax.frontend.inputs import Input, outside_vocabulary
 from mirjax.frontend.pooling import Pooling
-from mirjax.frontend.sentence_tokens import TemplateError, Tokenized, tokenize
+from mirjax.frontend.sentence_tokens import TemplateError, Tokenized, shortened, tokenize
 from mirjax.params import SamplingParams
 from mirjax.prompt import Prompt
 from mirjax.request import Reading
@@ -25,11 +25,12 @@ def read_embedding(frontend: Frontend, prompt: Prompt, how: Pooling, context: in
     if prompt.text is None:
         given = prompt.token_ids or ()
         tokenized = Tokenized(list(given[:limit]), len(given) - len(given[:limit]))
-    elif refused := frontend.refuse_text(prompt, _PLAIN, how.prefix + prompt.text, None if how.truncate else context):
-        return refused
     else:
+        text = prompt.text if limit is None else shortened(frontend, prompt.text, how, limit)
+        if refused := frontend.refuse_text(prompt, _PLAIN, how.prefix + text, context if limit is None else None):
+            return refused
         try:
-            tokenized = tokenize(frontend, prompt.text, how, limit)
+            tokenized = tokenize(frontend, text, how, limit)
         except TemplateError as error:
             return Input.refused(prompt, _PLAIN, str(error))
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tokenizers import normalizers
 
 from mirjax.frontend.frontend import Frontend
+from mirjax.frontend.limits import kept_end
 from mirjax.frontend.pooling import ChatFormat, Pooling
 
 
@@ -21,14 +22,19 @@ class Tokenized(NamedTuple):
     skipped: int = 0
 
 
+def shortened(frontend: Frontend, text: str, how: Pooling, limit: int) -> str:
+    """Without the part of a huge text that truncation to `limit` tokens is sure to cut, so it is never tokenized."""
+    tokenizer = frontend.require_tokenizer("a text prompt")
+    return kept_end(tokenizer, text, limit, from_left=_cuts_left(tokenizer, how))
+
+
 def tokenize(frontend: Frontend, text: str, how: Pooling, limit: int | None) -> Tokenized:
     """A text that is cut to `limit` tokens keeps its special tokens, and the end of its chat template."""
     tokenizer = frontend.require_tokenizer("a text prompt")
     ids, ends = _encode(frontend, text, how)
     truncated = 0 if limit is None else max(len(ids) - max(limit, sum(ends) + 1), 0)
     if truncated:
-        from_left = (how.truncation_side or tokenizer.truncation_side) == "left"
-        start = ends[0] if from_left else len(ids) - ends[1] - truncated
+        start = ends[0] if _cuts_left(tokenizer, how) else len(ids) - ends[1] - truncated
         ids = ids[:start] + ids[start + truncated :]
 
     if how.chat is not None:
@@ -42,6 +48,10 @@ def tokenize(frontend: Frontend, text: str, how: Pooling, limit: int | None) -> 
     # A special token at the prefix's end is the one that ends the whole text, which is pooled.
     ends_text = bool(ends[1]) or bool(prefix_ids and prefix_ids[-1] in tokenizer.all_special_ids)
     return Tokenized(ids, truncated, len(prefix_ids) - int(ends_text))
+
+
+def _cuts_left(tokenizer: Any, how: Pooling) -> bool:
+    return (how.truncation_side or tokenizer.truncation_side) == "left"
 
 
 def _encode(frontend: Frontend, text: str, how: Pooling) -> tuple[list[int], tuple[int, int]]:

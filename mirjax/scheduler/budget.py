@@ -7,12 +7,10 @@ from mirjax.cache.table import Encoded
 from mirjax.config import ResolvedConfig
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.plan import Plan
-from mirjax.scheduler.state import RequestState
+from mirjax.scheduler.state import RequestState, SchedulerState
 
 # A request that has been in this many failed steps runs alone, so that the next failure is its own.
 FAILURES_BEFORE_ISOLATION = 2
-# A limit on steps holds for so many of them, and then until the engine is idle, when another failure costs little.
-_LIMIT_STEPS = 1000
 
 
 class Share(NamedTuple):
@@ -32,7 +30,7 @@ def split_budget(edit: Edit) -> list[Share]:
     budget, cache = edit.config.max_num_batched_tokens, edit.cache
     decodes, prefills = _ready(edit)
     # Only what cannot be cut may pass the step limit.
-    limit = edit.step_limit or budget
+    limit = _limit(edit.config, edit)
     for_decode, for_prefill = edit.policy.split_budget(limit, len(decodes), sum(s.work for s in prefills))
 
     shares = decodes[: max(min(for_decode, limit), 0)]
@@ -56,23 +54,22 @@ def split_budget(edit: Edit) -> list[Share]:
     return shares or decodes[:1]
 
 
-def smaller_step(config: ResolvedConfig, plans: Sequence[Plan], limit: int | None) -> int | None:
-    """The step limit after the replicas' `plans` ran out of memory. None if the largest cannot be made smaller."""
+def smaller_step(config: ResolvedConfig, states: Sequence[SchedulerState], plans: Sequence[Plan]) -> int | None:
+    """The most tokens in a step after the replicas' `plans` ran out of memory. None if the largest cannot be cut."""
     shares = [[Share(span.state, span.length, span.encodes) for span in plan.spans] for plan in plans]
-    largest = max(shares, key=lambda plan: sum(share.cost for share in plan))
-    if not largest or limit == 1:
+    costs = [sum(share.cost for share in plan) for plan in shares]
+    replica = costs.index(max(costs))
+    tokens = min(costs[replica], _limit(config, states[replica]))
+    if tokens <= 1:
         return None
-    state, length, encodes, _ = largest[0]
+    (state, length, encodes, _), *others = shares[replica]
     can_be_cut = config.enable_chunked_prefill and state.request.causal and length > 1 and not encodes
-    if len(largest) == 1 and not can_be_cut:
-        return None
-    return max(min(sum(share.cost for share in largest), limit or config.max_num_batched_tokens) // 2, 1)
+    return tokens // 2 if others or can_be_cut else None
 
 
-def lift_old_limit(edit: Edit) -> None:
-    """Call it when the engine is idle. The memory that was lacking may be free by now."""
-    if edit.counters.steps - edit.limited_at >= _LIMIT_STEPS:
-        edit.step_limit = None
+def _limit(config: ResolvedConfig, state: SchedulerState | Edit) -> int:
+    budget = config.max_num_batched_tokens
+    return budget if state.step_limit is None else min(state.step_limit.at(state.counters.steps), budget)
 
 
 def _ready(edit: Edit) -> tuple[list[Share], list[RequestState]]:

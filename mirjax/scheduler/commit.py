@@ -10,6 +10,7 @@ from mirjax.scheduler.budget import FAILURES_BEFORE_ISOLATION
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.plan import Event, Plan, Result, Span
 from mirjax.scheduler.state import Phase, RequestState, SchedulerState, new_table
+from mirjax.scheduler.step_limit import lowered
 
 
 def commit(
@@ -47,7 +48,7 @@ def recover(
     edit.count(failed_steps=1)
     blamed = {span.state.id for span in plan.spans}
     if step_limit is not None:
-        edit.step_limit, edit.limited_at, blamed = step_limit, edit.counters.steps, set()
+        edit.step_limit, blamed = lowered(state.step_limit, step_limit, state.counters.steps), set()
     _lose_caches(edit, state.cache.fingerprint, cause, blamed)
     return edit.result()
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from mirjax.config import ResolvedConfig
 from mirjax.errors import ErrorCode
 from mirjax.request import Outcome, Request, Role
-from mirjax.scheduler.budget import lift_old_limit
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.plan import Event
 from mirjax.scheduler.state import Phase, RequestState, SchedulerState, new_table
@@ -18,8 +17,6 @@ def submit(
 ) -> tuple[SchedulerState, tuple[Event, ...]]:
     """Queues a request. One that can never run, or that the caller has a `refusal` for, ends at once."""
     edit = Edit(config, state)
-    if not state.requests:
-        lift_old_limit(edit)
     most = min(len(request.prompt) + (request.params.max_tokens or config.max_model_len), config.max_length)
     limit = most if request.samples and request.role is not Role.PREFILL else len(request.prompt) + 1
     new = RequestState(request, request.prompt, new_table(state.cache, request), limit, edit.policy.rank(request))

@@ -26,7 +26,7 @@ class Edit:
         self.queue, self.arrivals, self.deadlines = state.queue, state.arrivals, state.deadlines
         self.holding, self.preempted, self.turns = state.holding, state.preempted, state.turns
         self.passed_over, self.counters = state.passed_over, state.counters
-        self.step_limit, self.limited_at = state.step_limit, state.limited_at
+        self.step_limit = state.step_limit
         self._free_slots: tuple[int, ...] = ()  # Found when one is first needed, and again after one is given back.
 
     def state(self) -> SchedulerState:

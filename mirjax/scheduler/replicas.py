@@ -98,8 +98,7 @@ def recover(
     config: ResolvedConfig, replicas: Replicas, plans: Sequence[Plan], cause: str, out_of_memory: bool = False
 ) -> Next:
     """The replicas share one program, so a failure takes the caches of all."""
-    limits = [state.step_limit for state in replicas.states if state.step_limit]
-    limit = smaller_step(config, plans, min(limits, default=None)) if out_of_memory else None
+    limit = smaller_step(config, replicas.states, plans) if out_of_memory else None
     changes = (scheduler.recover(config, *pair, cause, limit) for pair in zip(replicas.states, plans, strict=True))
     return _updated(config, replicas, dict(enumerate(changes)))
 

@@ -18,6 +18,7 @@ from mirjax.display import views
 from mirjax.persistent import SortedMap, record
 from mirjax.request import Outcome, Request, Tokens
 from mirjax.scheduler.drafting import Drafting
+from mirjax.scheduler.step_limit import StepLimit
 
 
 class Phase(enum.StrEnum):
@@ -172,8 +173,7 @@ class SchedulerState:
         deadlines: Those with a timeout, by deadline and id.
         turns: Each conversation's requests by id; all but the first are blocked.
         passed_over: The longest waiter, and the number of steps in which later arrivals ran instead.
-        step_limit: After a step ran out of memory, the most tokens in a step.
-        limited_at: The step at which that limit was last lowered.
+        step_limit: Keeps steps smaller after one ran out of memory.
     """
 
     cache: Cache
@@ -187,8 +187,7 @@ class SchedulerState:
     turns: HashTrieMap[str, SortedMap[int, int]] = dataclasses.field(default_factory=HashTrieMap)
     passed_over: tuple[int, int] = (-1, 0)
     counters: Counters = dataclasses.field(default_factory=Counters)
-    step_limit: int | None = None
-    limited_at: int = 0
+    step_limit: StepLimit | None = None
 
     def __repr__(self) -> str:
         return (

@@ -246,26 +246,30 @@ def with_memory_for(llm, tokens, but=None):
     after_each_run(llm, fail)
 
 
-@pytest.mark.parametrize(("tokens", "failures"), [(20, 1), (2, 4)])
-def test_a_step_that_runs_out_of_memory_makes_later_steps_smaller(tiny, llm, tokens, failures):
+@pytest.mark.parametrize("tokens", [20, 2])
+def test_a_step_that_runs_out_of_memory_makes_later_steps_smaller(tiny, llm, tokens):
     with_memory_for(llm, tokens)
-    for seed in range(2):
-        assert_same_answer(tiny, llm.generate(random_prompts(20, 9, 30, 5, 12, seed=seed), greedy(12)))
-        assert llm.stats().failed_steps == failures
-
-
-def test_steps_grow_again_after_a_sleep_or_at_a_late_idle_moment(llm, monkeypatch):
-    with_memory_for(llm, 20)
-    llm.generate(random_prompts(40), greedy())
-    assert llm.state.step_limit == 16
+    assert_same_answer(tiny, llm.generate(random_prompts(20, 9, 30, 5, 12), greedy(12)))
+    assert tokens // 2 < llm.state.step_limit.tokens <= tokens
+    before = llm.stats()
+    llm.generate(random_prompts(*[100] * 12, seed=1), greedy(1))
+    assert llm.stats().steps - before.steps > 1200 // tokens and llm.stats().failed_steps - before.failed_steps <= 2
     llm.sleep()
     llm.wake()
     assert llm.state.step_limit is None
-    llm.generate(random_prompts(40), greedy())
-    monkeypatch.setattr("mirjax.scheduler.budget._LIMIT_STEPS", 2)
-    assert llm.state.step_limit == 16
-    llm.generate([1], greedy())
-    assert llm.state.step_limit is None
+
+
+def test_steps_grow_again_while_requests_run_once_the_memory_is_back(llm):
+    sizes = []
+
+    def fail_at_first(number, plan):
+        sizes.append(sum(span.length for span in plan.spans))
+        if number <= 3:
+            raise MemoryError
+
+    after_each_run(llm, fail_at_first)
+    assert not any(completion.error for completion in llm.generate(random_prompts(*[100] * 12), greedy(1)))
+    assert sizes[:4] == [32, 16, 8, 4] and 32 in sizes[4:]
 
 
 def test_a_request_that_never_fits_fails_alone_and_leaves_steps_their_size(tiny, llm):

@@ -50,6 +50,25 @@ def test_a_template_may_read_the_parts_of_only_some_roles(llm):
     assert prompt_of(llm, messages, template) == "[system]one \ntwo[user]one;two;"
 
 
+def test_a_template_that_reads_one_part_gets_the_parts_and_a_dropped_one_gives_a_warning(llm):
+    template = LOOP.replace("BODY", "{{ m.content[0].text }}")
+    assert prompt_of(llm, [{"role": "user", "content": PARTS[:1]}], template) == "[user]one "
+    with pytest.warns(UserWarning, match="only the first part of a user message"):
+        assert prompt_of(llm, [{"role": "user", "content": PARTS}], template) == "[user]one "
+
+
+def test_a_part_keeps_its_type_and_its_other_keys(llm):
+    template = LOOP.replace("BODY", "{% for p in m.content %}{{ p.type }}/{{ p.language }}/{{ p.text }};{% endfor %}")
+    messages = [{"role": "user", "content": [{"type": "thinking", "text": "hm"}, PARTS[1] | {"language": "cs"}]}]
+    assert prompt_of(llm, messages, template) == "[user]thinking//hm;text/cs/two;"
+    assert "takes only text" in llm.chat(messages, greedy(1))[0].error
+
+
+def test_a_tables_empty_cell_is_an_absent_key(llm):
+    table = pd.DataFrame([{"role": "user", "content": "a"}, {"role": "user", "content": "b", "name": "Bo"}])
+    assert prompt_of(llm, table.to_dict("records"), LOOP.replace("BODY", "{{ m.name }}")) == "[user][user]Bo"
+
+
 def test_conversations_from_parquet_are_the_same_as_lists(llm, tmp_path):
     template = LOOP.replace("BODY", EACH_PART + "{% if 'tool_calls' in m %}{{ m.tool_calls | tojson }}{% endif %}")
     messages = [{"role": "user", "content": PARTS}, {"role": "assistant", "content": PARTS, "tool_calls": [TOOL]}]
@@ -107,3 +126,7 @@ def test_a_huge_text_is_refused_before_it_is_tokenized_whole(tiny, llm, monkeypa
     for bad, good in (generated, chatted, scored, llm.score("Hi", [huge, "!"]), embedded):
         assert bad.error_code == ErrorCode.TOO_LONG_FOR_MODEL and "characters" in bad.error and good.error is None
     assert_same_answer(tiny, [generated[1], chatted[1]])
+    for side in ("right", "left"):
+        monkeypatch.setattr(llm.tokenizer, "truncation_side", side)
+        cut, short = llm.embed([f"start {huge} end", f"start {huge[:100]} end"], truncate=12)
+        np.testing.assert_allclose(cut, short, atol=1e-5)

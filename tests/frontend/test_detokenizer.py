@@ -78,6 +78,7 @@ def test_spaces_are_cleaned_up_where_transformers_does_so(kind):
     for seed in range(300):
         tokens = [0, *random.Random(seed).choices(range(len(pieces)), k=12)]
         assert "".join(pieces_of(tokenizer, [], tokens)) == tokenizer.decode(tokens), seed
+        assert "".join(pieces_of(tokenizer, [], tokens, ["o."])) == tokenizer.decode(tokens).partition("o.")[0], seed
 
 
 def test_no_part_of_a_stop_string_is_emitted():

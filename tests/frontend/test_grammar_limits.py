@@ -49,6 +49,7 @@ EXCESSES = {
     "GBNF parentheses": ("grammar", lambda: "root ::= " + "(" * 100_000 + '"a"' + ")" * 100_000, NESTING),
     "groups": ("regex", lambda: "(" * 1000 + "a" + ")" * 1000, "limit of llguidance's"),
     "a long regex": ("regex", lambda: r"\w" * 500_000, "limit of 250,000"),
+    "repetitions": ("regex", lambda: "a?" * 20_000, "limit of 5,000"),
     "choices": ("choices", lambda: ["a" * 1000] * 3000, SIZE),
 }
 

@@ -160,7 +160,7 @@ class Machine:
         if results is None:
             self.flights.clear()
             self.device = Device(self.config, self.device.read)
-            limit = smaller_step(self.config, [plan], self.state.step_limit) if self.short_of_memory else None
+            limit = smaller_step(self.config, [self.state], [plan]) if self.short_of_memory else None
             if limit is None:
                 self._failures.update(span.state.id for span in plan.spans)
             self._lost.update(self.prefilled.keys() - self.ended.keys())

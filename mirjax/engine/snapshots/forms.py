@@ -38,6 +38,7 @@ from mirjax.scheduler.drafting import Drafting
 from mirjax.scheduler.replicas import Replicas
 from mirjax.scheduler.routing import Load, Routes, Stay
 from mirjax.scheduler.state import Counters, History
+from mirjax.scheduler.step_limit import StepLimit
 from mirjax.version import __version__
 
 # These may gain a field that has a default. None may lose one, and no name may change.
@@ -47,6 +48,7 @@ LASTING = Codec(
 )
 _STATE_TYPES = (
     *(Replicas, Routes, Load, Stay, SchedulerState, RequestState, Phase, History, Counters, Drafting, Result),
+    StepLimit,
     *(FullCache, Trail, WindowedCache, WindowPool, RecurrentCache, EncodedCache, BlockTable, Recurrence, Encoded),
     *(PagePool, Tier, PrefixIndex, Conversations, Ranking),
     *(PoolSpec, AttentionSpec, RecurrentSpec, FeatureSpec, CrossSpec, *REQUEST_TYPES),
