@@ -4,7 +4,7 @@ import dataclasses
 
 from mirjax.models.bidirectional import bidirectional
 from mirjax.models.llama import FULL, WINDOW, read_shared, with_windows
-from mirjax.models.rope import read_rope, rope_settings
+from mirjax.models.rope import read_rope
 from mirjax.models.settings import ModelConfig, Settings
 
 # A multimodal checkpoint's `text_config` states only what differs from these.
@@ -34,12 +34,9 @@ def read(outer: Settings) -> ModelConfig:
     shared = with_windows(
         read_shared(full.replace(hidden_act=None)), settings, lambda number: (number + 1) % period > 0
     )
-    stated = settings.integer("max_position_embeddings")
-    rope = read_rope(local, shared.head_dim, stated)
+    rope = read_rope(local, shared.head_dim, settings.integer("max_position_embeddings"))
     config = dataclasses.replace(
         shared,
-        # Gemma 3 is published with a linear factor, and with the context that this gives.
-        context=stated if rope_settings(full).get("rope_type") == "linear" else shared.context,
         layers=tuple(dataclasses.replace(layer, rope=rope) if layer.window else layer for layer in shared.layers),
         tied_head=outer.flag("tie_word_embeddings", True),
         attention_scale=settings.number("query_pre_attn_scalar", 256) ** -0.5,

@@ -36,14 +36,16 @@ def rope_settings(settings: Settings) -> Settings:
 def stretched_context(settings: Settings, context: int) -> int:
     """The positions that a model covers whose `max_position_embeddings` is `context`.
 
-    Model cards tell users to add a `factor` and leave that field alone, so the factor may give more.
+    Qwen's cards tell users to add YaRN and leave that field alone. It then lies at or a little above the original
+    context, as Qwen3's 40,960 does above 32,768. Any other config is taken to state the context that it means.
     """
     rope = rope_settings(settings)
-    kind, original = _kind(rope), rope.integer(_ORIGINAL, context)
-    # Llama 3.2 states its stretched context, and has a factor that would overshoot it.
-    if kind in ("linear", "yarn") or (kind == "llama3" and original >= context):
-        return max(context, int(min(rope.number("factor", 1) * original, MOST_POSITIONS)))
-    return context
+    if _kind(rope) != "yarn":
+        return context
+    original = rope.integer(_ORIGINAL, context)
+    if not original <= context < 2 * original:
+        return context
+    return max(context, int(min(rope.number("factor", 1) * original, MOST_POSITIONS)))
 
 
 def read_rope(settings: Settings, head_dim: int, context: int, *, partial: bool = False) -> Rope:

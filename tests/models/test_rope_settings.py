@@ -29,10 +29,12 @@ BASE = SIZES | {"head_dim": 32, "rope_theta": 500.0}
         ("qwen3", {"rope_scaling": YARN | {"attention_factor": 1.5, "beta_slow": 2.0}}, 1024),
         ("qwen3", {"rope_scaling": YARN, "rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}, 1024),
         ("qwen3_5_text", {"num_hidden_layers": 4, "rope_parameters": YARN}, 1024),
-        ("llama", {"rope_scaling": YARN | {ORIGINAL: 32}, ORIGINAL: 128}, 512),
+        ("llama", {"rope_scaling": YARN | {ORIGINAL: 32}, ORIGINAL: 128}, 256),
         ("llama", {"rope_scaling": LLAMA3, ORIGINAL: 64}, 256),
-        ("llama", {"rope_scaling": LLAMA3}, 2048),
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2.5}}, 640),
+        ("llama", {"rope_scaling": LLAMA3}, 256),
+        ("llama", {"rope_scaling": LLAMA3 | {ORIGINAL: 256}}, 256),
+        ("llama", {"rope_scaling": YARN | {ORIGINAL: 512}}, 256),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2.5}}, 256),
         ("llama", {"rope_scaling": {"type": "linear", "rope_type": "default", "factor": 2.0}}, 256),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, 256),
         ("llama", {"rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.3, "factor": 2.0}}, 256),
@@ -41,7 +43,7 @@ BASE = SIZES | {"head_dim": 32, "rope_theta": 500.0}
         ("gemma3_text", {"rope_scaling": YARN | {"truncate": False}, ORIGINAL: 32}, 1024),
     ],
 )
-def test_frequencies_are_those_of_transformers_and_a_factor_stretches_the_context(model_type, settings, context):
+def test_frequencies_are_those_of_transformers_and_only_added_yarn_stretches_the_context(model_type, settings, context):
     values, gemma = BASE | {"model_type": model_type} | settings, model_type == "gemma3_text"
     if gemma:
         values["sliding_window_pattern"] = 2
