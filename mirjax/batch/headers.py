@@ -1,35 +1,85 @@
 """Finds a table's header under any title, and never takes a row for it."""
 
+import re
 from collections.abc import Set
 
 from mirjax.formats.lines import COMMENTS, Line
-from mirjax.formats.spellings import real_number
-from mirjax.formats.tables import Header, possible_headers
+from mirjax.formats.spellings import plain_name, real_number
+from mirjax.formats.tables import NO_DELIMITER, Header, possible_headers
+
+# It stands in for the content's own name, and is also a common value of a cell.
+TEXT = "text"
+
+_REMARK = re.compile(r"#\S*\s|//|```")
+_YEAR = re.compile(r"\b(19|20)\d\d\b")
+_OPEN_CELL = re.compile(r'(^|[,;\t|] *)"([^"]|"")*\Z', re.MULTILINE)
 
 
 def find_header(lines: list[Line], content: Set[str], known: Set[str]) -> Header | None:
-    """The first line that names a column of `content`. If that is all it holds, it may be a title over the header."""
+    """The first line that names a column of `content`, or the next, if that names more columns that are `known`."""
     able = [header for header in possible_headers(lines) if not content.isdisjoint(header.plain_names)]
     if not able:
         return None
-    rivals = [header for header in able if header.number == able[0].number]
-    if len(able[0].names) == 1:
-        below = next((line.number for line in lines if line.number > able[0].number and not line.blank), None)
-        rivals += [header for header in able if header.number == below and not header.spaced]
-    return max(rivals, key=lambda header: len(known & set(header.plain_names)))
+    first = able[0].number
+    last = next((line.number for line in _below(able[0], lines) if not line.text.startswith(COMMENTS)), able[-1].number)
+    rivals = [header for header in able if header.number == first]
+    rivals += [header for header in able if first < header.number <= last and not _is_sentence(header, lines)]
+    return max(rivals, key=lambda header: (not _is_comment(header, known), len(known & set(header.plain_names))))
 
 
-def rival_above(header: Header, lines: list[Line], known: Set[str]) -> int | None:
+def rival_above(header: Header, lines: list[Line], content: Set[str], known: Set[str]) -> int | None:
     """The number of an earlier line that may be no title, since `header` would fit under it as a row."""
+    above = {line.number: line for line in lines if line.number < header.number and not line.blank}
+    text = "\n".join(line.text for line in above.values())
+    if text.count('"') % 2 and _OPEN_CELL.search(text):
+        return min(above)
     readings = list(possible_headers(lines))
-    above = [line for line in readings if line.number < header.number and any(line.plain_names)]
-    if not above or (above[-1].number < header.number - 1 and known >= set(header.plain_names)):
+    titles = [line for line in readings if line.number in above and any(line.plain_names)]
+    if not titles or _is_certain(header, content, known, apart=titles[-1].number < header.number - 1):
         return None
-    width = min(len(line.names) for line in readings if line.number == header.number)
-    has_number = any(real_number(name) is not None for name in header.names)
-    for line in above:
-        is_comment = line.names[0].startswith(COMMENTS) and line.names[0] != "#"
-        is_phrase = sum(map(bool, line.names)) < min(len(header.names), 2) or (line.spaced and not header.spaced)
-        if not (is_comment or is_phrase) and (len(line.names) >= width or has_number):
-            return line.number
+    if _is_sentence(header, lines):
+        return titles[0].number
+    rows = [row for row in readings if row.number == header.number]
+    only_text = known & set(header.plain_names) == {TEXT}
+    for title in titles:
+        for row in rows:
+            comparable = row.delimiter in (title.delimiter, NO_DELIMITER) and not _is_comment(title, known)
+            if comparable and _could_head(title, above[title.number].text, row, only_text=only_text):
+                return title.number
     return None
+
+
+def _is_certain(header: Header, content: Set[str], known: Set[str], *, apart: bool) -> bool:
+    """Whether its names alone show it to be a header. Fewer do if a blank line sets it `apart` from the title."""
+    all_known, fields = known >= set(header.plain_names), (known - {TEXT}) & set(header.plain_names)
+    if apart:
+        return all_known or bool(fields)
+    return not content.isdisjoint(fields) and (all_known or len(fields) > 1)
+
+
+def _could_head(title: Header, text: str, row: Header, *, only_text: bool) -> bool:
+    """Whether the title has a cell for each of the row's. A phrase or a date is a title, except over `text`."""
+    if len(title.names) == 1:
+        return len(row.names) == 1
+    numbered = real_number(row.names[0]) is not None
+    if only_text or numbered or title.plain_names[0] == "id":
+        # Its last columns may have no names. R, which quotes the names, leaves out that of the first.
+        cells = text.count(title.delimiter) + 1
+        return cells >= len(row.names) or numbered or (text.startswith('"') and cells + 1 == len(row.names))
+    is_phrase = (title.spaced and not row.spaced) or _YEAR.search(text)
+    return len(title.names) >= len(row.names) and not is_phrase
+
+
+def _is_comment(line: Header, known: Set[str]) -> bool:
+    """A header may start with `#` too, as in `# id, type` and `# of items,type`."""
+    is_prose = _REMARK.match(line.names[0]) and (line.spaced or len(line.names) == 1)
+    return bool(is_prose) and plain_name(line.names[0].lstrip("#/ ")) not in known
+
+
+def _is_sentence(header: Header, lines: list[Line]) -> bool:
+    """Whether its commas are those of a text in a table of one column, as the next line has none."""
+    return header.spaced and any(header.delimiter not in line.text for line in _below(header, lines)[:1])
+
+
+def _below(header: Header, lines: list[Line]) -> list[Line]:
+    return [line for line in lines if line.number > header.number and not line.blank]

@@ -112,7 +112,7 @@ class _Reader:
             if line is None or sum(not line.blank for line in head) > MOST_TITLE_LINES:
                 raise InvalidArgumentError(f"{missing}; add one, or give --input_format=text if each line is a text")
             head = [*head, line]
-        if above := rival_above(header, head, self._names):
+        if above := rival_above(header, head, self._content_names, self._names):
             raise InvalidArgumentError(
                 f"{missing}: line {header.number} has such a name, but could be a row under line {above}; "
                 f"name the column in line {above}, or if that is a title, remove it"
@@ -134,20 +134,25 @@ class _Reader:
         if isinstance(name, list | dict):
             name, error = None, "id is a list or an object; write a string or a number"
         label = None if name is None else str(name)  # A table has no numbers.
-        if not entry.decoded:
-            error = (
-                f"it is not valid {self._encoding}; save the file as UTF-8, or give --input_encoding, such as cp1252"
-            )
-        if not (error := entry.error or error):
+        error, fields, digest = entry.error or error, {}, digest_of([label])
+        if not error and (entry.decoded or (in_cells and self._fields_decoded(entry))):
             try:
                 fields = {key: value_of(key, value, in_cell=in_cells) for key, value in given.items()}
                 self._require_content(fields)
-                return Row(index, entry.line, name, fields, digest_of([label, sorted(fields.items())]))
+                digest = digest_of([label, sorted(fields.items())])
             except InvalidArgumentError as problem:
                 error = str(problem)
             except RecursionError:
                 error = "its values are nested too deeply; flatten them"
-        return Row(index, entry.line, name, {}, digest_of([label]), error)
+        if not entry.decoded and not entry.error:
+            error = (
+                f"it is not valid {self._encoding}; save the file as UTF-8, or give --input_encoding, such as cp1252"
+            )
+        return Row(index, entry.line, name, {} if error else fields, digest, error)
+
+    def _fields_decoded(self, entry: _Entry) -> bool:
+        """A bad byte in another column fails the row but leaves its digest, as output in format 1 has answered it."""
+        return not any(UNDECODED in cell for name, cell in entry.items if cell and plain_name(name) in self._names)
 
     def _named(self, entry: _Entry) -> tuple[dict[str, Any], str | None]:
         """By the fields' own names. A null is not given, and `text` stands in where there is no other content."""
