@@ -41,18 +41,14 @@ class Generation(Job):
     COLUMNS = Columns(("prompt", "messages", "token_ids"), (*_PARAMS, *_QUEUEING, *_TEMPLATE, "images"))
 
     def __init__(self, llm: LLM, params: SamplingParams, images: Sequence[str] = (), **options: Any) -> None:
-        super().__init__(llm, {})
-        self._images, self._other_options = images, options
-        self.use_params(params)
-        self._seed = secrets.randbits(128) if llm.config.seed is None else llm.config.seed
-        self._running: list[tuple[Row, int | None, Handle]] = []
-        self._samples = 0
-
-    def use_params(self, params: SamplingParams) -> None:
         # Only those that differ from their defaults count, so that earlier outputs resume after a release adds one.
         usual = SamplingParams()
         changed = {name: getattr(params, name) for name in _PARAMS if getattr(params, name) != getattr(usual, name)}
-        self._params, self._options = params, changed | {"images": list(self._images)} | self._other_options
+        super().__init__(llm, changed | {"images": list(images)} | options)
+        self._params, self._images = params, images
+        self._seed = secrets.randbits(128) if llm.config.seed is None else llm.config.seed
+        self._running: list[tuple[Row, int | None, Handle]] = []
+        self._samples = 0
 
     @property
     def load(self) -> int:

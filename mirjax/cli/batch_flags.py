@@ -6,11 +6,10 @@ from collections.abc import Callable
 
 from absl import flags
 
-from mirjax.batch import FORMATS, Columns, Generation, Job, Output, format_1, read_rows, run_rows
+from mirjax.batch import FORMATS, Columns, Job, Output, format_1, read_rows, run_rows
 from mirjax.batch.rows import Rows
 from mirjax.cli.config_flags import read_config
 from mirjax.cli.files import input_files
-from mirjax.cli.sampling_flags import read_sampling
 from mirjax.engine import LLM
 from mirjax.errors import InvalidArgumentError
 from mirjax.formats.lines import MOST_CHARS, decode
@@ -52,11 +51,12 @@ def run_batch(values: flags.FlagValues, columns: Columns, job_for: Callable[[LLM
     with Output(target, resume=values.resume, overwrite=values.overwrite, inputs=input_files(values)) as output:
         if values.overwrite and rows.pipe and target is not None:
             _refuse_piped_output(rows, target, values.input_encoding)
+        if output.began_in_format_1:
+            config = format_1.engine_config(config, values.model, values.revision)
         with LLM(values.model, config, revision=values.revision) as llm:
-            job = job_for(llm)
-            if output.began_in_format_1 and isinstance(job, Generation):
-                job.use_params(read_sampling(values, format_1.default_params(llm)))
-            run_rows(rows, job, output)
+            if output.began_in_format_1:
+                format_1.use_generation_config(llm)
+            run_rows(rows, job_for(llm), output)
     if output.failed:
         logging.getLogger("mirjax").warning("%d of %d rows failed; see `error` in each", output.failed, output.rows)
     return int(output.failed > 0)

@@ -141,3 +141,40 @@ def test_output_in_format_1_with_a_schema_is_accepted(fixed, tmp_path):
     (rows := tmp_path / "rows.jsonl").write_text((FORMAT_1 / "rows.jsonl").read_text().splitlines()[0])
     output = shutil.copy(FORMAT_1 / "schema.jsonl", tmp_path)
     assert run("generate", fixed, output, *SAMPLED, SCHEMA, f"--input={rows}") == 0
+
+
+def resume_after_one_row(model, output):
+    output.write_bytes((FORMAT_1 / "generate.jsonl").read_bytes().splitlines(keepends=True)[0])
+    assert run("generate", model, output, *SAMPLED) == 1
+    return [record["token_ids"] for record in records_in(output)]
+
+
+def test_output_in_format_1_resumes_without_the_generation_keys_that_it_passed_over(fixed, tmp_path):
+    model = shutil.copytree(fixed, tmp_path / "model")
+    unbroken = [record["token_ids"] for record in records_in(FORMAT_1 / "generate.jsonl")]
+    bans = {"suppress_tokens": list(range(200)), "bad_words_ids": [unbroken[1][:2]], "forced_bos_token_id": 5}
+    stops = {"stop_strings": list(map(chr, range(32, 127))), "max_time": 0, "min_new_tokens": 5}
+    edit_json(model / "generation_config.json", num_beams=4, **bans, **stops)
+    assert resume_after_one_row(model, tmp_path / "out.jsonl") == unbroken
+
+
+def test_output_in_format_1_still_ends_at_the_end_token_of_config_json(fixed, tmp_path):
+    model = shutil.copytree(fixed, tmp_path / "model")
+    second = records_in(FORMAT_1 / "generate.jsonl")[1]["token_ids"]
+    edit_json(model / "config.json", eos_token_id=second[1])
+    assert resume_after_one_row(model, tmp_path / "out.jsonl")[1] == second[:2]
+
+
+@pytest.mark.parametrize("flags", [[], ["--config.max_model_len=256"]])
+def test_output_in_format_1_is_accepted_where_a_rope_factor_now_stretches_the_context(fixed, tmp_path, flags):
+    model, output = shutil.copytree(fixed, tmp_path / "model"), shutil.copy(FORMAT_1 / "yarn.jsonl", tmp_path)
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    edit_json(model / "config.json", rope_scaling=yarn)
+    (rows := tmp_path / "rows.csv").write_text("prompt\nHi\n")
+    assert run("generate", model, output, f"--input={rows}", "--max_tokens=2", *flags) == 0
+
+
+def test_output_in_format_1_is_accepted_with_a_bad_byte_in_an_unused_column(fixed, tmp_path):
+    output = shutil.copy(FORMAT_1 / "latin_1.jsonl", tmp_path)
+    (rows := tmp_path / "rows.csv").write_bytes(b"prompt,author\nHi,Jos\xe9\n")
+    assert run("generate", fixed, output, f"--input={rows}", "--max_tokens=2") == 0
