@@ -1,7 +1,10 @@
 """Checks the paths of a timeline's plot and trace. Each replaces an earlier one of its kind, and no other file."""
 
+import copy
+import gzip
 import io
 import re
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +12,13 @@ from mirjax.errors import InvalidArgumentError, MirjaxError
 from mirjax.output_guard import local_path, output_file, write_file
 
 _MARK = "mirjax timeline"
-_MARKED_FORMATS = ("png", "svg", "pdf", "eps", "ps")
-# The first release left no mark. Its plots are matplotlib's, 10 inches wide, and no whole number of inches high.
-_UNMARKED = {
-    rb"IHDR\0\0\x03\xe8(?P<bytes>....)": 100,
-    rb'<svg [^>]*width="720pt" height="(?P<digits>[\d.]+)pt"': 72,
-    rb"/MediaBox \[ 0 0 720 (?P<digits>[\d.]+) \]": 72,
+_XMP = f'<x:xmpmeta xmlns:x="adobe:ns:meta/" x:xmptk="{_MARK}"/>'
+# By format, the arguments of `savefig` that put it in the file.
+_MARKS: dict[str, dict[str, Any]] = {
+    **{form: {"metadata": {"Creator": _MARK}} for form in ("png", "svg", "svgz", "pdf", "eps", "ps")},
+    **{form: {"pil_kwargs": {"comment": _MARK}} for form in ("jpg", "jpeg", "gif")},
+    **{form: {"pil_kwargs": {"description": _MARK}} for form in ("tif", "tiff")},
+    **{form: {"pil_kwargs": {"xmp": _XMP.encode()}} for form in ("webp", "avif")},
 }
 
 
@@ -25,15 +29,13 @@ def trace_file(name: str, path: object) -> Path:
 def plot_file(name: str, path: object) -> Path:
     if _format_of(local_path(name, path)) not in require_matplotlib().get_supported_filetypes():
         raise InvalidArgumentError(f"{path} names no format of picture; end it in .png, .svg or .pdf")
-    return output_file(name, path, replaces=_is_plot, advice="it is no timeline's plot, so remove it or name another")
+    advice = "nothing marks it as a timeline's plot, so remove it or name another"
+    return output_file(name, path, replaces=_is_plot, advice=advice)
 
 
 def save_plot(figure: Any, file: Path) -> None:
     form = _format_of(file)
-    mark = {"metadata": {"Creator": _MARK}} if form in _MARKED_FORMATS else {}
-    if form in ("jpg", "jpeg"):
-        mark = {"pil_kwargs": {"comment": _MARK}}
-    figure.savefig(picture := io.BytesIO(), format=form, **mark)
+    figure.savefig(picture := io.BytesIO(), format=form, **copy.deepcopy(_MARKS.get(form, {})))
     write_file(file, picture.getvalue())
 
 
@@ -58,10 +60,9 @@ def _is_trace(file: Path) -> bool:
 
 def _is_plot(file: Path) -> bool:
     contents = file.read_bytes()
-    if _MARK.encode() in contents:
-        return True
-    for pattern, per_inch in _UNMARKED.items():
-        if b"Matplotlib" in contents and (found := re.search(pattern, contents, re.DOTALL)):
-            height = int.from_bytes(found[1]) if found.lastgroup == "bytes" else float(found[1])
-            return height % per_inch != 0
-    return False
+    if _format_of(file) == "svgz":
+        try:
+            contents = gzip.decompress(contents)
+        except (OSError, EOFError, zlib.error):
+            return False
+    return _MARK.encode() in contents

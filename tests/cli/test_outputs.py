@@ -80,7 +80,7 @@ def test_stdout_is_not_appended_to_an_input(arguments, name, monkeypatch, capsys
         (["simulate", "--trace=trace.jsonl", "--output=trace.jsonl"], "no simulation's report"),
         (["simulate", "--trace=trace.jsonl", "--perfetto=trace.jsonl"], "no timeline's trace"),
         (["simulate", "--limit=1", "--config=settings.py", "--output=settings.py"], "no simulation's report"),
-        (["simulate", "--limit=1", "--plot=mine.png"], "no timeline's plot"),
+        (["simulate", "--limit=1", "--plot=mine.png"], "nothing marks it as a timeline's plot"),
         (["simulate", "--limit=1", "--output=run.json", "--perfetto=./run.json"], "both name"),
         (["simulate", "--limit=1", "--output=absent/run.json"], "there is no folder"),
         (["bench", "--model=./absent", "--record_steps=trace.jsonl"], "holds no measured steps"),
@@ -136,14 +136,14 @@ def test_earlier_output_is_replaced():
     assert len(read_steps("steps.jsonl")) == 2
 
 
-@pytest.mark.parametrize("name", ["run.png", "run.svg", "run.pdf"])
+@pytest.mark.parametrize("name", [f"run.{form}" for form in ("png", "svg", "svgz", "pdf", "jpg", "tif", "webp")])
 def test_a_plot_replaces_a_timelines_and_no_other_figure(name, monkeypatch):
     monkeypatch.setattr("mirjax.timeline.plot.draw", lambda *_: Figure(figsize=(1, 1)))
     timeline = mirjax.simulate("synthetic", limit=1, timeline=True).timeline
-    Figure(figsize=(10, 6), dpi=100).savefig(name)
-    with pytest.raises(mirjax.InvalidArgumentError, match="no timeline's plot"):
+    Figure(figsize=(10, 4.5), dpi=100).savefig(name)
+    with pytest.raises(mirjax.InvalidArgumentError, match="nothing marks it as a timeline's plot"):
         timeline.plot(name)
-    Figure(figsize=(10, 4.1), dpi=100).savefig(name)  # As the first release drew it.
+    Path(name).write_bytes(b"")
     for _ in range(2):
         os.utime(name, ns=(0, 0))
         timeline.plot(name)
