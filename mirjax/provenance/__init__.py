@@ -2,6 +2,6 @@
 
 from mirjax.provenance.api import Dependencies, dependencies
 from mirjax.provenance.digests import digest, file_digest
-from mirjax.provenance.values import TYPE, describe, describe_program
+from mirjax.provenance.values import TYPE, describe, describe_program, reach
 
-__all__ = ["TYPE", "Dependencies", "dependencies", "describe", "describe_program", "digest", "file_digest"]
+__all__ = ["TYPE", "Dependencies", "dependencies", "describe", "describe_program", "digest", "file_digest", "reach"]

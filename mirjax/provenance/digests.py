@@ -6,17 +6,23 @@ import hashlib
 import json
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from mirjax.checkpoints import Source
+from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG
 from mirjax.checkpoints.fingerprint import FINGERPRINT_BYTES, TENSOR_BYTES
 from mirjax.checkpoints.source import MANIFEST
 from mirjax.engine import LLM
+from mirjax.errors import MirjaxError
 
 # The manifest of converted weights has their checksums, and so stands for them.
 WEIGHT_FILES = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "adapter_*", MANIFEST)
+MODEL_CONFIGS = ("config.json", ADAPTER_CONFIG)
+# Libraries read these without Python's `open`.
+_NATIVE_SUFFIXES = (".safetensors", ".parquet", ".arrow", ".feather", ".h5", ".hdf5", ".tfrecord", ".array_record")
 # Keys that only say who saved a file.
 _NOTES = ("transformers_version", "_name_or_path", "name_or_path", "__version__")
 _MOST_PARSED_BYTES = 1 << 20
@@ -42,6 +48,30 @@ def file_digest(path: Any) -> str | None:
         return read(os.path.abspath(path), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
     except OSError:
         return None
+
+
+def path_digest(path: str, is_output: Callable[[str], bool]) -> str | None:
+    """Of a file; of a folder's model and native files; or, after a final slash, of its names. None if it is absent."""
+    if not os.path.isdir(path):
+        return file_digest(path)
+    if path.endswith(os.sep):
+        return digest([file.name for file in sorted(Path(path).glob("*")) if not is_output(str(file))])
+    files, model = [[str(file), file_digest(file)] for file in native_files(Path(path))], None
+    if any(os.path.isfile(os.path.join(path, name)) for name in MODEL_CONFIGS):
+        with contextlib.suppress(MirjaxError):  # Not every config.json is a model's.
+            model = checkpoint_digest(Source(path, Path(path)))
+    return digest([files, model])
+
+
+def native_files(folder: Path) -> list[Path]:
+    """Those in the folder and in its partitions, such as `year=2024`, that native code reads."""
+    files = []
+    for path in sorted(folder.glob("*")):
+        if "=" in path.name and path.is_dir():
+            files += native_files(path)
+        elif path.suffix in _NATIVE_SUFFIXES:
+            files.append(path)
+    return files
 
 
 def checkpoint_digest(source: Source) -> str:

@@ -12,7 +12,7 @@ import sys
 import types
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -37,14 +37,28 @@ def describe(value: Any) -> Any:
     return describer.finish(describer.describe(value, strict=True))
 
 
+class Reached(NamedTuple):
+    """A value as `described`, the `strings` in it and in all that its code reads, and if that `reads_environ`."""
+
+    described: Any
+    strings: set[str]
+    reads_environ: bool
+
+
 def describe_program(function: Any) -> Any:
     """Describes a function, or an object with methods. Its package is the user's, even if it is installed."""
-    inner = function
+    return reach(function).described
+
+
+def reach(value: Any) -> Reached:
+    """Walks a value as code would read it, so the order of a dict counts and nothing is refused."""
+    inner = value
     while isinstance(inner, functools.partial):
         inner = inner.func
     describer = _Describer(str(getattr(inner, "__module__", None)).partition(".")[0])
     name = getattr(inner, "__name__", type(inner).__name__)
-    return {TYPE: name, "hash": digest(describer.finish(describer.describe(function)))}
+    described = {TYPE: name, "hash": digest(describer.finish(describer.describe(value)))}
+    return Reached(described, describer.strings, describer.reads_environ)
 
 
 class _Describer:
@@ -60,8 +74,15 @@ class _Describer:
         self._seen: dict[tuple[int, bool], tuple[Any, Any]] = {}
         self._within: set[int] = set()
         self._words: set[str] = set()
+        self.strings: set[str] = set()
+
+    @property
+    def reads_environ(self) -> bool:
+        return not self._words.isdisjoint(("environ", "getenv"))
 
     def describe(self, value: Any, strict: bool = False) -> Any:
+        if isinstance(value, str):
+            self.strings.add(value)
         if type(value) in (str, int, bool, type(None)) or (type(value) is float and math.isfinite(value)):
             return value
         if id(value) in self._within:
@@ -83,9 +104,9 @@ class _Describer:
 
     def finish(self, described: Any) -> Any:
         """Adds the environment variables that the user's code names, if it reads any."""
-        if self._words.isdisjoint(("environ", "getenv")):
+        if not self.reads_environ:
             return described
-        named = {name: value for name, value in os.environ.items() if name in self._words}
+        named = {name: value for name, value in os.environ.items() if name in self._words or name in self.strings}
         if isinstance(described, dict):
             return described | {"__environ__": digest(named)}
         return [described, digest(named)]
@@ -102,15 +123,17 @@ class _Describer:
         if isinstance(value, str | int | float | None):
             return value
         if isinstance(value, os.PathLike):
-            return os.fspath(value)
+            return inner(os.fspath(value))
         if isinstance(value, list | tuple) or (strict and isinstance(value, range)):
             return list(map(inner, value))
         if isinstance(value, set | frozenset):
             return {TYPE: "set", "items": sorted(map(inner, value), key=digest)}
         if isinstance(value, Mapping) and value is not os.environ:
-            if all(isinstance(key, str) for key in value):
+            # `digest` sorts keys, but code may go through a dict in its order.
+            if all(isinstance(key, str) for key in value) and (strict or list(value) == sorted(value)):
                 return {key: inner(item) for key, item in value.items()}
-            return {TYPE: "dict", "items": sorted(map(inner, value.items()), key=digest)}
+            items = [[inner(key), inner(item)] for key, item in value.items()]
+            return {TYPE: "dict", "items": sorted(items, key=digest) if strict else items}
         if isinstance(value, np.ndarray | jax.Array) or is_tensor(value):
             return self._array(value, strict)
         if isinstance(value, bytes | bytearray):
@@ -132,9 +155,11 @@ class _Describer:
         """None if it is not code."""
         inner = functools.partial(self.describe, strict=strict)
         if isinstance(value, types.CodeType):
-            return [bytes_digest(value.co_code), inner(value.co_consts), inner(value.co_names)]
+            return [bytes_digest(value.co_code), inner(value.co_consts), list(value.co_names)]
         if isinstance(value, functools.partial):
-            return {TYPE: "partial", "function": inner(value.func), "args": inner(value.args)} | inner(value.keywords)
+            return {TYPE: "partial", "function": inner(value.func), "args": inner(value.args)} | {
+                name: inner(given) for name, given in value.keywords.items()
+            }
         if isinstance(value, types.FunctionType):
             return {TYPE: value.__name__, "hash": digest(self._function(value))}
         if isinstance(value, types.MethodType | types.BuiltinFunctionType | np.ufunc):
@@ -148,7 +173,7 @@ class _Describer:
             if not self._is_users(value.__name__):
                 return {TYPE: value.__name__}
             members = {name: member for name, member in vars(value).items() if not name.startswith("__")}
-            return {TYPE: value.__name__, "hash": digest(self.describe(members))}
+            return {TYPE: value.__name__, "hash": digest(self._by_name(members))}
         if callable(value) and hasattr(value, "__wrapped__") and not self._is_users(type(value).__module__):
             return inner(value.__wrapped__)
         return None
@@ -163,8 +188,12 @@ class _Describer:
         reads = code.global_reads(function) | code.imported_reads(function, self._is_users)
         reads = {name: value for name, value in reads.items() if not self._is_library_module(value)}
         self._words |= code.names_in(function.__code__)
-        self._words |= {value for value in (*reads.values(), *captured, *defaults) if isinstance(value, str)}
-        return self.describe([function.__code__, defaults, reads, captured])
+        return [
+            self.describe(function.__code__),
+            self.describe(defaults),
+            self._by_name(reads),
+            self.describe(captured),
+        ]
 
     def _class(self, kind: type, *, constructed: bool) -> dict[str, Any]:
         """The code and attributes of a user's class. What `__init__` did shows in an object that is `constructed`."""
@@ -179,13 +208,13 @@ class _Describer:
 
     def _object(self, value: Any, strict: bool) -> Any:
         if isinstance(value, LLM):
-            return {TYPE: "LLM", "hash": digest([engine_digest(value), self.describe(value.config.to_dict())])}
+            return {TYPE: "LLM", "hash": digest([engine_digest(value), self._by_name(value.config.to_dict())])}
         if isinstance(value, flags.FlagHolder):
             return self.describe(value._flagvalues[value.name].value)
         if isinstance(value, flags.FlagValues):
             by_module = value.flags_by_module_dict().items()
             defined = [flag for module, listed in by_module if not code.is_library(module) for flag in listed]
-            return self.describe({flag.name: flag.value for flag in defined})
+            return self._by_name({flag.name: flag.value for flag in defined})
         # Its methods may name their class, as `super()` does.
         new = id(type(value)) not in self._within
         self._within.add(id(type(value)))
@@ -220,13 +249,17 @@ class _Describer:
             reducer = copyreg.dispatch_table.get(type(value))
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:
-            return inner(vars(value)) if self._is_users(type(value).__module__) else None
+            return self._by_name(vars(value), strict) if self._is_users(type(value).__module__) else None
         if isinstance(reduced, str):
             return {"name": reduced}
         arguments, (state, items, entries) = reduced[1], (*reduced[2:], None, None, None)[:3]
         if len(arguments) == 1 and arguments[0] is type(value) and isinstance(state, dict | None) and items is entries:
-            return inner(state or {})
+            return self._by_name(state or {}, strict)
         return {"state": digest(self.describe([arguments, state, list(items or ()), list(entries or ())]))}
+
+    def _by_name(self, variables: Mapping[str, Any], strict: bool = False) -> dict[str, Any]:
+        """Variables or attributes, whose order says nothing."""
+        return {str(name): self.describe(value, strict) for name, value in variables.items()}
 
     def _is_users(self, module: str) -> bool:
         return module.partition(".")[0] == self._package or not code.is_library(module)

@@ -93,7 +93,7 @@ def run_study(study: Study, output: Folder | None, shard: Any, retry_failed: boo
                     if run.id in cut_off[:1]:  # The sweep may never get past it.
                         publish(store, index)
                     store.write_start(run.id)
-                    with (opened := OpenedFiles()).watching():
+                    with (opened := OpenedFiles(run.paths)).watching():
                         record = perform(run, target, engines)
                     store.write_run(record | {"opened": data.digests(run, opened)})
                 if record["error"]:

@@ -1,10 +1,10 @@
-"""The data files that each run of a sweep depended on."""
+"""The data files and folders that each run of a sweep depended on."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mirjax.provenance import dependencies
+from mirjax.provenance.digests import path_digest
 from mirjax.provenance.opened import OpenedFiles
 from mirjax.sweeps.runs import Run
 from mirjax.sweeps.store import Store
@@ -22,21 +22,23 @@ class DataFiles:
         self._read = {path for record in records for path in record.get("opened", {})}
         self._written: set[str] = set()
 
-    def digests(self, run: Run, opened: OpenedFiles) -> dict[str, str]:
-        """For the run's record, by path."""
+    def digests(self, run: Run, opened: OpenedFiles) -> dict[str, str | None]:
+        """For the run's record, by path. A path that was absent has None."""
         read, foreign = opened.inputs(), self._named - _paths_in(run)
         self._written |= set(map(os.path.abspath, opened.written.copy()))
+        written = self._written | set(map(os.path.abspath, opened.changed()))
         paths = read | {path for path in self._read if not _is_under(path, foreign)}
-        self._read |= read
         # These are in the run's name already.
         in_name = {_absolute(run.stored["config"][field]) for field in run.stored["files"]}
-        logs = {path for path in paths if os.path.abspath(path) in self._written or self._store.holds(path)}
-        return dependencies(None, {path: path for path in sorted(paths - logs) if not _is_under(path, in_name)}).inputs
+        logs = {path for path in paths if os.path.abspath(path) in written or self._store.holds(path)}
+        self._read |= read - logs
+        inputs = (path for path in sorted(paths - logs) if not _is_under(path, in_name))
+        return {path: path_digest(path, self._store.holds) for path in inputs}
 
 
 def _paths_in(run: Run) -> set[Path]:
     texts = (value for value in run.fields.values() if isinstance(value, str))
-    return {_absolute(text) for text in texts if os.path.exists(os.path.expanduser(text))}
+    return {_absolute(text) for text in texts if text in run.paths or os.path.exists(os.path.expanduser(text))}
 
 
 def _is_under(path: str, places: set[Path]) -> bool:

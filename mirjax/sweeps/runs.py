@@ -5,6 +5,7 @@ import datetime
 import functools
 import importlib.metadata
 import logging
+import os
 import platform
 import time
 import traceback
@@ -17,7 +18,9 @@ from mirjax.checkpoints import Source
 from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG
 from mirjax.checks import suggestion
 from mirjax.errors import InvalidArgumentError, MirjaxError
-from mirjax.provenance import TYPE, Dependencies, dependencies, describe, describe_program, digest, file_digest
+from mirjax.provenance import TYPE, Dependencies, dependencies, describe, digest, reach
+from mirjax.provenance.digests import path_digest
+from mirjax.provenance.opened import possible_paths
 from mirjax.sweeps.engines import Engines
 from mirjax.sweeps.metrics import plain
 from mirjax.sweeps.store import Store
@@ -30,18 +33,24 @@ _PACKAGES = ("mirjax", "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "flax", "
 
 
 class Run(NamedTuple):
-    """`fields` is the config as cells of the table, and `stored` what its record says of it."""
+    """`fields` is the config as cells of the table, and `stored` what its record says of it.
+
+    `paths` are the strings in a function's code and fields that may name a file or a folder.
+    """
 
     id: str
     config: dict[str, Any]
     fields: dict[str, Any]
     stored: dict[str, Any]
+    paths: set[str]
 
 
 def runs_of(study: Study, target: Target, store: Store | None = None) -> list[Run]:
     """In the study's order. Two that would do the same are one. Without a `store`, no model or file is looked at."""
     runs: dict[str, Run] = {}
-    program = study.target if isinstance(study.target, str) else describe_program(study.target)
+    code = None if isinstance(study.target, str) else reach(study.target)
+    program = study.target if code is None else code.described
+    paths_in_code = possible_paths(code.strings) if code and store else set()
     points, find_model = list(study.expand()), functools.cache(_find_model)
     for given, _ in points:
         target.check({**target.shown, **given})
@@ -50,12 +59,17 @@ def runs_of(study: Study, target: Target, store: Store | None = None) -> list[Ru
         described = describe(config)
         inputs = {} if store is None else _inputs(target, described, find_model)
         depends = dependencies(target.deciding(config), inputs)
-        name = _name(program, *depends)
+        name, paths = _name(program, *depends), set[str]()
+        if code is not None:
+            arguments = reach(sorted(target.deciding(config).items()))
+            variables = arguments.strings & os.environ.keys() if code.reads_environ else set()
+            name = _name(name, arguments.described, {variable: os.environ[variable] for variable in variables})
+            paths = paths_in_code | possible_paths(arguments.strings) if store else set()
         if store is not None:
             name = _current_name(store, _format_1_name(store, program, depends, inputs) or name)
         fields = dict(flatten(describe(swept))) | dict(flatten(described))
         stored = {"target": program, "config": described, "files": depends.inputs, "seed": described["seed"]}
-        runs.setdefault(name, Run(name, config, fields, stored))
+        runs.setdefault(name, Run(name, config, fields, stored, paths))
     if len(runs) < len(points):
         logger.warning(
             "%d of the sweep's %d configs cannot be told from an earlier one, and get no run or row of their own; "
@@ -128,7 +142,7 @@ def _find_model(model: str, revision: str | None) -> Source | None:
 def _current_name(store: Store, name: str) -> str:
     """Passes on from a run that read a file which has changed since. Its record stays, in case the file returns."""
     while record := store.read_run(name):
-        if all(file_digest(path) == found for path, found in record.get("opened", {}).items()):
+        if all(path_digest(path, store.holds) == found for path, found in record.get("opened", {}).items()):
             break
         name = _name(name)
     return name

@@ -98,8 +98,10 @@ class Store:
 
 
 def _is_a_sweeps(file: Path) -> bool:
-    """A plot has no mark of ours, so it counts only beside the index, which is written first."""
-    return starts_with(_STARTS[file.name])(file) and (file.suffix != ".png" or file.with_name("sweep.json").exists())
+    """A user's results may look like a sweep's, so they count only beside the index, which is written first."""
+    return all(
+        path.is_file() and starts_with(_STARTS[path.name])(path) for path in (file, file.with_name("sweep.json"))
+    )
 
 
 def _parsed(path: Path) -> dict[str, Any]:

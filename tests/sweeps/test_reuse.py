@@ -9,8 +9,10 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 from absl import flags
+from safetensors.numpy import load_file, save_file
 
 import mirjax
 from mirjax.checkpoints import Source
@@ -63,6 +65,9 @@ def program(source, value):
 
 FLAG = "RATE = flags.DEFINE_integer('rate', 0, '', flag_values=flags.FLAGS, module_name='user_program')\n"
 FLAG += "FLAGS = flags.FLAGS\nFLAGS(['program', '--rate=@@'])\n"
+READ_PARQUET = "from pyarrow import parquet\ndef target(): return parquet.read_table('{}')['a'][0].as_py()"
+TOGGLE = "from pathlib import Path\nos.makedirs('d', exist_ok=True)\nPath('d/a.txt').write_text('2')\n"
+TOGGLE += "if @@ == 1: os.remove('d/a.txt')\n"
 READS = {
     "a flag": FLAG + "def target(): return FLAGS.rate",
     "a flag through absl": FLAG + "def target(): return flags.FLAGS.rate",
@@ -99,6 +104,17 @@ READS = {
     "a partial's object": "target = functools.partial(lambda given: given.a, types.SimpleNamespace(a=@@))",
     "a method's list": "class C:\n def run(self): return self.data[0]\nc = C()\nc.data = [@@]\ntarget = c.run",
     "the environment": "os.environ['SWEPT_RATE'] = '@@'\ndef target(): return int(os.getenv('SWEPT_RATE'))",
+    "a dict's order": "D = {'a': 1, 'b': 2} if @@ == 1 else {'b': 2, 'a': 1}\ntarget = lambda: next(iter(D.values()))",
+    "the order of numbers": "D = dict.fromkeys([@@, 3 - @@])\ndef target(): return next(iter(D))",
+    "a mapped file": "np.uint8(@@).tofile('raw')\ndef target(): return np.memmap('RAW'.lower())[0]",
+    "a Parquet file": "pandas.DataFrame({'a': [@@]}).to_parquet('d.parquet')\n" + READ_PARQUET.format("d.parquet"),
+    "a Parquet folder": "os.makedirs('d/k=1', exist_ok=True)\n"
+    + "pandas.DataFrame({'a': [@@]}).to_parquet('d/k=1/0.parquet')\n"
+    + READ_PARQUET.format("d"),
+    "a listing": TOGGLE + "def target(): return 1 + len(list(Path('D'.lower()).glob('*.txt')))",
+    "a file that it names": TOGGLE + "def target(): return 1 + os.path.exists('d/a.txt')",
+    "a file that it seeks": TOGGLE
+    + "def target():\n try: return int(Path('d/A.TXT'.lower()).read_text())\n except OSError: return 1",
     "a file": "np.save('data.npy', @@)\ndef target(): return np.load('data.npy')",
 }
 
@@ -117,6 +133,11 @@ IGNORED = {
     "a helper that it never calls": "def other(): return @@\ndef target(): return 1",
     "a list that it only adds to": "LOG = [@@]\ndef target():\n LOG.append(1)\n return 1",
     "a file that it writes": "def target():\n with open('a', 'a') as f: f.write('a')\n return len(open('a').read())",
+    "a file that native code writes": "from safetensors.numpy import save_file\n"
+    "save_file({'a': np.zeros(@@)}, 'a.bin')\n"
+    "def target(): return save_file({'a': np.ones(9)}, 'a.bin') or 1",
+    "a file that it updates": "open('a', 'a').write('a')\ndef target(): return open('a', 'r+').write('b' * 9)",
+    "a file beside a module": "open('a@@', 'w').close()\ndef target(): return bool(__import__('swept_package'))",
     "a lock": "LOCK = threading.Lock()\ndef target():\n with LOCK: return 1",
     "a library's generator": "from random import seed, random\nseed(@@)\ndef target(): return seed(0) or random()",
 }
@@ -142,6 +163,30 @@ def test_only_the_runs_that_depended_on_a_changed_file_run_anew():
         Path("a").write_text(str(first))
         results = mirjax.sweep(program(source, 0), "out", grid={"path": ["a", "b"], "seed": [0, 1]})
         assert ([row["value"] for row in results], results.reused) == ([first, first, 5, 5], reused)
+
+
+def test_a_function_runs_anew_when_what_a_field_names_has_changed(monkeypatch):
+    def total(paths, variable):
+        return float(load_file(paths[0])["a"].sum()) + int(os.environ[variable])
+
+    for stored, variable, reused in ((1, 0, 0), (1, 0, 1), (2, 0, 0), (2, 5, 0)):
+        save_file({"a": np.array([stored])}, "a.safetensors")
+        monkeypatch.setenv("SWEPT_RATE", str(variable))
+        results = mirjax.sweep(total, "out", paths=[Path("a.safetensors")], variable="SWEPT_RATE")
+        assert (results[0]["value"], results.reused) == (stored + variable, reused)
+
+
+def test_the_order_of_a_dict_in_a_field_counts():
+    results = mirjax.sweep(lambda d: next(iter(d.values())), grid={"d": [{"a": 1, "b": 2}, {"b": 2, "a": 1}]})
+    assert [row["value"] for row in results] == [1, 2]
+
+
+def test_a_users_results_that_look_like_a_sweeps_are_refused():
+    Path("out").mkdir()
+    Path("out/results.csv").write_text(mine := "run_id,status,loss\nexp1,ok,0.3\n")
+    with pytest.raises(mirjax.InvalidArgumentError, match="a sweep would replace it"):
+        mirjax.sweep(lambda: 1, "out")
+    assert os.listdir("out") == ["results.csv"] and Path("out/results.csv").read_text() == mine
 
 
 def test_a_policy_runs_anew_when_its_helper_has_changed():
@@ -227,6 +272,10 @@ def test_a_function_that_loads_a_model_itself_depends_on_its_weights():
     model = make_fixed_checkpoint(Path("model"), tokenizer=False)
     assert [mirjax.sweep(vocabulary, "out").reused for _ in range(2)] == [0, 1]
     flip_the_last_weight(model)
+    assert mirjax.sweep(vocabulary, "out").reused == 0
+    (model / "README.md").write_text("Notes")
+    assert mirjax.sweep(vocabulary, "out").reused == 1
+    (model / "adapter_model.safetensors").write_text("a")
     assert mirjax.sweep(vocabulary, "out").reused == 0
 
 

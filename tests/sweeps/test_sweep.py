@@ -196,7 +196,7 @@ def test_a_failed_run_is_recorded_and_is_retried_only_on_request(tmp_path):
     (broken := tmp_path / "broken").touch()
 
     def fragile(a):
-        if a == 2 and broken.exists():
+        if a == 2 and (tmp_path / "broken").exists():
             raise RuntimeError("no luck")
         return product(a)
 
@@ -218,10 +218,10 @@ def test_a_workload_that_cannot_run_fails_with_its_cause():
 
 
 def test_ctrl_c_is_no_failure(tmp_path):
-    (pressed := tmp_path / "pressed").touch()
+    (tmp_path / "pressed").touch()
 
     def stopped(a):
-        if a == 2 and pressed.exists():
+        if a == 2 and (pressed := tmp_path / "pressed").exists():
             pressed.unlink()
             raise KeyboardInterrupt
         return product(a)
