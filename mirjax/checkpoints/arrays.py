@@ -1,7 +1,7 @@
 """Weights that are in memory already: a dict of arrays, or another model."""
 
 import abc
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from mirjax.checkpoints.catalogue import HEAD, Catalogue, Entry, dtype_code
+from mirjax.checkpoints.catalogue import FLOATS, HEAD, Catalogue, Entry, dtype_code
 from mirjax.checkpoints.export import layer_tensors, require_loaded
 from mirjax.checkpoints.forms import Names, layers_of
 from mirjax.checkpoints.names import Rename, is_unloaded, model_name
@@ -22,7 +22,10 @@ from mirjax.values import as_array, is_tensor
 
 
 class Arrays(Catalogue):
+    """`replaces` lists the checkpoint that these stand in for. They may also have any tensor that it has."""
+
     spans_processes: bool
+    replaces: Callable[[], Catalogue | None] | None = None
 
     @abc.abstractmethod
     def take(self, names: list[str], mesh: Mesh) -> list[Array]:
@@ -32,7 +35,12 @@ class Arrays(Catalogue):
         ignored = {HEAD} if model.config.tied_head else set()
         if isinstance(model, Bert):
             ignored.add("lm_head.bias")  # Of RoBERTa's head. In a decoder it would change the logits.
-        unknown = (name for name in self.entries.keys() - wanted - ignored if not is_unloaded(name))
+        unknown = {name for name in self.entries.keys() - wanted - ignored if not is_unloaded(name)}
+        if unknown and self.replaces and (original := self.replaces()):
+            for name in sorted(unknown & original.entries.keys()):
+                if original.entries[name].dtype in FLOATS:
+                    self._require(self.entries[name], original.entries[name].shape, packed=False)
+            unknown -= original.entries.keys()
         if name := min(unknown, default=None):
             given, known = self.entries[name].name, [model.public_name(each) for each in wanted]
             nearest = suggestion(given, known)

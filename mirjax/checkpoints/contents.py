@@ -10,19 +10,20 @@ from typing import NamedTuple
 import numpy as np
 
 from mirjax.checkpoints.arrays import Arrays
-from mirjax.checkpoints.catalogue import FLOATS, HEAD, Catalogue
+from mirjax.checkpoints.catalogue import EMBEDDING, FLOATS, HEAD, Catalogue
 from mirjax.checkpoints.forms import layers_of
+from mirjax.checkpoints.names import unnested
 from mirjax.checkpoints.tensors import Stored
 from mirjax.checkpoints.trainable import default_mesh
 from mirjax.checkpoints.writers import checksum_of
 from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.models import Bert, Decoder, Model, Settings, weights_of
 
-# Buffers that transformers computes anew, and tensors that a family sets aside.
-_NEVER_READ = re.compile(r"^unused\.|\.inv_freq$|\.position_ids$")
+# Buffers that transformers computes anew, and a bias that old T5 checkpoints have.
+_NEVER_READ = re.compile(r"^unused\.decoder\.|\.inv_freq$|\.position_ids$")
+# A decoder that is read as one with no head sets any stored head aside under this name.
+_UNUSED_HEAD = "unused.weight"
 _VISION = re.compile(r"(^|\.)(vision_tower|vision_model|visual)\.")
-# What differs between the names that releases of transformers give one tensor of a tower.
-_NESTING = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
 _TEXT_MODEL = re.compile(r"^model\.(?=layers\.|embed_tokens\.|norm\.)")
 _BERT_BODY = ("embeddings.", "encoder.", "pooler.")
 _BERT_TIES = {
@@ -77,7 +78,7 @@ def list_contents(
     Args:
         original: The checkpoint that `weights` replace. It gives what they lack of the parts that mirjax does not run.
         dtype: For every float. With None, each keeps the one that it has.
-        for_transformers: Names the tensors for the config's architecture, and requires every part of that.
+        for_transformers: Names the tensors as transformers does for the config, and requires every part of its model.
     """
     groups = []
     for weight in weights_of(model):
@@ -92,9 +93,9 @@ def list_contents(
     others = dict.fromkeys(_other_tensors(weights, loaded, settings), weights)
     if original is not None:
         original.split_experts(loaded)
-        given = {_NESTING.sub("", name) for name in others}
+        given = {unnested(name) for name in others}
         for name in _other_tensors(original, loaded, settings):
-            if _NESTING.sub("", name) not in given:
+            if unnested(name) not in given:
                 others[name] = original
     part = _part_that_is_not_run(model, settings)
     if for_transformers and part and all(name.startswith(_BERT_BODY) for name in others):
@@ -106,19 +107,22 @@ def list_contents(
         kept = np.dtype(np.float32) if holder.dtype(name) == np.float64 else holder.dtype(name)
         groups.append(Group(holder, [name], kept if dtype is None else dtype))
 
-    names = {name: model.public_name(name) for name in loaded} | {name: name for name in others}
+    names = {name: model.public_name(name) for name in loaded}
+    names |= {name: name.replace("unused.", "lm_head.") for name in others}
     return Contents(groups, _as_transformers_nests(names, model, settings) if for_transformers else names)
 
 
 def _other_tensors(catalogue: Catalogue, loaded: set[str], settings: Settings) -> list[str]:
     """The tensors that the model does not load. Copies of a tied tensor are left out: training makes them stale."""
     names = catalogue.entries.keys() - loaded - {HEAD}
-    if settings.flag("tie_word_embeddings", True):
-        for copy, tied_to in _BERT_TIES.items():
-            if catalogue.entries.keys() >= {copy, tied_to}:
-                first, second = _read(catalogue, [copy, tied_to])
-                if np.array_equal(first, second):
-                    names.remove(copy)
+    ties = dict(_BERT_TIES) if settings.flag("tie_word_embeddings", True) else {}
+    if settings.flag("tie_word_embeddings"):
+        ties[_UNUSED_HEAD] = EMBEDDING
+    for copy, tied_to in ties.items():
+        if catalogue.entries.keys() >= {copy, tied_to}:
+            first, second = _read(catalogue, [copy, tied_to])
+            if np.array_equal(first, second):
+                names.remove(copy)
     return sorted(name for name in names if catalogue.entries[name].dtype in FLOATS and not _NEVER_READ.search(name))
 
 
@@ -133,15 +137,15 @@ def _part_that_is_not_run(model: Model, settings: Settings) -> str | None:
 
 
 def _as_transformers_nests(names: dict[str, str], model: Model, settings: Settings) -> dict[str, str]:
-    """Puts the names under the prefix that the config's architecture gives the part that mirjax runs."""
-    architecture = _architecture(settings)
+    """Puts the names under the prefix that transformers gives the part that mirjax runs."""
     if isinstance(model, Bert) and not all(name.startswith(_BERT_BODY) for name in names):
         prefix = "bert." if model.config.pad_token is None else "roberta."
         return {name: prefix + name if name.startswith(_BERT_BODY) else name for name in names}
     if isinstance(model, Decoder):
-        if "text_config" in settings.values and not architecture.endswith("ForCausalLM"):
+        # The Auto classes go by `model_type`, so they nest the text model whatever `architectures` says.
+        if settings.text_model is not settings:
             names = {name: _TEXT_MODEL.sub("model.language_model.", public) for name, public in names.items()}
-        if architecture.endswith("Model"):
+        if _architecture(settings).endswith("Model") and HEAD not in names.values():
             names = {name: public.removeprefix("model.") for name, public in names.items()}
     return names
 

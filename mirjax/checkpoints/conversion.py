@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import shutil
 import uuid
@@ -18,17 +17,16 @@ from tqdm.auto import tqdm
 from mirjax.checkpoints.arrays import Arrays
 from mirjax.checkpoints.catalogue import HEAD, Catalogue
 from mirjax.checkpoints.contents import Contents, list_contents
-from mirjax.checkpoints.files import NoWeightsError
-from mirjax.checkpoints.load import WeightSource, check_weights, is_headless, open_weights, settings_for
-from mirjax.checkpoints.source import Source
+from mirjax.checkpoints.copies import files_to_copy
+from mirjax.checkpoints.load import WeightSource, check_weights, is_headless, settings_for
+from mirjax.checkpoints.replacement import find_weights, is_adapter_on, open_for, open_replaced
+from mirjax.checkpoints.source import INDEX, MANIFEST, Source
 from mirjax.checkpoints.trainable import build_for, read_dtype
 from mirjax.checkpoints.writers import WRITERS, Shard
 from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.jax_scope import engine_scope
-from mirjax.models import Model, Settings
+from mirjax.models import Settings, family_of
 from mirjax.output_guard import local_path, output_folder
-
-logger = logging.getLogger("mirjax")
 
 FORMATS = tuple(WRITERS)
 # The host holds one shard at a time.
@@ -53,7 +51,8 @@ def convert(
             mirjax does not run, such as an encoder's head, unless `weights` have their own.
         output: A new or empty folder.
         weights: Replace the checkpoint's, as a trained model or a dict does. If they span processes, every process
-            calls this, and the first one writes.
+            calls this, and the first one writes. A LoRA adapter alone is merged into the checkpoint's, and brings
+            any tokenizer that it has.
         format: `orbax`, or `safetensors`, which transformers loads too.
         dtype: To store the weights in. By default each keeps its own.
     """
@@ -62,21 +61,24 @@ def convert(
     cast = None if dtype is None else read_dtype(dtype)
     folder = local_path("output", output).resolve()
     if jax.process_count() == 1:
-        output_folder("output", output)  # Before any download. Processes learn only later which of them writes.
+        _require_writable(output)  # Before any download. Processes learn only later which of them writes.
 
     source = Source.find(model, revision)
     settings = Settings(source.read_json("config.json", required=True))
     held_in = np.dtype(np.float32) if cast is None else cast
-    built, opened = build_for(settings, source if weights is None else weights, held_in, True)
+    found = find_weights(source, weights)
+    if isinstance(found, Source) and is_adapter_on(source, found):
+        source = found
+    built, opened = build_for(settings, open_for(source, settings, found), held_in, True)
     check_weights(built, opened)
-    original = None if weights is None else _replaced_weights(source, built)
-    if weights is not None and is_headless(settings, opened) and not (original and is_headless(settings, original)):
+    original = None if found is source else open_replaced(source, family_of(settings))
+    if found is not source and is_headless(settings, opened) and not (original and is_headless(settings, original)):
         raise CheckpointError(f"{opened.name} lacks the tensor {HEAD}, which the config does not tie; give it too")
     shared = isinstance(opened, Arrays) and opened.spans_processes
     if shared:
         _require_free_on_first_process(output)
     else:
-        output_folder("output", output)
+        _require_writable(output)
 
     contents = list_contents(built, opened, original, settings, cast, for_transformers=format == "safetensors")
     total = len(contents.stored_names)
@@ -93,25 +95,25 @@ def convert(
     return folder
 
 
-def _replaced_weights(source: Source, model: Model) -> Catalogue | None:
-    """The checkpoint's own tensors, listed and not yet read. Beside other weights, it need not have any."""
-    try:
-        return open_weights(source, model)
-    except CheckpointError as error:
-        if not isinstance(error, NoWeightsError):
-            logger.warning("no tensor is copied from %s: %s", source.name, error)
-        return None
+def _require_writable(output: str | os.PathLike[str]) -> None:
+    """Raises unless the output is an empty folder that may be filled, or a new one that may be made."""
+    folder = output_folder("output", output).resolve()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InvalidArgumentError(f"output cannot be {output}, since {nearest} is not a folder; give another path")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InvalidArgumentError(f"output cannot be {output}, since {nearest} is not writable; give another path")
 
 
 def _require_free_on_first_process(output: str | os.PathLike[str]) -> None:
     """Raises in every process if the one that writes cannot use the output, so that none waits for the others."""
     refusal = None
     try:
-        output_folder("output", output)
+        _require_writable(output)
     except InvalidArgumentError as error:
         refusal = error
     if multihost_utils.broadcast_one_to_all(refusal is not None):
-        raise refusal or InvalidArgumentError(f"{output} exists on the first host; give a new or empty folder")
+        raise refusal or InvalidArgumentError(f"{output} cannot be filled on the first host; give a new folder")
 
 
 def _stored_config(settings: Settings, weights: Catalogue, contents: Contents) -> dict[str, Any]:
@@ -138,7 +140,7 @@ def _with_dtype(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
 
 
 def _write_settings(source: Source, config: dict[str, Any], folder: Path) -> None:
-    for name, path in source.fetch_settings().items():
+    for name, path in files_to_copy(source).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
     if config != json.loads((folder / "config.json").read_bytes()):
@@ -161,13 +163,39 @@ def _in_shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[Shard]:
 
 @contextlib.contextmanager
 def _whole_or_nothing(folder: Path) -> Iterator[Path]:
-    scratch = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
-    scratch.mkdir(parents=True)
+    """Gives a hidden folder to write in. Its files become the output's once they are all on the disk.
+
+    An output that exists is filled and not replaced, since it may be a mount point or a working directory.
+    """
+    exists = folder.is_dir()
+    scratch = (folder if exists else folder.parent) / f".{folder.name:.40}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        scratch.mkdir(parents=True)
+    except OSError as error:
+        raise InvalidArgumentError(f"output {folder} cannot be written ({error.strerror}); give another") from error
     try:
         yield scratch
         for path in filter(Path.is_file, scratch.rglob("*")):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
-        scratch.rename(folder)
+        if exists:
+            _move_up(scratch)
+        else:
+            scratch.rename(folder)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _move_up(scratch: Path) -> None:
+    """Moves its files to its parent. The list of weights goes last, so nothing loads until all are there."""
+    folder = scratch.parent
+    if other := min(set(os.listdir(folder)) - {scratch.name}, default=None):
+        raise InvalidArgumentError(f"{other} appeared in {folder} during the conversion; give a new or empty folder")
+    names = sorted(os.listdir(scratch), key=lambda name: name in (INDEX, MANIFEST))
+    try:
+        for name in names:
+            (scratch / name).rename(folder / name)
+    except BaseException:
+        for name in set(names) - set(os.listdir(scratch)):
+            (folder / name).rename(scratch / name)
+        raise

@@ -21,6 +21,10 @@ class NoWeightsError(CheckpointError):
     """A checkpoint has settings, and none of its weights."""
 
 
+class OnlySettingsError(NoWeightsError):
+    """A checkpoint does not even name a file of weights. That is enough to plan an engine."""
+
+
 def weight_files(source: Source) -> list[str]:
     """The safetensors files to read, or else the manifest of converted weights alone. No weight is downloaded."""
     chosen = _named_in_config(source) or next(filter(source.has, WEIGHT_FILES), None)
@@ -30,7 +34,7 @@ def weight_files(source: Source) -> list[str]:
                 f"{source.name} has {other}, but neither {SINGLE} nor {INDEX}; use the model's release in "
                 "transformers' format, or name a safetensors file as transformers_weights in config.json"
             )
-        raise NoWeightsError(
+        raise OnlySettingsError(
             f"{source.name} lacks its weights file {SINGLE}, and has no {INDEX} either; "
             "save the model there with save_pretrained, or give its weights as `weights`"
         )

@@ -34,12 +34,14 @@ class Repository:
         folder: The commit's snapshot in the cache, which has the commit's name.
         files: All that the commit has, or None if the hub has never listed them.
         reachable: Whether the hub answered at the start.
+        stale_ref: The cache's record of the revision, while that still names an earlier commit.
     """
 
     name: str
     folder: Path
     files: frozenset[str] | None
     reachable: bool
+    stale_ref: Path | None = None
     _reported: set[str] = dataclasses.field(default_factory=set)
 
     @staticmethod
@@ -52,7 +54,9 @@ class Repository:
         except Exception as error:  # The hub's client raises its HTTP library's errors as well as its own.
             if cached and _status(error) != 404:
                 return Repository(name, cached, _cached_listing(name, cached), reachable=False)
-        folder = _download_config(name, revision, _listed(info))
+        # A download by revision would point the cache at a commit that has no weights yet, and away from one that has.
+        commit = _current_commit(name, revision, info) if cached else None
+        folder = _download_config(name, commit or revision, _listed(info))
         if info is None or info.sha != folder.name:
             info = None
             with contextlib.suppress(Exception):  # A mirror may serve files, and no lists of them.
@@ -60,7 +64,10 @@ class Repository:
         files, known = _listed(info), _cached_listing(name, folder)
         if files is not None and files != known:
             _save_listing(folder, files)
-        return Repository(name, folder, files or known, reachable=True)
+        repository = Repository(name, folder, files or known, reachable=True)
+        if cached and cached.name != folder.name:
+            repository.stale_ref = folder.parent.parent / "refs" / (revision or "main")
+        return repository
 
     @property
     def commit(self) -> str:
@@ -90,6 +97,21 @@ class Repository:
             return sorted(file for file in self.files if file.rpartition("/")[0] == folder)
         self._report(folder, f"the hub gave no list of files, so only those that are cached count in {folder}/")
         return sorted(str(PurePosixPath(folder, path.name)) for path in (self.folder / folder).glob("*"))
+
+    def files_under(self, folder: str) -> list[str]:
+        """The files in a folder of the commit, at any depth."""
+        if self.files is not None:
+            return sorted(file for file in self.files if file.startswith(f"{folder}/"))
+        self._report(folder, f"the hub gave no list of files, so only those that are cached count in {folder}/")
+        paths = filter(Path.is_file, (self.folder / folder).rglob("*"))
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths)
+
+    def advance_ref(self) -> None:
+        """Records in the cache that the revision names this commit."""
+        if self.stale_ref is not None:
+            with contextlib.suppress(OSError):  # A shared cache may be read-only.
+                write_whole(self.stale_ref, self.commit.encode())
+            self.stale_ref = None
 
     def download(self, file: str) -> Path:
         """The path of a file that the commit has."""
@@ -155,8 +177,18 @@ def _cached_folder(name: str, revision: str | None) -> Path | None:
     return None
 
 
+def _current_commit(name: str, revision: str | None, info: huggingface_hub.ModelInfo | None) -> str | None:
+    if info is not None:
+        return info.sha
+    for file in _CONFIGS:
+        with contextlib.suppress(Exception):  # The download will say what is wrong.
+            url = huggingface_hub.hf_hub_url(name, file, revision=revision)
+            return huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT_S).commit_hash
+    return None
+
+
 def _download_config(name: str, revision: str | None, files: frozenset[str] | None) -> Path:
-    """Returns the commit's folder. The download also records in the cache which commit the revision names."""
+    """Returns the commit's folder. For a branch or a tag, the cache also records which commit that names."""
     at = f" at revision {revision}" if revision else ""
     for file in _CONFIGS:
         if files is not None and file not in files:

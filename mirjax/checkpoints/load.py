@@ -106,7 +106,7 @@ def _open_files(source: Source, family: Family | Model) -> Stored:
         if adapter is not None:
             raise
         tied = False  # A folder that only gives weights needs no config, nor one of a family that is known here.
-    holder = source.base or source
+    holder = source.root
     try:
         converted = weight_files(holder) == [MANIFEST]
     except NoWeightsError:
@@ -115,4 +115,7 @@ def _open_files(source: Source, family: Family | Model) -> Stored:
     stored = Converted(holder, rename) if converted else Tensors(holder, rename)
     if tied:
         stored.tie_head()
-    return stored if adapter is None else Merged(stored, adapter, tied=tied)
+    opened = stored if adapter is None else Merged(stored, adapter, tied=tied)
+    # An adapter that is beside the base model is not read.
+    opened.checkpoints = (source,) if holder.has(ADAPTER_CONFIG) or holder is source else (holder, source)
+    return opened

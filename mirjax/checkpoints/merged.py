@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import math
-import re
 from collections.abc import Container, Iterable, Set
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from mirjax.checkpoints.adapter import Adapter, LowRank
 from mirjax.checkpoints.adapter_config import MERGE_WITH_PEFT
 from mirjax.checkpoints.catalogue import EMBEDDING, FUSED, HEAD, Entry
 from mirjax.checkpoints.forms import checksums
-from mirjax.checkpoints.names import is_unloaded
+from mirjax.checkpoints.names import is_unloaded, unnested
 from mirjax.checkpoints.tensors import Box, Stored, strips
 from mirjax.errors import CheckpointError
 from mirjax.models import Model
@@ -22,8 +21,6 @@ from mirjax.models import Model
 logger = logging.getLogger("mirjax")
 # So many values are held in float64 at a time.
 _STRIP_VALUES = 2**20
-# Releases of transformers nest a vision tower in different ways.
-_NESTING = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
 
 
 class _Part(NamedTuple):
@@ -42,7 +39,7 @@ class Merged(Stored):
     def __init__(self, base: Stored, adapter: Adapter, *, tied: bool) -> None:
         super().__init__(f"{base.name} with {adapter.name}")
         self._base, self._adapter = base, adapter
-        self._unnested = {_NESTING.sub("", name): name for name in base.entries if is_unloaded(name)}
+        self._unnested = {unnested(name): name for name in base.entries if is_unloaded(name)}
         originals, self._rows = dict(adapter.originals), dict(adapter.rows)
         if tied:
             if shared := originals.get(EMBEDDING, originals.get(HEAD)):
@@ -185,7 +182,7 @@ class Merged(Stored):
         return super()._is_alias(first, second) and not self._changes(first) and not self._changes(second)
 
     def _in_base(self, name: str) -> str:
-        return self._unnested.get(_NESTING.sub("", name), name)
+        return self._unnested.get(unnested(name), name)
 
     def _refuse_unknown(self, model: Model, wanted: Set[str]) -> None:
         """Every tensor of the adapter must fit one of the model, or be for a part that is not run."""

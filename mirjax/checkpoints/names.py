@@ -16,6 +16,7 @@ _EXTRA_PREFIX = re.compile(
     r"^(model\.|transformer\.)+(?=(model|lm_head|shared|encoder|decoder|embeddings|pooler|bert|roberta|cls)\.)"
 )
 _MISSING_PREFIX = re.compile(r"^(?=(visual|vision_model|connector)\.)")
+_TOWER_NESTING = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
 _UNLOADED = re.compile(
     r"^(model\.)?(vision_tower|multi_modal_projector|visual|vision_model|connector|mtp)\."
     r"|^(unused|pooler|cls\.predictions|cls\.seq_relationship)\.|^lm_head\.(dense|layer_norm|decoder)\."
@@ -36,6 +37,11 @@ def model_name(name: str, rename: Rename) -> str:
     known = rename(unwrapped(name))
     mended = _MISSING_PREFIX.sub("model.", _EXTRA_PREFIX.sub("", known))
     return known if mended == known else rename(mended)
+
+
+def unnested(name: str) -> str:
+    """The name without what differs between the ways that releases of transformers nest a vision tower."""
+    return _TOWER_NESTING.sub("", name)
 
 
 def is_unloaded(name: str) -> bool:

@@ -60,6 +60,33 @@ class Source:
             return source
         return dataclasses.replace(source, base=_find_base(source))
 
+    def find_replacement(self, weights: str | os.PathLike[str]) -> "Source":
+        """A checkpoint that is given as this one's weights. An adapter alone goes on this one, whatever it names."""
+        source = _locate(weights, None)
+        if not source.has(ADAPTER_CONFIG):
+            return source
+        if _has_model(source):
+            return dataclasses.replace(source, base=_find_base(source))
+        settings = Settings(source.read_json(ADAPTER_CONFIG), file=ADAPTER_CONFIG)
+        require_lora(settings)
+        if self.has(ADAPTER_CONFIG) and self.is_called(settings.get("base_model_name_or_path")):
+            raise CheckpointError(
+                f"the adapter {source.name} names {self.name} as its base, which has an adapter too, so it is unclear "
+                "which weights were trained on; give a model with none, such as one that `mirjax convert` has merged"
+            )
+        return dataclasses.replace(source, base=self)
+
+    @property
+    def root(self) -> "Source":
+        """The checkpoint that has the model's own weights: this one, or the last of its bases."""
+        return self if self.base is None else self.base.root
+
+    def is_called(self, name: object) -> bool:
+        """Whether a hub id or a path stands for this checkpoint."""
+        if self.hub or not isinstance(name, str) or not name:
+            return name == self.name
+        return os.path.realpath(os.path.expanduser(name)) == os.path.realpath(self.folder)
+
     @property
     def commit(self) -> str | None:
         return self.hub.commit if self.hub else None
@@ -73,7 +100,7 @@ class Source:
 
         An `optional` file cannot change an answer, and is passed over in silence while the hub is down.
         """
-        holder = self._holder(name)
+        holder = self.holder_of(name)
         if not holder.has(name, optional=optional):
             return None
         return holder.hub.download(name) if holder.hub else holder.folder / name
@@ -82,7 +109,7 @@ class Source:
         """A file's object, or list. An absent file that is not required gives an empty one."""
         if (path := self.fetch(name)) is None:
             if required:
-                holder = self._holder(name).name
+                holder = self.holder_of(name).name
                 raise CheckpointError(f"{holder} has no {name}; give the folder of a Hugging Face checkpoint")
             return kind()
         try:
@@ -96,7 +123,7 @@ class Source:
 
     def repair_advice(self, name: str) -> str:
         """How to mend a missing or damaged file. A folder may be the only copy, so no download may replace it."""
-        holder = self._holder(name)
+        holder = self.holder_of(name)
         if holder.hub is None:
             return "repair the file, or restore it from where the checkpoint was saved"
         command = ["hf", "download", holder.name, name, "--revision", holder.hub.commit, "--force-download"]
@@ -113,15 +140,22 @@ class Source:
     def fetch_settings(self) -> dict[str, Path]:
         """Every file that mirjax or the model's libraries may read, but for the model's weights and any adapter."""
         names = [*_MODEL_SETTINGS, *_PROCESSOR, *_SENTENCES]
+        for folder in self.module_folders():
+            weights = SINGLE if self.fetch(str(folder / SINGLE)) else PICKLE
+            names += [str(folder / "config.json"), str(folder / weights)]
+        found = {name: path for name in names if (path := self.fetch(name))}
+        return found | self._tokenizer_holder()._fetch_tokenizer_files()
+
+    def module_folders(self) -> list[PurePosixPath]:
+        """The folders of the sentence-transformers modules that have one."""
+        folders = []
         for module in self.read_json("modules.json", kind=list):
             folder = PurePosixPath(str(module.get("path") or "") if isinstance(module, dict) else "")
             if not is_inside(folder):
                 raise CheckpointError(f"modules.json names {folder}, outside the checkpoint; repair it")
             if folder.parts:
-                weights = SINGLE if self.fetch(str(folder / SINGLE)) else PICKLE
-                names += [str(folder / "config.json"), str(folder / weights)]
-        found = {name: path for name in names if (path := self.fetch(name))}
-        return found | self._tokenizer_holder()._fetch_tokenizer_files()
+                folders.append(folder)
+        return folders
 
     def cache_settings(self) -> None:
         """Downloads the files that only a later call may read, such as `embed`'s, in case the hub is down by then."""
@@ -129,6 +163,20 @@ class Source:
         if hubs and all(hub.reachable and hub.files is not None for hub in hubs):
             with contextlib.suppress(CheckpointError):  # The call that needs the file reports it.
                 self.fetch_settings()
+
+    def advance_ref(self) -> None:
+        """Makes this commit the one that the cache serves while the hub is down. Its weights must be downloaded."""
+        if self.hub and self.hub.stale_ref:
+            with contextlib.suppress(CheckpointError):  # The earlier commit then goes on serving.
+                self.fetch_settings()
+                self.hub.advance_ref()
+
+    def files_under(self, folder: str) -> list[str]:
+        """The files in one of its folders, at any depth, whatever the base has."""
+        if self.hub:
+            return self.hub.files_under(folder)
+        paths = filter(Path.is_file, (self.folder / folder).rglob("*"))
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths)
 
     def files_in(self, folder: str) -> list[str]:
         """The files that are directly in one of its folders, or with "" at its top, whatever the base has."""
@@ -143,17 +191,17 @@ class Source:
         older = {} if self.fetch("chat_template.jinja") else self.read_json("chat_template.json")
         return {"image_processor": settings, "chat_template": older.get("chat_template")}
 
-    def _holder(self, name: str) -> "Source":
-        """This source or its base. Files that belong together all come from the same one."""
+    def holder_of(self, name: str) -> "Source":
+        """This source or a base. Files that belong together all come from the same one."""
         if self.base is None:
             return self
         if name in _MODEL_SETTINGS:
-            return self.base
+            return self.root
         if name in ("tokenizer.json", *_OLDER_VOCABULARIES, *_TOKENIZER_EXTRAS) or name.startswith(f"{_TEMPLATES}/"):
             return self._tokenizer_holder()
         if name in _SENTENCES or "/" in name:
-            return self if self.has("modules.json") else self.base
-        return self if self.has(name) else self.base
+            return self if self.has("modules.json") else self.base.holder_of(name)
+        return self if self.has(name) else self.base.holder_of(name)
 
     def _tokenizer_holder(self) -> "Source":
         if self.base is None or self._has_vocabulary():
@@ -163,7 +211,7 @@ class Source:
                 f"the adapter {self.name} has {name}, but no vocabulary for it; "
                 "put the rest of the tokenizer that it was trained with beside it, such as tokenizer.json"
             )
-        return self.base
+        return self.base._tokenizer_holder()
 
     def _has_vocabulary(self) -> bool:
         names = ("tokenizer.json", *_OLDER_VOCABULARIES)
@@ -200,6 +248,11 @@ def _locate(model: str | os.PathLike[str], revision: str | None) -> Source:
     return Source(name, hub.folder, hub)
 
 
+def _has_model(source: Source) -> bool:
+    config = source.read_json("config.json")
+    return bool(config and (config.get("transformers_weights") or any(map(source.has, WEIGHT_FILES))))
+
+
 def _find_base(adapter: Source) -> Source | None:
     """The model that an adapter names, or None if it is for the model beside it.
 
@@ -208,10 +261,8 @@ def _find_base(adapter: Source) -> Source | None:
     settings = Settings(adapter.read_json(ADAPTER_CONFIG), file=ADAPTER_CONFIG)
     require_lora(settings)
     name, revision = settings.get("base_model_name_or_path", ""), settings.get("revision")
-    if adapter.hub is None or name in ("", adapter.name):
-        config = adapter.read_json("config.json")
-        if config and (config.get("transformers_weights") or any(map(adapter.has, WEIGHT_FILES))):
-            return None
+    if (adapter.hub is None or name in ("", adapter.name)) and _has_model(adapter):
+        return None
     settings.require("base_model_name_or_path", isinstance(name, str) and name != "", "a hub id or a folder")
     settings.require("revision", revision is None or isinstance(revision, str), "a branch, a tag or a commit")
     fix = f"set base_model_name_or_path in the {ADAPTER_CONFIG} of {adapter.name}"

@@ -25,9 +25,13 @@ _PARALLEL_REQUESTS = 8
 
 
 class Stored(Catalogue):
-    """Tensors in files, of which any box can be read alone. A format may have `recorded` their checksums."""
+    """Tensors in files, of which any box can be read alone. A format may have `recorded` their checksums.
+
+    `checkpoints` are those whose weights `download` fetches whole.
+    """
 
     recorded: Mapping[str, list[int]] = MappingProxyType({})
+    checkpoints: tuple[Source, ...] = ()
 
     def __init__(self, name: str) -> None:
         self.name, self.entries = name, {}
@@ -47,6 +51,8 @@ class Stored(Catalogue):
         super().check(model)
         self.download()
         self.require_equal_copies()
+        for checkpoint in self.checkpoints:
+            checkpoint.advance_ref()
 
     def require_equal_copies(self) -> None:
         for first, second in self._copies:

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from mirjax.checkpoints.catalogue import HEAD, Catalogue
 from mirjax.checkpoints.load import WeightSource, is_headless, load_weights, open_weights, settings_for
+from mirjax.checkpoints.replacement import find_weights, open_for
 from mirjax.checkpoints.source import Source
 from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.jax_scope import engine_scope
@@ -37,7 +38,8 @@ def load_model(
     Args:
         model: A hub id or a folder, of any family of text decoder.
         scan_layers: Layers that repeat share their code, and their weights are stacked on a first axis.
-        weights: Replace the checkpoint's: a dict by checkpoint name, another model, a folder or a hub id.
+        weights: Replace the checkpoint's: a dict by checkpoint name, another model, a folder or a hub id. A LoRA
+            adapter alone is merged into the checkpoint's.
         sharding: Where each weight goes, or a function of its shape and dtype that says so. Each passes through the
             default device, and without this it stays there.
     """
@@ -52,7 +54,8 @@ def load_model(
         raise CheckpointError(f"{source.name} is stored with no head, so it gives no logits; use LLM to embed with it")
     if not (sharding is None or isinstance(sharding, Sharding) or callable(sharding)):
         raise InvalidArgumentError(f"sharding must be a Sharding or a function that gives one, but is {sharding!r:.80}")
-    built, opened = build_for(settings, source if weights is None else weights, read_dtype(dtype), scan_layers)
+    dtype = read_dtype(dtype)
+    built, opened = build_for(settings, open_for(source, settings, find_weights(source, weights)), dtype, scan_layers)
     if is_headless(settings, opened):
         raise CheckpointError(f"{opened.name} lacks the tensor {HEAD}, so it gives no logits; use LLM to embed with it")
     assert isinstance(built, Decoder)

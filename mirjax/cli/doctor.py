@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 import mirjax
 from mirjax.cache_spec import OwnSpec
+from mirjax.checkpoints.files import OnlySettingsError
 from mirjax.cli.config_flags import define_model, read_batch_sizes, read_config, refuse_flags
 from mirjax.config import EngineConfig
 from mirjax.engine.build import Blueprint, blueprint
@@ -21,9 +22,11 @@ from mirjax.errors import CheckpointError, InvalidArgumentError, MirjaxError
 from mirjax.frontend import Frontend, read_pooling
 from mirjax.models import Encoder, model_config
 from mirjax.output_guard import local_path
+from mirjax.params import SamplingParams
 from mirjax.planning import costs, report
 from mirjax.planning.targets import TARGETS, AbsentPlacement, find_target
 from mirjax.pools import Kind
+from mirjax.prompt import Prompt
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets
 from mirjax.runtime.device import GIB
@@ -123,6 +126,8 @@ def _show_engine(name: str, design: Blueprint, placement: Placement) -> None:
 
 def _show_weights(checkpoints: list[Checkpoint]) -> None:
     for checkpoint, label in zip(checkpoints, ("weights", "draft weights"), strict=False):
+        if checkpoint.missing and not isinstance(checkpoint.missing, OnlySettingsError):
+            raise checkpoint.missing
         if checkpoint.tensors is None:
             _row(label, f"not checked, and LLM would refuse: {checkpoint.missing}")
         else:
@@ -135,6 +140,9 @@ def _check_first_use(checkpoint: Checkpoint, frontend: Frontend) -> None:
     """Raises what `LLM` would raise only at its first call, since it reads these files no sooner."""
     _row("tokenizer", "none, so prompts must be token ids" if frontend.tokenizer is None else "loads")
     generates = _can_generate(frontend)
+    # A request with params of its own still takes the checkpoint's bans, stops and time limit.
+    if generates and (refusal := frontend.read(Prompt(token_ids=[0]), SamplingParams()).refusal):
+        raise CheckpointError(f"under the checkpoint's generation config, every request is refused: {refusal.message}")
     try:
         if generates:
             _ = frontend.default_params

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mirjax.checkpoints import Catalogue, Source, WeightSource, open_weights
+from mirjax.checkpoints import Catalogue, Source, WeightSource
 from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG
 from mirjax.checkpoints.files import NoWeightsError
 from mirjax.checkpoints.hub import HubUnreachableError
 from mirjax.checkpoints.load import is_headless, settings_for
+from mirjax.checkpoints.replacement import find_weights, open_for
 from mirjax.config import EngineConfig
 from mirjax.engine.deterministic import NO_PROBES
 from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.frontend import Frontend
-from mirjax.models import ModelConfig, Settings, family_of, model_config
+from mirjax.models import Model, ModelConfig, Settings, family_of, model_config
 from mirjax.runtime import Weights
 from mirjax.runtime.compilation_cache import tokenizer_folder
 
@@ -29,6 +30,7 @@ class Checkpoint(NamedTuple):
         tensors: The weights to load, whose names and shapes have been checked.
         missing: Why there are no `tensors`. An engine can be planned without them, so this is raised only to load.
         weights: Those that another engine lends, with their `fingerprint`.
+        replaced: Other weights were given, and not just an adapter for the checkpoint's.
     """
 
     source: Source
@@ -38,10 +40,27 @@ class Checkpoint(NamedTuple):
     missing: CheckpointError | None = None
     weights: Weights | None = None
     fingerprint: bytes = b""
+    replaced: bool = False
 
     @staticmethod
     def at(source: Source) -> "Checkpoint":
         return Checkpoint(source, Settings(source.read_json("config.json", required=True)))
+
+
+class LoadedWeights(Weights):
+    """Weights that know their model's checkpoint, which `update_weights` reads to merge an adapter.
+
+    They are `replaced` unless they are that checkpoint's, with or without an adapter.
+    """
+
+    def __init__(self, model: Model, source: Source, settings: Settings, *, replaced: bool) -> None:
+        super().__init__(model)
+        self.source, self.settings, self.replaced = source, settings, replaced
+
+
+def replaces(model: Source, weights: WeightSource) -> bool:
+    """Whether weights that `find_weights` gave have another origin than the model's own files."""
+    return not isinstance(weights, Source) or weights.root.folder.resolve() != model.root.folder.resolve()
 
 
 def read_checkpoints(
@@ -50,7 +69,7 @@ def read_checkpoints(
     """The model and any draft model, and the frontend. Raises every refusal that their settings and headers show."""
     target = Checkpoint.at(Source.find(model, revision))
     frontend = frontend_for(target, config)
-    checked = _with_tensors(target, target.source if weights is None else weights)
+    checked = _with_tensors(target, weights)
     if checked.headless or model_config(checked.settings).vocab_size != frontend.vocab_size:
         frontend = frontend_for(checked, config)
     return [checked, *read_drafts(checked, config)], frontend
@@ -68,7 +87,7 @@ def read_drafts(target: Checkpoint, config: EngineConfig) -> list[Checkpoint]:
     # Only an adapter can change the size that the config gives.
     if model_config(draft.settings).vocab_size != size and not source.has(ADAPTER_CONFIG):
         return [draft]  # The plan refuses it.
-    draft = _with_tensors(draft, source, text_only=True)
+    draft = _with_tensors(draft, None, text_only=True)
     if draft.headless:
         raise InvalidArgumentError(f"the draft model {source.name} has no lm_head.weight; use speculation='ngram'")
     # Added tokens may differ, as between a base model and its chat version.
@@ -95,11 +114,11 @@ def frontend_for(checkpoint: Checkpoint, config: EngineConfig) -> Frontend:
     )
 
 
-def _with_tensors(checkpoint: Checkpoint, weights: WeightSource, *, text_only: bool = False) -> Checkpoint:
+def _with_tensors(checkpoint: Checkpoint, weights: WeightSource | None, *, text_only: bool = False) -> Checkpoint:
     family = family_of(checkpoint.settings)
-    family.read(checkpoint.settings)  # A refusal of the config comes before any of the weights.
     try:
-        tensors = open_weights(weights, family)
+        found = find_weights(checkpoint.source, weights)
+        tensors = open_for(checkpoint.source, checkpoint.settings, found)
     except (NoWeightsError, HubUnreachableError) as error:
         return checkpoint._replace(missing=error)
     settings = settings_for(checkpoint.settings, tensors, download=False)
@@ -107,7 +126,8 @@ def _with_tensors(checkpoint: Checkpoint, weights: WeightSource, *, text_only: b
     if text_only and isinstance(shape, ModelConfig):
         shape = dataclasses.replace(shape, vision=None)
     tensors.check_names(family.build(shape, np.dtype(np.float32), scan_layers=True))
-    return checkpoint._replace(settings=settings, headless=is_headless(checkpoint.settings, tensors), tensors=tensors)
+    headless, replaced = is_headless(checkpoint.settings, tensors), replaces(checkpoint.source, found)
+    return checkpoint._replace(settings=settings, headless=headless, tensors=tensors, replaced=replaced)
 
 
 def _vocabulary(source: Source) -> Any:

@@ -14,7 +14,7 @@ from mirjax.checkpoints.fingerprint import FINGERPRINT_BYTES
 from mirjax.checkpoints.load import settings_for
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.build import Blueprint, blueprint
-from mirjax.engine.checkpoint import Checkpoint, frontend_for, read_checkpoints, read_drafts
+from mirjax.engine.checkpoint import Checkpoint, LoadedWeights, frontend_for, read_checkpoints, read_drafts
 from mirjax.engine.deterministic import arithmetic, require_exact_repeats
 from mirjax.engine.hosts import Hosts
 from mirjax.engine.placing import divide, place
@@ -125,7 +125,10 @@ def _assemble(
                 fingerprint += checkpoint.fingerprint
             else:
                 fingerprint += load_weights(part.model, checkpoint.tensors, placement.mesh, progress=config.progress)
-            held.append(checkpoint.weights or Weights(part.model))
+            held.append(
+                checkpoint.weights
+                or LoadedWeights(part.model, checkpoint.source, checkpoint.settings, replaced=checkpoint.replaced)
+            )
     hosts.require_equal("models", fingerprint.hex())
     fingerprint += (config.quantization or "").encode()
     if config.context_overflow == "slide":

@@ -5,10 +5,11 @@ import threading
 from jaxtyping import Array
 
 from mirjax.checkpoints import WeightSource, check_weights, load_weights, tensors_of
+from mirjax.checkpoints.replacement import find_weights, is_adapter_on, open_for
+from mirjax.engine.checkpoint import LoadedWeights, replaces
 from mirjax.engine.core import Core
 from mirjax.engine.loop import Loop
 from mirjax.errors import InvalidArgumentError
-from mirjax.runtime import Weights
 from mirjax.runtime.resident import model_signature, with_weights
 from mirjax.scheduler import replicas
 
@@ -27,7 +28,15 @@ def update_weights(loop: Loop, source: WeightSource, in_flight: str) -> None:
     core, runner = loop.core, loop.core.runner.parts[0]
     core.require_open()
     placement, model = runner.placement, with_weights(*model_signature(runner.weights.model, runner.placement))
-    opened = check_weights(model, source)
+    old = runner.weights
+    assert isinstance(old, LoadedWeights)
+    found = find_weights(old.source, source)
+    if old.replaced and is_adapter_on(old.source, found):
+        raise InvalidArgumentError(
+            f"{source} is an adapter, but the engine was given other weights than those of {old.source.name}, so it "
+            "is unclear which it is for; give load_model(ITS_BASE, weights=ADAPTER), or a folder that convert merged"
+        )
+    opened = check_weights(model, open_for(old.source, old.settings, found))
     _settle(loop, in_flight)
     with core.paused("update_weights"):
         if min(core.hosts.share(placement.free_bytes())) < _ROOM_TO_LOAD * model.weight_bytes:
@@ -35,7 +44,7 @@ def update_weights(loop: Loop, source: WeightSource, in_flight: str) -> None:
         with placement.allocating("the new weights beside the old", "free some, or build a new engine"):
             fingerprint = load_weights(model, opened, placement.mesh, progress=core.config.progress)
         core.hosts.require_equal("new weights", fingerprint.hex())
-        runner.swap(Weights(model))
+        runner.swap(LoadedWeights(model, old.source, old.settings, replaced=replaces(old.source, found)))
         with core.turns.edit():
             # What follows the target's own fingerprint stands for a draft model, and for settings.
             core.apply(replicas.restart, fingerprint + core.replicas.fingerprint[len(fingerprint) :])

@@ -1,6 +1,7 @@
 """A converted folder gives the answers of its source, and one that is not whole is refused."""
 
 import json
+import os
 import shutil
 import weakref
 from pathlib import Path
@@ -40,6 +41,7 @@ from support.exports import (
     stored_tensors,
 )
 from support.oracle import assert_same_answer
+from support.replacements import causal_lm_state
 from support.splits import loaded, mesh_of
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -343,6 +345,86 @@ def test_a_failure_leaves_nothing_and_a_folder_in_use_is_left_alone(tiny, conver
     assert not list(tmp_path.iterdir())
     for flags in ([f"--output={converted}"], [], [f"--output={tmp_path}", "--dtype=int8"]):
         assert main(["convert", f"--model={tiny}", *flags]) == 2
+
+
+@pytest.mark.parametrize(
+    ("family", "architecture"),
+    [
+        ("llama", "MyLlamaModel"),
+        ("gemma3 with a tower", "Gemma3ForCausalLM"),
+        pytest.param("llama", "LlamaModel", marks=pytest.mark.redundant),
+        pytest.param("gemma3 with a tower, untied", "Gemma3Model", marks=pytest.mark.redundant),
+        pytest.param("qwen3.5 with a tower", "Qwen3_5ForCausalLM", marks=pytest.mark.redundant),
+    ],
+)
+def test_the_auto_class_finds_every_tensor_whatever_architectures_says(tmp_path, family, architecture):
+    source = FAMILIES[family](tmp_path / "in")
+    edit_json(source / "config.json", architectures=[architecture])
+    np.testing.assert_equal(causal_lm_state(export(source, tmp_path / "out")), causal_lm_state(source))
+
+
+def test_a_model_with_no_head_keeps_one_from_its_weights_or_its_checkpoint_but_no_tied_copy(tiny, tmp_path):
+    source, tensors = shutil.copytree(tiny, tmp_path / "in"), stored_tensors(tiny)
+    edit_json(source / "config.json", architectures=["LlamaModel"])
+    body = {name: tensor for name, tensor in tensors.items() if name != "lm_head.weight"}
+    np.testing.assert_equal(stored_tensors(export(source, tmp_path / "kept", weights=body)), tensors)
+    save_file(body, source / "model.safetensors")
+    np.testing.assert_equal(stored_tensors(export(source, tmp_path / "given", weights=tensors)), tensors)
+    edit_json(source / "config.json", tie_word_embeddings=True)
+    tied = body | {"lm_head.weight": body["model.embed_tokens.weight"]}
+    assert len(stored_tensors(export(source, tmp_path / "tied", weights=tied))) == len(body)
+
+
+def test_nested_modules_and_the_code_that_the_settings_name_are_copied(tiny, tmp_path, hub):
+    source = shutil.copytree(tiny, tmp_path / "in")
+    copied = {
+        "modules.json": json.dumps([{"type": "custom_st.Router", "path": "2_Router"}]),
+        "2_Router/router_config.json": "{}",
+        "2_Router/query_0_Dense/model.safetensors": "weights",
+        "modeling_x.py": "from .layers_x import Layer\nraise SystemExit",
+        "layers_x.py": "from .modeling_x import Model",
+        "tokenization_x.py": "raise SystemExit",
+        "custom_st.py": "raise SystemExit",
+    }
+    left = {"train.py": "raise SystemExit", "2_Router/query_0_Dense/pytorch_model.bin": "the same weights"}
+    for name, text in (copied | left).items():
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).write_text(text)
+    edit_json(source / "config.json", auto_map={"AutoModel": "modeling_x.Model", "AutoConfig": "a/b--train.Config"})
+    edit_json(source / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "tokenization_x.Fast"]})
+    for model, output in ((source, "local"), (hub.publish("owner/model", source), "remote")):
+        folder = export(model, tmp_path / output)
+        assert {name: (folder / name).read_text() for name in copied | left if (folder / name).exists()} == copied
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = tmp_path.stat()
+    export(tiny, ".")
+    assert os.path.samestat(tmp_path.stat(), before)
+    assert not [name for name in os.listdir() if name.startswith(".")]
+    np.testing.assert_equal(stored_tensors(Path()), stored_tensors(tiny))
+
+
+def test_an_empty_folder_stays_empty_if_filling_it_fails(tiny, tmp_path, monkeypatch):
+    rename = Path.rename
+
+    def failing(path, target):
+        if target == tmp_path / "model.safetensors.index.json":
+            assert (tmp_path / "config.json").exists()
+            raise OSError("the disk is full")
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", failing)
+    with pytest.raises(OSError, match="the disk is full"):
+        export(tiny, tmp_path)
+    assert not os.listdir(tmp_path)
+
+
+def test_an_output_under_a_file_is_refused_before_the_model_is_read(tmp_path):
+    (tmp_path / "file").write_text("mine")
+    with pytest.raises(mirjax.InvalidArgumentError, match="file is not a folder"):
+        export(tmp_path / "no model", tmp_path / "file" / "runs" / "1")
 
 
 def largest(folder):

@@ -181,6 +181,55 @@ def test_doctor_plans_for_a_config_alone_and_says_what_is_missing(folder, doctor
     assert code == 0 and "LLM would refuse" in out and "lacks its weights file" in out
 
 
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"bad_words_ids": [[999]]}, "bad_words_ids"),
+        ({"max_time": "5"}, "max_time must be"),
+        ({"suppress_tokens": list(range(300))}, "ban every token"),
+    ],
+)
+def test_doctor_fails_where_every_request_would(folder, doctor, fields, message):
+    edit_json(folder / "generation_config.json", **fields)
+    code, _, errors = doctor(folder)
+    assert code != 0 and message in errors
+
+
+def test_doctor_only_notes_what_a_call_with_params_gets_past(folder, doctor):
+    edit_json(folder / "generation_config.json", num_beams=4)
+    code, out, _ = doctor(folder)
+    assert code == 0 and "num_beams=4" in out
+
+
+def test_doctor_fails_for_weights_that_are_named_and_cannot_be_had(folder, hub, doctor):
+    Source.find(hub.publish(NAME, folder)).fetch_settings()
+    hub.down = True
+    code, _, errors = doctor(NAME)
+    assert code != 0 and "the hub cannot be reached" in errors
+    (folder / "model.safetensors").unlink()
+    edit_json(folder / "model.safetensors.index.json", weight_map={"a": "model-1.safetensors"})
+    code, _, errors = doctor(folder)
+    assert code != 0 and "lacks its weights file model-1" in errors
+
+
+@pytest.mark.parametrize("lists", [True, pytest.param(False, marks=pytest.mark.redundant)])
+def test_the_cache_serves_a_new_commit_only_once_its_weights_are_there(tiny, folder, hub, doctor, tmp_path, lists):
+    def commit_while_down():
+        hub.down = True
+        source = Source.find(NAME)
+        assert source.fetch("model.safetensors") and source.fetch_tokenizer()
+        hub.down = False
+        return source.commit
+
+    hub.lists = lists
+    mirjax.convert(hub.publish(NAME, tiny), tmp_path / "first", format="safetensors")
+    first = commit_while_down()
+    assert doctor(hub.publish(NAME, folder))[0] == 0
+    assert commit_while_down() == first
+    mirjax.convert(tiny, tmp_path / "second", weights=NAME, format="safetensors")
+    assert commit_while_down() == Source.find(NAME).commit != first
+
+
 def test_doctor_refuses_a_tokenizer_that_the_first_call_would(folder, doctor):
     (folder / "tokenizer.json").write_text("{")
     with pytest.raises(mirjax.CheckpointError, match="tokenizer") as refusal:
