@@ -33,7 +33,7 @@ def use_generation_config(llm: LLM) -> None:
     No `SamplingParams` could do that, as a row's own replace them.
     """
     checkpoint, frontend = llm._shell.parts.checkpoints[0], llm._shell.parts.frontend
-    generation, ends = checkpoint.source.read_json("generation_config.json"), []
+    generation, ends = checkpoint.source.read_json("generation_config.json"), list[Any]()
     for values in (generation, checkpoint.settings.values, checkpoint.settings.section("text_config").values):
         given = values.get("eos_token_id")
         ends += given if isinstance(given, list) else [given]

@@ -54,6 +54,10 @@ def is_log(value: Any, method: str) -> bool:
 def global_reads(function: types.FunctionType) -> dict[str, Any]:
     """The globals that it reads, or those parts of them, by dotted names."""
     chains = _chains(function.__code__, _GLOBAL_LOADS)
+    if ("globals",) in chains:
+        # It may take a name in its code, or a function that an argument names.
+        functions = {name for name, value in function.__globals__.items() if isinstance(value, types.FunctionType)}
+        chains |= {(name,) for name in names_in(function.__code__) | functions}
     known = (chain for chain in chains if chain[0] in function.__globals__ and not chain[0].startswith("__"))
     return dict(found for chain in sorted(known) for found in _follow(function.__globals__[chain[0]], chain))
 

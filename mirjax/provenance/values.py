@@ -197,7 +197,9 @@ class _Describer:
 
     def _class(self, kind: type, *, constructed: bool) -> dict[str, Any]:
         """The code and attributes of a user's class. What `__init__` did shows in an object that is `constructed`."""
-        skipped = (*_GENERATED, "__init__", "__post_init__") if constructed else _GENERATED
+        methods = (member for member in map(_unwrapped, vars(kind).values()) if isinstance(member, types.FunctionType))
+        makes_others = any(kind.__name__ in method.__code__.co_names for method in methods)
+        skipped = (*_GENERATED, "__init__", "__post_init__") if constructed and not makes_others else _GENERATED
         members = []
         for base in filter(lambda base: self._is_users(base.__module__), kind.__mro__):
             for name, declared in list(vars(base).items()):

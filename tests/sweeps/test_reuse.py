@@ -90,6 +90,10 @@ READS = {
     "an enum's value": "class Mode(enum.Enum): A = @@\ndef target(): return Mode.A.value",
     "a constructor": "class C:\n def __init__(self): self.rate = @@\ndef target(): return C().rate",
     "an object's method": "class C:\n def __len__(self): return @@\nDATA = C()\ndef target(): return len(DATA)",
+    "a constructor in a method": "class C:\n def __init__(self, a=@@): self.a = a\n def new(self): return C()\n"
+    "DATA = C(0)\ndef target(): return DATA.new().a",
+    "a global by its name": "RATE = @@\ndef target(): return globals()['RATE']",
+    "a helper by its name": "def helper(): return @@\ndef target(name='helper'): return globals()[name]()",
     "slots": "class C: __slots__ = ('a',)\nDATA = C()\nDATA.a = @@\ndef target(): return DATA.a",
     "a helper": "def helper(): return @@\ndef target(): return helper()",
     "a helper's helper": "L = [@@]\ndef b(n): return a(0) if n else L[0]\ndef a(n): return b(n)\ntarget = lambda: a(1)",
