@@ -37,9 +37,9 @@ class Arrays(Catalogue):
             ignored.add("lm_head.bias")  # Of RoBERTa's head. In a decoder it would change the logits.
         unknown = {name for name in self.entries.keys() - wanted - ignored if not is_unloaded(name)}
         if unknown and self.replaces and (original := self.replaces()):
-            for name in sorted(unknown & original.entries.keys()):
-                if original.entries[name].dtype in FLOATS:
-                    self._require(self.entries[name], original.entries[name].shape, packed=False)
+            for extra in sorted(unknown & original.entries.keys()):
+                if original.entries[extra].dtype in FLOATS:
+                    self._require(self.entries[extra], original.entries[extra].shape, packed=False)
             unknown -= original.entries.keys()
         if name := min(unknown, default=None):
             given, known = self.entries[name].name, [model.public_name(each) for each in wanted]
@@ -105,7 +105,7 @@ class OtherModel(Arrays):
 
     name = "the given model"
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, rename: Rename) -> None:
         require_loaded(model)
         self.entries, self._model = {}, model
         self._places: dict[str, tuple[Weight, tuple[int, ...], Names]] = {}
@@ -116,6 +116,9 @@ class OtherModel(Arrays):
                 self.entries[name] = Entry(model.public_name(name), self.name, shape, code)
             for index, names in layers_of(weight.layout):
                 self._places |= {name: (weight, index, names) for part in names for name in part}
+        self._head = rename(HEAD)  # A family that only embeds sets the head aside.
+        if HEAD in self.entries:
+            self.entries[self._head] = self.entries.pop(HEAD)
 
     def check_names(self, model: Model) -> None:
         require_loaded(self._model)
@@ -128,6 +131,7 @@ class OtherModel(Arrays):
         return _equal(*self._tensors([first, second]))
 
     def _tensors(self, names: list[str]) -> list[Array]:
+        names = [HEAD if name == self._head else name for name in names]
         found: dict[str, Array] = {}
         for name in names:
             if name not in found:

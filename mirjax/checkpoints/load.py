@@ -32,7 +32,7 @@ def open_weights(source: WeightSource, family: Family | Model) -> Catalogue:
     if isinstance(source, Catalogue):
         return source
     if isinstance(source, Model):
-        return OtherModel(source)
+        return OtherModel(source, family.stored_name)
     if isinstance(source, Mapping):
         return NamedArrays(source, family.stored_name)
     if isinstance(source, str | os.PathLike):

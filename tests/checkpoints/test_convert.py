@@ -369,7 +369,8 @@ def test_a_model_with_no_head_keeps_one_from_its_weights_or_its_checkpoint_but_n
     body = {name: tensor for name, tensor in tensors.items() if name != "lm_head.weight"}
     np.testing.assert_equal(stored_tensors(export(source, tmp_path / "kept", weights=body)), tensors)
     save_file(body, source / "model.safetensors")
-    np.testing.assert_equal(stored_tensors(export(source, tmp_path / "given", weights=tensors)), tensors)
+    for name, weights in {"dict": tensors, "model": mirjax.load_model(tiny)}.items():
+        np.testing.assert_equal(stored_tensors(export(source, tmp_path / name, weights=weights)), tensors)
     edit_json(source / "config.json", tie_word_embeddings=True)
     tied = body | {"lm_head.weight": body["model.embed_tokens.weight"]}
     assert len(stored_tensors(export(source, tmp_path / "tied", weights=tied))) == len(body)
