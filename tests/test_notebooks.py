@@ -21,6 +21,7 @@ from mirjax import config
 from mirjax.checkpoints import Source
 from mirjax.cli.main import COMMANDS, main
 from support.checkpoints import make_checkpoint
+from support.marks import redundant
 from support.notebooks import NOTEBOOKS, ROOT, code_cells, run_cell, session
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
@@ -47,7 +48,11 @@ def sandbox(model, tmp_path, monkeypatch, caplog):
     assert not [each.getMessage() for each in caplog.get_records("call") if each.name == "mirjax"]
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [path if path.stem in ("quick_start", "scheduler") else redundant(path) for path in NOTEBOOKS],
+    ids=lambda path: path.stem,
+)
 def test_a_notebook_runs(path, sandbox, tmp_path, monkeypatch):
     with session(tmp_path) as shell:
         monkeypatch.setattr(plt, "show", lambda: shell.shown.append({"image/png": plt.gcf().canvas.draw()}))

@@ -119,6 +119,7 @@ def test_new_sizes_of_image_seldom_compile(llm):
 
 
 @pytest.mark.real_model
+@pytest.mark.redundant
 def test_the_real_smolvlm_cold_chunked_batched_cached_and_preempted():
     options = {"size": {"longest_edge": 512}}
     sizes = {"page_size": 16, "num_pages": 11, "max_num_seqs": 2, "decode_headroom": 0, "admission_reserve": 0}

@@ -13,6 +13,7 @@ from mirjax.models import int8
 from mirjax.runtime import Placement
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint
 from support.engines import engine, greedy, random_prompts
+from support.marks import redundant
 from support.oracle import assert_same_answer, dense_logprobs
 
 SIZES = {"quantization": "int8", "max_num_seqs": 1}
@@ -39,7 +40,7 @@ def rounded(llm, model, folder):
     [
         ("Llama", {"tie_word_embeddings": True}, {}),
         (*WINDOW_FAMILIES["gpt-oss"], {"tensor_parallel_size": 4, "expert_parallel_size": 2, "scan_layers": True}),
-        (*HYBRID_FAMILIES["qwen3-next"], {"scan_layers": True}),
+        redundant(*HYBRID_FAMILIES["qwen3-next"], {"scan_layers": True}),
     ],
     ids=["tied", "split experts in xla", "hybrid"],
 )

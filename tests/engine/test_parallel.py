@@ -19,6 +19,7 @@ from support.encoder_checkpoints import (
 from support.engines import assert_idle, engine, greedy, random_prompts, tokens_of
 from support.image_oracle import assert_same_answer_with_images
 from support.images import asking, picture
+from support.marks import redundant
 from support.oracle import assert_same_answer, sequence_logprobs
 
 pytestmark = pytest.mark.usefixtures("on_cpus")
@@ -58,7 +59,7 @@ def test_dense(tmp_path, tensor, data):
 
 @pytest.mark.parametrize(
     ("family", "tensor", "experts", "data"),
-    [("gpt-oss", 4, 2, 1), ("gpt-oss", 2, 8, 4), ("qwen3-next", 4, 1, 2), ("qwen3-next", None, 4, 2)],
+    [("gpt-oss", 4, 2, 1), redundant("gpt-oss", 2, 8, 4), redundant("qwen3-next", 4, 1, 2), ("qwen3-next", None, 4, 2)],
 )
 def test_experts_windows_and_recurrent_state(tmp_path, family, tensor, experts, data):
     name, settings = (WINDOW_FAMILIES | HYBRID_FAMILIES)[family]

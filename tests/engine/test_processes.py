@@ -9,6 +9,7 @@ import pytest
 
 import mirjax
 from support.engines import assert_idle, engine, eventually, greedy, random_prompts
+from support.marks import redundant
 from support.processes import child, completions_of, free_port, join, plain, say
 
 # One request on each replica at a time, so that each process compiles only two steps.
@@ -87,7 +88,7 @@ def one_script(model, port, rank, sizes, folder):
 
 @pytest.mark.parametrize(
     ("sizes", "devices"),
-    [({"tensor_parallel_size": 2}, 1), ({"data_parallel_size": 4, "expert_parallel_size": 2}, 2)],
+    [({"tensor_parallel_size": 2}, 1), redundant({"data_parallel_size": 4, "expert_parallel_size": 2}, 2)],
     ids=["heads across hosts, and one hangs", "replicas and experts, and one is killed"],
 )
 def test_every_process_of_one_engine_gets_all_the_results_and_none_outwaits_a_lost_one(model, sizes, devices, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import mirjax
 from mirjax.runtime.batch import buckets
 from support.engines import assert_idle, engine, greedy, run_by_hand
+from support.marks import redundant
 from support.oracle import REAL_MODEL, assert_same_answer, sequence_logprobs, sixteen_bit_errors
 
 pytestmark = [pytest.mark.real_model, pytest.mark.xdist_group("real_model")]
@@ -82,7 +83,7 @@ PATHS = {
 }
 
 
-@pytest.mark.parametrize("policy", PATHS)
+@pytest.mark.parametrize("policy", [name if name in ("balanced", "priority") else redundant(name) for name in PATHS])
 def test_each_policy(policy):
     texts = [STORY + "One night", "In Python, a list and a tuple differ in that", "Then: " + STORY * 3, "Paris is"]
     with real(policy=policy) as llm:
@@ -118,6 +119,7 @@ def test_scores_with_a_cold_cache_and_a_warm_one_and_a_token_that_spans_the_seam
 
 
 @pytest.mark.usual_code
+@pytest.mark.redundant
 def test_bfloat16_is_as_close_to_float32_as_in_transformers():
     with real(dtype="bfloat16", max_num_seqs=2) as llm:
         completions = llm.generate(PROMPTS, greedy(8, return_logits=True))

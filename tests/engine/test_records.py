@@ -12,6 +12,7 @@ import pytest
 import mirjax
 from mirjax.runtime import Runner
 from support.engines import engine, greedy, random_prompts
+from support.marks import redundant
 from support.snapshots import SPLIT, TIGHT, finish, in_mid_flight
 
 pytestmark = pytest.mark.xdist_group("snapshots")
@@ -66,7 +67,7 @@ def eventful(llm):
 
 
 @pytest.mark.usefixtures("on_cpus")
-@pytest.mark.parametrize("split", [{}, SPLIT], ids=["one", "replicas"])
+@pytest.mark.parametrize("split", [{}, redundant(SPLIT)], ids=["one", "replicas"])
 def test_every_state_and_plan_comes_again_with_no_device(tiny, tmp_path, monkeypatch, split):
     llm = engine(tiny, **split, speculation=tiny) if split else engine(tiny, **TIGHT, host_pages=40)
     in_mid_flight(llm)

@@ -56,6 +56,7 @@ def test_penalties_count_the_latest_context(tiny):
     assert all(tokens[at] < 21 and tokens[at] not in tokens[at - 20 : at] for at in range(250, 280))
 
 
+@pytest.mark.redundant
 def test_a_million_tokens_on_it_equals_the_contiguous_context(tmp_path):
     """One layer sees nothing but the kept and the latest tokens, so plain transformers can judge."""
     model = make_checkpoint(tmp_path, tokenizer=False, num_hidden_layers=1, num_attention_heads=2)

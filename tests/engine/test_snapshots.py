@@ -1,10 +1,13 @@
 """Saving, restoring and forking. A page is 4 tokens."""
 
+import bisect
 import errno
 import functools
+import itertools
 import json
 import logging
 import os
+import re
 import shutil
 import signal
 import threading
@@ -20,6 +23,7 @@ from mirjax.engine.snapshots import folder as folders
 from mirjax.engine.snapshots import forms, stored
 from mirjax.runtime import Placement
 from support.engines import assert_idle, engine, eventually, greedy, random_prompts, tokens_of
+from support.marks import redundant
 from support.processes import child, say
 from support.snapshots import SPLIT, TIGHT, finish, in_mid_flight, lasting_model, lasting_run, phases, results, totals
 
@@ -97,10 +101,13 @@ def workloads(folder):
     yield llm, random_prompts(7, 30, 12), (30, 30, 5), lambda done: assert_same_answer_seq2seq(model, done)
 
 
-def test_a_new_process_finishes_a_run_in_every_kind_of_cache_and_a_kill_in_its_save_harms_nothing(tmp_path):
+@pytest.mark.parametrize(
+    ("count", "pools"), [(1, {"full", "window"}), redundant(3, {"full", "window", "recurrent", "features", "cross"})]
+)
+def test_a_new_process_finishes_a_run_in_each_kind_of_cache_and_a_kill_in_its_save_is_harmless(tmp_path, count, pools):
     kinds = set()
     with child(restoring) as other:
-        for number, (llm, prompts, lengths, check) in enumerate(workloads(tmp_path)):
+        for number, (llm, prompts, lengths, check) in enumerate(itertools.islice(workloads(tmp_path), count)):
             handles, seen, saved = list(map(llm.submit, prompts, map(greedy, lengths))), set(), {}
             while llm.state.requests:
                 llm.step()
@@ -116,7 +123,7 @@ def test_a_new_process_finishes_a_run_in_every_kind_of_cache_and_a_kill_in_its_s
                 # With the same steps and computed tokens, nothing can have been recomputed.
                 expected = {"results": results(handle.result() for handle in going), "totals": totals(llm)}
                 assert other.hear() == expected
-        assert kinds == {"full", "window", "recurrent", "features", "cross"}
+        assert kinds == pools
         other.tell()
         assert other.process.wait() == -signal.SIGKILL
     assert len(os.listdir(path)) == 3
@@ -274,13 +281,19 @@ def test_a_fork_that_cannot_share_the_weights_or_does_not_fit_is_refused(llm, tm
         llm.fork(num_page=3)
     pool = llm.config.pools[0]
     with monkeypatch.context() as patch:
-        # A little more is free each time, until it is all that the fork's pools lack.
-        for free in range(0, 10**7, pool.page_bytes * 8):
-            patch.setattr(Placement, "free_bytes", lambda _, free=free: free)
-            with pytest.raises(mirjax.OutOfMemoryError, match=r"beside its parent's.*cache_bytes") as caught:
-                llm.fork()
-            if "20 pages" in str(caught.value):
-                break
+
+        def refusal_with(free):
+            patch.setattr(Placement, "free_bytes", lambda _: free)
+            try:
+                llm.fork().close()
+            except mirjax.OutOfMemoryError as error:
+                assert re.search(r"beside its parent's.*cache_bytes", str(error))
+                return str(error)
+
+        # The least memory at which only the fork's pools lack any.
+        sizes = range(0, 10**7, pool.page_bytes * 8)
+        least = sizes[bisect.bisect(sizes, False, key=lambda free: "20 pages" in (refusal_with(free) or "20 pages"))]
+        assert "20 pages" in refusal_with(least)
         assert llm.fork(cache_bytes=None).config.num_pages < 20
     assert all(each.finish_reason == "length" for each in finish(llm))
     llm.close()

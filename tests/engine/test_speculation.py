@@ -39,7 +39,12 @@ def near(model, folder, noise=0.03):
     return str(folder)
 
 
-@pytest.fixture(scope="module", params=[pytest.param(n, marks=pytest.mark.xdist_group(n)) for n in FAMILIES])
+def marks_of(name):
+    """gpt-oss has windows too."""
+    return [pytest.mark.xdist_group(name), *([pytest.mark.redundant] if name == "mistral" else [])]
+
+
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=marks_of(name)) for name in FAMILIES])
 def model(request, tmp_path_factory):
     return checkpoint_of(request.param, tmp_path_factory.mktemp("model"))
 

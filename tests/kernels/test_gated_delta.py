@@ -19,6 +19,7 @@ from mirjax_kernels.recurrent.layout import DeltaShape, DeltaState, delta_state_
 from mirjax_kernels.recurrent.reference import delta_reference
 from mirjax_kernels.recurrent.selection import GATED_DELTA, backend
 from support.devices import needs_interpreter
+from support.marks import redundant
 
 pytestmark = pytest.mark.xdist_group("gated_delta")
 
@@ -145,7 +146,9 @@ def test_one_key_repeated_with_no_decay(beta, form):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("lens", [MIXED, SHORT, [], [0, 7]], ids=["mixed", "short", "no tokens", "no decode"])
+@pytest.mark.parametrize(
+    "lens", [MIXED, redundant(SHORT), [], [0, 7]], ids=["mixed", "short", "no tokens", "no decode"]
+)
 def test_ragged_batch(lens, form):
     assert_equals_reference(form, case_for(form, lens))
 

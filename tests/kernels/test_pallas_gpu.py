@@ -24,6 +24,7 @@ from mirjax_kernels.attention.pallas_gpu_plan import plan_tasks
 from mirjax_kernels.attention.pallas_gpu_sizes import default_sizes
 from support.devices import needs_interpreter, options_for
 from support.layers import run_layers
+from support.marks import redundant
 from support.targets import GPUS, compile_for, in_compiler_process, memory_of
 
 BFLOAT16 = jnp.dtype("bfloat16")
@@ -102,7 +103,7 @@ def compile_all(target, names):
 
 @pytest.mark.offline_compile
 @pytest.mark.parametrize("tightest", [True, pytest.param(False, marks=pytest.mark.redundant)], ids=["tightest", "rest"])
-@pytest.mark.parametrize("target", TIGHTEST)
+@pytest.mark.parametrize("target", [redundant(name) if name in ("l4", "b200") else name for name in TIGHTEST])
 def test_no_kernel_spills_registers_or_copies_a_pool_that_is_carried_through_loops(target, tightest):
     if target != "h100" and jax.__version_info__ < (0, 12, 1):
         pytest.skip("`mma` needs jax 0.12.1")

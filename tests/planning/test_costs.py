@@ -18,6 +18,7 @@ from mirjax.planning.counts import count
 from mirjax.planning.targets import TARGETS, AbsentPlacement
 from mirjax.split import Split
 from mirjax_kernels import ExpertWeights, routed_experts
+from support.marks import redundant
 from support.published import cut_to
 from support.targets import compile_for, in_compiler_process
 
@@ -80,7 +81,7 @@ def test_a_whole_model_on_an_h100(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "batches"), [("qwen3-30b", [1]), ("gpt-oss-20b", [256]), ("qwen3.5-9b", [32, PREFILL])]
+    ("name", "batches"), [("qwen3-30b", [1]), redundant("gpt-oss-20b", [256]), ("qwen3.5-9b", [32, PREFILL])]
 )
 def test_a_shallow_model_on_an_h100(name, batches):
     assert_near_the_roofline("h100", name, 4, batches)

@@ -8,6 +8,7 @@ import mirjax
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint, make_mxfp4_checkpoints
 from support.devices import needs_interpreter
 from support.engines import engine, greedy, random_prompts
+from support.marks import redundant
 from support.oracle import assert_same_answer, dense_logprobs, sixteen_bit_errors
 
 # Every token takes every expert, since in 16 bits a near tie in the router would decide the error.
@@ -102,7 +103,7 @@ def test_mxfp4_experts_run_on_the_gpu_kernel(tmp_path):
     assert_transformers_answer(floats, llm.generate(random_prompts(9), greedy(2, return_logits=True)), "float16")
 
 
-@pytest.mark.parametrize(("attention", "dtype"), [("pallas_tpu", "float32"), ("pallas_gpu", "float16")])
+@pytest.mark.parametrize(("attention", "dtype"), [("pallas_tpu", "float32"), redundant("pallas_gpu", "float16")])
 def test_each_kernel_checks_drafts(model, attention, dtype):
     sizes = {"page_size": 16, "num_pages": 4, "max_num_seqs": 1, "scan_layers": True, "dtype": dtype}
     llm = engine(model, attention=attention, interpret=needs_interpreter(attention), speculation="ngram", **sizes)
