@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import signal
 
 import jax
 import pytest
@@ -13,6 +14,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # No test follows the tiles that its user has tuned.
 os.environ["MIRJAX_TILES"] = ""
 jax.config.update("jax_num_cpu_devices", 8)
+# A shell's background job ignores Ctrl-C, and the tests that press it would wait in vain.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest.register_assert_rewrite("support")
 # Tracing makes millions of objects, and at the usual threshold a tenth of the time goes to looking for cycles.
 gc.set_threshold(100_000)
