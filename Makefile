@@ -26,7 +26,7 @@ TORCH_VENV := $(if $(filter cuda12,$(HARDWARE)),.venv-torch,.venv)
 # Tests run a process to a core, where the spare threads of torch and BLAS only spin.
 JUDGE := TORCH_PYTHON=$(CURDIR)/$(TORCH_VENV)/bin/python OMP_NUM_THREADS=1
 SOURCES := $(CURDIR):$(CURDIR)/kernels
-BUILDS := tests/planning/test_costs.py tests/runtime/test_accelerators.py tests/bench/test_accelerator_sizes.py
+BUILDS := tests/tools/planning/test_costs.py tests/runtime/test_accelerators.py tests/tools/bench/test_accelerator_sizes.py
 ACCELERATOR_PYTEST = JAX_PLATFORMS=$(if $(TPU),tpu$(COMMA),$(if $(HARDWARE),cuda$(COMMA)))cpu $(JUDGE) \
 	$(ACCELERATOR_PREFIX) $(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2 --dist loadgroup)
 
@@ -64,7 +64,7 @@ test-full: test test-accelerators test-install test-full-size
 test-full-size: .venv/.test accelerator-venv $(OLDER_JAX_FOLDER)/.ready
 	PYTHONPATH=$(SOURCES) $(ACCELERATOR_PYTEST) -m full_size -rP $(PYTEST_ARGS) $(BUILDS)
 	PYTHONPATH=$(OLDER_JAX_FOLDER):$(SOURCES) $(ACCELERATOR_PYTEST) -m full_size -rP -k h100 $(PYTEST_ARGS) \
-		tests/planning/test_costs.py
+		tests/tools/planning/test_costs.py
 
 accelerator-venv: $(ACCELERATOR_VENV)/.tpu
 

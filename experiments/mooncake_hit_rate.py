@@ -9,8 +9,8 @@ import time
 
 from absl import app, flags
 
-from mirjax.errors import MirjaxError
 from mirjax.simulation import read_trace, simulate
+from mirjax.types.errors import MirjaxError
 
 _TRACE = flags.DEFINE_string("trace", None, "The Mooncake trace, as JSON Lines.", required=True)
 _POOLS = flags.DEFINE_list("num_pages", ["ample", "20000"], "Pool sizes. An `ample` pool never evicts.")

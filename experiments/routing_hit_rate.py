@@ -8,8 +8,8 @@ import time
 from absl import app, flags
 
 from mirjax.config import ROUTINGS
-from mirjax.errors import MirjaxError
 from mirjax.simulation import simulate
+from mirjax.types.errors import MirjaxError
 
 _TRACE = flags.DEFINE_string("trace", None, "The Mooncake trace, as JSON Lines.", required=True)
 _ROUTINGS = flags.DEFINE_multi_enum("routing", ["affinity", "round_robin"], ROUTINGS, "The routings to compare.")

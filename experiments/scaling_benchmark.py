@@ -28,7 +28,7 @@ import mirjax
 from mirjax import scheduler
 from mirjax.config import ResolvedConfig
 from mirjax.engine.collector import collection_deferred
-from mirjax.request import Request, frozen_ints
+from mirjax.types.request import Request, frozen_ints
 
 _PROMPT = flags.DEFINE_integer("prompt", 200, "Tokens in the usual prompt.", lower_bound=1)
 _OUTPUT = flags.DEFINE_integer("output", 32, "Tokens that a request generates, on average.", lower_bound=2)

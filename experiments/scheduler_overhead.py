@@ -24,8 +24,8 @@ import mirjax
 from mirjax import scheduler
 from mirjax.config import EngineConfig
 from mirjax.engine.collector import collection_deferred
-from mirjax.params import SamplingParams
-from mirjax.request import Request, frozen_ints
+from mirjax.types.params import SamplingParams
+from mirjax.types.request import Request, frozen_ints
 
 _RUNNING = flags.DEFINE_integer("running", 256, "Requests that run at once.", lower_bound=1)
 _PAGES = flags.DEFINE_integer("pages", 8192, "The smaller pool; the larger has ten times as many.", lower_bound=16)

@@ -1,12 +1,20 @@
 """A fast, small and exact LLM inference engine for JAX."""
 
-from mirjax.attention import Attention, AttentionContext, LayerSpec
-from mirjax.cache.eviction import PageFacts
 from mirjax.checkpoints import convert, load_model, tensors_of
-from mirjax.completion import Completion, Embedding, Piece, Score, Timings
 from mirjax.config import EngineConfig
-from mirjax.engine import LLM, Handle, Outline, Run, Stats, replay
-from mirjax.errors import (
+from mirjax.engine.handle import Handle
+from mirjax.engine.stats import Stats
+from mirjax.kv_cache.eviction import PageFacts
+from mirjax.llm import LLM
+from mirjax.models import register_model
+from mirjax.sampling import LogitsContext
+from mirjax.scheduler import Plan, Policy, SchedulerState
+from mirjax.simulation import simulate
+from mirjax.snapshots import Outline, Run, replay
+from mirjax.timeline import Timeline
+from mirjax.tools.sweeps import SweepResults, read_sweep, sweep
+from mirjax.types.attention import Attention, AttentionContext, LayerSpec
+from mirjax.types.errors import (
     CheckpointError,
     EngineAsleepError,
     EngineClosedError,
@@ -17,14 +25,9 @@ from mirjax.errors import (
     PeerError,
     SnapshotError,
 )
-from mirjax.models import register_model
-from mirjax.params import SamplingParams
-from mirjax.prompt import Prompt
-from mirjax.sampling import LogitsContext
-from mirjax.scheduler import Plan, Policy, SchedulerState
-from mirjax.simulation import simulate
-from mirjax.sweeps import SweepResults, read_sweep, sweep
-from mirjax.timeline import Timeline
+from mirjax.types.outputs import Completion, Embedding, Piece, Score, Timings
+from mirjax.types.params import SamplingParams
+from mirjax.types.prompt import Prompt
 from mirjax.version import __version__ as __version__
 
 __all__ = [

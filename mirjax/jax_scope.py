@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jax._src import xla_bridge
 
-from mirjax.errors import MirjaxError
+from mirjax.types.errors import MirjaxError
 from mirjax_kernels.jax_defaults import jax_defaults
 
 _thread = threading.local()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any
 
-from mirjax.errors import InvalidArgumentError
+from mirjax.types.errors import InvalidArgumentError
 
 # `Path` folds the two slashes of an address into one.
 _ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")

@@ -174,7 +174,7 @@ def readme_sandbox(sandbox, model, tmp_path, monkeypatch):
     monkeypatch.setattr(
         Source, "find", lambda name, *rest: find(model) if "SmolLM2" in str(name) else find(name, *rest)
     )
-    monkeypatch.setitem(config._PLATFORM_DEFAULTS, "cpu", (16, 4, 64))
+    monkeypatch.setitem(config.engine._PLATFORM_DEFAULTS, "cpu", (16, 4, 64))
     (tmp_path / "configs").symlink_to(ROOT / "configs")
 
 

@@ -13,7 +13,7 @@ from mirjax.checkpoints.files import refuse_pickles
 from mirjax.checkpoints.names import Rename, model_name, unwrapped
 from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.tensors import Safetensors
-from mirjax.errors import CheckpointError
+from mirjax.types.errors import CheckpointError
 
 _WEIGHTS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 _LORA = re.compile(r"(?P<module>.+)\.lora_(?P<role>[A-Za-z_]+)(\.default)?(\.weight|(?P<bias>\.bias))?")

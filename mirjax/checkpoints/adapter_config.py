@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from mirjax.errors import CheckpointError
 from mirjax.models import Settings
-from mirjax.values import as_float, is_integer
+from mirjax.types.errors import CheckpointError
+from mirjax.types.values import as_float, is_integer
 
 logger = logging.getLogger("mirjax")
 ADAPTER_CONFIG = "adapter_config.json"

@@ -15,10 +15,10 @@ from mirjax.checkpoints.export import layer_tensors, require_loaded
 from mirjax.checkpoints.forms import Names, layers_of
 from mirjax.checkpoints.names import Rename, is_unloaded, model_name
 from mirjax.checkpoints.placing import gathered, whole_on
-from mirjax.checks import suggestion
-from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.models import Bert, Model, Weight, weights_of
-from mirjax.values import as_array, is_tensor
+from mirjax.types.checks import suggestion
+from mirjax.types.errors import CheckpointError, InvalidArgumentError
+from mirjax.types.values import as_array, is_tensor
 
 
 class Arrays(Catalogue):

@@ -16,8 +16,8 @@ from mirjax.checkpoints.names import unnested
 from mirjax.checkpoints.tensors import Stored
 from mirjax.checkpoints.trainable import default_mesh
 from mirjax.checkpoints.writers import checksum_of
-from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.models import Bert, Decoder, Model, Settings, weights_of
+from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
 # Buffers that transformers computes anew, and a bias that old T5 checkpoints have.
 _NEVER_READ = re.compile(r"^unused\.decoder\.|\.inv_freq$|\.position_ids$")

@@ -23,10 +23,10 @@ from mirjax.checkpoints.replacement import find_weights, is_adapter_on, open_for
 from mirjax.checkpoints.source import INDEX, MANIFEST, Source
 from mirjax.checkpoints.trainable import build_for, read_dtype
 from mirjax.checkpoints.writers import WRITERS, Shard
-from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.jax_scope import engine_scope
 from mirjax.models import Settings, family_of
 from mirjax.output_guard import local_path, output_folder
+from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
 FORMATS = tuple(WRITERS)
 # The host holds one shard at a time.

@@ -12,8 +12,8 @@ from mirjax.checkpoints.catalogue import Entry
 from mirjax.checkpoints.names import Rename, model_name
 from mirjax.checkpoints.source import MANIFEST, Source, is_inside
 from mirjax.checkpoints.tensors import Stored
-from mirjax.errors import CheckpointError
-from mirjax.values import is_integer
+from mirjax.types.errors import CheckpointError
+from mirjax.types.values import is_integer
 
 SHARDS, VERSION = "orbax", 1
 _FIX = "copy the folder again, or convert the model again"

@@ -16,10 +16,10 @@ from jaxtyping import Array
 
 from mirjax.checkpoints.forms import Form, Names, layers_of
 from mirjax.checkpoints.placing import in_turn, on_auto_axes, whole_on
-from mirjax.errors import InvalidArgumentError
 from mirjax.jax_scope import engine_scope
 from mirjax.models import Model, Weight, weights_of
 from mirjax.models.int8 import Int8
+from mirjax.types.errors import InvalidArgumentError
 
 
 @engine_scope()

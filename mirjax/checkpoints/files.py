@@ -5,8 +5,8 @@ import shlex
 from typing import NoReturn
 
 from mirjax.checkpoints.source import INDEX, MANIFEST, PICKLE, PICKLE_INDEX, SINGLE, WEIGHT_FILES, Source, is_inside
-from mirjax.errors import CheckpointError
 from mirjax.models import Settings
+from mirjax.types.errors import CheckpointError
 
 # Its arguments are a folder, the file to write there, and the pickles to read. `weights_only` runs none of their code.
 _CONVERTER = (

@@ -12,10 +12,10 @@ from jax import lax
 from jaxtyping import Array, UInt32
 
 from mirjax.checkpoints.fingerprint import checksum, factors
+from mirjax.config.parallel import Split
 from mirjax.models import Layout
 from mirjax.models.axes import Dimension, Indices, held_length, indices, length
 from mirjax.models.weight import Dimensions, Shape, join
-from mirjax.split import Split
 
 # For each part of a weight, that tensor of every expert, or else the one tensor.
 Names = list[list[str]]

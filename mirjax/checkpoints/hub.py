@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from mirjax.errors import CheckpointError
+from mirjax.types.errors import CheckpointError
 from mirjax_kernels.files import write_whole
 
 logger = logging.getLogger("mirjax")

@@ -20,9 +20,9 @@ from mirjax.checkpoints.merged import Merged
 from mirjax.checkpoints.placing import Place
 from mirjax.checkpoints.source import MANIFEST, Source
 from mirjax.checkpoints.tensors import Stored, Tensors
-from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.jax_scope import engine_scope
 from mirjax.models import Family, Model, ModelConfig, Settings, T5Config, family_of, model_config
+from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
 WeightSource = Mapping[str, Any] | Model | str | os.PathLike[str] | Source | Catalogue
 

@@ -15,8 +15,8 @@ from mirjax.checkpoints.catalogue import EMBEDDING, FUSED, HEAD, Entry
 from mirjax.checkpoints.forms import checksums
 from mirjax.checkpoints.names import is_unloaded, unnested
 from mirjax.checkpoints.tensors import Box, Stored, strips
-from mirjax.errors import CheckpointError
 from mirjax.models import Model
+from mirjax.types.errors import CheckpointError
 
 logger = logging.getLogger("mirjax")
 # So many values are held in float64 at a time.

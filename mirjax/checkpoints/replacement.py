@@ -12,8 +12,8 @@ from mirjax.checkpoints.catalogue import EMBEDDING, HEAD, Catalogue, Entry
 from mirjax.checkpoints.files import NoWeightsError
 from mirjax.checkpoints.load import WeightSource, open_weights
 from mirjax.checkpoints.source import Source
-from mirjax.errors import CheckpointError
 from mirjax.models import Family, Settings, family_of
+from mirjax.types.errors import CheckpointError
 
 logger = logging.getLogger("mirjax")
 

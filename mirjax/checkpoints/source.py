@@ -10,8 +10,8 @@ from typing import Any
 
 from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG, require_lora
 from mirjax.checkpoints.hub import Repository
-from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.models import Settings
+from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLE, PICKLE_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"

@@ -15,9 +15,9 @@ from mirjax.checkpoints.files import weight_files
 from mirjax.checkpoints.hub import Header
 from mirjax.checkpoints.names import Rename, model_name
 from mirjax.checkpoints.source import Source
-from mirjax.errors import CheckpointError
 from mirjax.models import Model
 from mirjax.models.decoder import stored_name
+from mirjax.types.errors import CheckpointError
 
 Box = tuple[slice, ...]
 _COMPARED_ROWS = 4096

@@ -14,10 +14,10 @@ from mirjax.checkpoints.catalogue import HEAD, Catalogue
 from mirjax.checkpoints.load import WeightSource, is_headless, load_weights, open_weights, settings_for
 from mirjax.checkpoints.replacement import find_weights, open_for
 from mirjax.checkpoints.source import Source
-from mirjax.errors import CheckpointError, InvalidArgumentError
+from mirjax.config.parallel import AXES
 from mirjax.jax_scope import engine_scope
 from mirjax.models import Decoder, Model, Settings, family_of
-from mirjax.split import AXES
+from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
 DTYPES = ("float32", "bfloat16", "float16")
 

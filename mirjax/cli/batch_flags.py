@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 from absl import flags
 
-from mirjax.batch import FORMATS, Columns, Job, Output, format_1, read_rows, run_rows
-from mirjax.batch.rows import Rows
 from mirjax.cli.config_flags import read_config
 from mirjax.cli.files import input_files
-from mirjax.engine import LLM
-from mirjax.errors import InvalidArgumentError
 from mirjax.formats.lines import MOST_CHARS, decode
+from mirjax.llm import LLM
+from mirjax.tools.batch import FORMATS, Columns, Job, Output, format_1, read_rows, run_rows
+from mirjax.tools.batch.rows import Rows
+from mirjax.types.errors import InvalidArgumentError
 
 _NEED_INPUT = ("input_format", "input_encoding", "max_row_chars", "resume")
 

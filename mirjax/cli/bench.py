@@ -9,23 +9,23 @@ import jax
 import numpy as np
 from absl import flags
 
-from mirjax.bench import KINDS, Options, Peaks, Report, Setup, run_suite, tune, tune_for_suite
-from mirjax.bench.setup import Heads
-from mirjax.cache_spec import AttentionSpec
 from mirjax.checkpoints import Source
 from mirjax.cli.config_flags import define_model, load_engine, read_batch_sizes, read_config, refuse_flags
 from mirjax.cli.files import require_writable
 from mirjax.config import EngineConfig
-from mirjax.engine import LLM
 from mirjax.engine.build import blueprint
 from mirjax.engine.load import Checkpoint
 from mirjax.engine.placing import place
-from mirjax.errors import InvalidArgumentError, MirjaxError
+from mirjax.kv_cache.specs import AttentionSpec
+from mirjax.llm import LLM
 from mirjax.models import model_config
-from mirjax.params import SamplingParams
 from mirjax.scheduler import Plan
 from mirjax.simulation import Step, write_steps
 from mirjax.simulation.steps import steps_file
+from mirjax.tools.bench import KINDS, Options, Peaks, Report, Setup, run_suite, tune, tune_for_suite
+from mirjax.tools.bench.setup import Heads
+from mirjax.types.errors import InvalidArgumentError, MirjaxError
+from mirjax.types.params import SamplingParams
 
 # The flags that only some kinds of run take, and the settings that leave `--device` its own work to measure.
 _FOR_PROMPTS = "batch_sizes", "prompt_tokens", "max_tokens", "record_steps"

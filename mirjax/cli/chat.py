@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from absl import flags
 
-from mirjax.batch import Chat, user_turn
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, load_engine
 from mirjax.cli.generate import show
 from mirjax.cli.sampling_flags import check_sampling, define_sampling, sampling_for
-from mirjax.errors import InvalidArgumentError
+from mirjax.tools.batch import Chat, user_turn
+from mirjax.types.errors import InvalidArgumentError
 
 
 def define(values: flags.FlagValues) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 from absl import flags
 
 from mirjax.config import EngineConfig, config_of
-from mirjax.config_file import read_config_file
-from mirjax.engine import LLM
-from mirjax.errors import InvalidArgumentError
+from mirjax.config.files import read_config_file
+from mirjax.llm import LLM
+from mirjax.types.errors import InvalidArgumentError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -6,7 +6,7 @@ from absl import flags
 
 from mirjax.checkpoints import convert
 from mirjax.checkpoints.conversion import FORMATS
-from mirjax.errors import InvalidArgumentError
+from mirjax.types.errors import InvalidArgumentError
 
 
 def define(values: flags.FlagValues) -> None:

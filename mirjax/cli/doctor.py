@@ -11,25 +11,25 @@ from absl import flags
 from tqdm.auto import tqdm
 
 import mirjax
-from mirjax.cache_spec import OwnSpec
 from mirjax.checkpoints.files import OnlySettingsError
 from mirjax.cli.config_flags import define_model, read_batch_sizes, read_config, refuse_flags
 from mirjax.config import EngineConfig
 from mirjax.engine.build import Blueprint, blueprint
 from mirjax.engine.checkpoint import Checkpoint, read_checkpoints
 from mirjax.engine.placing import divide, place
-from mirjax.errors import CheckpointError, InvalidArgumentError, MirjaxError
 from mirjax.frontend import Frontend, read_pooling
+from mirjax.kv_cache.pools import Kind
+from mirjax.kv_cache.specs import OwnSpec
 from mirjax.models import Encoder, model_config
 from mirjax.output_guard import local_path
-from mirjax.params import SamplingParams
-from mirjax.planning import costs, report
-from mirjax.planning.targets import TARGETS, AbsentPlacement, find_target
-from mirjax.pools import Kind
-from mirjax.prompt import Prompt
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets
 from mirjax.runtime.device import GIB
+from mirjax.tools.planning import costs, report
+from mirjax.tools.planning.targets import TARGETS, AbsentPlacement, find_target
+from mirjax.types.errors import CheckpointError, InvalidArgumentError, MirjaxError
+from mirjax.types.params import SamplingParams
+from mirjax.types.prompt import Prompt
 from mirjax_kernels import native_library
 from mirjax_kernels.files import write_whole
 

@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 from absl import flags
 
-from mirjax.batch import Embeddings
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, literal, load_engine
 from mirjax.cli.files import input_files, require_writable
 from mirjax.cli.texts import json_line, stdin_lines
-from mirjax.errors import InvalidArgumentError
 from mirjax.frontend.pooling import MODE_NAMES
 from mirjax.output_guard import output_file
+from mirjax.tools.batch import Embeddings
+from mirjax.types.errors import InvalidArgumentError
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 

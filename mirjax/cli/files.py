@@ -8,8 +8,8 @@ from pathlib import Path
 
 from absl import flags
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.output_guard import descriptors
+from mirjax.types.errors import InvalidArgumentError
 
 _INPUT_FLAGS = ("input", "config", "trace", "fit", "image", "json_schema", "grammar", "model", "config.speculation")
 

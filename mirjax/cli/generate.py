@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 from absl import flags
 
-from mirjax.batch import Generation, user_turn, wants_template
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, load_engine
 from mirjax.cli.sampling_flags import check_sampling, define_sampling, sampling_for
 from mirjax.cli.texts import stdin_text
-from mirjax.completion import Completion, Piece
-from mirjax.errors import InvalidArgumentError
-from mirjax.prompt import Prompt
+from mirjax.tools.batch import Generation, user_turn, wants_template
+from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.outputs import Completion, Piece
+from mirjax.types.prompt import Prompt
 
 
 def define(values: flags.FlagValues) -> None:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from absl import flags
 
 import mirjax
-from mirjax.checks import suggestion
 from mirjax.cli import bench, chat, convert, doctor, embed, generate, score, simulate, sweep
 from mirjax.cli.files import input_files
-from mirjax.errors import InvalidArgumentError, MirjaxError
 from mirjax.output_guard import require_stdout_apart
+from mirjax.types.checks import suggestion
+from mirjax.types.errors import InvalidArgumentError, MirjaxError
 
 COMMANDS = {
     "generate": generate,

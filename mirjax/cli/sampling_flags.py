@@ -9,9 +9,9 @@ from typing import Any
 from absl import flags
 
 from mirjax.cli.config_flags import literal
-from mirjax.engine import LLM
-from mirjax.errors import CheckpointError, InvalidArgumentError
-from mirjax.params import SamplingParams
+from mirjax.llm import LLM
+from mirjax.types.errors import CheckpointError, InvalidArgumentError
+from mirjax.types.params import SamplingParams
 
 _FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
     "max_tokens": (flags.DEFINE_integer, "The most tokens to generate."),

@@ -2,11 +2,11 @@
 
 from absl import flags
 
-from mirjax.batch import Scores
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, load_engine
 from mirjax.cli.texts import json_line, stdin_lines
-from mirjax.errors import InvalidArgumentError
+from mirjax.tools.batch import Scores
+from mirjax.types.errors import InvalidArgumentError
 
 
 def define(values: flags.FlagValues) -> None:

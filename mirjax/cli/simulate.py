@@ -7,11 +7,11 @@ from absl import flags
 
 from mirjax.cli.config_flags import define_config, literal, read_config
 from mirjax.cli.files import require_writable
-from mirjax.errors import InvalidArgumentError
 from mirjax.output_guard import output_file, starts_with, write_file
 from mirjax.simulation import DEVICES, MODELS, simulate
 from mirjax.simulation.api import TRANSFER_BANDWIDTH, TRANSFER_LATENCY_S
 from mirjax.timeline.files import plot_file, trace_file
+from mirjax.types.errors import InvalidArgumentError
 
 _OPTIONS = ("model", "device", "num_devices", "limit", "time_scale", "transfer_bandwidth", "transfer_latency_s")
 

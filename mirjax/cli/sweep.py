@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from absl import flags
 
 from mirjax.cli.config_flags import define_config, literal
-from mirjax.errors import InvalidArgumentError
-from mirjax.sweeps.api import publish, run_study
-from mirjax.sweeps.store import Store
-from mirjax.sweeps.study import Study
+from mirjax.tools.sweeps.api import publish, run_study
+from mirjax.tools.sweeps.store import Store
+from mirjax.tools.sweeps.study import Study
+from mirjax.types.errors import InvalidArgumentError
 
 _LISTED = ("model", "trace", "limit", "time_scale", "device", "plot_x", "plot_metrics", "grid.FIELD")
 

@@ -3,9 +3,9 @@
 import sys
 from typing import Any
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.formats import json_lines
 from mirjax.formats.lines import decode
+from mirjax.types.errors import InvalidArgumentError
 
 
 def stdin_text() -> str:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from mirjax.config import EngineConfig
 from mirjax.engine.placing import divide
-from mirjax.errors import MirjaxError
 from mirjax.models import expert_sizes, tensor_sizes
 from mirjax.runtime import Placement, gpu_memory
+from mirjax.types.errors import MirjaxError
 
 _POOL_FIELDS = "num_pages", "cache_bytes", "window_pages", "state_slots", "encoder_pages"
 _MOST_NAMED = 3

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mirjax.cache_spec import AttentionSpec, OwnSpec, RecurrentSpec
 from mirjax.config import ResolvedConfig
-from mirjax.errors import InvalidArgumentError, MirjaxError
+from mirjax.kv_cache.specs import AttentionSpec, OwnSpec, RecurrentSpec
 from mirjax.models import T5, Encoder, Model
 from mirjax.models.experts import Mixture
 from mirjax.runtime.batch import buckets
+from mirjax.types.errors import InvalidArgumentError, MirjaxError
 from mirjax_kernels import AttentionShape, Choice
 from mirjax_kernels.attention.selection import ATTENTION
 from mirjax_kernels.grouped.selection import GROUPED_MATMUL

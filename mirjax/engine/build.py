@@ -9,19 +9,19 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from mirjax.cache_spec import AttentionSpec, RecurrentSpec
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.advice import advise
 from mirjax.engine.backends import Backends, choose_backends
 from mirjax.engine.deterministic import restrict
 from mirjax.engine.memory_plan import MemoryPlan, is_cramped, most_encoder_rows, plan_memory
 from mirjax.engine.own_attention import with_own_attention
-from mirjax.errors import InvalidArgumentError, OutOfMemoryError
+from mirjax.kv_cache.specs import AttentionSpec, RecurrentSpec
 from mirjax.models import BidirectionalDecoder, Decoder, Encoder, Model, ModelConfig, Settings, family_of, model_config
 from mirjax.models.weight import Matmul, quantize, use_matmul
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import history_length, max_positions
 from mirjax.sampling import Slots, check_processor
+from mirjax.types.errors import InvalidArgumentError, OutOfMemoryError
 
 _FEWEST_ENCODER_TOKENS = 512
 

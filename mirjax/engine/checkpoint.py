@@ -14,11 +14,11 @@ from mirjax.checkpoints.load import is_headless, settings_for
 from mirjax.checkpoints.replacement import find_weights, open_for
 from mirjax.config import EngineConfig
 from mirjax.engine.deterministic import NO_PROBES
-from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.frontend import Frontend
 from mirjax.models import Model, ModelConfig, Settings, family_of, model_config
 from mirjax.runtime import Weights
 from mirjax.runtime.compilation_cache import tokenizer_folder
+from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
 
 class Checkpoint(NamedTuple):

@@ -15,16 +15,16 @@ import jax.numpy as jnp
 import numpy as np
 from rpds import HashTrieMap, List
 
-from mirjax.cache.table import Windows
-from mirjax.encoding import Encoding
-from mirjax.errors import ErrorCode
 from mirjax.frontend.inputs import SourceTokens
 from mirjax.frontend.patches import Colours, Patches, Tiled, Whole
 from mirjax.frontend.pictures import Picture
-from mirjax.params import SamplingParams
+from mirjax.kv_cache.table import Windows
 from mirjax.persistent import SortedMap
-from mirjax.request import Outcome, Reading, Request, Role, Steering
 from mirjax.runtime.output import Output, Readout
+from mirjax.types.encoding import Encoding
+from mirjax.types.errors import ErrorCode
+from mirjax.types.params import SamplingParams
+from mirjax.types.request import Outcome, Reading, Request, Role, Steering
 
 REQUEST_TYPES: tuple[type, ...] = (
     *(Request, Role, Steering, Reading, SamplingParams, Outcome, ErrorCode, Output, Readout, Windows),

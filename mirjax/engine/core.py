@@ -13,23 +13,23 @@ from jax.profiler import StepTraceAnnotation, TraceAnnotation
 
 from mirjax.config import ResolvedConfig
 from mirjax.engine.collector import collection_deferred
-from mirjax.engine.flight import Flight
-from mirjax.engine.hosts import Clock, Hosts, News
-from mirjax.engine.turns import Turns
-from mirjax.errors import EngineAsleepError, EngineClosedError, ErrorCode, MirjaxError, PeerError
+from mirjax.engine.flight import PendingStep
+from mirjax.engine.hosts import Clock, Hosts, StepBroadcast
+from mirjax.engine.locks import Locks
 from mirjax.jax_scope import require_unforked
-from mirjax.request import Outcome, Request, Role
 from mirjax.runtime import AnyRunner, Output
 from mirjax.runtime.device import is_out_of_memory
 from mirjax.scheduler import Event, Plan, Result, replicas
 from mirjax.scheduler.replicas import Replicas
+from mirjax.types.errors import EngineAsleepError, EngineClosedError, ErrorCode, MirjaxError, PeerError
+from mirjax.types.request import Outcome, Request, Role
 
 logger = logging.getLogger("mirjax")
 T = TypeVar("T")
 
 
 class Client(Protocol):
-    """Whoever waits for one request: an `Answer`, or another engine."""
+    """Whoever waits for one request: an `RequestOutputState`, or another engine."""
 
     id: int
     refusal: Outcome | None
@@ -57,12 +57,12 @@ class Core:
 
     def __init__(self, config: ResolvedConfig, runner: AnyRunner, fingerprint: bytes, hosts: Hosts) -> None:
         self.config, self.runner, self.hosts = config, runner, hosts
-        self.replicas, self.clock, self.turns = Replicas.initial(config, fingerprint), Clock(), Turns(self._settle)
+        self.replicas, self.clock, self.locks = Replicas.initial(config, fingerprint), Clock(), Locks(self._settle)
         self.clients: dict[int, Client] = {}
         self.observer: Callable[[Event], None] = lambda event: None
         self.role, self.next_id, self.last_step_s = Role.WHOLE, 0, 0.0
         self._idle_at: Replicas | None = None
-        self.flights: list[Flight] = []
+        self.flights: list[PendingStep] = []
         self._landed_at = 0.0
         self.journals: list[Callable[[str, tuple[Any, ...], Any], None]] = []
         self.asleep = self.freed = False
@@ -83,7 +83,7 @@ class Core:
 
     def submit(self, clients: Sequence[Client]) -> None:
         """Queues all of them at one moment, or none if it raises. With several hosts, that moment is the next step."""
-        with self.turns.edit():
+        with self.locks.edit():
             self.require_awake()
             for request_id, client in enumerate(clients, self.next_id):
                 client.id = request_id
@@ -97,10 +97,10 @@ class Core:
     def cancel(self, ids: Iterable[int] | None = None) -> None:
         """The garbage collector may close a stream in the middle of an edit, so cancels run at an edit's end."""
         require_unforked()
-        with self.turns.changed:
+        with self.locks.changed:
             self._cancels += self.clients if ids is None else ids
-            if not self.turns.editing:
-                with self.turns.edit():
+            if not self.locks.editing:
+                with self.locks.edit():
                     pass
 
     def step(self, *, unless: Callable[[], bool] = lambda: False, ahead: bool = False) -> tuple[Plan, ...]:
@@ -108,8 +108,8 @@ class Core:
 
         Hosts plan only after they have met, and that waits for the devices.
         """
-        with self.turns.turn():
-            with self.turns.changed:
+        with self.locks.use_devices():
+            with self.locks.changed:
                 if wanted := not unless():
                     self.require_awake()
             if wanted:
@@ -120,13 +120,13 @@ class Core:
 
     def land(self) -> None:
         if self.flights:
-            with self.turns.turn(), self._failing_all():
+            with self.locks.use_devices(), self._failing_all():
                 self._land()
 
     @contextlib.contextmanager
     def paused(self, purpose: str, *, unless_ended: bool = False) -> Iterator[None]:
         """Between steps, and the same two in every process. The block has the devices to itself."""
-        with self.turns.turn():
+        with self.locks.use_devices():
             with self._failing_all():
                 self._land()
                 while self._ended is None and (news := self._meet(purpose)).pause is None:
@@ -137,14 +137,14 @@ class Core:
                 yield
             except PeerError as error:
                 if self.hosts.many:
-                    with self.turns.edit():
+                    with self.locks.edit():
                         self._fail_all(error)
                 raise
 
     def change_caches(self, method: str, *arguments: Any) -> None:
         """Calls a method of each replica's `Cache`, and runs the page moves that it asks for."""
         with self.paused(method), self._failing_all():
-            with self.turns.edit():
+            with self.locks.edit():
                 self.replicas, plans = self._change(replicas.change_caches, method, *arguments)
             self._send(plans)
             self._land()
@@ -166,7 +166,7 @@ class Core:
             for part in self.runner.parts:
                 part.drop_caches()
             plans, out_of_memory = plans or (Plan(),) * self.config.data_parallel_size, is_out_of_memory(error)
-            with self.turns.edit():
+            with self.locks.edit():
                 self.apply(replicas.recover, plans, cause, out_of_memory)
             if out_of_memory and (limit := self.replicas.states[0].step_limit):
                 logger.warning("memory ran out, so a step now has at most %d tokens", limit.tokens)
@@ -176,14 +176,14 @@ class Core:
 
     def end(self) -> None:
         """Cancels every request, and takes no more."""
-        with self.turns.edit():
+        with self.locks.edit():
             self._ended = self._ended or EngineClosedError("the engine is closed; make a new LLM")
             outcome = Outcome.failure(ErrorCode.CANCELLED, "the engine was closed")
             self._cancel(None, outcome)
             self._abandon(outcome)
 
     def free(self) -> None:
-        with self.turns.turn(), self.turns.edit():
+        with self.locks.use_devices(), self.locks.edit():
             self.flights.clear()
             for part in self.runner.parts:
                 part.close()
@@ -229,14 +229,14 @@ class Core:
             ids, self._cancels = self._cancels, []
             self._cancel(ids)
 
-    def _meet(self, pause: str | None) -> News:
+    def _meet(self, pause: str | None) -> StepBroadcast:
         """Brings in what the leader has seen since the last step, so that every process makes the same plan."""
         if not self.hosts.many:
-            return News(self.clock.now(), [], [], pause)
-        with self.turns.changed:
-            own = News(self.clock.now(), list(map(_checksum, self._arrivals)), list(self._cancels), pause)
+            return StepBroadcast(self.clock.now(), [], [], pause)
+        with self.locks.changed:
+            own = StepBroadcast(self.clock.now(), list(map(_checksum, self._arrivals)), list(self._cancels), pause)
         news = self.hosts.agree(own, busy=self.replicas.busy)
-        with self.turns.edit():
+        with self.locks.edit():
             if not self.hosts.leads:
                 self.clock.set(news.now)
             arrived, self._arrivals = self._arrivals[: len(news.arrivals)], self._arrivals[len(news.arrivals) :]
@@ -255,7 +255,7 @@ class Core:
         return plans
 
     def _plan(self, now: float) -> tuple[Plan, ...]:
-        with self.turns.edit(), TraceAnnotation("schedule"):
+        with self.locks.edit(), TraceAnnotation("schedule"):
             state, plans = self._change(replicas.schedule, now)
             idle = not self.flights and not any(plan.has_work or plan.events for plan in plans)
             if idle and state.busy and state.waits_until is None and state.counters == self.replicas.counters:
@@ -266,11 +266,11 @@ class Core:
 
     def _send(self, plans: Sequence[Plan]) -> None:
         if any(plan.has_work for plan in plans):
-            with self.turns.changed:
+            with self.locks.changed:
                 asking = (self.clients.get(span.state.id) for plan in plans for span in plan.spans if span.samples)
                 guides = {client.id: client.matcher for client in asking if client and client.matcher}
             start = functools.partial(self.hosts.guard, lambda: self.runner.start(plans, guides))
-            self.flights.append(Flight.of(plans, start, self.config.page_size))
+            self.flights.append(PendingStep.of(plans, start, self.config.page_size))
 
     def _land(self, keep: Sequence[Plan] | None = None) -> None:
         """Waits for the steps in flight and commits them, but for that of `keep` if the next may be planned on it."""
@@ -280,7 +280,7 @@ class Core:
                 return
             began, self._landed_at = max(sent_at, self._landed_at), time.perf_counter()
             self.last_step_s = self._landed_at - began
-            with self.turns.edit(), TraceAnnotation("commit"):
+            with self.locks.edit(), TraceAnnotation("commit"):
                 del self.flights[:1]
                 results = []
                 for plan, own in zip(plans, done, strict=True):
@@ -302,7 +302,7 @@ class Core:
         try:
             yield
         except Exception as error:
-            with self.turns.edit():
+            with self.locks.edit():
                 self._fail_all(error)
             if not isinstance(error, PeerError):
                 raise

@@ -10,16 +10,16 @@ import numpy as np
 
 from mirjax import scheduler
 from mirjax.config import EngineConfig, ResolvedConfig
-from mirjax.encoding import Encoding
-from mirjax.errors import InvalidArgumentError
 from mirjax.frontend.inputs import SourceTokens
-from mirjax.params import MOST_PROCESSOR_ARGS, SamplingParams
-from mirjax.pools import Kind
-from mirjax.request import Reading, Request, frozen_ints
+from mirjax.kv_cache.pools import Kind
 from mirjax.runtime import Placement, Runner
 from mirjax.runtime.batch import max_positions
-from mirjax.runtime.tiles import tile_rows
+from mirjax.runtime.batch_invariant import tile_rows
 from mirjax.scheduler import Result
+from mirjax.types.encoding import Encoding
+from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.params import MOST_PROCESSOR_ARGS, SamplingParams
+from mirjax.types.request import Reading, Request, frozen_ints
 from mirjax_kernels.selection import PALLAS_FOR_PLATFORM
 
 # Raise it with any change to a deterministic engine's arithmetic.

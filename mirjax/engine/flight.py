@@ -8,7 +8,7 @@ from mirjax.runtime import Output, Started
 from mirjax.scheduler import Plan, Span
 
 
-class Flight(NamedTuple):
+class PendingStep(NamedTuple):
     """`outputs` waits for the devices. If it `lets_plan`, the next step may be planned and sent before that."""
 
     plans: Sequence[Plan]
@@ -17,7 +17,7 @@ class Flight(NamedTuple):
     lets_plan: bool
 
     @staticmethod
-    def of(plans: Sequence[Plan], start: Callable[[], Started], page_size: int) -> "Flight":
+    def of(plans: Sequence[Plan], start: Callable[[], Started], page_size: int) -> "PendingStep":
         """If `start` raises, `outputs` does so in its place. An earlier step is then still committed first."""
         sent_at = time.perf_counter()
         try:
@@ -28,9 +28,9 @@ class Flight(NamedTuple):
             def fail() -> list[list[Output]]:
                 raise failure
 
-            return Flight(plans, sent_at, fail, lets_plan=False)
+            return PendingStep(plans, sent_at, fail, lets_plan=False)
         spans = [span for plan in plans for span in plan.spans]
-        return Flight(plans, sent_at, started.outputs, started.leads and _worth_following(spans, page_size))
+        return PendingStep(plans, sent_at, started.outputs, started.leads and _worth_following(spans, page_size))
 
 
 def _worth_following(spans: Sequence[Span], page_size: int) -> bool:

@@ -7,10 +7,10 @@ import itertools
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
-from mirjax.completion import Completion, Piece
-from mirjax.engine.answer import Answer, Mark
 from mirjax.engine.loop import Loop
+from mirjax.engine.output_processor import Mark, RequestOutputState
 from mirjax.frontend import Frontend, Input
+from mirjax.types.outputs import Completion, Piece
 
 
 class Submission(NamedTuple):
@@ -54,7 +54,7 @@ class Handle:
         source, seed, index = self.submission = submission
         self._loop, self._frontend, self._feed = loop, frontend, Feed(source.params.n, keep_pieces=keep_pieces)
         self.answers = [
-            Answer(source, frontend.detokenizer(source), seed, (index, sample), self._feed.deliver)
+            RequestOutputState(source, frontend.detokenizer(source), seed, (index, sample), self._feed.deliver)
             for sample in range(source.params.n)
         ]
         for answer in self.answers:

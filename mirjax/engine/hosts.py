@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from mirjax.errors import MirjaxError, PeerError
 from mirjax.runtime import Placement
-from mirjax.runtime.aside import aside
+from mirjax.runtime.background import run_in_thread
+from mirjax.types.errors import MirjaxError, PeerError
 
 T = TypeVar("T")
 _FRAME_BYTES = 1024
@@ -30,7 +30,7 @@ class Clock:
         self._offset = now - time.monotonic()
 
 
-class News(NamedTuple):
+class StepBroadcast(NamedTuple):
     """What has happened outside the scheduler since the last step.
 
     Attributes:
@@ -64,12 +64,12 @@ class Hosts:
         if any(other != first for other in others):
             raise PeerError(f"the engine's processes differ in their {what}; run the same script in all of them")
 
-    def agree(self, own: News, *, busy: bool) -> News:
+    def agree(self, own: StepBroadcast, *, busy: bool) -> StepBroadcast:
         """The leader's clock and cancels, those of its arrivals that all have, and a pause once all ask for it.
 
         While the scheduler is `busy`, it is no fault that a process has yet to make a call.
         """
-        each = [News(*news) for news in self.share(own)]
+        each = [StepBroadcast(*news) for news in self.share(own)]
         arrivals = list(zip(*(news.arrivals for news in each), strict=False))
         pauses = {news.pause for news in each}
         now, waiting = each[0].now, any(news.arrivals or news.pause for news in each)
@@ -84,7 +84,7 @@ class Hosts:
         """For work that has a collective in it, which a process that is gone may block for ever."""
         if not self.many:
             return work()
-        done = aside(work, "mirjax-collective", daemon=True)
+        done = run_in_thread(work, "mirjax-collective", daemon=True)
         if not concurrent.futures.wait([done], self._timeout_s).done:
             raise PeerError(
                 f"another process of the engine gave no answer in {self._timeout_s:g} s; "

@@ -17,12 +17,12 @@ from mirjax.engine.build import Blueprint, blueprint
 from mirjax.engine.checkpoint import Checkpoint, LoadedWeights, frontend_for, read_checkpoints, read_drafts
 from mirjax.engine.deterministic import arithmetic, require_exact_repeats
 from mirjax.engine.hosts import Hosts
+from mirjax.engine.live_engines import make_room
 from mirjax.engine.placing import divide, place
-from mirjax.engine.room import make_room
 from mirjax.frontend import Frontend
 from mirjax.models import Encoder, model_config
 from mirjax.runtime import AnyRunner, DraftModelRunner, EncoderOnlyRunner, LookupRunner, Placement, Runner, Weights
-from mirjax.runtime.aside import aside
+from mirjax.runtime.background import run_in_thread
 from mirjax.runtime.compilation_cache import use_persistent_cache
 
 # Processes may differ in these, and in anything of the caller's own, which has no name that all would give it.
@@ -59,7 +59,7 @@ def load(
     """`fixed` are the fields that the user cannot change, so that no refusal advises it."""
     checkpoints, frontend = read_checkpoints(model, config, revision, weights)
     placement = place(config, [model_config(each.settings) for each in checkpoints], mesh)
-    kernels = aside(lambda: placement.native)
+    kernels = run_in_thread(lambda: placement.native)
     if futures.wait([kernels], _KERNELS_LOAD_S).not_done:
         # A compiler is at work on them, and they decide how the weights lie. The tokenizer takes about as long.
         frontend.preload()

@@ -17,14 +17,14 @@ class Loop:
     """Every method is safe to call from any thread."""
 
     def __init__(self, core: Core) -> None:
-        self.core, self._changed = core, core.turns.changed
+        self.core, self._changed = core, core.locks.changed
         self._thread: threading.Thread | None = None
         self._exiting = self._put_off = False
 
     @property
     def running(self) -> bool:
         """Whether some thread is at work on the engine."""
-        return self._thread is not None or self.core.turns.taken
+        return self._thread is not None or self.core.locks.taken
 
     def run_until(self, done: Callable[[], bool], timeout: float | None = None, *, ahead: bool = True) -> bool:
         """Returns False if the time ran out first. `done` must hold by the time that every request has ended.
@@ -57,7 +57,7 @@ class Loop:
 
     def run_in_background(self) -> None:
         """Runs steps on a thread until no request is left. An idle engine has no thread, so it costs nothing."""
-        with self.core.turns.edit():
+        with self.core.locks.edit():
             self._put_off = self.core.asleep
             if self._thread is None and self.core.busy:
                 self._thread = threading.Thread(target=self._run, name="mirjax-loop", daemon=True)

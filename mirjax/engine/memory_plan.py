@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import jax
 
-from mirjax.cache_spec import AttentionSpec, OwnSpec
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.engine.backends import attention_shape
+from mirjax.kv_cache.pools import Kind
+from mirjax.kv_cache.specs import AttentionSpec, OwnSpec
 from mirjax.models import T5, Encoder, Model, weights_of
 from mirjax.models.weight import Matmul, array_bytes
-from mirjax.pools import Kind
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets, history_length, max_positions
 from mirjax.runtime.device import free_host_bytes

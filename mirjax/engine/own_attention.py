@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from mirjax.attention import LayerSpec
-from mirjax.cache_spec import AttentionSpec, CacheSpec, OwnSpec, RecurrentSpec
 from mirjax.config import EngineConfig
-from mirjax.errors import InvalidArgumentError
+from mirjax.kv_cache.specs import AttentionSpec, CacheSpec, OwnSpec, RecurrentSpec
 from mirjax.models import Decoder, Model
 from mirjax.runtime.own_attention import describe, rehearse
+from mirjax.types.attention import LayerSpec
+from mirjax.types.errors import InvalidArgumentError
 
 
 def with_own_attention(

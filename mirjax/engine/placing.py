@@ -11,10 +11,10 @@ from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
 from mirjax.config import EngineConfig
-from mirjax.errors import InvalidArgumentError
+from mirjax.config.parallel import Split
 from mirjax.models import expert_sizes, tensor_sizes
 from mirjax.runtime import Placement
-from mirjax.split import Split
+from mirjax.types.errors import InvalidArgumentError
 
 # What a caller's mesh may call its axes. Any other one splits the model.
 _REPLICA_NAMES = ("data", "replica", "batch", "dp", "fsdp", "peer")

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from mirjax.completion import Completion, Embedding, Score
 from mirjax.frontend import Input
 from mirjax.frontend.pooling import Pooling
 from mirjax.runtime.output import Readout
+from mirjax.types.outputs import Completion, Embedding, Score
 
 
 def embedding_of(source: Input, completion: Completion, readout: Readout, how: Pooling, width: int) -> Embedding:

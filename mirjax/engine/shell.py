@@ -2,11 +2,11 @@
 
 import random
 
-from mirjax.engine.answer import Answer
 from mirjax.engine.core import Core
 from mirjax.engine.handle import Handle
 from mirjax.engine.load import Parts
 from mirjax.engine.loop import Loop
+from mirjax.engine.output_processor import RequestOutputState
 
 
 class Shell:
@@ -19,11 +19,11 @@ class Shell:
         self.inherited: list[Handle] = []
 
     def in_flight(self) -> list[Handle]:
-        with self.core.turns.changed:
-            answers = [client for client in list(self.core.clients.values()) if isinstance(client, Answer)]
+        with self.core.locks.changed:
+            answers = [client for client in list(self.core.clients.values()) if isinstance(client, RequestOutputState)]
             return list(dict.fromkeys(answer.handle for answer in answers if answer.handle is not None))
 
     def handles(self) -> list[Handle]:
-        with self.core.turns.changed:
+        with self.core.locks.changed:
             inherited, self.inherited = self.inherited, []
             return list(dict.fromkeys([*inherited, *self.in_flight()]))

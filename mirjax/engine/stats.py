@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mirjax.config import ResolvedConfig
-from mirjax.display import views
-from mirjax.pools import Kind
+from mirjax.kv_cache.pools import Kind
 from mirjax.scheduler import Phase, SchedulerState
+from mirjax.types.display import views
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

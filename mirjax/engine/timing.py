@@ -14,12 +14,12 @@ def timeline(core: Core, name: str) -> Iterator[Timeline]:
         recorder.observe(core.clock.now(), change, arguments, result)
 
     records = Timeline(f"{name} on {core.runner.parts[0].placement.device.device_kind}", simulated=False)
-    with core.turns.edit():
+    with core.locks.edit():
         recorder = Recorder(records, core.config, core.replicas, core.clock.now())
         core.journals.append(note)
     try:
         yield records
     finally:
-        with core.turns.edit():
+        with core.locks.edit():
             core.journals.remove(note)
             recorder.close(core.clock.now())

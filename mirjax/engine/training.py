@@ -9,9 +9,9 @@ from mirjax.checkpoints.replacement import find_weights, is_adapter_on, open_for
 from mirjax.engine.checkpoint import LoadedWeights, replaces
 from mirjax.engine.core import Core
 from mirjax.engine.loop import Loop
-from mirjax.errors import InvalidArgumentError
 from mirjax.runtime.resident import model_signature, with_weights
 from mirjax.scheduler import replicas
+from mirjax.types.errors import InvalidArgumentError
 
 # Loading holds a tensor or two beside the weights that are whole.
 _ROOM_TO_LOAD = 1.5
@@ -45,7 +45,7 @@ def update_weights(loop: Loop, source: WeightSource, in_flight: str) -> None:
             fingerprint = load_weights(model, opened, placement.mesh, progress=core.config.progress)
         core.hosts.require_equal("new weights", fingerprint.hex())
         runner.swap(LoadedWeights(model, old.source, old.settings, replaced=replaces(old.source, found)))
-        with core.turns.edit():
+        with core.locks.edit():
             # What follows the target's own fingerprint stands for a draft model, and for settings.
             core.apply(replicas.restart, fingerprint + core.replicas.fingerprint[len(fingerprint) :])
 
@@ -55,7 +55,7 @@ def sleep(loop: Loop, in_flight: str) -> None:
     _settle(loop, in_flight)
     with core.paused("sleep"):
         _drop_caches(core)
-        with core.turns.edit():
+        with core.locks.edit():
             core.asleep, core.sleeper = True, threading.current_thread()
 
 
@@ -68,7 +68,7 @@ def wake(core: Core) -> None:
             for part in core.runner.parts if core.asleep else ():
                 part.drop_caches()
             raise
-        with core.turns.edit():
+        with core.locks.edit():
             core.asleep = False
 
 
@@ -77,7 +77,7 @@ def _settle(loop: Loop, in_flight: str) -> None:
     if in_flight not in ("finish", "recompute"):
         raise InvalidArgumentError(f"in_flight must be 'finish' or 'recompute', but is {in_flight!r:.80}")
     core = loop.core
-    with core.turns.changed:
+    with core.locks.changed:
         first_later = core.next_id
     if in_flight == "finish" and not core.asleep:
         loop.run_until(lambda: next(iter(core.clients), first_later) >= first_later)
@@ -86,5 +86,5 @@ def _settle(loop: Loop, in_flight: str) -> None:
 def _drop_caches(core: Core) -> None:
     for part in core.runner.parts:
         part.drop_caches()
-    with core.turns.edit():
+    with core.locks.edit():
         core.apply(replicas.restart)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
-from mirjax.engine import LLM
-from mirjax.errors import CheckpointError, InvalidArgumentError
-from mirjax.params import SamplingParams
+from mirjax.llm import LLM
+from mirjax.types.errors import CheckpointError, InvalidArgumentError
+from mirjax.types.params import SamplingParams
 
 # What transformers samples from when neither the task nor the checkpoint says.
 _TOP_K = 50

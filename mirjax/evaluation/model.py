@@ -15,12 +15,12 @@ from lm_eval.api.registry import register_model
 from lm_eval.utils import get_rolling_token_windows, handle_arg_string, make_disjoint_window, simple_parse_args_string
 
 import mirjax
-from mirjax.completion import Completion, Score
-from mirjax.engine import LLM
-from mirjax.errors import InvalidArgumentError, MirjaxError
 from mirjax.evaluation.generation import answer_of, read_generation
 from mirjax.evaluation.responses import claim
-from mirjax.pools import Kind
+from mirjax.kv_cache.pools import Kind
+from mirjax.llm import LLM
+from mirjax.types.errors import InvalidArgumentError, MirjaxError
+from mirjax.types.outputs import Completion, Score
 
 logger = logging.getLogger("mirjax")
 Pair = tuple[list[int], list[int]]

@@ -4,7 +4,7 @@ import logging
 from collections.abc import MutableMapping
 from typing import Any
 
-from mirjax.errors import InvalidArgumentError
+from mirjax.types.errors import InvalidArgumentError
 
 logger = logging.getLogger("mirjax")
 _KEY, _VERSION = "mirjax", 1

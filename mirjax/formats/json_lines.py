@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mirjax.errors import InvalidArgumentError
+from mirjax.types.errors import InvalidArgumentError
 
 # Some readers end a line at the first three, and UTF-8 has no place for the rest.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")

@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 
 import webencodings
 
-from mirjax.errors import InvalidArgumentError
+from mirjax.types.errors import InvalidArgumentError
 
 FilePath = str | os.PathLike[str]
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from mirjax.values import as_float, is_integer
+from mirjax.types.values import as_float, is_integer
 
 # One mark between all groups of three. A lone `.000` or `,000` could as well be a fraction, so it is left out.
 _GROUPED = re.compile(r"(?!\d+[.,]000$)[1-9]\d{0,2}([,.' \xa0\u202f\u2019])\d{3}(\1\d{3}){0,5}")

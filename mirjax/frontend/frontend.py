@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from mirjax.config import EngineConfig
-from mirjax.errors import CheckpointError, ErrorCode, InvalidArgumentError
 from mirjax.frontend.detokenizer import Detokenizer
 from mirjax.frontend.generation_config import GenerationConfig
 from mirjax.frontend.grammar import Grammars
@@ -23,10 +22,11 @@ from mirjax.frontend.prompts import Conversation
 from mirjax.frontend.templates import render_chat
 from mirjax.frontend.tokenizer import Tokenizer
 from mirjax.models import BertConfig, ModelConfig, Settings, T5Config, family_of, model_config
-from mirjax.params import SamplingParams
-from mirjax.prompt import Prompt
-from mirjax.request import Reading
-from mirjax.values import plain_tree
+from mirjax.types.errors import CheckpointError, ErrorCode, InvalidArgumentError
+from mirjax.types.params import SamplingParams
+from mirjax.types.prompt import Prompt
+from mirjax.types.request import Reading
+from mirjax.types.values import plain_tree
 
 
 class Frontend:

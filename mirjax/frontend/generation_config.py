@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.frontend.inputs import outside_vocabulary
-from mirjax.params import SamplingParams
-from mirjax.prompt import Prompt
-from mirjax.values import as_float, is_integer
+from mirjax.types.errors import CheckpointError, InvalidArgumentError
+from mirjax.types.params import SamplingParams
+from mirjax.types.prompt import Prompt
+from mirjax.types.values import as_float, is_integer
 
 # Every field of transformers' `GenerationConfig` is in one of these three. It passes over any other key, as we do.
 HONOURED = frozenset(

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from mirjax.constraints import KINDS, brief, grammar_of, on_large_stack, refusal
 from mirjax.frontend.detokenizer import Detokenizer
 from mirjax.frontend.grammar_tokens import Vocabulary
-from mirjax.params import SamplingParams
+from mirjax.types.constraints import KINDS, brief, grammar_of, on_large_stack, refusal
+from mirjax.types.params import SamplingParams
 
 _DEAD_END = "no token can go on, as the tokenizer lacks a character, a stop token is needed as text, or nothing matches"
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from mirjax.checks import suggestion
-from mirjax.errors import CheckpointError, InvalidArgumentError, MirjaxError
 from mirjax.frontend.patches import Colours, Tiled, Whole
 from mirjax.models import VisionConfig
-from mirjax.values import as_float, is_integer
+from mirjax.types.checks import suggestion
+from mirjax.types.errors import CheckpointError, InvalidArgumentError, MirjaxError
+from mirjax.types.values import as_float, is_integer
 
 # transformers' defaults, for what a checkpoint leaves out. Each is also an option.
 _COMMON = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True}

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mirjax.encoding import Encoding
-from mirjax.errors import CheckpointError
 from mirjax.frontend.image_settings import cutter_of
 from mirjax.frontend.patches import Tiled, Whole
 from mirjax.frontend.pictures import ImageError, Picture, unwrapped
 from mirjax.models import VisionConfig
+from mirjax.types.encoding import Encoding
+from mirjax.types.errors import CheckpointError
 
 PLACEHOLDERS = _SMOLVLM, _QWEN = "<image>", "<|image_pad|>"
 _AROUND = "<fake_token_around_image>"

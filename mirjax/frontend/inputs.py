@@ -8,12 +8,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from mirjax.encoding import Encoding
-from mirjax.errors import ErrorCode
 from mirjax.frontend.grammar import Constraint
-from mirjax.params import SamplingParams
-from mirjax.prompt import Prompt
-from mirjax.request import Outcome, Reading, Steering
+from mirjax.types.encoding import Encoding
+from mirjax.types.errors import ErrorCode
+from mirjax.types.params import SamplingParams
+from mirjax.types.prompt import Prompt
+from mirjax.types.request import Outcome, Reading, Steering
 
 
 class Input(NamedTuple):

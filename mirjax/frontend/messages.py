@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from mirjax.frontend.prompts import Conversation
-from mirjax.values import is_missing, plain, plain_tree
+from mirjax.types.values import is_missing, plain, plain_tree
 
 Message = dict[str, Any]
 _IMAGE_KEYS = ("image", "path", "url", "image_url")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from mirjax.frontend.inputs import Input, outside_vocabulary
-from mirjax.params import MOST_RULE_TOKENS
+from mirjax.types.params import MOST_RULE_TOKENS
 
 
 def params_problem(source: Input, stop_tokens: Sequence[int], vocab_size: int) -> str | None:

@@ -11,8 +11,8 @@ import einops
 import jax
 import numpy as np
 
-from mirjax.encoding import Encoding
 from mirjax.frontend.pictures import ImageError, Picture
+from mirjax.types.encoding import Encoding
 
 _WIDEST_RATIO = 200
 _cutting = threading.Lock()

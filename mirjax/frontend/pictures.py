@@ -15,7 +15,7 @@ from typing import IO, TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from mirjax.values import as_array
+from mirjax.types.values import as_array
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.frontend.sentence_layers import Dense, Layer, Normalize, Vector
-from mirjax.values import is_integer, plain_tree
+from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.values import is_integer, plain_tree
 
 POOLINGS = ("mean", "first", "last", "max", "mean_sqrt_len_tokens", "weightedmean")
 # Each mode by its name here, and by sentence-transformers' name for it.

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from mirjax.errors import ErrorCode
 from mirjax.frontend.inputs import Input
-from mirjax.request import Steering
+from mirjax.types.errors import ErrorCode
+from mirjax.types.request import Steering
 
 
 def with_probes(source: Input, depth: int | None, width: int, refusal: str | None = None) -> Input:

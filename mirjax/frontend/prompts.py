@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from mirjax.errors import InvalidArgumentError
-from mirjax.prompt import Prompt
-from mirjax.values import is_integer, plain
+from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.prompt import Prompt
+from mirjax.types.values import is_integer, plain
 
 PromptLike = str | Sequence[int] | np.ndarray | Prompt
 Conversation = Sequence[Mapping[str, Any]]

@@ -3,14 +3,14 @@
 import dataclasses
 from typing import Any
 
-from mirjax.errors import ErrorCode
 from mirjax.frontend.frontend import Frontend
 from mirjax.frontend.inputs import Input, outside_vocabulary
 from mirjax.frontend.pooling import Pooling
 from mirjax.frontend.sentence_tokens import TemplateError, Tokenized, shortened, tokenize
-from mirjax.params import SamplingParams
-from mirjax.prompt import Prompt
-from mirjax.request import Reading
+from mirjax.types.errors import ErrorCode
+from mirjax.types.params import SamplingParams
+from mirjax.types.prompt import Prompt
+from mirjax.types.request import Reading
 
 # With a seed of their own they draw none from the engine, so they change no later sample.
 _PLAIN = SamplingParams(seed=0)

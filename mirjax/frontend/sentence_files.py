@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
 
-from mirjax.errors import CheckpointError
 from mirjax.frontend.pooling import MODE_NAMES, ChatFormat, Pooling
 from mirjax.frontend.sentence_layers import Dense, Layer, LayerNorm, Normalize
 from mirjax.models import Settings
-from mirjax.values import is_integer
+from mirjax.types.errors import CheckpointError
+from mirjax.types.values import is_integer
 
 # Older folders have a flag for each mode. The vectors of several modes are joined in this order.
 MODE_FLAGS = {

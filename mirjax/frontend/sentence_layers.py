@@ -10,8 +10,8 @@ import safetensors
 import safetensors.numpy
 from jaxtyping import Float
 
-from mirjax.errors import CheckpointError
 from mirjax.models import Settings
+from mirjax.types.errors import CheckpointError
 
 Vector = Float[np.ndarray, " width"]
 

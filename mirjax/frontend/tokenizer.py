@@ -12,7 +12,7 @@ from typing import Any
 
 import tokenizers
 
-from mirjax.errors import CheckpointError
+from mirjax.types.errors import CheckpointError
 from mirjax_kernels.files import write_whole
 
 _VERSION = 2

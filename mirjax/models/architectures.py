@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
-from mirjax.errors import CheckpointError
 from mirjax.models.settings import Settings
+from mirjax.types.errors import CheckpointError
 
 # What follows a family's name in the names of its classes. The first that a family has is its default.
 _HEADS = ("ForCausalLM", "ForConditionalGeneration", "Model")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from mirjax.errors import InvalidArgumentError
-from mirjax.split import AXES, EXPERT_AXES, TENSOR_AXIS, Split
+from mirjax.config.parallel import AXES, EXPERT_AXES, TENSOR_AXIS, Split
+from mirjax.types.errors import InvalidArgumentError
 
 # Places along one dimension of a checkpoint's tensor, in the order in which a device holds them. -1 is a zero.
 Indices = Int[np.ndarray, " held"]

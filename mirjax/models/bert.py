@@ -12,6 +12,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Int
 
+from mirjax.config.parallel import Split
 from mirjax.models.axes import UNSPLIT, Axis
 from mirjax.models.encoder import Encoder, Segments
 from mirjax.models.layers import Hidden, LayerIndex, LayerNorm, Linear, MoeBackend
@@ -19,7 +20,6 @@ from mirjax.models.repeated import Repeated
 from mirjax.models.settings import MOST_LAYERS, Settings
 from mirjax.models.vocabulary import look_up
 from mirjax.models.weight import Scope
-from mirjax.split import Split
 from mirjax_kernels.attention.packed import packed_attention
 
 

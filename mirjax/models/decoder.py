@@ -12,7 +12,8 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from mirjax.cache_spec import AttentionSpec, CacheSpec, FeatureSpec
+from mirjax.config.parallel import Split
+from mirjax.kv_cache.specs import AttentionSpec, CacheSpec, FeatureSpec
 from mirjax.models.axes import UNSPLIT, Axis, held_heads
 from mirjax.models.block import Block
 from mirjax.models.delta_net import held_state
@@ -24,7 +25,6 @@ from mirjax.models.training import forward
 from mirjax.models.vision import GridEncoder, TileEncoder
 from mirjax.models.vocabulary import look_up, whole_logits
 from mirjax.models.weight import TILE_COLUMNS, Scope, bytes_of
-from mirjax.split import Split
 
 # Multimodal checkpoints nest the text model, in a way that differs with the version of transformers that wrote them.
 # One with no head has no prefix at all.

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from mirjax.cache_spec import RecurrentSpec
+from mirjax.config.parallel import Split
+from mirjax.kv_cache.specs import RecurrentSpec
 from mirjax.models.axes import Axis, Dimension, Fused, held_heads
 from mirjax.models.layers import Hidden, Linear, Memory, Place, RMSNorm
 from mirjax.models.settings import ModelConfig, Recurrence
 from mirjax.models.weight import Scope
-from mirjax.split import Split
 
 
 def held_state(spec: RecurrentSpec, split: Split) -> RecurrentSpec:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mirjax.cache_spec import RecurrentSpec
+from mirjax.kv_cache.specs import RecurrentSpec
 from mirjax.models.layers import Heads, LayerIndex
 from mirjax_kernels.recurrent.whole import whole_sequences
 

@@ -5,9 +5,9 @@ from typing import Any
 from flax import nnx
 from jaxtyping import Array, Int
 
+from mirjax.config.parallel import Split
 from mirjax.models.layers import Hidden, MoeBackend
 from mirjax.models.weight import bytes_of
-from mirjax.split import Split
 
 Segments = Int[Array, " segments"]
 

@@ -10,6 +10,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from mirjax.config.parallel import TENSOR_AXIS
 from mirjax.models.activations import geglu, swiglu
 from mirjax.models.axes import Axis, Dimension, held_heads
 from mirjax.models.int8 import Int8
@@ -17,7 +18,6 @@ from mirjax.models.rope import Rotation, rotate
 from mirjax.models.scan import LayerOf
 from mirjax.models.settings import ModelConfig
 from mirjax.models.weight import TRANSPOSED, Layout, Matmul, Scope
-from mirjax.split import TENSOR_AXIS
 from mirjax_kernels import native_linear
 
 Hidden = Float[Array, "tokens width"]

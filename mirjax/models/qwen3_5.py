@@ -6,7 +6,7 @@ import math
 from mirjax.models.qwen3_next import read_experts, read_hybrid
 from mirjax.models.rope import read_rope, rope_settings
 from mirjax.models.settings import MOST_LAYERS, ModelConfig, Rope, Settings, VisionConfig
-from mirjax.values import is_integer
+from mirjax.types.values import is_integer
 
 _DENSE = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "num_key_value_heads": 4}
 _SPARSE = {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}

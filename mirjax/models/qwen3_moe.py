@@ -5,7 +5,7 @@ import dataclasses
 from mirjax.models.llama import read_shared, with_windows
 from mirjax.models.qwen2 import DEFAULTS, has_window
 from mirjax.models.settings import Experts, ModelConfig, Settings
-from mirjax.values import is_integer
+from mirjax.types.values import is_integer
 
 _DEFAULTS = DEFAULTS | {
     "hidden_size": 2048,

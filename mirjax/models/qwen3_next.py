@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from mirjax.cache_spec import RecurrentSpec
+from mirjax.kv_cache.specs import RecurrentSpec
 from mirjax.models.llama import FULL, layer_types, read_shared
 from mirjax.models.qwen3_moe import with_experts
 from mirjax.models.settings import Experts, ModelConfig, Recurrence, Settings

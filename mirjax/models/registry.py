@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mirjax.errors import CheckpointError, InvalidArgumentError
 from mirjax.models import (
     bert,
     gemma3,
@@ -26,6 +25,7 @@ from mirjax.models.decoder import Decoder, stored_name
 from mirjax.models.settings import ModelConfig, Settings
 from mirjax.models.t5 import T5
 from mirjax.models.t5_config import T5Config
+from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
 Generator = Decoder | T5
 Model = Decoder | T5 | Bert | BidirectionalDecoder

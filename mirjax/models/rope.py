@@ -8,10 +8,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mirjax.errors import CheckpointError
-from mirjax.fence import fence
+from mirjax.fusion_barrier import fusion_barrier
+from mirjax.kv_cache.pools import MOST_POSITIONS
 from mirjax.models.settings import Rope, Settings
-from mirjax.pools import MOST_POSITIONS
+from mirjax.types.errors import CheckpointError
 
 Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
 Frequencies = Float[np.ndarray, " half"]
@@ -70,7 +70,7 @@ def rotation(rope: Rope, positions: Int[Array, "*axes tokens"], *, exact: bool =
     frequencies = np.array(rope.frequencies)
     angles = _reduced(column, frequencies) if exact else column.astype(jnp.float32) * frequencies.astype(np.float32)
     # Without the fence, a CPU takes every sine again for each head of each layer.
-    return fence((jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale))
+    return fusion_barrier((jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale))
 
 
 def rotate(x: Float[Array, "tokens heads dim"], by: Rotation) -> Float[Array, "tokens heads dim"]:

@@ -5,10 +5,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from mirjax.cache_spec import RecurrentSpec
-from mirjax.errors import CheckpointError
+from mirjax.kv_cache.specs import RecurrentSpec
 from mirjax.models.activations import ClampedSwiGLU
-from mirjax.values import as_float, is_integer
+from mirjax.types.errors import CheckpointError
+from mirjax.types.values import as_float, is_integer
 
 MOST_LAYERS = 1024
 
@@ -157,7 +157,7 @@ class VisionConfig:
         patch_shape: A patch's channels, perhaps its frames, and its rows and columns of pixels.
         merge: A square with so many patches on a side makes one output.
         side: The learned positions cover a square with so many patches on a side.
-        rope: Turns a patch by its row and by its column, in images of any size. Without it, the encoder reads tiles.
+        rope: Locks a patch by its row and by its column, in images of any size. Without it, the encoder reads tiles.
     """
 
     image_token: int

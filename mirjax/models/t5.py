@@ -9,7 +9,8 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mirjax.cache_spec import AttentionSpec, CrossSpec
+from mirjax.config.parallel import Split
+from mirjax.kv_cache.specs import AttentionSpec, CrossSpec
 from mirjax.models.axes import UNSPLIT, Axis, held_heads
 from mirjax.models.layers import Hidden, Linear, project
 from mirjax.models.repeated import Repeated
@@ -17,7 +18,6 @@ from mirjax.models.t5_config import EMBEDDING, T5Config, read, stored_name
 from mirjax.models.t5_layers import CrossMemory, DecoderBlock, EncoderBlock, Norm, RelativeBias, Segments
 from mirjax.models.vocabulary import look_up, whole_logits
 from mirjax.models.weight import Scope, Weight, bytes_of
-from mirjax.split import Split
 
 __all__ = ["T5", "T5Config", "read", "stored_name"]
 

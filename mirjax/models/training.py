@@ -11,9 +11,9 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.models.dense import DenseMemory
 from mirjax.models.layers import Hidden
+from mirjax.types.errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from mirjax.models.decoder import Decoder

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from mirjax.config.parallel import TENSOR_AXIS, Split
 from mirjax.models.layers import Hidden
-from mirjax.split import TENSOR_AXIS, Split
 
 
 @jax.named_scope("embed")

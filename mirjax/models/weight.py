@@ -15,9 +15,9 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
+from mirjax.config.parallel import Split
 from mirjax.models.axes import Axis, Dimension, Indices, axes_in, devices_along, held_length, indices, length
 from mirjax.models.int8 import Channels, Int8
-from mirjax.split import Split
 
 TRANSPOSED = "outputs inputs -> inputs outputs"
 Shape = tuple[int, ...]

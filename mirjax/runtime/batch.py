@@ -12,15 +12,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, UInt32
 
-from mirjax.cache.contents import pages_by_pool
 from mirjax.config import ResolvedConfig
+from mirjax.kv_cache.contents import pages_by_pool
+from mirjax.kv_cache.pools import Kind
 from mirjax.models import ModelConfig, T5Config
-from mirjax.pools import Kind
-from mirjax.request import Request
+from mirjax.runtime.hooks import HookInputs
 from mirjax.runtime.images import feature_tokens, position_shifts
-from mirjax.runtime.probe import Taps
 from mirjax.sampling import OPTIONS, Options, options_row
 from mirjax.scheduler import Span
+from mirjax.types.request import Request
 
 _FEWEST_TOKENS = 32
 _FEWEST_CHECKED = 4
@@ -97,7 +97,7 @@ class Batch:
 
     words: Int[Array | np.ndarray, " words"]
     masks: UInt32[Array | np.ndarray, "picks words"]
-    taps: Taps | None
+    taps: HookInputs | None
     sections: Sections = dataclasses.field(metadata={"static": True})
 
     def unpack(self) -> tuple[Sections, Rows, Options]:
@@ -158,7 +158,7 @@ def batch_shapes(config: ResolvedConfig, model: ModelConfig | T5Config, bucket: 
     words: Any = jax.ShapeDtypeStruct((sum(map(math.prod, (*sections[:3], *tables))),), np.int32)
     picks = bucket.tokens if bucket.checks else bucket.rows
     masks: Any = jax.ShapeDtypeStruct((picks, -(-model.vocab_size // 32)), np.uint32)
-    taps = Taps.shapes(*bucket.probes, bucket.rows, model.width) if any(bucket.probes) else None
+    taps = HookInputs.shapes(*bucket.probes, bucket.rows, model.width) if any(bucket.probes) else None
     return Batch(words, masks, taps, sections)
 
 

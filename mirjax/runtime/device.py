@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import psutil
 
-from mirjax.errors import InvalidArgumentError, MirjaxError, OutOfMemoryError
 from mirjax.runtime import gpu_memory
 from mirjax.runtime.mesh import Grid
+from mirjax.types.errors import InvalidArgumentError, MirjaxError, OutOfMemoryError
 from mirjax_kernels import native_library
 
 GIB = 2**30

@@ -8,7 +8,7 @@ from concurrent import futures
 from typing import Any, TypeVar
 
 from mirjax.jax_scope import is_forked
-from mirjax.runtime.aside import aside
+from mirjax.runtime.background import run_in_thread
 
 Result = TypeVar("Result")
 _THREAD = "mirjax-dispatch"
@@ -38,7 +38,7 @@ class Dispatcher:
                 futures.wait([earlier])
             return job()
 
-        self._last = aside(after_earlier, _THREAD, daemon=True)
+        self._last = run_in_thread(after_earlier, _THREAD, daemon=True)
         return self._last.result
 
     def drain(self) -> None:

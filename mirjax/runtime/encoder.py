@@ -11,16 +11,16 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from mirjax.cache.table import Encoded
 from mirjax.config import ResolvedConfig
+from mirjax.kv_cache.pools import Kind, PoolSpec
+from mirjax.kv_cache.table import Encoded
 from mirjax.models import Generator
-from mirjax.pools import Kind, PoolSpec
 from mirjax.runtime.batch import ladder
+from mirjax.runtime.batch_invariant import one_at_a_time
 from mirjax.runtime.memory import pool_spec
 from mirjax.runtime.mesh import Grid
-from mirjax.runtime.programs import Programs, Recipe
+from mirjax.runtime.programs import Programs, ProgramSpec
 from mirjax.runtime.resident import model_signature, with_weights
-from mirjax.runtime.tiles import one_at_a_time
 from mirjax_kernels import RaggedBatch
 from mirjax_kernels.attention.layout import locate_tokens, write_pages
 
@@ -38,7 +38,7 @@ class Encoder:
         self._alone = config.deterministic
         self._buckets = ladder(unit, most_rows if self._alone else max(most_rows, config.max_num_batched_tokens))
 
-    def recipes(self) -> dict[Hashable, Recipe]:
+    def program_specs(self) -> dict[Hashable, ProgramSpec]:
         grid, spec = self._grid, pool_spec(self._pool)
 
         def arguments(rows: int) -> tuple[Any, ...]:
@@ -46,7 +46,9 @@ class Encoder:
             inputs = self._shapes(rows), jax.ShapeDtypeStruct((_SEGMENTS, 2 + self._width), np.int32)
             return definition, self._pool, weights, grid.spread(self._pages, spec), *grid.spread(inputs)
 
-        return {(self, n): Recipe(encode, functools.partial(arguments, n), spec, 1, static=2) for n in self._buckets}
+        return {
+            (self, n): ProgramSpec(encode, functools.partial(arguments, n), spec, 1, static=2) for n in self._buckets
+        }
 
     def run(self, programs: Programs, weights: Any, pages: Array, work: Sequence[Sequence[Encoded]]) -> Array:
         """Each replica's `work`. `pages` is donated."""

@@ -12,13 +12,13 @@ from jaxtyping import Array, Float, Int
 from mirjax.config import ResolvedConfig
 from mirjax.models.layers import MoeBackend
 from mirjax.runtime.batch import ladder
+from mirjax.runtime.batch_invariant import one_at_a_time
 from mirjax.runtime.device import Placement
 from mirjax.runtime.output import Output, Readout, Started
 from mirjax.runtime.pooling import pool_span
-from mirjax.runtime.programs import Recipe
-from mirjax.runtime.readings import wanted_rows
+from mirjax.runtime.programs import ProgramSpec
+from mirjax.runtime.prompt_logprobs import wanted_rows
 from mirjax.runtime.resident import Resident, Weights, model_signature, with_weights
-from mirjax.runtime.tiles import one_at_a_time
 from mirjax.scheduler import Plan, Span
 
 
@@ -37,10 +37,10 @@ class EncoderOnlyRunner(Resident):
             moe_backend = MoeBackend(config.moe_backend, config.interpret)
             return moe_backend, *model_signature(self.weights.model, placement), *placement.spread(shapes)
 
-        recipes: dict[Hashable, Recipe] = {
-            size: Recipe(_encode, functools.partial(arguments, size), static=2) for size in self._buckets
+        program_specs: dict[Hashable, ProgramSpec] = {
+            size: ProgramSpec(_encode, functools.partial(arguments, size), static=2) for size in self._buckets
         }
-        super().__init__(weights, placement, recipes, progress=config.progress)
+        super().__init__(weights, placement, program_specs, progress=config.progress)
 
     def start(self, plans: Sequence[Plan], guides: Mapping[int, Any] = {}) -> Started:
         spans = [plan.spans for plan in plans]

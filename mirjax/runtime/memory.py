@@ -9,14 +9,14 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
-from mirjax.cache_spec import OwnSpec
-from mirjax.fence import fence
+from mirjax.config.parallel import REPLICA_AXES, TENSOR_AXIS
+from mirjax.fusion_barrier import fusion_barrier
+from mirjax.kv_cache.pools import Kind, PoolSpec
+from mirjax.kv_cache.specs import OwnSpec
 from mirjax.models.layers import Heads, Hidden, LayerIndex, MoeBackend
-from mirjax.pools import Kind, PoolSpec
 from mirjax.runtime.batch import Rows
+from mirjax.runtime.hooks import Probe
 from mirjax.runtime.own_attention import own_attention, state_shapes
-from mirjax.runtime.probe import Probe
-from mirjax.split import REPLICA_AXES, TENSOR_AXIS
 from mirjax_kernels import (
     RaggedBatch,
     cross_attention,
@@ -77,7 +77,7 @@ class PagedMemory:
     ) -> tuple[Heads, "PagedMemory"]:
         if self.tiled:
             # Or the rotation would be fused with the write to a pool, whose size differs between engines.
-            q, k, v, kept_q = fence((q, k, v, kept_q))
+            q, k, v, kept_q = fusion_barrier((q, k, v, kept_q))
         if isinstance(spec := self.pools[0].specs[0], OwnSpec):
             fixed = {"spec": spec, "scale": scale, "window": window, "decode": self.kernels.max_query_len == 1}
             out, states = own_attention(layer, (q, k, v), sinks, self.pages[0], self.batches[0], **fixed)

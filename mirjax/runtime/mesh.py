@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from mirjax.split import AXES, REPLICA_AXES, Split
+from mirjax.config.parallel import AXES, REPLICA_AXES, Split
 
 BY_REPLICA = PartitionSpec(REPLICA_AXES)
 # A device's replica, and its place among those that split the heads.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from mirjax.request import Reading
 from mirjax.runtime.pooling import Totals, pooled_vector
+from mirjax.types.request import Reading
 
 Top = dict[int, float]
 

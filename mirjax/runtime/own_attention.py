@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mirjax.attention import Attention, AttentionContext, LayerSpec
-from mirjax.cache_spec import OwnLayers, OwnSpec
-from mirjax.errors import InvalidArgumentError
+from mirjax.kv_cache.specs import OwnLayers, OwnSpec
 from mirjax.models.layers import Heads, LayerIndex
+from mirjax.types.attention import Attention, AttentionContext, LayerSpec
+from mirjax.types.errors import InvalidArgumentError
 from mirjax_kernels import RaggedBatch
 
 Leaves = list[Array]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from mirjax.request import Reading
+from mirjax.types.request import Reading
 
 # For each of a reading's modes, end to end: the maximum of the hidden states, or else a weighted sum of them.
 Totals = Float[np.ndarray, " modes*width"]

@@ -19,10 +19,10 @@ from jax._src.interpreters import pxla
 from jax.sharding import Mesh
 from tqdm.auto import tqdm
 
-from mirjax.errors import OutOfMemoryError
-from mirjax.runtime.aside import aside, in_order
+from mirjax.runtime.background import in_order, run_in_thread
 from mirjax.runtime.compilation_cache import caching_in, latest_folder
 from mirjax.runtime.mesh import BY_REPLICA, Grid
+from mirjax.types.errors import OutOfMemoryError
 from mirjax_kernels.attention import tuning
 
 _MOST_MAPS = Path("/proc/sys/vm/max_map_count")
@@ -42,7 +42,7 @@ _releasing = threading.RLock()
 _jits: dict[Hashable, Any] = {}
 
 
-class Recipe(NamedTuple):
+class ProgramSpec(NamedTuple):
     """A `function` of one device's blocks. The first `static` of its `arguments` are fixed, and the rest are shapes.
 
     Those have shardings. `donated` counts among them, and `outputs` are the partition specs of its results.
@@ -56,18 +56,18 @@ class Recipe(NamedTuple):
 
 
 class Programs:
-    """Compiles each recipe on first use, or in the background. Any thread may prepare and run programs.
+    """Compiles each program on first use, or in the background. Any thread may prepare and run programs.
 
     A program is compiled again only if it was idle, and was released because the process ran short of memory maps.
     """
 
-    def __init__(self, recipes: Mapping[Hashable, Recipe], grid: Grid, *, progress: bool) -> None:
-        self._recipes, self._grid, self._progress = dict(recipes), grid, progress
+    def __init__(self, program_specs: Mapping[Hashable, ProgramSpec], grid: Grid, *, progress: bool) -> None:
+        self._program_specs, self._grid, self._progress = dict(program_specs), grid, progress
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
         self._last_used: dict[Hashable, float] = {}
         self._cache_folder = latest_folder()
         # Whoever compiles a program holds its lock, so nothing is compiled twice.
-        self._compiling = {name: threading.Lock() for name in recipes}
+        self._compiling = {name: threading.Lock() for name in program_specs}
         self._running = threading.Lock()
         self._background: futures.Future[None] | None = None
         self._tried: set[Hashable] = set()
@@ -83,10 +83,10 @@ class Programs:
             self.prepare([name])
         return program
 
-    def add(self, name: Hashable, recipe: Recipe) -> None:
+    def add(self, name: Hashable, program_spec: ProgramSpec) -> None:
         """For one that is not compiled until a request asks for it."""
         self._compiling.setdefault(name, threading.Lock())
-        self._recipes.setdefault(name, recipe)
+        self._program_specs.setdefault(name, program_spec)
 
     def run(self, name: Hashable, *arguments: Any) -> Any:
         """An argument on the host has a block for each replica, and is the same in every process."""
@@ -105,7 +105,7 @@ class Programs:
 
     def prepare(self, names: Iterable[Hashable] | None = None) -> None:
         """Compiles those of `names`, or of all, that are not yet compiled."""
-        missing = [name for name in (self._recipes if names is None else names) if name not in self._compiled]
+        missing = [name for name in (self._program_specs if names is None else names) if name not in self._compiled]
         if not missing:
             return
         # XLA compiles some while Python traces the next. Processes that tune a GPU's kernels together need one order.
@@ -135,7 +135,7 @@ class Programs:
                 with tuning.using(tiles), contextlib.suppress(Exception):
                     self._compilation(name)()
 
-        self._background = aside(compile_all, _BACKGROUND)
+        self._background = run_in_thread(compile_all, _BACKGROUND)
 
     def stop_background(self) -> None:
         """Waits for the compilation that is under way there, whose autotuning uses the device's memory."""
@@ -166,7 +166,7 @@ class Programs:
         if self in _on_cpu and crowded_with_code():
             with _releasing:
                 _free_memory_maps()
-        return lower(self._recipes[name], self._grid.mesh)
+        return lower(self._program_specs[name], self._grid.mesh)
 
 
 def crowded_with_code() -> bool:
@@ -218,14 +218,14 @@ def _release(held: Iterable[tuple[Programs, Hashable]]) -> None:
     gc.collect()
 
 
-def lower(recipe: Recipe, mesh: Mesh) -> jax.stages.Lowered:
+def lower(program_spec: ProgramSpec, mesh: Mesh) -> jax.stages.Lowered:
     """The whole program is one `shard_map`. So kernels see their own heads, and the model names every collective."""
-    arguments = recipe.arguments()
-    static, shapes = arguments[: recipe.static], arguments[recipe.static :]
+    arguments = program_spec.arguments()
+    static, shapes = arguments[: program_spec.static], arguments[program_spec.static :]
     specs = jax.tree.map(lambda each: each.sharding.spec, shapes)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        jitted = _jitted(recipe.function, recipe.donated, mesh.devices.flat[0].platform)
-        return jitted.lower((static, mesh, specs, recipe.outputs), *shapes)
+        jitted = _jitted(program_spec.function, program_spec.donated, mesh.devices.flat[0].platform)
+        return jitted.lower((static, mesh, specs, program_spec.outputs), *shapes)
 
 
 def _jitted(function: Callable[..., Any], donated: int | None, platform: str) -> Any:

@@ -12,7 +12,7 @@ from jaxtyping import Array
 from mirjax.models import Model, partition_specs
 from mirjax.runtime.device import Placement, delete
 from mirjax.runtime.mesh import Grid
-from mirjax.runtime.programs import Programs, Recipe
+from mirjax.runtime.programs import Programs, ProgramSpec
 
 
 class Weights:
@@ -38,10 +38,10 @@ class Resident:
     """The base of the runners. None is safe for threads: the engine lets one step run at a time."""
 
     def __init__(
-        self, weights: Weights, placement: Placement, recipes: Mapping[Hashable, Recipe], *, progress: bool
+        self, weights: Weights, placement: Placement, program_specs: Mapping[Hashable, ProgramSpec], *, progress: bool
     ) -> None:
         self.weights, self.placement, self._closed = weights.hold(), placement, False
-        self.programs = Programs(recipes, placement, progress=progress)
+        self.programs = Programs(program_specs, placement, progress=progress)
 
     @property
     def parts(self) -> tuple[Any, ...]:

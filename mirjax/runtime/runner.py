@@ -14,21 +14,21 @@ from jax.profiler import TraceAnnotation, annotate_function
 from jaxtyping import Array, Int, UInt32
 
 from mirjax.config import ResolvedConfig
-from mirjax.request import Request, Tokens, frozen_ints
 from mirjax.runtime.batch import Batch, Bucket, Packer, batch_shapes, bucket_for, buckets
 from mirjax.runtime.device import Placement, delete
 from mirjax.runtime.dispatch import Dispatcher
 from mirjax.runtime.encoder import Encoder
+from mirjax.runtime.hooks import Layers, states_of
 from mirjax.runtime.mesh import BY_REPLICA
-from mirjax.runtime.moves import Mover
 from mirjax.runtime.output import Output, Started, tops
-from mirjax.runtime.probe import Layers, states_of
-from mirjax.runtime.programs import Recipe
-from mirjax.runtime.readings import read, reading_recipes
+from mirjax.runtime.page_copy import Mover
+from mirjax.runtime.programs import ProgramSpec
+from mirjax.runtime.prompt_logprobs import read, reading_programs
 from mirjax.runtime.resident import Resident, Weights
-from mirjax.runtime.step import DeviceState, Sampled, Seen, step_recipe
+from mirjax.runtime.step import AuxOutputs, DeviceState, Sampled, step_program
 from mirjax.sampling import Slots, needs_slot, slot_contents
 from mirjax.scheduler import Plan, RequestState, Span
+from mirjax.types.request import Request, Tokens, frozen_ints
 
 Masks = UInt32[np.ndarray, "rows words"]
 _ALL_BITS = 2**32 - 1
@@ -67,15 +67,15 @@ class Runner(Resident):
         row = jax.tree.map(lambda whole: jax.ShapeDtypeStruct((1, whole.shape[1]), whole.dtype), shapes.slots)
         one = jax.ShapeDtypeStruct((1,), np.int32)
         self._no_tenant = jax.tree.map(lambda each: np.full(each.shape, -1).astype(each.dtype), (one, row))
-        recipes: dict[Hashable, Recipe] = {
-            "zeros": Recipe(_zeros, lambda: (shapes, placement.spread(one)), DeviceState.specs(config), static=1),
-            "fill": Recipe(_fill_slot, lambda: placement.spread((shapes.slots, one, row)), donated=0),
-            **reading_recipes(config, model, placement),
-            **{name: recipe for mover in self.movers for name, recipe in mover.recipes().items()},
-            **(self._encoder.recipes() if self._encoder else {}),
-            **{bucket: step_recipe(config, model, placement, shapes, bucket) for bucket in self._buckets},
+        program_specs: dict[Hashable, ProgramSpec] = {
+            "zeros": ProgramSpec(_zeros, lambda: (shapes, placement.spread(one)), DeviceState.specs(config), static=1),
+            "fill": ProgramSpec(_fill_slot, lambda: placement.spread((shapes.slots, one, row)), donated=0),
+            **reading_programs(config, model, placement),
+            **{name: program_spec for mover in self.movers for name, program_spec in mover.program_specs().items()},
+            **(self._encoder.program_specs() if self._encoder else {}),
+            **{bucket: step_program(config, model, placement, shapes, bucket) for bucket in self._buckets},
         }
-        super().__init__(weights, placement, recipes, progress=config.progress)
+        super().__init__(weights, placement, program_specs, progress=config.progress)
 
     def allocate(self) -> DeviceState:
         """The caches, which are made on first use and after a failure."""
@@ -183,7 +183,7 @@ class Runner(Resident):
         self._prepare(plans)
         return [[] for _ in plans]
 
-    def _launch(self, plans: Sequence[Plan], bucket: Bucket, batch: Batch) -> tuple[Sampled, Seen]:
+    def _launch(self, plans: Sequence[Plan], bucket: Bucket, batch: Batch) -> tuple[Sampled, AuxOutputs]:
         self._prepare(plans)
         with TraceAnnotation("dispatch"):
             self._state, sampled, seen = self.programs.run(bucket, self.weights.arrays, self._state, batch)
@@ -196,7 +196,7 @@ class Runner(Resident):
         if any(layers) or rules:
             model: Any = self.weights.model
             bucket = bucket._replace(rules=bucket.rules or rules)
-            self.programs.add(bucket, step_recipe(self.config, model, self.placement, self._blocks, bucket))
+            self.programs.add(bucket, step_program(self.config, model, self.placement, self._blocks, bucket))
         return bucket
 
     @functools.partial(annotate_function, name="prepare")
@@ -247,7 +247,7 @@ class Runner(Resident):
         return blocks.reshape(-1, like.shape[1])
 
     def _outputs(
-        self, spans: Sequence[Sequence[Span]], sampled: Sampled, seen: Seen, layers: Layers, *, checks: bool
+        self, spans: Sequence[Sequence[Span]], sampled: Sampled, seen: AuxOutputs, layers: Layers, *, checks: bool
     ) -> list[list[Output]]:
         """The large arrays come to the host only if a request asks for them."""
         fetch, samples = self.placement.fetch, sampled.samples

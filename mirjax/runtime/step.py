@@ -10,17 +10,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.config import ResolvedConfig
+from mirjax.config.parallel import REPLICA_AXES
+from mirjax.kv_cache.pools import PoolSpec
 from mirjax.models import Generator
-from mirjax.pools import PoolSpec
 from mirjax.runtime.batch import Batch, Bucket, Rows, batch_shapes, history_length, max_positions
+from mirjax.runtime.batch_invariant import Tiles, logits_apart, tile_rows
+from mirjax.runtime.hooks import Probe
 from mirjax.runtime.memory import Kernels, PagedMemory, batches_of, pool_shapes, pool_spec
 from mirjax.runtime.mesh import BY_REPLICA, Grid
-from mirjax.runtime.probe import Probe
-from mirjax.runtime.programs import Recipe
+from mirjax.runtime.programs import ProgramSpec
 from mirjax.runtime.resident import model_signature, with_weights
-from mirjax.runtime.tiles import Tiles, logits_apart, tile_rows
 from mirjax.sampling import Options, Processor, Sample, Slots, no_sample, sample
-from mirjax.split import REPLICA_AXES
 from mirjax_kernels import RaggedBatch, pages_dtype
 from mirjax_kernels.attention.layout import locate_tokens
 
@@ -94,7 +94,7 @@ class Program:
         return lax.pmax(rows.any().astype(jnp.int32), REPLICA_AXES) > 0 if self.together else rows.any()
 
 
-class Seen(NamedTuple):
+class AuxOutputs(NamedTuple):
     """What the last trip computed. It stays on the device unless a request asks for it."""
 
     logits: Float[Array, "picks vocab"]
@@ -102,19 +102,19 @@ class Seen(NamedTuple):
     states: Float[Array, "recorded tokens width"] | None
 
 
-class _Trip(NamedTuple):
+class LoopCarry(NamedTuple):
     number: Int[Array, ""]
     needed: Bool[Array, ""]
     tokens: Int[Array, " tokens"]
     spans: RaggedBatch
     state: DeviceState
     sampled: Sampled
-    seen: Seen
+    seen: AuxOutputs
 
 
 def step(
     program: Program, weights: tuple[Array, ...], state: DeviceState, batch: Batch
-) -> tuple[DeviceState, Sampled, Seen]:
+) -> tuple[DeviceState, Sampled, AuxOutputs]:
     """Runs every span, and then each sampled token in its turn until every row has stopped."""
     (tokens, _, shifts, tables), rows, options = batch.unpack()
     masks, picks, latest = jnp.asarray(batch.masks), len(batch.masks), state.latest[rows.slot]
@@ -122,7 +122,7 @@ def step(
     rows = rows._replace(length=jnp.where((rows.follows > 0) & (latest < 0), 0, rows.length))
     tiles = None if program.tile is None else Tiles(program.tile, program.anyone)
 
-    def run(trip: _Trip) -> _Trip:
+    def run(trip: LoopCarry) -> LoopCarry:
         model, spans = with_weights(program.model, weights), trip.spans
         owners, positions, owned = locate_tokens(spans, len(trip.tokens))
         batches = batches_of(program.pools, spans, rows, tables)
@@ -172,25 +172,25 @@ def step(
             # Through windows, a NaN early in a chunk may never reach the chunk's last token.
             finite = (new.finite | ~wanted).at[owners].min(jnp.isfinite(hidden).all(1) | ~owned)
             sampled, going = _take(trip, new, wanted & finite, finite, rows, options)
-        return _Trip(
+        return LoopCarry(
             trip.number + 1,
             program.anyone(going),
             trip.tokens.at[jnp.where(going[row], pick, len(trip.tokens))].set(new.token, mode="drop"),
             dataclasses.replace(spans, query_lens=going, context_lens=spans.context_lens + going),
             trip.state._replace(pages=memory.pages, slots=slots),
             sampled,
-            Seen(logits, hidden, states),
+            AuxOutputs(logits, hidden, states),
         )
 
     hidden, recorded = jnp.zeros((len(tokens), program.width), jnp.float32), batch.taps and batch.taps.recorded
-    first = _Trip(
+    first = LoopCarry(
         jnp.int32(0),
         program.anyone(rows.length),
         tokens,
         RaggedBatch(rows.start, rows.length, rows.context, tables[0]),
         state,
         Sampled(no_sample((program.samples, len(rows.start))), rows.start * 0, rows.start >= 0),
-        Seen(
+        AuxOutputs(
             jnp.zeros((picks, state.slots.bias.shape[1]), jnp.float32),
             hidden,
             None if recorded is None else jnp.broadcast_to(hidden, (len(recorded), *hidden.shape)),
@@ -209,7 +209,12 @@ def step(
 
 
 def _take(
-    trip: _Trip, new: Sample, taken: Bool[Array, " rows"], finite: Bool[Array, " rows"], rows: Rows, options: Options
+    trip: LoopCarry,
+    new: Sample,
+    taken: Bool[Array, " rows"],
+    finite: Bool[Array, " rows"],
+    rows: Rows,
+    options: Options,
 ) -> tuple[Sampled, Int[Array, " rows"]]:
     """Adds a trip's samples, and says which rows go on."""
     samples = jax.tree.map(lambda whole, own: whole.at[trip.number].set(own), trip.sampled.samples, new)
@@ -233,7 +238,9 @@ def _stops(tokens: Int[Array, "*samples rows"], options: Options) -> Bool[Array,
     return (tokens[..., None] == options.stop_tokens).any(-1)
 
 
-def step_recipe(config: ResolvedConfig, model: Generator, grid: Grid, state: DeviceState, bucket: Bucket) -> Recipe:
+def step_program(
+    config: ResolvedConfig, model: Generator, grid: Grid, state: DeviceState, bucket: Bucket
+) -> ProgramSpec:
     """`state` has the shapes of one device's blocks. The model's weights need not be loaded."""
 
     def arguments() -> tuple[Program, Any, DeviceState, Batch]:
@@ -257,4 +264,4 @@ def step_recipe(config: ResolvedConfig, model: Generator, grid: Grid, state: Dev
         )
         return program, weights, state.spread(config, grid), grid.spread(batch_shapes(config, model.config, bucket))
 
-    return Recipe(step, arguments, (DeviceState.specs(config), BY_REPLICA, BY_REPLICA), donated=1, static=1)
+    return ProgramSpec(step, arguments, (DeviceState.specs(config), BY_REPLICA, BY_REPLICA), donated=1, static=1)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
-from mirjax.params import MOST_PROCESSOR_ARGS
-from mirjax.request import Request
+from mirjax.types.params import MOST_PROCESSOR_ARGS
+from mirjax.types.request import Request
 
 # Parameters are clipped to this size, and factors to its inverse, so that no step of sampling gives NaN.
 LARGEST = 1e30

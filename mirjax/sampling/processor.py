@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mirjax.errors import InvalidArgumentError
-from mirjax.params import MOST_PROCESSOR_ARGS
+from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.params import MOST_PROCESSOR_ARGS
 
 
 class LogitsContext(NamedTuple):

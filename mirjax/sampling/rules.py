@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from mirjax.fence import fence
-from mirjax.params import MOST_FORCED_TOKENS, MOST_RULE_TOKENS
-from mirjax.request import Request
+from mirjax.fusion_barrier import fusion_barrier
 from mirjax.sampling.options import MOST, WITH_RULES, Options, bounded
 from mirjax.sampling.rows import Logits
+from mirjax.types.params import MOST_FORCED_TOKENS, MOST_RULE_TOKENS
+from mirjax.types.request import Request
 
 _BLOCK = 1024
 # The prefix length of a token that is in the table only as part of a later one's prefix.
@@ -111,7 +111,7 @@ def apply_rules(
     header = _Header(*fixed[:, :_BOS].T[..., None])
     biased, banned = _match(logits, header, options, rules, history, slot[:, None], position[:, None])
     # The rows with no rules must round as they do in a step where no row has any.
-    adjusted = fence(adjust(fence(biased)))
+    adjusted = fusion_barrier(adjust(fusion_barrier(biased)))
     some_left = ((adjusted > -jnp.inf) & ~banned).any(-1, keepdims=True)
     x = jnp.where(banned & some_left, -jnp.inf, adjusted)
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from mirjax.fence import fence
-from mirjax.params import MOST_TOP_LOGPROBS
+from mirjax.fusion_barrier import fusion_barrier
 from mirjax.sampling.draw import USUAL_TOP_K, draw, draw_usual
 from mirjax.sampling.options import Options
 from mirjax.sampling.processor import LogitsContext, Processor
 from mirjax.sampling.rows import Logits, argmax, block_sums, highest, if_any, in_blocks, pick
 from mirjax.sampling.rules import apply_rules
 from mirjax.sampling.slots import Slots, adjust
+from mirjax.types.params import MOST_TOP_LOGPROBS
 
 
 class Sample(NamedTuple):
@@ -141,9 +141,9 @@ def _survey(logits: Logits) -> tuple[Array, Array, Array]:
 
 def scores(logits: Logits, temperature: Float[Array, " rows"]) -> Logits:
     """Log-probabilities, fused with nothing before or after them, so that every program rounds them alike."""
-    logits, temperature = fence((logits, temperature))
+    logits, temperature = fusion_barrier((logits, temperature))
     scaled = (logits - logits.max(-1, keepdims=True)) / temperature[:, None]
-    return fence(scaled - jnp.log(jnp.exp(scaled).sum(-1, keepdims=True)))
+    return fusion_barrier(scaled - jnp.log(jnp.exp(scaled).sum(-1, keepdims=True)))
 
 
 def likeliest(logprobs: Callable[[], Logits], wanted: Bool[Array, " rows"]) -> tuple[Array, Array]:

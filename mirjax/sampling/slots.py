@@ -11,10 +11,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mirjax.request import Request, Tokens
 from mirjax.sampling.options import LARGEST, MOST, Options, bounded
 from mirjax.sampling.rows import Logits
 from mirjax.sampling.rules import RULE_WORDS, rules_row
+from mirjax.types.request import Request, Tokens
 
 _HISTORY_BLOCK = 256
 _PART = 4096

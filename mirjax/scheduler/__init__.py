@@ -1,7 +1,7 @@
 """The scheduler: pure functions from one immutable state to the next. None reads a clock, a device or chance."""
 
 from mirjax.scheduler.commit import commit, recover, restart
-from mirjax.scheduler.handover import receive, recompute, waits_until
+from mirjax.scheduler.disagg import receive, recompute, waits_until
 from mirjax.scheduler.intake import cancel, submit
 from mirjax.scheduler.plan import Event, Plan, Result, Span
 from mirjax.scheduler.policies import Policy

@@ -2,12 +2,12 @@
 
 import itertools
 
-from mirjax.cache.interface import Need
-from mirjax.cache.table import Match
-from mirjax.request import Role
+from mirjax.kv_cache.interface import Need
+from mirjax.kv_cache.table import Match
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.preemption import Victims
 from mirjax.scheduler.state import Phase, RequestState
+from mirjax.types.request import Role
 
 # The policy sees this many waiters more than there are slots, so a step's cost does not follow the queue.
 _WINDOW = 64

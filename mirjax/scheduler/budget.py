@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mirjax.cache.table import Encoded
 from mirjax.config import ResolvedConfig
+from mirjax.kv_cache.table import Encoded
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.plan import Plan
 from mirjax.scheduler.state import RequestState, SchedulerState

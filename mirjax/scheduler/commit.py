@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from mirjax.cache.kinds import empty_cache
 from mirjax.config import ResolvedConfig
-from mirjax.errors import ErrorCode
-from mirjax.request import Outcome, Role, frozen_ints
+from mirjax.kv_cache.kinds import empty_cache
 from mirjax.scheduler.budget import FAILURES_BEFORE_ISOLATION
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.plan import Event, Plan, Result, Span
 from mirjax.scheduler.state import Phase, RequestState, SchedulerState, new_table
 from mirjax.scheduler.step_limit import lowered
+from mirjax.types.errors import ErrorCode
+from mirjax.types.request import Outcome, Role, frozen_ints
 
 
 def commit(

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from mirjax.config import ResolvedConfig
-from mirjax.errors import ErrorCode
-from mirjax.request import Outcome, Request, Role
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.plan import Event
 from mirjax.scheduler.state import Phase, RequestState, SchedulerState, new_table
+from mirjax.types.errors import ErrorCode
+from mirjax.types.request import Outcome, Request, Role
 
 CANCELLED = Outcome.failure(ErrorCode.CANCELLED, "the request was cancelled")
 

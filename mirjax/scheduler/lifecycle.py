@@ -2,13 +2,13 @@
 
 import copy
 
-from mirjax.cache.interface import Need
 from mirjax.config import ResolvedConfig
+from mirjax.kv_cache.interface import Need
 from mirjax.persistent import Draft, SortedMap
-from mirjax.request import Outcome
 from mirjax.scheduler.plan import Event
 from mirjax.scheduler.policies import policy_of
 from mirjax.scheduler.state import HANDING_OVER, Phase, RequestState, SchedulerState
+from mirjax.types.request import Outcome
 
 
 class Edit:

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from mirjax.cache.pool import Move
-from mirjax.cache.table import Encoded
-from mirjax.display import views
-from mirjax.request import Outcome
+from mirjax.kv_cache.pool import Move
+from mirjax.kv_cache.table import Encoded
 from mirjax.scheduler.state import RequestState
+from mirjax.types.display import views
+from mirjax.types.request import Outcome
 
 
 class Span(NamedTuple):

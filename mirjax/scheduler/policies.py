@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from mirjax.config import EngineConfig
-from mirjax.request import Request
 from mirjax.scheduler.state import RequestState
+from mirjax.types.request import Request
 
 
 class Policy:

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Iterable
 
-from mirjax.cache.interface import Need
+from mirjax.kv_cache.interface import Need
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.state import Phase, RequestState
 

@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mirjax import scheduler
-from mirjax.cache.table import Windows
 from mirjax.config import ResolvedConfig
-from mirjax.request import Outcome, Request
+from mirjax.kv_cache.table import Windows
 from mirjax.scheduler.budget import smaller_step
 from mirjax.scheduler.intake import CANCELLED
 from mirjax.scheduler.plan import Event, Plan, Result
 from mirjax.scheduler.routing import Routes, leave, route
 from mirjax.scheduler.schedule import schedule_together
 from mirjax.scheduler.state import Counters, RequestState, SchedulerState, initial_state
+from mirjax.types.request import Outcome, Request
 
 
 class Replicas(NamedTuple):

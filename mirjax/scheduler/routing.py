@@ -13,8 +13,8 @@ from typing import NamedTuple
 from rpds import HashTrieMap
 
 from mirjax.config import ResolvedConfig
-from mirjax.request import Request, Role
 from mirjax.scheduler.state import RequestState, SchedulerState, new_table
+from mirjax.types.request import Request, Role
 
 # A token that need not be computed is worth this much load. So a replica takes at most this many equal prompts more
 # than one that lacks them.

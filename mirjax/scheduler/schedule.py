@@ -7,16 +7,16 @@ some of the step's budget.
 from collections.abc import Sequence
 
 from mirjax.config import ResolvedConfig
-from mirjax.errors import ErrorCode
-from mirjax.request import Outcome
 from mirjax.scheduler.admission import admit_waiting
 from mirjax.scheduler.budget import Share, split_budget
+from mirjax.scheduler.disagg import expire_leases
 from mirjax.scheduler.drafting import drafts_each
-from mirjax.scheduler.handover import expire_leases
 from mirjax.scheduler.lifecycle import Edit
 from mirjax.scheduler.plan import Plan, Span
 from mirjax.scheduler.preemption import grow_running
 from mirjax.scheduler.state import RequestState, SchedulerState
+from mirjax.types.errors import ErrorCode
+from mirjax.types.request import Outcome
 
 
 def schedule(config: ResolvedConfig, state: SchedulerState, now: float) -> tuple[SchedulerState, Plan]:

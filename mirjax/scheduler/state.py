@@ -9,16 +9,16 @@ from typing import NamedTuple
 import jax
 from rpds import HashTrieMap
 
-from mirjax.cache.index import key_of
-from mirjax.cache.interface import Cache
-from mirjax.cache.kinds import empty_cache
-from mirjax.cache.table import BlockTable
 from mirjax.config import ResolvedConfig
-from mirjax.display import views
+from mirjax.kv_cache.index import key_of
+from mirjax.kv_cache.interface import Cache
+from mirjax.kv_cache.kinds import empty_cache
+from mirjax.kv_cache.table import BlockTable
 from mirjax.persistent import SortedMap, record
-from mirjax.request import Outcome, Request, Tokens
 from mirjax.scheduler.drafting import Drafting
 from mirjax.scheduler.step_limit import StepLimit
+from mirjax.types.display import views
+from mirjax.types.request import Outcome, Request, Tokens
 
 
 class Phase(enum.StrEnum):

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 
 from mirjax.config import ResolvedConfig
-from mirjax.errors import ErrorCode
-from mirjax.request import Outcome, Request, Role, frozen_ints
 from mirjax.scheduler import replicas
 from mirjax.scheduler.replicas import Next, Replicas
 from mirjax.scheduler.state import History, Phase, RequestState
+from mirjax.types.errors import ErrorCode
+from mirjax.types.request import Outcome, Request, Role, frozen_ints
 
 
 def unlink(config: ResolvedConfig, state: Replicas) -> Replicas:

@@ -8,9 +8,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from mirjax.checks import Checks
 from mirjax.config import EngineConfig
-from mirjax.errors import InvalidArgumentError
 from mirjax.simulation.cost import CostModel
 from mirjax.simulation.layout import lay_out, lay_out_prefill, with_devices
 from mirjax.simulation.lines import FilePath
@@ -23,6 +21,8 @@ from mirjax.simulation.traces import read_trace
 from mirjax.simulation.usage import usage_of
 from mirjax.simulation.workload import TraceRequest
 from mirjax.timeline import Timeline
+from mirjax.types.checks import Checks
+from mirjax.types.errors import InvalidArgumentError
 
 # A network link of 400 Gbit/s.
 TRANSFER_BANDWIDTH, TRANSFER_LATENCY_S = 50e9, 1e-3

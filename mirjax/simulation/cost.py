@@ -6,9 +6,9 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.simulation.presets import DeviceSpec, ModelSpec
 from mirjax.simulation.steps import Step
+from mirjax.types.errors import InvalidArgumentError
 
 _COUNTS = Step._fields[:-1]
 

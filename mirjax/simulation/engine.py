@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from mirjax.errors import InvalidArgumentError, MirjaxError
 from mirjax.scheduler import Event, Plan, Result, replicas
 from mirjax.simulation.layout import Layout
 from mirjax.simulation.steps import Step
 from mirjax.timeline import Recorder
-from mirjax.values import as_float
+from mirjax.types.errors import InvalidArgumentError, MirjaxError
+from mirjax.types.values import as_float
 
 # Something from outside that changes an engine. It gives the events that came of that.
 Message = Callable[[], tuple[Event, ...]]

@@ -6,13 +6,13 @@ import types
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mirjax.checks import Checks
 from mirjax.config import EngineConfig, ResolvedConfig
-from mirjax.errors import InvalidArgumentError, OutOfMemoryError
 from mirjax.simulation.cost import CostModel, Fit, Roofline
 from mirjax.simulation.lines import FilePath
 from mirjax.simulation.presets import DEVICES, DeviceSpec, ModelSpec, find_preset
 from mirjax.simulation.steps import read_steps
+from mirjax.types.checks import Checks
+from mirjax.types.errors import InvalidArgumentError, OutOfMemoryError
 
 # The rest of a device's memory is left for activations and the runtime.
 _USABLE_MEMORY = 0.9

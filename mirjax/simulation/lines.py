@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.formats.lines import COMMENTS, MOST_CHARS, UNDECODED, FilePath, open_text
 from mirjax.formats.tables import too_long
+from mirjax.types.errors import InvalidArgumentError
 
 Lines = Iterator[tuple[int, str]]
 

@@ -5,10 +5,10 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
-from mirjax.cache.contents import lacking
-from mirjax.request import Outcome, Role
+from mirjax.kv_cache.contents import lacking
 from mirjax.scheduler import Event, Phase, RequestState, Result, replicas
 from mirjax.simulation.engine import Engine
+from mirjax.types.request import Outcome, Role
 
 _PULLED = Outcome("length")
 

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TypeVar
 
-from mirjax.checks import Checks, suggestion
-from mirjax.errors import InvalidArgumentError
+from mirjax.types.checks import Checks, suggestion
+from mirjax.types.errors import InvalidArgumentError
 
 _GIB = 2**30
 

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mirjax.params import SamplingParams
-from mirjax.request import Request, Role
 from mirjax.scheduler import Event, replicas
 from mirjax.simulation.engine import Engine
 from mirjax.simulation.layout import Layout
@@ -15,6 +13,8 @@ from mirjax.simulation.link import Link
 from mirjax.simulation.report import Record
 from mirjax.simulation.workload import TraceRequest, Vocabulary
 from mirjax.timeline import Recorder, Timeline
+from mirjax.types.params import SamplingParams
+from mirjax.types.request import Request, Role
 
 
 class Replay:

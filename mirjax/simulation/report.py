@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mirjax.config import ResolvedConfig
-from mirjax.display import views
-from mirjax.request import Outcome
 from mirjax.simulation.usage import Usage, ratio
 from mirjax.timeline import Timeline
+from mirjax.types.display import views
+from mirjax.types.request import Outcome
 
 FORMAT_VERSION = 1
 

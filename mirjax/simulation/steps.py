@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mirjax.config import ResolvedConfig
-from mirjax.errors import InvalidArgumentError
 from mirjax.formats.json_lines import json_object
 from mirjax.output_guard import output_file, starts_with, write_file
 from mirjax.scheduler import Plan, Result
 from mirjax.simulation.lines import FilePath, at_line, read_lines, require_decoded
-from mirjax.values import as_float
+from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.values import as_float
 
 FORMAT_VERSION = 1
 

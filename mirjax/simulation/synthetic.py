@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mirjax.checks import Checks
 from mirjax.simulation.workload import Block, TraceRequest
+from mirjax.types.checks import Checks
 
 
 @dataclasses.dataclass(frozen=True)

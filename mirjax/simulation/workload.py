@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mirjax.checks import Checks
-from mirjax.request import Tokens, frozen_ints
-from mirjax.values import is_integer
+from mirjax.types.checks import Checks
+from mirjax.types.request import Tokens, frozen_ints
+from mirjax.types.values import is_integer
 
 
 class Block(NamedTuple):

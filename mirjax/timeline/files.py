@@ -8,8 +8,8 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from mirjax.errors import InvalidArgumentError, MirjaxError
 from mirjax.output_guard import local_path, output_file, write_file
+from mirjax.types.errors import InvalidArgumentError, MirjaxError
 
 _MARK = "mirjax timeline"
 _XMP = f'<x:xmpmeta xmlns:x="adobe:ns:meta/" x:xmptk="{_MARK}"/>'

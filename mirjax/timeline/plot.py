@@ -11,9 +11,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.timeline.records import PHASES, Lane, Pool, Records, Stretch, rows_of
-from mirjax.values import as_float
+from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.values import as_float
 
 # From Okabe and Ito's palette, whose colours most colour-blind readers can tell apart.
 _COLOURS = {

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from mirjax.config import ResolvedConfig
-from mirjax.pools import Kind, PoolSpec
-from mirjax.request import Role
+from mirjax.kv_cache.pools import Kind, PoolSpec
 from mirjax.scheduler import Event, Phase, Plan, RequestState, SchedulerState
 from mirjax.scheduler.replicas import Replicas
 from mirjax.timeline.records import Ending, Lane, PageUse, Pool, Records, StepTime, Stretch
+from mirjax.types.request import Role
 
 
 class Recorder:

@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 
 import mirjax
 from mirjax.checkpoints import Source, check_weights, load_weights, tensors_of
+from mirjax.config.parallel import Split
 from mirjax.models import Settings, family_of, weights_of
-from mirjax.split import Split
 from support.checkpoints import HYBRID_FAMILIES, make_checkpoint, make_mxfp4_checkpoints, make_vision_checkpoint
 from support.encoder_checkpoints import make_t5_checkpoint
 from support.splits import loaded, mesh_of

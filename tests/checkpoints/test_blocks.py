@@ -11,8 +11,8 @@ from safetensors.numpy import load_file, save_file
 from mirjax.checkpoints import Source, Tensors
 from mirjax.checkpoints.blocks import read_blocks
 from mirjax.checkpoints.fingerprint import checksum, factors, fingerprint
+from mirjax.config.parallel import Split
 from mirjax.models.axes import Axis, Fused, indices
-from mirjax.split import Split
 from support.checkpoints import WINDOW_FAMILIES, edit_json, make_checkpoint
 from support.splits import loaded
 

@@ -17,8 +17,8 @@ from mirjax.checkpoints import Source, check_weights, conversion, load_weights
 from mirjax.checkpoints.converted import MANIFEST
 from mirjax.checkpoints.trainable import build_for
 from mirjax.cli.main import main
+from mirjax.config.parallel import Split
 from mirjax.models import Decoder, Settings, model_config, weights_of
-from mirjax.split import Split
 from support.checkpoints import (
     HYBRID_FAMILIES,
     WINDOW_FAMILIES,

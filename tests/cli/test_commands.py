@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from mirjax.cli.main import main
-from mirjax.planning.targets import TARGETS
+from mirjax.tools.planning.targets import TARGETS
 from support.engines import SMALL, greedy
 
 CONFIGS = sorted(path for path in (Path(__file__).parents[2] / "configs").glob("*.py") if "sweep_" not in path.name)

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import mirjax
-from mirjax.batch import Generation, Output, read_rows, run_rows
 from mirjax.cli.main import main
+from mirjax.tools.batch import Generation, Output, read_rows, run_rows
 from support.engines import SMALL, eventually, greedy
 from support.processes import child
 

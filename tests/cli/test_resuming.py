@@ -6,17 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from mirjax.batch import Generation, Output, Row
-from mirjax.batch.rows import Rows
 from mirjax.cli.main import main
-from mirjax.errors import InvalidArgumentError
+from mirjax.tools.batch import Generation, Output, Row
+from mirjax.tools.batch.rows import Rows
+from mirjax.types.errors import InvalidArgumentError
 from support.checkpoints import edit_json
 from support.engines import SMALL, engine, greedy
 from support.fixed_checkpoint import make_fixed_checkpoint
 
 pytestmark = pytest.mark.xdist_group("cli.test_commands")
 # The first release wrote these. They are never to be rewritten; a new format adds others.
-FORMAT_1 = Path(__file__).parents[1] / "batch" / "format_1"
+FORMAT_1 = Path(__file__).parents[1] / "tools" / "batch" / "format_1"
 SAMPLED = ["--max_tokens=6", "--config.seed=3", "--stop=qq", "--logit_bias={7: -1}", f"--input={FORMAT_1}/rows.jsonl"]
 SCHEMA = '--json_schema={"type":"object","properties":{"a":{"type":"integer"}}}'
 

@@ -10,7 +10,7 @@ import pytest
 
 import mirjax
 from mirjax import SamplingParams
-from mirjax.errors import ErrorCode
+from mirjax.types.errors import ErrorCode
 from support.checkpoints import END, START
 from support.deep_grammars import chained_defs, chained_lark
 from support.engines import assert_idle, engine, greedy, run_by_hand

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import mirjax
+from mirjax.config.parallel import Split
 from mirjax.engine.deterministic import restrict
-from mirjax.runtime import readings
-from mirjax.split import Split
+from mirjax.runtime import prompt_logprobs
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint, make_vision_checkpoint
 from support.encoder_checkpoints import (
     assert_same_answer_seq2seq,
@@ -167,12 +167,12 @@ def test_an_engine_whose_compiler_breaks_the_promise_is_refused(tiny, monkeypatc
         first, *rest = score(*arguments)
         return jnp.nextafter(first, 0), *rest
 
-    score = readings._score_as_sampled
+    score = prompt_logprobs._score_as_sampled
     if fault == "the scorer":
-        monkeypatch.setattr(readings, "_score_as_sampled", scorer)
+        monkeypatch.setattr(prompt_logprobs, "_score_as_sampled", scorer)
     else:
-        monkeypatch.setattr(readings, "logits_apart", last_row_otherwise)
-        monkeypatch.setattr(readings, "_score_as_sampled", lambda *arguments: score(*arguments))
+        monkeypatch.setattr(prompt_logprobs, "logits_apart", last_row_otherwise)
+        monkeypatch.setattr(prompt_logprobs, "_score_as_sampled", lambda *arguments: score(*arguments))
     with pytest.raises(mirjax.InvalidArgumentError, match=r"is not deterministic for this model .* position \d+"):
         exact(tiny)
 

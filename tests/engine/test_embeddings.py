@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import mirjax
-from mirjax.errors import ErrorCode
+from mirjax.types.errors import ErrorCode
 from support.checkpoints import edit_json
 from support.encoder_checkpoints import encoder_hidden, make_bert_checkpoint, rename_tensors
 from support.engines import assert_idle, engine, greedy, random_prompts

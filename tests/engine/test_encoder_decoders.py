@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mirjax
-from mirjax.errors import ErrorCode
+from mirjax.types.errors import ErrorCode
 from support.encoder_checkpoints import assert_same_answer_seq2seq, make_t5_checkpoint, seq2seq_logprobs
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand
 

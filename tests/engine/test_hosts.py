@@ -5,8 +5,8 @@ import threading
 import pytest
 
 import mirjax
-from mirjax.engine.hosts import Hosts, News
-from mirjax.engine.turns import Turns
+from mirjax.engine.hosts import Hosts, StepBroadcast
+from mirjax.engine.locks import Locks
 from mirjax.runtime import Placement
 
 
@@ -22,26 +22,28 @@ def meeting():
 
 def test_the_leaders_clock_and_cancels_count_and_a_request_arrives_once_all_have_it():
     meet = meeting()
-    assert meet(News(5, [1, 2], [7], None), News(9, [1], [8], "sleep")) == News(5, [1], [7], None)
-    assert meet(News(6, [2], [], "sleep"), News(9, [], [], "sleep")).pause == "sleep"
+    assert meet(StepBroadcast(5, [1, 2], [7], None), StepBroadcast(9, [1], [8], "sleep")) == StepBroadcast(
+        5, [1], [7], None
+    )
+    assert meet(StepBroadcast(6, [2], [], "sleep"), StepBroadcast(9, [], [], "sleep")).pause == "sleep"
 
 
 @pytest.mark.parametrize(
     "other",
-    [News(1, [2], [], None), News(1, [1], [], "wake"), News(1, [], [], "close")],
+    [StepBroadcast(1, [2], [], None), StepBroadcast(1, [1], [], "wake"), StepBroadcast(1, [], [], "close")],
     ids=["prompt", "call", "close"],
 )
 def test_processes_that_part_ways_are_told(other):
     with pytest.raises(mirjax.PeerError, match="different calls"):
-        meeting()(News(1, [1], [], "sleep" if other.pause == "wake" else None), other)
+        meeting()(StepBroadcast(1, [1], [], "sleep" if other.pause == "wake" else None), other)
 
 
 def test_a_call_that_one_process_never_makes_is_waited_for_only_so_long_once_nothing_runs():
-    meet, other = meeting(), News(0, [], [], "sleep")
+    meet, other = meeting(), StepBroadcast(0, [], [], "sleep")
     for now, busy in ((1, True), (50, True), (51, False), (60, False)):
-        assert meet(News(now, [1], [], None), other, busy=busy) == News(now, [], [], None)
+        assert meet(StepBroadcast(now, [1], [], None), other, busy=busy) == StepBroadcast(now, [], [], None)
     with pytest.raises(mirjax.PeerError, match="different calls"):
-        meet(News(62, [1], [], None), other)
+        meet(StepBroadcast(62, [1], [], None), other)
 
 
 def test_processes_with_other_settings_are_refused():
@@ -52,7 +54,7 @@ def test_processes_with_other_settings_are_refused():
 
 
 def test_one_who_is_interrupted_while_waiting_for_a_turn_leaves_the_line(monkeypatch):
-    turns = Turns(lambda: None)
+    turns = Locks(lambda: None)
 
     def interrupted(*arguments):
         raise KeyboardInterrupt

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mirjax
-from mirjax.errors import ErrorCode
+from mirjax.types.errors import ErrorCode
 from support.checkpoints import make_vision_checkpoint
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand
 from support.image_oracle import REAL_VISION_MODEL, assert_same_answer_with_images

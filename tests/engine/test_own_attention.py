@@ -12,8 +12,8 @@ import pytest
 import transformers
 
 import mirjax
-from mirjax.cache_spec import OwnSpec
-from mirjax.runtime import parcels
+from mirjax.kv_cache.specs import OwnSpec
+from mirjax.runtime import kv_transfer
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint
 from support.encoder_checkpoints import make_bert_checkpoint, make_t5_checkpoint
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand
@@ -177,7 +177,7 @@ def test_a_step_copies_no_pool_even_if_the_output_reads_the_old_state(tiny):
 
 def test_engines_with_other_settings_exchange_no_states(tiny):
     one, same, other = (engine(tiny, attention=HeavyHitters(n, 8 - n))._core.runner.parts for n in (2, 2, 4))
-    assert parcels.layout(one) == parcels.layout(same) != parcels.layout(other)
+    assert kv_transfer.layout(one) == kv_transfer.layout(same) != kv_transfer.layout(other)
 
 
 def test_cache_bytes_decides_how_many_requests_run(tiny):

@@ -6,9 +6,9 @@ import pytest
 from jax.sharding import Mesh
 
 import mirjax
+from mirjax.config.parallel import Split
 from mirjax.engine.placing import divide
 from mirjax.models import Settings, model_config
-from mirjax.split import Split
 from support.checkpoints import GPT_OSS_20B, HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint, make_vision_checkpoint
 from support.encoder_checkpoints import (
     assert_same_answer_seq2seq,

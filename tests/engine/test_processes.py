@@ -124,7 +124,7 @@ def prefill_side(model):
 
 
 def test_a_prefill_process_serves_a_decode_one_and_its_death_costs_only_time(model, monkeypatch, caplog):
-    from mirjax.engine.handover.carriers import Transfer
+    from mirjax.disagg.carriers import Transfer
 
     with child(prefill_side, model, devices=2) as prefiller:
         llm, prompts = engine(model, max_num_seqs=2), random_prompts(43, 5, 18)
@@ -150,7 +150,7 @@ def test_a_prefill_process_serves_a_decode_one_and_its_death_costs_only_time(mod
 
 
 def decode_side(model, address):
-    from mirjax.engine.handover.decode import DecodeSide
+    from mirjax.disagg.decode import DecodeSide
 
     DecodeSide._pull = lambda *arguments: time.sleep(1000)
     llm = engine(model, **SIZES)

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
 import mirjax
-from mirjax.errors import ErrorCode
+from mirjax.types.errors import ErrorCode
 from support.checkpoints import START, make_checkpoint
 from support.engines import engine, greedy, random_prompts
 from support.oracle import processed_logprobs, sequence_logprobs

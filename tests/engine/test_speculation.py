@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 import mirjax
 from mirjax import SamplingParams
 from mirjax.cli.bench import measure
-from mirjax.request import frozen_ints
-from mirjax.runtime.drafts import look_up
+from mirjax.runtime.spec_decode import look_up
+from mirjax.types.request import frozen_ints
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, edit_json, make_checkpoint
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand, tokens_of
 from support.oracle import assert_same_answer

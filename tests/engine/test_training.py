@@ -188,7 +188,7 @@ def test_threads_and_tasks_that_wait_through_a_sleep_get_their_answers(tiny, llm
 
     def held(*arguments):
         """A first step ends only once `sleep` is next in line."""
-        eventually(lambda: not first.is_set() or llm._core.turns._line[1:])
+        eventually(lambda: not first.is_set() or llm._core.locks._line[1:])
         first.clear()
         return run(*arguments)
 

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import mirjax
-from mirjax.errors import ErrorCode
+from mirjax.types.errors import ErrorCode
 from support.checkpoints import WINDOW_FAMILIES, make_checkpoint, make_mxfp4_checkpoints
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand
 from support.oracle import assert_same_answer

@@ -11,8 +11,8 @@ from absl import flags
 import mirjax
 from mirjax import SamplingParams
 from mirjax.cli import sampling_flags
-from mirjax.errors import ErrorCode
 from mirjax.frontend import Frontend
+from mirjax.types.errors import ErrorCode
 from support.checkpoints import END, SIZES, START, edit_json
 from support.encoder_checkpoints import T5_SIZES, make_t5_checkpoint
 from support.engines import engine, greedy, random_prompts, tokens_of

@@ -16,9 +16,9 @@ from PIL import Image
 
 from mirjax import Prompt, SamplingParams
 from mirjax.checkpoints import Source
-from mirjax.errors import ErrorCode, InvalidArgumentError
 from mirjax.frontend import Frontend
 from mirjax.frontend.pictures import Picture
+from mirjax.types.errors import ErrorCode, InvalidArgumentError
 from support.checkpoints import edit_json, make_vision_checkpoint
 from support.image_oracle import image_processor
 from support.images import asking, file_of, picture

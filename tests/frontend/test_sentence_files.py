@@ -11,8 +11,8 @@ from mirjax.checkpoints import Source
 from mirjax.frontend import read_pooling, sentence_files
 from mirjax.frontend.pooling import MODE_NAMES, POOLINGS
 from mirjax.frontend.sentence_layers import ACTIVATIONS
-from mirjax.request import Reading
 from mirjax.runtime.pooling import pool_span, pooled_vector
+from mirjax.types.request import Reading
 from support.checkpoints import edit_json
 from support.encoder_checkpoints import make_bert_checkpoint
 from support.sentence_models import activate, library_fields, save_sentence_model

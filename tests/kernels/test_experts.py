@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mirjax.planning import hlo
+from mirjax.tools.planning import hlo
 from mirjax_kernels import ExpertWeights, grouped_matmul, routed_experts
 from mirjax_kernels.grouped import tile_loop
 from support.targets import compile_for, in_compiler_process, memory_of

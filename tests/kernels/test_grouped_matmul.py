@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu.megablox.gmm import make_group_metadata
 
-from mirjax.planning import hlo
+from mirjax.tools.planning import hlo
 from mirjax_kernels import IMPLEMENTATIONS, ExpertWeights, grouped_matmul, grouped_reference, traffic
 from mirjax_kernels.grouped import pallas_tpu, xla_gpu
 from mirjax_kernels.grouped.cases import random_case

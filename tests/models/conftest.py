@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from mirjax.cache_spec import AttentionSpec, RecurrentSpec
 from mirjax.checkpoints import Source, Tensors, load_weights
+from mirjax.kv_cache.specs import AttentionSpec, RecurrentSpec
 from mirjax.models import Decoder, Settings, model_config
 from mirjax.runtime import Placement
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from mirjax.errors import CheckpointError
 from mirjax.models import Settings, bert
+from mirjax.types.errors import CheckpointError
 from support.encoder_checkpoints import (
     BERT_SIZES,
     encoder_hidden,

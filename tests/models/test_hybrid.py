@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import mirjax
-from mirjax.cache_spec import AttentionSpec, RecurrentSpec
+from mirjax.kv_cache.specs import AttentionSpec, RecurrentSpec
 from mirjax.models import weights_of
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, edit_json, make_checkpoint
 from support.engines import random_prompts

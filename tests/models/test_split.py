@@ -8,9 +8,9 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 import mirjax
-from mirjax.cache_spec import AttentionSpec, FeatureSpec, RecurrentSpec
+from mirjax.config.parallel import AXES, REPLICA_AXES, Split
+from mirjax.kv_cache.specs import AttentionSpec, FeatureSpec, RecurrentSpec
 from mirjax.models import Settings, expert_sizes, family_of, model_config, partition_specs, tensor_sizes, weights_of
-from mirjax.split import AXES, REPLICA_AXES, Split
 from support.checkpoints import (
     GPT_OSS_20B,
     HYBRID_FAMILIES,

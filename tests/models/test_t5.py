@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from mirjax.cache_spec import AttentionSpec, CrossSpec
-from mirjax.errors import CheckpointError
+from mirjax.kv_cache.specs import AttentionSpec, CrossSpec
 from mirjax.models import Settings, t5
 from mirjax.models.t5_layers import distance_buckets
+from mirjax.types.errors import CheckpointError
 from support.encoder_checkpoints import (
     T5_SIZES,
     load_family,

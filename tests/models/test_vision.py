@@ -12,8 +12,8 @@ from flax import nnx
 from safetensors.numpy import load_file, save_file
 
 import mirjax
-from mirjax.cache_spec import FeatureSpec
 from mirjax.checkpoints import Source, Tensors, load_weights
+from mirjax.kv_cache.specs import FeatureSpec
 from mirjax.runtime import Placement
 from support.checkpoints import edit_json, make_vision_checkpoint
 from support.engines import random_prompts

@@ -12,19 +12,19 @@ import pytest
 import mirjax
 from mirjax.engine.build import blueprint
 from mirjax.engine.placing import divide
+from mirjax.kv_cache.pools import Kind
 from mirjax.models import Decoder, Settings, model_config
-from mirjax.planning.targets import TARGETS, AbsentPlacement
-from mirjax.pools import Kind
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets
 from mirjax.runtime.encoder import Encoder
-from mirjax.runtime.moves import Mover
+from mirjax.runtime.page_copy import Mover
 from mirjax.runtime.programs import lower
-from mirjax.runtime.step import DeviceState, step_recipe
+from mirjax.runtime.step import DeviceState, step_program
+from mirjax.tools.planning.targets import TARGETS, AbsentPlacement
 from support.published import MODELS, cut_to
 from support.targets import in_compiler_process, lower_for_tpu, memory_of
 
-# `tests/planning/test_costs.py` keeps shallow models of each kind in CI.
+# `tests/tools/planning/test_costs.py` keeps shallow models of each kind in CI.
 BUILDS = [(target, model) for target in ("v6e", "h100") for model in ("qwen3.5-9b", "gpt-oss-20b", "llama-8b")]
 BUILDS += [("v5e", "llama-3b"), ("t4", "llama-3b")]
 
@@ -44,17 +44,19 @@ def compile_engine(target, name, fields=()):
     report |= {"logits": 4 * config.max_num_seqs * model.config.vocab_size}
     report |= {"state": sum(math.prod(s.shape) * s.dtype.itemsize for s in jax.tree.leaves(shapes))}
     for kind, bucket in {"decode": [b for b in choices if b.decode][-1], "mixed": choices[-1]}.items():
-        compiled = lower(step_recipe(config, model, placement, shapes, bucket), placement.mesh).compile()
+        compiled = lower(step_program(config, model, placement, shapes, bucket), placement.mesh).compile()
         report[kind] = memory_of(compiled) | {
             "kernel": "tpu_custom_call" in (t := compiled.as_text()) or "mosaic_gpu" in t
         }
     moved = config.pools_of(Kind.RECURRENT) or config.pools[:1]
     report |= {"smallest": min(each.pages * each.page_bytes for each in config.pools_of(Kind.FULL, Kind.RECURRENT))}
-    recipes = Mover(moved[0], shapes.pages[config.pools.index(moved[0])], placement).recipes().values()
-    report["moves"] = max(memory_of(lower(each, placement.mesh).compile())["temporary"] for each in recipes)
+    program_specs = Mover(moved[0], shapes.pages[config.pools.index(moved[0])], placement).program_specs().values()
+    report["moves"] = max(memory_of(lower(each, placement.mesh).compile())["temporary"] for each in program_specs)
     if design.most_rows:
-        recipe = [*Encoder(config, model, placement, shapes.pages[-1], design.most_rows).recipes().values()][-1]
-        report["encoder"] = memory_of(lower(recipe, placement.mesh).compile())["temporary"]
+        program_spec = [
+            *Encoder(config, model, placement, shapes.pages[-1], design.most_rows).program_specs().values()
+        ][-1]
+        report["encoder"] = memory_of(lower(program_spec, placement.mesh).compile())["temporary"]
     return report
 
 
@@ -64,9 +66,14 @@ def test_a_whole_step_is_lowered_for_a_tpu_with_no_libtpu(target, name):
     config, model, backends, *_ = blueprint(Settings(cut_to(name, 8)), mirjax.EngineConfig(), placement)
     assert config.scan_layers and [choice.name for choice in backends.values()] == ["pallas_tpu"] * 2
     for bucket in (buckets(config)[0], buckets(config)[-1]):
-        recipe = step_recipe(config, model, Placement.default(), DeviceState.shapes(config, model, "tpu"), bucket)
-        program, *shapes = recipe.arguments()
-        assert lower_for_tpu(target, functools.partial(recipe.function, program), *shapes).count("tpu_custom_call") >= 2
+        program_spec = step_program(
+            config, model, Placement.default(), DeviceState.shapes(config, model, "tpu"), bucket
+        )
+        program, *shapes = program_spec.arguments()
+        assert (
+            lower_for_tpu(target, functools.partial(program_spec.function, program), *shapes).count("tpu_custom_call")
+            >= 2
+        )
 
 
 def collectives_of(text):
@@ -85,7 +92,7 @@ def compile_slice(target, name, sizes):
     split = placement.split
     config, model = design[:2]
     shapes, bucket = DeviceState.shapes(config, model, placement.platform), buckets(config)[-1]
-    compiled = lower(step_recipe(config, model, placement, shapes, bucket), placement.mesh).compile()
+    compiled = lower(step_program(config, model, placement, shapes, bucket), placement.mesh).compile()
     text, whole = compiled.as_text(), Decoder(model.config, jnp.dtype(config.dtype), scan_layers=True)
     own, every = (sum(spec.values_per_token for spec in each.cache_specs) for each in (model, whole))
     width, tokens, experts = model.config.width, bucket.tokens * split.peers, model.config.layers[0].experts

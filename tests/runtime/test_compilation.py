@@ -101,7 +101,7 @@ def test_a_draining_batch_finds_its_buckets_compiled_and_timing_picks_none(tiny,
 def test_a_program_that_the_background_has_not_reached_or_that_failed_there_compiles_when_needed():
     calls, held, grid = [], threading.Event(), Placement.default()
 
-    def recipe(name):
+    def program_spec(name):
         def arguments():
             calls.append(name)
             if threading.current_thread() is not threading.main_thread():
@@ -109,9 +109,9 @@ def test_a_program_that_the_background_has_not_reached_or_that_failed_there_comp
                 raise RuntimeError("a fault")
             return (grid.spread(jax.ShapeDtypeStruct((1,), np.float32)),)
 
-        return programs.Recipe(jax.numpy.negative, arguments)
+        return programs.ProgramSpec(jax.numpy.negative, arguments)
 
-    steps = programs.Programs({name: recipe(name) for name in "ab"}, grid, progress=False)
+    steps = programs.Programs({name: program_spec(name) for name in "ab"}, grid, progress=False)
     steps.prepare_in_background("ab")
     eventually(lambda: calls)
     assert steps.run("b", np.ones(1, np.float32)) == -1
@@ -164,7 +164,7 @@ def test_an_engine_bounds_its_cache_and_adds_no_program_of_the_users(tiny, tmp_p
 def test_no_program_copies_the_pool_on_this_device(tiny, dtype):
     llm = engine(tiny, dtype=dtype, num_pages=2**15, scan_layers=dtype == "float16")
     runner = llm._core.runner
-    for name in (buckets(llm.config)[-1], *runner.movers[0].recipes()):
+    for name in (buckets(llm.config)[-1], *runner.movers[0].program_specs()):
         assert runner.programs[name].memory_analysis().temp_size_in_bytes < runner.allocate().pages[0].nbytes / 8, name
 
 
@@ -177,8 +177,10 @@ def small_programs(count):
     """Those of an open engine, named from 0. Each adds its name."""
     grid = Placement.default()
     shape = grid.spread(jax.ShapeDtypeStruct((1,), np.float32))
-    recipes = {n: programs.Recipe(jax.lax.add, lambda n=n: (float(n), shape), static=1) for n in range(count)}
-    return programs.Programs(recipes, grid, progress=False)
+    program_specs = {
+        n: programs.ProgramSpec(jax.lax.add, lambda n=n: (float(n), shape), static=1) for n in range(count)
+    }
+    return programs.Programs(program_specs, grid, progress=False)
 
 
 @pytest.fixture

@@ -52,8 +52,10 @@ def users_program(number=1):
 
 def programs_of_an_engine(number=1):
     grid = Placement.default()
-    recipe = programs.Recipe(adding("step", number), lambda: (grid.spread(jax.ShapeDtypeStruct((1,), np.float32)),))
-    return programs.Programs({"step": recipe}, grid, progress=False)
+    program_spec = programs.ProgramSpec(
+        adding("step", number), lambda: (grid.spread(jax.ShapeDtypeStruct((1,), np.float32)),)
+    )
+    return programs.Programs({"step": program_spec}, grid, progress=False)
 
 
 def engines_program(number=1):

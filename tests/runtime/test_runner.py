@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from mirjax import scheduler
-from mirjax.cache.pool import Move
-from mirjax.request import Request, frozen_ints
+from mirjax.kv_cache.pool import Move
 from mirjax.runtime import Placement
 from mirjax.scheduler import Plan
+from mirjax.types.request import Request, frozen_ints
 from support.engines import engine, greedy, random_prompts
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from mirjax import SamplingParams
 from mirjax.frontend.generation_config import GenerationConfig
 from mirjax.frontend.inputs import Input
-from mirjax.request import Request, frozen_ints
 from mirjax.sampling import OPTIONS, Options, Slots, options_row, slot_contents
 from mirjax.sampling.options import MOST
 from mirjax.sampling.sample import adjust_with_rules
+from mirjax.types.request import Request, frozen_ints
 from support.generation import processed_logits
 
 VOCAB, END, ROWS = 12, 2, 200

@@ -10,13 +10,13 @@ import pytest
 from scipy import special, stats
 
 from mirjax import SamplingParams
-from mirjax.request import Request, frozen_ints
 from mirjax.sampling import OPTIONS, Options, Slots, options_row, sample, slot_contents
 from mirjax.sampling.draw import USUAL_TOP_K, draw
 from mirjax.sampling.noise import fold_in, gumbel
 from mirjax.sampling.rows import highest_values, in_blocks
 from mirjax.sampling.slots import adjust
 from mirjax.sampling.threshold import threshold
+from mirjax.types.request import Request, frozen_ints
 from support.oracle import processed_logprobs
 
 VOCAB, STOP = 700, 5

@@ -2,8 +2,8 @@
 
 import pytest
 
-from mirjax.cache.full import FullCache
 from mirjax.config import POLICIES
+from mirjax.kv_cache.full import FullCache
 from mirjax.scheduler import Phase
 from support.machine import Machine
 from support.machine_actions import ALL_POLICIES

@@ -3,9 +3,9 @@
 import pytest
 
 from mirjax import scheduler
-from mirjax.errors import ErrorCode
-from mirjax.request import Outcome
 from mirjax.scheduler import Phase
+from mirjax.types.errors import ErrorCode
+from mirjax.types.request import Outcome
 from support.machine import Machine
 from support.machine_device import CRASH_TOKEN, NAN_TOKEN
 from support.machine_views import cached, endings, hit, lengths, phases, prompt

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from mirjax.config import ROUTINGS
-from mirjax.encoding import with_names
-from mirjax.errors import ErrorCode
-from mirjax.params import SamplingParams
-from mirjax.request import Reading, Request
 from mirjax.scheduler import Result, replicas
 from mirjax.scheduler.routing import Routes
+from mirjax.types.encoding import with_names
+from mirjax.types.errors import ErrorCode
+from mirjax.types.params import SamplingParams
+from mirjax.types.request import Reading, Request
 from support.machine import make_config
 from support.machine_actions import CROSS, IMAGES, STATE
 from support.machine_views import encoding, prompt

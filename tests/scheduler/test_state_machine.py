@@ -9,13 +9,13 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 from mirjax import scheduler
-from mirjax.cache import contents, resume
-from mirjax.cache.encoded import EncodedCache
-from mirjax.cache.full import FullCache
-from mirjax.cache.index import PrefixIndex
-from mirjax.cache.recurrent import RecurrentCache
-from mirjax.cache.table import BlockTable
-from mirjax.cache.windowed import WindowedCache
+from mirjax.kv_cache import contents, resume
+from mirjax.kv_cache.encoded import EncodedCache
+from mirjax.kv_cache.full import FullCache
+from mirjax.kv_cache.index import PrefixIndex
+from mirjax.kv_cache.recurrent import RecurrentCache
+from mirjax.kv_cache.table import BlockTable
+from mirjax.kv_cache.windowed import WindowedCache
 from mirjax.scheduler.lifecycle import Edit
 from support import machine_actions as actions
 
@@ -233,7 +233,7 @@ def publish_features_that_were_never_sent(patch):
 
 
 def wait_for_the_other_side_for_ever(patch):
-    patch.setattr(scheduler.handover, "_give_up", lambda edit, state: None)
+    patch.setattr(scheduler.disagg, "_give_up", lambda edit, state: None)
 
 
 # The model, and what shows.

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.simulation import DEVICES, MODELS, Fit, Roofline, Step, TraceRequest, read_steps, simulate, write_steps
+from mirjax.types.errors import InvalidArgumentError
 
 LLAMA, H100 = MODELS["llama-3.1-8b"], DEVICES["h100"]
 # Llama-3.1-8B by hand. A layer has Q and O, K and V, and three MLP matrices.

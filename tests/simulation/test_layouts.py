@@ -6,8 +6,8 @@ import pytest
 
 from mirjax.cli.main import main
 from mirjax.config import EngineConfig
-from mirjax.errors import InvalidArgumentError, OutOfMemoryError
 from mirjax.simulation import Block, Synthetic, TraceRequest, Uniform, simulate
+from mirjax.types.errors import InvalidArgumentError, OutOfMemoryError
 
 PAGE_BYTES = 4 * 128 * 1024
 SMALL = {"page_size": 4, "decode_headroom": 0, "admission_reserve": 0, "decode_steps": 1}

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from mirjax.config import POLICIES, EngineConfig
-from mirjax.errors import InvalidArgumentError, OutOfMemoryError
 from mirjax.scheduler import Phase, Plan, Policy, Result, Span
 from mirjax.scheduler.replicas import schedule
 from mirjax.simulation import Block, Step, Synthetic, TraceRequest, Uniform, simulate
+from mirjax.types.errors import InvalidArgumentError, OutOfMemoryError
 
 CROWD = Synthetic(count=40, rate=None, prompt_tokens=Uniform(2, 20), output_tokens=Uniform(5, 40), prefix_tokens=6)
 TIGHT = {"page_size": 4, "decode_headroom": 0, "admission_reserve": 0}

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.simulation import Block, LogNormal, Synthetic, TraceRequest, Uniform, simulate
+from mirjax.types.errors import InvalidArgumentError
 
 
 def lengths(workload):

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.simulation import Block, TraceRequest, read_trace
+from mirjax.types.errors import InvalidArgumentError
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
 ROWS = ["2024-03-20 23:59:58.5000000,1374,44", "2024-03-21 00:00:01.7500000,96,109"]

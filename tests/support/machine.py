@@ -5,16 +5,16 @@ import dataclasses
 from typing import NamedTuple
 
 from mirjax import scheduler
-from mirjax.cache.index import address_of, key_of, tokens_at
-from mirjax.cache_spec import AttentionSpec
 from mirjax.config import EngineConfig
-from mirjax.encoding import with_names
-from mirjax.errors import ErrorCode
-from mirjax.params import SamplingParams
-from mirjax.pools import Kind
-from mirjax.request import Outcome, Reading, Request, Role, frozen_ints
+from mirjax.kv_cache.index import address_of, key_of, tokens_at
+from mirjax.kv_cache.pools import Kind
+from mirjax.kv_cache.specs import AttentionSpec
 from mirjax.scheduler import Phase, Plan, Result
 from mirjax.scheduler.budget import smaller_step
+from mirjax.types.encoding import with_names
+from mirjax.types.errors import ErrorCode
+from mirjax.types.params import SamplingParams
+from mirjax.types.request import Outcome, Reading, Request, Role, frozen_ints
 from support import machine_checks as checks
 from support.machine_device import (
     CRASH_TOKEN,

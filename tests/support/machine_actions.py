@@ -8,10 +8,10 @@ import itertools
 import math
 import random
 
-from mirjax.cache_spec import CrossSpec, FeatureSpec, RecurrentSpec
 from mirjax.config import POLICIES
-from mirjax.request import Reading, Role
+from mirjax.kv_cache.specs import CrossSpec, FeatureSpec, RecurrentSpec
 from mirjax.scheduler import Policy
+from mirjax.types.request import Reading, Role
 from support.machine import Machine, make_config
 from support.machine_device import CRASH_TOKEN, NAN_TOKEN, VOCAB
 from support.machine_pair import Pair

@@ -5,8 +5,8 @@ import collections
 import jax
 import numpy as np
 
-from mirjax.cache.index import tokens_at
-from mirjax.pools import Kind
+from mirjax.kv_cache.index import tokens_at
+from mirjax.kv_cache.pools import Kind
 from mirjax.scheduler import Phase
 from support.machine_device import pages_by_pool, written_positions
 

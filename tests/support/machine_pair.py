@@ -3,9 +3,9 @@
 import dataclasses
 
 from mirjax import scheduler
-from mirjax.cache import contents
-from mirjax.request import Role
+from mirjax.kv_cache import contents
 from mirjax.scheduler import Phase
+from mirjax.types.request import Role
 from support.machine_device import GARBAGE
 
 

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from mirjax.encoding import Encoding
-from mirjax.request import frozen_ints
+from mirjax.types.encoding import Encoding
+from mirjax.types.request import frozen_ints
 
 
 def prompt(name, length):

@@ -69,7 +69,7 @@ def lasting_model(folder):
 
 
 def lasting_run(model):
-    """The engine that `tests/engine/snapshot_1` was saved from. That folder is never written again."""
+    """The engine that `tests/snapshots/snapshot_1` was saved from. That folder is never written again."""
     llm, (first, second) = engine(model, **TIGHT, seed=3), random_prompts(6, 9)
     llm.submit(first, greedy(20, top_logprobs=2, prompt_logprobs=True))
     llm.submit(mirjax.Prompt(token_ids=second, context_key="talk"), greedy(3, n=3, temperature=1))

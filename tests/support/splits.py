@@ -6,8 +6,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mirjax.checkpoints import Source, load_weights
+from mirjax.config.parallel import AXES
 from mirjax.models import Settings, family_of
-from mirjax.split import AXES
 
 
 def mesh_of(split):

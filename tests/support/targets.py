@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from mirjax.planning.targets import TARGETS
+from mirjax.tools.planning.targets import TARGETS
 
 TPUS = [name for name, target in TARGETS.items() if target.platform == "tpu"]
 GPUS = {name: target.gpu for name, target in TARGETS.items() if target.platform == "gpu"}

@@ -68,7 +68,7 @@ def test_a_pair_shows_both_sides_of_a_hand_over(tiny):
 
 def test_the_parts_of_a_step_are_named_in_its_program(tiny, without_cpp):
     runner = engine(tiny, scan_layers=False)._core.runner
-    text = lower(runner.programs._recipes[runner._buckets[0]], runner.placement.mesh).as_text(debug_info=True)
+    text = lower(runner.programs._program_specs[runner._buckets[0]], runner.placement.mesh).as_text(debug_info=True)
     names = re.findall(r'loc\("([^"]*/[^"]*)"', text)
     assert {"embed", "attention", "mlp", "logits", "sample"} <= {part for name in names for part in name.split("/")}
     products = [name for name in names if name.startswith("jit(step)") and name.endswith("dot_general")]

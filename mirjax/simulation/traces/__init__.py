@@ -3,12 +3,12 @@
 import dataclasses
 import itertools
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.simulation.lines import FilePath, read_lines
 from mirjax.simulation.traces.azure import read_azure
 from mirjax.simulation.traces.mooncake import read_mooncake
 from mirjax.simulation.workload import TraceRequest
-from mirjax.values import is_integer
+from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.values import is_integer
 
 
 def read_trace(path: FilePath, *, block_tokens: int = 512) -> list[TraceRequest]:

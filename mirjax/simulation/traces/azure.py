@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.formats.lines import MOST_CHARS, FilePath, Line
 from mirjax.formats.spellings import plain_name
 from mirjax.formats.tables import Header, possible_headers, read_records
@@ -10,6 +9,7 @@ from mirjax.simulation.lines import Lines, at_line, require_decoded
 from mirjax.simulation.traces.fields import output_count, token_count
 from mirjax.simulation.traces.times import seconds_from_first
 from mirjax.simulation.workload import TraceRequest
+from mirjax.types.errors import InvalidArgumentError
 
 _COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 

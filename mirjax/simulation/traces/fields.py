@@ -1,7 +1,7 @@
 """Counts of tokens."""
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.formats.spellings import whole_number
+from mirjax.types.errors import InvalidArgumentError
 
 _MOST_TOKENS = 2**31 - 1
 

@@ -4,13 +4,13 @@ import math
 import re
 from typing import Any
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.formats.json_lines import json_object
 from mirjax.formats.spellings import plain_name
 from mirjax.simulation.lines import FilePath, Lines, at_line, require_decoded
 from mirjax.simulation.traces.fields import output_count, token_count
 from mirjax.simulation.workload import Block, TraceRequest
-from mirjax.values import as_float
+from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.values import as_float
 
 _KEYS = ("timestamp", "input_length", "output_length", "hash_ids")
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,99}")

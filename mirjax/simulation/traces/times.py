@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from mirjax.errors import InvalidArgumentError
 from mirjax.simulation.lines import FilePath, at_line
+from mirjax.types.errors import InvalidArgumentError
 
 _EXAMPLE = "2023-11-16 18:15:46.68"
 _DATE_AND_TIME = re.compile(

@@ -1,0 +1,108 @@
+"""The prefill side of one link: it takes requests, says when each is ready, and gives out its pages."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mirjax.disagg.carriers import Carrier
+from mirjax.disagg.link import Link
+from mirjax.engine.core import Core
+from mirjax.engine.loop import Loop
+from mirjax.kv_cache.contents import pages_by_pool
+from mirjax.runtime import Output, kv_transfer
+from mirjax.scheduler import Event, Phase, Result, replicas
+from mirjax.types.errors import ErrorCode, MirjaxError, PeerError
+from mirjax.types.request import Outcome, Request, Role
+
+_PULLED = Outcome("length")
+_DROPPED = Outcome.failure(ErrorCode.CANCELLED, "the decode side no longer wants it")
+
+
+class PrefillSide:
+    """Requests go by the decode side's ids on the link, and by this engine's own in its scheduler."""
+
+    def __init__(self, loop: Loop, link: Link, carrier: Carrier) -> None:
+        self.link, self._loop, self._core, self._carrier = link, loop, loop.core, carrier
+        self._errands: dict[int, _Errand] = {}
+        link.start(self._handle, self._drop_all)
+
+    def _drop_all(self) -> None:
+        self._carrier.close()
+        self._release(list(self._errands), _DROPPED)
+
+    def _handle(self, message: dict[str, Any]) -> None:
+        kind, key = message.pop("kind"), message.pop("id")
+        if kind == "prefill":
+            self._prefill(key, **message)
+        elif kind == "pull":
+            self.link.spawn(self._give, key, message["ticket"], message["places"])
+        else:
+            self._release([key], _PULLED if message["pulled"] else _DROPPED)
+
+    def _prefill(self, key: int, request: Request, mask: np.ndarray | None) -> None:
+        errand = self._errands[key] = _Errand(self.link, self._core, key, request, mask)
+        try:
+            self._core.submit([errand])
+        except MirjaxError as error:
+            self.link.send(id=key, failure=str(error))
+        self._loop.run_in_background()
+
+    def _give(self, key: int, ticket: int, places: Sequence[tuple[int, int]]) -> None:
+        core = self._core
+        try:
+            with core.paused("export"):
+                found = core.replicas.find(errand.id) if (errand := self._errands.get(key)) else None
+                if found is None or found[1].phase is not Phase.REMOTE:
+                    raise PeerError("the prefill side no longer holds its pages")
+                held = pages_by_pool([pool.kind for pool in core.config.pools], found[1].table)
+                pages = [own[start:stop] for own, (start, stop) in zip(held, places, strict=True)]
+                parcel = kv_transfer.export(core.runner.parts, found[0], pages)
+            self._carrier.offer(ticket, parcel)
+        except Exception as error:  # Reading harms nothing here, and the decode side must not wait.
+            self.link.send(id=key, failure=str(error))
+        else:
+            self.link.send(id=key)
+
+    def _release(self, keys: Sequence[int], outcome: Outcome) -> None:
+        ids = [errand.id for key in keys if (errand := self._errands.pop(key, None))]
+        with self._core.locks.edit():
+            self._core.apply(replicas.cancel, ids, outcome)
+
+
+class _Errand:
+    """A `Client` that passes its outputs on. Its one `mask` stands in for a grammar, so it needs no tokenizer."""
+
+    def __init__(self, link: Link, core: Core, key: int, request: Request, mask: np.ndarray | None) -> None:
+        self.id, self.matcher = -1, None if mask is None else self
+        self.refusal: Outcome | None = None
+        self._link, self._core, self._key, self._request, self._mask = link, core, key, request, mask
+        self._outputs: list[Output] = []
+        self._answered = False
+
+    def masks(self, drafts: Sequence[int] = ()) -> Any:
+        return self._mask
+
+    def request(self, request_id: int, now: float) -> Request:
+        """The decode side keeps its deadline."""
+        return self._request._replace(id=request_id, arrival=now, deadline=None, role=Role.PREFILL)
+
+    def accept(self, output: Output) -> Result:
+        self._outputs.append(output)
+        return Result(tuple(output.tokens), output.finite)
+
+    def report(self, event: Event, now: float) -> None:
+        if event.state.phase is Phase.REMOTE:
+            fingerprint = self._core.replicas.fingerprint
+            self._answer(outputs=self._outputs, windows=event.state.table.windows, fingerprint=fingerprint)
+        elif event.state.outcome is not None:
+            self.abandon(event.state.outcome, now)
+
+    def abandon(self, outcome: Outcome, now: float) -> None:
+        self._answer(failure=f"the prefill side ended it: {outcome.message}")
+
+    def _answer(self, **message: Any) -> None:
+        """Once. If it ends later, the next pull says so."""
+        if not self._answered:
+            self._answered = True
+            self._link.send(id=self._key, **message)

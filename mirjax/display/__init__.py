@@ -1,5 +1,0 @@
-"""How a notebook shows the engine's values."""
-
-from mirjax.display import views
-
-__all__ = ["views"]

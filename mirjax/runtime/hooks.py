@@ -1,0 +1,86 @@
+"""Steering and hidden states. A step has this only if one of its requests asks, so it is free otherwise.
+
+Layer 0 is the embeddings, and layer `n` is what the `n`th block gives.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from mirjax.models.layers import Hidden, LayerIndex
+from mirjax.scheduler import Span
+from mirjax.types.request import Request
+
+
+class Layers(NamedTuple):
+    """Those that any request of a step steers or records, in order."""
+
+    steered: tuple[int, ...]
+    recorded: tuple[int, ...]
+
+    @staticmethod
+    def of(requests: Sequence[Request]) -> "Layers":
+        steered = {layer for each in requests if each.steering for layer in each.steering.layers}
+        return Layers(tuple(sorted(steered)), tuple(sorted({n for each in requests for n in each.recorded})))
+
+    def sizes(self, depth: int) -> tuple[int, int]:
+        """Only these are compiled in, so they are rounded up to powers of two."""
+        steered, recorded = (len(own) and min(1 << (len(own) - 1).bit_length(), depth + 1) for own in self)
+        return steered, recorded
+
+
+class HookInputs(NamedTuple):
+    """What the host sends. A layer of -1 is padding."""
+
+    steered: Int[Array | np.ndarray, " steered"]
+    vectors: Float[Array | np.ndarray, "steered rows width"]
+    recorded: Int[Array | np.ndarray, " recorded"]
+
+    @staticmethod
+    def shapes(steered: int, recorded: int, rows: int, width: int) -> "HookInputs":
+        kinds = ((steered,), np.int32), ((steered, rows, width), np.float32), ((recorded,), np.int32)
+        return HookInputs._make(jax.ShapeDtypeStruct(*kind) if kind[0][0] else None for kind in kinds)
+
+    def pack(self, layers: Layers, spans: Sequence[Span]) -> "HookInputs":
+        """`self` has the shapes."""
+
+        def padded(own: tuple[int, ...], like: Any) -> Any:
+            return like and np.array([*own, *[-1] * (like.shape[0] - len(own))], np.int32)
+
+        vectors = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), self.vectors)
+        for row, span in enumerate(spans):
+            if (steering := span.state.request.steering) is not None:
+                vectors[np.searchsorted(layers.steered, steering.layers), row] = steering.vectors
+        return HookInputs(padded(layers.steered, self.steered), vectors, padded(layers.recorded, self.recorded))
+
+
+class Probe(NamedTuple):
+    """The taps on the device, with each token's row, and the `states` that have been recorded so far."""
+
+    taps: Any
+    owners: Int[Array, " tokens"]
+    states: Float[Array, "recorded tokens width"] | None
+
+    def observe(self, layer: LayerIndex, x: Hidden) -> tuple[Hidden, "Probe"]:
+        if self.taps.steered is not None:
+            here = self.taps.steered == layer
+            x = x + jnp.where(here.any(), self.taps.vectors[here.argmax()][self.owners], 0)
+        return x, self.record(layer, x)
+
+    def record(self, layer: LayerIndex, x: Hidden) -> "Probe":
+        if self.states is None:
+            return self
+        here = self.taps.recorded == layer
+        return self._replace(states=self.states.at[here.argmax()].set(jnp.where(here.any(), x, self.states[0])))
+
+
+def states_of(span: Span, start: int, layers: Layers, states: np.ndarray) -> tuple[int, np.ndarray] | None:
+    """The first new position of a span that lies at `start` among the tokens, and the states from there on."""
+    skipped, own = max(span.state.scored - span.start, 0), span.state.request.recorded
+    if not own or skipped >= span.length:
+        return None
+    return span.start + skipped, states[np.searchsorted(layers.recorded, own), start + skipped : start + span.length]

@@ -1,0 +1,107 @@
+"""Pages that leave an engine or enter one, for a hand-over, a snapshot or a fork.
+
+A parcel has a list of batches for each pool of each model. Its arrays lie on one replica's devices, or on the host.
+Their shapes count all of a replica's heads, so engines that split those otherwise can still take them.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from mirjax.kv_cache.pools import Kind, PoolSpec
+from mirjax.kv_cache.specs import OwnSpec
+from mirjax.runtime.mesh import Grid
+from mirjax.runtime.runner import Runner
+
+Parcel = list[list[Any]]
+# For each pool, some of its pages, all on the device or all in the host tier.
+Pages = Sequence[Sequence[int]]
+Numbers = TypeVar("Numbers", range, list[int])
+
+
+def export(runners: Sequence[Runner], replica: int, pages: Pages, *, to_host: bool = False) -> Parcel:
+    """With `to_host`, the arrays are NumPy's, and every process gets all of them."""
+    parcel = []
+    for runner, pool in _pools(runners):
+        grid = runner.placement
+        batches = runner.movers[pool].export(runner.programs, runner.allocate().pages[pool], replica, pages[pool])
+        if to_host:
+            parcel.append([jax.tree.map(lambda each: each[replica].copy(), grid.fetch(own)) for own in batches])
+        else:
+            pairs = zip(batches, _shapes(runner, pool, replica, len(pages[pool])), strict=True)
+            parcel.append([jax.tree.map(lambda *own, grid=grid: _narrow(grid, replica, *own), *pair) for pair in pairs])
+    return parcel
+
+
+def insert(runners: Sequence[Runner], replica: int, pages: Pages, parcel: Parcel) -> None:
+    """If it raises, the caches' contents are lost."""
+    for (runner, pool), batches in zip(_pools(runners), parcel, strict=True):
+        grid, mover, state = runner.placement, runner.movers[pool], runner.allocate()
+        pairs = zip(batches, map(mover.shapes, mover.batches(len(pages[pool]))), strict=True)
+        contents = (jax.tree.map(lambda *own, grid=grid: _widen(grid, replica, *own), *pair) for pair in pairs)
+        runner.replace_pool(pool, mover.insert(runner.programs, state.pages[pool], replica, pages[pool], contents))
+
+
+def copy(sources: Sequence[Runner], targets: Sequence[Runner], replica: int, pages: Pages) -> None:
+    """To the same numbers in an engine on the same mesh. Only a batch at a time lies outside the pools."""
+    for (source, pool), (target, _) in zip(_pools(sources), _pools(targets), strict=True):
+        contents = source.movers[pool].export(source.programs, source.allocate().pages[pool], replica, pages[pool])
+        filled = target.movers[pool].insert(
+            target.programs, target.allocate().pages[pool], replica, pages[pool], contents
+        )
+        target.replace_pool(pool, filled)
+
+
+def in_parts(pools: Sequence[PoolSpec], pages: Sequence[Numbers], most_bytes: int) -> Iterator[list[Numbers]]:
+    """Each part has an even share of every pool's pages, and takes about `most_bytes` on a device at most."""
+    parts = -(-sum(len(own) * pool.page_bytes for pool, own in zip(pools, pages, strict=True)) // most_bytes)
+    for part in range(parts):
+        yield [own[len(own) * part // parts : len(own) * (part + 1) // parts] for own in pages]
+
+
+def shapes(runners: Sequence[Runner], replica: int, counts: Sequence[int]) -> Parcel:
+    """Those of a parcel with so many pages of each pool, on the replica's devices."""
+    return [_shapes(runner, pool, replica, counts[pool]) for runner, pool in _pools(runners)]
+
+
+def layout(runners: Sequence[Runner]) -> list[str]:
+    """What a page of each pool is. Engines can exchange pages if this is equal."""
+    described = []
+    for runner, number in _pools(runners):
+        pool, grid = runner.config.pools[number], runner.placement
+        arrays = jax.tree.leaves(runner.movers[number].shapes(1, grid.replica(0)))
+        facts = [f"{pool.kind} pages of {pool.page_size} tokens", *(f"{a.dtype}{list(a.shape[1:])}" for a in arrays)]
+        facts += [f"a window of {pool.window} beside {pool.keep_tokens} kept tokens"] * bool(pool.window)
+        # A convolution's inputs lie end to end on each device.
+        facts += [f"split {grid.split.tensor} ways"] * (pool.kind is Kind.RECURRENT)
+        facts += [f"for {spec.name}" for spec in pool.specs if isinstance(spec, OwnSpec)]
+        described.append(", ".join(facts))
+    return described
+
+
+def _pools(runners: Sequence[Runner]) -> Iterator[tuple[Runner, int]]:
+    """A draft model's one pool is numbered as the target's first."""
+    return ((runner, pool) for runner in runners for pool in range(len(runner.movers)))
+
+
+def _shapes(runner: Runner, pool: int, replica: int, count: int) -> list[Any]:
+    mover, grid = runner.movers[pool], runner.placement.replica(replica)
+    return [mover.shapes(size, grid) for size in mover.batches(count)]
+
+
+def _narrow(grid: Grid, replica: int, array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    blocks = grid.blocks(array)
+    return grid.replica(replica).assemble(like, lambda seat: blocks[replica, seat[1]])
+
+
+def _widen(grid: Grid, replica: int, array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    if isinstance(array, np.ndarray):
+        ways = grid.split.tensor if like.sharding.spec[2:] else 1
+        blocks: dict[int, Any] = dict(enumerate(np.split(array, ways, axis=2) * (grid.split.tensor // ways)))
+    else:
+        own = grid.replica(replica)
+        array = jax.device_put(array, like.sharding.update(mesh=own.mesh))
+        blocks = {shard: block for (_, shard), block in own.blocks(array).items()}
+    return grid.assemble(like, lambda seat: blocks[seat[1]] if seat[0] == replica else None)

@@ -1,0 +1,127 @@
+"""Reads results from a prompt's hidden states: its own tokens' log-probabilities, or an embedding."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mirjax.config import ResolvedConfig
+from mirjax.models import Generator
+from mirjax.runtime.batch_invariant import logits_apart, tile_rows
+from mirjax.runtime.mesh import Grid
+from mirjax.runtime.output import Readout, tops
+from mirjax.runtime.pooling import pool_span
+from mirjax.runtime.programs import ProgramSpec
+from mirjax.runtime.resident import Resident, model_signature, with_weights
+from mirjax.sampling import likeliest, scores
+from mirjax.sampling.options import factor
+from mirjax.scheduler import Span
+from mirjax.types.request import Tokens, frozen_ints
+
+# Logits are made for so many tokens at a time, so memory never holds a prompt's length times the vocabulary.
+_SLICE = 64
+
+
+def reading_programs(config: ResolvedConfig, model: Generator, grid: Grid) -> dict[Hashable, ProgramSpec]:
+    rows, score = _slice_rows(config, grid), _score_as_sampled if config.deterministic else _score
+    hidden = grid.spread(jax.ShapeDtypeStruct((rows, model.config.width), np.float32))
+    columns = grid.spread([jax.ShapeDtypeStruct((rows,), dtype) for dtype in (np.int32, np.float32, np.bool_)])
+    return {
+        "score": ProgramSpec(score, lambda: (*model_signature(model, grid), hidden, *columns), static=1),
+        "norm": ProgramSpec(_norm, lambda: (*model_signature(model, grid), hidden), static=1),
+    }
+
+
+def wanted_rows(spans: Sequence[Span]) -> dict[int, tuple[slice, range]]:
+    """For each span that has positions to read: where they lie among the packed tokens, and which they are."""
+    found, start = {}, 0
+    for index, span in enumerate(spans):
+        wanted = span.state.unscored
+        if own := range(max(wanted.start, span.start), min(wanted.stop, span.start + span.length)):
+            found[index] = slice(start + own.start - span.start, start + own.stop - span.start), own
+        start += span.length
+    return found
+
+
+def read(
+    config: ResolvedConfig,
+    runner: Resident,
+    spans: Sequence[Sequence[Span]],
+    hidden: Array,
+    ids: Callable[[Tokens], Tokens],
+) -> dict[int, Readout]:
+    """By the request's id, for each replica's spans. `ids` gives tokens as the vocabulary has them."""
+    pooled, scored, counts, places = {}, {}, {}, {}
+    wanted = [(n, own[index].state, *where) for n, own in enumerate(spans) for index, where in wanted_rows(own).items()]
+    by_replica = runner.placement.fetch(hidden) if wanted else ()
+    for replica, state, rows, positions in wanted:
+        states, reading = by_replica[replica][rows], state.request.reading
+        assert reading is not None
+        places[state.id] = reading, positions
+        if reading.pooled:
+            pooled[state.id] = (states,)
+        else:
+            counts[state.id] = state.request.params.top_logprobs
+            options = np.float32(factor(reading.temperature)), np.bool_(counts[state.id])
+            targets = ids(frozen_ints(state.tokens[positions.start + 1 :], reading.beyond)[: len(positions)])
+            scored[state.id] = states, targets, *(np.full(len(states), each) for each in options)
+
+    readouts, size = {}, _slice_rows(config, runner.placement) * runner.placement.split.replicas
+    for key, (normed,) in _in_slices(runner, "norm", size, pooled).items():
+        readouts[key] = Readout(total=pool_span(*places[key], normed, exact=config.deterministic))
+    for key, (logprobs, greedy, *top) in _in_slices(runner, "score", size, scored).items():
+        count = counts[key]
+        readouts[key] = Readout(logprobs.tolist(), greedy.tolist(), tops(top[0], top[1], count) if count else ())
+    return {key: readout._replace(first=places[key][1].start) for key, readout in readouts.items()}
+
+
+def _slice_rows(config: ResolvedConfig, grid: Grid) -> int:
+    return tile_rows(config, grid) or _SLICE
+
+
+def _in_slices(
+    runner: Resident, name: str, size: int, inputs: dict[int, tuple[Any, ...]]
+) -> dict[int, tuple[np.ndarray, ...]]:
+    """Runs a program over the rows of all the inputs together, on all replicas, and gives each input its own back."""
+    if not inputs:
+        return {}
+    ends = np.cumsum([len(each[0]) for each in inputs.values()])
+    index = np.minimum(np.arange(ends[-1] + -ends[-1] % size), ends[-1] - 1).reshape(-1, size)
+    columns = [np.concatenate(column) for column in zip(*inputs.values(), strict=True)]
+    outputs = [runner.programs.run(name, runner.weights.arrays, *(own[rows] for own in columns)) for rows in index]
+    wholes = (np.concatenate(np.concatenate(own)) for own in zip(*map(runner.placement.fetch, outputs), strict=True))
+    return dict(zip(inputs, zip(*(np.split(whole, ends)[:-1] for whole in wholes), strict=True), strict=True))
+
+
+def _score(
+    model: Any,
+    weights: tuple[Array, ...],
+    hidden: Float[Array, "tokens width"],
+    targets: Int[Array, " tokens"],
+    temperature: Float[Array, " tokens"],
+    top: Bool[Array, " tokens"],
+) -> tuple[Array, ...]:
+    logits = with_weights(model, weights).logits(hidden)
+    below = logits - logits.max(-1, keepdims=True)
+    logprobs, own = jax.nn.log_softmax(below / temperature[:, None]), (np.arange(len(targets)), targets)
+    return logprobs[own], below[own] == 0, *likeliest(lambda: logprobs, top)
+
+
+def _score_as_sampled(
+    model: Any,
+    weights: tuple[Array, ...],
+    hidden: Float[Array, "tile width"],
+    targets: Int[Array, " tile"],
+    temperature: Float[Array, " tile"],
+    top: Bool[Array, " tile"],
+) -> tuple[Array, ...]:
+    """`_score` with the head and the softmax of a deterministic step."""
+    logits = logits_apart(with_weights(model, weights), hidden)
+    logprobs, own = scores(logits, temperature), (np.arange(len(targets)), targets)
+    return logprobs[own], logits[own] == logits.max(-1), *likeliest(lambda: logprobs, top)
+
+
+def _norm(model: Any, weights: tuple[Array, ...], hidden: Float[Array, "tokens width"]) -> tuple[Array]:
+    return (with_weights(model, weights).norm(hidden),)

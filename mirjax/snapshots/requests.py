@@ -1,0 +1,104 @@
+"""The requests in flight and their outputs, in a form that owes nothing to the scheduler or the caches.
+
+It is all that a new engine needs to recompute them.
+"""
+
+from typing import Any, NamedTuple
+
+from mirjax.engine.deterministic import NO_PROBES
+from mirjax.engine.handle import Handle, Submission
+from mirjax.engine.output_processor import Progress
+from mirjax.engine.shell import Shell
+from mirjax.frontend import Input
+from mirjax.scheduler.replicas import Replicas
+from mirjax.types.encoding import Encoding
+from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.params import SamplingParams
+from mirjax.types.prompt import Prompt
+from mirjax.types.request import Reading, Steering
+
+
+class Sample(NamedTuple):
+    """`scored` and `history` are as in `RequestState`, and mean nothing once it has ended."""
+
+    progress: Progress
+    scored: int
+    history: dict[str, Any]
+
+
+class Submitted(NamedTuple):
+    """A prompt with a sample that has not ended. The fields are those of `Submission`, `Prompt` and `Input`."""
+
+    samples: list[Sample]
+    seed: int
+    prompt_index: int
+    context_key: str | None
+    priority: int
+    timeout_s: float | None
+    params: SamplingParams
+    token_ids: list[int]
+    stop_tokens: tuple[int, ...]
+    encodings: tuple[Encoding, ...]
+    decoder_ids: list[int] | None
+    causal: bool
+    reading: Reading | None
+    generates: bool
+    truncated: int
+    steering: Steering | None
+    recorded: tuple[int, ...]
+
+
+class Ledger(NamedTuple):
+    """With the engine's clock, the state of its seed generator, and each replica's counters by name."""
+
+    submitted: list[Submitted]
+    next_id: int
+    now: float
+    seeds: tuple[Any, ...]
+    counters: list[dict[str, Any]]
+
+
+_OF_PROMPT = ("context_key", "priority", "timeout_s")
+_OF_INPUT = (
+    *("params", "token_ids", "stop_tokens", "encodings", "decoder_ids"),
+    *("causal", "reading", "truncated", "steering", "recorded"),
+)
+
+
+def ledger_of(shell: Shell, state: Replicas) -> Ledger:
+    """Between steps, under the lock. It shares nothing that changes with the engine."""
+    # With several hosts, a request that another thread has just submitted is in no state yet.
+    handles = [handle for handle in shell.in_flight() if any(map(state.find, handle.ids))]
+    counters = [each._asdict() for each in state.counters]
+    core, submitted = shell.core, [_submitted(handle, state) for handle in handles]
+    return Ledger(submitted, core.next_id, core.clock.now(), shell.seeds.getstate(), counters)
+
+
+def handle_for(shell: Shell, submitted: Submitted) -> Handle:
+    """With all the output so far, but not yet known to the scheduler."""
+    frontend, values = shell.parts.frontend, submitted._asdict()
+    prompt = Prompt(token_ids=submitted.token_ids, **{name: values[name] for name in _OF_PROMPT})
+    source = Input(prompt, samples=submitted.generates, **{name: values[name] for name in _OF_INPUT})
+    if shell.core.config.deterministic and (source.steering or source.recorded):
+        raise InvalidArgumentError(f"a request in flight cannot go on: {NO_PROBES}")
+    if source.params.stop:
+        frontend.require_tokenizer("a request with a stop string")
+    if source.params.constrained:
+        source = source._replace(
+            constraint=frontend.grammars.compile(source.params, source.stop_tokens, source.sequence)
+        )
+    handle = Handle(shell.loop, frontend, Submission(source, submitted.seed, submitted.prompt_index))
+    for answer, sample in zip(handle.answers, submitted.samples, strict=True):
+        answer.resume(sample.progress)
+    return handle
+
+
+def _submitted(handle: Handle, state: Replicas) -> Submitted:
+    source, seed, index = handle.submission
+    samples = []
+    for answer in handle.answers:
+        _, own = state.find(answer.id) or (0, None)
+        samples.append(Sample(answer.progress(), own.scored if own else 0, own.history._asdict() if own else {}))
+    values = {name: getattr(source.prompt, name) for name in _OF_PROMPT}
+    values |= {name: getattr(source, name) for name in _OF_INPUT}
+    return Submitted(samples, seed, index, generates=source.samples, **values)

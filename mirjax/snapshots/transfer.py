@@ -1,0 +1,102 @@
+"""What a fork and a snapshot share: taking an engine's value, and starting another engine from it."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mirjax.engine.shell import Shell
+from mirjax.kv_cache.pool import PagePool
+from mirjax.runtime import kv_transfer
+from mirjax.scheduler import transplant
+from mirjax.scheduler.policies import policy_of
+from mirjax.scheduler.replicas import Replicas
+from mirjax.scheduler.state import Counters, History
+from mirjax.snapshots.requests import Ledger, handle_for, ledger_of
+
+# Some of a replica's pages in each pool, all on the device or all in the host tier.
+Part = tuple[int, list[list[int]]]
+
+
+class Value(NamedTuple):
+    """An engine between two steps, without its weights and the contents of its pages."""
+
+    ledger: Ledger
+    state: Replicas
+
+
+def value_of(shell: Shell) -> Value:
+    """The engine is paused. Other threads may still submit and cancel, but only a step would change a page."""
+    core = shell.core
+    with core.locks.edit():
+        state = transplant.unlink(core.config, core.replicas)
+        return Value(ledger_of(shell, state), state)
+
+
+def live_pages(shell: Shell, state: Replicas, most_bytes: int) -> Iterator[Part]:
+    """Those whose contents the state relies on, in parts of about so many bytes."""
+    runners = shell.core.runner.parts
+    most_bytes = max(most_bytes // runners[0].placement.split.size, 1)
+    for replica, own in enumerate(state.states if runners[0].movers else ()):
+        live = [(pool, _sources(pool)) for pool in own.cache.pools]
+        for on_host in (False, True):
+            pages = [[page for page in each if pool.on_host(page) == on_host] for pool, each in live]
+            yield from ((replica, part) for part in kv_transfer.in_parts(shell.core.config.pools, pages, most_bytes))
+
+
+def misfit(shell: Shell, state: Replicas, layout: Sequence[str]) -> str | None:
+    """Why a new engine cannot take a state and pages with that `layout`, though its config allows it."""
+    core, policy = shell.core, policy_of(shell.core.config)
+    if state.fingerprint != core.replicas.fingerprint:
+        return "the model's settings, its draft model or its arithmetic differ"
+    if list(layout) != kv_transfer.layout(core.runner.parts) or _sizes(state) != _sizes(core.replicas):
+        return "the pools differ"
+    if any(policy.rank(own.request) != own.rank for each in state.states for own in each.requests.values()):
+        return "the policy ranks the requests otherwise"
+    return None
+
+
+def start_from(shell: Shell, ledger: Ledger, state: Replicas | None, *, reseeded: bool) -> None:
+    """For a new engine that has the state's pages. With no state, its caches are empty and it recomputes."""
+    core = shell.core
+    shell.inherited = [handle_for(shell, each) for each in ledger.submitted]
+    answers = (answer for handle in shell.inherited for answer in handle.answers)
+    samples = (sample for each in ledger.submitted for sample in each.samples)
+    going = [pair for pair in zip(answers, samples, strict=True) if pair[1].progress.completion is None]
+    if not reseeded:
+        shell.seeds.setstate(ledger.seeds)
+    with core.locks.edit():
+        core.clock.set(ledger.now)
+        core.next_id, core.clients = ledger.next_id, {answer.id: answer for answer, _ in going}
+        core.replicas = _with_counters(core.replicas, ledger.counters) if state is None else state
+        for answer, (progress, scored, history) in going if state is None else ():
+            request = answer.request(answer.id, progress.arrival)
+            core.apply(transplant.resume, request, progress.tokens, scored, History(**_known(History, history)))
+
+
+def _sources(pool: PagePool) -> list[int]:
+    """A move that is recorded has not run, so its contents are still at its source, which may look free."""
+    return sorted(set(map(pool.source_of, (*pool.device.holders, *pool.device.ages, *pool.host.ages))))
+
+
+def _sizes(state: Replicas) -> list[tuple[int, int]]:
+    return [(pool.device.stop, pool.host.stop) for each in state.states for pool in each.cache.pools]
+
+
+def _with_counters(empty: Replicas, stored: Sequence[Mapping[str, Any]]) -> Replicas:
+    """With fewer replicas than before, the first also gets the totals of those that are gone."""
+    counters, count = [Counters(**_known(Counters, own)) for own in stored], len(empty.states)
+    for gone in counters[count:]:
+        counters[0] = Counters(*map(_joined, Counters._fields, counters[0], gone))
+    counters += [Counters(weights_version=counters[0].weights_version)] * (count - len(counters))
+    states = (dataclasses.replace(state, counters=own) for state, own in zip(empty.states, counters, strict=False))
+    return empty._replace(states=tuple(states))
+
+
+def _joined(name: str, one: Any, other: Any) -> Any:
+    if not isinstance(one, int):
+        return one.update({key: one.get(key, 0) + count for key, count in other.items()})
+    return max(one, other) if name in ("steps", "failed_steps", "weights_version") else one + other
+
+
+def _known(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in kind._fields}

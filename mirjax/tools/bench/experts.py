@@ -1,0 +1,100 @@
+"""Routed experts to measure, and the grouped matmul of their first projection alone."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mirjax.tools.bench.setup import Experts, Setup
+from mirjax.tools.bench.trial import Backends, Cost, Trial, noise, relative_error
+from mirjax_kernels import MXFP4_BLOCK, ExpertWeights, grouped_matmul, routed_experts
+from mirjax_kernels.grouped.reference import dequantize
+from mirjax_kernels.grouped.selection import GROUPED_MATMUL
+from mirjax_kernels.grouped.weights import GroupedShape
+
+# A prime, so that the rows of a matrix that repeats so many bytes differ.
+_RANDOM_BYTES = 1_048_573
+
+
+def backends(setup: Setup, sizes: Experts) -> Backends:
+    shapes = [GroupedShape(sizes.experts, *matrix, setup.dtype, sizes.format) for matrix in _matrices(sizes)]
+    return Backends.of(GROUPED_MATMUL, shapes, setup)
+
+
+def cost(setup: Setup, sizes: Experts, projections: int) -> Cost:
+    """Of the first so many projections. Only the experts that some token chose count."""
+    values = sum(inputs * outputs for inputs, outputs in _matrices(sizes)[:projections])
+    value_bytes = {"float": setup.dtype.itemsize, "int8": 1, "mxfp4": 1 / 2 + 1 / MXFP4_BLOCK}[sizes.format]
+    read = len(np.unique(_choices(sizes)))
+    return Cost(read * values * value_bytes, 2 * sizes.tokens * sizes.chosen * values, setup.dtype)
+
+
+def routed(name: str, setup: Setup, sizes: Experts) -> Trial:
+    rng, choices = np.random.default_rng(0), _choices(sizes)
+    x, shares = noise(rng, (sizes.tokens, sizes.width), setup.dtype), rng.random(choices.shape, np.float32)
+    up, down = (_weights(rng, sizes, *matrix, setup.dtype) for matrix in _matrices(sizes))
+
+    def run(_: None, *arrays: Any) -> tuple[Any, None]:
+        return routed_experts(*arrays, activation=_gate, implementation=name, interpret=setup.config.interpret), None
+
+    def answer(token: int, expert: int) -> np.ndarray:
+        gate, rest = np.split(x[token].astype(np.float64) @ dequantize(up, expert), 2)
+        return (gate / (1 + np.exp(-gate)) * rest) @ dequantize(down, expert)
+
+    def error(out: np.ndarray) -> float:
+        wanted = np.stack([shares[token] @ [answer(token, expert) for expert in choices[token]] for token in (0, -1)])
+        return relative_error(out[[0, -1]], wanted) if np.isfinite(out).all() else float("nan")
+
+    return Trial(run, None, (x, choices, shares, up, down), error, setup.sizes.calls)
+
+
+def grouped(name: str, setup: Setup, sizes: Experts) -> Trial:
+    rng, groups = np.random.default_rng(0), np.sort(_choices(sizes), axis=None)
+    x = noise(rng, (len(groups), sizes.width), setup.dtype)
+    weights = _weights(rng, sizes, *_matrices(sizes)[0], setup.dtype)
+
+    def run(_: None, *arrays: Any) -> tuple[Any, None]:
+        return grouped_matmul(*arrays, implementation=name, interpret=setup.config.interpret), None
+
+    def error(out: np.ndarray) -> float:
+        """Of every row of the first group, of one in the middle and of the last."""
+        checked = np.unique(groups[[0, len(groups) // 2, -1]])
+        wanted = np.concatenate(
+            [x[groups == group].astype(np.float64) @ dequantize(weights, group) for group in checked]
+        )
+        return relative_error(out[np.isin(groups, checked)], wanted) if np.isfinite(out).all() else float("nan")
+
+    group_sizes = np.bincount(groups, minlength=sizes.experts).astype(np.int32)
+    return Trial(run, None, (x, weights, group_sizes), error, setup.sizes.calls)
+
+
+def _gate(rows: jax.Array) -> jax.Array:
+    gate, rest = jnp.split(rows, 2, axis=-1)
+    return jax.nn.silu(gate) * rest
+
+
+def _matrices(sizes: Experts) -> list[tuple[int, int]]:
+    """The inputs and the outputs of an expert's two projections."""
+    return [(sizes.width, 2 * sizes.inner), (sizes.inner, sizes.width)]
+
+
+def _choices(sizes: Experts) -> np.ndarray:
+    ranks = np.random.default_rng(1).random((sizes.tokens, sizes.experts)).argsort(1)
+    return ranks[:, : sizes.chosen].astype(np.int32)
+
+
+def _weights(rng: np.random.Generator, sizes: Experts, inputs: int, outputs: int, dtype: np.dtype) -> ExpertWeights:
+    """In every format, a product is about as large as its inputs."""
+    experts, codes = sizes.experts, rng.integers(0, 256, _RANDOM_BYTES, np.uint8)
+    arrays: tuple[Any, ...]
+    if sizes.format == "mxfp4":
+        rows, exponent = inputs // MXFP4_BLOCK, 127 - round(np.log2(3 * inputs**0.5))
+        exponents = rng.integers(exponent - 1, exponent + 1, (experts, rows + -rows % 32, outputs), np.uint8)
+        arrays = np.resize(codes, (experts, inputs // 2, outputs)), exponents
+    elif sizes.format == "int8":
+        scales = (1 + rng.random((experts, 1, outputs), np.float32)) / (128 * inputs**0.5)
+        arrays = np.resize(codes.view(np.int8).clip(-127), (experts, inputs, outputs)), scales
+    else:
+        arrays = (noise(rng, (experts, inputs, outputs), dtype, inputs**-0.5),)
+    return ExpertWeights(*arrays)

@@ -1,0 +1,190 @@
+"""One step's work on one device: the least that it must move and multiply, and what its Pallas calls copy."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from mirjax.config import ResolvedConfig
+from mirjax.kv_cache.pools import Kind, PoolSpec
+from mirjax.kv_cache.specs import AttentionSpec, CrossSpec, RecurrentSpec
+from mirjax.models import Generator, weights_of
+from mirjax.models.experts import Mixture
+from mirjax.models.weight import bytes_of
+from mirjax.runtime.batch import Bucket, Rows
+from mirjax.runtime.memory import batches_of, pool_shapes
+from mirjax_kernels import ExpertWeights, RaggedBatch, traffic
+from mirjax_kernels.attention.layout import Sight
+from mirjax_kernels.attention.selection import ATTENTION
+from mirjax_kernels.grouped.selection import GROUPED_MATMUL
+from mirjax_kernels.recurrent.selection import GATED_DELTA
+from mirjax_kernels.selection import PALLAS_FOR_PLATFORM
+
+_PALLAS = PALLAS_FOR_PLATFORM.values()
+# The delta rule reads its state for a key and for a query, and adds to it, with two operations each.
+_DELTA_FLOPS = 6
+
+
+class Need(NamedTuple):
+    """The bytes of weights, KV cache and recurrent state, and the operations of the matmuls."""
+
+    bytes: float
+    flops: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """So many `requests` in a `bucket`, each with `queries` tokens at the end of a `context`.
+
+    Each token picks its experts evenly at random.
+    """
+
+    config: ResolvedConfig
+    model: Generator
+    bucket: Bucket
+    requests: int
+    queries: int
+    context: int
+
+    def __str__(self) -> str:
+        return f"decode {self.requests}" if self.queries == 1 else f"prefill {self.queries}"
+
+    @property
+    def tokens(self) -> int:
+        return self.requests * self.queries
+
+    @property
+    def fits_the_pools(self) -> bool:
+        def pages(pool: PoolSpec) -> int:
+            return 1 if pool.kind is Kind.RECURRENT else min(pool.pages_for(self.context), pool.peak(self.queries))
+
+        pools = self.config.pools_of(Kind.FULL, Kind.WINDOW, Kind.RECURRENT)
+        return all(self.requests * pages(pool) <= pool.pages for pool in pools)
+
+    def need(self) -> Need:
+        parts = [self._dense_need(), *map(self._experts_need, self._mixtures())]
+        parts += [self._cache_need(spec) for spec in self.model.cache_specs]
+        return Need(*map(sum, zip(*parts, strict=True)))
+
+    def pallas_traffic(self, device: Any, cache_bytes: int) -> traffic.Traffic:
+        """That of all the step's Pallas calls, through a cache of this size."""
+        totals = np.zeros(len(traffic.Traffic._fields))
+        for calls, copies in self._pallas_calls(device):
+            totals += calls * np.array(traffic.count(copies, cache_bytes))
+        return traffic.Traffic(*map(int, totals))
+
+    def attention_branches(self, device: Any) -> dict[str, int]:
+        """The way through `xla` attention on a GPU, by scope. Where layers differ, it is the longest."""
+        branches: dict[str, int] = {}
+        if self.config.attention == "xla" and device.platform == "gpu":
+            for _, arguments in self._attention_calls():
+                taken = ATTENTION.backend("xla").branches(*arguments, max_query_len=self.bucket.longest, device=device)
+                branches |= {scope: max(index, branches.get(scope, 0)) for scope, index in taken.items()}
+        return branches
+
+    def _dense_need(self) -> Need:
+        """Every token meets the layers' weights, and each request's last token meets the head."""
+        model = self.model
+        head = model.embedding if model.head is None else model.head.kernel
+        left_out = [model.embedding, head, *(weights_of(model.encoder) if model.encoder else ())]
+        left_out += [weight for mixture in self._mixtures() for weight in weights_of(mixture.projections)]
+        layers = [weight for weight in weights_of(model) if not any(weight is other for other in left_out)]
+        products = self.tokens * sum(map(_values, layers)) + self.requests * _values(head)
+        looked_up = self.tokens * bytes_of([model.embedding]) / model.config.vocab_size
+        return Need(bytes_of([*layers, head]) + looked_up, 2 * products)
+
+    def _experts_need(self, mixture: Mixture) -> Need:
+        sizes = self._group_sizes(mixture)
+        values = sum(shape.inputs * shape.outputs for shape in mixture.grouped_shapes())
+        return Need(bytes_of(mixture.projections) * (sizes > 0).mean(), 2 * _layers(mixture) * sizes.sum() * values)
+
+    def _cache_need(self, spec: Any) -> Need:
+        if isinstance(spec, RecurrentSpec):
+            values = spec.layers * spec.value_heads * spec.value_dim * spec.key_dim
+            return Need(2 * self.requests * spec.state_bytes, _DELTA_FLOPS * self.tokens * values)
+        if not isinstance(spec, AttentionSpec | CrossSpec):
+            return Need(0, 0)
+        window = getattr(spec, "window", None) or self.context
+        seen = np.minimum(np.arange(self.context - self.queries, self.context) + 1, window)
+        touched = min(self.context, window + self.queries - 1) + self.queries  # Read, and written.
+        token_bytes = spec.values_per_token * jnp.dtype(self.config.dtype).itemsize
+        flops = 4 * spec.layers * spec.heads * spec.head_dim * int(seen.sum())
+        return Need(self.requests * touched * token_bytes, self.requests * flops)
+
+    def _pallas_calls(self, device: Any) -> Iterator[tuple[int, Iterator[traffic.Copy]]]:
+        """Each kind of call: how many the step makes, and the copies of one."""
+        config, options = self.config, {"max_query_len": self.bucket.longest, "device": device}
+        if config.attention in _PALLAS:
+            for layers, arguments in self._attention_calls():
+                yield layers, ATTENTION.backend(config.attention).copies(*arguments, **options)
+        if config.recurrent_backend in _PALLAS:
+            for pool, batch in self._batches(Kind.RECURRENT):
+                x = jax.ShapeDtypeStruct((self.bucket.tokens, pool.specs[0].channels), jnp.float32)
+                state = pool_shapes(pool, jnp.float32)
+                yield pool.layers, GATED_DELTA.backend(config.recurrent_backend).copies(x, state, batch, **options)
+        if config.moe_backend in _PALLAS:
+            yield from self._expert_calls(device)
+
+    def _expert_calls(self, device: Any) -> Iterator[tuple[int, Iterator[traffic.Copy]]]:
+        alike: dict[Any, list[Mixture]] = {}
+        for mixture in self._mixtures():
+            alike.setdefault((mixture.experts, mixture.grouped_shapes()), []).append(mixture)
+        for (experts, shapes), mixtures in alike.items():
+            rows, sizes = self.bucket.tokens * self.model.split.peers * experts.chosen, self._group_sizes(mixtures[0])
+            for shape, projection in zip(shapes, mixtures[0].projections, strict=True):
+                x = jax.ShapeDtypeStruct((rows, shape.inputs), shape.dtype)
+                weights = _one_layer(projection.arrays._replace(bias=None), shape.groups)
+                copies = GROUPED_MATMUL.backend(self.config.moe_backend).copies
+                calls = sum(map(_layers, mixtures))
+                yield calls, copies(x, weights, sizes, typical_size=rows / experts.count, device=device)
+
+    def _attention_calls(self) -> Iterator[tuple[int, tuple[Any, ...]]]:
+        """For each kind of attention layer: how many there are, and the arguments `q, pages, batch, sight`."""
+        dtype = jnp.dtype(self.config.dtype)
+        for pool, batch in self._batches(Kind.FULL, Kind.WINDOW):
+            for spec in pool.specs:
+                q = jax.ShapeDtypeStruct((self.bucket.tokens, spec.heads, spec.head_dim), dtype)
+                sight = Sight(window=min(filter(None, (pool.window, spec.window)), default=None))
+                yield spec.layers, (q, pool_shapes(pool, dtype), batch, sight)
+
+    def _batches(self, *kinds: Kind) -> Iterator[tuple[PoolSpec, RaggedBatch]]:
+        """As the step would make them. No two requests share a page."""
+        pools, index = self.config.pools, np.arange(self.bucket.rows, dtype=np.int32)
+        live = (index < self.requests).astype(np.int32)
+        starts: Any = np.minimum(np.minimum(index, self.requests) * self.queries, self.bucket.tokens - 1)
+        lens: Any = live * self.queries
+        contexts: Any = live * self.context
+        rows = Rows._make([0 * live] * len(Rows._fields))._replace(written=contexts - lens, source=contexts)
+        widths = (self.config.width(pool) for pool in pools if pool.kind is not Kind.FEATURES)
+        tables: Any = tuple(np.arange(len(index) * width, dtype=np.int32).reshape(-1, width) for width in widths)
+        spans = RaggedBatch(starts, lens, contexts, tables[0])
+        for pool, batch in zip(pools, batches_of(pools, spans, rows, tables), strict=False):
+            if pool.kind in kinds:
+                yield pool, jax.tree.map(np.asarray, batch)
+
+    def _mixtures(self) -> list[Mixture]:
+        return [module for _, module in nnx.iter_modules(self.model) if isinstance(module, Mixture)]
+
+    def _group_sizes(self, mixture: Mixture) -> np.ndarray:
+        """The tokens for each of this device's experts."""
+        experts, split = mixture.experts, mixture.split
+        draws = np.random.default_rng(0).random((self.tokens * split.peers, experts.count))
+        choices = draws.argsort(1)[:, : experts.chosen]
+        return np.bincount(choices.ravel(), minlength=experts.count)[: experts.count // split.experts]
+
+
+def _values(weight: Any) -> int:
+    return int(np.prod(weight.layout.shape)) // weight.layout.cuts
+
+
+def _layers(mixture: Mixture) -> int:
+    """More than one if they are stacked for a scan."""
+    return int(np.prod(mixture.router.kernel.layout.stack_shape))
+
+
+def _one_layer(weights: ExpertWeights, groups: int) -> ExpertWeights:
+    return jax.tree.map(lambda array: jax.ShapeDtypeStruct((groups, *array.shape[-2:]), array.dtype), weights)

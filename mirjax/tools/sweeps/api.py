@@ -1,0 +1,138 @@
+"""`sweep`: runs what the folder lacks, and builds the table."""
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from mirjax.tools.provenance.opened import OpenedFiles
+from mirjax.tools.sweeps.data_files import DataFiles
+from mirjax.tools.sweeps.engines import Engines, by_weights
+from mirjax.tools.sweeps.results import SweepResults
+from mirjax.tools.sweeps.runs import index_of, perform, runs_of
+from mirjax.tools.sweeps.store import Store
+from mirjax.tools.sweeps.study import Study
+from mirjax.tools.sweeps.targets import target_of
+from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.values import is_integer
+
+logger = logging.getLogger("mirjax")
+Folder = str | os.PathLike[str]
+
+
+def sweep(
+    config: Any = "engine",
+    /,
+    output: Folder | None = None,
+    *,
+    shard: str | tuple[int, int] | None = None,
+    retry_failed: bool = False,
+    **fields: Any,
+) -> SweepResults:
+    """Runs a grid or a list of configs. `docs/sweeps.md` has the fields and the metrics.
+
+        mirjax.sweep("simulator", "out", limit=200, grid={"page_size": [16, 64], "policy": ["balanced", "latency"]})
+
+    Args:
+        config: `"engine"`, `"simulator"` or a function; or a dict or a config file, with one of those as `target`.
+        output: The folder. A run that has ended there is reused, unless something that it depended on has changed.
+            With None, nothing is stored.
+        shard: `"I/N"` or `(I, N)` takes every Nth run from the Ith, which counts from 0.
+        retry_failed: Runs again those that are stored as failed.
+        **fields: `grid`, `runs`, `plot_x`, `plot_metrics`, and the fields that all runs share. They override `config`.
+    """
+    return run_study(Study.of(config).under(fields), output, shard, retry_failed)
+
+
+def run_study(study: Study, output: Folder | None, shard: Any, retry_failed: bool) -> SweepResults:
+    first, stride = _shard(shard)
+    if output is None and stride > 1:
+        raise InvalidArgumentError("shards meet in one folder; give output")
+    target = target_of(study.target)
+    store = None if output is None else Store(output)
+    if store is not None:
+        store.require_writable()
+    runs = runs_of(study, target, store)
+    index = index_of(study, target, runs)
+    if store is not None:
+        store.write_index(index)
+
+    def is_due(name: str) -> bool:
+        record = store and store.read_run(name)
+        return not record or (retry_failed and record["status"] == "failed")
+
+    # Shares follow from the study alone, and not from what has ended, so shards need not start together.
+    own = runs[first::stride]
+    due = [run for run in own if is_due(run.id)]
+    reused = len(own) - len(due)
+    if store is not None:
+        level = logging.WARNING if reused else logging.INFO
+        logger.log(level, "reused %d of %d runs from %s", reused, len(own), store.folder)
+    due = [due[place] for place in by_weights([run.config for run in due])]
+    # A run that was cut off may have ended the process itself. By their counts, two such runs take turns.
+    starts = {run.id: store.read_starts(run.id) if store else 0 for run in due}
+    due.sort(key=lambda run: starts[run.id])
+    cut_off = [run.id for run in due if starts[run.id]]
+    if cut_off:
+        logger.warning("runs that were started before and never ended go last: %s", ", ".join(cut_off))
+    hidden = None if study.fields.get("progress", True) else True  # None keeps the bar out of logs and pipes.
+    records, data = {}, None if store is None else DataFiles(store, runs)
+    try:
+        with (
+            contextlib.closing(Engines()) as engines,
+            tqdm(due, "Sweeping", len(own), initial=reused, unit="run", disable=hidden) as bar,
+        ):
+            for run in bar:
+                if store is None or data is None:
+                    records[run.id] = record = perform(run, target, engines)
+                else:
+                    if run.id in cut_off[:1]:  # The sweep may never get past it.
+                        publish(store, index)
+                    store.write_start(run.id)
+                    with (opened := OpenedFiles(run.paths)).watching():
+                        record = perform(run, target, engines)
+                    store.write_run(record | {"opened": data.digests(run, opened)})
+                if record["error"]:
+                    where = ", ".join(f"{name}={run.fields.get(name)!r}" for name in index["swept"])
+                    logger.warning("run %s (%s) failed with %s", run.id, where, record["error"])
+    except KeyboardInterrupt:
+        if store is not None:
+            publish(store, index)
+        raise
+    results = SweepResults(index, [records[run.id] for run in runs], None) if store is None else publish(store, index)
+    results.reused = reused
+    return results
+
+
+def read_sweep(folder: Folder) -> SweepResults:
+    """The results in a sweep's folder as they stand. It runs nothing and writes nothing."""
+    store = Store(folder)
+    return _gather(store, store.read_index())
+
+
+def publish(store: Store, index: Mapping[str, Any]) -> SweepResults:
+    """Writes the table. Another shard may end meanwhile and its fuller table be overwritten, so it then looks again."""
+    results = _gather(store, index)
+    while True:
+        results.write(store)
+        written, results = results, _gather(store, index)
+        if results.records == written.records:
+            return results
+
+
+def _gather(store: Store, index: Mapping[str, Any]) -> SweepResults:
+    return SweepResults(index, [store.read_run(run["id"]) for run in index["runs"]], store.folder)
+
+
+def _shard(given: Any) -> tuple[int, int]:
+    parts = (0, 1) if given is None else given
+    if isinstance(given, str) and (match := re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", given)):
+        parts = tuple(map(int, match.groups()))
+    whole = isinstance(parts, tuple | list) and len(parts) == 2 and all(map(is_integer, parts))
+    if not whole or not 0 <= parts[0] < parts[1]:
+        raise InvalidArgumentError(f"shard must be I/N with I from 0 to N-1, such as 0/4, but is {given!r:.80}")
+    return parts[0], parts[1]

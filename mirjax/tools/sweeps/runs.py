@@ -1,0 +1,189 @@
+"""A study's runs: their names, and the record that each leaves."""
+
+import copy
+import datetime
+import functools
+import importlib.metadata
+import logging
+import os
+import platform
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from mirjax.checkpoints import Source
+from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG
+from mirjax.tools.provenance import TYPE, Dependencies, dependencies, describe, digest, reach
+from mirjax.tools.provenance.digests import path_digest
+from mirjax.tools.provenance.opened import possible_paths
+from mirjax.tools.sweeps.engines import Engines
+from mirjax.tools.sweeps.metrics import plain
+from mirjax.tools.sweeps.store import Store
+from mirjax.tools.sweeps.study import Study
+from mirjax.tools.sweeps.table import flatten
+from mirjax.tools.sweeps.targets import Target
+from mirjax.types.checks import suggestion
+from mirjax.types.errors import InvalidArgumentError, MirjaxError
+
+logger = logging.getLogger("mirjax")
+_PACKAGES = ("mirjax", "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "flax", "numpy", "transformers")
+
+
+class Run(NamedTuple):
+    """`fields` is the config as cells of the table, and `stored` what its record says of it.
+
+    `paths` are the strings in a function's code and fields that may name a file or a folder.
+    """
+
+    id: str
+    config: dict[str, Any]
+    fields: dict[str, Any]
+    stored: dict[str, Any]
+    paths: set[str]
+
+
+def runs_of(study: Study, target: Target, store: Store | None = None) -> list[Run]:
+    """In the study's order. Two that would do the same are one. Without a `store`, no model or file is looked at."""
+    runs: dict[str, Run] = {}
+    code = None if isinstance(study.target, str) else reach(study.target)
+    program = study.target if code is None else code.described
+    paths_in_code = possible_paths(code.strings) if code and store else set()
+    points, find_model = list(study.expand()), functools.cache(_find_model)
+    for given, _ in points:
+        target.check({**target.shown, **given})
+    for given, swept in points:
+        config = {**target.shown, **given}
+        described = describe(config)
+        inputs = {} if store is None else _inputs(target, described, find_model)
+        depends = dependencies(target.deciding(config), inputs)
+        name, paths = _name(program, *depends), set[str]()
+        if code is not None:
+            arguments = reach(sorted(target.deciding(config).items()))
+            variables = arguments.strings & os.environ.keys() if code.reads_environ else set()
+            name = _name(name, arguments.described, {variable: os.environ[variable] for variable in variables})
+            paths = paths_in_code | possible_paths(arguments.strings) if store else set()
+        if store is not None:
+            name = _current_name(store, _format_1_name(store, program, depends, inputs) or name)
+        fields = dict(flatten(describe(swept))) | dict(flatten(described))
+        stored = {"target": program, "config": described, "files": depends.inputs, "seed": described["seed"]}
+        runs.setdefault(name, Run(name, config, fields, stored, paths))
+    if len(runs) < len(points):
+        logger.warning(
+            "%d of the sweep's %d configs cannot be told from an earlier one, and get no run or row of their own; "
+            "to repeat a config or vary its randomness, sweep seed, as in grid={'seed': [0, 1, 2]}",
+            len(points) - len(runs),
+            len(points),
+        )
+    return list(runs.values())
+
+
+def index_of(study: Study, target: Target, runs: Sequence[Run]) -> dict[str, Any]:
+    """All that a table needs beside the records."""
+    names = dict.fromkeys(name for run in runs for name in run.fields)
+    swept = [name for name in names if len({repr(run.fields.get(name)) for run in runs}) > 1]
+    if study.plot_x is not None and study.plot_x not in names:
+        raise InvalidArgumentError(f"plot_x names no field of the sweep; {suggestion(study.plot_x, names)}")
+    program = runs[0].stored["target"]
+    return {
+        "target": program if isinstance(program, str) else program[TYPE],
+        # A whole value differs if a part of it is swept, and says no more.
+        "swept": [
+            name for name in swept if not any(axis.startswith(f"{name}.") for axis in study.grid) or name in study.grid
+        ],
+        "plot_x": study.plot_x,
+        "plot_metrics": list(study.plot_metrics or target.headlines),
+        "runs": [{"id": run.id, "fields": run.fields} for run in runs],
+    }
+
+
+def perform(run: Run, target: Target, engines: Engines) -> dict[str, Any]:
+    """Its record. Ctrl-C is no fault of the run's, so it leaves none."""
+    began, started = datetime.datetime.now(datetime.UTC), time.perf_counter()
+    outcome: dict[str, Any]
+    try:
+        metrics, resolved = target.run(copy.deepcopy(run.config), engines)
+        outcome = {"status": "done", "metrics": plain(metrics), "error": None, "resolved": describe(resolved)}
+    except (Exception, SystemExit) as error:
+        outcome = {"status": "failed", "metrics": {}, "error": f"{type(error).__name__}: {error}", "resolved": None}
+        outcome["traceback"] = traceback.format_exc()
+    timing = {"started": began.isoformat(timespec="seconds"), "wall_s": time.perf_counter() - started}
+    return {"id": run.id, **outcome, **run.stored, **timing, "versions": _versions(), "device": _device(run.stored)}
+
+
+def _name(*parts: Any) -> str:
+    """The letter keeps spreadsheets from reading a name such as 12e34 as a number."""
+    return "r" + digest(parts)
+
+
+def _inputs(target: Target, config: Mapping[str, Any], find_model: Callable[..., Source | None]) -> dict[str, Any]:
+    """The files and the checkpoints that the config names."""
+    inputs = {name: config.get(name) for name in target.files}
+    for name in target.models:
+        if isinstance(model := config.get(name), str) and model != "ngram":
+            revision = config.get("revision") if name == "model" else None
+            inputs[name] = find_model(model, revision if isinstance(revision, str) else None)
+    return inputs
+
+
+def _find_model(model: str, revision: str | None) -> Source | None:
+    """None if it cannot be read. Its runs will fail and say why, and no other run is held up."""
+    try:
+        source = Source.find(model, revision)
+        if source.commit is None:
+            source.fetch_settings()
+    except MirjaxError:
+        return None
+    return source
+
+
+def _current_name(store: Store, name: str) -> str:
+    """Passes on from a run that read a file which has changed since. Its record stays, in case the file returns."""
+    while record := store.read_run(name):
+        if all(path_digest(path, store.holds) == found for path, found in record.get("opened", {}).items()):
+            break
+        name = _name(name)
+    return name
+
+
+def _format_1_name(store: Store, program: Any, depends: Dependencies, inputs: Mapping[str, Any]) -> str | None:
+    """The name of the engine's run in format 1, if it is stored and the checks that it stored still hold.
+
+    That format knew a folder by its files' sizes and times, only noted a commit on the hub, and ran no adapter.
+    """
+    sources = {name: source for name, source in inputs.items() if isinstance(source, Source)}
+    if program != "engine" or any(source.has(ADAPTER_CONFIG) for source in sources.values()):
+        return None
+    files, commit = dict(depends.inputs), None
+    for name, source in sources.items():
+        if source.commit is not None:
+            del files[name]
+            commit = source.commit if name == "model" else commit
+        else:
+            stats = [(file.name, file.stat()) for file in sorted(source.folder.iterdir()) if file.is_file()]
+            files[name] = digest([[file, found.st_size, found.st_mtime_ns] for file, found in stats])
+    record = store.read_run(_name(program, depends.settings, files))
+    if not record or record["format_version"] != 1:
+        return None
+    return record["id"] if commit is None or commit == (record["resolved"] or {}).get("revision", commit) else None
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def _device(stored: Mapping[str, Any]) -> dict[str, Any]:
+    host = {"host": platform.node(), "machine": platform.machine()}
+    if stored["target"] == "simulator":  # To ask JAX would claim an accelerator that it has no use for.
+        return {"platform": "cpu", "kind": "cpu", "count": 1, **host}
+    devices = jax.devices()
+    return {"platform": devices[0].platform, "kind": devices[0].device_kind, "count": len(devices), **host}

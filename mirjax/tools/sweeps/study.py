@@ -1,0 +1,122 @@
+"""What a sweep is to run: fields that all runs share, a grid and a list."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mirjax.config.files import read_config_file
+from mirjax.types.checks import Checks, suggestion
+from mirjax.types.errors import InvalidArgumentError
+
+BUILT_IN = ("engine", "simulator")
+OWN_KEYS = ("target", "grid", "runs", "plot_x", "plot_metrics")
+# Two ways to give one size, so a later one replaces an earlier of either kind.
+_RIVALS = {"num_pages": "cache_bytes", "cache_bytes": "num_pages"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """Each entry of `runs` meets each point of `grid`. A name with dots reaches into a dict or a dataclass."""
+
+    target: Any = "engine"
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    grid: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    runs: Sequence[Mapping[str, Any]] = ({},)
+    plot_x: str | None = None
+    plot_metrics: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check = Checks(self)
+        known = self.target in BUILT_IN if isinstance(self.target, str) else callable(self.target)
+        check.require("target", known, "'engine', 'simulator' or a function")
+        check.store("grid", dict(_axes(_settings("grid", self.grid))))
+        check.require("runs", isinstance(self.runs, list | tuple) and bool(self.runs), "a list of dicts, and not empty")
+        check.store("runs", tuple(_settings("each of runs", each) for each in self.runs))
+        check.require("plot_x", isinstance(self.plot_x, str | None), "a field's name")
+        names = self.plot_metrics.split(",") if isinstance(self.plot_metrics, str) else self.plot_metrics
+        named = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+        check.require("plot_metrics", named, "a list of names")
+        check.store("plot_metrics", tuple(names))
+        if both := [name for name in self.grid if any(name in each for each in self.runs)]:
+            raise InvalidArgumentError(f"{both[0]} is in the grid and in runs; keep it in only one")
+
+    @staticmethod
+    def of(given: Any) -> "Study":
+        """From a target, from settings, or from a config file that gives them."""
+        if given in BUILT_IN if isinstance(given, str) else callable(given):
+            return Study(given)
+        if isinstance(given, str) and not os.path.exists(given) and ".py" not in given:
+            raise InvalidArgumentError(f"{given!r} is no target and no config file; {suggestion(given, BUILT_IN)}")
+        settings = read_config_file(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
+        return Study().under(_settings("a sweep's config", settings))
+
+    def under(self, changes: Mapping[str, Any]) -> "Study":
+        """A field that was swept is now fixed, unless `changes` sweep it too. `grid.NAME` sets one axis."""
+        own = {name: value for name, value in changes.items() if name in OWN_KEYS}
+        axes = {name.removeprefix("grid."): value for name, value in changes.items() if name.startswith("grid.")}
+        fixed = {name: value for name, value in changes.items() if name not in own and not name.startswith("grid.")}
+
+        def still_swept(names: Mapping[str, Any], taken: Mapping[str, Any]) -> dict[str, Any]:
+            return {name: value for name, value in names.items() if not any(_covers(each, name) for each in taken)}
+
+        grid = dict(_axes(_settings("grid", own.get("grid", still_swept(self.grid, fixed))))) | axes
+        runs = own.get("runs", [still_swept(each, fixed | axes) for each in self.runs])
+        fields = _assign_all(self.fields, fixed)
+        changed: dict[str, Any] = own | {"fields": fields, "grid": grid, "runs": runs}
+        return dataclasses.replace(self, **changed)
+
+    def expand(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+        """Each run's config, and the part of it that was swept. The grid's last axis changes fastest."""
+        for entry, point in itertools.product(self.runs, itertools.product(*self.grid.values())):
+            swept = dict(zip(self.grid, point, strict=True)) | dict(entry)
+            yield _assign_all(self.fields, swept), swept
+
+
+def _settings(what: str, given: Any) -> dict[str, Any]:
+    fields = given.to_dict() if hasattr(given, "to_dict") else given
+    if not isinstance(fields, Mapping) or not all(isinstance(name, str) for name in fields):
+        raise InvalidArgumentError(f"{what} must be a dict or a ConfigDict with names as keys, but is {given!r:.80}")
+    return dict(fields)
+
+
+def _axes(grid: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
+    """A ConfigDict takes no dots in its keys, so nesting means the same."""
+    for name, values in grid.items():
+        values = values.tolist() if isinstance(values, np.ndarray) else values
+        if isinstance(values, Mapping):
+            yield from _axes(values, f"{prefix}{name}.")
+        elif isinstance(values, list | tuple | range) and len(values):
+            yield prefix + name, list(values)
+        else:
+            raise InvalidArgumentError(
+                f"the grid's {prefix}{name} must be a list of at least one value, but is {values!r:.80}"
+            )
+
+
+def _covers(name: str, other: str) -> bool:
+    return other in (name, _RIVALS.get(name)) or other.startswith(f"{name}.")
+
+
+def _assign_all(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    fields = {name: value for name, value in fields.items() if _RIVALS.get(name) not in changes}
+    # A whole value comes before its parts.
+    for name in sorted(changes, key=lambda name: name.count(".")):
+        fields = _assign(fields, name.split("."), changes[name], name)
+    return fields
+
+
+def _assign(whole: Any, path: Sequence[str], value: Any, name: str) -> Any:
+    if not path:
+        return value
+    first, *rest = path
+    if whole is None or isinstance(whole, Mapping):
+        return {**(whole or {}), first: _assign((whole or {}).get(first), rest, value, name)}
+    if not dataclasses.is_dataclass(whole) or isinstance(whole, type):
+        raise InvalidArgumentError(f"{name} cannot be set, as {whole!r:.80} has no fields; make that a dict")
+    if first not in (known := [field.name for field in dataclasses.fields(whole)]):
+        raise InvalidArgumentError(f"{name} names no field of {type(whole).__name__}; {suggestion(first, known)}")
+    return dataclasses.replace(whole, **{first: _assign(getattr(whole, first), rest, value, name)})

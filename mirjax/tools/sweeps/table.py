@@ -1,0 +1,101 @@
+"""One flat row for each run, as CSV, JSON Lines and text."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from mirjax.tools.provenance import TYPE, digest
+from mirjax.tools.sweeps.store import FORMAT_VERSION
+
+Row = dict[str, Any]
+_LONGEST_LABEL = 60
+_OWN_COLUMNS = ("run_id", "status", "error", "target", "ran_on", "wall_s", "mirjax", "jax", "format_version")
+# A spreadsheet that splits at semicolons or tabs ignores our quotes, so a cell may start after those or a line end.
+_BREAKS = r"\t\n\v\f\r\x85\u2028\u2029"
+_FORMULA = re.compile(rf'^(?=[\t\r])|(?:^|(?<=[;{_BREAKS}]))(?=(?:"|[^\S{_BREAKS}])*[=+\-@])')
+
+
+class Table(NamedTuple):
+    """Every row has every column. `swept` are the columns of the fields that differ between runs."""
+
+    rows: list[Row]
+    swept: list[str]
+    metrics: list[str]
+
+
+def cell(described: Any) -> Any:
+    """For a table: a number or a string as it is, and anything else as a short text that tells it from others."""
+    if not isinstance(described, list | dict):
+        return described
+    text = _text(described)
+    return text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 12]}... #{digest(described)[:6]}"
+
+
+def flatten(described: Mapping[str, Any], prefix: str = "", keep_lists: bool = False) -> Iterator[tuple[str, Any]]:
+    for name, value in described.items():
+        if isinstance(value, dict) and TYPE not in value:
+            yield from flatten(value, f"{prefix}{name}.", keep_lists)
+        else:
+            yield prefix + name, value if keep_lists and isinstance(value, list) else cell(value)
+
+
+def table_of(index: Mapping[str, Any], records: Sequence[Mapping[str, Any] | None]) -> Table:
+    """A field or a metric whose name is taken gets a prefix."""
+    given = _keys(run["fields"] for run in index["runs"])
+    fields = {name: f"config.{name}" if name in _OWN_COLUMNS else name for name in given}
+    measured = [dict(flatten(record["metrics"], keep_lists=True)) if record else {} for record in records]
+    metrics = {name: f"metrics.{name}" if name in (*_OWN_COLUMNS, *fields) else name for name in _keys(measured)}
+    rows = []
+    for run, ended, own in zip(index["runs"], records, measured, strict=True):
+        record = ended or {"status": "pending", "error": None, "device": {}, "versions": {}, "wall_s": None}
+        row = {"run_id": run["id"], "status": record["status"]}
+        row |= {fields[name]: run["fields"].get(name) for name in index["swept"]}
+        row |= {column: own.get(name) for name, column in metrics.items()}
+        row |= {column: run["fields"].get(name) for name, column in fields.items()}
+        row |= {"error": record["error"], "target": index["target"], "ran_on": record["device"].get("kind")}
+        row |= {"wall_s": record["wall_s"], **{name: record["versions"].get(name) for name in ("mirjax", "jax")}}
+        rows.append(row | {"format_version": index.get("format_version", FORMAT_VERSION)})
+    return Table(rows, [fields[name] for name in index["swept"]], list(metrics.values()))
+
+
+def as_csv(rows: Sequence[Row]) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows(map(_inert, map(cell, line)) for line in (rows[0], *(row.values() for row in rows)))
+    return text.getvalue().encode("utf-8", "backslashreplace")
+
+
+def as_json_lines(rows: Sequence[Row]) -> bytes:
+    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode()
+
+
+def shown(value: Any) -> str:
+    """For people: about four digits, on one line, with nothing that a terminal would act on."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+    text = "" if value is None else str(cell(value))
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def _text(described: Any) -> str:
+    if isinstance(described, list):
+        return f"[{', '.join(map(_text, described))}]"
+    if not isinstance(described, dict):
+        return repr(described)
+    if described.get(TYPE) == "float":
+        return described["value"]
+    shown = ", ".join(f"{name}={_text(part)}" for name, part in described.items() if name not in (TYPE, "hash"))
+    mark = f" #{described['hash'][:4]}" if TYPE in described and "hash" in described else ""
+    return (f"{described.get(TYPE, '')}({shown})" if shown else described.get(TYPE, "{}")) + mark
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet takes what follows an apostrophe as text."""
+    return _FORMULA.sub("'", value) if isinstance(value, str) else value
+
+
+def _keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for each in mappings for name in each))

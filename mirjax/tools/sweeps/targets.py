@@ -1,0 +1,192 @@
+"""What a run runs on: the simulator, the engine, or a function, which may itself be handed an engine."""
+
+import dataclasses
+import inspect
+import time
+import types
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+from mirjax.config import EngineConfig
+from mirjax.llm import LLM
+from mirjax.simulation import Imbalance, Report, Synthetic, simulate
+from mirjax.simulation.api import requests_of
+from mirjax.simulation.usage import ratio
+from mirjax.tools.sweeps.engines import MODEL_FIELDS, Engines
+from mirjax.tools.sweeps.metrics import HEADLINES, metrics_of
+from mirjax.tools.sweeps.workloads import send_prompts, send_trace, trace_of
+from mirjax.types.checks import Checks, suggestion
+from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.params import SamplingParams
+
+Config = Mapping[str, Any]
+_ENGINE_DEFAULTS = {field.name: field.default for field in dataclasses.fields(EngineConfig)}
+_NO_EFFECT = ("progress", "compilation_cache")
+
+
+class Result(NamedTuple):
+    """`resolved` is the config with all that was left open filled in."""
+
+    metrics: Any
+    resolved: Config
+
+
+class Target:
+    """The attributes are what a config may hold.
+
+    Attributes:
+        defaults: Each field, with the value that it has if the config leaves it out.
+        shown: The defaults that go in the table.
+        files, models: The fields that may name a file, or a checkpoint. Its contents count as part of the config.
+    """
+
+    defaults: Mapping[str, Any]
+    shown: Mapping[str, Any] = types.MappingProxyType({"seed": 0})
+    files: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+    headlines: tuple[str, ...] = ()
+
+    def check(self, config: Config) -> None:
+        """For mistakes in the sweep itself, before any run. A value that is not valid fails only its own run."""
+        _require_known(config, self.defaults)
+        for name, kind in (("trace", Synthetic), ("sampling", SamplingParams)):
+            if isinstance(config.get(name), Mapping):
+                _require_known(config[name], [field.name for field in dataclasses.fields(kind)], f"field of {name}")
+
+    def deciding(self, config: Config) -> dict[str, Any]:
+        """The fields that the result depends on. To spell out a default changes nothing."""
+
+        def at_default(name: str, value: Any) -> bool:
+            default = self.defaults[name]
+            return name not in self.shown and type(value) is type(default) and value == default
+
+        return {name: own for name, own in config.items() if name not in _NO_EFFECT and not at_default(name, own)}
+
+    def run(self, config: Config, engines: Engines) -> Result:
+        raise NotImplementedError
+
+
+class Simulator(Target):
+    files, headlines = ("trace", "cost"), HEADLINES
+
+    def __init__(self) -> None:
+        self._options: dict[str, Any] = {"trace": "synthetic", **(simulate.__kwdefaults__ or {})}
+        self.defaults = _ENGINE_DEFAULTS | self._options
+        self.shown = {"seed": 0, "model": self._options["model"], "device": self._options["device"]}
+
+    def run(self, config: Config, engines: Engines) -> Result:
+        config = {**self._options, **config, "progress": False}
+        config["trace"] = trace_of(config["trace"], config["seed"])
+        report = simulate(**config)
+        metrics = metrics_of(report) | {"pool_fits": report.pool_fits}
+        return Result(metrics, _spelt_out(config) | report.config.to_dict())
+
+
+class Engine(Target):
+    defaults = _ENGINE_DEFAULTS | dict.fromkeys((*MODEL_FIELDS, "prompts", "sampling", "trace", "limit"))
+    defaults |= {"time_scale": 1.0}
+    files, models, headlines = ("trace",), ("model", "speculation"), HEADLINES
+
+    def check(self, config: Config) -> None:
+        super().check(config)
+        _require_model(config)
+        if (config.get("prompts") is None) == (config.get("trace") is None):
+            raise InvalidArgumentError("a sweep on the engine needs one workload; give either prompts or trace")
+        if config.get("prompts") is not None and config.get("limit") is not None:
+            raise InvalidArgumentError("limit goes with a trace; give fewer prompts")
+
+    def run(self, config: Config, engines: Engines) -> Result:
+        given = types.SimpleNamespace(**{**self.defaults, **config})
+        Checks(given).integer("limit", 1, optional=True)
+        Checks(given).number("time_scale", 0)
+        Checks(given).require("sampling", isinstance(given.sampling, Mapping | SamplingParams | None), "a dict")
+        if not isinstance(given.sampling, SamplingParams):
+            given.sampling = SamplingParams(**{"temperature": 0, **(given.sampling or {})})
+        given.trace = trace_of(given.trace, given.seed)
+        requests = None if given.trace is None else requests_of(given.trace, given.limit, given.seed)
+
+        started = time.perf_counter()
+        with engines.fork(config) as llm:
+            llm.warmup(given.sampling)
+            setup_s, compiled = time.perf_counter() - started, llm.stats().compilations
+            if requests is None:
+                records = send_prompts(llm, given.prompts, given.sampling)
+            else:
+                records = send_trace(llm, requests, given.sampling, given.time_scale, given.seed)
+            stats = llm.stats()
+            metrics = metrics_of(_report(llm, records)) | {
+                "drafts": stats.drafts,
+                "accepted_drafts": stats.accepted_drafts,
+                "acceptance_rate": ratio(stats.accepted_drafts, stats.drafts) if stats.drafts else None,
+                "setup_s": setup_s,
+                "timed_compilations": stats.compilations - compiled,
+            }
+            return Result(metrics, _spelt_out(vars(given)) | engines.resolved(llm))
+
+
+class Function(Target):
+    """Is called with the fields as keywords. With a parameter `llm`, it gets an engine that has the engine's fields."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, parameters = function, inspect.signature(function).parameters.values()
+        named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self.defaults = {each.name: each.default for each in named if each.name != "llm"}
+        self._takes_engine = len(named) > len(self.defaults)
+        self._engine_fields = (*_ENGINE_DEFAULTS, *MODEL_FIELDS) if self._takes_engine else ()
+        self.models = ("model", "speculation") if self._takes_engine else ()
+        seed = self.defaults.get("seed", inspect.Parameter.empty)
+        self.shown = {"seed": 0 if seed is inspect.Parameter.empty else seed}
+
+    def check(self, config: Config) -> None:
+        if not self._takes_any:
+            _require_known(config, [*self.defaults, *self._engine_fields, "seed", "progress"])
+        if self._takes_engine:
+            _require_model(config)
+        for name, default in self.defaults.items():
+            if default is inspect.Parameter.empty and name not in config:
+                raise InvalidArgumentError(f"the function needs {name}; give it as a field, or in the grid")
+
+    def deciding(self, config: Config) -> dict[str, Any]:
+        return {name: own for name, own in self._filled(config).items() if name not in _NO_EFFECT or self._takes(name)}
+
+    def run(self, config: Config, engines: Engines) -> Result:
+        own = {name: value for name, value in config.items() if self._takes(name)}
+        if not self._takes_engine:
+            return Result(self._function(**own), self._filled(config))
+        with engines.fork(config) as llm:
+            return Result(self._function(llm=llm, **own), self._filled(config) | engines.resolved(llm))
+
+    def _takes(self, name: str) -> bool:
+        return name in self.defaults or (self._takes_any and name not in self._engine_fields)
+
+    def _filled(self, config: Config) -> dict[str, Any]:
+        simple = {name: own for name, own in self.defaults.items() if isinstance(own, str | int | float | None)}
+        return {**simple, **config}
+
+
+def target_of(given: Any) -> Target:
+    return {"engine": Engine, "simulator": Simulator}[given]() if isinstance(given, str) else Function(given)
+
+
+def _require_known(config: Config, known: Collection[str], what: str = "config field") -> None:
+    for name in config:
+        if name not in known:
+            raise InvalidArgumentError(f"unknown {what} {name!r}; {suggestion(name, known)}")
+
+
+def _require_model(config: Config) -> None:
+    if config.get("model") is None:
+        raise InvalidArgumentError("a sweep with an engine needs model; give a hub id or a folder")
+
+
+def _spelt_out(config: Config) -> dict[str, Any]:
+    return {name: vars(own) if isinstance(own, Synthetic | SamplingParams) else own for name, own in config.items()}
+
+
+def _report(llm: LLM, records: list[Any]) -> Report:
+    """The simulator's sums over requests, so that the two kinds of run compare. What only it knows is left blank."""
+    stats = llm.stats()
+    blank = {"model": "", "device": "", "cost": "", "pool_bytes": 0, "pool_fits": True, "busy_s": 0.0, "replicas": ()}
+    counts = {"computed_tokens": stats.computed_tokens, "steps": stats.steps}
+    return Report.of(records, config=llm.config, imbalance=Imbalance(1, 1, 1), **counts, **blank)

@@ -1,0 +1,118 @@
+"""What a request gives back."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Float
+
+from mirjax.types.display import views
+from mirjax.types.errors import ErrorCode
+
+
+@dataclasses.dataclass(frozen=True)
+class Timings:
+    """Seconds from submission to admission, to the first token and to the end. None if it never got there."""
+
+    queue_s: float | None
+    first_token_s: float | None
+    total_s: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One sample of one prompt. A request that fails keeps what it had generated.
+
+    Attributes:
+        text: The output, without the stop string or the token that ended it.
+        token_ids: The output, with the token that ended it.
+        logprobs: The log-probability of each of `token_ids`.
+        finish_reason: `stop`, `length`, `cancelled`, `timeout` or `error`.
+        error: The cause and the fix, unless the reason is `stop` or `length`.
+        error_code: The same, for programs.
+        prompt_logprobs: On request, the log-probability of each prompt token; the first has None.
+        top_logprobs, prompt_top_logprobs: On request, the likeliest tokens at each of those positions, in order.
+        logits: With `return_logits`, the model's logits for each of `token_ids`.
+        hidden_states: On request, by layer: those of the prompt's tokens, and of all of `token_ids` but the last.
+        weights_version: How many times the engine's weights had been updated when it ended.
+        cached_tokens: The prompt tokens that the cache held at first admission.
+        cache_source: Where they were: `device`, `host`, `conversation`, or None with no hit.
+        preemptions: How often it lost its place.
+        shared_steps: Its steps that also held another request's prefill.
+        shared_tokens: Its tokens that were computed in those steps.
+    """
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: str
+    error: str | None = None
+    error_code: ErrorCode | None = None
+    prompt_token_ids: list[int] = dataclasses.field(repr=False)
+    prompt_logprobs: list[float | None] | None = dataclasses.field(default=None, repr=False)
+    top_logprobs: list[dict[int, float]] | None = dataclasses.field(default=None, repr=False)
+    prompt_top_logprobs: list[dict[int, float] | None] | None = dataclasses.field(default=None, repr=False)
+    prompt_index: int
+    sample_index: int
+    logits: Float[np.ndarray, "tokens vocab"] | None = dataclasses.field(default=None, repr=False, compare=False)
+    hidden_states: dict[int, Float[np.ndarray, "tokens width"]] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+    weights_version: int = 0
+    cached_tokens: int = 0
+    cache_source: str | None = None
+    preemptions: int = 0
+    shared_steps: int = 0
+    shared_tokens: int = 0
+    timings: Timings
+
+    def _repr_html_(self) -> str:
+        return views.completion(self)
+
+
+class Completions(list[Completion]):
+    """A list, which a notebook shows as a table."""
+
+    def _repr_html_(self) -> str | None:
+        return views.completions(self) if all(isinstance(each, Completion) for each in self) else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """A part of a stream. A sample's pieces join to its `Completion`, which its last piece carries."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    sample_index: int
+    completion: Completion | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """How likely a continuation is. One that fails has an `error`, and its `total` is NaN.
+
+    Attributes:
+        total: The sum of `token_logprobs`.
+        is_greedy: Each of its tokens is the likeliest in its place.
+        token_ids: The tokens that were scored.
+        cached_tokens: The tokens of its context that the cache held.
+    """
+
+    total: float
+    token_logprobs: list[float]
+    is_greedy: bool
+    token_ids: list[int] = dataclasses.field(default_factory=list)
+    cached_tokens: int = 0
+    error: str | None = None
+    error_code: ErrorCode | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Embedding:
+    """A text's `vector`, from so many `tokens`, with `truncated_tokens` more cut off. With an `error`, it is NaN."""
+
+    vector: Float[np.ndarray, " width"] = dataclasses.field(repr=False)
+    tokens: int
+    truncated_tokens: int = 0
+    error: str | None = None
+    error_code: ErrorCode | None = None
