@@ -15,7 +15,7 @@ PROMPTS, LENGTHS = [SHARED + OWN[0], OWN[1], SHARED + OWN[2], SHARED[:5] + OWN[3
 
 @pytest.fixture
 def load(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "experiments")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "experiments/benchmarks")
     return importlib.import_module
 
 

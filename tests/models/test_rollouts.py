@@ -13,7 +13,7 @@ from support.engines import engine
 
 def test_the_reward_rises_and_the_engine_agrees_with_the_trainer(tiny):
     before = set(flags.FLAGS)
-    script = runpy.run_path(str(Path(__file__).parents[2] / "experiments" / "rl_rollouts.py"))
+    script = runpy.run_path(str(Path(__file__).parents[2] / "experiments/studies/rl_rollouts.py"))
     flags.FLAGS.remove_flag_values({"model", "steps", "group", "max_tokens", "learning_rate", "output"} - before)
     model = mirjax.load_model(tiny, progress=False)
     with engine(tiny, seed=0) as llm:

@@ -276,5 +276,5 @@ def _repeatable(fields, flags):
         yield
     except Exception as error:
         error.add_note(f"The config was {fields}. To repeat it:")
-        error.add_note(f"python experiments/stress_scheduler.py {flags} --steps=1")
+        error.add_note(f"python experiments/benchmarks/stress_scheduler.py {flags} --steps=1")
         raise

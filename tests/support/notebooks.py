@@ -10,7 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 ROOT = Path(__file__).parents[2]
-NOTEBOOKS = sorted((ROOT / "experiments").glob("*.ipynb"))
+NOTEBOOKS = sorted((ROOT / "experiments/notebooks").glob("*.ipynb"))
 
 
 class _Hook(DisplayHook):

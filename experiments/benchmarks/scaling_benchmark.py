@@ -1,6 +1,6 @@
 """Checks that time and memory grow no faster than the work, at ten times the usual prompt, batch and queue.
 
-    python experiments/scaling_benchmark.py
+    python experiments/benchmarks/scaling_benchmark.py
 
 It runs an engine with a tiny model, and then the scheduler alone, with more requests and under each kind of pressure.
 The device's work is FLOPs, since attention grows with the square of a prompt. The host's is the tokens that are

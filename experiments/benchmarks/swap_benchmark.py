@@ -1,6 +1,6 @@
 """Times a swap of live weights against a new engine with those weights, each up to its first two tokens.
 
-python experiments/swap_benchmark.py
+python experiments/benchmarks/swap_benchmark.py
 """
 
 import statistics

@@ -1,6 +1,6 @@
 """Replays the Mooncake conversation trace on replicas, and prints each routing's simulated hit rate and imbalance.
 
-python experiments/routing_hit_rate.py --trace=conversation_trace.jsonl
+python experiments/studies/routing_hit_rate.py --trace=conversation_trace.jsonl
 """
 
 import time

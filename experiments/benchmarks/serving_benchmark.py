@@ -1,7 +1,7 @@
 """Requests of a trace's lengths that all arrive at once, served by mirjax, llama.cpp and transformers.
 
     pip install -e '.[peers]'
-    python experiments/serving_benchmark.py --trace AzureLLMInferenceTrace_conv.csv
+    python experiments/benchmarks/serving_benchmark.py --trace AzureLLMInferenceTrace_conv.csv
 
 Every second prompt starts with the same text, within its own length. Each run starts with empty caches, and its rate
 counts the generated tokens. Every setting that is listed for a peer gets a row of its own.

@@ -1,6 +1,6 @@
 """Compares a model's perplexity in int8 with that in full precision, on pieces of Python's reference manual.
 
-python experiments/int8_perplexity.py
+python experiments/studies/int8_perplexity.py
 """
 
 import math

@@ -1,8 +1,8 @@
 """Runs the scheduler's state machine on random episodes, with every check, for a million steps.
 
-python experiments/stress_scheduler.py
-python experiments/stress_scheduler.py --seed=1234 --steps=1   # The one episode of a seed that failed.
-python experiments/stress_scheduler.py --pair                  # Two schedulers, with hand-overs between them.
+python experiments/benchmarks/stress_scheduler.py
+python experiments/benchmarks/stress_scheduler.py --seed=1234 --steps=1  # The one episode of a seed that failed.
+python experiments/benchmarks/stress_scheduler.py --pair  # Two schedulers, with hand-overs between them.
 """
 
 import collections
@@ -15,7 +15,7 @@ import tqdm
 from absl import app, flags
 
 # The machine is test support, which is not installed with the package.
-sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[1] / "tests"))
+sys.path.insert(0, str(pathlib.Path(__file__).resolve().parents[2] / "tests"))
 
 from support.machine_actions import PAIR_PATHS, PATHS, run_episode, run_pair_episode
 

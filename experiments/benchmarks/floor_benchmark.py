@@ -1,6 +1,6 @@
 """How far mirjax is from what no engine can avoid. It needs no peer.
 
-    python experiments/floor_benchmark.py --parts matmuls,sampling,idle,attention
+    python experiments/benchmarks/floor_benchmark.py --parts matmuls,sampling,idle,attention
 
 matmuls: a decode step, with all the host's work, against a program of only its matmuls.
 sampling: the largest batch's step with a temperature, top-p and penalties, against the greedy one.

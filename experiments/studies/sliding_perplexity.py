@@ -1,7 +1,7 @@
 """Streams real text through a small sliding context, and plots its perplexity with and without kept tokens.
 
     pip install -e '.[plot]'
-    python experiments/sliding_perplexity.py
+    python experiments/studies/sliding_perplexity.py
 
 The default text is Python's reference manual, as the standard library carries it for `help()`.
 """

@@ -1,6 +1,6 @@
 """H2O (arXiv 2306.14048) as an attention of one's own: its perplexity beside full attention's and a window's.
 
-    python experiments/heavy_hitters.py
+    python experiments/studies/heavy_hitters.py
 
 The text is Python's reference manual, as the standard library carries it for `help()`.
 """

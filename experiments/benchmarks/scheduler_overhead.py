@@ -1,6 +1,6 @@
 """Measures the host's time for a step: in an engine with a tiny model, and as the pool and the queue grow.
 
-    python experiments/scheduler_overhead.py
+    python experiments/benchmarks/scheduler_overhead.py
 
 Times are the CPU time of the thread that steps, with Python's collector on. The engine's include packing, dispatch and
 answers; the scheduler's are `schedule` and `commit` alone. The cases take turns, so that a busy machine slows them all

@@ -1,8 +1,8 @@
 """Decode and prefill by mirjax, llama.cpp and transformers, in one process, on the same prompts, cores and weights.
 
     pip install -e '.[peers]'    # builds llama.cpp for this machine, which takes minutes
-    python experiments/peer_benchmark.py
-    python experiments/peer_benchmark.py --dtype float16 --prefill_tokens=
+    python experiments/benchmarks/peer_benchmark.py
+    python experiments/benchmarks/peer_benchmark.py --dtype float16 --prefill_tokens=
 
 For decode, every engine already holds the K/V of all but each prompt's last token, so a run is only decode steps.
 Decoding is greedy. One tie that falls the other way changes the rest of an output, as happens often in 16 bits.

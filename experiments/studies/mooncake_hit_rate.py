@@ -2,7 +2,7 @@
 
 It prints each simulated hit rate, and how much faster than the trace's own clock the simulation ran.
 
-    python experiments/mooncake_hit_rate.py --trace=conversation_trace.jsonl
+    python experiments/studies/mooncake_hit_rate.py --trace=conversation_trace.jsonl
 """
 
 import time
