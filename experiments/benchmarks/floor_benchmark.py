@@ -25,8 +25,8 @@ from workloads import token_prompts
 
 import mirjax
 import mirjax_kernels
-from mirjax.models.layers import project
-from mirjax.models.scan import LayerOf
+from mirjax.models.layers.core import project
+from mirjax.models.layers.scan import LayerOf
 from mirjax.models.weight import TRANSPOSED, weights_of
 
 ALL_PARTS = ["matmuls", "sampling", "idle", "attention"]

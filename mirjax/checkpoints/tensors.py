@@ -16,7 +16,7 @@ from mirjax.checkpoints.hub import Header
 from mirjax.checkpoints.names import Rename, model_name
 from mirjax.checkpoints.source import Source
 from mirjax.models import Model
-from mirjax.models.decoder import stored_name
+from mirjax.models.layers.decoder import stored_name
 from mirjax.types.errors import CheckpointError
 
 Box = tuple[slice, ...]

@@ -11,7 +11,7 @@ from flax import nnx
 from mirjax.config import ResolvedConfig
 from mirjax.kv_cache.specs import AttentionSpec, OwnSpec, RecurrentSpec
 from mirjax.models import T5, Encoder, Model
-from mirjax.models.experts import Mixture
+from mirjax.models.layers.experts import Mixture
 from mirjax.runtime.batch import buckets
 from mirjax.types.errors import InvalidArgumentError, MirjaxError
 from mirjax_kernels import AttentionShape, Choice

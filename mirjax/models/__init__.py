@@ -1,18 +1,16 @@
 """Flax NNX models. They know nothing of pages: each layer calls the `Memory` that it is handed."""
 
 from mirjax.models.axes import Axis
-from mirjax.models.bert import Bert, BertConfig
-from mirjax.models.bidirectional import BidirectionalDecoder
-from mirjax.models.block import Block
-from mirjax.models.decoder import Decoder
-from mirjax.models.encoder import Encoder
-from mirjax.models.layers import Attention, GatedMLP, LayerNorm, Linear, Memory, Place, RMSNorm
-from mirjax.models.llama import read as read_llama
+from mirjax.models.families.bert import Bert, BertConfig
+from mirjax.models.families.llama import read as read_llama
+from mirjax.models.families.t5 import T5, T5Config
+from mirjax.models.layers.core import Attention, GatedMLP, LayerNorm, Linear, Memory, Place, RMSNorm
+from mirjax.models.layers.decoder import Block, Decoder
+from mirjax.models.layers.encoder import BidirectionalDecoder, Encoder
+from mirjax.models.layers.vision import ImageEncoder
 from mirjax.models.registry import Family, Generator, Model, family_of, model_config, register_model
 from mirjax.models.settings import Layer, ModelConfig, Settings, VisionConfig
 from mirjax.models.sizes import expert_sizes, tensor_sizes
-from mirjax.models.t5 import T5, T5Config
-from mirjax.models.vision import ImageEncoder
 from mirjax.models.weight import Layout, Scope, Weight, partition_specs, weights_of
 
 __all__ = [

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mirjax.models import (
+from mirjax.models.architectures import find_architecture
+from mirjax.models.families import (
     bert,
     gemma3,
     gpt_oss,
@@ -16,15 +17,13 @@ from mirjax.models import (
     qwen3_moe,
     qwen3_next,
     smolvlm,
-    t5_config,
+    t5,
 )
-from mirjax.models.architectures import find_architecture
-from mirjax.models.bert import Bert, BertConfig
-from mirjax.models.bidirectional import BidirectionalDecoder, read_direction
-from mirjax.models.decoder import Decoder, stored_name
+from mirjax.models.families.bert import Bert, BertConfig
+from mirjax.models.families.t5 import T5, T5Config
+from mirjax.models.layers.decoder import Decoder, stored_name
+from mirjax.models.layers.encoder import BidirectionalDecoder, read_direction
 from mirjax.models.settings import ModelConfig, Settings
-from mirjax.models.t5 import T5
-from mirjax.models.t5_config import T5Config
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
 Generator = Decoder | T5
@@ -85,7 +84,7 @@ FAMILIES = {
     "BertModel": _encoder("bert"),
     "RobertaModel": _encoder("roberta"),
     "XLMRobertaModel": _encoder("xlm-roberta"),
-    "T5ForConditionalGeneration": Family(t5_config.read, T5, t5_config.stored_name, ("generate", "score")),
+    "T5ForConditionalGeneration": Family(t5.read, T5, t5.stored_name, ("generate", "score")),
 }
 # transformers acts on these keys in any family, and none here can honour them.
 _REFUSED_KEYS = {

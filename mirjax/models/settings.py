@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mirjax.kv_cache.specs import RecurrentSpec
-from mirjax.models.activations import ClampedSwiGLU
+from mirjax.models.layers.activations import ClampedSwiGLU
 from mirjax.types.errors import CheckpointError
 from mirjax.types.values import as_float, is_integer
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from mirjax.models.axes import BY_GROUP, BY_TENSOR, RULES, Cutting, Uneven
-from mirjax.models.bert import Bert, BertConfig
-from mirjax.models.decoder import Decoder
+from mirjax.models.families.bert import Bert, BertConfig
+from mirjax.models.families.t5 import T5, T5Config
+from mirjax.models.layers.decoder import Decoder
 from mirjax.models.settings import ModelConfig
-from mirjax.models.t5 import T5, T5Config
 from mirjax.models.weight import weights_of
 
 Config = ModelConfig | T5Config | BertConfig

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from mirjax.config import ResolvedConfig
 from mirjax.fusion_barrier import fusion_barrier
 from mirjax.models import Generator
-from mirjax.models.layers import Hidden
+from mirjax.models.layers.core import Hidden
 from mirjax.runtime.memory import PagedMemory
 from mirjax.runtime.mesh import Grid
 from mirjax_kernels.attention import tuning

@@ -10,7 +10,7 @@ from jax.profiler import TraceAnnotation
 from jaxtyping import Array, Float, Int
 
 from mirjax.config import ResolvedConfig
-from mirjax.models.layers import MoeBackend
+from mirjax.models.layers.core import MoeBackend
 from mirjax.runtime.batch import ladder
 from mirjax.runtime.batch_invariant import one_at_a_time
 from mirjax.runtime.device import Placement

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mirjax.models.layers import Hidden, LayerIndex
+from mirjax.models.layers.core import Hidden, LayerIndex
 from mirjax.scheduler import Span
 from mirjax.types.request import Request
 

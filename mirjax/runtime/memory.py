@@ -13,7 +13,7 @@ from mirjax.config.parallel import REPLICA_AXES, TENSOR_AXIS
 from mirjax.fusion_barrier import fusion_barrier
 from mirjax.kv_cache.pools import Kind, PoolSpec
 from mirjax.kv_cache.specs import OwnSpec
-from mirjax.models.layers import Heads, Hidden, LayerIndex, MoeBackend
+from mirjax.models.layers.core import Heads, Hidden, LayerIndex, MoeBackend
 from mirjax.runtime.batch import Rows
 from mirjax.runtime.hooks import Probe
 from mirjax.runtime.own_attention import own_attention, state_shapes

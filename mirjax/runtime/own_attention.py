@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.kv_cache.specs import OwnLayers, OwnSpec
-from mirjax.models.layers import Heads, LayerIndex
+from mirjax.models.layers.core import Heads, LayerIndex
 from mirjax.types.attention import Attention, AttentionContext, LayerSpec
 from mirjax.types.errors import InvalidArgumentError
 from mirjax_kernels import RaggedBatch

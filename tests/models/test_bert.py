@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from mirjax.models import Settings, bert
+from mirjax.models import Settings
+from mirjax.models.families import bert
 from mirjax.types.errors import CheckpointError
 from support.encoder_checkpoints import (
     BERT_SIZES,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mirjax.models import Settings, model_config
-from mirjax.models.rope import rotation
+from mirjax.models.layers.rope import rotation
 from support.checkpoints import GPT_OSS_20B, WINDOW_FAMILIES, make_checkpoint
 from support.engines import random_prompts
 from support.oracle import sequence_logprobs

@@ -7,8 +7,9 @@ import pytest
 from flax import nnx
 
 from mirjax.kv_cache.specs import AttentionSpec, CrossSpec
-from mirjax.models import Settings, t5
-from mirjax.models.t5_layers import distance_buckets
+from mirjax.models import Settings
+from mirjax.models.families import t5
+from mirjax.models.families.t5 import distance_buckets
 from mirjax.types.errors import CheckpointError
 from support.encoder_checkpoints import (
     T5_SIZES,

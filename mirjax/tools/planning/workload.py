@@ -13,7 +13,7 @@ from mirjax.config import ResolvedConfig
 from mirjax.kv_cache.pools import Kind, PoolSpec
 from mirjax.kv_cache.specs import AttentionSpec, CrossSpec, RecurrentSpec
 from mirjax.models import Generator, weights_of
-from mirjax.models.experts import Mixture
+from mirjax.models.layers.experts import Mixture
 from mirjax.models.weight import bytes_of
 from mirjax.runtime.batch import Bucket, Rows
 from mirjax.runtime.memory import batches_of, pool_shapes

@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import functools
 import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import jax
@@ -15,16 +17,125 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from mirjax.config.parallel import Split
 from mirjax.kv_cache.specs import AttentionSpec, CacheSpec, FeatureSpec
 from mirjax.models.axes import UNSPLIT, Axis, held_heads
-from mirjax.models.block import Block
-from mirjax.models.delta_net import held_state
-from mirjax.models.layers import Hidden, Linear, Memory, MoeBackend, Place, RMSNorm, observe, project
-from mirjax.models.rope import rotation
+from mirjax.models.layers.core import (
+    Attention,
+    GatedMLP,
+    Hidden,
+    Linear,
+    Memory,
+    MoeBackend,
+    Place,
+    RMSNorm,
+    look_up,
+    observe,
+    project,
+    whole_logits,
+)
+from mirjax.models.layers.delta_net import DeltaNet, held_state
+from mirjax.models.layers.experts import ClampedExperts, GatedExperts, SharedExperts
+from mirjax.models.layers.rope import rotation
+from mirjax.models.layers.scan import over_layers
+from mirjax.models.layers.training import forward
+from mirjax.models.layers.vision import GridEncoder, TileEncoder
 from mirjax.models.settings import Layer, ModelConfig
-from mirjax.models.stack import Stack, repeating_runs
-from mirjax.models.training import forward
-from mirjax.models.vision import GridEncoder, TileEncoder
-from mirjax.models.vocabulary import look_up, whole_logits
 from mirjax.models.weight import TILE_COLUMNS, Scope, bytes_of
+
+
+class Block(nnx.Module):
+    def __init__(self, scope: Scope, config: ModelConfig, layer: Layer) -> None:
+        norm, sandwich = functools.partial(RMSNorm, width=config.width, config=config), config.output_norms
+        self.attention_norm = norm(scope / "input_layernorm")
+        self.attention = (
+            Attention(scope / "self_attn", config, layer.window)
+            if layer.recurrence is None
+            else DeltaNet(scope / "linear_attn", config, layer.recurrence)
+        )
+        # Checkpoints give one name to the norm after attention, whether it ends that branch or starts the next.
+        self.attended_norm = norm(scope / "post_attention_layernorm") if sandwich else None
+        self.mlp_norm = norm(scope / ("pre_feedforward_layernorm" if sandwich else "post_attention_layernorm"))
+        self.mlp = _mlp(scope / "mlp", config, layer)
+        self.output_norm = norm(scope / "post_feedforward_layernorm") if sandwich else None
+
+    def __call__(self, x: Hidden, place: Place, memory: Memory) -> tuple[Hidden, Memory]:
+        with jax.named_scope("recurrence" if isinstance(self.attention, DeltaNet) else "attention"):
+            attended, memory = self.attention(self.attention_norm(x), place, memory)
+            x = x + (attended if self.attended_norm is None else self.attended_norm(attended))
+        with jax.named_scope("mlp" if isinstance(self.mlp, GatedMLP) else "experts"):
+            output = self.mlp(self.mlp_norm(x), place)
+            return x + (output if self.output_norm is None else self.output_norm(output)), memory
+
+
+def _mlp(scope: Scope, config: ModelConfig, layer: Layer) -> GatedMLP | GatedExperts | SharedExperts | ClampedExperts:
+    if layer.experts is None:
+        return GatedMLP(scope, config, config.mlp_width)
+    if layer.experts.shared_width:
+        return SharedExperts(scope, config, layer.experts)
+    return (ClampedExperts if layer.experts.clamp else GatedExperts)(scope, config.width, layer.experts)
+
+
+class Stack(nnx.Module):
+    """The `period` layers from `start` on, `repeats` times over. Each block holds the weights of all its repeats."""
+
+    def __init__(
+        self, scope: Scope, config: ModelConfig, block: type[Block], start: int, period: int, repeats: int
+    ) -> None:
+        numbers, kinds = range(start, start + period), [layer.recurrence or layer.window for layer in config.layers]
+        self.layers, self.start, self.repeats = config.layers[start : start + period], start, repeats
+        # A block's first index among the layers with its kind of memory, and how far a repeat moves that.
+        self.indices = tuple(
+            (kinds[:n].count(kinds[n]), kinds[start : start + period].count(kinds[n])) for n in numbers
+        )
+        scopes = [scope / (range(n, n + period * repeats, period) if repeats > 1 else n) for n in numbers]
+        self.blocks = nnx.List([block(own, config, layer) for own, layer in zip(scopes, self.layers, strict=True)])
+
+    def __call__(self, x: Hidden, places: Mapping[Layer, Place], memory: Memory) -> tuple[Hidden, Memory]:
+        if self.repeats == 1:
+            return self._run(x, places, memory, None)
+        # A slice of all of a layer's experts would be a copy, so the experts index their own stack. But a gradient
+        # of that whole stack in each trip would cost more.
+        whole = not places[self.layers[0]].training and nnx.PathContains("projections")
+
+        def run(own: Stack, carry: tuple[Hidden, Memory], repeat: Array) -> tuple[Hidden, Memory]:
+            return own._run(carry[0], places, carry[1], repeat)
+
+        return over_layers(self, self.repeats, run, (x, memory), whole=whole)
+
+    def _run(
+        self, x: Hidden, places: Mapping[Layer, Place], memory: Memory, repeat: Array | None
+    ) -> tuple[Hidden, Memory]:
+        for offset, (block, layer, (first, stride)) in enumerate(
+            zip(self.blocks, self.layers, self.indices, strict=True)
+        ):
+            index = first if repeat is None else first + stride * repeat
+            x, memory = _apply(block, x, places[layer]._replace(index_in_memory=index, repeat=repeat), memory)
+            x, memory = observe(
+                memory, self.start + offset + 1 + (0 if repeat is None else len(self.layers) * repeat), x
+            )
+        return x, memory
+
+
+def _apply(block: Block, x: Hidden, place: Place, memory: Memory) -> tuple[Hidden, Memory]:
+    if not place.training:
+        return block(x, place, memory)
+    return jax.checkpoint(lambda x, memory: block(x, place._replace(repeat=None), memory))(x, memory)
+
+
+def repeating_runs(layers: Sequence[Layer]) -> Iterator[tuple[int, int, int]]:
+    """Splits the layers into runs, as `(start, period, repeats)`. Each takes the period that spares most code."""
+    start = 0
+    while rest := layers[start:]:
+        counts = {period: _repeats(rest, period) for period in range(1, len(rest) + 1)}
+        period = max(counts, key=lambda period: period * (counts[period] - 1))
+        yield start, period, counts[period]
+        start += period * counts[period]
+
+
+def _repeats(layers: Sequence[Layer], period: int) -> int:
+    count = 1
+    while layers[count * period : (count + 1) * period] == layers[:period]:
+        count += 1
+    return count
+
 
 # Multimodal checkpoints nest the text model, in a way that differs with the version of transformers that wrote them.
 # One with no head has no prefix at all.

@@ -1,4 +1,4 @@
-"""Decoders in which every token also attends to later ones, such as gte-Qwen2 and EmbeddingGemma. They only embed."""
+"""What the engine needs of a model that only embeds."""
 
 import dataclasses
 from typing import Any
@@ -6,13 +6,48 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from mirjax.models.decoder import Decoder
-from mirjax.models.encoder import Encoder, Segments
-from mirjax.models.layers import Heads, Hidden, LayerIndex, MoeBackend
+from mirjax.config.parallel import Split
+from mirjax.models.layers.core import Heads, Hidden, LayerIndex, MoeBackend
+from mirjax.models.layers.decoder import Decoder
 from mirjax.models.settings import BidirectionalLayer, ModelConfig, Settings
+from mirjax.models.weight import bytes_of
 from mirjax_kernels.attention.packed import packed_attention
+
+Segments = Int[Array, " segments"]
+
+
+class Encoder(nnx.Module):
+    """Reads whole texts, packed end to end. It keeps no KV cache, and has no head."""
+
+    config: Any
+    split: Split
+    cache_specs: tuple[()] = ()
+
+    def stored_name(self, name: str) -> str:
+        """The name that the model knows a checkpoint's tensor by."""
+        raise NotImplementedError
+
+    def public_name(self, name: str) -> str:
+        return name
+
+    @property
+    def weight_bytes(self) -> int:
+        return bytes_of(self)
+
+    def encode(
+        self,
+        tokens: Int[Array, " tokens"],
+        positions: Int[Array, " tokens"],
+        starts: Segments,
+        lens: Segments,
+        moe_backend: MoeBackend | None = None,
+    ) -> Hidden:
+        """The last hidden state of texts that each count `positions` from 0. The rows of padding mean nothing."""
+        raise NotImplementedError
+
 
 _MASKED = -1e30
 

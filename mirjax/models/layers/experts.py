@@ -10,10 +10,10 @@ from jax import lax
 from jaxtyping import Array
 
 from mirjax.config.parallel import EXPERT_AXES, Split
-from mirjax.models.activations import swiglu
 from mirjax.models.axes import BY_GROUP, Axis, Dimension, Fused, held_length
 from mirjax.models.int8 import Int8
-from mirjax.models.layers import GatedMLP, Hidden, Linear, Place
+from mirjax.models.layers.activations import swiglu
+from mirjax.models.layers.core import GatedMLP, Hidden, Linear, Place
 from mirjax.models.settings import Experts, ModelConfig
 from mirjax.models.weight import TILE_BYTE_ROWS, TRANSPOSED, Scope, Weight
 from mirjax_kernels import MXFP4_BLOCK, ExpertWeights, routed_experts

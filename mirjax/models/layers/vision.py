@@ -9,9 +9,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mirjax.models.axes import Axis, Fused
-from mirjax.models.layers import Hidden, LayerNorm, Linear, matmul
-from mirjax.models.rope import Rotation, rotate, rotation
-from mirjax.models.scan import over_layers
+from mirjax.models.layers.core import Hidden, LayerNorm, Linear, matmul
+from mirjax.models.layers.rope import Rotation, rotate, rotation
+from mirjax.models.layers.scan import over_layers
 from mirjax.models.settings import VisionConfig
 from mirjax.models.weight import Scope
 from mirjax_kernels.attention.packed import packed_attention

@@ -14,11 +14,10 @@ from jaxtyping import Array, Int
 
 from mirjax.config.parallel import Split
 from mirjax.models.axes import UNSPLIT, Axis
-from mirjax.models.encoder import Encoder, Segments
-from mirjax.models.layers import Hidden, LayerIndex, LayerNorm, Linear, MoeBackend
-from mirjax.models.repeated import Repeated
+from mirjax.models.layers.core import Hidden, LayerIndex, LayerNorm, Linear, MoeBackend, look_up
+from mirjax.models.layers.encoder import Encoder, Segments
+from mirjax.models.layers.scan import Repeated
 from mirjax.models.settings import MOST_LAYERS, Settings
-from mirjax.models.vocabulary import look_up
 from mirjax.models.weight import Scope
 from mirjax_kernels.attention.packed import packed_attention
 

@@ -10,7 +10,7 @@ from jax import lax
 from mirjax.config.parallel import Split
 from mirjax.kv_cache.specs import RecurrentSpec
 from mirjax.models.axes import Axis, Dimension, Fused, held_heads
-from mirjax.models.layers import Hidden, Linear, Memory, Place, RMSNorm
+from mirjax.models.layers.core import Hidden, Linear, Memory, Place, RMSNorm
 from mirjax.models.settings import ModelConfig, Recurrence
 from mirjax.models.weight import Scope
 

@@ -1,6 +1,6 @@
 """Mistral: Llama with a window in every layer, unless `sliding_window` is null."""
 
-from mirjax.models.llama import DEFAULTS, read_shared, with_windows
+from mirjax.models.families.llama import DEFAULTS, read_shared, with_windows
 from mirjax.models.settings import ModelConfig, Settings
 
 _DEFAULTS = DEFAULTS | {

@@ -10,12 +10,12 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mirjax.config.parallel import TENSOR_AXIS
-from mirjax.models.activations import geglu, swiglu
+from mirjax.config.parallel import TENSOR_AXIS, Split
 from mirjax.models.axes import Axis, Dimension, held_heads
 from mirjax.models.int8 import Int8
-from mirjax.models.rope import Rotation, rotate
-from mirjax.models.scan import LayerOf
+from mirjax.models.layers.activations import geglu, swiglu
+from mirjax.models.layers.rope import Rotation, rotate
+from mirjax.models.layers.scan import LayerOf
 from mirjax.models.settings import ModelConfig
 from mirjax.models.weight import TRANSPOSED, Layout, Matmul, Scope
 from mirjax_kernels import native_linear
@@ -219,3 +219,17 @@ class GatedMLP(nnx.Module):
 
     def __call__(self, x: Hidden, place: Place) -> Hidden:
         return self.down(self.activation(self.gate_up(x)))
+
+
+@jax.named_scope("embed")
+def look_up(table: Float[Array, "held width"], tokens: Int[Array, " tokens"], split: Split) -> Hidden:
+    """Each token's row in float32. That of a negative token means nothing."""
+    if split.tensor == 1:
+        return table[tokens].astype(jnp.float32)
+    rows = tokens - lax.axis_index(TENSOR_AXIS) * len(table)
+    own = jnp.where(((rows >= 0) & (rows < len(table)))[:, None], table[rows].astype(jnp.float32), 0)
+    return lax.psum(own, TENSOR_AXIS)
+
+
+def whole_logits(own: Float[Array, "tokens held"], vocab_size: int, split: Split) -> Float[Array, "tokens vocab"]:
+    return own if split.tensor == 1 else lax.all_gather(own, TENSOR_AXIS, axis=1, tiled=True)[:, :vocab_size]

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from mirjax.models.int8 import Int8
-from mirjax.models.weight import Weight
+from mirjax.models.weight import Scope, Weight
 
 Carry = TypeVar("Carry")
 Module = TypeVar("Module", bound=nnx.Module)
@@ -49,3 +49,20 @@ def over_layers(
 
 def _is_native(path: Any, node: Any) -> bool:
     return isinstance(node, Weight) and node.layout.native
+
+
+class Repeated(nnx.Module):
+    """Calls each of `count` blocks as `block(carry, index, *shared)`. With `scan_layers`, they share their code."""
+
+    def __init__(self, scope: Scope, count: int, block: Callable[[Scope], nnx.Module], *, scan_layers: bool) -> None:
+        self.count, self.scanned = count, scan_layers
+        self.blocks = nnx.List(
+            [block(scope / range(count))] if scan_layers else [block(scope / n) for n in range(count)]
+        )
+
+    def __call__(self, carry: Carry, *shared: object) -> Carry:
+        if not self.scanned:
+            for index, block in enumerate(self.blocks):
+                carry = block(carry, index, *shared)
+            return carry
+        return over_layers(self.blocks[0], self.count, lambda block, carry, index: block(carry, index, *shared), carry)

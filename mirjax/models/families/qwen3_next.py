@@ -3,8 +3,8 @@
 import dataclasses
 
 from mirjax.kv_cache.specs import RecurrentSpec
-from mirjax.models.llama import FULL, layer_types, read_shared
-from mirjax.models.qwen3_moe import with_experts
+from mirjax.models.families.llama import FULL, layer_types, read_shared
+from mirjax.models.families.qwen3_moe import with_experts
 from mirjax.models.settings import Experts, ModelConfig, Recurrence, Settings
 
 _LINEAR = "linear_attention"

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from mirjax.models import llama
+from mirjax.models.families import llama
 from mirjax.models.settings import MOST_LAYERS, ModelConfig, Settings, VisionConfig
 
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from mirjax.models.activations import ClampedSwiGLU
-from mirjax.models.llama import read_shared, with_windows
+from mirjax.models.families.llama import read_shared, with_windows
+from mirjax.models.layers.activations import ClampedSwiGLU
 from mirjax.models.settings import Experts, ModelConfig, Settings
 from mirjax_kernels import MXFP4_BLOCK
 

@@ -3,8 +3,8 @@
 import dataclasses
 import math
 
-from mirjax.models.qwen3_next import read_experts, read_hybrid
-from mirjax.models.rope import read_rope, rope_settings
+from mirjax.models.families.qwen3_next import read_experts, read_hybrid
+from mirjax.models.layers.rope import read_rope, rope_settings
 from mirjax.models.settings import MOST_LAYERS, ModelConfig, Rope, Settings, VisionConfig
 from mirjax.types.values import is_integer
 

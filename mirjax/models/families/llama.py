@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from mirjax.models.rope import read_rope, stretched_context
+from mirjax.models.layers.rope import read_rope, stretched_context
 from mirjax.models.settings import MOST_LAYERS, Layer, ModelConfig, Settings
 
 FULL, WINDOW = "full_attention", "sliding_attention"

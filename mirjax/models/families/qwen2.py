@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from mirjax.models.llama import read_shared, with_windows
+from mirjax.models.families.llama import read_shared, with_windows
 from mirjax.models.settings import ModelConfig, Settings
 
 DEFAULTS = {

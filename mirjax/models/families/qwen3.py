@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from mirjax.models.qwen2 import DEFAULTS, read_windowed
+from mirjax.models.families.qwen2 import DEFAULTS, read_windowed
 from mirjax.models.settings import ModelConfig, Settings
 
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from mirjax.models.bidirectional import bidirectional
-from mirjax.models.llama import FULL, WINDOW, read_shared, with_windows
-from mirjax.models.rope import read_rope
+from mirjax.models.families.llama import FULL, WINDOW, read_shared, with_windows
+from mirjax.models.layers.encoder import bidirectional
+from mirjax.models.layers.rope import read_rope
 from mirjax.models.settings import ModelConfig, Settings
 
 # A multimodal checkpoint's `text_config` states only what differs from these.

@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from mirjax.models.llama import read_shared, with_windows
-from mirjax.models.qwen2 import DEFAULTS, has_window
+from mirjax.models.families.llama import read_shared, with_windows
+from mirjax.models.families.qwen2 import DEFAULTS, has_window
 from mirjax.models.settings import Experts, ModelConfig, Settings
 from mirjax.types.values import is_integer
 
