@@ -15,6 +15,7 @@ from mirjax.disagg.decode import DecodeSide
 from mirjax.disagg.link import Link
 from mirjax.disagg.prefill import PrefillSide
 from mirjax.engine.loop import Loop
+from mirjax.fingerprint import fingerprint_code
 from mirjax.runtime import kv_transfer
 from mirjax.scheduler import Event, Phase
 from mirjax.types.errors import InvalidArgumentError, PeerError
@@ -30,7 +31,10 @@ _ADDRESS = re.compile(rf"(?P<where>\[?(?P<host>{_HOST})\]?:(?P<port>[0-9]{{1,5}}
 _DIFFERENCES = {
     "version": "releases of mirjax; install one release on both",
     "layout": "page layouts; give both the same dtype, page_size, max_model_len and speculation",
-    "processor": "logits processors; the prefill side samples the first token, so give both the same",
+    "processor": (
+        "logits processors; the prefill side samples the first token, so give both the same code, reading the same "
+        "values, on the same minor version of Python"
+    ),
     "fingerprint": "weights; load the same checkpoint in the same dtype on both",
 }
 
@@ -181,13 +185,13 @@ class Pairs:
     def _facts(self) -> dict[str, Any]:
         parts = self._core.runner.parts
         split, fingerprint = parts[0].placement.split, self._core.replicas.fingerprint
-        facts = {
+        facts: dict[str, Any] = {
             "layout": kv_transfer.layout(parts),
             "fingerprint": fingerprint,
             "split": (split.devices, split.tensor),
         }
         processor = self._core.config.logits_processor
-        facts["processor"] = processor and getattr(processor, "__qualname__", type(processor).__qualname__)
+        facts["processor"] = None if processor is None else fingerprint_code(processor).label
         return {"version": PROTOCOL_VERSION, **facts}
 
     def _require_able(self) -> None:

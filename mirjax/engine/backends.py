@@ -60,7 +60,7 @@ def attention_shape(config: ResolvedConfig, model: Model) -> AttentionShape:
 
 def _choose_attention(config: ResolvedConfig, model: Model, device: jax.Device) -> Choice:
     if isinstance(spec := config.pools[0].specs[0], OwnSpec):
-        return Choice(spec.name, "you gave it")
+        return Choice(type(spec.attention).__name__, "you gave it")
     if isinstance(model, Encoder):
         if config.attention not in ("auto", "xla"):
             raise ValueError(f"{config.attention} has no attention for an encoder; use 'auto' or 'xla'")

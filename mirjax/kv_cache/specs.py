@@ -1,14 +1,11 @@
 """What a model's layers remember. The engine groups them into pools of pages."""
 
 import dataclasses
-import functools
-import hashlib
 import math
-from collections.abc import Collection, Mapping, Set
-from typing import Any
 
 import numpy as np
 
+from mirjax.fingerprint import fingerprint_code
 from mirjax.types.attention import Attention, LayerSpec
 
 
@@ -108,28 +105,8 @@ class OwnSpec:
 
     @property
     def name(self) -> str:
-        """The class and its settings, in a way that is the same in another process."""
-        return _described(self.attention, depth=8)
-
-
-def _described(value: Any, depth: int) -> str:
-    """A function counts by its name, and an array by a hash of its values."""
-    if isinstance(value, str | bytes | int | float | np.dtype | None) or not depth:
-        return repr(value) if depth else "..."
-    if hasattr(value, "__qualname__"):
-        return value.__qualname__
-    if hasattr(value, "__array__"):
-        return hashlib.sha256(np.asarray(value).tobytes()).hexdigest()[:16]
-    if isinstance(value, functools.partial):
-        value = value.func, value.args, value.keywords
-    if isinstance(value, Collection):
-        parts = [_described(each, depth - 1) for each in (value.items() if isinstance(value, Mapping) else value)]
-        parts = sorted(parts) if isinstance(value, Set) else parts
-    else:
-        slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
-        own = {name: getattr(value, name, None) for name in slots if name[0] != "_"} | getattr(value, "__dict__", {})
-        parts = [f"{name}={_described(each, depth - 1)}" for name, each in own.items()]
-    return f"{type(value).__name__}({', '.join(parts)})"
+        """The attention's class, and a hash of its code and settings that is the same in every process."""
+        return fingerprint_code(self.attention).label
 
 
 CacheSpec = AttentionSpec | RecurrentSpec | OwnSpec | FeatureSpec | CrossSpec

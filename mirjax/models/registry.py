@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from mirjax.fingerprint import qualified_name
 from mirjax.models.architectures import find_architecture
 from mirjax.models.families import (
     bert,
@@ -95,7 +96,7 @@ _REFUSED_KEYS = {
 }
 
 # The function that each of a user's own families was registered with, by its module and name.
-_REGISTERED: dict[str, tuple[object, object]] = {}
+_REGISTERED: dict[str, str] = {}
 
 
 def register_model(
@@ -115,8 +116,7 @@ def register_model(
         raise InvalidArgumentError(f"read must be a function from Settings to a ModelConfig, but is {read!r:.80}")
     if not isinstance(build, type) or not issubclass(build, Decoder):
         raise InvalidArgumentError(f"build must be Decoder or a subclass of it, but is {build!r:.80}")
-    function = getattr(read, "func", read)
-    origin = getattr(function, "__module__", None), getattr(function, "__qualname__", None)
+    origin = qualified_name(read)
     if architecture in FAMILIES and _REGISTERED.get(architecture) != origin and not replace:
         raise InvalidArgumentError(f"{architecture} is registered already; give replace=True to take it over")
 

@@ -224,6 +224,20 @@ def test_engines_with_other_weights_or_pages_refuse_to_pair(tiny, llm, tmp_path,
     assert_same_answer(tiny, llm.generate(random_prompts(9), greedy()))
 
 
+def test_logits_processors_must_agree_in_their_code_and_the_values_that_it_reads(tiny):
+    def scaled(factor):
+        return lambda logits, context: logits * factor
+
+    with engine(tiny, logits_processor=scaled(2)) as decoder:
+        with (
+            engine(tiny, logits_processor=scaled(3)) as prefiller,
+            pytest.raises(mirjax.PeerError, match="different logits processors"),
+        ):
+            decoder.pair(prefiller)
+        with engine(tiny, logits_processor=scaled(2)) as prefiller:
+            decoder.pair(prefiller)
+
+
 def dial(address):
     host, port = address.partition("/")[0].split(":")
     return socket.create_connection((host, int(port)), 120)

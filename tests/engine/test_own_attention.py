@@ -238,4 +238,5 @@ def test_attentions_that_differ_in_any_setting_have_different_names():
 
     settings = (0.9,), (0.1,), {"a": 0.9}, np.ones(2), np.zeros(2), np.sum, np.mean, Decay(1), Decay(2)
     names = [OwnSpec(Decay(each), ()).name for each in settings]
-    assert len(set(names)) == len(names) and names[0] == "Decay(rates=tuple(0.9))"
+    assert len(set(names)) == len(names) and names[0] == OwnSpec(Decay((0.9,)), ()).name
+    assert names[0].startswith("Decay ")

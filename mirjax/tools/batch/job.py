@@ -4,10 +4,11 @@ import abc
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from mirjax.fingerprint import digest, fingerprint_code
 from mirjax.llm import LLM
 from mirjax.tools.batch import format_1
 from mirjax.tools.batch.rows import Columns, Row
-from mirjax.tools.provenance import dependencies, describe_program, digest
+from mirjax.tools.provenance import dependencies
 
 Records = list[dict[str, Any]]
 
@@ -30,7 +31,7 @@ class Job(abc.ABC):
         settings = {name: getattr(config, name) for name in _ENGINE_SETTINGS}
         for name in ("logits_processor", "attention"):
             if not isinstance(code := getattr(config, name), str | None):
-                settings[name] = describe_program(code)
+                settings[name] = fingerprint_code(code).as_json()
         # An option that is not given counts as absent, so that a release may add one.
         options = {name: value for name, value in self._options.items() if value is not None}
         images = {str(index): path for index, path in enumerate(options.pop("images", ()))}

@@ -9,8 +9,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from mirjax.tools.provenance.opened import OpenedFiles
-from mirjax.tools.sweeps.data_files import DataFiles
+from mirjax.tools.sweeps.data_files import DataFiles, OpenedFiles
 from mirjax.tools.sweeps.engines import Engines, by_weights
 from mirjax.tools.sweeps.results import SweepResults
 from mirjax.tools.sweeps.runs import index_of, perform, runs_of

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from mirjax.fingerprint import describe
 from mirjax.simulation import Latency, Report
-from mirjax.tools.provenance import describe
 from mirjax.types.errors import InvalidArgumentError, MirjaxError
 from mirjax.types.values import as_array, is_tensor
 

@@ -10,19 +10,19 @@ import platform
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from mirjax.checkpoints import Source
 from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG
-from mirjax.tools.provenance import TYPE, Dependencies, dependencies, describe, digest, reach
-from mirjax.tools.provenance.digests import path_digest
-from mirjax.tools.provenance.opened import possible_paths
+from mirjax.fingerprint import TYPE, describe, digest, fingerprint_code
+from mirjax.tools.provenance import Dependencies, dependencies, path_digest
+from mirjax.tools.sweeps.data_files import possible_paths
 from mirjax.tools.sweeps.engines import Engines
 from mirjax.tools.sweeps.metrics import plain
 from mirjax.tools.sweeps.store import Store
-from mirjax.tools.sweeps.study import Study
+from mirjax.tools.sweeps.study import Run, Study
 from mirjax.tools.sweeps.table import flatten
 from mirjax.tools.sweeps.targets import Target
 from mirjax.types.checks import suggestion
@@ -32,24 +32,11 @@ logger = logging.getLogger("mirjax")
 _PACKAGES = ("mirjax", "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "flax", "numpy", "transformers")
 
 
-class Run(NamedTuple):
-    """`fields` is the config as cells of the table, and `stored` what its record says of it.
-
-    `paths` are the strings in a function's code and fields that may name a file or a folder.
-    """
-
-    id: str
-    config: dict[str, Any]
-    fields: dict[str, Any]
-    stored: dict[str, Any]
-    paths: set[str]
-
-
 def runs_of(study: Study, target: Target, store: Store | None = None) -> list[Run]:
     """In the study's order. Two that would do the same are one. Without a `store`, no model or file is looked at."""
     runs: dict[str, Run] = {}
-    code = None if isinstance(study.target, str) else reach(study.target)
-    program = study.target if code is None else code.described
+    code = None if isinstance(study.target, str) else fingerprint_code(study.target)
+    program = study.target if code is None else code.as_json()
     paths_in_code = possible_paths(code.strings) if code and store else set()
     points, find_model = list(study.expand()), functools.cache(_find_model)
     for given, _ in points:
@@ -61,9 +48,9 @@ def runs_of(study: Study, target: Target, store: Store | None = None) -> list[Ru
         depends = dependencies(target.deciding(config), inputs)
         name, paths = _name(program, *depends), set[str]()
         if code is not None:
-            arguments = reach(sorted(target.deciding(config).items()))
+            arguments = fingerprint_code(sorted(target.deciding(config).items()))
             variables = arguments.strings & os.environ.keys() if code.reads_environ else set()
-            name = _name(name, arguments.described, {variable: os.environ[variable] for variable in variables})
+            name = _name(name, arguments.as_json(), {variable: os.environ[variable] for variable in variables})
             paths = paths_in_code | possible_paths(arguments.strings) if store else set()
         if store is not None:
             name = _current_name(store, _format_1_name(store, program, depends, inputs) or name)

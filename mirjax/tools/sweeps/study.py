@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,24 @@ BUILT_IN = ("engine", "simulator")
 OWN_KEYS = ("target", "grid", "runs", "plot_x", "plot_metrics")
 # Two ways to give one size, so a later one replaces an earlier of either kind.
 _RIVALS = {"num_pages": "cache_bytes", "cache_bytes": "num_pages"}
+
+
+class Run(NamedTuple):
+    """One config of a study, with the id under which its result is stored.
+
+    Attributes:
+        id: A hash of everything that the result depends on.
+        config: The values that the target is called with.
+        fields: The config flattened into cells of the table.
+        stored: The part of the run's record that is known before it runs.
+        paths: The strings in a function's code and arguments that may name a file or a folder.
+    """
+
+    id: str
+    config: dict[str, Any]
+    fields: dict[str, Any]
+    stored: dict[str, Any]
+    paths: set[str]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from mirjax.tools.provenance import TYPE, digest
+from mirjax.fingerprint import TYPE, digest
 from mirjax.tools.sweeps.store import FORMAT_VERSION
 
 Row = dict[str, Any]

@@ -1,112 +1,166 @@
-"""Describes values and code as strict JSON that is the same in every process, and differs when they do."""
+"""Turns any Python value, code included, into strict JSON, and hashes that.
+
+Stored sweeps and batch output are found by these hashes, so a change to the JSON needs a new format of both.
+"""
 
 import copyreg
 import dataclasses
 import enum
 import functools
+import hashlib
 import io
+import json
 import logging
 import math
 import os
 import sys
 import types
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from absl import flags
 
-from mirjax.llm import LLM
-from mirjax.tools.provenance import code
-from mirjax.tools.provenance.digests import bytes_digest, digest, engine_digest
+from mirjax.fingerprint import bytecode
 from mirjax.types.errors import InvalidArgumentError
 from mirjax.types.values import as_array, is_tensor
 
 logger = logging.getLogger("mirjax")
 
+# The key under which a JSON object names the Python type that it stands for.
 TYPE = "__type__"
-# What `dataclasses`, `abc` and `enum` add to a class. Its fields and members count without them.
+# Members that `dataclasses`, `abc` and `enum` generate. They follow from the class's fields, and so are skipped.
 _GENERATED = ("__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__", "_abc_impl", "_value2member_map_")
 
 
-def describe(value: Any) -> Any:
-    """What JSON lacks becomes an object that names its type. It raises for a value whose state cannot be seen."""
-    describer = _Describer()
-    return describer.finish(describer.describe(value, strict=True))
+class CodeFingerprint(NamedTuple):
+    """What `fingerprint_code` found.
 
+    Attributes:
+        name: The function's name, or the object's class name.
+        hash: Covers the bytecode, the object's attributes, and every value that the code reads.
+        strings: All strings among those values. Some may be the names of data files.
+        reads_environ: Whether the code reads environment variables.
+    """
 
-class Reached(NamedTuple):
-    """A value as `described`, the `strings` in it and in all that its code reads, and if that `reads_environ`."""
-
-    described: Any
+    name: str
+    hash: str
     strings: set[str]
     reads_environ: bool
 
+    @property
+    def label(self) -> str:
+        """The name and the hash in one string, to compare and to show in errors."""
+        return f"{self.name} #{self.hash}"
 
-def describe_program(function: Any) -> Any:
-    """Describes a function, or an object with methods. Its package is the user's, even if it is installed."""
-    return reach(function).described
+    def as_json(self) -> dict[str, str]:
+        return {TYPE: self.name, "hash": self.hash}
 
 
-def reach(value: Any) -> Reached:
-    """Walks a value as code would read it, so the order of a dict counts and nothing is refused."""
-    inner = value
-    while isinstance(inner, functools.partial):
-        inner = inner.func
-    describer = _Describer(str(getattr(inner, "__module__", None)).partition(".")[0])
+def fingerprint_code(code: Any) -> CodeFingerprint:
+    """Fingerprints a function, or an object with methods, together with everything that it reads.
+
+    That takes in its helpers, globals, closure, absl flags and environment variables. Comments and line numbers do not
+    count. Library code counts by name alone, except in the package that defines `code`. The hash covers bytecode, so it
+    differs between minor versions of Python. This never raises: a value that cannot be read counts as changed.
+    """
+    inner = _without_partials(code)
+    describer = _Describer(package=str(getattr(inner, "__module__", None)).partition(".")[0])
+    described = describer.with_environ(describer.describe(code))
     name = getattr(inner, "__name__", type(inner).__name__)
-    described = {TYPE: name, "hash": digest(describer.finish(describer.describe(value)))}
-    return Reached(described, describer.strings, describer.reads_environ)
+    return CodeFingerprint(name, digest(described), describer.strings, describer.reads_environ)
+
+
+def qualified_name(code: Any) -> str:
+    """The module and name that define a function, or an object's class. Unlike a fingerprint, it survives an edit."""
+    inner = _without_partials(code)
+    definition = inner if hasattr(inner, "__qualname__") else type(inner)
+    return f"{getattr(definition, '__module__', None)}.{definition.__qualname__}"
+
+
+def describe(value: Any) -> Any:
+    """A setting as strict JSON. A value that JSON lacks becomes an object with a `TYPE` key, and code becomes a hash.
+
+    Raises:
+        InvalidArgumentError: The value's state is hidden, as a generator's or an open file's is.
+    """
+    describer = _Describer()
+    return describer.with_environ(describer.describe(value, strict=True))
+
+
+def digest(described: Any) -> str:
+    """A 64-bit hash of a JSON value, in hex. The order of keys does not count."""
+    return bytes_digest(json.dumps(described, sort_keys=True, allow_nan=False).encode())
+
+
+def bytes_digest(contents: Any) -> str:
+    return hashlib.sha256(contents).hexdigest()[:16]
+
+
+@functools.singledispatch
+def opaque_contents(value: object, describe: Callable[[Any], Any]) -> Any:
+    """The JSON to hash in place of an object's attributes, or None to walk them.
+
+    A higher layer registers here any type that must not be walked, such as `LLM`. `describe` converts a nested value.
+    """
+    return None
+
+
+def _without_partials(code: Any) -> Any:
+    while isinstance(code, functools.partial):
+        code = code.func
+    return code
 
 
 class _Describer:
-    """Walks one value, and all that its code reaches, and visits each object once.
+    """Walks one value and everything that its code reads, visiting each object once.
 
-    `strict` is for what a user gave as a setting. What code holds or reads may be a lock or a file, which has only a
-    type to show, and so is never refused.
+    `strict` is for a setting that the user gave: one with hidden state raises, and a dict's order does not count. It is
+    off for the values that code reads. Those may be locks or files, which count by their type alone.
     """
 
     def __init__(self, package: str | None = None) -> None:
         self._package = None if package == "mirjax" else package
-        # By id. Each entry keeps its object alive, so that no other takes the id.
+        # Results by the object's id. An entry also holds the object, so that its id is not reused.
         self._seen: dict[tuple[int, bool], tuple[Any, Any]] = {}
-        self._within: set[int] = set()
-        self._words: set[str] = set()
+        self._ancestors: set[int] = set()
+        self._names_in_code: set[str] = set()
         self.strings: set[str] = set()
 
     @property
     def reads_environ(self) -> bool:
-        return not self._words.isdisjoint(("environ", "getenv"))
+        return not self._names_in_code.isdisjoint(("environ", "getenv"))
 
     def describe(self, value: Any, strict: bool = False) -> Any:
         if isinstance(value, str):
             self.strings.add(value)
         if type(value) in (str, int, bool, type(None)) or (type(value) is float and math.isfinite(value)):
             return value
-        if id(value) in self._within:
+        if id(value) in self._ancestors:
             return {TYPE: "cycle"}
         if (id(value), strict) not in self._seen:
-            self._within.add(id(value))
+            self._ancestors.add(id(value))
             try:
                 described = self._data(value, strict)
-            except Exception as error:  # The user's objects run code of their own as they are read.
+            except Exception as error:  # Reading a user's object may run its properties or `__reduce__`.
                 if strict:
                     raise
                 kind = type(value).__name__
                 logger.warning("cannot tell if a %s has changed (%.80r), so it counts as changed", kind, error)
                 described = uuid.uuid4().hex
             finally:
-                self._within.discard(id(value))
+                self._ancestors.discard(id(value))
             self._seen[id(value), strict] = value, described
         return self._seen[id(value), strict][1]
 
-    def finish(self, described: Any) -> Any:
+    def with_environ(self, described: Any) -> Any:
         """Adds the environment variables that the user's code names, if it reads any."""
         if not self.reads_environ:
             return described
-        named = {name: value for name, value in os.environ.items() if name in self._words or name in self.strings}
+        mentioned = self._names_in_code | self.strings
+        named = {name: value for name, value in os.environ.items() if name in mentioned}
         if isinstance(described, dict):
             return described | {"__environ__": digest(named)}
         return [described, digest(named)]
@@ -152,7 +206,7 @@ class _Describer:
         return {TYPE: "array", "shape": list(array.shape), "dtype": str(array.dtype), "hash": contents}
 
     def _code(self, value: Any, strict: bool) -> Any:
-        """None if it is not code."""
+        """Describes a function, method, class or module. Returns None for any other value."""
         inner = functools.partial(self.describe, strict=strict)
         if isinstance(value, types.CodeType):
             return [bytes_digest(value.co_code), inner(value.co_consts), list(value.co_names)]
@@ -179,15 +233,15 @@ class _Describer:
         return None
 
     def _function(self, function: types.FunctionType) -> list[Any]:
-        """Its code, which has no comments or line numbers, its defaults, and all that it reads."""
+        """The parts of a function to hash: its bytecode, its defaults, and the variables that it reads."""
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        captured = code.closure_reads(function)
+        captured = bytecode.closure_reads(function)
         if not self._is_users(str(function.__globals__.get("__name__"))):
-            # A library's globals go with its release. What a decorator or a factory was given is in the closure.
+            # A library's function counts by name. Its closure holds what the user gave a decorator or a factory.
             return self.describe([function.__qualname__, str(function.__module__), captured])
-        reads = code.global_reads(function) | code.imported_reads(function, self._is_users)
+        reads = bytecode.global_reads(function) | bytecode.imported_reads(function, self._is_users)
         reads = {name: value for name, value in reads.items() if not self._is_library_module(value)}
-        self._words |= code.names_in(function.__code__)
+        self._names_in_code |= bytecode.names_in(function.__code__)
         return [
             self.describe(function.__code__),
             self.describe(defaults),
@@ -196,7 +250,11 @@ class _Describer:
         ]
 
     def _class(self, kind: type, *, constructed: bool) -> dict[str, Any]:
-        """The code and attributes of a user's class. What `__init__` did shows in an object that is `constructed`."""
+        """Describes the methods and class attributes that the user wrote.
+
+        For the class of an object that is already `constructed`, `__init__` is skipped, since the object's attributes
+        show its effect. It still counts if a method builds more instances.
+        """
         methods = (member for member in map(_unwrapped, vars(kind).values()) if isinstance(member, types.FunctionType))
         makes_others = any(kind.__name__ in method.__code__.co_names for method in methods)
         skipped = (*_GENERATED, "__init__", "__post_init__") if constructed and not makes_others else _GENERATED
@@ -209,21 +267,15 @@ class _Describer:
         return {TYPE: kind.__name__, "hash": digest(members)} if members else {TYPE: kind.__name__}
 
     def _object(self, value: Any, strict: bool) -> Any:
-        if isinstance(value, LLM):
-            return {TYPE: "LLM", "hash": digest([engine_digest(value), self._by_name(value.config.to_dict())])}
+        if (contents := opaque_contents(value, self.describe)) is not None:
+            return {TYPE: type(value).__name__, "hash": digest(contents)}
         if isinstance(value, flags.FlagHolder):
             return self.describe(value._flagvalues[value.name].value)
         if isinstance(value, flags.FlagValues):
             by_module = value.flags_by_module_dict().items()
-            defined = [flag for module, listed in by_module if not code.is_library(module) for flag in listed]
+            defined = [flag for module, listed in by_module if not bytecode.is_library(module) for flag in listed]
             return self._by_name({flag.name: flag.value for flag in defined})
-        # Its methods may name their class, as `super()` does.
-        new = id(type(value)) not in self._within
-        self._within.add(id(type(value)))
-        try:
-            kind = self._class(type(value), constructed=True) if new else {TYPE: type(value).__name__}
-        finally:
-            self._within.difference_update([id(type(value))] if new else [])
+        kind = self._class_of(value)
         state = None if strict and isinstance(value, Iterator) else self._state(value, strict)
         if state is None and strict:
             raise InvalidArgumentError(
@@ -234,8 +286,19 @@ class _Describer:
             return kind | (state or {})
         return {TYPE: kind[TYPE], "hash": digest([kind, state])}
 
+    def _class_of(self, value: Any) -> dict[str, Any]:
+        """Describes an object's class. Its methods may refer to the class, as `super()` does, which is a cycle."""
+        kind = type(value)
+        if id(kind) in self._ancestors:
+            return {TYPE: kind.__name__}
+        self._ancestors.add(id(kind))
+        try:
+            return self._class(kind, constructed=True)
+        finally:
+            self._ancestors.discard(id(kind))
+
     def _state(self, value: Any, strict: bool) -> dict[str, Any] | None:
-        """Its attributes, or else what pickle would save of it. None if it shows neither."""
+        """An object's attributes, or else what pickle would save of it. None if it exposes neither."""
         inner = functools.partial(self.describe, strict=strict)
         if dataclasses.is_dataclass(value):
             # A field at its default is left out, so that a release which adds one keeps the digests of old results.
@@ -260,26 +323,30 @@ class _Describer:
         return {"state": digest(self.describe([arguments, state, list(items or ()), list(entries or ())]))}
 
     def _by_name(self, variables: Mapping[str, Any], strict: bool = False) -> dict[str, Any]:
-        """Variables or attributes, whose order says nothing."""
+        """Describes variables or attributes, whose order does not count."""
         return {str(name): self.describe(value, strict) for name, value in variables.items()}
 
     def _is_users(self, module: str) -> bool:
-        return module.partition(".")[0] == self._package or not code.is_library(module)
+        return module.partition(".")[0] == self._package or not bytecode.is_library(module)
 
     def _is_library_module(self, value: Any) -> bool:
         return isinstance(value, types.ModuleType) and not self._is_users(value.__name__)
 
 
 def _has_state(method: Any) -> bool:
-    """Whether its object counts. That of `log.append` does not, nor a library's hidden one, as in `random.choice`."""
+    """Whether a bound method's result depends on an object that should be hashed with it.
+
+    It is false for `log.append`, which only writes, and for `random.choice`, whose generator is the library's.
+    """
     owner = getattr(method, "__self__", None)
-    if isinstance(owner, types.ModuleType | None) or code.is_log(owner, method.__name__):
+    if isinstance(owner, types.ModuleType | None) or bytecode.only_appends(owner, method.__name__):
         return False
     module = type(owner).__module__
-    return not (code.is_library(module) and getattr(sys.modules.get(module), method.__name__, None) is method)
+    return not (bytecode.is_library(module) and getattr(sys.modules.get(module), method.__name__, None) is method)
 
 
 def _unwrapped(member: Any) -> Any:
+    """The function behind a property, a static method or a class method."""
     if isinstance(member, property):
         return member.fget
     if isinstance(member, functools.cached_property):

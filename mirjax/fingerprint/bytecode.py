@@ -1,4 +1,4 @@
-"""Finds, in a function's bytecode, the values that it reads from outside itself."""
+"""Finds the globals, closure variables and imports that a function reads, by scanning its bytecode."""
 
 import collections
 import contextlib
@@ -27,6 +27,7 @@ _STDLIB = Path(sysconfig.get_path("stdlib"))
 
 
 def is_library_path(path: str | os.PathLike[str]) -> bool:
+    """Whether the path is in the standard library or in an installed package."""
     return Path(path).is_relative_to(_STDLIB) or not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
 
 
@@ -46,16 +47,16 @@ def is_library(module: str) -> bool:
     return all(is_library_path(place or "") for place in places)
 
 
-def is_log(value: Any, method: str) -> bool:
-    """Whether a call of the method only adds to the value, and so cannot depend on what that holds."""
+def only_appends(value: Any, method: str) -> bool:
+    """Whether the method only adds to a container, as `log.append` does, so that its contents affect no result."""
     return method in _WRITES and isinstance(value, list | set | dict | collections.deque)
 
 
 def global_reads(function: types.FunctionType) -> dict[str, Any]:
-    """The globals that it reads, or those parts of them, by dotted names."""
+    """The globals that the function reads, by dotted name. Of `config.lr`, only that attribute is returned."""
     chains = _chains(function.__code__, _GLOBAL_LOADS)
     if ("globals",) in chains:
-        # It may take a name in its code, or a function that an argument names.
+        # `globals()[name]` may fetch any name that the code mentions, or any function that an argument names.
         functions = {name for name, value in function.__globals__.items() if isinstance(value, types.FunctionType)}
         chains |= {(name,) for name in names_in(function.__code__) | functions}
     known = (chain for chain in chains if chain[0] in function.__globals__ and not chain[0].startswith("__"))
@@ -63,7 +64,7 @@ def global_reads(function: types.FunctionType) -> dict[str, Any]:
 
 
 def closure_reads(function: types.FunctionType) -> list[Any]:
-    """The captured values that it reads, or those parts of them."""
+    """The closure variables that the function reads, narrowed to attributes as in `global_reads`."""
     chains, reads = sorted(_chains(function.__code__, _CLOSURE_LOADS)), dict[str, Any]()
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # The variable has no value yet.
@@ -73,7 +74,7 @@ def closure_reads(function: types.FunctionType) -> list[Any]:
 
 
 def imported_reads(function: types.FunctionType, is_users: Callable[[str], bool]) -> dict[str, Any]:
-    """What it names in the user's modules that it imports in its body, and in absl's flags if it imports those."""
+    """The values that the function reads through imports in its body: members of the user's modules, and absl flags."""
     names, reads = names_in(function.__code__), dict[str, Any]()
     for module, taken in _imports(function):
         if module.partition(".")[0] == "absl" and "FLAGS" in names:
@@ -86,16 +87,19 @@ def imported_reads(function: types.FunctionType, is_users: Callable[[str], bool]
 
 
 def names_in(code: types.CodeType) -> set[str]:
-    """The names, attributes and strings in it."""
+    """Every variable name, attribute name and string constant in the code and in its nested functions."""
     words = (word for part in _with_nested(code) for word in (*part.co_names, *part.co_consts))
     return {word for word in words if isinstance(word, str) and not word.startswith("__")}
 
 
 def _follow(value: Any, chain: Chain) -> Iterator[tuple[str, Any]]:
-    """Takes the chain's attributes for as long as they are plain data. It gives nothing for a log."""
+    """Follows the chain's attributes while they are plain data, and yields the dotted name and value that it reaches.
+
+    It yields nothing for a container that the code only appends to.
+    """
     name = chain[0]
     for attribute in chain[1:]:
-        if is_log(value, attribute):
+        if only_appends(value, attribute):
             return
         if isinstance(value, flags.FlagValues):
             if attribute not in value:
@@ -111,7 +115,10 @@ def _follow(value: Any, chain: Chain) -> Iterator[tuple[str, Any]]:
 
 
 def _stands_alone(member: Any, owner: Any) -> bool:
-    """A class's method may read the rest of it. Of a library, only its flags and `sys.argv` are a user's settings."""
+    """Whether an attribute can be hashed without its owner.
+
+    A method cannot, as it may read the rest of its class. In a library, only flags and `sys.argv` are the user's.
+    """
     if isinstance(owner, type):
         return not hasattr(member, "__get__")
     if isinstance(owner, types.ModuleType) and is_library(owner.__name__):
@@ -120,6 +127,7 @@ def _stands_alone(member: Any, owner: Any) -> bool:
 
 
 def _chains(code: types.CodeType, loads: tuple[str, ...]) -> set[Chain]:
+    """Each variable that one of the `loads` instructions reads, with the attributes that follow it."""
     chains: list[list[str]] = []
     for part in _with_nested(code):
         following = False
@@ -135,11 +143,11 @@ def _chains(code: types.CodeType, loads: tuple[str, ...]) -> set[Chain]:
 
 
 def _imports(function: types.FunctionType) -> Iterator[tuple[str, tuple[str, ...] | None]]:
-    """Each module, and the names after `import` in a `from`. The two instructions before it load a level and those."""
+    """Each module that the function's body imports, with the names of a `from ... import`."""
     for part in _with_nested(function.__code__):
         instructions = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
         for level, taken, instruction in zip(instructions, instructions[1:], instructions[2:], strict=False):
-            if instruction.opname == "IMPORT_NAME":
+            if instruction.opname == "IMPORT_NAME":  # The two instructions before it load its level and its names.
                 relative = "." * level.argval + instruction.argval
                 with contextlib.suppress(ImportError):
                     yield importlib.util.resolve_name(relative, function.__globals__.get("__package__")), taken.argval

@@ -1,4 +1,7 @@
-"""Digests of files, checkpoints and engines. A copy has the digest of its original."""
+"""What a stored result depended on, so that a sweep or `--resume` reuses it only while that is unchanged.
+
+Files, checkpoints and engines are hashed by their contents, so a copy has the digest of its original.
+"""
 
 import contextlib
 import functools
@@ -6,40 +9,51 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mirjax.checkpoints import Source
 from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG
 from mirjax.checkpoints.fingerprint import FINGERPRINT_BYTES, TENSOR_BYTES
 from mirjax.checkpoints.source import MANIFEST
+from mirjax.fingerprint import describe, digest, opaque_contents
 from mirjax.llm import LLM
 from mirjax.types.errors import MirjaxError
 
 # The manifest of converted weights has their checksums, and so stands for them.
 WEIGHT_FILES = ("*.safetensors", "*.index.json", "pytorch_model*.bin", "adapter_*", MANIFEST)
 MODEL_CONFIGS = ("config.json", ADAPTER_CONFIG)
-# Libraries read these without Python's `open`.
+# Native code reads these, without Python's `open`.
 _NATIVE_SUFFIXES = (".safetensors", ".parquet", ".arrow", ".feather", ".h5", ".hdf5", ".tfrecord", ".array_record")
-# Keys that only say who saved a file.
+# Keys of a JSON file that only record who saved it.
 _NOTES = ("transformers_version", "_name_or_path", "name_or_path", "__version__")
 _MOST_PARSED_BYTES = 1 << 20
-# A file's times are coarse, so one that has just changed may change again and keep them.
+# Timestamps are coarse: a file this young may change again and keep them, so its digest is not cached.
 _SETTLED_NS = 3 * 10**9
 
 
-def digest(described: Any) -> str:
-    return bytes_digest(json.dumps(described, sort_keys=True, allow_nan=False).encode())
+class Dependencies(NamedTuple):
+    """The `settings` of a result as strict JSON, and a digest for each of its `inputs` that exists."""
+
+    settings: Any
+    inputs: dict[str, str]
 
 
-def bytes_digest(contents: Any) -> str:
-    return hashlib.sha256(contents).hexdigest()[:16]
+def dependencies(settings: Any, inputs: Mapping[str, Any]) -> Dependencies:
+    """Describes everything that a run of a sweep, or a row of a batch, depends on.
+
+    Args:
+        settings: Any value. Code in it is fingerprinted with the helpers, globals and flags that it reads.
+        inputs: By name, each an `LLM`, a checkpoint's `Source` or a file's path.
+    """
+    digests = {name: _input_digest(given) for name, given in inputs.items()}
+    return Dependencies(describe(settings), {name: found for name, found in digests.items() if found})
 
 
 def file_digest(path: Any) -> str | None:
-    """Of a file's bytes, or None if `path` names no file that can be read."""
+    """The digest of a file's bytes, or None if `path` names no file that can be read."""
     if not isinstance(path, str | os.PathLike) or not os.path.isfile(path := os.path.expanduser(path)):
         return None
     try:
@@ -51,7 +65,11 @@ def file_digest(path: Any) -> str | None:
 
 
 def path_digest(path: str, is_output: Callable[[str], bool]) -> str | None:
-    """Of a file; of a folder's model and native files; or, after a final slash, of its names. None if it is absent."""
+    """The digest of a file or a folder, or None if it is absent.
+
+    A folder's covers the checkpoint and the natively read files in it. With a final slash, it covers the folder's
+    listing instead, without the files for which `is_output` is true.
+    """
     if not os.path.isdir(path):
         return file_digest(path)
     if path.endswith(os.sep):
@@ -64,7 +82,7 @@ def path_digest(path: str, is_output: Callable[[str], bool]) -> str | None:
 
 
 def native_files(folder: Path) -> list[Path]:
-    """Those in the folder and in its partitions, such as `year=2024`, that native code reads."""
+    """The files that native code reads, such as Parquet, in the folder and in partitions such as `year=2024`."""
     files = []
     for path in sorted(folder.glob("*")):
         if "=" in path.name and path.is_dir():
@@ -75,7 +93,7 @@ def native_files(folder: Path) -> list[Path]:
 
 
 def checkpoint_digest(source: Source) -> str:
-    """Of its weights and settings, and of an adapter's base. A commit on the hub stands for all its files."""
+    """The digest of a checkpoint's weights and configs, and of an adapter's base. On the hub, the commit is enough."""
     base = None if source.base is None else checkpoint_digest(source.base)
     if source.commit is not None:
         return digest([source.commit, base])
@@ -86,12 +104,24 @@ def checkpoint_digest(source: Source) -> str:
 
 
 def engine_digest(llm: LLM) -> str:
-    """Of the weights that it holds now, in their dtype, and of its checkpoints' settings and tokenizers."""
+    """The digest of an engine's current weights, in their dtype, and of its checkpoints' configs and tokenizers."""
     checkpoints, fingerprint = llm._shell.parts.checkpoints, llm._shell.core.replicas.fingerprint
-    # The second half of a model's fingerprint is of mirjax's own reading of config.json, which a release may extend.
+    # Skip the second half of each model's fingerprint. It hashes the parsed config, to which a release may add fields.
     end = len(checkpoints) * FINGERPRINT_BYTES
     tensors = [fingerprint[start:][:TENSOR_BYTES].hex() for start in range(0, end, FINGERPRINT_BYTES)]
     return digest([tensors, fingerprint[end:].hex(), [_settings_digests(model.source) for model in checkpoints]])
+
+
+@opaque_contents.register
+def _engine_contents(llm: LLM, describe: Callable[[Any], Any]) -> list[Any]:
+    """An engine that a user's code reads counts by its weights and config, and not by its requests or its KV cache."""
+    return [engine_digest(llm), {name: describe(value) for name, value in llm.config.to_dict().items()}]
+
+
+def _input_digest(given: Any) -> str | None:
+    if isinstance(given, LLM):
+        return engine_digest(given)
+    return checkpoint_digest(given) if isinstance(given, Source) else file_digest(given)
 
 
 def _settings_digests(source: Source) -> dict[str, str | None]:
@@ -99,7 +129,7 @@ def _settings_digests(source: Source) -> dict[str, str | None]:
 
 
 def _settings_digest(path: Path) -> str | None:
-    """A JSON file goes by its values, so that saving it again changes nothing."""
+    """A JSON file is hashed by its parsed values, so that saving it again changes nothing."""
     if path.suffix == ".json" and path.stat().st_size <= _MOST_PARSED_BYTES:
         with contextlib.suppress(ValueError, RecursionError):
             values = json.loads(path.read_bytes())
@@ -110,5 +140,6 @@ def _settings_digest(path: Path) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _read_digest(path: str, *identity: int) -> str:
+    """`identity` only keys the cache: it has the file's inode, size and timestamps."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
