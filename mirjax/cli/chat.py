@@ -18,9 +18,9 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("prompt", None, "A turn; may be repeated. Else a line of stdin each.", flag_values=values)
     flags.DEFINE_multi_string("image", [], "An image file for the first turn; may be repeated.", flag_values=values)
     flags.DEFINE_string("system", None, "The system message.", flag_values=values)
-    flags.DEFINE_integer("n", None, "Samples for each row of --input.", flag_values=values)
     define_batch(values)
     define_sampling(values)
+    values["n"].help = "The number of independent samples for each row of --input."
     define_model(values)
 
 

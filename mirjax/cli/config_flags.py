@@ -7,7 +7,7 @@ from typing import Any
 
 from absl import flags
 
-from mirjax.config import EngineConfig, config_of
+from mirjax.config import CONFIG_FIELDS, EngineConfig, config_of
 from mirjax.config.files import read_config_file
 from mirjax.llm import LLM
 from mirjax.types.errors import InvalidArgumentError
@@ -25,7 +25,10 @@ def define_config(values: flags.FlagValues) -> None:
     flags.DEFINE_string("config", None, "A Python file whose get_config() gives engine settings.", flag_values=values)
     for field in dataclasses.fields(EngineConfig):
         define: Any = flags.DEFINE_boolean if field.type in (bool, bool | None) else flags.DEFINE_string
-        define(f"config.{field.name}", None, "A field of EngineConfig.", flag_values=values)
+        text = CONFIG_FIELDS[field.name].description
+        if field.default is not None:
+            text += f" (default: {field.default})"
+        define(f"config.{field.name}", None, text, flag_values=values)
 
 
 def load_engine(values: flags.FlagValues) -> LLM:

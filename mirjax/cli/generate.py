@@ -18,7 +18,6 @@ from mirjax.types.prompt import Prompt
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("prompt", None, "The text to continue; may be repeated. Else stdin.", flag_values=values)
     flags.DEFINE_multi_string("image", [], "An image file for every prompt; may be repeated.", flag_values=values)
-    flags.DEFINE_integer("n", None, "Samples for each prompt.", flag_values=values)
     define_batch(values)
     define_sampling(values)
     define_model(values)

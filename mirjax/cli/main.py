@@ -86,12 +86,21 @@ def _run(argv: list[str]) -> int:
 
 
 def _describe(values: flags.FlagValues) -> str:
-    rows = {}
+    """The help for a command's flags, with the config's fields in a section at the end."""
+    flag_lines, field_lines = [], []
     for name in values:
+        # absl adds a second line to the help of a flag that may be repeated.
         text, default = values[name].help.splitlines()[0].rstrip(";"), values[name].default_as_str
-        rows[name] = text if default is None else f"{text} (default: {default})"
-    fields = [name.removeprefix("config.") for name in rows if name.startswith("config.")]
-    rows = {name: text for name, text in rows.items() if not name.startswith("config.")}
-    if fields:
-        rows["config.FIELD=VALUE"] = f"Sets one of {', '.join(fields)}."
-    return "\n".join(flags.text_wrap(text, 110, " " * 26, f"  --{name:22}") for name, text in rows.items())
+        if default is not None:
+            text += f" (default: {default})"
+        if name.startswith("config."):
+            field_lines.append(_help_line(name.removeprefix("config."), text))
+        else:
+            flag_lines.append(_help_line(f"--{name}", text))
+    if field_lines:
+        flag_lines += ["", "--config.FIELD=VALUE sets one of these:", "", *field_lines]
+    return "\n".join(flag_lines)
+
+
+def _help_line(name: str, text: str) -> str:
+    return flags.text_wrap(text, 110, " " * 26, f"  {name:23} ")

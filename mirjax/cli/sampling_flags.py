@@ -1,4 +1,4 @@
-"""A flag for each field of `SamplingParams` that makes sense on a command line."""
+"""The sampling flags of `generate` and `chat`, which follow from the declarations in `SamplingParams`."""
 
 import dataclasses
 import os
@@ -11,47 +11,45 @@ from absl import flags
 from mirjax.cli.config_flags import literal
 from mirjax.llm import LLM
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
-from mirjax.types.params import SamplingParams
+from mirjax.types.params import PARAM_FIELDS, Flag, SamplingParams
 
-_FLAGS: dict[str, tuple[Callable[..., Any], str]] = {
-    "max_tokens": (flags.DEFINE_integer, "The most tokens to generate."),
-    "min_tokens": (flags.DEFINE_integer, "Nothing stops the output before this many."),
-    "min_length": (flags.DEFINE_integer, "The same for end tokens, with the prompt; 0 lifts the checkpoint's minimum."),
-    "temperature": (flags.DEFINE_float, "Divides the logits; 0 is greedy."),
-    "top_k": (flags.DEFINE_integer, "Keeps the k likeliest tokens."),
-    "top_p": (flags.DEFINE_float, "Keeps the fewest tokens that hold this share of the probability."),
-    "min_p": (flags.DEFINE_float, "Keeps tokens at least this share as likely as the likeliest."),
-    "repetition_penalty": (flags.DEFINE_float, "Above 1, discourages tokens in the prompt or output."),
-    "presence_penalty": (flags.DEFINE_float, "Is subtracted from the logits of tokens in the output."),
-    "frequency_penalty": (flags.DEFINE_float, "Is subtracted for each time that a token is in the output."),
-    "penalty_window": (flags.DEFINE_integer, "The penalties see only this many of the latest tokens."),
-    "logit_bias": (flags.DEFINE_string, "Added to logits, as '{token id: bias}'."),
-    "no_repeat_ngram_size": (flags.DEFINE_integer, "No run of this many tokens comes twice; 0 turns it off."),
-    "encoder_no_repeat_ngram_size": (flags.DEFINE_integer, "The output repeats no run of this many from the prompt."),
-    "seed": (flags.DEFINE_integer, "Makes the samples repeatable."),
-    "stop": (flags.DEFINE_multi_string, "A string that ends the output; may be repeated."),
-    "stop_token_ids": (flags.DEFINE_multi_integer, "A token that ends the output; may be repeated."),
-    "ignore_eos": (flags.DEFINE_boolean, "Goes on past the checkpoint's end tokens."),
-    "skip_special_tokens": (flags.DEFINE_boolean, "Leaves special tokens out of the text."),
-    "json_schema": (flags.DEFINE_string, "The output meets this JSON schema: its text, or a file."),
-    "regex": (flags.DEFINE_string, "The whole output matches this."),
-    "grammar": (flags.DEFINE_string, "The output follows this Lark or GBNF grammar: its text, or a file."),
-    "choices": (flags.DEFINE_multi_string, "A string that the output may be; repeat it for each."),
+_Define = Callable[..., Any]
+_DEFINE_BY_TYPE: dict[Any, _Define] = {
+    **dict.fromkeys([int, int | None], flags.DEFINE_integer),
+    **dict.fromkeys([float, float | None], flags.DEFINE_float),
+    **dict.fromkeys([bool, bool | None], flags.DEFINE_boolean),
+    **dict.fromkeys([str, str | None], flags.DEFINE_string),
+}
+# The function that defines each other kind of flag, and what it adds to the help.
+_DEFINE_BY_KIND: dict[Flag, tuple[_Define, str]] = {
+    Flag.LITERAL: (flags.DEFINE_string, " Give it as a Python literal."),
+    Flag.TEXT_OR_FILE: (flags.DEFINE_string, " Give its text, or a file."),
+    Flag.REPEATED_TEXT: (flags.DEFINE_multi_string, " Repeat the flag for each."),
+    Flag.REPEATED_INTEGER: (flags.DEFINE_multi_integer, " Repeat the flag for each."),
 }
 
 
 def define_sampling(values: flags.FlagValues) -> None:
-    for name, (define, text) in _FLAGS.items():
-        define(name, None, text, flag_values=values)
+    """Defines a flag for each sampling parameter that declares one. None has a default, as the checkpoint gives it."""
+    for field in dataclasses.fields(SamplingParams):
+        declared = PARAM_FIELDS[field.name]
+        if declared.flag is Flag.BY_TYPE:
+            _DEFINE_BY_TYPE[field.type](field.name, None, declared.description, flag_values=values)
+        elif declared.flag is not Flag.NONE:
+            define, usage = _DEFINE_BY_KIND[declared.flag]
+            define(field.name, None, declared.description + usage, flag_values=values)
 
 
 def check_sampling(values: flags.FlagValues) -> None:
-    """Finds an invalid value before the model is loaded."""
+    """Raises for an invalid flag, before the model is loaded."""
     read_sampling(values, SamplingParams(max_tokens=None))
 
 
 def sampling_for(values: flags.FlagValues, llm: LLM) -> SamplingParams:
-    """The checkpoint's params under the flags. If those cannot be used, `--temperature` lets the flags stand alone."""
+    """The checkpoint's generation config, overridden by the flags.
+
+    If mirjax cannot honour that config, `--temperature` lets the flags stand alone.
+    """
     try:
         defaults = llm.default_params
     except CheckpointError:
@@ -62,9 +60,12 @@ def sampling_for(values: flags.FlagValues, llm: LLM) -> SamplingParams:
 
 
 def read_sampling(values: flags.FlagValues, defaults: SamplingParams) -> SamplingParams:
-    """A length that a flag gives wins over a default that it would conflict with."""
-    present = (name for name in (*_FLAGS, "n") if name in values and values[name].present)
-    given = {name: _read(name, values[name].value) for name in present}
+    """The `defaults`, overridden by the flags. A length from a flag wins over a default that conflicts with it."""
+    given = {
+        name: _read_flag(name, declared.flag, values[name].value)
+        for name, declared in PARAM_FIELDS.items()
+        if declared.flag is not Flag.NONE and values[name].present
+    }
     if "max_tokens" in given:
         given.setdefault("min_tokens", min(defaults.min_tokens, given["max_tokens"]))
     elif defaults.max_tokens is not None:
@@ -72,11 +73,15 @@ def read_sampling(values: flags.FlagValues, defaults: SamplingParams) -> Samplin
     return dataclasses.replace(defaults, **given)
 
 
-def _read(name: str, value: Any) -> Any:
-    if name == "regex":
-        return value
-    if name not in ("json_schema", "grammar"):
+def _read_flag(name: str, kind: Flag, value: Any) -> Any:
+    if kind is Flag.LITERAL:
         return literal(value)
+    if kind is Flag.TEXT_OR_FILE:
+        return _text_or_file(name, value)
+    return value
+
+
+def _text_or_file(name: str, value: str) -> str:
     # Every schema has a brace, and every grammar a colon.
     if not os.path.isfile(value) and ("{" in value or ":" in value):
         return value

@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from mirjax.config import EngineConfig
+from mirjax.config import EngineConfig, Trait, fields_with
 from mirjax.engine.placing import divide
 from mirjax.models import expert_sizes, tensor_sizes
 from mirjax.runtime import Placement, gpu_memory
 from mirjax.types.errors import MirjaxError
 
-_POOL_FIELDS = "num_pages", "cache_bytes", "window_pages", "state_slots", "encoder_pages"
+_POOL_FIELDS = tuple(dict.fromkeys(fields_with(Trait.CACHE_SIZE) + fields_with(Trait.POOL_PAGES)))
 _MOST_NAMED = 3
 _SHORT_STEP, _SHORT_CONTEXT, _SMALL_IMAGE = 512, 4096, 4096
 

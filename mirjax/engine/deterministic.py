@@ -18,7 +18,7 @@ from mirjax.runtime.batch_invariant import tile_rows
 from mirjax.scheduler import Result
 from mirjax.types.encoding import Encoding
 from mirjax.types.errors import InvalidArgumentError
-from mirjax.types.params import MOST_PROCESSOR_ARGS, SamplingParams
+from mirjax.types.params import MAX_PROCESSOR_ARGS, SamplingParams
 from mirjax.types.request import Reading, Request, frozen_ints
 from mirjax_kernels.selection import PALLAS_FOR_PLATFORM
 
@@ -113,7 +113,7 @@ def require_exact_repeats(runner: Runner) -> None:
 def _request(config: ResolvedConfig, number: int, prompt: Sequence[int], length: int) -> Request:
     source = SourceTokens(np.arange(2, dtype="<i4").tobytes())
     encodings = (Encoding(source, hashlib.sha256(source.data).digest(), 2, 2),) if config.pools_of(Kind.CROSS) else ()
-    params = SamplingParams(max_tokens=max(length - len(prompt), 1), processor_args=(1,) * MOST_PROCESSOR_ARGS)
+    params = SamplingParams(max_tokens=max(length - len(prompt), 1), processor_args=(1,) * MAX_PROCESSOR_ARGS)
     return Request(number, frozen_ints(prompt), params, encodings=encodings)
 
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from mirjax.checkpoints import Source, WeightSource, load_weights
 from mirjax.checkpoints.fingerprint import FINGERPRINT_BYTES
 from mirjax.checkpoints.load import settings_for
-from mirjax.config import EngineConfig, ResolvedConfig
+from mirjax.config import EngineConfig, ResolvedConfig, Trait, fields_with
 from mirjax.engine.build import Blueprint, blueprint
 from mirjax.engine.checkpoint import Checkpoint, LoadedWeights, frontend_for, read_checkpoints, read_drafts
 from mirjax.engine.deterministic import arithmetic, require_exact_repeats
@@ -26,8 +26,8 @@ from mirjax.runtime.background import run_in_thread
 from mirjax.runtime.compilation_cache import use_persistent_cache
 
 # Processes may differ in these, and in anything of the caller's own, which has no name that all would give it.
-_OWN_FIELDS = ("compilation_cache", "progress", "speculation", "seed")
-_FRONTEND_FIELDS = ("image_options", "max_image_pixels", "deterministic")
+_OWN_FIELDS = fields_with(Trait.PER_PROCESS)
+_FRONTEND_FIELDS = fields_with(Trait.FRONTEND)
 _KERNELS_LOAD_S = 0.2
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 
-from mirjax.config import EngineConfig, ResolvedConfig
+from mirjax.config import EngineConfig, ResolvedConfig, Trait, fields_with
 from mirjax.engine.backends import attention_shape
 from mirjax.kv_cache.pools import Kind
 from mirjax.kv_cache.specs import AttentionSpec, OwnSpec
@@ -160,7 +160,7 @@ def _table_fits(config: ResolvedConfig, model: Model) -> bool:
 
 def _require_pools(config: ResolvedConfig, placement: Placement, spare: int) -> int:
     pool_bytes = config.pool_bytes
-    sized = [name for name in ("num_pages", "window_pages", "state_slots", "encoder_pages") if getattr(config, name)]
+    sized = [name for name in fields_with(Trait.POOL_PAGES) if getattr(config, name)]
     pages = " and ".join(f"{getattr(config, name)} {name.removeprefix('num_').replace('_', ' ')}" for name in sized)
     placement.require(pages, pool_bytes, spare)
     host_bytes = sum(pool.host_pages * pool.page_bytes for pool in config.pools)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from mirjax.frontend.inputs import Input, outside_vocabulary
-from mirjax.types.params import MOST_RULE_TOKENS
+from mirjax.types.params import MAX_RULE_TOKENS
 
 
 def params_problem(source: Input, stop_tokens: Sequence[int], vocab_size: int) -> str | None:
@@ -30,15 +30,15 @@ def params_problem(source: Input, stop_tokens: Sequence[int], vocab_size: int) -
     if len(banned) == vocab_size:
         return "logit_bias and the minimum length ban every token; allow at least one"
 
-    if (count := len(in_sequences) + len(begin)) > MOST_RULE_TOKENS:
+    if (count := len(in_sequences) + len(begin)) > MAX_RULE_TOKENS:
         return (
             f"sequence_bias and begin_suppress_tokens, with the checkpoint's bad_words_ids, hold {count} tokens, "
-            f"but the limit is {MOST_RULE_TOKENS}; shorten them"
+            f"but the limit is {MAX_RULE_TOKENS}; shorten them"
         )
-    if has_encoder and params.encoder_no_repeat_ngram_size and len(source.token_ids) > MOST_RULE_TOKENS - count:
+    if has_encoder and params.encoder_no_repeat_ngram_size and len(source.token_ids) > MAX_RULE_TOKENS - count:
         return (
             f"the prompt has {len(source.token_ids)} tokens, but encoder_no_repeat_ngram_size reads at most "
-            f"{MOST_RULE_TOKENS - count}; shorten the prompt, or set that to 0"
+            f"{MAX_RULE_TOKENS - count}; shorten the prompt, or set that to 0"
         )
     if has_encoder and params.prompt_logprobs:
         return "an encoder's source has no log-probabilities; use score for a target's"

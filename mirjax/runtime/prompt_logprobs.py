@@ -15,8 +15,8 @@ from mirjax.runtime.output import Readout, tops
 from mirjax.runtime.pooling import pool_span
 from mirjax.runtime.programs import ProgramSpec
 from mirjax.runtime.resident import Resident, model_signature, with_weights
-from mirjax.sampling import likeliest, scores
-from mirjax.sampling.options import factor
+from mirjax.sampling import log_softmax, top_logprobs
+from mirjax.sampling.options import clip_positive
 from mirjax.scheduler import Span
 from mirjax.types.request import Tokens, frozen_ints
 
@@ -64,7 +64,7 @@ def read(
             pooled[state.id] = (states,)
         else:
             counts[state.id] = state.request.params.top_logprobs
-            options = np.float32(factor(reading.temperature)), np.bool_(counts[state.id])
+            options = np.float32(clip_positive(reading.temperature)), np.bool_(counts[state.id])
             targets = ids(frozen_ints(state.tokens[positions.start + 1 :], reading.beyond)[: len(positions)])
             scored[state.id] = states, targets, *(np.full(len(states), each) for each in options)
 
@@ -106,7 +106,7 @@ def _score(
     logits = with_weights(model, weights).logits(hidden)
     below = logits - logits.max(-1, keepdims=True)
     logprobs, own = jax.nn.log_softmax(below / temperature[:, None]), (np.arange(len(targets)), targets)
-    return logprobs[own], below[own] == 0, *likeliest(lambda: logprobs, top)
+    return logprobs[own], below[own] == 0, *top_logprobs(lambda: logprobs, top)
 
 
 def _score_as_sampled(
@@ -119,8 +119,8 @@ def _score_as_sampled(
 ) -> tuple[Array, ...]:
     """`_score` with the head and the softmax of a deterministic step."""
     logits = logits_apart(with_weights(model, weights), hidden)
-    logprobs, own = scores(logits, temperature), (np.arange(len(targets)), targets)
-    return logprobs[own], logits[own] == logits.max(-1), *likeliest(lambda: logprobs, top)
+    logprobs, own = log_softmax(logits, temperature), (np.arange(len(targets)), targets)
+    return logprobs[own], logits[own] == logits.max(-1), *top_logprobs(lambda: logprobs, top)
 
 
 def _norm(model: Any, weights: tuple[Array, ...], hidden: Float[Array, "tokens width"]) -> tuple[Array]:

@@ -2,7 +2,7 @@
 
 from mirjax.sampling.options import OPTIONS, Options, needs_slot, options_row
 from mirjax.sampling.processor import LogitsContext, Processor, check_processor
-from mirjax.sampling.sample import Sample, likeliest, no_sample, sample, scores
+from mirjax.sampling.sample import Sample, log_softmax, no_sample, sample, top_logprobs
 from mirjax.sampling.slots import Slots, slot_contents
 
 __all__ = [
@@ -13,11 +13,11 @@ __all__ = [
     "Sample",
     "Slots",
     "check_processor",
-    "likeliest",
+    "log_softmax",
     "needs_slot",
     "no_sample",
     "options_row",
     "sample",
-    "scores",
     "slot_contents",
+    "top_logprobs",
 ]

@@ -1,98 +1,59 @@
-"""A request's sampling parameters as one row of 32-bit numbers."""
+"""The sampling options that the device reads, as one record of 32-bit numbers for each request.
 
-from typing import Any, NamedTuple
+Each option is declared once, as a field of `Options`. The record's dtype, `OPTIONS`, and its packing, `options_row`,
+follow from that. Options are arrays and not constants, so a new value never causes a compilation.
+"""
+
+import typing
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
-from mirjax.types.params import MOST_PROCESSOR_ARGS
+from mirjax.types.params import MAX_PROCESSOR_ARGS, SamplingParams
 from mirjax.types.request import Request
 
-# Parameters are clipped to this size, and factors to its inverse, so that no step of sampling gives NaN.
-LARGEST = 1e30
-MOST = 2**30
-# The device ends a row early at these many stop tokens. The host finds any others, and drops what follows them.
-_DEVICE_STOPS = 8
+# Floats are clipped to this size, and divisors to its inverse, so that no stage of sampling gives NaN.
+MAX_FLOAT = 1e30
+# Positions and counts are clipped to this, so that sums of them fit in 32 bits.
+MAX_INT = 2**30
+# The device knows this many of a request's stop tokens. The host finds any others, and drops what follows them.
+_DEVICE_STOP_TOKENS = 8
 # The values of `Options.adjusted`.
 UNADJUSTED, ADJUSTED, WITH_RULES = range(3)
 
-
-class Options(NamedTuple):
-    """`SamplingParams` for each row of a batch.
-
-    Attributes:
-        adjusted: If not 0, its slot's bias, stop tokens and history apply. At `WITH_RULES`, so do its rules.
-        biased: Its bias is not all zeros.
-        first_stop: The first position at which a stop token may be sampled.
-        processed: It reports the log-probability in the distribution that it sampled.
-        top: It reports the likeliest tokens too.
-        constrained: Its mask applies.
-    """
-
-    key: UInt32[Array, "rows 2"]
-    stop_tokens: Int[Array, "rows stops"]
-    args: Float[Array, "rows args"]
-    temperature: Float[Array, " rows"]
-    top_p: Float[Array, " rows"]
-    min_p: Float[Array, " rows"]
-    repetition_penalty: Float[Array, " rows"]
-    presence_penalty: Float[Array, " rows"]
-    frequency_penalty: Float[Array, " rows"]
-    top_k: Int[Array, " rows"]
-    penalty_window: Int[Array, " rows"]
-    prompt_length: Int[Array, " rows"]
-    first_stop: Int[Array, " rows"]
-    adjusted: Int[Array, " rows"]
-    biased: Int[Array, " rows"]
-    processed: Int[Array, " rows"]
-    top: Int[Array, " rows"]
-    constrained: Int[Array, " rows"]
+Floats = Annotated[Float[Array, " rows"], np.dtype(np.float32)]
+Ints = Annotated[Int[Array, " rows"], np.dtype(np.int32)]
+_Keys = Annotated[UInt32[Array, "rows 2"], np.dtype((np.uint32, (2,)))]
+_StopTokens = Annotated[Int[Array, "rows stops"], np.dtype((np.int32, (_DEVICE_STOP_TOKENS,)))]
+_ProcessorArgs = Annotated[Float[Array, "rows args"], np.dtype((np.float32, (MAX_PROCESSOR_ARGS,)))]
 
 
-OPTIONS = np.dtype(
-    [
-        ("key", np.uint32, (2,)),
-        ("stop_tokens", np.int32, (_DEVICE_STOPS,)),
-        ("args", np.float32, (MOST_PROCESSOR_ARGS,)),
-        *((name, np.float32) for name in ("temperature", "top_p", "min_p")),
-        *((name, np.float32) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")),
-        *((name, np.int32) for name in ("top_k", "penalty_window", "prompt_length", "first_stop")),
-        *((name, np.int32) for name in ("adjusted", "biased", "processed", "top", "constrained")),
-    ]
-)
+class _Row(NamedTuple):
+    """What a record is packed from. Penalties count no more than the latest `context` tokens."""
+
+    request: Request
+    params: SamplingParams
+    prompt_length: int
+    context: int
 
 
-def needs_slot(request: Request) -> bool:
-    return _adjustment(request) != UNADJUSTED
+def clip_float(value: float) -> float:
+    """Limits a bias or a penalty to what float32 arithmetic can take."""
+    return min(max(value, -MAX_FLOAT), MAX_FLOAT)
 
 
-def options_row(request: Request, context: int = MOST) -> tuple[Any, ...]:
-    """The values for one record of `OPTIONS`. Penalties see no more than the latest `context` tokens."""
-    params, prompt_length = request.params, len(request.prompt)
-    return (
-        request.key,
-        (*request.stop_tokens, *[-1] * _DEVICE_STOPS)[:_DEVICE_STOPS],
-        (*params.processor_args, *[0] * MOST_PROCESSOR_ARGS)[:MOST_PROCESSOR_ARGS],
-        params.temperature and factor(params.temperature),
-        factor(params.top_p),
-        params.min_p,
-        factor(params.repetition_penalty),
-        bounded(params.presence_penalty),
-        bounded(params.frequency_penalty),
-        min(max(params.top_k, 0), MOST),
-        min(params.penalty_window or context, context),
-        prompt_length,
-        min(params.first_stop(prompt_length), MOST),
-        _adjustment(request),
-        bool(params.logit_bias),
-        params.logprobs_mode == "processed",
-        params.top_logprobs,
-        params.constrained,
-    )
+def clip_positive(value: float) -> float:
+    """Limits a positive value, such as a temperature, so that it and its inverse are both finite in float32."""
+    return min(max(value, 1 / MAX_FLOAT), MAX_FLOAT)
 
 
-def _adjustment(request: Request) -> int:
-    params, prompt_length = request.params, len(request.prompt)
+def _padded(values: Sequence[float], length: int, fill: int) -> tuple[float, ...]:
+    return (*values, *[fill] * length)[:length]
+
+
+def _adjustment(params: SamplingParams, prompt_length: int) -> int:
     if params.has_rules:
         return WITH_RULES
     if params.has_penalties or params.logit_bias or params.first_stop(prompt_length) > prompt_length:
@@ -100,9 +61,51 @@ def _adjustment(request: Request) -> int:
     return UNADJUSTED
 
 
-def bounded(value: float) -> float:
-    return min(max(value, -LARGEST), LARGEST)
+class Options(NamedTuple):
+    """The sampling options of a batch, as a pytree with one row for each request.
+
+    Each field is `Annotated[its array type, the function that gives one request's value from a _Row]`.
+    """
+
+    # The request's random key, which is folded with each position.
+    key: Annotated[_Keys, lambda row: row.request.key]
+    stop_tokens: Annotated[_StopTokens, lambda row: _padded(row.request.stop_tokens, _DEVICE_STOP_TOKENS, -1)]
+    args: Annotated[_ProcessorArgs, lambda row: _padded(row.params.processor_args, MAX_PROCESSOR_ARGS, 0)]
+    temperature: Annotated[Floats, lambda row: clip_positive(row.params.temperature) if row.params.temperature else 0]
+    top_p: Annotated[Floats, lambda row: clip_positive(row.params.top_p)]
+    min_p: Annotated[Floats, lambda row: row.params.min_p]
+    repetition_penalty: Annotated[Floats, lambda row: clip_positive(row.params.repetition_penalty)]
+    presence_penalty: Annotated[Floats, lambda row: clip_float(row.params.presence_penalty)]
+    frequency_penalty: Annotated[Floats, lambda row: clip_float(row.params.frequency_penalty)]
+    top_k: Annotated[Ints, lambda row: min(max(row.params.top_k, 0), MAX_INT)]
+    penalty_window: Annotated[Ints, lambda row: min(row.params.penalty_window or row.context, row.context)]
+    prompt_length: Annotated[Ints, lambda row: row.prompt_length]
+    # The first position at which a stop token may be sampled.
+    first_stop: Annotated[Ints, lambda row: min(row.params.first_stop(row.prompt_length), MAX_INT)]
+    # From `ADJUSTED` on, the bias, stop tokens and history in the request's slot apply. At `WITH_RULES`, its rules too.
+    adjusted: Annotated[Ints, lambda row: _adjustment(row.params, row.prompt_length)]
+    # Whether the request has a `logit_bias`.
+    biased: Annotated[Ints, lambda row: bool(row.params.logit_bias)]
+    # Whether it reports log-probabilities under the distribution that was sampled.
+    processed: Annotated[Ints, lambda row: row.params.logprobs_mode == "processed"]
+    # How many of the likeliest tokens it reports.
+    top: Annotated[Ints, lambda row: row.params.top_logprobs]
+    # Whether a grammar's token mask applies.
+    constrained: Annotated[Ints, lambda row: row.params.constrained]
 
 
-def factor(value: float) -> float:
-    return min(max(value, 1 / LARGEST), LARGEST)
+# Nested `Annotated` types flatten, so each field's metadata is its dtype and then its function.
+_DECLARED = {name: hint.__metadata__ for name, hint in typing.get_type_hints(Options, include_extras=True).items()}
+OPTIONS = np.dtype([(name, dtype) for name, (dtype, _) in _DECLARED.items()])
+_PACKERS = tuple(pack for _, pack in _DECLARED.values())
+
+
+def options_row(request: Request, context: int = MAX_INT) -> tuple[Any, ...]:
+    """The values of one `OPTIONS` record. Penalties count no more than the latest `context` tokens."""
+    row = _Row(request, request.params, len(request.prompt), context)
+    return tuple([pack(row) for pack in _PACKERS])
+
+
+def needs_slot(request: Request) -> bool:
+    """Whether the sampler reads the request's slot, which must then be filled with `slot_contents`."""
+    return _adjustment(request.params, len(request.prompt)) != UNADJUSTED

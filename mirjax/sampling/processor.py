@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from mirjax.types.errors import InvalidArgumentError
-from mirjax.types.params import MOST_PROCESSOR_ARGS
+from mirjax.types.params import MAX_PROCESSOR_ARGS
 
 
 class LogitsContext(NamedTuple):
@@ -32,7 +32,7 @@ Processor = Callable[[Float[Array, " vocab"], LogitsContext], Float[Array, " voc
 def check_processor(processor: Processor, vocab: int, positions: int) -> None:
     """Traces it now, so that a mistake shows when the engine is built and not as a step that fails."""
     logits, count = jax.ShapeDtypeStruct((vocab,), jnp.float32), jax.ShapeDtypeStruct((), jnp.int32)
-    args = jax.ShapeDtypeStruct((MOST_PROCESSOR_ARGS,), jnp.float32)
+    args = jax.ShapeDtypeStruct((MAX_PROCESSOR_ARGS,), jnp.float32)
     context = LogitsContext._make((jax.ShapeDtypeStruct((positions,), jnp.int32), count, count, args))
     try:
         given = jax.eval_shape(lambda *arguments: processor(*arguments), logits, context)

@@ -14,9 +14,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from mirjax.fusion_barrier import fusion_barrier
-from mirjax.sampling.options import MOST, WITH_RULES, Options, bounded
+from mirjax.sampling.options import MAX_INT, WITH_RULES, Options, clip_float
 from mirjax.sampling.rows import Logits
-from mirjax.types.params import MOST_FORCED_TOKENS, MOST_RULE_TOKENS
+from mirjax.types.params import MAX_FORCED_TOKENS, MAX_RULE_TOKENS
 from mirjax.types.request import Request
 
 _BLOCK = 1024
@@ -52,11 +52,11 @@ class _Matched(NamedTuple):
 
 # Where each part starts in a slot's row of 32-bit words.
 _BOS = len(_Header._fields)
-_EOS = _BOS + MOST_FORCED_TOKENS
-_TOKENS = _EOS + MOST_FORCED_TOKENS
-_PREFIXES = _TOKENS + MOST_RULE_TOKENS
-_BIASES = _PREFIXES + MOST_RULE_TOKENS
-RULE_WORDS = _BIASES + MOST_RULE_TOKENS
+_EOS = _BOS + MAX_FORCED_TOKENS
+_TOKENS = _EOS + MAX_FORCED_TOKENS
+_PREFIXES = _TOKENS + MAX_RULE_TOKENS
+_BIASES = _PREFIXES + MAX_RULE_TOKENS
+RULE_WORDS = _BIASES + MAX_RULE_TOKENS
 
 
 def rules_row(request: Request, context: int) -> Int[np.ndarray, " words"]:
@@ -67,7 +67,7 @@ def rules_row(request: Request, context: int) -> Int[np.ndarray, " words"]:
     entries: list[tuple[int, int, float]] = []
     for (*prefix, last), bias in params.sequence_bias:
         entries += [(token, _NEVER, 0) for token in prefix]
-        entries.append((last, len(prefix), bias if bias == -math.inf else bounded(bias)))
+        entries.append((last, len(prefix), bias if bias == -math.inf else clip_float(bias)))
     prompt_ngram = ngram
     if encoder_ngram and request.source_length:
         (source,) = request.encodings[0].content.inputs()
@@ -89,7 +89,7 @@ def rules_row(request: Request, context: int) -> Int[np.ndarray, " words"]:
     header = _Header(context, ngram, prompt_ngram, size, begin, len(entries), bos_at, eos_at)
 
     row = np.full(RULE_WORDS, -1, np.int32)
-    row[:_BOS] = [min(value, MOST) for value in header]
+    row[:_BOS] = [min(value, MAX_INT) for value in header]
     row[_BOS : _BOS + len(bos)], row[_EOS : _EOS + len(eos)] = bos, eos
     tokens, prefixes, biases = np.array(entries, np.float64).reshape(-1, 3).T
     row[_TOKENS:][: len(entries)], row[_PREFIXES:][: len(entries)] = tokens, prefixes

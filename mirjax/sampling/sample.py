@@ -15,7 +15,7 @@ from mirjax.sampling.processor import LogitsContext, Processor
 from mirjax.sampling.rows import Logits, argmax, block_sums, highest, if_any, in_blocks, pick
 from mirjax.sampling.rules import apply_rules
 from mirjax.sampling.slots import Slots, adjust
-from mirjax.types.params import MOST_TOP_LOGPROBS
+from mirjax.types.params import MAX_TOP_LOGPROBS
 
 
 class Sample(NamedTuple):
@@ -49,7 +49,7 @@ def sample(
 ) -> Sample:
     """The token for `position`. Its randomness depends on the row's key and that position alone.
 
-    With `exact`, it reports what `scores` gives, at the cost of one more pass over the vocabulary. `avoid_syncs`
+    With `exact`, it reports what `log_softmax` gives, at the cost of one more pass over the vocabulary. `avoid_syncs`
     is for a GPU, where each branch is a host sync: the usual options then get code of their own, with no branch in it.
     Neither changes a token. Without `rules`, those in the slots are not compiled in, and so do not apply.
     """
@@ -85,10 +85,12 @@ def sample(
             return jnp.where(processed[:, None], scaled, logits - peak[:, None] - excess[:, None])
 
         if exact:
-            every = scores(jnp.where(processed[:, None], sampled_from(), logits), jnp.where(processed, temperature, 1))
-            return Sample(token, pick(every, token), finite, *likeliest(lambda: every, top))
+            every = log_softmax(
+                jnp.where(processed[:, None], sampled_from(), logits), jnp.where(processed, temperature, 1)
+            )
+            return Sample(token, pick(every, token), finite, *top_logprobs(lambda: every, top))
         reported = jnp.where(processed, logprob, pick(logits, token) - peak - excess)
-        return Sample(token, reported, finite, *likeliest(all_logprobs, top))
+        return Sample(token, reported, finite, *top_logprobs(all_logprobs, top))
 
     if exact or processor is not None:
         return with_options()
@@ -139,20 +141,20 @@ def _survey(logits: Logits) -> tuple[Array, Array, Array]:
     return best, peak, jnp.log(total)
 
 
-def scores(logits: Logits, temperature: Float[Array, " rows"]) -> Logits:
+def log_softmax(logits: Logits, temperature: Float[Array, " rows"]) -> Logits:
     """Log-probabilities, fused with nothing before or after them, so that every program rounds them alike."""
     logits, temperature = fusion_barrier((logits, temperature))
     scaled = (logits - logits.max(-1, keepdims=True)) / temperature[:, None]
     return fusion_barrier(scaled - jnp.log(jnp.exp(scaled).sum(-1, keepdims=True)))
 
 
-def likeliest(logprobs: Callable[[], Logits], wanted: Bool[Array, " rows"]) -> tuple[Array, Array]:
+def top_logprobs(logprobs: Callable[[], Logits], wanted: Bool[Array, " rows"]) -> tuple[Array, Array]:
     """Each row's likeliest tokens and their log-probabilities, in order, if any row wants them."""
-    return lax.cond(wanted.any(), lambda: highest(logprobs(), MOST_TOP_LOGPROBS), lambda: _no_top(wanted.shape))
+    return lax.cond(wanted.any(), lambda: highest(logprobs(), MAX_TOP_LOGPROBS), lambda: _no_top(wanted.shape))
 
 
 def _no_top(shape: tuple[int, ...]) -> tuple[Array, Array]:
-    return jnp.zeros((*shape, MOST_TOP_LOGPROBS), jnp.int32), jnp.zeros((*shape, MOST_TOP_LOGPROBS), jnp.float32)
+    return jnp.zeros((*shape, MAX_TOP_LOGPROBS), jnp.int32), jnp.zeros((*shape, MAX_TOP_LOGPROBS), jnp.float32)
 
 
 def _constrain(x: Logits, masks: UInt32[Array, "rows words"]) -> Logits:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mirjax.sampling.options import LARGEST, MOST, Options, bounded
+from mirjax.sampling.options import MAX_FLOAT, MAX_INT, Options, clip_float
 from mirjax.sampling.rows import Logits
 from mirjax.sampling.rules import RULE_WORDS, rules_row
 from mirjax.types.request import Request, Tokens
@@ -44,13 +44,13 @@ class Slots(NamedTuple):
         return self._replace(history=self.history.at[slot, position % self.history.shape[1]].set(token, mode="drop"))
 
 
-def slot_contents(request: Request, tokens: Tokens, like: Slots, context: int = MOST) -> Slots:
+def slot_contents(request: Request, tokens: Tokens, like: Slots, context: int = MAX_INT) -> Slots:
     """One slot's arrays, on the host. Its rules see no more than the latest `context` tokens."""
     history, bias, stops, rules = (np.zeros((1, whole.shape[1]), whole.dtype) for whole in like)
     latest = np.arange(max(len(tokens) - history.shape[1], 0), len(tokens))
     history[0, latest % history.shape[1]] = tokens[latest]
     for token, value in (request.params.logit_bias or {}).items():
-        bias[0, token] = value if value == -math.inf else bounded(value)
+        bias[0, token] = value if value == -math.inf else clip_float(value)
     stops[0, list(request.stop_tokens)] = True
     if request.params.has_rules:
         rules[0] = rules_row(request, context)
@@ -70,7 +70,7 @@ def adjust(
     def adjust_columns(logits: Array, counts: Array, bias: Array, stops: Array) -> Array:
         bias, in_output = jnp.where(biased[:, None], bias[read], 0), jnp.floor(counts)
         x = logits + bias
-        x = jnp.where(counts > 0, jnp.where(x > 0, x / repetition, x * repetition), x).clip(-LARGEST, LARGEST)
+        x = jnp.where(counts > 0, jnp.where(x > 0, x / repetition, x * repetition), x).clip(-MAX_FLOAT, MAX_FLOAT)
         x -= options.presence_penalty[:, None] * (in_output > 0) + options.frequency_penalty[:, None] * in_output
         banned = (logits + bias == -jnp.inf) | (stops[read] & early[:, None])
         return jnp.where(adjusted[:, None], jnp.where(banned, -jnp.inf, x), logits)

@@ -5,16 +5,17 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from mirjax.config import Trait, fields_with
 from mirjax.engine.load import closing_on_failure, load_beside
 from mirjax.engine.shell import Shell
 from mirjax.runtime import kv_transfer
 from mirjax.runtime.device import GIB
-from mirjax.snapshots.settings import DEVICES, changes, require_unchanged, with_sizes
+from mirjax.snapshots.settings import changes, require_unchanged, with_sizes
 from mirjax.snapshots.transfer import live_pages, misfit, start_from, value_of
 from mirjax.types.errors import OutOfMemoryError
 
 logger = logging.getLogger("mirjax")
-_OF_WEIGHTS = ("dtype", "quantization", "scan_layers", *DEVICES)
+_OF_WEIGHTS = fields_with(Trait.WEIGHTS)
 
 
 def fork(parent: Shell, fields: Mapping[str, Any]) -> Shell:

@@ -1,40 +1,117 @@
-"""Checks on the fields of frozen dataclasses. Each stores the value in its plain Python form."""
+"""Validation of a user's values. A check returns the value in plain Python form, or raises `InvalidArgumentError`."""
 
 import dataclasses
 import difflib
 import math
-from collections.abc import Collection
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Collection
+from typing import Any
 
 from mirjax.types.errors import InvalidArgumentError
 from mirjax.types.values import as_float, is_integer, plain
 
+# Takes a field's name and its value, and returns the value to store.
+Check = Callable[[str, Any], Any]
+
+
+def require(name: str, value: object, holds: bool, wanted: str) -> None:
+    """Raises an error that names the field, what it must be and its value, unless the condition `holds`."""
+    if not holds:
+        raise InvalidArgumentError(f"{name} must be {wanted}, but is {value!r}")
+
 
 def suggestion(word: object, known: Collection[str]) -> str:
-    """Names the nearest of `known`, or else all of them."""
+    """The advice for an unknown name: the nearest of `known`, or else all of them."""
     nearest = difflib.get_close_matches(str(word), known, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"use one of {', '.join(known)}"
 
 
 @dataclasses.dataclass(frozen=True)
+class Integer:
+    """Accepts an integer from `least` to `most`, and None if it is `optional`."""
+
+    least: float = -math.inf
+    most: float = math.inf
+    optional: bool = False
+
+    def __call__(self, name: str, value: Any) -> int | None:
+        if value is None and self.optional:
+            return None
+        wanted = f"an integer of at least {self.least}" if self.least > -math.inf else "an integer"
+        require(name, value, is_integer(value) and value >= self.least, wanted)
+        require(name, int(value), int(value) <= self.most, f"at most {self.most}")
+        return int(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Number:
+    """Accepts a finite number from `least` to `most`. With `above`, `least` itself is excluded."""
+
+    least: float = -math.inf
+    most: float = math.inf
+    above: bool = False
+
+    def __call__(self, name: str, value: Any) -> float:
+        number, bounds = as_float(value), []
+        if self.least > -math.inf:
+            bounds.append(f" above {self.least}" if self.above else f" at least {self.least}")
+        if self.most < math.inf:
+            bounds.append(f" at most {self.most}")
+        high_enough = number > self.least if self.above else number >= self.least
+        holds = math.isfinite(number) and high_enough and number <= self.most
+        require(name, value, holds, "a finite number" + " and".join(bounds))
+        return number
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Accepts one of `names`. Where there is an `otherwise`, it checks the values that are not strings."""
+
+    names: Collection[str]
+    otherwise: Check | None = None
+
+    def __call__(self, name: str, value: Any) -> Any:
+        if self.otherwise is not None and not isinstance(value, str):
+            return self.otherwise(name, value)
+        chosen = plain(value)
+        require(name, value, isinstance(chosen, str) and chosen in self.names, f"one of {', '.join(self.names)}")
+        return chosen
+
+
+@dataclasses.dataclass(frozen=True)
+class Satisfies:
+    """Accepts, unchanged, any value for which `predicate` is true. `wanted` describes such values in the error."""
+
+    predicate: Callable[[Any], bool]
+    wanted: str
+
+    def __call__(self, name: str, value: Any) -> Any:
+        require(name, value, self.predicate(value), self.wanted)
+        return value
+
+
+def boolean(name: str, value: Any) -> bool:
+    """Accepts True or False, and no other truthy or falsy value."""
+    require(name, value, isinstance(plain(value), bool), "True or False")
+    return bool(value)
+
+
+@dataclasses.dataclass(frozen=True)
 class Checks:
-    """Validates the fields of `owner` from its `__post_init__`."""
+    """Applies checks to the attributes of `owner`, such as a frozen dataclass in its `__post_init__`.
+
+    It suits bounds that depend on other fields. `mirjax.types.fields` declares fixed ones on the field itself.
+    """
 
     owner: object
 
     def require(self, name: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            raise InvalidArgumentError(f"{name} must be {wanted}, but is {getattr(self.owner, name)!r}")
+        require(name, getattr(self.owner, name), holds, wanted)
 
     def store(self, name: str, value: object) -> None:
         object.__setattr__(self.owner, name, value)
 
     def integer(self, name: str, least: float = -math.inf, *, optional: bool = False) -> None:
-        value = getattr(self.owner, name)
-        if value is not None or not optional:
-            bound = f" of at least {least}" if least > -math.inf else ""
-            self.require(name, is_integer(value) and value >= least, f"an integer{bound}")
-            self.store(name, int(value))
+        self._apply(name, Integer(least), optional)
 
     def number(
         self,
@@ -45,36 +122,15 @@ class Checks:
         above: bool = False,
         optional: bool = False,
     ) -> None:
-        """A finite number from `least`, or `above` it, to `most`."""
-        if getattr(self.owner, name) is not None or not optional:
-            value = as_float(getattr(self.owner, name))
-            bounds = [f" {'above' if above else 'at least'} {least}"] * (least > -math.inf)
-            bounds += [f" at most {most}"] * (most < math.inf)
-            holds = math.isfinite(value) and least <= value <= most and not (above and value == least)
-            self.require(name, holds, "a finite number" + " and".join(bounds))
-            self.store(name, value)
+        self._apply(name, Number(least, most, above), optional)
 
-    def flag(self, name: str, *, optional: bool = False) -> None:
-        value = getattr(self.owner, name)
-        if value is not None or not optional:
-            self.require(name, isinstance(plain(value), bool), "True or False")
-            self.store(name, bool(value))
+    def flag(self, name: str) -> None:
+        self._apply(name, boolean)
 
     def choice(self, name: str, known: Collection[str]) -> None:
-        value = plain(getattr(self.owner, name))
-        self.require(name, isinstance(value, str) and value in known, f"one of {', '.join(known)}")
-        if value is not getattr(self.owner, name):
-            self.store(name, value)
+        self._apply(name, Choice(known))
 
-
-class NamedFields:
-    """A base for dataclasses that answers a misspelt keyword with the nearest field."""
-
-    FIELD: ClassVar[str]
-
-    def __new__(cls, *values: Any, **fields: Any) -> Self:
-        known = getattr(cls, "__dataclass_fields__", {})
-        for name in fields:
-            if name not in known:
-                raise InvalidArgumentError(f"unknown {cls.FIELD} {name!r}; {suggestion(name, known)}")
-        return super().__new__(cls)
+    def _apply(self, name: str, check: Check, optional: bool = False) -> None:
+        value = getattr(self.owner, name)
+        if value is not None or not optional:
+            self.store(name, check(name, value))

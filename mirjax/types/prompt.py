@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mirjax.types.checks import Checks, NamedFields
+from mirjax.types.checks import Checks
 from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.fields import NamedFields
 from mirjax.types.values import is_integer, plain
 
 

@@ -132,6 +132,7 @@ def test_a_bad_config_file_is_explained(run, tmp_path, source, message):
 def test_help_lists_the_flags(run):
     code, out, _ = run("generate", "--help")
     assert code == 0 and all(word in out for word in ("--prompt", "--top_p", "--config.FIELD", "num_pages"))
+    assert "max_num_seqs The most requests that run at once." in " ".join(out.split())
 
 
 WITHOUT_TORCH = """

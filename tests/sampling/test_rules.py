@@ -9,7 +9,7 @@ from mirjax import SamplingParams
 from mirjax.frontend.generation_config import GenerationConfig
 from mirjax.frontend.inputs import Input
 from mirjax.sampling import OPTIONS, Options, Slots, options_row, slot_contents
-from mirjax.sampling.options import MOST
+from mirjax.sampling.options import MAX_INT
 from mirjax.sampling.sample import adjust_with_rules
 from mirjax.types.request import Request, frozen_ints
 from support.generation import processed_logits
@@ -19,7 +19,7 @@ SHAPES = Slots.shapes(1, 1500, VOCAB)
 adjust = jax.jit(adjust_with_rules)
 
 
-def adjusted(requests, outputs, logits, context=MOST):
+def adjusted(requests, outputs, logits, context=MAX_INT):
     """The requests' rows of logits, repeated to fill one shape."""
     tokens = [frozen_ints(request.prompt, output) for request, output in zip(requests, outputs, strict=True)]
     contents = [slot_contents(*pair, SHAPES, context) for pair in zip(requests, tokens, strict=True)]

@@ -47,7 +47,7 @@ from support.schemas import Pet
         {"ignore_eos": "no"},
         {"json_schema": "{oops"},
         {"json_schema": "[]"},
-        {"json_schema": {"const": math.nan}},
+        {"json_schema": {"const": 1j}},
         {"json_schema": dict},
         {"regex": ""},
         {"grammar": 3},
@@ -142,6 +142,7 @@ def test_a_misspelt_parameter_suggests_the_nearest():
         ({"json_schema": {"items": {"uniqueItems": True}}}, "'uniqueItems' at #/items"),
         ({"json_schema": {"anyOf": [{"properties": {"a": {"not": {}}}}]}}, "at #/anyOf/0/properties/a"),
         ({"json_schema": {"type": "object", "minProperties": 2}}, "repeating a key"),
+        ({"json_schema": {"const": math.nan}}, "would be rounded"),
         ({"json_schema": {"$ref": "other.json"}}, "nothing is fetched"),
     ],
 )

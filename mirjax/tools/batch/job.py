@@ -4,6 +4,7 @@ import abc
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from mirjax.config import Trait, fields_with
 from mirjax.fingerprint import digest, fingerprint_code
 from mirjax.llm import LLM
 from mirjax.tools.batch import format_1
@@ -13,7 +14,7 @@ from mirjax.tools.provenance import dependencies
 Records = list[dict[str, Any]]
 
 # What decides results beside the weights. Sizes, policies and kernels may change between a run and its resumption.
-_ENGINE_SETTINGS = ("seed", "max_model_len", "context_overflow", "image_options")
+_ENGINE_SETTINGS = fields_with(Trait.BATCH_RESULTS)
 
 
 class Job(abc.ABC):

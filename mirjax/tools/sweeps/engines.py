@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mirjax.checkpoints import Source
-from mirjax.config import EngineConfig
+from mirjax.config import EngineConfig, Trait, fields_with
 from mirjax.llm import LLM
 
 MODEL_FIELDS = ("model", "revision")
 _DEFAULTS = EngineConfig().to_dict()
 # These decide what the arrays of weights are, and where.
-_LAYOUT = ("dtype", "quantization", "scan_layers", "tensor_parallel_size", "expert_parallel_size", "data_parallel_size")
+_LAYOUT = fields_with(Trait.WEIGHTS)
 # It only holds the weights, and leaves the memory to the runs.
 _SMALL: dict[str, Any] = {"num_pages": 2, "max_num_seqs": 1, "max_num_batched_tokens": 32, "attention": "xla"}
 
@@ -29,7 +29,7 @@ class Engines:
         fields, weights = EngineConfig(**given).to_dict(), _weights_of(config)
         if self._base is None or weights != self._weights:
             self.close()
-            self._base = LLM(**weights, **_SMALL, **{name: fields[name] for name in ("progress", "compilation_cache")})
+            self._base = LLM(**weights, **_SMALL, **{name: fields[name] for name in fields_with(Trait.COSMETIC)})
             self._weights, self._commit = weights, Source.find(config["model"], config.get("revision")).commit
         return self._base.fork(**{name: value for name, value in fields.items() if name not in _LAYOUT})
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mirjax.config import Trait, fields_with
 from mirjax.config.files import read_config_file
 from mirjax.types.checks import Checks, suggestion
 from mirjax.types.errors import InvalidArgumentError
@@ -15,7 +16,7 @@ from mirjax.types.errors import InvalidArgumentError
 BUILT_IN = ("engine", "simulator")
 OWN_KEYS = ("target", "grid", "runs", "plot_x", "plot_metrics")
 # Two ways to give one size, so a later one replaces an earlier of either kind.
-_RIVALS = {"num_pages": "cache_bytes", "cache_bytes": "num_pages"}
+_RIVALS = dict(itertools.permutations(fields_with(Trait.CACHE_SIZE), 2))
 
 
 class Run(NamedTuple):

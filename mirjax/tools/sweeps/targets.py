@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from mirjax.config import EngineConfig
+from mirjax.config import EngineConfig, Trait, fields_with
 from mirjax.llm import LLM
 from mirjax.simulation import Imbalance, Report, Synthetic, simulate
 from mirjax.simulation.api import requests_of
@@ -21,7 +21,7 @@ from mirjax.types.params import SamplingParams
 
 Config = Mapping[str, Any]
 _ENGINE_DEFAULTS = {field.name: field.default for field in dataclasses.fields(EngineConfig)}
-_NO_EFFECT = ("progress", "compilation_cache")
+_NO_EFFECT = fields_with(Trait.COSMETIC)
 
 
 class Result(NamedTuple):
