@@ -1,29 +1,32 @@
-"""Makes room for a new engine by closing one that a notebook is replacing, and otherwise says what holds the memory.
+"""Tracks the open engines of this process, to free one that a notebook is replacing, or to name them in an error.
 
-In `llm = LLM(...)`, the old engine is bound to `llm` until the new one is built. A notebook's output history may hold
-it for longer still.
+In `llm = LLM(...)`, the old engine stays bound to `llm`, and keeps its memory, until the new one is built. A notebook's
+output history may hold it for longer still. When in doubt, an engine stays open.
 """
 
 import contextlib
-import dis
 import gc
-import itertools
 import logging
+import math
 import sys
+import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType, ModuleType
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, Protocol
 
+from mirjax.engine import notebook
 from mirjax.engine.build import Blueprint
 from mirjax.engine.core import Core
 from mirjax.engine.loop import Loop
+from mirjax.fingerprint import is_library, names_in
 from mirjax.runtime import Placement
 from mirjax.runtime.device import GIB
 from mirjax.types.errors import OutOfMemoryError
 
 logger = logging.getLogger("mirjax")
-_STORES = ("STORE_NAME", "STORE_GLOBAL")
+# An engine this many references below a rebound variable, as in a list or a wrapper, is dropped with it.
+_MAX_DROPPED_DEPTH = 3
 
 
 class Engine(Protocol):
@@ -38,15 +41,21 @@ _engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary
 
 def register(engine: Engine) -> None:
     _engines[id(engine)] = engine
+    notebook.listen_for_cells()
 
 
 def make_room(placement: Placement, design: Callable[[int], Blueprint]) -> None:
-    """`design` fits the new engine to so many free bytes. Nothing is closed unless that gives it more."""
+    """Closes the engines that a notebook is replacing, if the new engine needs their memory.
+
+    Args:
+        placement: The new engine's devices.
+        design: Sizes the new engine for a number of free bytes. If more bytes change nothing, nothing is closed.
+    """
     if placement.processes[1:] or not (held := _held(_open(), placement)):
         return
     if held > placement.free_bytes() // 10:
-        gc.collect()  # One that was dropped with requests in flight is in a cycle.
-    replaced = [each for each in _replaced() if _held([each], placement) and not each._loop.running]
+        gc.collect()  # An engine that was dropped with requests in flight is in a reference cycle.
+    replaced = [engine for engine in _replaced() if _held([engine], placement) and not engine._loop.running]
     if not replaced:
         return
     free = placement.free_bytes()
@@ -59,10 +68,11 @@ def make_room(placement: Placement, design: Callable[[int], Blueprint]) -> None:
 
 @contextlib.contextmanager
 def naming_other_engines() -> Iterator[None]:
+    """Adds the open engines, and the memory that each holds, to an `OutOfMemoryError` from the block."""
     try:
         yield
     except OutOfMemoryError as error:
-        if others := [f"{each!r} holds {_bytes(each) / GIB:.2f} GiB{_known_as(each)}" for each in _open()]:
+        if others := [f"{other!r} holds {_bytes(other) / GIB:.2f} GiB{_known_as(other)}" for other in _open()]:
             error.args = (f"{error}; or first call close() on an engine that is still open: {', and '.join(others)}",)
         raise
 
@@ -72,13 +82,14 @@ def _open() -> list[Engine]:
 
 
 def _bytes(engine: Engine) -> int:
-    """On one of its devices."""
+    """The bytes of its weights and KV cache on one of its devices."""
     core = engine._core
     pools = 0 if core.asleep else core.config.pool_bytes
     return pools + sum(part.weights.model.weight_bytes for part in core.runner.parts)
 
 
 def _held(engines: Iterable[Engine], placement: Placement) -> int:
+    """The bytes on one device that these engines hold, counting those that share a device with `placement`."""
     devices = set(placement.devices)
     return sum(_bytes(each) for each in engines if devices & set(each._core.runner.parts[0].placement.devices))
 
@@ -90,62 +101,71 @@ def _config(design: Callable[[int], Blueprint], free: int) -> Any:
         return None
 
 
-def _shell() -> Any:
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-
-
-def _variables(shell: Any) -> dict[str, Any]:
-    """The user's own, without `_`, `Out` and the like."""
-    hidden = shell.user_ns_hidden
-    return {name: value for name, value in shell.user_ns.items() if name not in hidden or hidden[name] is not value}
-
-
 def _known_as(engine: Engine) -> str:
-    variables = vars(sys.modules["__main__"]) if (shell := _shell()) is None else _variables(shell)
+    """For an error, the name of a variable that holds the engine."""
+    shell = notebook.current_shell()
+    variables = vars(sys.modules["__main__"]) if shell is None else notebook.user_variables(shell)
     names = [name for name, value in list(variables.items()) if value is engine]
     return f" as `{names[0]}`" if names else ""
 
 
 def _replaced() -> list[Engine]:
-    """The engines in the output history or in the variables that are being assigned, which nothing else reaches."""
-    if (shell := _shell()) is None:
+    """The engines that only the output history, or a variable that the notebook is about to rebind, still holds."""
+    if (shell := notebook.current_shell()) is None:
         return []
-    frame: FrameType | None = sys._getframe(1)
-    in_use: list[Any] = []
-    while frame is not None and frame.f_locals is not shell.user_ns:
-        if frame.f_globals is not globals():
-            in_use += frame.f_locals.values()
-        frame = frame.f_back
-    if frame is None:
+    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is not globals()]
+    top_level = [frame for frame in stack if frame.f_locals is shell.user_ns]
+    if (statement := notebook.running_statement(shell, top_level)) is None:
         return []
-    variables = _variables(shell)
-    going = [variables.pop(name, None) for name in _assigned(frame)]
-    history = shell.user_ns.get("_oh", {})
-    found, kept = _reached([*going, *history.values()], shell), _reached([*variables.values(), *in_use], shell)
-    return [engine for engine in _open() if id(engine) in found - kept]
+    calls = stack[: stack.index(top_level[0])]
+    needed = _needed_variables(shell, statement, calls)
+
+    variables, history = notebook.user_variables(shell), shell.user_ns.get("_oh", {})
+    dropped = [variables.pop(name, None) for name in statement.assigned] + list(history.values())
+    kept = [*variables.values(), *(value for frame in calls for value in frame.f_locals.values())]
+    for value in map(shell.user_ns.get, needed):
+        kept += history.values() if value is history else [value]
+
+    replaced = {id(value) for value in _reachable(dropped, shell, _MAX_DROPPED_DEPTH)} & set(_engines)
+    if replaced:
+        replaced.difference_update(map(id, _reachable(kept, shell)))
+    return [engine for engine in _open() if id(engine) in replaced]
 
 
-def _assigned(frame: FrameType) -> set[str]:
-    """The names that will take the value which the frame is computing, unless it reads them first."""
-    rest = (each for each in dis.get_instructions(frame.f_code) if each.offset > frame.f_lasti)
-    read: set[str] = set()
-    for instruction in rest:
-        if instruction.opname in _STORES:
-            stores = itertools.takewhile(lambda each: each.opname in _STORES, itertools.chain([instruction], rest))
-            return {each.argval for each in stores} - read
-        if instruction.opname.startswith(("POP_", "JUMP", "STORE_", "RETURN_", "BEFORE_")):
-            break
-        if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
-            read.add(instruction.argval)
-    return set()
+def _needed_variables(shell: Any, statement: notebook.Statement, calls: Sequence[FrameType]) -> set[str]:
+    """The variables that may be read before the statement ends: by the statement, or by a function that it runs."""
+    namespace = shell.user_ns
+    user_calls = [frame for frame in calls if frame.f_globals is namespace]
+    names = statement.read_outside.union(*(names_in(frame.f_code) for frame in user_calls))
+    values = [*map(namespace.get, names), *(value for frame in user_calls for value in frame.f_locals.values())]
+    while values:
+        functions = (value for value in _reachable(values, shell) if type(value) is FunctionType)
+        found = {name for value in functions if value.__globals__ is namespace for name in names_in(value.__code__)}
+        values = [namespace[name] for name in found - names if name in namespace]
+        names |= found
+    # In `llm = LLM(model, llm.config)` the old engine has done its part. `engines.values()` still leads to engines.
+    containers = {name for name in statement.dereferenced if id(namespace.get(name)) not in _engines}
+    return names | statement.passed | containers
 
 
-def _reached(values: list[Any], shell: Any, depth: int = 3) -> set[int]:
-    """The engines among the values, in their items and attributes, and in those of these."""
-    found, seen = set(), {id(shell), id(shell.user_ns), id(shell.user_ns.get("_oh"))}
-    for _ in range(depth + 1):
-        found |= {id(value) for value in values if id(value) in _engines}
+def _reachable(roots: Iterable[Any], shell: Any, max_depth: float = math.inf) -> Iterator[Any]:
+    """The roots and all that they refer to, breadth first. It stays out of IPython and of libraries' globals."""
+    seen = {id(value): value for value in (shell, shell.user_ns, shell.user_ns.get("_oh"), *vars(shell).values())}
+    values, depth = list(roots), 0
+    while values and depth <= max_depth:
         new = {id(value): value for value in values if gc.is_tracked(value) and id(value) not in seen}
-        seen |= new.keys()
-        values = gc.get_referents(*(value for value in new.values() if not isinstance(value, ModuleType | type)))
-    return found
+        seen |= new
+        yield from new.values()
+        values = [referent for value in new.values() for referent in _referents(value)]
+        depth += 1
+
+
+def _referents(value: Any) -> list[Any]:
+    kind = type(value)  # `isinstance` would run the code of a proxy.
+    if kind is FunctionType:
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__, value.__dict__]
+    if issubclass(kind, ModuleType) and (kind is not ModuleType or is_library(getattr(value, "__name__", ""))):
+        return []
+    if issubclass(kind, type) and is_library(str(getattr(value, "__module__", "builtins"))):
+        return []
+    return gc.get_referents(value)

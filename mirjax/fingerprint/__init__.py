@@ -4,7 +4,7 @@ Sweeps, batch output, snapshots and disaggregated prefill all use these to tell 
 policy, logits processor or attention.
 """
 
-from mirjax.fingerprint.bytecode import is_library_path
+from mirjax.fingerprint.bytecode import is_library, is_library_path, names_in
 from mirjax.fingerprint.values import (
     TYPE,
     CodeFingerprint,
@@ -23,7 +23,9 @@ __all__ = [
     "describe",
     "digest",
     "fingerprint_code",
+    "is_library",
     "is_library_path",
+    "names_in",
     "opaque_contents",
     "qualified_name",
 ]
