@@ -1,4 +1,4 @@
-"""`--input`, `--output` and `--resume`, which run a command over the rows of a file."""
+"""The flags for batch inference, such as `--input`, `--output` and `--resume`, and the run over a file's rows."""
 
 import logging
 import os
@@ -19,33 +19,40 @@ _NEED_INPUT = ("input_format", "input_encoding", "max_row_chars", "resume")
 
 def define_batch(values: flags.FlagValues, output: str = "With --input, a file of JSON Lines. Else stdout.") -> None:
     flags.DEFINE_string("input", None, "A file of text lines, JSON Lines or CSV; - is stdin.", flag_values=values)
-    told = "text, jsonl or csv. Else the file's extension or its content tells."
-    flags.DEFINE_enum("input_format", None, FORMATS, told, flag_values=values)
-    flags.DEFINE_string("input_encoding", "utf-8", "Of an input with no byte-order mark.", flag_values=values)
+    format_help = "The format of --input. By default it is inferred from the extension or the content."
+    flags.DEFINE_enum("input_format", None, FORMATS, format_help, flag_values=values)
+    flags.DEFINE_string(
+        "input_encoding", "utf-8", "The encoding of an input with no byte-order mark.", flag_values=values
+    )
     flags.DEFINE_integer("max_row_chars", MOST_CHARS, "A longer row is refused.", 1, 2**30, flag_values=values)
     flags.DEFINE_string("output", None, output, flag_values=values)
-    flags.DEFINE_boolean("resume", False, "Goes on after the rows that --output has.", flag_values=values)
+    flags.DEFINE_boolean("resume", False, "Skips the rows that --output already has.", flag_values=values)
     flags.DEFINE_boolean("overwrite", False, "Replaces an --output that exists.", flag_values=values)
 
 
-def is_batch(values: flags.FlagValues, rival: str, *, own_output: bool = False) -> bool:
-    """`rival` is the flag that gives texts without a file. With `own_output`, `--output` has a use without one."""
+def is_batch(values: flags.FlagValues, inline_flag: str, *, standalone_output: bool = False) -> bool:
+    """Whether the command runs over a file. It raises for flags that conflict with the answer.
+
+    Args:
+        inline_flag: The flag that gives texts on the command line, in place of a file.
+        standalone_output: `--output` has a use without `--input`.
+    """
     if values.input is None:
-        for name in _NEED_INPUT if own_output else (*_NEED_INPUT, "output", "overwrite"):
+        for name in _NEED_INPUT if standalone_output else (*_NEED_INPUT, "output", "overwrite"):
             if values[name].present:
                 raise InvalidArgumentError(f"--{name} goes with --input; give --input=FILE, or --input=- for stdin")
         return False
-    if values[rival].present:
-        raise InvalidArgumentError(f"--input and --{rival} both say what to run; give one of them")
+    if values[inline_flag].present:
+        raise InvalidArgumentError(f"--input and --{inline_flag} both say what to run; give one of them")
     if values.resume and values.overwrite:
         raise InvalidArgumentError("--resume keeps the output and --overwrite replaces it; give one of them")
     return True
 
 
 def run_batch(values: flags.FlagValues, columns: Columns, job_for: Callable[[LLM], Job]) -> int:
-    """Whatever can be found wrong without the model is found before it loads."""
+    """Runs a job over the rows of `--input`, and returns the exit status. Files are checked before the model loads."""
     source, target = (None if path == "-" else path for path in (values.input, values.output))
-    # The job bounds the queue itself, and a full one would fail rows that are good.
+    # The job bounds the queue itself, and `max_waiting` would fail valid rows.
     config = read_config(values).replace(max_waiting=None)
     rows = read_rows(source, columns, values.input_format, values.input_encoding, values.max_row_chars)
     with Output(target, resume=values.resume, overwrite=values.overwrite, inputs=input_files(values)) as output:
@@ -63,7 +70,7 @@ def run_batch(values: flags.FlagValues, columns: Columns, job_for: Callable[[LLM
 
 
 def _refuse_piped_output(rows: Rows, target: str, encoding: str) -> None:
-    """In `cat F | mirjax ... --output=F`, only the pipe's first lines show that F is the input."""
+    """Refuses `cat F | mirjax ... --output=F`, by comparing the pipe's first lines with the output file's."""
     if "\n" in rows.start and os.path.isfile(path := os.path.expanduser(target)):
         with open(path, "rb") as file:
             start = "".join(decode([file.read(4 * len(rows.start) + 4)], encoding))

@@ -1,4 +1,4 @@
-"""Measures a model's speed on random prompts; or checks and times the device, or tunes tiles for it."""
+"""Benchmarks a model on random prompts, checks and times the device, or tunes the kernels' tiles."""
 
 import math
 import statistics
@@ -27,9 +27,10 @@ from mirjax.tools.bench.setup import Heads
 from mirjax.types.errors import InvalidArgumentError, MirjaxError
 from mirjax.types.params import SamplingParams
 
-# The flags that only some kinds of run take, and the settings that leave `--device` its own work to measure.
+# The flags that only one mode takes.
 _FOR_PROMPTS = "batch_sizes", "prompt_tokens", "max_tokens", "record_steps"
 _PEAKS = "peak_gbps", "peak_tflops"
+# The config fields that `--device` accepts. It sets the others itself, so that its workloads stay the same.
 _DEVICE_FIELDS = (
     "dtype",
     "quantization",
@@ -46,7 +47,7 @@ _DEVICE_FIELDS = (
 
 
 class Run(NamedTuple):
-    """One batch. A step that holds any prefill counts wholly as prefill."""
+    """The measurements of one batch. Rates are in tokens a second, and a step with any prefill counts as prefill."""
 
     prefill_rate: float
     decode_rate: float
@@ -111,7 +112,7 @@ def _read_kinds(values: flags.FlagValues) -> tuple[str, ...]:
 
 
 def _run_tune(values: flags.FlagValues) -> int:
-    """For the heads, the dtype and the pages that an engine would have on each device. No weight is read."""
+    """Tunes attention for the heads, dtype and page size that the model would have on each device. Reads no weight."""
     config = read_config(values)
     if config.deterministic or not isinstance(config.attention, str):
         which = "a deterministic engine" if config.deterministic else "your own attention"
@@ -151,7 +152,7 @@ def _run_prompts(values: flags.FlagValues) -> int:
 
 
 def measure(llm: LLM, prompts: list[list[int]], max_tokens: int) -> Run:
-    """Runs the prompts from a cold cache. Times take in the scheduler and the detokenizer."""
+    """Times the prompts from an empty prefix cache. The times include the scheduler and the detokenizer."""
     llm.clear_cache()
     params = SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True)
     handles = [llm.submit(prompt, params) for prompt in prompts]

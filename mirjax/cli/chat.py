@@ -1,4 +1,4 @@
-"""Talks with a model through its chat template."""
+"""Chats with a model through its chat template."""
 
 import dataclasses
 import sys
@@ -42,10 +42,10 @@ def run(values: flags.FlagValues) -> int:
                 print("mirjax: the prompt is empty; give some text", file=sys.stderr)
                 failed = True
                 continue
-            asked = [*messages, user_turn(turn, images)]
-            reply = show(llm.stream(asked, params, context_key="chat"))
+            conversation = [*messages, user_turn(turn, images)]
+            reply = show(llm.stream(conversation, params, context_key="chat"))
             if reply.error is None:
-                messages, images = [*asked, {"role": "assistant", "content": reply.text}], []
+                messages, images = [*conversation, {"role": "assistant", "content": reply.text}], []
             elif images:
                 return 1  # Every later turn would be about images that the model never saw.
             failed |= reply.error is not None
@@ -53,7 +53,7 @@ def run(values: flags.FlagValues) -> int:
 
 
 def _lines() -> Iterator[str]:
-    """Until the end of the input, which is Ctrl-D at a terminal."""
+    """The lines of stdin that are not blank, until its end, which is Ctrl-D at a terminal."""
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""`--model`, `--config=FILE` and `--config.FIELD=VALUE`, which every command takes, and checks of other flags."""
+"""`--model`, `--config=FILE` and `--config.FIELD=VALUE`, and the flag parsing that commands share."""
 
 import ast
 import dataclasses
@@ -16,12 +16,14 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def define_model(values: flags.FlagValues, default: str = DEFAULT_MODEL) -> None:
+    """Defines `--model` and `--revision`, and the config's flags."""
     flags.DEFINE_string("model", default, "A Hugging Face hub id, or a folder.", flag_values=values)
     flags.DEFINE_string("revision", None, "A branch, tag or commit on the hub.", flag_values=values)
     define_config(values)
 
 
 def define_config(values: flags.FlagValues) -> None:
+    """Defines `--config`, and `--config.FIELD` for each field of `EngineConfig`."""
     flags.DEFINE_string("config", None, "A Python file whose get_config() gives engine settings.", flag_values=values)
     for field in dataclasses.fields(EngineConfig):
         define: Any = flags.DEFINE_boolean if field.type in (bool, bool | None) else flags.DEFINE_string
@@ -36,10 +38,15 @@ def load_engine(values: flags.FlagValues) -> LLM:
 
 
 def read_config(values: flags.FlagValues) -> EngineConfig:
-    """The file's settings, under those of the flags."""
+    """The settings of the `--config` file, overridden by the `--config.FIELD` flags."""
     config = EngineConfig() if values.config is None else config_of(read_config_file(values.config))
+    return config.replace(**config_overrides(values))
+
+
+def config_overrides(values: flags.FlagValues) -> dict[str, Any]:
+    """The value of each `--config.FIELD` flag that was given, by field."""
     given = (name for name in values if name.startswith("config.") and values[name].present)
-    return config.replace(**{name.removeprefix("config."): literal(values[name].value) for name in given})
+    return {name.removeprefix("config."): literal(values[name].value) for name in given}
 
 
 def read_batch_sizes(values: flags.FlagValues) -> list[int]:
@@ -49,12 +56,13 @@ def read_batch_sizes(values: flags.FlagValues) -> list[int]:
 
 
 def refuse_flags(values: flags.FlagValues, names: tuple[str, ...], when: str) -> None:
+    """Raises if any of these flags was given. `when` names the mode in which they have no effect."""
     if name := next((name for name in names if values[name].present), None):
         raise InvalidArgumentError(f"--{name} does nothing {when}; leave it out")
 
 
 def literal(text: Any) -> Any:
-    """A flag's text as the Python value that it spells, or else as it is."""
+    """Parses a flag's text as a Python literal. Text that is no literal stays a string."""
     if not isinstance(text, str):
         return text
     try:

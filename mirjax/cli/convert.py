@@ -1,4 +1,4 @@
-"""Writes a checkpoint as orbax or safetensors shards, in a folder that loads as any model does."""
+"""Converts a checkpoint to orbax or safetensors shards, in a folder that loads as a model."""
 
 from typing import Any
 

@@ -83,8 +83,8 @@ def run(values: flags.FlagValues) -> int:
 
 def _show_versions() -> None:
     installed = {
-        (each.name or "").replace("_", "-").lower(): each.version
-        for each in reversed(list(importlib.metadata.distributions()))  # The first on the path is the one in use.
+        (package.name or "").replace("_", "-").lower(): package.version
+        for package in reversed(list(importlib.metadata.distributions()))  # The first on the path is the one in use.
     }
     _row("mirjax", mirjax.__version__)
     _row("python", platform.python_version())
@@ -104,7 +104,9 @@ def _show_engine(name: str, design: Blueprint, placement: Placement) -> None:
     config, memory = design.config, design.memory
     _row("model", f"{name}, {memory.weights / GIB:.2f} GiB in {config.dtype}")
     if (split := placement.split).size > 1:
-        ways = f"heads split {split.tensor} ways" + f", experts in {split.experts} groups" * (split.experts > 1)
+        ways = f"heads split {split.tensor} ways"
+        if split.experts > 1:
+            ways += f", experts in {split.experts} groups"
         _row("mesh", f"{split.replicas} replicas on {split.devices} devices each, {ways}; sizes are one device's")
     for pool in config.pools if design.model.cache_specs else ():
         layers = f"{pool.layers} layers" + (f" with a window of {pool.window}" if pool.window else "")
@@ -137,10 +139,10 @@ def _show_weights(checkpoints: list[Checkpoint]) -> None:
 
 
 def _check_first_use(checkpoint: Checkpoint, frontend: Frontend) -> None:
-    """Raises what `LLM` would raise only at its first call, since it reads these files no sooner."""
+    """Checks the tokenizer, the generation config and the pooling, which `LLM` reads only at their first use."""
     _row("tokenizer", "none, so prompts must be token ids" if frontend.tokenizer is None else "loads")
     generates = _can_generate(frontend)
-    # A request with params of its own still takes the checkpoint's bans, stops and time limit.
+    # A request that has `SamplingParams` still takes the checkpoint's bans, stops and time limit.
     if generates and (refusal := frontend.read(Prompt(token_ids=[0]), SamplingParams()).refusal):
         raise CheckpointError(f"under the checkpoint's generation config, every request is refused: {refusal.message}")
     try:
@@ -170,7 +172,8 @@ def _show_costs(
     design: Blueprint, placement: AbsentPlacement, sizes: list[int] | None, values: flags.FlagValues
 ) -> None:
     if isinstance(design.model, Encoder):
-        return _row("note", "an encoder has no decode or prefill step to compile")
+        _row("note", "an encoder has no decode or prefill step to compile")
+        return
     largest = min(buckets(design.config)[-1].rows, design.config.max_num_seqs)
     sizes = sizes or [*(size for size in _BATCH_SIZES if size < largest), largest]
     works = [costs.decode(design, size, values.context_tokens) for size in dict.fromkeys(sizes)]
@@ -183,7 +186,7 @@ def _show_costs(
         found.append(costs.cost_of(work, placement))
         if folder is not None:
             write_whole(folder / f"{str(work).replace(' ', '_')}.hlo.txt", found[-1].hlo.encode())
-    return print(f"\n{report.table(found)}")
+    print(f"\n{report.table(found)}")
 
 
 def _dump_folder(name: str) -> Path:

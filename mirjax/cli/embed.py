@@ -1,4 +1,4 @@
-"""Turns texts into vectors, as JSON Lines or a NumPy file."""
+"""Computes text embeddings, as JSON Lines or a NumPy file."""
 
 from pathlib import Path
 
@@ -7,8 +7,7 @@ from absl import flags
 
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, literal, load_engine
-from mirjax.cli.files import input_files, require_writable
-from mirjax.cli.texts import json_line, stdin_lines
+from mirjax.cli.files import input_files, json_line, require_writable, stdin_lines
 from mirjax.frontend.pooling import MODE_NAMES
 from mirjax.output_guard import output_file
 from mirjax.tools.batch import Embeddings
@@ -19,10 +18,10 @@ DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 def define(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("prompt", None, "A text; may be repeated. Else a line of stdin each.", flag_values=values)
-    flags.DEFINE_enum("pooling", None, list(MODE_NAMES), "Overrides the checkpoint's.", flag_values=values)
+    flags.DEFINE_enum("pooling", None, list(MODE_NAMES), "Overrides the checkpoint's pooling.", flag_values=values)
     flags.DEFINE_boolean("normalize", None, "Scales each vector to length 1.", flag_values=values)
-    flags.DEFINE_string("truncate", None, "Cuts texts to so many tokens; or true or false.", flag_values=values)
-    flags.DEFINE_string("prefix", None, "Comes before each text.", flag_values=values)
+    flags.DEFINE_string("truncate", None, "A limit in tokens, or true or false.", flag_values=values)
+    flags.DEFINE_string("prefix", None, "A text to put before each input.", flag_values=values)
     define_batch(values, output="A .npy file for the vectors, or with --input a file of JSON Lines. Else stdout.")
     define_model(values, DEFAULT_MODEL)
 
@@ -30,7 +29,7 @@ def define(values: flags.FlagValues) -> None:
 def run(values: flags.FlagValues) -> int:
     options = {name: values[name].value for name in ("pooling", "normalize", "prefix")}
     options["truncate"] = literal(values.truncate)
-    if is_batch(values, "prompt", own_output=True):
+    if is_batch(values, "prompt", standalone_output=True):
         return run_batch(values, Embeddings.COLUMNS, lambda llm: Embeddings(llm, options))
     file = None if values.output is None else _array_file(values)
     texts = values.prompt or stdin_lines("--prompt")
@@ -47,7 +46,7 @@ def run(values: flags.FlagValues) -> int:
 
 
 def _array_file(values: flags.FlagValues) -> Path:
-    """Checks the output before the model loads, so that no finished work is lost to a bad path."""
+    """The checked path of the .npy output. Call it before the model loads, so that a bad path loses no work."""
     if not values.output.endswith(".npy"):
         raise InvalidArgumentError("--output must name a .npy file; for JSON Lines, give --input or redirect stdout")
     file = output_file(

@@ -1,21 +1,42 @@
-"""The files that a command reads, and checks of those that it is to write."""
+"""A command's input and output: stdin, JSON Lines on stdout, and the files that it reads and writes."""
 
 import glob
 import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from absl import flags
 
+from mirjax.formats import json_lines
+from mirjax.formats.lines import decode
 from mirjax.output_guard import descriptors
 from mirjax.types.errors import InvalidArgumentError
 
 _INPUT_FLAGS = ("input", "config", "trace", "fit", "image", "json_schema", "grammar", "model", "config.speculation")
 
 
+def stdin_text() -> str:
+    """Reads all of stdin. A byte that cannot be decoded is kept, and the engine refuses that text as invalid."""
+    return "".join(decode([sys.stdin.buffer.read()]))
+
+
+def stdin_lines(flag: str) -> list[str]:
+    """Reads the lines of stdin. Blank lines count, so that results keep their line numbers."""
+    text = "" if sys.stdin.isatty() else stdin_text()
+    if not text:
+        raise InvalidArgumentError(f"there is no text; give {flag}=TEXT, or pipe in a line for each")
+    return [line.removesuffix("\r") for line in text.removesuffix("\n").split("\n")]
+
+
+def json_line(**fields: Any) -> str:
+    """One line of JSON. It is ASCII, which stdout accepts under any locale."""
+    return json_lines.json_line(fields, only_ascii=True)
+
+
 def input_files(values: flags.FlagValues) -> list[str | int]:
-    """Stdin, the files that the flags name, and those in a model's folder."""
+    """What a command reads, and so must not overwrite: stdin, the files that flags name, and a model's files."""
     files: list[str | int] = [*descriptors(sys.stdin)]
     for name in _INPUT_FLAGS:
         given = values[name].value if name in values else None
@@ -30,7 +51,7 @@ def input_files(values: flags.FlagValues) -> list[str | int]:
 
 
 def require_writable(files: Mapping[str, Path]) -> None:
-    """Finds, before a long run, two flags that name one file and a file whose folder is missing."""
+    """Raises if two flags name one output, or if an output's folder is missing. Call it before a long run."""
     taken: dict[Path, str] = {}
     for flag, file in files.items():
         if not file.parent.is_dir():

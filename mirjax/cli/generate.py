@@ -1,4 +1,4 @@
-"""Continues one prompt, several, or each row of a file."""
+"""Generates text from one prompt, several, or each row of a file."""
 
 import sys
 from collections.abc import Iterable
@@ -7,8 +7,8 @@ from absl import flags
 
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, load_engine
+from mirjax.cli.files import stdin_text
 from mirjax.cli.sampling_flags import check_sampling, define_sampling, sampling_for
-from mirjax.cli.texts import stdin_text
 from mirjax.tools.batch import Generation, user_turn, wants_template
 from mirjax.types.errors import InvalidArgumentError
 from mirjax.types.outputs import Completion, Piece
@@ -36,11 +36,14 @@ def run(values: flags.FlagValues) -> int:
     prompts = values.prompt or [stdin_text()]
     with load_engine(values) as llm:
         params = sampling_for(values, llm)
-        asks = wants_template(llm, prompts, values.image)
-        prompts = [[user_turn(text, values.image)] if asks else Prompt(text, images=values.image) for text in prompts]
+        as_chat = wants_template(llm, prompts, values.image)
+        if as_chat:
+            prompts = [[user_turn(text, values.image)] for text in prompts]
+        else:
+            prompts = [Prompt(text, images=values.image) for text in prompts]
         if len(prompts) == params.n == 1:
             return int(show(llm.stream(prompts[0], params)).error is not None)
-        completions = (llm.chat if asks else llm.generate)(prompts, params)
+        completions = (llm.chat if as_chat else llm.generate)(prompts, params)
     for completion in completions:
         print(f"--- prompt {completion.prompt_index}, sample {completion.sample_index}", file=sys.stderr, flush=True)
         print(completion.text, flush=True)
@@ -48,7 +51,7 @@ def run(values: flags.FlagValues) -> int:
 
 
 def show(pieces: Iterable[Piece]) -> Completion:
-    """Prints one sample as it comes."""
+    """Prints one streamed sample as it arrives, and returns its completion."""
     for piece in pieces:
         print(piece.text, end="", flush=True)
     assert piece.completion is not None

@@ -1,4 +1,4 @@
-"""Picks the subcommand, parses its flags, and turns errors into one line on stderr."""
+"""The entry point: picks the subcommand, parses its flags, and prints an error as one line on stderr."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ _HELP = {"-h", "--help", "-help", "--helpfull"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 if the work failed, 2 if the arguments were wrong, or 130 after Ctrl-C."""
+    """Runs a command. Returns 0, or 1 if the work failed, 2 if the arguments were wrong, or 130 after Ctrl-C."""
     logger, handler = logging.getLogger("mirjax"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("mirjax: %(message)s"))
     logger.addHandler(handler)
@@ -72,10 +72,8 @@ def _run(argv: list[str]) -> int:
         words = values(argv)[1:]
     except flags.UnrecognizedFlagError as error:
         what, prefix = ("config field", "config.") if error.flagname.startswith("config.") else ("flag", "")
-        name, known = (
-            error.flagname.removeprefix(prefix),
-            [n.removeprefix(prefix) for n in values if n.startswith(prefix)],
-        )
+        name = error.flagname.removeprefix(prefix)
+        known = [flag.removeprefix(prefix) for flag in values if flag.startswith(prefix)]
         raise InvalidArgumentError(f"unknown {what} {name!r}; {suggestion(name, known)}") from error
     if words:
         raise InvalidArgumentError(

@@ -1,12 +1,14 @@
-"""Says how likely continuations are after a context, as JSON Lines."""
+"""Prints the log-probabilities of continuations after a context, as JSON Lines."""
 
 from absl import flags
 
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, load_engine
-from mirjax.cli.texts import json_line, stdin_lines
+from mirjax.cli.files import json_line, stdin_lines
 from mirjax.tools.batch import Scores
 from mirjax.types.errors import InvalidArgumentError
+
+_PRINTED = ("total", "is_greedy", "token_ids", "token_logprobs", "error")
 
 
 def define(values: flags.FlagValues) -> None:
@@ -25,10 +27,6 @@ def run(values: flags.FlagValues) -> int:
     continuations = values.continuation or stdin_lines("--continuation")
     with load_engine(values) as llm:
         scores = llm.score(values.prompt, continuations, values.temperature)
-    for each in scores:
-        print(
-            json_line(
-                **{name: getattr(each, name) for name in ("total", "is_greedy", "token_ids", "token_logprobs", "error")}
-            )
-        )
-    return int(any(each.error for each in scores))
+    for score in scores:
+        print(json_line(**{name: getattr(score, name) for name in _PRINTED}))
+    return int(any(score.error for score in scores))

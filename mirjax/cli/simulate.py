@@ -1,4 +1,4 @@
-"""Runs a trace through the scheduler on a virtual clock, with no weights."""
+"""Simulates serving a trace: runs the scheduler on a virtual clock, with no weights."""
 
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,8 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("fit", None, "Steps from `bench --record_steps`, in place of the roofline.", flag_values=values)
     flags.DEFINE_integer("limit", None, "Takes only this many requests.", flag_values=values)
     flags.DEFINE_float("time_scale", 1, "Multiplies the times between arrivals.", flag_values=values)
-    split = "Adds a prefill engine, and says how it differs: data_parallel_size=2,device=a100. It may be empty."
-    flags.DEFINE_list("prefill", None, split, flag_values=values)
+    prefill_help = "Disaggregates prefill. Lists how that engine differs, if at all: data_parallel_size=2,device=a100."
+    flags.DEFINE_list("prefill", None, prefill_help, flag_values=values)
     flags.DEFINE_float("transfer_bandwidth", TRANSFER_BANDWIDTH, "Bytes a second from that engine.", flag_values=values)
     flags.DEFINE_float("transfer_latency_s", TRANSFER_LATENCY_S, "Seconds added to each transfer.", flag_values=values)
     flags.DEFINE_string("output", None, "Also writes the report to this file, as JSON.", flag_values=values)

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from mirjax.cli.config_flags import define_config, literal
+from mirjax.cli.config_flags import config_overrides, define_config
 from mirjax.tools.sweeps.api import publish, run_study
 from mirjax.tools.sweeps.store import Store
 from mirjax.tools.sweeps.study import Study
 from mirjax.types.errors import InvalidArgumentError
 
+# The sweep's fields that `--help` lists beside the engine's.
 _LISTED = ("model", "trace", "limit", "time_scale", "device", "plot_x", "plot_metrics", "grid.FIELD")
 
 
@@ -23,15 +24,14 @@ def define(values: flags.FlagValues) -> None:
 
 
 def define_fields(values: flags.FlagValues, argv: Sequence[str]) -> None:
-    """A user's function has fields of its own, so any name is a flag here, and the sweep checks it."""
+    """Defines a flag for each `--config.NAME` in `argv`. A swept function may take any name, so the sweep checks it."""
     for name in (word.partition("=")[0].lstrip("-") for word in argv if word.startswith(("--config.", "-config."))):
         if name not in values:
             flags.DEFINE_string(name, None, "A field of the sweep.", flag_values=values)
 
 
 def run(values: flags.FlagValues) -> int:
-    given = (name for name in values if name.startswith("config.") and values[name].present)
-    changes = {name.removeprefix("config."): literal(values[name].value) for name in given}
+    changes = config_overrides(values)
     if not values.output:
         raise InvalidArgumentError("a sweep needs a folder for its results; give --output=DIR")
     if values.config is not None:

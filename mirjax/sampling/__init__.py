@@ -1,4 +1,8 @@
-"""Logit processing and sampling on the device. Every option is an array, so none ever compiles."""
+"""Logit processing and sampling on the device.
+
+`options` packs a request's `SamplingParams` into arrays. `sample` then applies the biases and penalties (`slots`), the
+bans (`rules`) and any grammar's mask, and picks a token (`draw`).
+"""
 
 from mirjax.sampling.options import OPTIONS, Options, needs_slot, options_row
 from mirjax.sampling.processor import LogitsContext, Processor, check_processor

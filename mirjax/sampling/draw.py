@@ -1,4 +1,4 @@
-"""Draws a token under the temperature, top-k, top-p and min-p, with no sort of the vocabulary."""
+"""Temperature, top-k, top-p and min-p sampling, without sorting the vocabulary."""
 
 from typing import NamedTuple
 
@@ -9,27 +9,38 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.sampling.noise import Key, fold_in, gumbel
 from mirjax.sampling.options import Options
-from mirjax.sampling.rows import BLOCK, Blocks, argmax, block_sums, highest_values, if_any, pick
+from mirjax.sampling.reductions import BLOCK, Blocks, argmax, block_sums, if_any, pick, top_k_values
 from mirjax.sampling.threshold import threshold
 
-# Top-k finds its threshold with no loop up to this k, and by bisection above it.
-USUAL_TOP_K = 64
+# Up to this k, top-k finds its threshold with `lax.top_k`. Above it, it uses bisection.
+SMALL_TOP_K = 64
 Masses = Float[Array, "rows blocks"]
 ByRow = Float[Array, " rows"]
 
 
 class Drawn(NamedTuple):
-    """A token, its log-probability, and the least logit that it could have had. Only `processed` rows get those two."""
+    """Each row's sampled token.
+
+    Attributes:
+        logprob: Its log-probability after the temperature and the truncations. Only `processed` rows have it.
+        cutoff: The lowest logit that the truncations kept. Only `processed` rows have it.
+    """
 
     token: Int[Array, " rows"]
     logprob: ByRow
-    least: ByRow
+    cutoff: ByRow
 
 
 class _Attempt(NamedTuple):
-    """The rows that are `open` draw again, from the logits above that of their `token`. Those have these `masses`."""
+    """The state of rejection sampling.
 
-    open: Bool[Array, " rows"]
+    Attributes:
+        rejected: The rows that must draw again, from the tokens whose logits are above `logit`.
+        masses: The total weight of those tokens in each block.
+        token, logit: The latest draw.
+    """
+
+    rejected: Bool[Array, " rows"]
     key: Key
     masses: Masses
     token: Int[Array, " rows"]
@@ -39,92 +50,111 @@ class _Attempt(NamedTuple):
 class _Distribution:
     """Each row's distribution after the temperature and top-k, whose threshold is `kth`.
 
-    Top-p and min-p go by rejection: if they exclude the token that was drawn, it draws from the likelier ones. Those
-    still include all that may be drawn, so the result is exact. An attempt is one pass, and most rows need one.
+    Top-p and min-p use rejection sampling: if they exclude the token that was drawn, the row draws again from the
+    likelier tokens. Those include every token that is allowed, so the result is exact. An attempt is one pass over the
+    vocabulary, and most rows need one.
+
+    Attributes:
+        weights: The unnormalised probabilities. The likeliest token has 1.
+        masses: Their sum in each block.
+        nucleus: Top-p excludes a token if the likelier ones weigh this much together.
+        cutoff: Top-k and min-p exclude the logits below this.
     """
 
     def __init__(self, x: Blocks, peak: ByRow, kth: ByRow, options: Options) -> None:
         self.x, self.options, self.random = x, options, options.temperature > 0
         self.temperature = jnp.where(self.random, options.temperature, 1)
-        self.has_p = self.random & (options.top_p < 1)
-        self.weights = jnp.where(x >= _wide(kth), jnp.exp((x - _wide(peak)) * _wide(1 / self.temperature)), 0)
+        self.has_top_p = self.random & (options.top_p < 1)
+        in_top_k = x >= _over_blocks(kth)
+        self.weights = jnp.where(in_top_k, jnp.exp((x - _over_blocks(peak)) * _over_blocks(1 / self.temperature)), 0)
         self.masses = block_sums(self.weights)
-        self.nucleus = jnp.where(self.has_p, options.top_p * self.masses.sum(-1), jnp.inf)
-        self.least = jnp.maximum(kth, peak + self.temperature * jnp.log(options.min_p))
+        self.nucleus = jnp.where(self.has_top_p, options.top_p * self.masses.sum(-1), jnp.inf)
+        self.cutoff = jnp.maximum(kth, peak + self.temperature * jnp.log(options.min_p))
 
     def start(self, best: Int[Array, " rows"], position: Int[Array, " rows"]) -> _Attempt:
-        """Greedy rows keep the `best` token."""
+        """The state before the first draw. Greedy rows keep the `best` token."""
         key = fold_in(self.options.key, position)
-        return _Attempt(self.random, key, self.masses, best, jnp.full_like(self.least, -jnp.inf))
+        return _Attempt(self.random, key, self.masses, best, jnp.full_like(self.cutoff, -jnp.inf))
 
     def attempt(self, last: _Attempt, *, branching: bool) -> _Attempt:
-        """Gumbel-max twice, for a block and within it, needs hundreds of random numbers and not one for each token."""
+        """Draws a token for each rejected row, and tests it against top-p and min-p.
+
+        It uses the Gumbel-max trick twice, for a block and then within it. That takes hundreds of random numbers, and
+        not one for each token. With `branching`, the test's pass is skipped if no row needs it.
+        """
         noise = gumbel(last.key, BLOCK + self.x.shape[1])
         block = lax.argmax(jnp.log(last.masses) + noise[:, BLOCK:], 1, jnp.int32)
         logits = pick(self.x, block)
         inner = jnp.where(logits > last.logit[:, None], pick(self.weights, block), 0)
         offset = lax.argmax(jnp.log(inner) + noise[:, :BLOCK], 1, jnp.int32)
-        token = jnp.where(last.open, block * BLOCK + offset, last.token)
-        logit = jnp.where(last.open, pick(logits, offset), last.logit)
-        # A row that did not climb was settled already, or is not finite.
-        doubted = (self.has_p | (logit < self.least)) & (logit > last.logit)
+        token = jnp.where(last.rejected, block * BLOCK + offset, last.token)
+        logit = jnp.where(last.rejected, pick(logits, offset), last.logit)
+        # A row whose logit did not rise was accepted already, or is not finite.
+        needs_test = (self.has_top_p | (logit < self.cutoff)) & (logit > last.logit)
 
         def masses_above(_: Masses) -> Masses:
-            return block_sums(jnp.where(self.x > _wide(logit), self.weights, 0))
+            return block_sums(jnp.where(self.x > _over_blocks(logit), self.weights, 0))
 
-        above = if_any(doubted, masses_above, last.masses) if branching else masses_above(last.masses)
-        excluded = doubted & ((logit < self.least) | (above.sum(-1) >= self.nucleus))
+        above = if_any(needs_test, masses_above, last.masses) if branching else masses_above(last.masses)
+        excluded = needs_test & ((logit < self.cutoff) | (above.sum(-1) >= self.nucleus))
         return _Attempt(excluded, last.key + 1, above, token, logit)
 
     @jax.named_scope("rejections")
     def settle(self, last: _Attempt, *, branching: bool) -> _Attempt:
-        return lax.while_loop(lambda last: last.open.any(), lambda last: self.attempt(last, branching=branching), last)
+        """Repeats `attempt` until every row has an accepted token."""
+        return lax.while_loop(
+            lambda last: last.rejected.any(), lambda last: self.attempt(last, branching=branching), last
+        )
 
 
 def draw(x: Blocks, options: Options, position: Int[Array, " rows"]) -> Drawn:
-    """Under any options. Greedy rows take the likeliest."""
+    """Samples each row's token for `position` from the logits `x`. Greedy rows take the argmax."""
     best, peak = argmax(x)
     greedy, random = Drawn(best, jnp.zeros_like(peak), peak), options.temperature > 0
     return lax.cond(random.any(), lambda: _draw_random(x, greedy, options, position), lambda: greedy)
 
 
-def draw_usual(
+def draw_simple(
     x: Blocks, best: Int[Array, " rows"], peak: ByRow, options: Options, position: Int[Array, " rows"]
 ) -> Int[Array, " rows"]:
-    """The tokens of `draw`, if no top-k is above `USUAL_TOP_K`. Its only branch is the test for another attempt."""
-    distribution = _Distribution(x, peak, _usual_kth(x, options), options)
+    """Gives the same tokens as `draw`, provided that no top-k is above `SMALL_TOP_K`.
+
+    Its only branch is the test for another attempt, which suits a GPU. `best` and `peak` are the argmax and maximum.
+    """
+    distribution = _Distribution(x, peak, _small_kth(x, options), options)
     first = distribution.attempt(distribution.start(best, position), branching=False)
     return distribution.settle(first, branching=False).token
 
 
 def _draw_random(x: Blocks, greedy: Drawn, options: Options, position: Int[Array, " rows"]) -> Drawn:
-    random, peak = options.temperature > 0, greedy.least
-    wide = random & (options.top_k > USUAL_TOP_K) & (options.top_k < x[0].size)
-    kth = threshold(x, jnp.ones((), jnp.float32), options.top_k.astype(jnp.float32), peak, wide)
-    kth = if_any(_has_usual_k(options), lambda kth: jnp.maximum(kth, _usual_kth(x, options)), kth)
+    random, peak = options.temperature > 0, greedy.cutoff
+    large_k = random & (options.top_k > SMALL_TOP_K) & (options.top_k < x[0].size)
+    kth = threshold(x, jnp.ones((), jnp.float32), options.top_k.astype(jnp.float32), peak, large_k)
+    kth = if_any(_has_small_k(options), lambda kth: jnp.maximum(kth, _small_kth(x, options)), kth)
     distribution = _Distribution(x, peak, kth, options)
     *_, token, logit = distribution.settle(distribution.start(greedy.token, position), branching=True)
     processed = random & (options.processed > 0)
 
-    def describe(drawn: Drawn) -> Drawn:
-        weights, wanted = distribution.weights, distribution.has_p & processed
-        least = jnp.maximum(distribution.least, threshold(x, weights, distribution.nucleus, peak, wanted))
-        edge = jnp.minimum(least, logit)  # The two sums may round apart at the very edge.
-        total = block_sums(jnp.where(x >= _wide(edge), weights, 0)).sum(-1)
+    def with_logprob(drawn: Drawn) -> Drawn:
+        """Finds top-p's cutoff, which sampling did not need, and normalises over the tokens that are kept."""
+        weights, wanted = distribution.weights, distribution.has_top_p & processed
+        cutoff = jnp.maximum(distribution.cutoff, threshold(x, weights, distribution.nucleus, peak, wanted))
+        edge = jnp.minimum(cutoff, logit)  # Rounding may put the cutoff just above the sampled token.
+        total = block_sums(jnp.where(x >= _over_blocks(edge), weights, 0)).sum(-1)
         return Drawn(token, jnp.where(random, (logit - peak) / distribution.temperature - jnp.log(total), 0), edge)
 
-    return if_any(processed, describe, greedy._replace(token=token))
+    return if_any(processed, with_logprob, greedy._replace(token=token))
 
 
-def _has_usual_k(options: Options) -> Bool[Array, " rows"]:
-    return (options.temperature > 0) & (options.top_k > 0) & (options.top_k <= USUAL_TOP_K)
+def _has_small_k(options: Options) -> Bool[Array, " rows"]:
+    return (options.temperature > 0) & (options.top_k > 0) & (options.top_k <= SMALL_TOP_K)
 
 
-def _usual_kth(x: Blocks, options: Options) -> ByRow:
-    """The k-th highest logit of the rows with a usual top-k, and minus infinity for the others."""
-    kth = pick(highest_values(x, USUAL_TOP_K), options.top_k - 1)
-    return jnp.where(_has_usual_k(options), kth, -jnp.inf)
+def _small_kth(x: Blocks, options: Options) -> ByRow:
+    """The k-th highest logit of the rows with a small top-k, and minus infinity for the others."""
+    kth = pick(top_k_values(x, SMALL_TOP_K), options.top_k - 1)
+    return jnp.where(_has_small_k(options), kth, -jnp.inf)
 
 
-def _wide(by_row: ByRow) -> Array:
+def _over_blocks(by_row: ByRow) -> Array:
     return by_row[:, None, None]

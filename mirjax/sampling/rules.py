@@ -1,7 +1,10 @@
-"""Bans and biases that depend on a token's position, or on the tokens before it.
+"""Rules: the bans and biases that depend on a token's position, or on the tokens before it.
 
-Each is an entry: a token, a bias, and the number of tokens before it that must equal the request's latest. Sequences
-and an encoder's source are entries in a table in the request's slot. For n-grams, its history is a second table.
+They are transformers' `sequence_bias`, n-gram bans, `begin_suppress_tokens` and forced tokens, run on the device.
+
+A table in the request's slot holds the biased sequences and an encoder's source, token by token. An entry is a token, a
+bias and a prefix length. It applies when that many entries before it equal the request's latest tokens. For n-gram
+bans, the request's history serves as a second such table.
 """
 
 import math
@@ -15,7 +18,7 @@ from jaxtyping import Array, Bool, Int
 
 from mirjax.fusion_barrier import fusion_barrier
 from mirjax.sampling.options import MAX_INT, WITH_RULES, Options, clip_float
-from mirjax.sampling.rows import Logits
+from mirjax.sampling.reductions import Logits
 from mirjax.types.params import MAX_FORCED_TOKENS, MAX_RULE_TOKENS
 from mirjax.types.request import Request
 
@@ -25,13 +28,14 @@ _NEVER = -1
 
 
 class _Header(NamedTuple):
-    """A request's rules, but for its tables. All zeros is no rule, since no token is sampled for position 0.
+    """The scalar part of a request's rules. All zeros means no rule, since no token is sampled for position 0.
 
     Attributes:
-        context: The rules see only so many of the latest tokens.
-        ngram, prompt_ngram: The size of the n-grams that may not repeat, of those that end in the output or the prompt.
-        size: The entries in its table.
-        begin, begin_size: The table is longer at this position, by the tokens that may not begin the output.
+        context: The rules see only this many of the latest tokens.
+        ngram: N-grams of this size that end in the output may not repeat.
+        prompt_ngram: The same for those that end in the prompt.
+        size: The number of entries in the table.
+        begin, begin_size: At position `begin` the table has `begin_size` entries, which add `begin_suppress_tokens`.
         bos_at, eos_at: The positions at which tokens are forced.
     """
 
@@ -60,7 +64,7 @@ RULE_WORDS = _BIASES + MAX_RULE_TOKENS
 
 
 def rules_row(request: Request, context: int) -> Int[np.ndarray, " words"]:
-    """A request's rules as its slot holds them."""
+    """Encodes a request's rules as 32-bit words: the header, the forced tokens, and the table's three columns."""
     params, prompt_length = request.params, len(request.prompt)
     ngram, encoder_ngram = params.no_repeat_ngram_size or 0, params.encoder_no_repeat_ngram_size or 0
 
@@ -106,7 +110,7 @@ def apply_rules(
     slot: Int[Array, " rows"],
     position: Int[Array, " rows"],
 ) -> Logits:
-    """Adds the biases, calls `adjust`, then bans and forces tokens. Bans that would leave no token give way."""
+    """Adds the sequence biases, calls `adjust`, and bans and forces tokens. Bans that leave no token are ignored."""
     fixed = jnp.where((options.adjusted == WITH_RULES)[:, None], rules[:, :_TOKENS][slot], 0)
     header = _Header(*fixed[:, :_BOS].T[..., None])
     biased, banned = _match(logits, header, options, rules, history, slot[:, None], position[:, None])
@@ -130,7 +134,7 @@ def _match(
     slot: Int[Array, "rows 1"],
     position: Int[Array, "rows 1"],
 ) -> _Matched:
-    """Applies the entries whose prefix the request ends with. Bans are marked apart, since they may give way."""
+    """Applies the entries whose prefix the request ends with. Bans go in a separate mask, as they may be ignored."""
     start = jnp.maximum(position - header.context, 0)
     history_size = jnp.where(header.prompt_ngram > 0, position - start, 0)
     table_size = jnp.where(position == header.begin, header.begin_size, header.size)
@@ -142,7 +146,7 @@ def _match(
         return rules.at[slot, words].get(mode="clip")
 
     def add_block(block: Int[Array, ""], matched: _Matched) -> _Matched:
-        """A block of the history's entries, beside a block of the table's."""
+        """Matches one block of the history and one of the table, side by side."""
         index = block * _BLOCK + jnp.arange(_BLOCK)
         ngram = jnp.where(start + index < options.prompt_length[:, None], header.prompt_ngram, header.ngram)
         prefix = jnp.hstack([ngram - 1, from_table(_PREFIXES + index)])
@@ -161,12 +165,12 @@ def _match(
 
         entries = jnp.hstack([index < history_size, index < table_size]) & (prefix >= 0)
         _, matches = lax.while_loop(undecided, compare, (jnp.int32(1), entries))
-        given = lax.bitcast_convert_type(from_table(_BIASES + index), jnp.float32)
-        bans = jnp.hstack([jnp.ones_like(given, bool), given == -jnp.inf])
+        biases = lax.bitcast_convert_type(from_table(_BIASES + index), jnp.float32)
+        bans = jnp.hstack([jnp.ones_like(biases, bool), biases == -jnp.inf])
         row, tokens = jnp.arange(len(logits))[:, None], tokens_before(0)
         to_bias, to_ban = jnp.where(matches & ~bans, tokens, -1)[:, _BLOCK:], jnp.where(matches & bans, tokens, -1)
         return _Matched(
-            matched.logits.at[row, to_bias].add(given, mode="drop", wrap_negative_indices=False),
+            matched.logits.at[row, to_bias].add(biases, mode="drop", wrap_negative_indices=False),
             matched.banned.at[row, to_ban].set(True, mode="drop", wrap_negative_indices=False),
         )
 

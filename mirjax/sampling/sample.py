@@ -1,4 +1,7 @@
-"""Picks each row's next token. A costly option sits behind `lax.cond`, and runs only if some row uses it."""
+"""The sampler: from a batch's logits to its next tokens and their log-probabilities.
+
+Each costly option sits behind `lax.cond`, and runs only if some row uses it.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,17 +12,22 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from mirjax.fusion_barrier import fusion_barrier
-from mirjax.sampling.draw import USUAL_TOP_K, draw, draw_usual
+from mirjax.sampling.draw import SMALL_TOP_K, draw, draw_simple
 from mirjax.sampling.options import Options
 from mirjax.sampling.processor import LogitsContext, Processor
-from mirjax.sampling.rows import Logits, argmax, block_sums, highest, if_any, in_blocks, pick
+from mirjax.sampling.reductions import Logits, argmax, block_sums, if_any, in_blocks, pick, top_k
 from mirjax.sampling.rules import apply_rules
 from mirjax.sampling.slots import Slots, adjust
 from mirjax.types.params import MAX_TOP_LOGPROBS
 
 
 class Sample(NamedTuple):
-    """`finite` is False where the model's logits held NaN or infinity; the other fields then mean nothing."""
+    """Each row's sampled token and its log-probability.
+
+    Attributes:
+        finite: False where the model's logits held NaN or infinity. The other fields are then undefined.
+        top_tokens, top_logprobs: The likeliest tokens in descending order, if any row asked for `top_logprobs`.
+    """
 
     token: Int[Array, " rows"]
     logprob: Float[Array, " rows"]
@@ -29,6 +37,7 @@ class Sample(NamedTuple):
 
 
 def no_sample(shape: tuple[int, ...]) -> Sample:
+    """A placeholder of zeros, for rows and iterations that sample nothing."""
     token, logprob = jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
     return Sample(token, logprob, token == 0, *_no_top(shape))
 
@@ -47,74 +56,81 @@ def sample(
     exact: bool = False,
     avoid_syncs: bool = False,
 ) -> Sample:
-    """The token for `position`. Its randomness depends on the row's key and that position alone.
+    """Samples each row's token for `position`. Its randomness depends only on the row's key and that position.
 
-    With `exact`, it reports what `log_softmax` gives, at the cost of one more pass over the vocabulary. `avoid_syncs`
-    is for a GPU, where each branch is a host sync: the usual options then get code of their own, with no branch in it.
-    Neither changes a token. Without `rules`, those in the slots are not compiled in, and so do not apply.
+    Args:
+        slot: Each row's index in `slots`.
+        masks: Each row's allowed tokens under its grammar, as bits.
+        processor: The engine's `logits_processor`.
+        rules: Compiles in the bans and sequence biases of `rules.py`. Without it they do not apply.
+        exact: Reports log-probabilities with the very bits of `log_softmax`, at the cost of one more pass over the
+            vocabulary. It changes no token.
+        avoid_syncs: Gives temperature, top-p, min-p and a small top-k a path without branches. It is for a GPU, where
+            each branch waits for the host. It changes no token.
     """
-    best, peak, excess = _survey(logits)
-    given, finite = logits, jnp.isfinite(excess)
+    best, peak, log_total = _softmax_stats(logits)
+    user_logits, finite = logits, jnp.isfinite(log_total)
     if processor is not None:
         context = LogitsContext(slots.history[slot], position, options.prompt_length, options.args)
-        given = jax.vmap(processor)(logits, context).astype(jnp.float32)
-        finite &= jnp.isfinite(jax.nn.logsumexp(given, axis=-1))
+        user_logits = jax.vmap(processor)(logits, context).astype(jnp.float32)
+        finite &= jnp.isfinite(jax.nn.logsumexp(user_logits, axis=-1))
     random, processed, top = options.temperature > 0, options.processed > 0, options.top > 0
     temperature = jnp.where(random, options.temperature, 1)
 
-    def with_options() -> Sample:
+    def with_all_options() -> Sample:
         if rules:
-            x = adjust_with_rules(given, options, slots, slot, position)
+            x = adjust_with_rules(user_logits, options, slots, slot, position)
         else:
-            x = if_any(options.adjusted > 0, lambda x: adjust(x, options, slots, slot, position), given)
+            x = if_any(options.adjusted > 0, lambda x: adjust(x, options, slots, slot, position), user_logits)
         if masks is not None:
             x = if_any(options.constrained > 0, lambda x: _constrain(x, masks), x)
-        shaped = in_blocks(x)
-        token, logprob, least = draw(shaped, options, position)
+        blocks = in_blocks(x)
+        token, logprob, cutoff = draw(blocks, options, position)
 
         def sampled_from() -> Logits:
-            # On a TPU the blocks are a copy, and to use `x` here would keep both.
-            x = shaped.reshape(len(logits), -1)[:, : logits.shape[1]]
-            kept = jnp.where(random[:, None], x >= least[:, None], jnp.arange(x.shape[1]) == token[:, None])
+            """The logits, with minus infinity for the tokens that could not be drawn."""
+            # On a TPU the blocks are a copy, so using `x` here would keep both in memory.
+            x = blocks.reshape(len(logits), -1)[:, : logits.shape[1]]
+            kept = jnp.where(random[:, None], x >= cutoff[:, None], jnp.arange(x.shape[1]) == token[:, None])
             return jnp.where(kept, x, -jnp.inf)
 
         def all_logprobs() -> Logits:
-            """The token's own gives those of the rest that it was sampled from."""
+            """Every token's log-probability. In `processed` rows, they follow from that of the sampled token."""
             x = sampled_from()
             scaled = (x - pick(x, token)[:, None]) / temperature[:, None] + logprob[:, None]
-            return jnp.where(processed[:, None], scaled, logits - peak[:, None] - excess[:, None])
+            return jnp.where(processed[:, None], scaled, logits - peak[:, None] - log_total[:, None])
 
         if exact:
             every = log_softmax(
                 jnp.where(processed[:, None], sampled_from(), logits), jnp.where(processed, temperature, 1)
             )
             return Sample(token, pick(every, token), finite, *top_logprobs(lambda: every, top))
-        reported = jnp.where(processed, logprob, pick(logits, token) - peak - excess)
+        reported = jnp.where(processed, logprob, pick(logits, token) - peak - log_total)
         return Sample(token, reported, finite, *top_logprobs(all_logprobs, top))
 
     if exact or processor is not None:
-        return with_options()
+        return with_all_options()
 
     def greedy() -> Sample:
-        return Sample(best, -excess, finite, *_no_top(best.shape))
+        return Sample(best, -log_total, finite, *_no_top(best.shape))
 
-    def with_usual_options() -> Sample:
-        token = draw_usual(in_blocks(logits), best, peak, options, position)
-        return Sample(token, pick(logits, token) - peak - excess, finite, *_no_top(best.shape))
+    def with_simple_options() -> Sample:
+        token = draw_simple(in_blocks(logits), best, peak, options, position)
+        return Sample(token, pick(logits, token) - peak - log_total, finite, *_no_top(best.shape))
 
-    unusual = processed | top | (options.adjusted > 0) | (options.constrained > 0)
-    unusual |= random & (options.top_k > USUAL_TOP_K)
+    needs_full_path = processed | top | (options.adjusted > 0) | (options.constrained > 0)
+    needs_full_path |= random & (options.top_k > SMALL_TOP_K)
     with jax.named_scope("by_options"):
         if avoid_syncs:
-            level = jnp.where(unusual, 2, random.astype(jnp.int32)).max()
-            return lax.switch(level, [greedy, with_usual_options, with_options])
-        return lax.cond((random | unusual).any(), with_options, greedy)
+            level = jnp.where(needs_full_path, 2, random.astype(jnp.int32)).max()
+            return lax.switch(level, [greedy, with_simple_options, with_all_options])
+        return lax.cond((random | needs_full_path).any(), with_all_options, greedy)
 
 
 def adjust_with_rules(
     logits: Logits, options: Options, slots: Slots, slot: Int[Array, " rows"], position: Int[Array, " rows"]
 ) -> Logits:
-    """Applies all that the rows' slots hold. One switch picks how much is needed, so rules add no host sync to it."""
+    """Applies the biases, penalties and rules. One `lax.switch` picks what is needed, so rules add no host sync."""
 
     def adjusted(x: Logits) -> Logits:
         return adjust(x, options, slots, slot, position)
@@ -122,12 +138,12 @@ def adjust_with_rules(
     def with_rules(x: Logits) -> Logits:
         return apply_rules(x, adjusted, options, slots.rules, slots.history, slot, position)
 
-    # The barrier is that of `if_any`.
+    # The barrier spares a TPU copies, as in `if_any`.
     return lax.optimization_barrier(lax.switch(options.adjusted.max(), [lambda x: x, adjusted, with_rules], logits))
 
 
-def _survey(logits: Logits) -> tuple[Array, Array, Array]:
-    """Each row's likeliest token, its logit, and the log-sum-exp less that. Blocks would cost a TPU a copy."""
+def _softmax_stats(logits: Logits) -> tuple[Array, Array, Array]:
+    """Each row's argmax, its maximum, and its log-sum-exp minus that maximum."""
 
     def by_blocks(logits: Logits) -> tuple[Array, Array, Array]:
         best, peak = argmax(blocks := in_blocks(logits))
@@ -137,20 +153,21 @@ def _survey(logits: Logits) -> tuple[Array, Array, Array]:
         peak = logits.max(-1)
         return lax.argmax(logits, 1, jnp.int32), peak, jnp.exp(logits - peak[:, None]).sum(-1)
 
+    # Blocks would cost a TPU a copy.
     best, peak, total = lax.platform_dependent(logits, tpu=whole, default=by_blocks)
     return best, peak, jnp.log(total)
 
 
 def log_softmax(logits: Logits, temperature: Float[Array, " rows"]) -> Logits:
-    """Log-probabilities, fused with nothing before or after them, so that every program rounds them alike."""
+    """Log-probabilities at a temperature. XLA fuses them with nothing, so every program rounds them alike."""
     logits, temperature = fusion_barrier((logits, temperature))
     scaled = (logits - logits.max(-1, keepdims=True)) / temperature[:, None]
     return fusion_barrier(scaled - jnp.log(jnp.exp(scaled).sum(-1, keepdims=True)))
 
 
 def top_logprobs(logprobs: Callable[[], Logits], wanted: Bool[Array, " rows"]) -> tuple[Array, Array]:
-    """Each row's likeliest tokens and their log-probabilities, in order, if any row wants them."""
-    return lax.cond(wanted.any(), lambda: highest(logprobs(), MAX_TOP_LOGPROBS), lambda: _no_top(wanted.shape))
+    """Each row's likeliest tokens and their log-probabilities, in descending order. Zeros if no row wants them."""
+    return lax.cond(wanted.any(), lambda: top_k(logprobs(), MAX_TOP_LOGPROBS), lambda: _no_top(wanted.shape))
 
 
 def _no_top(shape: tuple[int, ...]) -> tuple[Array, Array]:
@@ -158,7 +175,10 @@ def _no_top(shape: tuple[int, ...]) -> tuple[Array, Array]:
 
 
 def _constrain(x: Logits, masks: UInt32[Array, "rows words"]) -> Logits:
-    """Bit `t % 32` of word `t // 32` allows token `t`. If all that a mask allows are banned, the bans give way."""
+    """Applies a grammar's token mask, in which bit `t % 32` of word `t // 32` allows token `t`.
+
+    If every token that it allows is banned, the bans are ignored.
+    """
     allowed = (masks[..., None] >> jnp.arange(32, dtype=jnp.uint32) & 1).reshape(len(x), -1)[:, : x.shape[1]] > 0
     x = jnp.where(allowed, x, -jnp.inf)
     return jnp.where(allowed & (x.max(-1, keepdims=True) == -jnp.inf), 0, x)

@@ -1,4 +1,7 @@
-"""What is too large to send with every step stays on the device, in a slot for each running request."""
+"""The sampler's state on the device, and the logit bias, penalties and minimum length that read it.
+
+That state is too large to send with every step, so each running request has a slot for it.
+"""
 
 import functools
 import math
@@ -12,18 +15,26 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.sampling.options import MAX_FLOAT, MAX_INT, Options, clip_float
-from mirjax.sampling.rows import Logits
+from mirjax.sampling.reductions import Logits
 from mirjax.sampling.rules import RULE_WORDS, rules_row
 from mirjax.types.request import Request, Tokens
 
 _HISTORY_BLOCK = 256
-_PART = 4096
-# No prompt has enough of these to add up to 1. So one array serves both counts, and each is as large as the logits.
-_TRACE = 2.0**-40
+_CHUNK = 4096
+# A token counts 1 in the output and this much in the prompt, which never adds up to 1. One array, which is as large as
+# the logits, then holds both counts.
+_PROMPT_WEIGHT = 2.0**-40
 
 
 class Slots(NamedTuple):
-    """Each request's latest tokens in a ring by position, its logit bias, which tokens stop it, and its rules."""
+    """The sampler's state, with one row for each running request.
+
+    Attributes:
+        history: The request's latest tokens, in a ring buffer that is indexed by position.
+        bias: Its `logit_bias`, as a dense vector.
+        stops: A mask of its stop tokens.
+        rules: Its bans and sequence biases, as `rules_row` encodes them.
+    """
 
     history: Int[Array, "slots positions"]
     bias: Float[Array, "slots vocab"]
@@ -32,20 +43,22 @@ class Slots(NamedTuple):
 
     @staticmethod
     def shapes(slots: int, positions: int, vocab: int) -> "Slots":
+        """The shapes and dtypes for this many slots, each with at least `positions` tokens of history."""
         positions = -(-positions // _HISTORY_BLOCK) * _HISTORY_BLOCK
         kinds = ((positions, np.int32), (vocab, np.float32), (vocab, np.bool_), (RULE_WORDS, np.int32))
         return Slots._make(jax.ShapeDtypeStruct((slots, width), dtype) for width, dtype in kinds)
 
     def fill(self, slot: Int[Array, ""], contents: "Slots") -> "Slots":
+        """Overwrites one slot with what `slot_contents` gave."""
         return jax.tree.map(lambda whole, row: lax.dynamic_update_slice_in_dim(whole, row, slot, 0), self, contents)
 
     def append(self, slot: Int[Array, " rows"], position: Int[Array, " rows"], token: Int[Array, " rows"]) -> "Slots":
-        """Rows whose slot is past the last are dropped."""
+        """Adds each row's token to its history. A row whose slot is out of range, such as padding, is ignored."""
         return self._replace(history=self.history.at[slot, position % self.history.shape[1]].set(token, mode="drop"))
 
 
 def slot_contents(request: Request, tokens: Tokens, like: Slots, context: int = MAX_INT) -> Slots:
-    """One slot's arrays, on the host. Its rules see no more than the latest `context` tokens."""
+    """Builds one request's slot on the host, shaped `like` the device's. Its rules see the latest `context` tokens."""
     history, bias, stops, rules = (np.zeros((1, whole.shape[1]), whole.dtype) for whole in like)
     latest = np.arange(max(len(tokens) - history.shape[1], 0), len(tokens))
     history[0, latest % history.shape[1]] = tokens[latest]
@@ -62,9 +75,9 @@ def adjust(
 ) -> Logits:
     """Applies the bias, the penalties and the minimum length to the logits of the token at `position`."""
     adjusted = options.adjusted > 0
-    counts = _count(slots, slot, jnp.where(adjusted, position, 0), options)
+    counts = _token_counts(slots, slot, jnp.where(adjusted, position, 0), options)
     repetition, early, biased = options.repetition_penalty[:, None], position < options.first_stop, options.biased > 0
-    # Rows that need neither table all read the same slot, which spares the memory.
+    # Rows that need neither the bias nor the stop mask all read slot 0, which saves memory bandwidth.
     read = jnp.where(early | biased, slot, 0)
 
     def adjust_columns(logits: Array, counts: Array, bias: Array, stops: Array) -> Array:
@@ -75,37 +88,37 @@ def adjust(
         banned = (logits + bias == -jnp.inf) | (stops[read] & early[:, None])
         return jnp.where(adjusted[:, None], jnp.where(banned, -jnp.inf, x), logits)
 
-    in_parts = functools.partial(_in_parts, adjust_columns)
-    return lax.platform_dependent(logits, counts, slots.bias, slots.stops, tpu=in_parts, default=adjust_columns)
+    in_chunks = functools.partial(_in_chunks, adjust_columns)
+    return lax.platform_dependent(logits, counts, slots.bias, slots.stops, tpu=in_chunks, default=adjust_columns)
 
 
-def _in_parts(change: Callable[..., Array], logits: Logits, *others: Array) -> Logits:
-    """`change(logits, *others)`, a few columns at a time.
+def _in_chunks(change: Callable[..., Array], logits: Logits, *others: Array) -> Logits:
+    """Computes `change(logits, *others)` in chunks of the vocabulary.
 
     A TPU's compiler unrolls a gather of rows over their width, which for a whole vocabulary takes it ten seconds.
     """
-    whole_parts, rest = divmod(logits.shape[1], _PART)
+    whole_chunks, rest = divmod(logits.shape[1], _CHUNK)
 
-    def change_part(logits: Logits, start: Int[Array, ""] | int, width: int) -> Logits:
-        parts = (lax.dynamic_slice_in_dim(each, start, width, 1) for each in (logits, *others))
-        return lax.dynamic_update_slice_in_dim(logits, change(*parts), start, 1)
+    def change_chunk(logits: Logits, start: Int[Array, ""] | int, width: int) -> Logits:
+        chunks = (lax.dynamic_slice_in_dim(array, start, width, 1) for array in (logits, *others))
+        return lax.dynamic_update_slice_in_dim(logits, change(*chunks), start, 1)
 
-    if whole_parts:
-        logits = lax.fori_loop(0, whole_parts, lambda index, x: change_part(x, index * _PART, _PART), logits)
-    return change_part(logits, whole_parts * _PART, rest) if rest else logits
+    if whole_chunks:
+        logits = lax.fori_loop(0, whole_chunks, lambda index, x: change_chunk(x, index * _CHUNK, _CHUNK), logits)
+    return change_chunk(logits, whole_chunks * _CHUNK, rest) if rest else logits
 
 
-def _count(
+def _token_counts(
     slots: Slots, slot: Int[Array, " rows"], end: Int[Array, " rows"], options: Options
 ) -> Float[Array, "rows vocab"]:
-    """How often each token is in the window's part of the output, plus a trace if it is in that of the prompt."""
+    """Counts each token in the penalty window: 1 for each time in the output, and `_PROMPT_WEIGHT` in the prompt."""
     rows, vocab = len(slot), slots.bias.shape[1]
     start = jnp.maximum(end - options.penalty_window, 0)
 
     def add_block(block: Int[Array, ""], counts: Array) -> Array:
         positions = start[:, None] + block * _HISTORY_BLOCK + jnp.arange(_HISTORY_BLOCK)
         tokens = slots.history.at[slot[:, None], positions % slots.history.shape[1]].get(mode="clip")
-        weights = jnp.where(positions >= options.prompt_length[:, None], 1, _TRACE).astype(jnp.float32)
+        weights = jnp.where(positions >= options.prompt_length[:, None], 1, _PROMPT_WEIGHT).astype(jnp.float32)
         return counts.at[jnp.arange(rows)[:, None], tokens].add(weights * (positions < end[:, None]))
 
     blocks = -(-(end - start).max() // _HISTORY_BLOCK)

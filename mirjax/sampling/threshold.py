@@ -1,34 +1,35 @@
-"""Finds where top-k or top-p cuts a row of logits, by bisection."""
+"""Finds the cutoff of top-k or top-p in a row of logits, by bisection."""
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from mirjax.sampling.rows import Blocks, block_sums
+from mirjax.sampling.reductions import Blocks, block_sums
 
-# The first trips halve the interval's length, and look no further than this below its top, which suits real logits.
+# The first iterations halve the interval, but probe at most this far below its top, which suits real logits.
 _REACH = 16
-# The later ones halve the number of floats in it, which ends any search within 32 more.
-_TRIPS_BY_LENGTH = 16
+# After this many, they halve the number of floats in it, which ends any search within 32 more.
+_HALVINGS = 16
 
 
 def threshold(
     x: Blocks, weights: Array, total: Float[Array, " rows"], peak: Float[Array, " rows"], wanted: Bool[Array, " rows"]
 ) -> Float[Array, " rows"]:
-    """The logits at or above it are the fewest highest whose weights add up to `total`, and ties with them.
+    """A cutoff that keeps the fewest highest logits whose `weights` add up to `total`, and any that tie with them.
 
-    It is minus infinity where all fall short, and in the rows that are not `wanted`.
+    Weights of 1 give top-k, and probabilities give top-p. `peak` is each row's maximum. The cutoff is minus infinity
+    where the whole row weighs less than `total`, and in the rows that are not `wanted`.
     """
 
     def narrow(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        """The answer is `low` or above it, and below `high`."""
-        trip, low, high = state
+        """One iteration. The cutoff stays at or above `low`, and below `high`."""
+        iteration, low, high = state
         by_length = _rank(jnp.maximum(_value(low) / 2 + _value(high) / 2, _value(high) - _REACH))
         by_count = (low >> 1) + (high >> 1) + (low & high & 1)
-        middle = jnp.maximum(jnp.minimum(jnp.where(trip < _TRIPS_BY_LENGTH, by_length, by_count), high - 1), low)
+        middle = jnp.maximum(jnp.minimum(jnp.where(iteration < _HALVINGS, by_length, by_count), high - 1), low)
         found = block_sums(jnp.where(x >= _value(middle)[:, None, None], weights, 0)).sum(-1)
         low = jnp.where(found >= total, middle, low)
-        return trip + 1, low, jnp.where(found > total, high, jnp.maximum(middle, low + 1))
+        return iteration + 1, low, jnp.where(found > total, high, jnp.maximum(middle, low + 1))
 
     low = _rank(jnp.full_like(peak, -jnp.inf))
     high = jnp.where(wanted & jnp.isfinite(peak), _rank(peak), low) + 1
@@ -36,11 +37,12 @@ def threshold(
 
 
 def _rank(value: Float[Array, " rows"]) -> Int[Array, " rows"]:
-    """Integers in the floats' order."""
+    """Maps floats to integers in the same order, so that adjacent floats differ by 1."""
     return _mirror(lax.bitcast_convert_type(value, jnp.int32))
 
 
 def _value(rank: Int[Array, " rows"]) -> Float[Array, " rows"]:
+    """The inverse of `_rank`."""
     return lax.bitcast_convert_type(_mirror(rank), jnp.float32)
 
 

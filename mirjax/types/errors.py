@@ -1,4 +1,7 @@
-"""What can go wrong. Each message names the cause and the fix, so the command line prints it alone."""
+"""mirjax's exceptions, and the error codes of single requests.
+
+Each message names the cause and the fix, so the command line prints it without a traceback.
+"""
 
 import enum
 
@@ -16,11 +19,11 @@ class CheckpointError(MirjaxError, ValueError):
 
 
 class SnapshotError(MirjaxError, ValueError):
-    """A snapshot or a recorded run cannot be written, is damaged, or does not suit what it is used with."""
+    """A snapshot or a recorded run cannot be written, is damaged, or does not match the model or the config."""
 
 
 class OutOfMemoryError(MirjaxError, MemoryError):
-    """The weights or the page pool do not fit in the device's memory."""
+    """The weights or the KV cache do not fit in the device's memory."""
 
 
 class EngineClosedError(MirjaxError, RuntimeError):

@@ -1,4 +1,4 @@
-"""A prompt, with the options that concern its place in the queue."""
+"""`Prompt`: a request's input, with its images and its scheduling options."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -12,15 +12,15 @@ from mirjax.types.values import is_integer, plain
 
 @dataclasses.dataclass(frozen=True)
 class Prompt(NamedFields):
-    """Either `text` or `token_ids`.
+    """A prompt with options. Give either `text` or `token_ids`.
 
     Attributes:
-        text: Is tokenized with the tokenizer's own start token, if it has one.
-        token_ids: Are used as they are.
-        context_key: Names a conversation. Its requests run one at a time, in order, and its pages are the
-            last to be evicted.
+        text: The prompt as text. The tokenizer adds its start token, if it has one.
+        token_ids: The prompt as token ids, to which nothing is added.
+        context_key: Names a conversation. Its requests run one at a time, in order, and its KV cache is
+            evicted last.
         priority: Under the `priority` policy, a lower number runs sooner and is preempted later.
-        timeout_s: The request ends with `timeout` this long after it was submitted.
+        timeout_s: The request ends with the finish reason `timeout` this many seconds after it was submitted.
         images: One for each placeholder, in order: a path, a file's bytes, a PIL image, an array, or a dict of
             `bytes` and `path` as `datasets` has it. One image needs no list.
     """
@@ -46,7 +46,7 @@ class Prompt(NamedFields):
         check.number("timeout_s", 0, optional=True)
         images: Any = () if self.images is None else self.images
         if getattr(images, "ndim", None) == 1 and getattr(images.dtype, "kind", "") in ("O", "U"):
-            images = plain(images)  # A table's cell that holds several.
+            images = plain(images)  # pandas gives a cell with several images as an array.
         check.store("images", tuple(images) if isinstance(images, list | tuple | Iterator) else (images,))
         if self.token_ids is not None:
             ids = plain(self.token_ids)

@@ -1,4 +1,4 @@
-"""Turns a user's values into Python's own: NumPy, JAX, torch and pandas scalars and arrays, and JSON's string keys."""
+"""Converts NumPy, JAX, torch and pandas scalars and arrays, and JSON's string keys, to plain Python values."""
 
 import math
 import numbers
@@ -13,19 +13,19 @@ _INTEGER_KEY = re.compile(r"-?[0-9]{1,18}")
 
 
 def is_tensor(value: object) -> bool:
-    """Whether it is torch's, which is known without importing torch."""
+    """Whether the value is a torch tensor. It does not import torch."""
     return any(kind.__module__ == "torch" and kind.__name__ == "Tensor" for kind in type(value).__mro__)
 
 
 def plain(value: Any) -> Any:
-    """An array as a list, and an array's scalar as a Python one. Anything else is returned as it is."""
+    """Converts an array to a list, and an array scalar to a Python scalar. Anything else is returned unchanged."""
     if isinstance(value, type) or not hasattr(value, "tolist"):
         return value
     return value.tolist()
 
 
 def plain_tree(value: Any) -> Any:
-    """`plain` at every depth of dicts, lists and tuples."""
+    """Applies `plain` at every depth of dicts, lists and tuples."""
     value = plain(value)
     if isinstance(value, Mapping):
         return {plain(key): plain_tree(item) for key, item in value.items()}
@@ -35,17 +35,18 @@ def plain_tree(value: Any) -> Any:
 
 
 def is_missing(value: Any) -> bool:
-    """Whether it is a table's empty cell: None, NaN, or one of pandas' own marks."""
+    """Whether the value is a table's empty cell: None, NaN, or pandas' `NA` or `NaT`."""
     return value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ in _PANDAS_MISSING
 
 
 def integer_key(key: Any) -> Any:
-    """A dict's key as an integer, if JSON has made a string of one."""
+    """Converts a key such as "5", which is how JSON writes an integer key, to an integer."""
     key = plain(key)
     return int(key) if isinstance(key, str) and _INTEGER_KEY.fullmatch(key) else key
 
 
 def is_integer(value: object) -> bool:
+    """Whether the value is an integer, or an array scalar that holds one. A bool does not count."""
     value = _scalar(value)
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
@@ -60,13 +61,13 @@ def as_float(value: Any) -> float:
 
 
 def as_array(value: Any) -> np.ndarray:
-    """On the host, in its own dtype. It may share the value's memory."""
+    """Converts any array or tensor to a NumPy array of the same dtype. It may share the value's memory."""
     if not is_tensor(value):
         return np.asarray(value)
     import ml_dtypes
 
     tensor = value.detach().cpu()
-    # torch hands NumPy only the dtypes that NumPy has by itself. float32 holds each of the others exactly.
+    # torch converts only NumPy's built-in dtypes. The others, such as bfloat16, pass exactly through float32.
     dtype = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
     return tensor.numpy() if dtype is None else tensor.float().numpy().astype(dtype)
 

@@ -11,9 +11,9 @@ from scipy import special, stats
 
 from mirjax import SamplingParams
 from mirjax.sampling import OPTIONS, Options, Slots, options_row, sample, slot_contents
-from mirjax.sampling.draw import USUAL_TOP_K, draw
+from mirjax.sampling.draw import SMALL_TOP_K, draw
 from mirjax.sampling.noise import fold_in, gumbel
-from mirjax.sampling.rows import highest_values, in_blocks
+from mirjax.sampling.reductions import in_blocks, top_k_values
 from mirjax.sampling.slots import adjust
 from mirjax.sampling.threshold import threshold
 from mirjax.types.request import Request, frozen_ints
@@ -74,7 +74,7 @@ def test_every_option_in_one_batch_gives_the_distribution_that_transformers_does
 @pytest.mark.parametrize("part", [VOCAB // 4, 128], ids=["even parts", "a shorter last part"])
 def test_a_tpu_adjusts_the_logits_alike_in_parts(monkeypatch, part):
     whole = jax.jit(adjust)(*inputs(CASES))
-    monkeypatch.setattr("mirjax.sampling.slots._PART", part)
+    monkeypatch.setattr("mirjax.sampling.slots._CHUNK", part)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arrays, tpu, default: tpu(*arrays))
     np.testing.assert_allclose(jax.jit(lambda *arguments: adjust(*arguments))(*inputs(CASES)), whole, atol=1e-5)
 
@@ -144,7 +144,7 @@ def test_a_usual_top_k_is_that_of_a_sort_even_if_all_lie_in_one_block_or_tie():
     wide = RANDOM.standard_normal((4, 30000)).astype(np.float32)
     wide[1, 512:600] += 10
     wide[2], wide[3, 5:] = wide[2].round(), -np.inf
-    np.testing.assert_array_equal(highest_values(in_blocks(wide), USUAL_TOP_K), -np.sort(-wide)[:, :USUAL_TOP_K])
+    np.testing.assert_array_equal(top_k_values(in_blocks(wide), SMALL_TOP_K), -np.sort(-wide)[:, :SMALL_TOP_K])
 
 
 def test_the_most_extreme_values_give_a_valid_token():
