@@ -59,7 +59,7 @@ class LLM:
         config: The engine's settings, which may also be a dict or a `ConfigDict`.
         revision: A branch, tag or commit on the hub.
         weights: In place of the checkpoint's own, from any source that `update_weights` takes.
-        mesh: The devices to run on, such as a trainer's. `docs/distributed.md` says how its axes are read.
+        mesh: The devices to run on, such as a trainer's. `docs/guides/distributed.md` says how its axes are read.
         **fields: Override fields of `config`.
     """
 

@@ -1,4 +1,4 @@
-"""Importing this registers the model `mirjax` with lm-evaluation-harness. `docs/evaluation.md` is its manual."""
+"""Importing this registers the model `mirjax` with lm-evaluation-harness. `docs/guides/evaluation.md` is its manual."""
 
 import importlib.util
 

@@ -2,7 +2,7 @@
 
 A tile is a small decode step: each of its tokens is a span of its own, which walks its keys from a page that only its
 position decides. Prefill, decode and drafts all run that one loop body, whose number of trips is known only at run
-time, so the compiler cannot blend it with the code around it. `docs/deterministic.md` has the rest.
+time, so the compiler cannot blend it with the code around it. `docs/guides/training.md` has the rest.
 """
 
 import dataclasses

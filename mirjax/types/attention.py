@@ -1,4 +1,4 @@
-"""The protocol for an attention function of the user's own. `docs/attention.md` shows how to write one."""
+"""The protocol for an attention function of the user's own. `docs/guides/introspection.md` shows how to write one."""
 
 from typing import Any, NamedTuple, Protocol
 

@@ -1,4 +1,4 @@
-"""A family from a user's own script: the one in docs/models.md, run as it stands there."""
+"""A family from a user's own script: the one in docs/guides/custom-models.md, run as it stands there."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ from support.checkpoints import make_checkpoint
 from support.engines import engine, greedy, random_prompts
 from support.oracle import assert_same_answer, sequence_logprobs
 
-DOCS = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+DOCS = (Path(__file__).parents[2] / "docs" / "guides" / "custom-models.md").read_text(encoding="utf-8")
 (SCRIPT,) = (code for code in re.findall(r"```python\n(.*?)```", DOCS, re.DOTALL) if "register_model" in code)
 FACTORS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2.0}
 

@@ -34,7 +34,7 @@ from mirjax.types.params import SamplingParams
 _START_PROMPT, _CHECKED_OUTPUT = 24, 8
 # The most of the device's free memory for weights. A judge needs room for a copy of the largest stack of layers.
 _START_SHARE, _ENGINE_SHARE = 0.8, 0.5
-# In nats. See docs/tuning.md for what rounding and faults give.
+# In nats. See docs/guides/accelerators.md for what rounding and faults give.
 _EXACT_LIMIT, _ROUNDED_LIMIT = 1e-3, 0.1
 
 

@@ -32,7 +32,7 @@ def sweep(
     retry_failed: bool = False,
     **fields: Any,
 ) -> SweepResults:
-    """Runs a grid or a list of configs. `docs/sweeps.md` has the fields and the metrics.
+    """Runs a grid or a list of configs. `docs/guides/simulation.md` has the fields and the metrics.
 
         mirjax.sweep("simulator", "out", limit=200, grid={"page_size": [16, 64], "policy": ["balanced", "latency"]})
 
