@@ -34,6 +34,7 @@ def config_from(values: Mapping[str, Any], fields: Mapping[str, Any], call: str)
         if isinstance(values.get(field), dict)
     }
     if missing := [field for field in user_code if field not in fields]:
+        missing.sort(key=lambda field: field != "policy")  # The commonest comes first in the message.
         had = " and ".join(f"the {field} {user_code[field]}" for field in missing)
         raise InvalidArgumentError(
             f"the engine had {had}, and code of your own cannot be stored; "
