@@ -19,6 +19,7 @@ from mirjax.engine import notebook
 from mirjax.engine.build import Blueprint
 from mirjax.engine.core import Core
 from mirjax.engine.loop import Loop
+from mirjax.engine.memory_plan import slots_bytes
 from mirjax.fingerprint import is_library, names_in
 from mirjax.runtime import Placement
 from mirjax.runtime.device import GIB
@@ -82,10 +83,11 @@ def _open() -> list[Engine]:
 
 
 def _bytes(engine: Engine) -> int:
-    """The bytes of its weights and KV cache on one of its devices."""
+    """The bytes of its weights, its KV cache and its sampler's state on one of its devices."""
     core = engine._core
-    pools = 0 if core.asleep else core.config.pool_bytes
-    return pools + sum(part.weights.model.weight_bytes for part in core.runner.parts)
+    models = [part.weights.model for part in core.runner.parts]
+    caches = 0 if core.asleep else core.config.pool_bytes + sum(slots_bytes(core.config, model) for model in models)
+    return caches + sum(model.weight_bytes for model in models)
 
 
 def _held(engines: Iterable[Engine], placement: Placement) -> int:

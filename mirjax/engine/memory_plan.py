@@ -67,7 +67,7 @@ def plan_memory(
     def fit(config: EngineConfig) -> tuple[ResolvedConfig, MemoryPlan]:
         ample = resolve(config, budget)
         rows = most_encoder_rows(ample, models[0], image_rows)
-        slots = sum(_slots_bytes(ample, model) for model in models)
+        slots = sum(slots_bytes(ample, model) for model in models)
         plan = MemoryPlan(budget, weights, slots, sum(_step_bytes(ample, model, rows) for model in models), autotuning)
         seqs = ample.max_num_seqs
         if not default_pool:
@@ -109,7 +109,7 @@ def largest_weight_bytes(model: Model) -> int:
     return max(array_bytes(model))
 
 
-def _slots_bytes(config: ResolvedConfig, model: Model) -> int:
+def slots_bytes(config: ResolvedConfig, model: Model) -> int:
     if isinstance(model, Encoder):
         return 0
     return sum(map(_bytes, Slots.shapes(config.max_num_seqs, history_length(config), model.config.vocab_size)))

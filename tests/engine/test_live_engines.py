@@ -89,9 +89,9 @@ def test_a_cell_that_builds_the_engine_runs_again(shell, again, caplog):
 
 
 def test_a_pool_that_takes_what_is_free_is_as_large_the_second_time(shell, device, monkeypatch, caplog):
-    """The leftovers would do for a second engine, but with a tenth of the pages."""
+    """The pool is sized from the memory that is free, of which the first engine leaves about a tenth."""
     monkeypatch.setattr(Placement, "pool_bytes", lambda _, spare, context: int(0.9 * spare))
-    device[0], sizes = 2**20, []
+    device[0], sizes = 3 * 2**20, []
     for _ in range(2):
         run_cell(shell, "llm = mirjax.LLM(model, **fields | {'num_pages': None, 'max_num_seqs': 16})\nllm.wake()")
         sizes.append(shell.user_ns["llm"].config.num_pages)
