@@ -18,7 +18,7 @@ from absl import app, flags
 from jax import Array
 from timing import summary, take_turns, usable_cores
 
-from mirjax.models.layers.activations import swiglu
+from mirjax.models import swiglu
 from mirjax_kernels import MXFP4_BLOCK, ExpertWeights, routed_experts
 
 TOKENS = flags.DEFINE_list("tokens", ["1", "8", "512"], "The sizes of step to time.")

@@ -15,7 +15,7 @@ from mirjax.checkpoints.export import layer_tensors, require_loaded
 from mirjax.checkpoints.forms import Names, layers_of
 from mirjax.checkpoints.names import Rename, is_unloaded, model_name
 from mirjax.checkpoints.placing import gathered, whole_on
-from mirjax.models import Bert, Model, Weight, weights_of
+from mirjax.models import Model, Weight, weights_of
 from mirjax.types.checks import suggestion
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
 from mirjax.types.values import as_array, is_tensor
@@ -33,8 +33,7 @@ class Arrays(Catalogue):
 
     def _refuse_unknown(self, model: Model, wanted: Set[str]) -> None:
         ignored = {HEAD} if model.config.tied_head else set()
-        if isinstance(model, Bert):
-            ignored.add("lm_head.bias")  # Of RoBERTa's head. In a decoder it would change the logits.
+        ignored |= model.ignored_tensors
         unknown = {name for name in self.entries.keys() - wanted - ignored if not is_unloaded(name)}
         if unknown and self.replaces and (original := self.replaces()):
             for extra in sorted(unknown & original.entries.keys()):

@@ -62,7 +62,7 @@ def require_loaded(model: Model) -> None:
 
 def layer_tensors(weight: Weight, index: tuple[int, ...], names: Names) -> dict[str, Array]:
     value, layout = jax.tree.map(on_auto_axes, weight.get_raw_value()), weight.layout
-    sharding = jax.tree.leaves(value)[0].sharding if layout.cuts > 1 else None
+    sharding = jax.tree.leaves(value)[0].sharding if layout.num_shards > 1 else None
     parts = in_turn(jax.tree.leaves(value)[0], _unjoined(value, index, Form.of(layout), sharding))
     return {name: each for own, part in zip(names, parts, strict=True) for name, each in zip(own, part, strict=True)}
 

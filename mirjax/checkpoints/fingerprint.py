@@ -12,11 +12,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import lax
 from jaxtyping import Array, UInt32
 
-from mirjax.models import Model
+from mirjax.models import GatedMLP, Model, ModelConfig, QKNormAttention, ZeroCenteredRMSNorm, geglu
 from mirjax.models.axes import Indices
+from mirjax.models.families.gemma3 import Gemma3Block
+from mirjax.models.families.gpt_oss import SinkAttention
+from mirjax.models.families.qwen3_next import GatedAttention
 
 LANES = 2
 _VERSION = 1
@@ -28,7 +32,32 @@ def fingerprint(model: Model, checksums: Mapping[str, UInt32[np.ndarray, " lanes
     """Of all that decides the model's output, given the checksum of each tensor in the dtype of its weight."""
     pairs = sorted((name, each.tolist()) for name, each in checksums.items())
     tensors = hashlib.sha256(repr((model.embedding.dtype.name, pairs)).encode()).digest()[:TENSOR_BYTES]
-    return (tensors + hashlib.sha256(repr((_VERSION, model.config)).encode()).digest())[:FINGERPRINT_BYTES]
+    return tensors + config_digest(model, model.config)
+
+
+def config_digest(model: Model, config: Any) -> bytes:
+    """The rest of a fingerprint, which stands for the config and for the kinds of layer in the model."""
+    text = _with_layer_kinds(repr(config), model) if isinstance(config, ModelConfig) else repr(config)
+    return hashlib.sha256(f"({_VERSION}, {text})".encode()).digest()[: FINGERPRINT_BYTES - TENSOR_BYTES]
+
+
+def _with_layer_kinds(text: str, model: Model) -> str:
+    """Inserts six entries into a config's text. Snapshots and batch outputs store the digest, so the list is final.
+
+    A family with further kinds of layer differs in its tensors, or in a config class of its own.
+    """
+    mlps = [module for _, module in nnx.iter_modules(model) if isinstance(module, GatedMLP)]
+    kinds = {
+        "qk_norm": model.has_layer(QKNormAttention) or model.has_layer(GatedAttention),
+        "output_norms": model.has_layer(Gemma3Block),
+        "gelu": any(mlp.activation is geglu for mlp in mlps),
+        "gated_attention": model.has_layer(GatedAttention),
+        "sinks": model.has_layer(SinkAttention),
+    }
+    offset = 1.0 if model.has_layer(ZeroCenteredRMSNorm) else 0.0
+    entries = "".join(f", {name}={present}" for name, present in kinds.items())
+    text = text.replace(", qkv_bias=", f", norm_offset={offset}, qkv_bias=", 1)
+    return text.replace(", overflows_float16=", f"{entries}, overflows_float16=", 1)
 
 
 def factors(block: Sequence[Indices]) -> list[UInt32[np.ndarray, "lanes held"]]:

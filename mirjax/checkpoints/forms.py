@@ -14,7 +14,7 @@ from jaxtyping import Array, UInt32
 from mirjax.checkpoints.fingerprint import checksum, factors
 from mirjax.config.parallel import Split
 from mirjax.models import Layout
-from mirjax.models.axes import Dimension, Indices, held_length, indices, length
+from mirjax.models.axes import Dimension, Indices, indices, length, local_length
 from mirjax.models.weight import Dimensions, Shape, join
 
 # For each part of a weight, that tensor of every expert, or else the one tensor.
@@ -48,7 +48,7 @@ class Form:
     def of(layout: Layout) -> "Form":
         experts: list[Dimension] = [each for each in layout.stack if not isinstance(each, range)]
         parts = tuple((*(experts or [1]), *dimensions) for _, dimensions in layout.parts)
-        return Form(parts, bool(experts), layout.pattern, layout.padding, layout.split, layout.cuts)
+        return Form(parts, bool(experts), layout.pattern, layout.padding, layout.split, layout.num_shards)
 
     def share(self, parts: list[Array], cut: Array | int) -> Array:
         """What the device at `cut` holds of the whole parts."""
@@ -65,7 +65,7 @@ class Form:
     def whole(self, shares: Array) -> list[Array]:
         """The parts, from the shares of all cuts, which lie along a first axis."""
         dtype = shares.dtype if jnp.issubdtype(shares.dtype, jnp.floating) else jnp.float32
-        shapes = [tuple(held_length(each, self.split) for each in dimensions) for dimensions in self.parts]
+        shapes = [tuple(local_length(each, self.split) for each in dimensions) for dimensions in self.parts]
         # Joining only moves values and adds zeros, so its transpose moves them back.
         unjoin = jax.linear_transpose(self._joined, [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes])
         (blocks,) = jax.vmap(unjoin)(shares.astype(dtype))

@@ -47,12 +47,12 @@ def _fill(weight: Weight, tensors: Stored, sharding: NamedSharding) -> Iterator[
     Each is a pair: in the weight's dtype, and, if there is a record to compare with, as stored.
     """
     layout = weight.layout
-    cuts = sorted(set(map(_first_row, sharding.addressable_devices_indices_map((layout.cuts,)).values())))
+    cuts = sorted(set(map(_first_row, sharding.addressable_devices_indices_map((layout.num_shards,)).values())))
     blocks = {cut: layout.blocks(cut) for cut in cuts}
-    spread = functools.partial(_spread, sharding, layout.cuts)
+    spread = functools.partial(_spread, sharding, layout.num_shards)
     weighting = spread({cut: [factors(block) for block in layout.blocks(cut, once=True)] for cut in cuts})
     # The experts on different devices make one array, so they need one dtype.
-    mixed = layout.cuts > 1 and len(set(map(tensors.read_dtype, layout.tensors()))) > 1
+    mixed = layout.num_shards > 1 and len(set(map(tensors.read_dtype, layout.tensors()))) > 1
     value = blank(weight, sharding) if layout.stack else None
     for index in np.ndindex(layout.stack_shape):
         names = {cut: layout.names(index, cut) for cut in cuts}

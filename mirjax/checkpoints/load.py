@@ -101,7 +101,7 @@ def _open_files(source: Source, family: Family | Model) -> Stored:
         adapter = Adapter(dataclasses.replace(source, base=None), rename)
     try:
         settings = Settings(source.read_json("config.json", required=True))
-        tied = model_config(settings).tied_head and "score" in family_of(settings).abilities
+        tied = model_config(settings).tied_head and not family_of(settings).headless
     except CheckpointError:
         if adapter is not None:
             raise

@@ -15,8 +15,7 @@ from mirjax.checkpoints.files import weight_files
 from mirjax.checkpoints.hub import Header
 from mirjax.checkpoints.names import Rename, model_name
 from mirjax.checkpoints.source import Source
-from mirjax.models import Model
-from mirjax.models.layers.decoder import stored_name
+from mirjax.models import Decoder, Model
 from mirjax.types.errors import CheckpointError
 
 Box = tuple[slice, ...]
@@ -163,7 +162,7 @@ class Safetensors(Stored):
 class Tensors(Safetensors):
     """A model's safetensors, without any adapter. `rename` is its family's `stored_name`."""
 
-    def __init__(self, source: Source, rename: Rename = stored_name) -> None:
+    def __init__(self, source: Source, rename: Rename = Decoder.stored_name) -> None:
         super().__init__(source, weight_files(source))
         stored, self.entries = self.entries, {}
         for name in sorted(stored):

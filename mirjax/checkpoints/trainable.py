@@ -45,13 +45,13 @@ def load_model(
     """
     source = Source.find(model, revision)
     family = family_of(settings := Settings(source.read_json("config.json", required=True)))
-    if not issubclass(family.build, Decoder):
+    if family.headless:
+        raise CheckpointError(f"{source.name} is stored with no head, so it gives no logits; use LLM to embed with it")
+    if not family.abilities(family.read(settings)).train:
         raise CheckpointError(
             f"load_model takes decoder-only models, but {source.name} is of the {family.build.__name__} family, "
             "whose encoder has no gradient here; use LLM to run it"
         )
-    if "score" not in family.abilities:
-        raise CheckpointError(f"{source.name} is stored with no head, so it gives no logits; use LLM to embed with it")
     if not (sharding is None or isinstance(sharding, Sharding) or callable(sharding)):
         raise InvalidArgumentError(f"sharding must be a Sharding or a function that gives one, but is {sharding!r:.80}")
     dtype = read_dtype(dtype)

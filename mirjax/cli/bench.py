@@ -18,7 +18,7 @@ from mirjax.engine.load import Checkpoint
 from mirjax.engine.placing import place
 from mirjax.kv_cache.specs import AttentionSpec
 from mirjax.llm import LLM
-from mirjax.models import model_config
+from mirjax.models import empty_model
 from mirjax.scheduler import Plan
 from mirjax.simulation import Step, write_steps
 from mirjax.simulation.steps import steps_file
@@ -118,7 +118,7 @@ def _run_tune(values: flags.FlagValues) -> int:
         which = "a deterministic engine" if config.deterministic else "your own attention"
         raise InvalidArgumentError(f"{which} takes no tuned tiles, so there is nothing to tune; leave out --tune")
     settings = Checkpoint.at(Source.find(values.model, values.revision)).settings
-    design = blueprint(settings, config, place(config, [model_config(settings)]))
+    design = blueprint(settings, config, place(config, [empty_model(settings)]))
     specs = [spec for spec in design.model.cache_specs if isinstance(spec, AttentionSpec)]
     if not specs:
         raise InvalidArgumentError(f"{values.model} keeps no K and V in pages, so it has no tiles to tune")

@@ -20,7 +20,7 @@ from mirjax.engine.placing import divide, place
 from mirjax.frontend import Frontend, read_pooling
 from mirjax.kv_cache.pools import Kind
 from mirjax.kv_cache.specs import OwnSpec
-from mirjax.models import Encoder, model_config
+from mirjax.models import empty_model
 from mirjax.output_guard import local_path
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets
@@ -66,7 +66,7 @@ def run(values: flags.FlagValues) -> int:
         _row("target", f"{target.device_kind}, {target.memory / GIB:.1f} GiB")
 
     checkpoints, frontend = read_checkpoints(values.model, config, values.revision)
-    shapes = [model_config(checkpoint.settings) for checkpoint in checkpoints]
+    shapes = [empty_model(checkpoint.settings) for checkpoint in checkpoints]
     if target is None:
         placement = place(config, shapes)
     else:
@@ -171,7 +171,7 @@ def _can_generate(frontend: Frontend) -> bool:
 def _show_costs(
     design: Blueprint, placement: AbsentPlacement, sizes: list[int] | None, values: flags.FlagValues
 ) -> None:
-    if isinstance(design.model, Encoder):
+    if design.model.abilities.encoder_only:
         _row("note", "an encoder has no decode or prefill step to compile")
         return
     largest = min(buckets(design.config)[-1].rows, design.config.max_num_seqs)

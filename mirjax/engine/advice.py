@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mirjax.config import EngineConfig, Trait, fields_with
 from mirjax.engine.placing import divide
-from mirjax.models import expert_sizes, tensor_sizes
+from mirjax.models import Model
 from mirjax.runtime import Placement, gpu_memory
 from mirjax.types.errors import MirjaxError
 
@@ -29,7 +29,7 @@ def advise(
     config: EngineConfig,
     placement: Placement,
     free: int,
-    models: Sequence[Any],
+    models: Sequence[Model],
     image_rows: int,
     fixed: Collection[str],
     fits: Callable[[int, EngineConfig, Placement, int], bool],
@@ -38,7 +38,7 @@ def advise(
 
     Args:
         free: The device's free memory.
-        models: The configs of the target and of any draft model.
+        models: The target and any draft model, from `empty_model`.
         image_rows: The most patches in one image.
         fixed: The fields that the caller cannot change.
         fits: Says of `image_rows, config, placement, budget` whether that engine would fit with a useful pool.
@@ -71,7 +71,7 @@ def advise(
     def allowed(changes: Iterator[_Change]) -> list[_Change]:
         return [change for change in changes if change.fields.keys().isdisjoint(fixed)]
 
-    here = allowed(_on_this_device(config, placement, models[0], image_rows))
+    here = allowed(_on_this_device(config, placement, models[0].config, image_rows))
     elsewhere = allowed(_on_more_devices(placement, models[0]))
     fixes = [[change] for change in itertools.islice(filter(works, here), _MOST_NAMED)] or [together(here)]
     fixes += [[change] for change in itertools.islice(filter(works, elsewhere), 1)]
@@ -112,13 +112,13 @@ def _on_this_device(config: EngineConfig, placement: Placement, model: Any, imag
         yield _setting("quantization", "int8")
 
 
-def _on_more_devices(placement: Placement, model: Any) -> Iterator[_Change]:
+def _on_more_devices(placement: Placement, model: Model) -> Iterator[_Change]:
     """The fewest devices first. Those of a CPU would share one memory."""
     if placement.platform == "cpu":
         return
     split = placement.split
-    sizes = [(size, "tensor_parallel_size") for size in tensor_sizes(model) if size > split.tensor]
-    sizes += [(size, "expert_parallel_size") for size in expert_sizes(model) if size > split.devices]
+    sizes = [(size, "tensor_parallel_size") for size in model.tensor_parallel_sizes() if size > split.tensor]
+    sizes += [(size, "expert_parallel_size") for size in model.expert_parallel_sizes() if size > split.devices]
     for size, name in sorted(sizes, key=lambda each: each[0]):
         yield _Change(f"set {name}={size} on {size * split.replicas} devices", {name: size})
 

@@ -10,7 +10,7 @@ from flax import nnx
 
 from mirjax.config import ResolvedConfig
 from mirjax.kv_cache.specs import AttentionSpec, OwnSpec, RecurrentSpec
-from mirjax.models import T5, Encoder, Model
+from mirjax.models import Model
 from mirjax.models.layers.experts import Mixture
 from mirjax.runtime.batch import buckets
 from mirjax.types.errors import InvalidArgumentError, MirjaxError
@@ -55,13 +55,15 @@ def attention_shape(config: ResolvedConfig, model: Model) -> AttentionShape:
     width = max(config.width(pool) for pool in config.pools if isinstance(pool.specs[0], AttentionSpec))
     sizes = specs[0].heads, specs[0].kv_heads, specs[0].head_dim, config.page_size
     rows = buckets(config)[-1].rows
-    return AttentionShape(*sizes, jnp.dtype(config.dtype), rows, width, options, relative_bias=isinstance(model, T5))
+    return AttentionShape(
+        *sizes, jnp.dtype(config.dtype), rows, width, options, relative_bias=model.abilities.relative_bias
+    )
 
 
 def _choose_attention(config: ResolvedConfig, model: Model, device: jax.Device) -> Choice:
     if isinstance(spec := config.pools[0].specs[0], OwnSpec):
         return Choice(type(spec.attention).__name__, "you gave it")
-    if isinstance(model, Encoder):
+    if model.abilities.encoder_only:
         if config.attention not in ("auto", "xla"):
             raise ValueError(f"{config.attention} has no attention for an encoder; use 'auto' or 'xla'")
         return Choice("xla", "an encoder has no pages")

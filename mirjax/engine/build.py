@@ -16,7 +16,13 @@ from mirjax.engine.deterministic import restrict
 from mirjax.engine.memory_plan import MemoryPlan, is_cramped, most_encoder_rows, plan_memory
 from mirjax.engine.own_attention import with_own_attention
 from mirjax.kv_cache.specs import AttentionSpec, RecurrentSpec
-from mirjax.models import BidirectionalDecoder, Decoder, Encoder, Model, ModelConfig, Settings, family_of, model_config
+from mirjax.models import (
+    Model,
+    Settings,
+    empty_model,
+    family_of,
+    model_config,
+)
 from mirjax.models.weight import Matmul, quantize, use_matmul
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import history_length, max_positions
@@ -65,7 +71,7 @@ def blueprint(
         return not is_cramped(config, fit(image_rows, config, placement, budget)[0])
 
     def advice() -> str:
-        shapes = [model_config(each) for each in (settings, draft) if each is not None]
+        shapes = [empty_model(each) for each in (settings, draft) if each is not None]
         return advise(config, placement, free, shapes, image_rows, fixed, fits)
 
     budget = placement.budget(free, config.gpu_memory_utilization)
@@ -102,8 +108,6 @@ def _fit(
     dtype = jnp.dtype(default if config.dtype == "auto" else config.dtype)
     scan_layers = placement.scans_in_place if config.scan_layers is None else config.scan_layers
     model = build(shape, dtype, scan_layers=scan_layers)
-    if isinstance(shape, ModelConfig) and not shape.causal:
-        model = BidirectionalDecoder(model)
     models = [model] if draft is None else [model, _draft_model(draft, model, dtype, scan_layers)]
     for each in models:
         if placement.native:
@@ -112,7 +116,7 @@ def _fit(
             use_matmul(each, Matmul.INTEGER)
         if config.quantization:
             quantize(each)
-    if isinstance(model, Encoder):
+    if model.abilities.encoder_only:
         if config.speculation or config.context_overflow == "slide":
             raise InvalidArgumentError("an encoder generates nothing, so it takes no speculation and cannot slide")
         # Its pages hold nothing, so there are always enough.
@@ -133,21 +137,21 @@ def _fit(
             spare_bytes=pool_bytes,
             specs=specs,
             draft_bytes=sum(_token_bytes(drafter, dtype) for drafter in models[1:]),
-            whole_spans=isinstance(model, Encoder),
+            whole_spans=model.abilities.encoder_only,
         )
 
     resolved, memory = plan_memory(config, resolve, models, placement, budget, image_rows)
     return resolved, models, memory
 
 
-def _encoder_step_tokens(config: EngineConfig, model: Encoder, budget: int) -> int | None:
+def _encoder_step_tokens(config: EngineConfig, model: Model, budget: int) -> int | None:
     """An encoder's `max_num_batched_tokens`. The default, twice the context, gives way to half of the spare memory.
 
     The context stays whole, so a text that no step holds is refused and is never cut.
     """
     if config.max_num_batched_tokens is not None:
         return config.max_num_batched_tokens
-    token_bytes = 4 * model.config.activation_width * model.split.peers
+    token_bytes = 4 * model.activation_width * model.split.peers
     most = (budget - model.weight_bytes) // (2 * token_bytes)
     context = config.max_model_len or model.config.context
     if most >= 2 * context:
@@ -157,22 +161,21 @@ def _encoder_step_tokens(config: EngineConfig, model: Encoder, budget: int) -> i
     return 1 << (max(most, _FEWEST_ENCODER_TOKENS).bit_length() - 1)
 
 
-def _draft_model(settings: Settings, target: Model, dtype: np.dtype, scan_layers: bool) -> Decoder:
-    shape, instead = model_config(settings), "use speculation='ngram'"
-    if not isinstance(target, Decoder):
+def _draft_model(settings: Settings, target: Model, dtype: np.dtype, scan_layers: bool) -> Model:
+    family, shape, instead = family_of(settings), model_config(settings), "use speculation='ngram'"
+    abilities = family.abilities(shape)
+    if not target.abilities.decoder_only:
         raise InvalidArgumentError(f"only a decoder-only model takes a draft model; {instead}")
-    if not isinstance(shape, ModelConfig) or any(layer.recurrence for layer in shape.layers):
+    if abilities.encoder_decoder or abilities.recurrent:
         raise InvalidArgumentError(f"a draft model must be a decoder with attention in every layer; {instead}")
-    if not shape.causal:
+    if abilities.encoder_only:
         raise InvalidArgumentError(f"a draft model must be causal, but this one attends in both directions; {instead}")
     if shape.vocab_size != target.config.vocab_size:
         raise InvalidArgumentError(
             f"the draft model has another vocabulary, of {shape.vocab_size} tokens against {target.config.vocab_size}; "
             f"use a smaller model of the same family, or {instead}"
         )
-    build = family_of(settings).build
-    assert issubclass(build, Decoder)
-    return build(dataclasses.replace(shape, vision=None), dtype, scan_layers=scan_layers, split=target.split)
+    return family.build(dataclasses.replace(shape, vision=None), dtype, scan_layers=scan_layers, split=target.split)
 
 
 def _draft_config(config: ResolvedConfig, drafter: Model) -> ResolvedConfig:

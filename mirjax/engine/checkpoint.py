@@ -15,7 +15,7 @@ from mirjax.checkpoints.replacement import find_weights, open_for
 from mirjax.config import EngineConfig
 from mirjax.engine.deterministic import NO_PROBES
 from mirjax.frontend import Frontend
-from mirjax.models import Model, ModelConfig, Settings, family_of, model_config
+from mirjax.models import Model, Settings, family_of, model_config
 from mirjax.runtime import Weights
 from mirjax.runtime.compilation_cache import tokenizer_folder
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
@@ -123,7 +123,7 @@ def _with_tensors(checkpoint: Checkpoint, weights: WeightSource | None, *, text_
         return checkpoint._replace(missing=error)
     settings = settings_for(checkpoint.settings, tensors, download=False)
     shape = family.read(settings)
-    if text_only and isinstance(shape, ModelConfig):
+    if text_only and family.abilities(shape).images:
         shape = dataclasses.replace(shape, vision=None)
     tensors.check_names(family.build(shape, np.dtype(np.float32), scan_layers=True))
     headless, replaced = is_headless(checkpoint.settings, tensors), replaces(checkpoint.source, found)

@@ -20,7 +20,7 @@ from mirjax.engine.hosts import Hosts
 from mirjax.engine.live_engines import make_room
 from mirjax.engine.placing import divide, place
 from mirjax.frontend import Frontend
-from mirjax.models import Encoder, model_config
+from mirjax.models import empty_model
 from mirjax.runtime import AnyRunner, DraftModelRunner, EncoderOnlyRunner, LookupRunner, Placement, Runner, Weights
 from mirjax.runtime.background import run_in_thread
 from mirjax.runtime.compilation_cache import use_persistent_cache
@@ -58,7 +58,7 @@ def load(
 ) -> Parts:
     """`fixed` are the fields that the user cannot change, so that no refusal advises it."""
     checkpoints, frontend = read_checkpoints(model, config, revision, weights)
-    placement = place(config, [model_config(each.settings) for each in checkpoints], mesh)
+    placement = place(config, [empty_model(each.settings) for each in checkpoints], mesh)
     kernels = run_in_thread(lambda: placement.native)
     if futures.wait([kernels], _KERNELS_LOAD_S).not_done:
         # A compiler is at work on them, and they decide how the weights lie. The tokenizer takes about as long.
@@ -74,7 +74,7 @@ def load_beside(other: Parts, fingerprint: bytes, config: EngineConfig, fixed: C
         checkpoints.append(own._replace(weights=runner.weights, fingerprint=part))
     if config.speculation != other.config.speculation:
         checkpoints[1:] = read_drafts(checkpoints[0], config)
-        divide(config, [model_config(each.settings) for each in checkpoints], len(placement.devices))
+        divide(config, [empty_model(each.settings) for each in checkpoints], len(placement.devices))
     reads_alike = all(getattr(config, name) == getattr(other.config, name) for name in _FRONTEND_FIELDS)
     frontend = other.frontend if reads_alike else frontend_for(checkpoints[0], config)
     return _assemble(checkpoints, config, placement, frontend, fixed)
@@ -162,7 +162,7 @@ def closing_on_failure(runner: AnyRunner) -> Iterator[None]:
 
 
 def _runner(plan: Blueprint, weights: list[Weights], placement: Placement) -> AnyRunner:
-    if isinstance(plan.model, Encoder):
+    if plan.model.abilities.encoder_only:
         return EncoderOnlyRunner(plan.config, weights[0], placement)
     target = Runner(plan.config, weights[0], placement, plan.most_rows)
     if plan.draft is not None:

@@ -11,7 +11,7 @@ from mirjax.config import EngineConfig, ResolvedConfig, Trait, fields_with
 from mirjax.engine.backends import attention_shape
 from mirjax.kv_cache.pools import Kind
 from mirjax.kv_cache.specs import AttentionSpec, OwnSpec
-from mirjax.models import T5, Encoder, Model, weights_of
+from mirjax.models import Model, weights_of
 from mirjax.models.weight import Matmul, array_bytes
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets, history_length, max_positions
@@ -101,7 +101,7 @@ def most_encoder_rows(config: ResolvedConfig, model: Model, image_rows: int) -> 
     """The rows of the largest encoding: an image's patches, or a source's tokens."""
     if vision := model.config.vision:
         return min(image_rows, config.max_model_len * vision.merged)
-    return config.max_model_len if isinstance(model, T5) else 0
+    return config.max_model_len if model.abilities.encoder_decoder else 0
 
 
 def largest_weight_bytes(model: Model) -> int:
@@ -110,13 +110,13 @@ def largest_weight_bytes(model: Model) -> int:
 
 
 def slots_bytes(config: ResolvedConfig, model: Model) -> int:
-    if isinstance(model, Encoder):
+    if model.abilities.encoder_only:
         return 0
     return sum(map(_bytes, Slots.shapes(config.max_num_seqs, history_length(config), model.config.vocab_size)))
 
 
 def _logits_bytes(config: ResolvedConfig, model: Model) -> int:
-    if isinstance(model, Encoder):
+    if model.abilities.encoder_only:
         return 0
     picks = max(buckets(config)[-1].rows, config.check_tokens if config.speculation else 0)
     return 4 * _LOGITS_COPIES * picks * model.config.vocab_size
@@ -127,8 +127,8 @@ def _step_bytes(config: ResolvedConfig, model: Model, encoder_rows: int) -> int:
     largest, shape = buckets(config)[-1], model.config
     # Replicas that share experts run each other's tokens, and a matmul in integers has two rows for a token.
     integer = any(weight.layout.matmul is Matmul.INTEGER for weight in weights_of(model))
-    activations = 4 * largest.tokens * shape.activation_width * model.split.peers * (2 if integer else 1)
-    if isinstance(model, Encoder):
+    activations = 4 * largest.tokens * model.activation_width * model.split.peers * (2 if integer else 1)
+    if model.abilities.encoder_only:
         return activations
     step = activations + _logits_bytes(config, model) + (0 if config.platform == "cpu" else _KERNEL_BYTES)
     if isinstance(spec := config.pools[0].specs[0], OwnSpec):  # A decode has a few copies of one layer's states.

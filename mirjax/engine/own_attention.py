@@ -4,7 +4,7 @@ import numpy as np
 
 from mirjax.config import EngineConfig
 from mirjax.kv_cache.specs import AttentionSpec, CacheSpec, OwnSpec, RecurrentSpec
-from mirjax.models import Decoder, Model
+from mirjax.models import Model
 from mirjax.runtime.own_attention import describe, rehearse
 from mirjax.types.attention import LayerSpec
 from mirjax.types.errors import InvalidArgumentError
@@ -16,7 +16,6 @@ def with_own_attention(
     """The config with nothing reused between requests, and the model's specs with the user's states for K and V."""
     if refusal := _refusal(config, model):
         raise InvalidArgumentError(f"attention of your own {refusal}, or set attention='auto'")
-    assert isinstance(model, Decoder)
     shape, groups = model.config, []
     for each in model.cache_specs:
         if isinstance(each, AttentionSpec):
@@ -25,14 +24,14 @@ def with_own_attention(
             numbers = [number for number, own in enumerate(shape.layers) if own.window == each.window]
             groups.append(describe(config.attention, layer, numbers))
     spec = OwnSpec(config.attention, tuple(groups))
-    rehearse(spec, scale=shape.attention_scale, sinks=shape.sinks)
+    rehearse(spec, scale=shape.attention_scale, sinks=model.abilities.attention_sinks)
     others = (each for each in model.cache_specs if not isinstance(each, AttentionSpec))
     return config.replace(enable_prefix_caching=False, enable_conversations=False, host_pages=0), (spec, *others)
 
 
 def _refusal(config: EngineConfig, model: Model) -> str | None:
-    if not isinstance(model, Decoder):
-        return f"takes one token at a time, but {type(model).__name__} has an encoder; use a decoder-only model"
+    if not model.abilities.decoder_only:
+        return "takes one token at a time, but this model is or has an encoder; use a decoder-only model"
     if any(isinstance(spec, RecurrentSpec) for spec in model.cache_specs):
         return "needs a request's one slot of state, which this model's recurrent layers hold; use a model with none"
     if config.speculation is not None:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from mirjax.config import EngineConfig
 from mirjax.config.parallel import Split
-from mirjax.models import expert_sizes, tensor_sizes
+from mirjax.models import Model
 from mirjax.runtime import Placement
 from mirjax.types.errors import InvalidArgumentError
 
@@ -21,8 +21,8 @@ _REPLICA_NAMES = ("data", "replica", "batch", "dp", "fsdp", "peer")
 _EXPERT_NAMES = ("expert", "ep")
 
 
-def place(config: EngineConfig, models: Sequence[Any], mesh: Mesh | None = None) -> Placement:
-    """`models` are the configs of the target and of any draft model."""
+def place(config: EngineConfig, models: Sequence[Model], mesh: Mesh | None = None) -> Placement:
+    """`models` are the target and any draft model, from `empty_model`."""
     if mesh is None:
         split = divide(config, models)
         return Placement(_devices(split, config), split)
@@ -35,7 +35,7 @@ def place(config: EngineConfig, models: Sequence[Any], mesh: Mesh | None = None)
     )
     config = config.replace(
         data_parallel_size=config.data_parallel_size or replicas,
-        expert_parallel_size=config.expert_parallel_size or (experts if expert_sizes(models[0])[1:] else 1),
+        expert_parallel_size=config.expert_parallel_size or (experts if models[0].expert_parallel_sizes()[1:] else 1),
     )
     order = sorted(range(len(names)), key=lambda n: (names[n] not in _REPLICA_NAMES, names[n] not in _EXPERT_NAMES))
     placement = Placement(tuple(mesh.devices.transpose(order).flat), divide(config, models, mesh.size))
@@ -44,10 +44,10 @@ def place(config: EngineConfig, models: Sequence[Any], mesh: Mesh | None = None)
     return placement
 
 
-def divide(config: EngineConfig, models: Sequence[Any], devices: int | None = None) -> Split:
+def divide(config: EngineConfig, models: Sequence[Model], devices: int | None = None) -> Split:
     """Uses all of so many `devices`, or else as few as the config's sizes allow."""
-    tensors = sorted(set.intersection(*(set(tensor_sizes(model)) for model in models)))
-    mixtures = [set(sizes) for model in models if (sizes := expert_sizes(model))[1:] or model is models[0]]
+    tensors = sorted(set.intersection(*(set(model.tensor_parallel_sizes()) for model in models)))
+    mixtures = [set(sizes) for model in models if (sizes := model.expert_parallel_sizes())[1:] or model is models[0]]
     replicas, experts, tensor = (
         config.data_parallel_size or 1,
         config.expert_parallel_size or 1,

@@ -21,7 +21,7 @@ from mirjax.frontend.probes import with_probes
 from mirjax.frontend.prompts import Conversation
 from mirjax.frontend.templates import render_chat
 from mirjax.frontend.tokenizer import Tokenizer
-from mirjax.models import BertConfig, ModelConfig, Settings, T5Config, family_of, model_config
+from mirjax.models import Settings, family_of, model_config
 from mirjax.types.errors import CheckpointError, ErrorCode, InvalidArgumentError
 from mirjax.types.params import SamplingParams
 from mirjax.types.prompt import Prompt
@@ -60,21 +60,18 @@ class Frontend:
         # A multimodal config nests the text model's, and may leave the vocabulary to its family's default.
         settings = Settings(config)
         model = model_config(settings)
-        self._abilities = family_of(settings).abilities
-        self.vocab_size, self.width, self.causal = model.vocab_size, model.width, not isinstance(model, BertConfig)
-        self._why_unable = ""
-        if isinstance(model, ModelConfig) and not model.causal:
-            self.causal, self._abilities = False, ("embed",)
-            self._why_unable = ", as is_causal or use_bidirectional_attention in its config makes it bidirectional"
-        elif headless:
-            self._abilities = ("embed",)
-            self._why_unable = ", as it stores no lm_head.weight and its config does not tie that to the embedding"
-        self.start_token = model.start_token if isinstance(model, T5Config) else None
+        self.abilities = family_of(settings).abilities(model)
+        if headless:
+            reason = "it stores no lm_head.weight and its config does not tie that to the embedding"
+            self.abilities = self.abilities.without_head(reason)
+        self.vocab_size, self.width, self.causal = model.vocab_size, model.width, not self.abilities.encoder_only
+        self.start_token = model.start_token if self.abilities.encoder_decoder else None
         self._no_probes = no_probes
-        self.depth = len(model.layers) if isinstance(model, ModelConfig) else None
+        self.depth = len(model.layers) if self.abilities.hidden_states else None
         self._images: ImageReader | None = None
         template = None
-        if (vision := model.vision) is not None:
+        if self.abilities.images:
+            vision = model.vision
             files = processor()
             self._images = ImageReader(vision, files.get("image_processor", {}), image_options or {}, max_image_pixels)
             template = files.get("chat_template")
@@ -182,9 +179,7 @@ class Frontend:
         return source if problem is None else source.refuse(ErrorCode.INVALID_PROMPT, problem)
 
     def require_ability(self, call: str) -> None:
-        if call not in self._abilities:
-            instead = " or ".join(self._abilities)
-            raise InvalidArgumentError(f"this kind of model cannot {call}{self._why_unable}; use {instead}")
+        self.abilities.require(call)
 
     def detokenizer(self, source: Input) -> Detokenizer:
         """With no tokenizer, every text is empty."""

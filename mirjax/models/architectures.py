@@ -6,15 +6,16 @@ from collections.abc import Collection
 from mirjax.models.settings import Settings
 from mirjax.types.errors import CheckpointError
 
-# What follows a family's name in the names of its classes. The first that a family has is its default.
+# The suffixes of a family's class names. The first that a family has is its default.
 _HEADS = ("ForCausalLM", "ForConditionalGeneration", "Model")
 _TASK_HEAD = re.compile(r"For\w*(Classification|QuestionAnswering)$")
 
 
 def find_architecture(settings: Settings, known: Collection[str], registered: Collection[str]) -> str:
-    """One of the `known` names. `architectures` only says which head is stored, unless it names a `registered` class.
+    """Picks one of the `known` architectures for a config.
 
-    A training wrapper may leave its own name there, as in `FSDPLlamaForCausalLM`.
+    `model_type` decides the family, and `architectures` only says which head is stored, since a training wrapper may
+    leave a name such as `FSDPLlamaForCausalLM` there. The exception is a name that the user has `registered`.
     """
     names = settings.get("architectures") or [""]
     settings.require("architectures", isinstance(names, list) and isinstance(names[0], str), "a list of names")
@@ -46,13 +47,13 @@ def _plain(name: str) -> str:
 
 
 def _family_named(stated: str, known: Collection[str]) -> str:
-    """The family of a config that has no `model_type`, or "" if its class is of none."""
+    """The family of a config that has no `model_type`, from its class name, or "" if that is unknown."""
     family = re.sub(r"(For[A-Z]\w*|(Text)?Model)$", "", stated)
     return _plain(family) if any(family + head in known for head in _HEADS) else ""
 
 
 def _refuse_remote_class(settings: Settings, stated: str) -> None:
-    """A class that the checkpoint defines itself may compute anything."""
+    """Refuses a class that the checkpoint's remote code defines, since it may compute anything."""
     for reference in settings.section("auto_map").values.values():
         if isinstance(reference, str) and reference.endswith(f".{stated}"):
             raise CheckpointError(

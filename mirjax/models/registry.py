@@ -1,11 +1,13 @@
-"""The model families, by the names of their classes in transformers."""
+"""The table of model families, by their architecture names in transformers, and `register_model`, which adds to it."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from mirjax.fingerprint import qualified_name
 from mirjax.models.architectures import find_architecture
+from mirjax.models.config import ModelConfig
 from mirjax.models.families import (
     bert,
     gemma3,
@@ -20,72 +22,39 @@ from mirjax.models.families import (
     smolvlm,
     t5,
 )
-from mirjax.models.families.bert import Bert, BertConfig
-from mirjax.models.families.t5 import T5, T5Config
-from mirjax.models.layers.decoder import Decoder, stored_name
-from mirjax.models.layers.encoder import BidirectionalDecoder, read_direction
-from mirjax.models.settings import ModelConfig, Settings
+from mirjax.models.layers.bidirectional import read_direction
+from mirjax.models.layers.decoder import Decoder
+from mirjax.models.model import Family, Model
+from mirjax.models.settings import Settings
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
-Generator = Decoder | T5
-Model = Decoder | T5 | Bert | BidirectionalDecoder
+# Each has a dict `ARCHITECTURES`.
+_DECODER_MODULES = (llama, qwen2, qwen3, qwen3_moe, mistral, gemma3, gpt_oss, qwen3_next, qwen3_5, smolvlm)
+_OTHER_MODULES = (bert, t5)
 
 
-class Family(NamedTuple):
-    """How to `read` a config, `build` the model from that, and find its tensors; and the calls that it serves."""
+def _with_direction(family: Family) -> Family:
+    """A decoder family that also honours `is_causal`."""
 
-    read: Callable[[Settings], Any]
-    build: Any = Decoder
-    stored_name: Callable[[str], str] = stored_name
-    abilities: tuple[str, ...] = ("generate", "score", "embed")
+    def read(settings: Settings) -> ModelConfig:
+        config = family.read(settings)
+        return read_direction(config, settings, family.abilities(config))
 
-
-def _decoder(read: Callable[[Settings], ModelConfig]) -> Family:
-    return Family(lambda settings: read_direction(read(settings), settings))
+    return family._replace(read=read)
 
 
-def _headless(architecture: str) -> Family:
-    """A decoder that is stored with no head, or with a task's, for embeddings."""
-    read = _decoder(_DECODERS[architecture]).read
-    return Family(
-        lambda settings: read(settings.replace(tie_word_embeddings=True)),
-        stored_name=lambda name: stored_name(name).replace("lm_head.", "unused."),
-        abilities=("embed",),
-    )
+def _headless(family: Family) -> Family:
+    """A decoder family for checkpoints with no LM head, or with a task's head. It only embeds."""
+    return family._replace(read=lambda settings: family.read(settings.replace(tie_word_embeddings=True)), headless=True)
 
 
-def _encoder(model_type: str) -> Family:
-    def read(settings: Settings) -> BertConfig:
-        return bert.read(settings.replace(model_type=model_type))
-
-    return Family(read, Bert, bert.stored_name, ("embed",))
-
-
-_DECODERS: dict[str, Callable[[Settings], ModelConfig]] = {
-    "LlamaForCausalLM": llama.read_published,
-    "Qwen2ForCausalLM": qwen2.read,
-    "Qwen3ForCausalLM": qwen3.read,
-    "Qwen3MoeForCausalLM": qwen3_moe.read,
-    "MistralForCausalLM": mistral.read,
-    "MinistralForCausalLM": mistral.read,
-    "Gemma3ForCausalLM": gemma3.read,
-    "Gemma3ForConditionalGeneration": gemma3.read,
-    "GptOssForCausalLM": gpt_oss.read,
-    "Qwen3NextForCausalLM": qwen3_next.read,
-    "Qwen3_5ForCausalLM": functools.partial(qwen3_5.read, experts=False, images=False),
-    "Qwen3_5MoeForCausalLM": functools.partial(qwen3_5.read, experts=True, images=False),
-    "Qwen3_5ForConditionalGeneration": functools.partial(qwen3_5.read, experts=False, images=True),
-    "Qwen3_5MoeForConditionalGeneration": functools.partial(qwen3_5.read, experts=True, images=True),
-    "Idefics3ForConditionalGeneration": smolvlm.read,
-    "SmolVLMForConditionalGeneration": smolvlm.read,
+_DECODERS = {
+    name: _with_direction(family) for module in _DECODER_MODULES for name, family in module.ARCHITECTURES.items()
 }
-FAMILIES = {
-    **{name: _decoder(read) for name, read in _DECODERS.items()},
-    **{name.partition("For")[0] + "Model": _headless(name) for name in _DECODERS},
-    "BertModel": _encoder("bert"),
-    "RobertaModel": _encoder("roberta"),
-    "XLMRobertaModel": _encoder("xlm-roberta"),
-    "T5ForConditionalGeneration": Family(t5.read, T5, t5.stored_name, ("generate", "score")),
+FAMILIES: dict[str, Family] = {
+    **_DECODERS,
+    **{name.partition("For")[0] + "Model": _headless(family) for name, family in _DECODERS.items()},
+    **{name: family for module in _OTHER_MODULES for name, family in module.ARCHITECTURES.items()},
 }
 # transformers acts on these keys in any family, and none here can honour them.
 _REFUSED_KEYS = {
@@ -107,7 +76,7 @@ def register_model(
     Args:
         architecture: The name under `architectures` in its config.json.
         read: Turns that file into a `ModelConfig`, or into a frozen subclass with more fields.
-        build: A subclass of `Decoder`, if the family needs its own `block` or `logits`.
+        build: A subclass of `Decoder`, if the family's layers are not Llama's.
         replace: Takes over a name that is in use. A notebook's cell that is run again does not need it.
     """
     if not isinstance(architecture, str) or not architecture:
@@ -123,20 +92,27 @@ def register_model(
     def checked(settings: Settings) -> ModelConfig:
         if not isinstance(config := read(settings), ModelConfig):
             raise InvalidArgumentError(f"read must give a ModelConfig for {architecture}, but gave {config!r:.80}")
-        return read_direction(config, settings)
+        return config
 
-    FAMILIES[architecture], _REGISTERED[architecture] = Family(checked, build, build.stored_name), origin
+    FAMILIES[architecture], _REGISTERED[architecture] = _with_direction(Family(checked, build)), origin
 
 
-def model_config(settings: Settings) -> ModelConfig | T5Config | BertConfig:
+def model_config(settings: Settings) -> Any:
+    """The hyperparameters in a `config.json`: a `ModelConfig`, or the config class of an encoder or of T5."""
     return family_of(settings).read(settings)
 
 
+def empty_model(settings: Settings) -> Model:
+    """The unsharded float32 model that a `config.json` describes, with shapes in place of weights."""
+    family = family_of(settings)
+    return family.build(family.read(settings), np.dtype(np.float32), scan_layers=True)
+
+
 def family_of(settings: Settings) -> Family:
-    """Raises `CheckpointError` for a config that no family can honour."""
+    """The family of a `config.json`. Raises `CheckpointError` if none can honour it."""
     name = find_architecture(settings, FAMILIES, _REGISTERED)
     family, quantization = FAMILIES[name], settings.quantization
-    if quantization and not (quantization == "mxfp4" and name in ("GptOssForCausalLM", "GptOssModel")):
+    if quantization and quantization != family.quantization:
         raise CheckpointError(
             f"the checkpoint is quantized with {quantization:.40}, but only gpt-oss in mxfp4 is supported; "
             "use the model's 16-bit or 32-bit release"
@@ -146,7 +122,8 @@ def family_of(settings: Settings) -> Family:
         for section in (settings, settings.text_model, settings.section("vision_config")):
             for key, meaning in _REFUSED_KEYS.items():
                 section.require(key, not section.get(key), f"absent, since mirjax does not support {meaning}")
-        wanted = family.build is T5
-        agrees = settings.flag("is_encoder_decoder", wanted) == wanted
-        settings.require("is_encoder_decoder", agrees, f"{str(wanted).lower()} in {name}")
+        if settings.get("is_encoder_decoder") is not None:
+            wanted = family.abilities(family.read(settings)).encoder_decoder
+            agrees = settings.flag("is_encoder_decoder") == wanted
+            settings.require("is_encoder_decoder", agrees, f"{str(wanted).lower()} in {name}")
     return family

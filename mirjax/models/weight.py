@@ -1,4 +1,8 @@
-"""A weight knows the checkpoint tensors that it is made of, so fusing and stacking stay private to the model."""
+"""Weights, and how they are made from a checkpoint's tensors.
+
+A layer declares a weight with `Scope.weight`. Its `Layout` then tells the loader what to read, fuse, stack and shard,
+so the loader knows nothing of any family.
+"""
 
 import dataclasses
 import enum
@@ -16,18 +20,18 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
 from mirjax.config.parallel import Split
-from mirjax.models.axes import Axis, Dimension, Indices, axes_in, devices_along, held_length, indices, length
+from mirjax.models.axes import Axis, Dimension, Indices, axes_in, devices_along, indices, length, local_length
 from mirjax.models.int8 import Channels, Int8
 
 TRANSPOSED = "outputs inputs -> inputs outputs"
 Shape = tuple[int, ...]
 Dimensions = tuple[Dimension, ...]
-# A TPU stores an array that does not fill its tiles in another order, and a step that indexes it then copies it whole.
+# A TPU transposes an array that does not fill its tiles, and a step that indexes the array then copies all of it.
 TILE_BYTE_ROWS, TILE_COLUMNS = 32, 128
 
 
 class Matmul(enum.Enum):
-    """What multiplies by a weight: XLA in floats, the C++ kernel, or XLA in int8 for a GPU that cannot fuse a cast."""
+    """The matmul for a weight: XLA in floats, the C++ kernel, or XLA in int8 for a GPU that cannot fuse a cast."""
 
     FLOAT = enum.auto()
     NATIVE = enum.auto()
@@ -36,12 +40,15 @@ class Matmul(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A device's blocks of checkpoint tensors are joined on their first axis, and then perhaps rearranged.
+    """How one weight is made from checkpoint tensors. The global array is all shards, concatenated on axis 0.
 
-    The `pattern` is einops'. Each item of `stack` adds a leading axis, of layers or of experts, whose numbers replace
-    a `{}` in the names. `padding` adds zeros to the ends of the last axes. The weight as a whole is the results of all
-    its `cuts`, end to end on the first axis. One that has `channels` can be quantised. One that is `projected`
-    is multiplied only by `layers.project`, and so can be given another `matmul`.
+    Attributes:
+        parts: The names and dimensions of the tensors. A device concatenates its shards of them on axis 0.
+        pattern: An einops pattern that then rearranges the result.
+        stack: Leading axes of layers or experts. Their numbers fill the `{}` in the names.
+        padding: The zeros to append to the last axes.
+        channels: Set if the weight can be quantised.
+        projected: Only `project` multiplies by it, so it may be laid out for another `matmul`.
     """
 
     parts: tuple[tuple[str, Dimensions], ...]
@@ -59,49 +66,50 @@ class Layout:
 
     @property
     def axes(self) -> list[Axis]:
-        return axes_in(*self.stack, *(each for _, dimensions in self.parts for each in dimensions))
+        return axes_in(*self.stack, *(size for _, dimensions in self.parts for size in dimensions))
 
     @property
-    def cuts(self) -> int:
-        """The number of devices that differ in what they hold."""
+    def num_shards(self) -> int:
+        """The number of different shards. Further devices hold replicas."""
         return devices_along(self.split, self._mesh_axes)
 
     @property
     def spec(self) -> PartitionSpec:
-        return PartitionSpec(self._mesh_axes) if self.cuts > 1 else PartitionSpec()
+        return PartitionSpec(self._mesh_axes) if self.num_shards > 1 else PartitionSpec()
 
     @property
     def stack_shape(self) -> Shape:
-        return tuple(len(each) if isinstance(each, range) else each.held(self.split) for each in self.stack)
+        return tuple(len(axis) if isinstance(axis, range) else axis.local_count(self.split) for axis in self.stack)
 
     @property
     def shape(self) -> Shape:
-        shapes = tuple(tuple(held_length(each, self.split) for each in dimensions) for _, dimensions in self.parts)
+        shapes = tuple(tuple(local_length(size, self.split) for size in dimensions) for _, dimensions in self.parts)
         first, *rest = *self.stack_shape, *_joined_shape(shapes, self.pattern, self.padding)
-        return self.cuts * first, *rest
+        return self.num_shards * first, *rest
 
     def tensors(self) -> dict[str, Shape]:
-        """All that the weight is made of, on any device."""
-        stack = (each if isinstance(each, range) else range(each.count) for each in self.stack)
+        """The name and shape of every checkpoint tensor in the weight, over all shards."""
+        stack = (axis if isinstance(axis, range) else range(axis.count) for axis in self.stack)
         shapes = [(name, tuple(map(length, dimensions))) for name, dimensions in self.parts]
         return {name.format(*numbers): shape for numbers in itertools.product(*stack) for name, shape in shapes}
 
-    def names(self, index: tuple[int, ...], cut: int) -> list[str]:
-        """The parts at an index of a device's leading axes."""
-        stack = (each if isinstance(each, range) else each.indices(self.split, cut) for each in self.stack)
-        numbers = [each[at] for each, at in zip(stack, index, strict=True)]
-        return [name.format(*numbers) for name, _ in self.parts]
+    def names(self, index: tuple[int, ...], shard: int) -> list[str]:
+        """The names of the tensors at `index` of a shard's stacked axes."""
+        stack = (axis if isinstance(axis, range) else axis.indices(self.split, shard) for axis in self.stack)
+        picked = [numbers[at] for numbers, at in zip(stack, index, strict=True)]
+        return [name.format(*picked) for name, _ in self.parts]
 
-    def blocks(self, cut: int, *, once: bool = False) -> list[list[Indices]]:
-        """What a device holds of each part, along each axis."""
-        return [[indices(each, self.split, cut, once=once) for each in dimensions] for _, dimensions in self.parts]
+    def blocks(self, shard: int, *, once: bool = False) -> list[list[Indices]]:
+        """For every part and every axis of it, the indices that a shard holds."""
+        return [[indices(size, self.split, shard, once=once) for size in dimensions] for _, dimensions in self.parts]
 
     @property
     def _mesh_axes(self) -> tuple[str, ...]:
-        return next((axis.cutting.mesh_axes for axis in self.axes), ())
+        return next((axis.rule.mesh_axes for axis in self.axes), ())
 
 
 def join(parts: list[Array], pattern: str | None, padding: Shape) -> Array:
+    """Concatenates, rearranges and pads one device's parts, as a `Layout` describes."""
     joined = jnp.concatenate(parts)
     if pattern:
         joined = einops.rearrange(joined, pattern)
@@ -119,12 +127,15 @@ class Weight(nnx.Variable):
 
 
 class Trainable(Weight, nnx.Param):
-    """Every weight but a packed one, whose bytes have no gradient."""
+    """A weight that is an `nnx.Param`. All are, except packed ones, whose bytes have no gradient."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    """Where in the checkpoint a module's tensors are, and how they are to be held."""
+    """A module's prefix in the checkpoint's tensor names, with the dtype and the sharding of its weights.
+
+    `scope / "mlp"` is the scope of a submodule.
+    """
 
     dtype: np.dtype
     split: Split
@@ -132,14 +143,14 @@ class Scope:
     stack: tuple[range | Axis, ...] = ()
 
     def __truediv__(self, name: str | int | range | Axis) -> "Scope":
-        """A range or an axis stacks the modules of those numbers."""
+        """Appends to the prefix. A range or an axis stacks the modules with those numbers on a leading axis."""
         if isinstance(name, range | Axis):
             return dataclasses.replace(self / "{}", stack=(*self.stack, name))
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
     @property
     def in_float32(self) -> "Scope":
-        """For small weights whose rounding would matter, whatever the model's dtype."""
+        """The same scope for small weights that must not be rounded to the model's dtype."""
         return dataclasses.replace(self, dtype=np.dtype(np.float32))
 
     def weight(
@@ -152,11 +163,17 @@ class Scope:
         summed: tuple[int, Dimension] | None = None,
         projected: bool = False,
     ) -> Weight:
-        """A `packed` weight keeps the checkpoint's bytes, whatever the model's dtype.
+        """Declares a weight. Read its value with `weight[...]`.
 
-        A matrix that may be quantised names the axis that its products are `summed` over, and that dimension.
+        Args:
+            shapes: The tensors that it is made of, by name under this scope. Several are concatenated on axis 0.
+            pattern: An einops pattern that rearranges them.
+            packed: Keep the checkpoint's bytes as uint8, whatever the model's dtype.
+            padding: The zeros to append to the last axes.
+            summed: For a matrix that may be quantised, its contracting axis and that axis's dimension.
+            projected: Only `project` multiplies by it.
         """
-        ways = [axis.cutting.ways(self.split) for axis in axes_in(summed[1])] if summed else []
+        ways = [axis.rule.ways(self.split) for axis in axes_in(summed[1])] if summed else []
         channels = summed and Channels(summed[0], max(ways, default=1))
         parts = tuple((self.prefix + name, shape) for name, shape in shapes.items())
         layout = Layout(parts, pattern, self.stack, padding, self.split, channels, projected)
@@ -169,7 +186,10 @@ def weights_of(model: nnx.Module | list[Weight]) -> list[Weight]:
 
 
 def use_matmul(model: nnx.Module, matmul: Matmul) -> None:
-    """Before it is quantised or loaded. Both other matmuls take a row for each output, and have no gradient."""
+    """Lays the projected weights out for another matmul. Call it before quantising or loading.
+
+    The native and integer matmuls both take `[outputs, inputs]`, and have no gradient.
+    """
     for weight in weights_of(model):
         if weight.layout.projected:
             channels = weight.layout.channels and weight.layout.channels._replace(axis=-1)
@@ -179,24 +199,24 @@ def use_matmul(model: nnx.Module, matmul: Matmul) -> None:
 
 
 def quantize(model: nnx.Module) -> None:
-    """Before it is loaded, so that each matrix is rounded as it comes."""
+    """Marks the matrices as int8. Call it before loading, which then rounds them one at a time."""
     for weight in weights_of(model):
         if (channels := weight.layout.channels) is not None:
             weight.set_raw_value(Int8.shapes(weight.get_raw_value(), channels))
 
 
 def partition_specs(model: nnx.Module) -> list[PartitionSpec]:
-    """In the order of the leaves of `nnx.state(model)`."""
+    """The sharding of every leaf of `nnx.state(model)`, in order."""
     weights = jax.tree.leaves(nnx.state(model), is_leaf=lambda node: isinstance(node, Weight))
     return [weight.layout.spec for weight in weights for _ in jax.tree.leaves(weight)]
 
 
 def array_bytes(model: nnx.Module | list[Weight]) -> list[int]:
-    """The size of each array of the weights, on each device."""
-    arrays = ((array, weight.layout.cuts) for weight in weights_of(model) for array in jax.tree.leaves(weight))
-    return [math.prod(array.shape) // cuts * array.dtype.itemsize for array, cuts in arrays]
+    """The bytes of every array of the weights, on one device."""
+    arrays = ((array, weight.layout.num_shards) for weight in weights_of(model) for array in jax.tree.leaves(weight))
+    return [math.prod(array.shape) // num_shards * array.dtype.itemsize for array, num_shards in arrays]
 
 
 def bytes_of(model: nnx.Module | list[Weight]) -> int:
-    """On each device."""
+    """The bytes of the weights on one device."""
     return sum(array_bytes(model))

@@ -77,7 +77,7 @@ def test_no_more_than_one_layers_matrix_is_ever_held_in_full_precision(tmp_path,
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_large_matrix_goes_in_pieces(monkeypatch, axis):
-    monkeypatch.setattr(int8, "_MOST_WIDENED", 100)
+    monkeypatch.setattr(int8, "_MAX_DEQUANTIZED", 100)
     x, matrix = np.random.default_rng(0).normal(size=(2, 24, 24)).astype(np.float32)
     weight, shapes = int8.Int8.of(matrix, int8.Channels(axis - 2), None), []
 

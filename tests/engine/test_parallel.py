@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 import mirjax
 from mirjax.config.parallel import Split
 from mirjax.engine.placing import divide
-from mirjax.models import Settings, model_config
+from mirjax.models import Settings, empty_model
 from support.checkpoints import GPT_OSS_20B, HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint, make_vision_checkpoint
 from support.encoder_checkpoints import (
     assert_same_answer_seq2seq,
@@ -150,7 +150,7 @@ class TestTwoByTwo:
     ],
 )
 def test_experts_are_dealt_over_the_devices_that_there_are_before_more_are_taken(fields, devices, wanted):
-    assert divide(mirjax.EngineConfig(**fields), [model_config(Settings(GPT_OSS_20B))], devices) == wanted
+    assert divide(mirjax.EngineConfig(**fields), [empty_model(Settings(GPT_OSS_20B))], devices) == wanted
 
 
 def test_a_size_that_does_not_divide_gets_those_that_do(tiny):
@@ -166,4 +166,4 @@ def test_a_size_that_does_not_divide_gets_those_that_do(tiny):
         with pytest.raises(mirjax.InvalidArgumentError, match=message):
             split(tiny, **fields)
     with pytest.raises(mirjax.InvalidArgumentError, match=r"=3 does not divide its experts; use 1, 2, 4, 8, 16 or 32"):
-        divide(mirjax.EngineConfig(expert_parallel_size=3), [model_config(Settings(GPT_OSS_20B))])
+        divide(mirjax.EngineConfig(expert_parallel_size=3), [empty_model(Settings(GPT_OSS_20B))])

@@ -10,7 +10,7 @@ from flax import nnx
 
 from mirjax.checkpoints import Source, Tensors, load_weights
 from mirjax.kv_cache.specs import AttentionSpec, RecurrentSpec
-from mirjax.models import Decoder, Settings, model_config
+from mirjax.models import Settings, family_of
 from mirjax.runtime import Placement
 
 
@@ -79,7 +79,8 @@ def _empty_stores(model, length):
 
 def _load(folder, *, dtype="float32", scan_layers=False):
     source = Source.find(folder)
-    model = Decoder(model_config(Settings(source.read_json("config.json"))), jnp.dtype(dtype), scan_layers=scan_layers)
+    family = family_of(settings := Settings(source.read_json("config.json")))
+    model = family.build(family.read(settings), jnp.dtype(dtype), scan_layers=scan_layers)
     load_weights(model, Tensors(source), Placement.default().sharding.mesh, progress=False)
     return model
 

@@ -2,12 +2,11 @@
 
 import copy
 
-import jax.numpy as jnp
 import pytest
 import transformers
 
 import mirjax
-from mirjax.models import Decoder, Settings, model_config
+from mirjax.models import Settings, empty_model, model_config
 from support.checkpoints import SIZES
 
 GEMMA_3_4B = {
@@ -97,8 +96,8 @@ def test_a_key_that_changes_nothing_is_accepted(settings):
 
 @pytest.mark.parametrize(("architecture", "vision"), [("ForCausalLM", TOWER), ("ForConditionalGeneration", None)])
 def test_qwen3_5_may_be_for_text_alone(architecture, vision):
-    config = read("qwen3_5", architectures=[f"Qwen3_5{architecture}"], text_config={}, vision_config=vision)
-    assert Decoder(config, jnp.dtype("float32"), scan_layers=True).encoder is None
+    values = {"model_type": "qwen3_5", "architectures": [f"Qwen3_5{architecture}"], "text_config": {}}
+    assert empty_model(Settings(values | {"vision_config": vision})).encoder is None
 
 
 @pytest.mark.parametrize(
@@ -112,7 +111,7 @@ def test_qwen3_5_may_be_for_text_alone(architecture, vision):
     ],
 )
 def test_cache_specs_count_the_layers_of_each_window(model_type, settings, specs):
-    model = Decoder(read(model_type, **SIZES | settings), jnp.dtype("float32"), scan_layers=True)
+    model = empty_model(Settings({"model_type": model_type} | SIZES | settings))
     assert [(spec.window, spec.layers) for spec in model.cache_specs] == specs
 
 

@@ -9,7 +9,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import mirjax
-from mirjax.models import Decoder, Settings, model_config, weights_of
+from mirjax.models import Settings, model_config, weights_of
+from mirjax.models.families.gpt_oss import GptOss
 from support.checkpoints import GPT_OSS_20B, WINDOW_FAMILIES, edit_json, make_checkpoint, make_mxfp4_checkpoints
 from support.engines import engine, random_prompts
 from support.oracle import sequence_logprobs
@@ -102,7 +103,7 @@ def test_mxfp4_that_does_not_fit_its_config_is_named(mxfp4, tmp_path, load, chan
 
 
 def test_gpt_oss_20b_has_its_published_size():
-    model = Decoder(model_config(Settings(GPT_OSS_20B)), jnp.dtype("bfloat16"), scan_layers=True)
+    model = GptOss(model_config(Settings(GPT_OSS_20B)), jnp.dtype("bfloat16"), scan_layers=True)
     # The scales of each expert get 6 rows of padding, and the embedding 64 columns.
     padding = 24 * 32 * 6 * 3 * 2880 + 2 * 201088 * 64
     assert (model.weight_bytes - padding) / 2**30 == pytest.approx(12.8, abs=0.05)

@@ -1,21 +1,23 @@
-"""A family from a user's own script: the one in docs/guides/custom-models.md, run as it stands there."""
+"""Families from a user's script: Granite, run as it stands in docs/guides/custom-models.md, and GPT-NeoX."""
 
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import mirjax
-from mirjax.models import read_llama, registry
-from support.checkpoints import make_checkpoint
+from mirjax.models import Axis, Block, Decoder, Settings, empty_model, read_llama, registry
+from support.checkpoints import SIZES, make_checkpoint
 from support.engines import engine, greedy, random_prompts
 from support.oracle import assert_same_answer, sequence_logprobs
 
 DOCS = (Path(__file__).parents[2] / "docs" / "guides" / "custom-models.md").read_text(encoding="utf-8")
-(SCRIPT,) = (code for code in re.findall(r"```python\n(.*?)```", DOCS, re.DOTALL) if "register_model" in code)
+(SCRIPT,) = (code for code in re.findall(r"```python\n(.*?)```", DOCS, re.DOTALL) if "GraniteForCausalLM" in code)
 FACTORS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2.0}
 
 
@@ -34,6 +36,31 @@ def test_granite_runs_in_an_engine_and_alone_after_its_cell_was_run_twice(tmp_pa
     assert_same_answer(folder, engine(folder, tensor_parallel_size=2).generate(prompts, greedy(4)))
     logits = nnx.jit(lambda model: model(prompts[0]))(mirjax.load_model(folder, progress=False))
     np.testing.assert_allclose(log_softmax(logits, -1), sequence_logprobs(folder, prompts[0]), atol=1e-4)
+
+
+def test_a_family_composes_other_norms_attention_and_tensor_names(tmp_path):
+    folder, prompts = make_checkpoint(tmp_path, "GPTNeoX", hidden_size=64, tokenizer=False), random_prompts(9, 14)
+    runpy.run_path(str(Path(__file__).with_name("gpt_neox.py")))
+    assert_same_answer(folder, engine(folder, tensor_parallel_size=2).generate(prompts, greedy(4)))
+    model = mirjax.load_model(folder, progress=False)
+    logits = nnx.jit(lambda model: model(prompts[0]))(model)
+    np.testing.assert_allclose(log_softmax(logits, -1), sequence_logprobs(folder, prompts[0]), atol=1e-4)
+    assert dict(mirjax.tensors_of(model)).keys() == load_file(folder / "model.safetensors").keys()
+
+
+def test_the_axes_of_a_familys_weights_limit_its_tensor_parallel_sizes():
+    class TwoGates(Block):
+        def __init__(self, scope, config, layer):
+            super().__init__(scope, config, layer)
+            self.gates = scope.weight({"gates": (Axis("heads", 2),)})
+
+    class Gated(Decoder):
+        block = TwoGates
+
+    mirjax.register_model("Plain", read_llama)
+    mirjax.register_model("Gated", read_llama, Gated)
+    models = (empty_model(Settings(SIZES | {"architectures": [name]})) for name in ("Plain", "Gated"))
+    assert [model.tensor_parallel_sizes() for model in models] == [[1, 2, 4], [1, 2]]
 
 
 def test_a_name_in_use_is_taken_over_only_on_request(tiny):

@@ -10,7 +10,13 @@ from jax.sharding import PartitionSpec
 import mirjax
 from mirjax.config.parallel import AXES, REPLICA_AXES, Split
 from mirjax.kv_cache.specs import AttentionSpec, FeatureSpec, RecurrentSpec
-from mirjax.models import Settings, expert_sizes, family_of, model_config, partition_specs, tensor_sizes, weights_of
+from mirjax.models import (
+    Settings,
+    empty_model,
+    family_of,
+    partition_specs,
+    weights_of,
+)
 from support.checkpoints import (
     GPT_OSS_20B,
     HYBRID_FAMILIES,
@@ -178,7 +184,7 @@ def test_a_device_holds_its_share_of_a_real_model(values, split):
     ],
 )
 def test_the_sizes_that_a_model_allows(values, tensor, experts):
-    config = model_config(Settings(values))
-    assert (tensor_sizes(config), expert_sizes(config)) == (tensor, experts)
+    model = empty_model(Settings(values))
+    assert (model.tensor_parallel_sizes(), model.expert_parallel_sizes()) == (tensor, experts)
     with pytest.raises(mirjax.InvalidArgumentError, match="heads cannot be cut 5 ways"):
         shapes_of(values, Split(1, 5, 5))

@@ -13,7 +13,7 @@ import mirjax
 from mirjax.engine.build import blueprint
 from mirjax.engine.placing import divide
 from mirjax.kv_cache.pools import Kind
-from mirjax.models import Decoder, Settings, model_config
+from mirjax.models import Settings, empty_model
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets
 from mirjax.runtime.encoder import Encoder
@@ -31,7 +31,7 @@ BUILDS += [("v5e", "llama-3b"), ("t4", "llama-3b")]
 
 def plan(target, name, fields):
     config, settings = mirjax.EngineConfig(**fields), Settings(MODELS[name])
-    placement = AbsentPlacement.on(TARGETS[target], divide(config, [model_config(settings)]))
+    placement = AbsentPlacement.on(TARGETS[target], divide(config, [empty_model(settings)]))
     # Qwen3.5's processor takes an image of up to 4,096 pixels square, which is so many patches.
     return blueprint(settings, config, placement, 65536), placement
 
@@ -93,7 +93,7 @@ def compile_slice(target, name, sizes):
     config, model = design[:2]
     shapes, bucket = DeviceState.shapes(config, model, placement.platform), buckets(config)[-1]
     compiled = lower(step_program(config, model, placement, shapes, bucket), placement.mesh).compile()
-    text, whole = compiled.as_text(), Decoder(model.config, jnp.dtype(config.dtype), scan_layers=True)
+    text, whole = compiled.as_text(), type(model)(model.config, jnp.dtype(config.dtype), scan_layers=True)
     own, every = (sum(spec.values_per_token for spec in each.cache_specs) for each in (model, whole))
     width, tokens, experts = model.config.width, bucket.tokens * split.peers, model.config.layers[0].experts
     return memory_of(compiled) | {

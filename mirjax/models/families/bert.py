@@ -1,4 +1,4 @@
-"""BERT (arXiv 1810.04805) over packed texts, with RoBERTa and XLM-R, which only number their positions otherwise."""
+"""BERT (arXiv 1810.04805), and RoBERTa and XLM-R, which differ from it only in how they number positions."""
 
 import dataclasses
 import functools
@@ -14,17 +14,18 @@ from jaxtyping import Array, Int
 
 from mirjax.config.parallel import Split
 from mirjax.models.axes import UNSPLIT, Axis
-from mirjax.models.layers.core import Hidden, LayerIndex, LayerNorm, Linear, MoeBackend, look_up
-from mirjax.models.layers.encoder import Encoder, Segments
+from mirjax.models.config import MOST_LAYERS
+from mirjax.models.layers.core import Hidden, LayerIndex, LayerNorm, Linear, MoeBackend, Segments, look_up
 from mirjax.models.layers.scan import Repeated
-from mirjax.models.settings import MOST_LAYERS, Settings
+from mirjax.models.model import Abilities, Family, Model
+from mirjax.models.settings import Settings
 from mirjax.models.weight import Scope
 from mirjax_kernels.attention.packed import packed_attention
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BertConfig:
-    """With a `pad_token`, as in RoBERTa, positions start after its id and do not count it."""
+    """An encoder's hyperparameters. With a `pad_token`, as in RoBERTa, positions start after its id and skip it."""
 
     vocab_size: int
     width: int
@@ -45,7 +46,7 @@ class BertConfig:
 
     @property
     def activation_width(self) -> int:
-        """About how many float32 values a token needs at once."""
+        """An estimate of the peak activations per token, in float32 values."""
         return max(7 * self.width, 2 * self.mlp_width) + 2 * self.width
 
 
@@ -75,16 +76,18 @@ def read(settings: Settings) -> BertConfig:
 
 
 def stored_name(name: str) -> str:
-    """A checkpoint with a task's head nests the encoder, and an old one has other names for its norms' weights."""
+    """Drops the prefix of a checkpoint with a task head, and renames the `gamma` and `beta` of old checkpoints."""
     name = re.sub(r"^(bert|roberta)\.", "", name)
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 class BertBlock(nnx.Module):
+    """A post-norm block: bidirectional attention and a GELU MLP, each followed by a LayerNorm."""
+
     def __init__(self, scope: Scope, config: BertConfig) -> None:
         width, linear = config.width, functools.partial(Linear, bias=True)
         heads, inner = Axis("heads", config.heads, width // config.heads), Axis("mlp", config.mlp_width)
-        self.heads, self.context = heads.held(scope.split), config.context
+        self.heads, self.context = heads.local_count(scope.split), config.context
         self.qkv = linear(scope / "attention.self", width, dict.fromkeys(("query", "key", "value"), heads))
         self.output = linear(scope / "attention.output", heads, {"dense": width})
         self.attention_norm = LayerNorm(scope / "attention.output.LayerNorm", width, config.norm_epsilon)
@@ -105,13 +108,17 @@ class BertBlock(nnx.Module):
             return self.mlp_norm(x + self.down(inner * (0.5 + 0.5 * lax.erf(inner * 0.5**0.5))))
 
 
-class Bert(Encoder):
-    """It is built with shapes in place of weights."""
+class Bert(Model):
+    """An encoder-only model. It reads whole texts, and has no KV cache and no head."""
 
+    config: BertConfig
     stored_name = staticmethod(stored_name)
+    # The bias of RoBERTa's masked-LM head.
+    ignored_tensors = frozenset({"lm_head.bias"})
 
     def __init__(self, config: BertConfig, dtype: np.dtype, *, scan_layers: bool, split: Split = UNSPLIT) -> None:
-        self.config, self.split, scope = config, split, Scope(dtype, split)
+        super().__init__(config, dtype, scan_layers=scan_layers, split=split)
+        scope = Scope(dtype, split)
         tables = scope / "embeddings"
         self.embedding = tables.weight({"word_embeddings.weight": (Axis("vocab", config.vocab_size), config.width)})
         self.positions = tables.weight({"position_embeddings.weight": (config.positions, config.width)})
@@ -119,6 +126,10 @@ class Bert(Encoder):
         self.norm = LayerNorm(tables / "LayerNorm", config.width, config.norm_epsilon)
         block = functools.partial(BertBlock, config=config)
         self.stack = Repeated(scope / "encoder.layer", config.layers, block, scan_layers=scan_layers)
+
+    @classmethod
+    def abilities_for(cls, config: BertConfig) -> Abilities:
+        return Abilities(embed=True, encoder_only=True)
 
     def encode(
         self,
@@ -128,9 +139,21 @@ class Bert(Encoder):
         lens: Segments,
         moe_backend: MoeBackend | None = None,
     ) -> Hidden:
+        """The last hidden states of packed texts, whose `positions` start at 0. Rows of padding are undefined."""
         if (pad := self.config.pad_token) is not None:
             pads = jnp.cumsum(tokens == pad) - (tokens == pad)
             skipped = pads - pads[jnp.arange(len(tokens)) - positions]
             positions = jnp.where(tokens == pad, pad, pad + 1 + positions - skipped)
         x = look_up(self.embedding[...], tokens, self.split) + self.token_types[0] + self.positions[...][positions]
         return self.stack(self.norm(x), starts, lens)
+
+
+def _family(model_type: str) -> Family:
+    return Family(lambda settings: read(settings.replace(model_type=model_type)), Bert)
+
+
+ARCHITECTURES = {
+    "BertModel": _family("bert"),
+    "RobertaModel": _family("roberta"),
+    "XLMRobertaModel": _family("xlm-roberta"),
+}

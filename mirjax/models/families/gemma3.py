@@ -1,11 +1,19 @@
-"""Gemma 3's text model: five window layers to each full one, a RoPE for each kind, and norms around each branch."""
+"""Gemma 3's text model: five sliding-window layers to one of full attention, a RoPE for each, and sandwich norms."""
 
 import dataclasses
+import functools
 
+import jax
+
+from mirjax.models.config import Layer, ModelConfig
 from mirjax.models.families.llama import FULL, WINDOW, read_shared, with_windows
-from mirjax.models.layers.encoder import bidirectional
+from mirjax.models.layers.bidirectional import bidirectional
+from mirjax.models.layers.core import GatedMLP, Hidden, Memory, Place, QKNormAttention, ZeroCenteredRMSNorm, geglu
+from mirjax.models.layers.decoder import Block, Decoder
 from mirjax.models.layers.rope import read_rope
-from mirjax.models.settings import ModelConfig, Settings
+from mirjax.models.model import Family
+from mirjax.models.settings import Settings
+from mirjax.models.weight import Scope
 
 # A multimodal checkpoint's `text_config` states only what differs from these.
 _DEFAULTS = {
@@ -41,12 +49,8 @@ def read(outer: Settings) -> ModelConfig:
         tied_head=outer.flag("tie_word_embeddings", True),
         attention_scale=settings.number("query_pre_attn_scalar", 256) ** -0.5,
         embedding_scale=shared.width**0.5,
-        norm_offset=1.0,
         qkv_bias=bias,
         output_bias=bias,
-        qk_norm=True,
-        output_norms=True,
-        gelu=True,
         overflows_float16=True,
     )
     if not settings.flag("use_bidirectional_attention"):
@@ -63,7 +67,7 @@ def read(outer: Settings) -> ModelConfig:
 
 
 def _rope_settings(settings: Settings) -> tuple[Settings, Settings]:
-    """The settings as full layers and window layers see them. The older `rope_scaling` stretches only the first."""
+    """The RoPE settings of the full layers and of the window layers. The older `rope_scaling` is only for the first."""
     kinds = settings.section("rope_parameters")
     settings.require("rope_parameters", kinds.values.keys() <= {FULL, WINDOW}, f"split into {FULL} and {WINDOW}")
     scaling = settings.section("rope_scaling").values
@@ -77,3 +81,33 @@ def _rope_settings(settings: Settings) -> tuple[Settings, Settings]:
         settings.replace(rope_parameters=full, rope_theta=settings.number("rope_theta", 1e6)),
         settings.replace(rope_parameters=local, rope_theta=settings.number("rope_local_base_freq", 1e4)),
     )
+
+
+class Gemma3Block(Block):
+    """Attention with QK-norm and a GeGLU MLP, each with a zero-centred RMSNorm before it and after it."""
+
+    def __init__(self, scope: Scope, config: ModelConfig, layer: Layer) -> None:
+        norm = functools.partial(ZeroCenteredRMSNorm, width=config.width, config=config)
+        self.attention_norm = norm(scope / "input_layernorm")
+        self.attention = QKNormAttention(scope / "self_attn", config, layer.window, ZeroCenteredRMSNorm)
+        self.attended_norm = norm(scope / "post_attention_layernorm")
+        self.mlp_norm = norm(scope / "pre_feedforward_layernorm")
+        self.mlp = GatedMLP(scope / "mlp", config, config.mlp_width, geglu)
+        self.output_norm = norm(scope / "post_feedforward_layernorm")
+
+    def __call__(self, x: Hidden, place: Place, memory: Memory) -> tuple[Hidden, Memory]:
+        with jax.named_scope("attention"):
+            attended, memory = self.attention(self.attention_norm(x), place, memory)
+            x = x + self.attended_norm(attended)
+        with jax.named_scope("mlp"):
+            return x + self.output_norm(self.mlp(self.mlp_norm(x), place)), memory
+
+
+class Gemma3(Decoder):
+    block = Gemma3Block
+
+    def setup(self, scope: Scope) -> None:
+        self.norm = ZeroCenteredRMSNorm(scope / "model.norm", self.config.width, self.config)
+
+
+ARCHITECTURES = dict.fromkeys(("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"), Family(read, Gemma3))

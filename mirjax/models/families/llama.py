@@ -1,10 +1,16 @@
-"""Llama, with SmolLM2 and Llama 3. Other families state how they differ from it."""
+"""Llama 2 and 3, and SmolLM2: RMSNorm, grouped-query attention with RoPE, and a SwiGLU MLP.
+
+Those are the layers of the plain `Decoder` and `Block`. Other families also build on this file's readers.
+"""
 
 import dataclasses
 from collections.abc import Callable
 
-from mirjax.models.layers.rope import read_rope, stretched_context
-from mirjax.models.settings import MOST_LAYERS, Layer, ModelConfig, Settings
+from mirjax.models.config import MOST_LAYERS, Layer, ModelConfig
+from mirjax.models.layers.decoder import Decoder
+from mirjax.models.layers.rope import read_rope, scaled_context
+from mirjax.models.model import Family
+from mirjax.models.settings import Settings
 
 FULL, WINDOW = "full_attention", "sliding_attention"
 DEFAULTS = {
@@ -17,7 +23,7 @@ DEFAULTS = {
 
 
 def read(settings: Settings) -> ModelConfig:
-    """Llama's settings, on which a user's family may build."""
+    """Reads the keys of a Llama config. A user's family may start from this."""
     bias = settings.flag("attention_bias")
     return dataclasses.replace(
         read_shared(settings), qkv_bias=bias, output_bias=bias, mlp_bias=settings.flag("mlp_bias")
@@ -25,7 +31,10 @@ def read(settings: Settings) -> ModelConfig:
 
 
 def read_published(settings: Settings) -> ModelConfig:
-    """Llama itself. transformers applies a window to its KV cache but not to its mask, which gives no one answer."""
+    """`read` with transformers' defaults for Llama. It refuses a sliding window.
+
+    transformers applies a Llama's window to the KV cache but not to the mask, so prefill and decode would disagree.
+    """
     config = read(settings.with_defaults(DEFAULTS))
     kinds, window = settings.get("layer_types"), settings.get("sliding_window")
     if window is not None and kinds != [FULL] * len(config.layers):
@@ -35,7 +44,7 @@ def read_published(settings: Settings) -> ModelConfig:
 
 
 def read_shared(settings: Settings, *, partial_rope: bool = False) -> ModelConfig:
-    """The fields that every family names alike, with full attention in every layer."""
+    """Reads the keys that all decoder families share. Every layer gets full attention, and nothing has a bias."""
     width, heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
     kv_heads = settings.integer("num_key_value_heads", heads)
     head_dim = settings.integer("head_dim", width // heads)
@@ -52,7 +61,7 @@ def read_shared(settings: Settings, *, partial_rope: bool = False) -> ModelConfi
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        context=stretched_context(settings, context),
+        context=scaled_context(settings, context),
         norm_epsilon=settings.number("rms_norm_eps", 1e-6),
         tied_head=settings.flag("tie_word_embeddings"),
         attention_scale=head_dim**-0.5,
@@ -60,7 +69,7 @@ def read_shared(settings: Settings, *, partial_rope: bool = False) -> ModelConfi
 
 
 def with_windows(config: ModelConfig, settings: Settings, by_default: Callable[[int], bool]) -> ModelConfig:
-    """Gives `sliding_window` to the layers that `layer_types` names, or else to those that the family's rule does."""
+    """Gives `sliding_window` to the layers that `layer_types` names, or else to those that `by_default` picks."""
     kinds = layer_types(settings, len(config.layers), WINDOW, by_default)
     layers = (
         dataclasses.replace(layer, window=settings.integer("sliding_window")) if kind == WINDOW else layer
@@ -70,8 +79,11 @@ def with_windows(config: ModelConfig, settings: Settings, by_default: Callable[[
 
 
 def layer_types(settings: Settings, count: int, other: str, by_default: Callable[[int], bool]) -> list[str]:
-    """Each layer has full attention, or is of the family's `other` kind."""
+    """Reads `layer_types`, in which a layer has full attention or the family's `other` type."""
     kinds = settings.get("layer_types", [other if by_default(number) else FULL for number in range(count)])
     valid = isinstance(kinds, list) and len(kinds) == count and all(kind in (FULL, other) for kind in kinds)
     settings.require("layer_types", valid, f"a list with {FULL} or {other} for each of the {count} layers")
     return kinds
+
+
+ARCHITECTURES = {"LlamaForCausalLM": Family(read_published, Decoder)}

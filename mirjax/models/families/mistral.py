@@ -1,7 +1,10 @@
-"""Mistral: Llama with a window in every layer, unless `sliding_window` is null."""
+"""Mistral: Llama's layers, with a sliding window in all of them unless `sliding_window` is null."""
 
+from mirjax.models.config import ModelConfig
 from mirjax.models.families.llama import DEFAULTS, read_shared, with_windows
-from mirjax.models.settings import ModelConfig, Settings
+from mirjax.models.layers.decoder import Decoder
+from mirjax.models.model import Family
+from mirjax.models.settings import Settings
 
 _DEFAULTS = DEFAULTS | {
     "intermediate_size": 14336,
@@ -14,3 +17,6 @@ _DEFAULTS = DEFAULTS | {
 def read(settings: Settings) -> ModelConfig:
     settings = settings.with_defaults(_DEFAULTS)
     return with_windows(read_shared(settings), settings, lambda _: settings.get("sliding_window") is not None)
+
+
+ARCHITECTURES = dict.fromkeys(("MistralForCausalLM", "MinistralForCausalLM"), Family(read, Decoder))

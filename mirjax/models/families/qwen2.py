@@ -1,9 +1,12 @@
-"""Qwen2 and Qwen2.5: Llama with a bias on Q, K and V, and perhaps a window in the later layers."""
+"""Qwen2 and Qwen2.5: Llama's layers, with a bias on Q, K and V, and an optional sliding window in the later layers."""
 
 import dataclasses
 
+from mirjax.models.config import ModelConfig
 from mirjax.models.families.llama import read_shared, with_windows
-from mirjax.models.settings import ModelConfig, Settings
+from mirjax.models.layers.decoder import Decoder
+from mirjax.models.model import Family
+from mirjax.models.settings import Settings
 
 DEFAULTS = {
     "vocab_size": 151936,
@@ -22,7 +25,7 @@ def read(settings: Settings) -> ModelConfig:
 
 
 def read_windowed(settings: Settings) -> ModelConfig:
-    """Published Qwen configs name a window but switch it off. `max_window_layers` counts the layers that have none."""
+    """With `use_sliding_window`, the layers from `max_window_layers` on have a sliding window."""
     on = has_window(settings)
     config = with_windows(
         read_shared(settings), settings, lambda number: on and number >= settings.count("max_window_layers", 28)
@@ -34,3 +37,6 @@ def read_windowed(settings: Settings) -> ModelConfig:
 
 def has_window(settings: Settings) -> bool:
     return settings.flag("use_sliding_window") and settings.get("sliding_window") is not None
+
+
+ARCHITECTURES = {"Qwen2ForCausalLM": Family(read, Decoder)}

@@ -1,16 +1,36 @@
-"""Qwen3.5, dense or with experts: Qwen3-Next's layers, an image encoder, and RoPE on time, rows and columns."""
+"""Qwen3.5, dense or with experts: Qwen3-Next's layers, an image encoder, and multimodal RoPE."""
 
 import dataclasses
+import functools
 import math
 
-from mirjax.models.families.qwen3_next import read_experts, read_hybrid
-from mirjax.models.layers.rope import read_rope, rope_settings
-from mirjax.models.settings import MOST_LAYERS, ModelConfig, Rope, Settings, VisionConfig
+import jax
+import jax.numpy as jnp
+
+from mirjax.models.axes import Axis
+from mirjax.models.config import MOST_LAYERS, ModelConfig, Rope, VisionConfig
+from mirjax.models.families.qwen3_next import Qwen3Next, read_experts, read_hybrid
+from mirjax.models.layers.core import Hidden, Linear
+from mirjax.models.layers.rope import Rotation, read_rope, rope_settings, rotation
+from mirjax.models.layers.vision import ImageEncoder, PatchGrid, VisionNames, nest_text_model
+from mirjax.models.model import Family
+from mirjax.models.settings import Settings
+from mirjax.models.weight import Scope
 from mirjax.types.values import is_integer
 
 _DENSE = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "num_key_value_heads": 4}
 _SPARSE = {"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}
 _VISION_ALIASES = {"num_attention_heads": "num_heads", "num_hidden_layers": "depth"}
+_NAMES = VisionNames(
+    patches="patch_embed.proj",
+    positions="pos_embed",
+    layers="blocks",
+    norm="norm",
+    final_norm="merger.norm",
+    qkv=("attn.qkv",),
+    output="attn.proj",
+    mlp="mlp.linear_fc",
+)
 
 
 def read(outer: Settings, *, experts: bool, images: bool) -> ModelConfig:
@@ -19,6 +39,7 @@ def read(outer: Settings, *, experts: bool, images: bool) -> ModelConfig:
     if mixture:
         settings = settings.replace(intermediate_size=mixture.shared_width)
     shared = read_hybrid(settings, interleaved=False)
+    assert shared.layers[0].rope is not None
     rope = _with_axes(shared.layers[0].rope, rope_settings(settings))
     return dataclasses.replace(
         shared,
@@ -29,7 +50,7 @@ def read(outer: Settings, *, experts: bool, images: bool) -> ModelConfig:
 
 
 def _with_axes(rope: Rope, settings: Settings) -> Rope:
-    """Pairs take the three axes in turn, until rows and columns have had their counts. Time has the rest."""
+    """Interleaved M-RoPE: pairs cycle through time, row and column up to `mrope_section`. The rest read time."""
     counts = settings.get("mrope_section", [11, 11, 10])
     valid = isinstance(counts, list) and len(counts) == 3 and all(is_integer(n) and n >= 0 for n in counts)
     settings.require("mrope_section", valid, "a list of three counts")
@@ -65,3 +86,51 @@ def _read_vision(outer: Settings, text: ModelConfig) -> VisionConfig:
         side=side,
         rope=read_rope(Settings({"rope_theta": rope.number("rope_theta")}), width // heads // 2, text.context),
     )
+
+
+class GridEncoder(ImageEncoder):
+    """Reads a whole image of any size, with 2D RoPE and position embeddings that are interpolated bilinearly."""
+
+    def __init__(self, scope: Scope, config: VisionConfig, outputs: int) -> None:
+        scope, width = scope / "model.visual", config.merged * config.width
+        super().__init__(scope, config, _NAMES)
+        self.up = Linear(scope, width, {"merger.linear_fc1": Axis("mlp", width)}, bias=True)
+        self.down = Linear(scope, Axis("mlp", width), {"merger.linear_fc2": outputs}, bias=True)
+
+    def embed_positions(self, grid: PatchGrid) -> tuple[Hidden, Rotation]:
+        side, rope, (place, size) = self.config.side, self.config.rope, jnp.split(grid.T, 2)
+        assert rope is not None
+        exact = place * (side - 1) / jnp.maximum(size - 1, 1)
+        below = exact.astype(jnp.int32)
+        # Both are [neighbour, axis, patch].
+        nearest = jnp.stack([below, jnp.minimum(below + 1, side - 1)])
+        weights = jnp.stack([1 - (exact - below), exact - below])
+        corners = self.table[...][nearest[:, None, 0] * side + nearest[None, :, 1]]
+        learned = (corners * (weights[:, None, 0] * weights[None, :, 1])[..., None]).sum((0, 1))
+        cos, sin = (
+            jnp.concatenate(halves, -1) for halves in zip(*(rotation(rope, axis) for axis in place), strict=True)
+        )
+        return learned, (cos, sin)
+
+    def to_text_width(self, x: Hidden) -> Hidden:
+        return self.down(jax.nn.gelu(self.up(x), approximate=False))
+
+
+class Qwen35(Qwen3Next):
+    """Qwen3-Next's blocks and final norm, and a `GridEncoder` if the config has one."""
+
+    def setup(self, scope: Scope) -> None:
+        super().setup(scope)
+        if self.config.vision:
+            self.encoder = GridEncoder(scope, self.config.vision, self.config.width)
+
+    def public_name(self, name: str) -> str:
+        return nest_text_model(name, "language_model") if self.config.vision else name
+
+
+ARCHITECTURES = {
+    "Qwen3_5ForCausalLM": Family(functools.partial(read, experts=False, images=False), Qwen35),
+    "Qwen3_5MoeForCausalLM": Family(functools.partial(read, experts=True, images=False), Qwen35),
+    "Qwen3_5ForConditionalGeneration": Family(functools.partial(read, experts=False, images=True), Qwen35),
+    "Qwen3_5MoeForConditionalGeneration": Family(functools.partial(read, experts=True, images=True), Qwen35),
+}

@@ -2,8 +2,25 @@
 
 import dataclasses
 
+from mirjax.models.config import MOST_LAYERS, ModelConfig, VisionConfig
 from mirjax.models.families import llama
-from mirjax.models.settings import MOST_LAYERS, ModelConfig, Settings, VisionConfig
+from mirjax.models.layers.core import Hidden, Linear
+from mirjax.models.layers.decoder import Decoder
+from mirjax.models.layers.vision import ImageEncoder, PatchGrid, VisionNames, nest_text_model
+from mirjax.models.model import Family
+from mirjax.models.settings import Settings
+from mirjax.models.weight import Scope
+
+_NAMES = VisionNames(
+    patches="embeddings.patch_embedding",
+    positions="embeddings.position_embedding",
+    layers="encoder.layers",
+    norm="layer_norm",
+    final_norm="post_layernorm",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    output="self_attn.out_proj",
+    mlp="mlp.fc",
+)
 
 
 def read(outer: Settings) -> ModelConfig:
@@ -36,3 +53,35 @@ def _read_vision(outer: Settings, text: ModelConfig) -> VisionConfig:
         merge=merge,
         side=side,
     )
+
+
+class TileEncoder(ImageEncoder):
+    """SigLIP and a linear connector. A tile has exactly the patches that the position embeddings cover."""
+
+    def __init__(self, scope: Scope, config: VisionConfig, outputs: int) -> None:
+        super().__init__(scope / "model.vision_model", config, _NAMES)
+        name = "model.connector.modality_projection.proj"
+        self.connector = Linear(scope, config.merged * config.width, {name: outputs})
+
+    def embed_positions(self, grid: PatchGrid) -> tuple[Hidden, None]:
+        return self.table[...][grid[:, 0] * self.config.side + grid[:, 1]], None
+
+    def to_text_width(self, x: Hidden) -> Hidden:
+        return self.connector(x)
+
+
+class SmolVLM(Decoder):
+    """Llama's blocks and final norm, and a `TileEncoder` unless it is loaded for text alone."""
+
+    def setup(self, scope: Scope) -> None:
+        super().setup(scope)
+        if self.config.vision:
+            self.encoder = TileEncoder(scope, self.config.vision, self.config.width)
+
+    def public_name(self, name: str) -> str:
+        return nest_text_model(name, "text_model") if self.config.vision else name
+
+
+ARCHITECTURES = dict.fromkeys(
+    ("Idefics3ForConditionalGeneration", "SmolVLMForConditionalGeneration"), Family(read, SmolVLM)
+)

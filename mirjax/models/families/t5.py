@@ -1,7 +1,11 @@
-"""T5 (arXiv 1910.10683) and Flan-T5: an encoder that runs once for a source, and a decoder over packed tokens."""
+"""T5 (arXiv 1910.10683) and Flan-T5: an encoder that runs once for a prompt, and a decoder with cross-attention.
+
+No projection has a bias, attention logits are not scaled, and positions enter only as a relative bias.
+"""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import ClassVar, Protocol, Self
 
 import jax
@@ -13,12 +17,23 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.config.parallel import Split
 from mirjax.kv_cache.specs import AttentionSpec, CrossSpec
-from mirjax.models.axes import UNSPLIT, Axis, held_heads
-from mirjax.models.layers.activations import ACTIVATIONS
-from mirjax.models.layers.core import Heads, Hidden, LayerIndex, Linear, RMSNorm, look_up, project, whole_logits
+from mirjax.models.axes import UNSPLIT, Axis, local_heads
+from mirjax.models.config import MOST_LAYERS
+from mirjax.models.layers.core import (
+    Heads,
+    Hidden,
+    LayerIndex,
+    Linear,
+    RMSNorm,
+    Segments,
+    gather_logits,
+    look_up,
+    project,
+)
 from mirjax.models.layers.scan import Repeated
-from mirjax.models.settings import MOST_LAYERS, Settings
-from mirjax.models.weight import Scope, Weight, bytes_of
+from mirjax.models.model import Abilities, Family, Model
+from mirjax.models.settings import Settings
+from mirjax.models.weight import Scope, Weight
 from mirjax_kernels.attention.packed import packed_attention
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -26,6 +41,13 @@ _SHARED = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens
 _UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 _CONTEXT, _FURTHEST = 2048, 1 << 16
 _DEFAULTS = {"vocab_size": 32128, "d_model": 512, "d_kv": 64, "d_ff": 2048, "num_layers": 6, "num_heads": 8}
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "silu": jax.nn.silu,
+}
 _ALIASES = {
     "hidden_size": "d_model",
     "num_attention_heads": "num_heads",
@@ -36,13 +58,14 @@ _ALIASES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class T5Config:
-    """All that decides the model's function, apart from its weights.
+    """T5's hyperparameters.
 
     Attributes:
-        context: The limit for a source and for an output, each. Relative positions set none of their own.
+        context: The limit on the source and on the output, separately. Relative positions set no limit themselves.
         start_token: The decoder's first input.
-        buckets: So many learned biases cover the distances up to `max_distance`.
-        head_scale: Multiplies the head's input.
+        buckets: The number of learned relative biases, which cover the distances up to `max_distance`.
+        gated: The MLP is gated, as in Flan-T5.
+        head_scale: Multiplies the LM head's input.
     """
 
     vocab_size: int
@@ -69,7 +92,7 @@ class T5Config:
 
     @property
     def activation_width(self) -> int:
-        """About how many float32 values a token needs at once. A source's needs every layer's cross K and V."""
+        """An estimate of the peak activations per token, in float32 values, with all layers' cross K and V."""
         attention = self.heads * self.head_dim
         return max(7 * attention, 4 * self.decoder_layers * attention, 3 * self.mlp_width) + 2 * self.width
 
@@ -82,7 +105,7 @@ class T5VariantConfig(T5Config):
 
 
 def activation_of(config: T5Config) -> str:
-    """A name in `ACTIVATIONS`."""
+    """The MLP's activation, as a key of `ACTIVATIONS`."""
     if isinstance(config, T5VariantConfig):
         return config.activation
     return "gelu_new" if config.gated else "relu"
@@ -104,7 +127,7 @@ def read(settings: Settings) -> T5Config:
     settings.require("relative_attention_num_buckets", buckets >= 4, "at least 4")
     in_range = buckets // 2 < max_distance <= _FURTHEST
     settings.require("relative_attention_max_distance", in_range, f"from {buckets // 2 + 1} to {_FURTHEST}")
-    # transformers 5 writes that every head is tied, even one that it stores, and says apart whether it is scaled.
+    # transformers 5 writes that every head is tied, even one that it stores, and has another key for the scaling.
     tied = settings.flag("tie_word_embeddings", True)
     config = T5Config(
         vocab_size=vocab_size,
@@ -127,7 +150,7 @@ def read(settings: Settings) -> T5Config:
 
 
 def _read_mlp(settings: Settings) -> tuple[bool, str]:
-    """Whether it is gated, and its activation. `feed_forward_proj` only gives the defaults of two other keys."""
+    """Whether the MLP is gated, and its activation. `feed_forward_proj` only gives the defaults of two other keys."""
     names = (*ACTIVATIONS, *(f"gated-{name}" for name in ACTIVATIONS))
     stated = settings.choice("feed_forward_proj", *names)
     implied = "gelu_new" if stated == "gated-gelu" else stated.removeprefix("gated-")
@@ -136,36 +159,29 @@ def _read_mlp(settings: Settings) -> tuple[bool, str]:
 
 
 def stored_name(name: str) -> str:
-    """The one embedding is stored under any of three names. Old checkpoints also hold a bias that nothing reads."""
+    """Maps the shared embedding's three names to one, and sets aside an unused bias of old checkpoints."""
     if name in _SHARED:
         return EMBEDDING
     return f"unused.{name}" if name == _UNUSED else name
 
 
 Bias = Float[Array, "heads distances"]
-Segments = Int[Array, " segments"]
 
 
 class CrossMemory(Protocol):
-    """What a decoder remembers of its own tokens, and of its source."""
+    """The KV caches of an encoder-decoder: one for self-attention, and one for cross-attention."""
 
     def attend(
         self, layer: LayerIndex, q: Heads, k: Heads, v: Heads, *, scale: float, bias: Bias
     ) -> tuple[Heads, Self]:
-        """Remembers `k` and `v`, and attends causally, with `bias` by the distance from query to key."""
+        """Writes `k` and `v` to the KV cache, and runs causal attention with a relative position `bias`."""
 
     def cross(self, layer: LayerIndex, q: Heads, *, scale: float) -> Heads:
-        """Attends to the whole of each token's own source."""
-
-
-class Norm(RMSNorm):
-    def __init__(self, scope: Scope, config: T5Config) -> None:
-        self.scale = scope.weight({"weight": (config.width,)})
-        self.epsilon, self.offset = config.norm_epsilon, 0.0
+        """Attends to the encoder's output for each token's request."""
 
 
 class RelativeBias(nnx.Module):
-    """The first layer of a stack stores it, and all its layers use it."""
+    """The attention bias for each head and distance. A stack's first layer stores it, and all its layers use it."""
 
     def __init__(self, stack: Scope, config: T5Config, *, causal: bool) -> None:
         name = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
@@ -191,12 +207,12 @@ def distance_buckets(count: int, reach: int, *, causal: bool) -> Int[np.ndarray,
 
 
 class Projections(nnx.Module):
-    """The norm and the matmuls around one attention. `inputs` names those that come before it."""
+    """The norm and the projections around one attention. `inputs` names the input projections, as in "qkv"."""
 
     def __init__(self, scope: Scope, kind: str, inputs: str, config: T5Config) -> None:
         heads = Axis("heads", config.heads, config.head_dim)
-        self.heads, self.dim = heads.held(scope.split), config.head_dim
-        self.norm = Norm(scope / "layer_norm", config)
+        self.heads, self.dim = heads.local_count(scope.split), config.head_dim
+        self.norm = RMSNorm(scope / "layer_norm", config.width, config)
         self.inputs = Linear(scope / kind, config.width, dict.fromkeys(inputs, heads))
         self.output = Linear(scope / kind, heads, {"o": config.width})
 
@@ -210,10 +226,12 @@ class Projections(nnx.Module):
 
 
 class MLP(nnx.Module):
+    """The feed-forward sublayer, with its norm."""
+
     def __init__(self, scope: Scope, config: T5Config) -> None:
         self.gated, names = config.gated, ("wi_0", "wi_1") if config.gated else ("wi",)
         self.activation = activation_of(config)
-        self.norm, inner = Norm(scope / "layer_norm", config), Axis("mlp", config.mlp_width)
+        self.norm, inner = RMSNorm(scope / "layer_norm", config.width, config), Axis("mlp", config.mlp_width)
         self.up = Linear(scope / "DenseReluDense", config.width, dict.fromkeys(names, inner))
         self.down = Linear(scope / "DenseReluDense", inner, {"wo": config.width})
 
@@ -260,7 +278,7 @@ LayerHeads = Float[Array, "layers rows heads dim"]
 
 
 class SourceEncoder(nnx.Module):
-    """It also holds the decoder's cross K and V projections, since they too run once for a source."""
+    """The encoder, with the decoder's cross K and V projections, since those too run once for a source."""
 
     def __init__(self, scope: Scope, config: T5Config, *, scan_layers: bool) -> None:
         self.config, self.split, inner = config, scope.split, Axis("heads", config.heads, config.head_dim)
@@ -268,7 +286,7 @@ class SourceEncoder(nnx.Module):
         self.bias = RelativeBias(scope / "encoder", config, causal=False)
         block = functools.partial(EncoderBlock, config=config)
         self.stack = Repeated(scope / "encoder.block", config.encoder_layers, block, scan_layers=scan_layers)
-        self.norm = Norm(scope / "encoder.final_layer_norm", config)
+        self.norm = RMSNorm(scope / "encoder.final_layer_norm", config.width, config)
         cross = scope / "decoder.block" / range(config.decoder_layers) / "layer.1.EncDecAttention"
         self.keys, self.values = Linear(cross, config.width, {"k": inner}), Linear(cross, config.width, {"v": inner})
 
@@ -278,7 +296,7 @@ class SourceEncoder(nnx.Module):
     def __call__(
         self, inputs: tuple[Int[Array, " rows"]], starts: Segments, lens: Segments
     ) -> tuple[LayerHeads, LayerHeads]:
-        """Every decoder layer's K and V for packed sources. The rows of padding mean nothing."""
+        """Every decoder layer's cross K and V for packed sources. Rows of padding are undefined."""
         (tokens,) = inputs
         x = self.norm(self.stack(look_up(self.embedding[...], tokens, self.split), starts, lens, self.bias()))
 
@@ -289,20 +307,26 @@ class SourceEncoder(nnx.Module):
         return lax.map(heads, self.keys.kernel[...]), lax.map(heads, self.values.kernel[...])
 
 
-class T5(nnx.Module):
-    """It is built with shapes in place of weights. With `scan_layers`, the layers of a stack share their code."""
+class T5(Model):
+    """The encoder-decoder. The engine calls `encoder` once for a source, and `hidden` and `logits` in every step."""
 
+    config: T5Config
     stored_name = staticmethod(stored_name)
 
     def __init__(self, config: T5Config, dtype: np.dtype, *, scan_layers: bool, split: Split = UNSPLIT) -> None:
-        self.config, self.split, scope = config, split, Scope(dtype, split)
+        super().__init__(config, dtype, scan_layers=scan_layers, split=split)
+        scope = Scope(dtype, split)
         self.encoder = SourceEncoder(scope, config, scan_layers=scan_layers)
         self.bias = RelativeBias(scope / "decoder", config, causal=True)
         block = functools.partial(DecoderBlock, config=config)
         self.stack = Repeated(scope / "decoder.block", config.decoder_layers, block, scan_layers=scan_layers)
-        self.norm = Norm(scope / "decoder.final_layer_norm", config)
+        self.norm = RMSNorm(scope / "decoder.final_layer_norm", config.width, config)
         vocab = Axis("vocab", config.vocab_size)
         self.head = None if config.tied_head else Linear(scope, config.width, {"lm_head": vocab})
+
+    @classmethod
+    def abilities_for(cls, config: T5Config) -> Abilities:
+        return Abilities(generate=True, score=True, encoder_decoder=True, relative_bias=True)
 
     def public_name(self, name: str) -> str:
         return "shared.weight" if name == EMBEDDING else name
@@ -314,12 +338,8 @@ class T5(nnx.Module):
     @property
     def cache_specs(self) -> tuple[AttentionSpec, CrossSpec]:
         config = self.config
-        sizes = config.decoder_layers, *held_heads(self.split, config.heads, config.kv_heads), config.head_dim
+        sizes = config.decoder_layers, *local_heads(self.split, config.heads, config.kv_heads), config.head_dim
         return AttentionSpec(*sizes), CrossSpec(*sizes)
-
-    @property
-    def weight_bytes(self) -> int:
-        return bytes_of(self)
 
     def hidden(
         self,
@@ -331,13 +351,16 @@ class T5(nnx.Module):
         live: Bool[Array, " tokens"] | None = None,
         features: object = None,
     ) -> tuple[Hidden, CrossMemory]:
-        """The last layer's output. It takes a `Decoder`'s arguments, but only the memory's distances place a token."""
-        # Without the barrier, a CPU widens a whole bfloat16 table ahead of the decode loop.
+        """The decoder's forward pass. Of the arguments of `Decoder.hidden`, it reads only `tokens` and `memory`."""
+        # Without the barrier, a CPU converts a whole bfloat16 table to float32 ahead of the decode loop.
         table, tokens = lax.optimization_barrier((self.embedding[...], tokens))
         return self.stack((look_up(table, tokens, self.split), memory), self.bias())
 
     @jax.named_scope("logits")
     def logits(self, hidden: Hidden) -> Float[Array, "tokens vocab"]:
         x = self.norm(hidden) * self.config.head_scale
-        own = project(x, self.embedding[...], self.embedding.layout) if self.head is None else self.head(x)
-        return whole_logits(own, self.config.vocab_size, self.split)
+        local = project(x, self.embedding[...], self.embedding.layout) if self.head is None else self.head(x)
+        return gather_logits(local, self.config.vocab_size, self.split)
+
+
+ARCHITECTURES = {"T5ForConditionalGeneration": Family(read, T5)}

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (arXiv 2104.09864), and the ways that checkpoints stretch them."""
+"""Rotary position embeddings (RoPE, arXiv 2104.09864), and the kinds of `rope_scaling`."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from mirjax.fusion_barrier import fusion_barrier
 from mirjax.kv_cache.pools import MOST_POSITIONS
-from mirjax.models.settings import Rope, Settings
+from mirjax.models.config import Rope
+from mirjax.models.settings import Settings
 from mirjax.types.errors import CheckpointError
 
 Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
@@ -33,11 +34,11 @@ def rope_settings(settings: Settings) -> Settings:
     return Settings({"rope_theta": 1e4, "truncate": truncate} | given, settings.path)
 
 
-def stretched_context(settings: Settings, context: int) -> int:
-    """The positions that a model covers whose `max_position_embeddings` is `context`.
+def scaled_context(settings: Settings, context: int) -> int:
+    """The context length of a model whose `max_position_embeddings` is `context`, allowing for YaRN.
 
-    Qwen's cards tell users to add YaRN and leave that field alone. It then lies at or a little above the original
-    context, as Qwen3's 40,960 does above 32,768. Any other config is taken to state the context that it means.
+    Qwen's model cards tell users to add YaRN and leave that field alone. It then lies at or a little above the original
+    context, as Qwen3's 40,960 does above 32,768. In any other config, the field is taken as it stands.
     """
     rope = rope_settings(settings)
     if _kind(rope) != "yarn":
@@ -49,39 +50,43 @@ def stretched_context(settings: Settings, context: int) -> int:
 
 
 def read_rope(settings: Settings, head_dim: int, context: int, *, partial: bool = False) -> Rope:
-    """A `partial` family may turn only the first of a head's channels."""
+    """Reads RoPE's frequencies and scaling. Only with `partial` may `partial_rotary_factor` be below 1."""
     rope = rope_settings(settings)
     kind = _kind(rope)
     share = 1 if kind == "proportional" else rope.number("partial_rotary_factor", 1)
     rope.require("partial_rotary_factor", partial or share == 1, "1 in this family")
-    turning = int(head_dim * min(share, 1))
-    valid = share <= 1 and turning > 0 and turning % 2 == 0
+    rotated = int(head_dim * min(share, 1))
+    valid = share <= 1 and rotated > 0 and rotated % 2 == 0
     rope.require("partial_rotary_factor", valid, f"a share of a head's {head_dim} channels that makes whole pairs")
     # In float32, as models are trained: late positions magnify the last bit.
-    exponents = np.arange(0, turning, 2, dtype=np.float32) / np.float32(turning)
+    exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
     periods = (rope.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
-    frequencies, scale = _STRETCHES[kind](rope, 1 / periods, context)
+    frequencies, scale = _SCALINGS[kind](rope, 1 / periods, context)
     return Rope(tuple(frequencies.astype(np.float32).tolist()), scale)
 
 
 def rotation(rope: Rope, positions: Int[Array, "*axes tokens"], *, exact: bool = False) -> Rotation:
-    """Plain float32 rounds as in training, but is off by 0.03 radians at a million tokens, where `exact` is not."""
+    """The cosines and sines for the positions.
+
+    By default the angles are float32 products, as in training. Those are off by 0.03 radians at a million tokens, which
+    `exact` avoids.
+    """
     column = positions[:, None, None] if positions.ndim == 1 else positions[np.array(rope.axes)].T[:, None]
     frequencies = np.array(rope.frequencies)
     angles = _reduced(column, frequencies) if exact else column.astype(jnp.float32) * frequencies.astype(np.float32)
-    # Without the fence, a CPU takes every sine again for each head of each layer.
+    # Without the barrier, a CPU recomputes the sines for every head of every layer.
     return fusion_barrier((jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale))
 
 
 def rotate(x: Float[Array, "tokens heads dim"], by: Rotation) -> Float[Array, "tokens heads dim"]:
-    """Channel `i` pairs with channel `i + half`. Any channels past those stay as they are."""
+    """Applies RoPE. Channel `i` pairs with channel `i + half`, and any further channels are unchanged."""
     (cos, sin), half = by, by[0].shape[-1]
     first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
 def _reduced(positions: Int[Array, "tokens 1 #half"], frequencies: Frequencies) -> Float[Array, "tokens 1 half"]:
-    """Counts in 2**-32 of a turn, so that a uint32 product drops the whole turns. The rest is small for float32."""
+    """The angles modulo 2π. They are counted in 2**-32 of a revolution, so a uint32 product wraps them exactly."""
     unit = 2 * math.pi / 2**32
     units = np.round(frequencies / unit)
     turned = positions.astype(jnp.uint32) * (units % 2**32).astype(np.uint32)
@@ -92,10 +97,10 @@ def _reduced(positions: Int[Array, "tokens 1 #half"], frequencies: Frequencies) 
 def _kind(rope: Settings) -> str:
     kind = rope.get("rope_type", rope.get("type", "default" if rope.get("factor") is None else None))
     rope.require("rope_type", kind is not None, "given with a factor")
-    if not isinstance(kind, str) or kind not in _STRETCHES:
+    if not isinstance(kind, str) or kind not in _SCALINGS:
         raise CheckpointError(
             f"in {rope.file}, {rope.path}rope_type {kind!r:.80} is not supported; "
-            f"the supported ones are {', '.join(_STRETCHES)}"
+            f"the supported ones are {', '.join(_SCALINGS)}"
         )
     return kind
 
@@ -109,22 +114,22 @@ def _linear(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Fre
 
 
 def _proportional(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
-    """The pairs span the whole head, and only the fastest share of them turn."""
+    """Frequencies span the whole head, and all but the highest `partial_rotary_factor` of them are zero."""
     share = rope.number("partial_rotary_factor", 1)
     rope.require("partial_rotary_factor", share <= 1, "at most 1")
-    turning = np.arange(len(frequencies)) < int(share * len(frequencies))
-    return np.where(turning, frequencies, 0) / rope.number("factor", 1), 1.0
+    rotated = np.arange(len(frequencies)) < int(share * len(frequencies))
+    return np.where(rotated, frequencies, 0) / rope.number("factor", 1), 1.0
 
 
 def _llama3(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
-    """Pairs that turned few times in the original context slow down, those that turned many do not."""
+    """Llama 3's scaling: low frequencies are divided by the factor, high ones stay, and a ramp joins them."""
     turns = frequencies * rope.integer(_ORIGINAL, context) / (2 * math.pi)
     few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     return _blend(frequencies, rope.number("factor"), kept=(turns - few) / max(many - few, 1e-6)), 1.0
 
 
 def _yarn(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
-    """YaRN (arXiv 2309.00071): a like blend, straight in the pair's index, and sharper attention."""
+    """YaRN (arXiv 2309.00071): a ramp like Llama 3's but linear in the pair's index, and an attention factor."""
     original, pairs = rope.integer(_ORIGINAL, context), len(frequencies)
     factor = rope.number("factor", context / original)
     first, last = (
@@ -150,7 +155,7 @@ def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Freque
     return frequencies / factor * (1 - kept) + frequencies * kept
 
 
-_STRETCHES: dict[str, Callable[[Settings, Frequencies, int], tuple[Frequencies, float]]] = {
+_SCALINGS: dict[str, Callable[[Settings, Frequencies, int], tuple[Frequencies, float]]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,

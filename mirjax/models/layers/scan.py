@@ -1,4 +1,4 @@
-"""Runs a module whose weights are stacked by layer, under one `lax.scan`."""
+"""Runs layers whose weights are stacked on a leading axis under one `lax.scan`, so that they compile once."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,7 +21,7 @@ Module = TypeVar("Module", bound=nnx.Module)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LayerOf:
-    """It stands in for `stack[index]`, which a CPU would copy in every step. The C++ matmul reads it where it lies."""
+    """A lazy `stack[index]`. A CPU would copy that slice in every step, but the C++ matmul reads it in place."""
 
     stack: Array | Int8
     index: Int[Array, ""]
@@ -32,19 +32,24 @@ class LayerOf:
 
 
 def over_layers(
-    module: Module, count: int, run: Callable[[Module, Carry, Array], Carry], carry: Carry, *, whole: Any = False
+    module: Module, count: int, run: Callable[[Module, Carry, Array], Carry], carry: Carry, *, keep_stacked: Any = False
 ) -> Carry:
-    """Calls `run(layer, carry, index)` for each. Weights that match the filter `whole` stay stacked."""
+    """Scans `run(layer, carry, index)` over `count` layers, and returns the last carry.
+
+    `layer` is `module` with one layer's weights, except that those which match the filter `keep_stacked` stay whole.
+    """
     graph, state = nnx.split(module)
-    stacked, rest = nnx.split_state(state, whole, ...)
+    stacked, rest = nnx.split_state(state, keep_stacked, ...)
     native, others = nnx.split_state(rest, _is_native, ...)
 
-    def trip(carry: Carry, own: tuple[nnx.State, Array]) -> tuple[Carry, None]:
-        sliced, index = own
-        picked = jax.tree.map(lambda each: LayerOf(each, index), native, is_leaf=lambda each: isinstance(each, Int8))
+    def body(carry: Carry, inputs: tuple[nnx.State, Array]) -> tuple[Carry, None]:
+        sliced, index = inputs
+        picked = jax.tree.map(
+            lambda weight: LayerOf(weight, index), native, is_leaf=lambda weight: isinstance(weight, Int8)
+        )
         return run(nnx.merge(graph, stacked, picked, sliced), carry, index), None
 
-    return lax.scan(trip, carry, (others, jnp.arange(count)))[0]
+    return lax.scan(body, carry, (others, jnp.arange(count)))[0]
 
 
 def _is_native(path: Any, node: Any) -> bool:
@@ -52,7 +57,7 @@ def _is_native(path: Any, node: Any) -> bool:
 
 
 class Repeated(nnx.Module):
-    """Calls each of `count` blocks as `block(carry, index, *shared)`. With `scan_layers`, they share their code."""
+    """`count` blocks of one kind, called in order as `block(carry, index, *shared)`. BERT and T5 use it."""
 
     def __init__(self, scope: Scope, count: int, block: Callable[[Scope], nnx.Module], *, scan_layers: bool) -> None:
         self.count, self.scanned = count, scan_layers

@@ -1,9 +1,9 @@
-"""A `Memory` that keeps nothing: whole sequences go through at once, and the result has a gradient."""
+"""A decoder's differentiable forward pass over a batch of whole sequences, with no KV cache."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, TypeVar
 
 import einops
 import jax
@@ -14,21 +14,26 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from mirjax.config.parallel import Split
 from mirjax.kv_cache.specs import RecurrentSpec
-from mirjax.models.layers.core import Heads, Hidden, LayerIndex
+from mirjax.models.config import ModelConfig
+from mirjax.models.layers.core import Heads, Hidden, LayerIndex, Memory
 from mirjax.types.errors import InvalidArgumentError
 from mirjax_kernels.recurrent.whole import whole_sequences
 
-# So many queries meet their keys at a time, and the backward pass computes their scores again.
+# Attention takes this many queries at a time, and the backward pass recomputes their scores.
 _QUERIES = 512
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DenseMemory:
-    """The tokens are the rows of a batch, end to end. `starts` has the column at which each one's sequence begins.
+    """A `Memory` that caches nothing. Its tokens are the rows of a `[batch, length]` array, flattened.
 
-    A bidirectional model also has `lasts`, the column of the sequence's last token.
+    Attributes:
+        starts: For every token, the column of its segment's first token.
+        recurrence: The sizes of the recurrent layers, if there are any.
+        lasts: In a bidirectional model, the column of its segment's last token.
     """
 
     starts: Int[Array, "batch length"]
@@ -56,21 +61,21 @@ class DenseMemory:
         else:
             before = after = length if window is None else window
         seen = min(length, before + size + after)
-        k, v = (each.reshape(batch, length, kv_heads, -1) for each in (k, v))
+        k, v = (array.reshape(batch, length, kv_heads, -1) for array in (k, v))
         precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
         dot = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
 
-        def in_blocks(each: Array) -> Array:
-            """The last block is filled up with the last token, so that every query sees a key."""
-            padded = jnp.pad(each, [(0, 0), (0, blocks * size - length), *[(0, 0)] * (each.ndim - 2)], mode="edge")
+        def in_blocks(array: Array) -> Array:
+            """Pads the last block with copies of the last token, so that every query has a key to attend to."""
+            padded = jnp.pad(array, [(0, 0), (0, blocks * size - length), *[(0, 0)] * (array.ndim - 2)], mode="edge")
             return einops.rearrange(padded, "b (block q) ... -> block b q ...", q=size)
 
         def run(block: tuple[Array, ...]) -> Array:
             queries, columns, oldest, newest = block
             first = jnp.clip(columns[0, -1] + after + 1 - seen, 0, length - seen)
-            keys, values = (lax.dynamic_slice_in_dim(each, first, seen, 1) for each in (k, v))
-            places = first + jnp.arange(seen)
-            visible = ((places >= oldest[..., None]) & (places <= newest[..., None]))[:, None, None]
+            keys, values = (lax.dynamic_slice_in_dim(array, first, seen, 1) for array in (k, v))
+            key_columns = first + jnp.arange(seen)
+            visible = ((key_columns >= oldest[..., None]) & (key_columns <= newest[..., None]))[:, None, None]
             scores = jnp.where(visible, dot("bqhgd,bkhd->bhgqk", queries, keys) * scale, -jnp.inf)
             total = jax.nn.logsumexp(scores, -1, keepdims=True)
             total = total if sinks is None else jnp.logaddexp(total, sinks.reshape(kv_heads, -1, 1, 1))
@@ -91,21 +96,31 @@ class DenseMemory:
         beta: Float[Array, "tokens heads"],
         conv_weight: Float[Array, "taps channels"],
     ) -> tuple[Heads, "DenseMemory"]:
-        spec, inputs = self.recurrence, (each.reshape(*self.starts.shape, -1) for each in (x, log_decay, beta))
+        spec, inputs = self.recurrence, (array.reshape(*self.starts.shape, -1) for array in (x, log_decay, beta))
         assert spec is not None
         earlier = jnp.arange(self.starts.shape[1]) - self.starts
         out = whole_sequences(tuple(inputs), conv_weight, earlier, key_dim=spec.key_dim, value_dim=spec.value_dim)
         return out.reshape(len(x), *out.shape[2:]), self
 
 
-if TYPE_CHECKING:
-    from mirjax.models.layers.decoder import Decoder
+class Trainable(Protocol):
+    """What `forward` needs of a decoder."""
+
+    config: ModelConfig
+    split: Split
+
+    def hidden(
+        self, tokens: Array, positions: Array, memory: Memory, *, live: Array | None, training: bool
+    ) -> tuple[Hidden, Memory]: ...
+
+
+Module = TypeVar("Module", bound=Trainable)
 
 
 def forward(
-    model: "Decoder", end: Callable[["Decoder", Hidden], Array], tokens: Any, positions: Any, segment_ids: Any
+    model: Module, head: Callable[[Module, Hidden], Array], tokens: Any, positions: Any, segment_ids: Any
 ) -> Float[Array, "*batch length outputs"]:
-    """`end` takes the last layer's output to the result."""
+    """Checks the inputs, runs the blocks, and applies `head` to the last block's output."""
     if model.split.size > 1:
         raise InvalidArgumentError("this model is split for an engine; train one from load_model")
     inputs = _checked(model.config.vocab_size, tokens=tokens, positions=positions, segment_ids=segment_ids)
@@ -113,17 +128,17 @@ def forward(
 
     def run(state: nnx.State, inputs: list[Any]) -> Array:
         model = nnx.merge(graph, state)
-        return end(model, _hidden(model, *inputs)).reshape(*jnp.shape(inputs[0]), -1)
+        return head(model, _hidden(model, *inputs)).reshape(*jnp.shape(inputs[0]), -1)
 
     types = map(jax.typeof, jax.tree.leaves((state, inputs)))
-    if mesh := next((each.sharding.mesh for each in types if each.sharding.mesh.explicit_axes), None):
-        # Explicit axes would need a rule at every gather and reshape. The result is cut as the tokens are.
+    if mesh := next((leaf.sharding.mesh for leaf in types if leaf.sharding.mesh.explicit_axes), None):
+        # Explicit axes would need a rule at every gather and reshape. The result is sharded as the tokens are.
         spec = PartitionSpec(*jax.typeof(inputs[0]).sharding.spec)
         run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=NamedSharding(mesh, spec))
     return run(state, inputs)
 
 
-def _hidden(model: "Decoder", tokens: Any, positions: Array | None, segment_ids: Array | None) -> Hidden:
+def _hidden(model: Trainable, tokens: Any, positions: Array | None, segment_ids: Array | None) -> Hidden:
     ids = jnp.atleast_2d(jnp.zeros(tokens.shape, int) if segment_ids is None else segment_ids)
     columns = jnp.arange(ids.shape[1])
     starts = lax.cummax(jnp.where(ids != jnp.roll(ids, 1, axis=1), columns, 0), axis=1)
@@ -137,16 +152,16 @@ def _hidden(model: "Decoder", tokens: Any, positions: Array | None, segment_ids:
 
 
 def _checked(vocab_size: int, **given: Any) -> list[Array | None]:
-    arrays: dict[str, Any] = {name: None if each is None else _integers(name, each) for name, each in given.items()}
+    arrays: dict[str, Any] = {name: None if array is None else _integers(name, array) for name, array in given.items()}
     shape = np.shape(arrays["tokens"])
     if len(shape) not in (1, 2) or 0 in shape:
         raise InvalidArgumentError(f"tokens must be [batch, length] or [length] and not empty, but are {shape}")
-    for name, each in arrays.items():
-        if each is not None and each.shape != shape:
-            raise InvalidArgumentError(f"{name} must have the shape of the tokens, {shape}, but have {each.shape}")
+    for name, array in arrays.items():
+        if array is not None and array.shape != shape:
+            raise InvalidArgumentError(f"{name} must have the shape of the tokens, {shape}, but have {array.shape}")
     if isinstance(tokens := arrays["tokens"], np.ndarray) and tokens.max() >= vocab_size:
         raise InvalidArgumentError(f"token {tokens.max()} is outside the vocabulary of {vocab_size}")
-    return [None if each is None else jnp.asarray(each) for each in arrays.values()]
+    return [None if array is None else jnp.asarray(array) for array in arrays.values()]
 
 
 def _integers(name: str, value: Any) -> Any:

@@ -1,18 +1,16 @@
 """Continues output in format 1 as it began. Its digests must come out to the byte, so these rules may never change."""
 
 import dataclasses
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
 from mirjax.checkpoints import Source
-from mirjax.checkpoints.fingerprint import FINGERPRINT_BYTES, TENSOR_BYTES
+from mirjax.checkpoints.fingerprint import FINGERPRINT_BYTES, TENSOR_BYTES, config_digest
 from mirjax.config import EngineConfig
 from mirjax.engine.checkpoint import Checkpoint
 from mirjax.frontend.generation_config import GenerationConfig
 from mirjax.llm import LLM
-from mirjax.models import model_config
-from mirjax.models.settings import ModelConfig, Settings
+from mirjax.models import ModelConfig, Settings, model_config
 from mirjax.tools.batch.rows import digest_of
 
 _ENGINE_SETTINGS = ("seed", "max_model_len", "context_overflow", "image_options")
@@ -61,8 +59,8 @@ def _fingerprint(llm: LLM) -> bytes:
     parts, fingerprint = llm._shell.parts, bytearray(llm._shell.core.replicas.fingerprint)
     for number, (checkpoint, runner) in enumerate(zip(parts.checkpoints, parts.runner.parts, strict=True)):
         if (context := _unstretched_context(checkpoint.settings)) is not None:
-            config = dataclasses.replace(runner.weights.model.config, context=context)
-            hashed = hashlib.sha256(repr((1, config)).encode()).digest()[: FINGERPRINT_BYTES - TENSOR_BYTES]
+            model = runner.weights.model
+            hashed = config_digest(model, dataclasses.replace(model.config, context=context))
             start = number * FINGERPRINT_BYTES
             fingerprint[start + TENSOR_BYTES : start + FINGERPRINT_BYTES] = hashed
     return bytes(fingerprint)

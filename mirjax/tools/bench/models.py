@@ -36,7 +36,9 @@ class ModelCase(NamedTuple):
         """The model, with shapes in place of weights."""
         settings = Settings(self.fields)
         family = family_of(settings)
-        return family.build(family.read(settings), dtype, scan_layers=True)
+        model = family.build(family.read(settings), dtype, scan_layers=True)
+        assert isinstance(model, Decoder)
+        return model
 
     def deepest(self, dtype: np.dtype, weight_bytes: float, seconds: float) -> "ModelCase | None":
         """The deepest cut within these bytes and seconds, or the shallowest if none is quick enough.

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mirjax.models import Decoder, ModelConfig, weights_of
+from mirjax.models import Decoder, ZeroCenteredRMSNorm, weights_of
+from mirjax.models.families.qwen3_next import GatedAttention
 from mirjax_kernels import MXFP4_BLOCK
 
 # A prime, so that no two rows of a matrix start at the same place in a cycle.
@@ -39,9 +40,11 @@ class RandomWeights(NamedTuple):
     def of(model: Decoder, dtype: np.dtype) -> "RandomWeights":
         numbers: dict[_Values, int] = {}
         tensors = {}
+        gated_attention = model.has_layer(GatedAttention)
+        norm_offset = 1.0 if model.has_layer(ZeroCenteredRMSNorm) else 0.0
         for weight in weights_of(model):
             for name, shape in weight.layout.tensors().items():
-                number = numbers.setdefault(_values(name, shape, model.config), len(numbers))
+                number = numbers.setdefault(_values(name, shape, gated_attention, norm_offset), len(numbers))
                 tensors[name] = number, zlib.crc32(_LAYER.sub("", name).encode()) % _CYCLE, shape
         return RandomWeights([_cycle(values, seed, dtype) for values, seed in numbers.items()], tensors)
 
@@ -57,20 +60,20 @@ class RandomWeights(NamedTuple):
         }
 
 
-def _values(name: str, shape: tuple[int, ...], config: ModelConfig) -> _Values:
+def _values(name: str, shape: tuple[int, ...], gated_attention: bool, norm_offset: float) -> _Values:
     """Sizes at which a fault in any layer shows in the logits, and rounding does not."""
     if name.endswith("_blocks"):
         return _Values(128, 128, packed=True)
     if name.endswith("_scales"):
         return _Values(127 - round(math.log2(_MXFP4_SIZE * math.sqrt(shape[-1] * MXFP4_BLOCK))), 1, packed=True)
     # A hybrid has few layers of attention, and gates them. Their faults show only if they are sharp and large.
-    if config.gated_attention and name.endswith("q_norm.weight"):
-        return _Values(2 - config.norm_offset, 0.1)
-    if config.gated_attention and name.endswith("v_proj.weight"):
+    if gated_attention and name.endswith("q_norm.weight"):
+        return _Values(2 - norm_offset, 0.1)
+    if gated_attention and name.endswith("v_proj.weight"):
         return _Values(0, 3 * shape[-1] ** -0.5)
     if name.endswith("norm.weight"):
         # The norm inside the gated delta rule is the only one that never adds the offset.
-        return _Values(1 if ".linear_attn." in name else 1 - config.norm_offset, 0.1)
+        return _Values(1 if ".linear_attn." in name else 1 - norm_offset, 0.1)
     if name.endswith("A_log"):
         return _Values(-3, 0.5)  # The state loses a few percent at each token.
     if name.endswith("bias"):

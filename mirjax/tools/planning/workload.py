@@ -178,7 +178,7 @@ class Workload:
 
 
 def _values(weight: Any) -> int:
-    return int(np.prod(weight.layout.shape)) // weight.layout.cuts
+    return int(np.prod(weight.layout.shape)) // weight.layout.num_shards
 
 
 def _layers(mixture: Mixture) -> int:

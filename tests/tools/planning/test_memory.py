@@ -13,7 +13,7 @@ import mirjax
 from mirjax.engine.backends import attention_shape
 from mirjax.engine.build import blueprint
 from mirjax.engine.placing import divide
-from mirjax.models import Settings, model_config
+from mirjax.models import Settings, empty_model
 from mirjax.runtime import Placement, gpu_memory
 from mirjax.tools.planning.targets import TARGETS, AbsentPlacement
 from mirjax_kernels.attention import pallas_tpu
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*falls back")
 
 def plan(target, name, share=0.9, image_rows=0, fixed=(), **fields):
     config, settings, target = mirjax.EngineConfig(**fields), Settings(MODELS[name]), TARGETS[target]
-    split = divide(config, [model_config(settings)])
+    split = divide(config, [empty_model(settings)])
     share = share if target.platform == "gpu" else 1
     placement = AbsentPlacement(target.descriptions(split.size), split, target, share)
     return blueprint(settings, config, placement, image_rows, fixed=fixed)
