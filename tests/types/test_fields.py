@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import re
+from pathlib import Path
 
 import pytest
 from absl import flags
@@ -14,6 +16,7 @@ from mirjax.config.declaration import SettingDeclaration
 from mirjax.types.fields import declarations
 from mirjax.types.params import PARAM_FIELDS, Flag, ParamDeclaration
 
+DOCS = Path(__file__).parents[2] / "docs"
 both_classes = pytest.mark.parametrize("cls", [SamplingParams, EngineConfig])
 
 
@@ -50,6 +53,14 @@ def test_help_describes_every_field(cls):
     text = " ".join(inspect.getdoc(cls).split())
     for name, declared in declarations(cls).items():
         assert f" {name}: {declared.description}" in text
+
+
+@both_classes
+def test_the_docs_name_every_field(cls):
+    text = "\n".join(page.read_text(encoding="utf-8") for page in DOCS.rglob("*.md"))
+    # As code: after a backtick, or as a keyword argument.
+    missing = [name for name in declarations(cls) if not re.search(rf"`{name}\b|\b{name}=", text)]
+    assert not missing, f"describe {', '.join(missing)} in the docs"
 
 
 def test_the_flags_follow_the_declarations():
