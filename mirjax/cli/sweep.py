@@ -35,7 +35,8 @@ def run(values: flags.FlagValues) -> int:
     if not values.output:
         raise InvalidArgumentError("a sweep needs a folder for its results; give --output=DIR")
     if values.config is not None:
-        results = run_study(Study.of(values.config).under(changes), values.output, values.shard, values.retry_failed)
+        study = Study.of(values.config).with_overrides(changes)
+        results = run_study(study, values.output, values.shard, values.retry_failed)
     elif changes or values.shard or values.retry_failed:
         raise InvalidArgumentError("there is no sweep to run; give --config=FILE, such as configs/sweep_policy.py")
     else:

@@ -112,7 +112,7 @@ def test_embed_and_score_read_rows_too(run, llm):
 def test_rows_are_read_as_needed_and_keep_the_batch_full_behind_a_long_one(llm, tmp_path, monkeypatch):
     (tmp_path / "in.jsonl").write_text(lines_of({"prompt": "Hi", "max_tokens": 200}, *[{"prompt": "Ho"}] * 40))
     rows, read, seen, step = read_rows(tmp_path / "in.jsonl", Generation.COLUMNS), [], [], llm.step
-    counted = rows._replace(each=(read.append(row) or row for row in rows.each))
+    counted = rows._replace(iterator=(read.append(row) or row for row in rows.iterator))
     monkeypatch.setattr(llm, "step", lambda **how: seen.append((len(read), len(llm.state.requests))) or step(**how))
     with Output(str(tmp_path / "out.jsonl")) as output:
         run_rows(counted, Generation(llm, greedy(4)), output)

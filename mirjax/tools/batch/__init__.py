@@ -1,12 +1,11 @@
-"""Runs the rows of a file through an engine, into JSON Lines that a later run can continue."""
+"""Offline batch inference: runs the rows of a file through an engine, into JSON Lines that `--resume` can continue."""
 
+from mirjax.tools.batch.embed_score import Embeddings, Scores
 from mirjax.tools.batch.generation import Chat, Generation, user_turn, wants_template
-from mirjax.tools.batch.job import Job
+from mirjax.tools.batch.job import Job, run_rows
 from mirjax.tools.batch.output import Output
 from mirjax.tools.batch.reading import FORMATS, read_rows
-from mirjax.tools.batch.readouts import Embeddings, Scores
 from mirjax.tools.batch.rows import Columns, Row
-from mirjax.tools.batch.run import run_rows
 
 __all__ = [
     "FORMATS",

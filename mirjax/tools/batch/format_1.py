@@ -1,4 +1,4 @@
-"""Continues output in format 1 as it began. Its digests must come out to the byte, so these rules may never change."""
+"""Resumes output that was written in format 1. Its digests must match byte for byte, so these rules never change."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ def engine_config(config: EngineConfig, model: str, revision: str | None) -> Eng
 def use_generation_config(llm: LLM) -> None:
     """Makes the engine read the checkpoint as format 1 did: with no bans or stop strings, and with every end token.
 
-    No `SamplingParams` could do that, as a row's own replace them.
+    No `SamplingParams` could do that, as a row's values replace them.
     """
     checkpoint, frontend = llm._shell.parts.checkpoints[0], llm._shell.parts.frontend
     generation, ends = checkpoint.source.read_json("generation_config.json"), list[Any]()
@@ -43,7 +43,11 @@ def use_generation_config(llm: LLM) -> None:
 
 
 def settings_digests(command: str, options: Mapping[str, Any], llm: LLM) -> set[str]:
-    """What its `settings_digest` may be. Of named chat templates it saw all in a folder, and from the hub only one."""
+    """The values that `settings_digest` may have in format 1 output with these settings.
+
+    There can be two. Of a tokenizer's named chat templates, format 1 hashed all for a local folder, and only the
+    default for a model from the hub.
+    """
     if command == "Embeddings":
         options = {name: value for name, value in options.items() if name in _EMBEDDING_OPTIONS or value is not None}
     fingerprint = _fingerprint(llm)

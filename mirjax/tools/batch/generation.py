@@ -1,4 +1,4 @@
-"""Rows that are continued, or answered through the chat template."""
+"""The batch jobs of `mirjax generate` and `mirjax chat`."""
 
 import dataclasses
 import hashlib
@@ -9,8 +9,8 @@ from typing import Any
 from mirjax.engine.handle import Handle
 from mirjax.frontend import PLACEHOLDERS
 from mirjax.llm import LLM
-from mirjax.tools.batch.job import Job, Records
-from mirjax.tools.batch.rows import Columns, Row
+from mirjax.tools.batch.job import Job
+from mirjax.tools.batch.rows import Columns, Records, Row
 from mirjax.types.constraints import KINDS
 from mirjax.types.errors import ErrorCode, InvalidArgumentError
 from mirjax.types.outputs import Completion, Timings
@@ -26,25 +26,26 @@ _TEMPLATE = ("tools", "chat_template_kwargs", "continue_final_message")
 
 
 def user_turn(text: str, images: Sequence[str]) -> dict[str, Any]:
+    """A chat message from the user, with any images before the text."""
     parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
     return {"role": "user", "content": parts if images else text}
 
 
 def wants_template(llm: LLM, texts: Sequence[str], images: Sequence[str]) -> bool:
-    """A text with no place for the images is a question about them, and the chat template knows where they go."""
+    """True if there are images but no text has a placeholder for them, so the chat template must place them."""
     placed = not images or any(mark in text for text in texts for mark in PLACEHOLDERS)
     return not placed and bool(getattr(llm.tokenizer, "chat_template", None))
 
 
 class Generation(Job):
-    """`params` and `images` are for the rows that give none of their own."""
+    """Generates a completion for each row. `params` and `images` are defaults, which a row's fields override."""
 
     COLUMNS = Columns(("prompt", "messages", "token_ids"), (*_PARAMS, *_QUEUEING, *_TEMPLATE, "images"))
 
     def __init__(self, llm: LLM, params: SamplingParams, images: Sequence[str] = (), **options: Any) -> None:
-        # Only those that differ from their defaults count, so that earlier outputs resume after a release adds one.
-        usual = SamplingParams()
-        changed = {name: getattr(params, name) for name in _PARAMS if getattr(params, name) != getattr(usual, name)}
+        # Only parameters that differ from their defaults are hashed, so output still resumes after a release adds one.
+        defaults = SamplingParams()
+        changed = {name: getattr(params, name) for name in _PARAMS if getattr(params, name) != getattr(defaults, name)}
         super().__init__(llm, changed | {"images": list(images)} | options)
         self._params, self._images = params, images
         self._seed = secrets.randbits(128) if llm.config.seed is None else llm.config.seed
@@ -52,12 +53,13 @@ class Generation(Job):
         self._samples = 0
 
     @property
-    def load(self) -> int:
+    def num_pending(self) -> int:
         return self._samples
 
     def add(self, row: Row) -> None:
         params, fields = self._params_of(row), row.fields
-        queueing, template = ({name: fields[name] for name in own if name in fields} for own in (_QUEUEING, _TEMPLATE))
+        queueing = {name: fields[name] for name in _QUEUEING if name in fields}
+        template = {name: fields[name] for name in _TEMPLATE if name in fields}
         images = fields.get("images", self._images)
         if (messages := self._messages(fields, images)) is not None:
             if not isinstance(template.get("chat_template_kwargs", {}), dict):
@@ -72,20 +74,20 @@ class Generation(Job):
         self._samples += params.n
 
     def advance(self) -> list[tuple[Row, Records]]:
-        # What was refused as it was submitted needs no step.
+        # A request that was rejected at submission is done without a step.
         if not any(handle.done() for *_, handle in self._running):
             self.llm.step(ahead=True)
         ended, running = [], []
         for row, seed, handle in self._running:
             if handle.done():
-                ended.append((row, [_record(row, seed, each) for each in handle.completions()]))
+                ended.append((row, [_record(row, seed, completion) for completion in handle.completions()]))
                 self._samples -= len(handle.answers)
             else:
                 running.append((row, seed, handle))
         self._running = running
         return ended
 
-    def refusal(self, row: Row, message: str) -> dict[str, Any]:
+    def error_record(self, row: Row, message: str) -> dict[str, Any]:
         nothing = Completion(
             text="",
             token_ids=[],
@@ -101,6 +103,7 @@ class Generation(Job):
         return _record(row, None, nothing)
 
     def _params_of(self, row: Row) -> SamplingParams:
+        """The job's sampling parameters with the row's overrides, and a seed that depends on the row's index."""
         given = {name: value for name, value in row.fields.items() if name in _PARAMS}
         if given.get("n", 1) > MOST_SAMPLES:
             raise InvalidArgumentError(f"n is {given['n']}, but a row has {MOST_SAMPLES} samples at most; repeat it")
@@ -109,26 +112,29 @@ class Generation(Job):
         if is_integer(given.get("max_tokens")):
             given.setdefault("min_tokens", min(self._params.min_tokens, given["max_tokens"]))
         if self._params.seed is None:
-            # 48 bits, which a reader that holds numbers as floats keeps whole.
+            # 48 bits, so that a JSON reader which uses floats keeps the seed exact.
             drawn = hashlib.sha256(f"{self._seed} {row.index}".encode()).digest()[:6]
             given.setdefault("seed", int.from_bytes(drawn))
         return dataclasses.replace(self._params, **given)
 
     def _messages(self, fields: dict[str, Any], images: Sequence[str]) -> list[dict[str, Any]] | None:
-        """None for a row that needs no template."""
+        """The row as chat messages, or None if it is a plain prompt that needs no template."""
         if "messages" in fields:
             if images:
                 raise InvalidArgumentError('messages hold their own images, as {"type": "image", "image": PATH}')
             return fields["messages"]
-        asks = "prompt" in fields and self._asks(fields["prompt"], images)
-        return [user_turn(fields["prompt"], images)] if asks else None
+        is_chat = "prompt" in fields and self._is_chat_prompt(fields["prompt"], images)
+        return [user_turn(fields["prompt"], images)] if is_chat else None
 
-    def _asks(self, text: str, images: Sequence[str]) -> bool:
+    def _is_chat_prompt(self, text: str, images: Sequence[str]) -> bool:
         return wants_template(self.llm, [text], images)
 
 
 class Chat(Generation):
-    """Each row is a conversation of its own. A `prompt` is the user's turn, and `system` opens any that has none."""
+    """Answers each row as a separate conversation.
+
+    A row's `prompt` is the user's message. `system` is prepended to any conversation that has no system message.
+    """
 
     COLUMNS = Columns(Generation.COLUMNS.content, (*Generation.COLUMNS.options, "system"))
 
@@ -142,7 +148,7 @@ class Chat(Generation):
             return messages
         return [{"role": "system", "content": system}, *messages]
 
-    def _asks(self, text: str, images: Sequence[str]) -> bool:
+    def _is_chat_prompt(self, text: str, images: Sequence[str]) -> bool:
         if not text.strip():
             raise InvalidArgumentError("the prompt is empty; give some text")
         return True

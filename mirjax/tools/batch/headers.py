@@ -1,4 +1,4 @@
-"""Finds a table's header under any title, and never takes a row for it."""
+"""Finds the header row of a CSV file, which may follow a title or comments, without mistaking a data row for it."""
 
 import re
 from collections.abc import Set
@@ -7,7 +7,7 @@ from mirjax.formats.lines import COMMENTS, Line
 from mirjax.formats.spellings import plain_name, real_number
 from mirjax.formats.tables import NO_DELIMITER, Header, possible_headers
 
-# It stands in for the content's own name, and is also a common value of a cell.
+# A column of this name may stand in for the prompt's. It is also a common value of a cell.
 TEXT = "text"
 
 _REMARK = re.compile(r"#\S*\s|//|```")
@@ -16,7 +16,7 @@ _OPEN_CELL = re.compile(r'(^|[,;\t|] *)"([^"]|"")*\Z', re.MULTILINE)
 
 
 def find_header(lines: list[Line], content: Set[str], known: Set[str]) -> Header | None:
-    """The first line that names a column of `content`, or the next, if that names more columns that are `known`."""
+    """The first line that names a `content` column, or the next line if that names more `known` columns."""
     able = [header for header in possible_headers(lines) if not content.isdisjoint(header.plain_names)]
     if not able:
         return None
@@ -28,7 +28,7 @@ def find_header(lines: list[Line], content: Set[str], known: Set[str]) -> Header
 
 
 def rival_above(header: Header, lines: list[Line], content: Set[str], known: Set[str]) -> int | None:
-    """The number of an earlier line that may be no title, since `header` would fit under it as a row."""
+    """The number of an earlier line that could be the real header, with `header` as one of its rows; or None."""
     above = {line.number: line for line in lines if line.number < header.number and not line.blank}
     text = "\n".join(line.text for line in above.values())
     if text.count('"') % 2 and _OPEN_CELL.search(text):
@@ -50,7 +50,7 @@ def rival_above(header: Header, lines: list[Line], content: Set[str], known: Set
 
 
 def _is_certain(header: Header, content: Set[str], known: Set[str], *, apart: bool) -> bool:
-    """Whether its names alone show it to be a header. Fewer do if a blank line sets it `apart` from the title."""
+    """Whether the column names alone prove a header. Fewer suffice if a blank line sets it `apart` from the title."""
     all_known, fields = known >= set(header.plain_names), (known - {TEXT}) & set(header.plain_names)
     if apart:
         return all_known or bool(fields)
@@ -58,7 +58,10 @@ def _is_certain(header: Header, content: Set[str], known: Set[str], *, apart: bo
 
 
 def _could_head(title: Header, text: str, row: Header, *, only_text: bool) -> bool:
-    """Whether the title has a cell for each of the row's. A phrase or a date is a title, except over `text`."""
+    """Whether `title` could be the header of `row`, having a cell for each of the row's.
+
+    A phrase or a date counts as a title, unless the row's only known name is `text`.
+    """
     if len(title.names) == 1:
         return len(row.names) == 1
     numbered = real_number(row.names[0]) is not None
@@ -71,13 +74,13 @@ def _could_head(title: Header, text: str, row: Header, *, only_text: bool) -> bo
 
 
 def _is_comment(line: Header, known: Set[str]) -> bool:
-    """A header may start with `#` too, as in `# id, type` and `# of items,type`."""
+    """Whether the line is a comment. A header may start with `#` too, as in `# id, type` and `# of items,type`."""
     is_prose = _REMARK.match(line.names[0]) and (line.spaced or len(line.names) == 1)
     return bool(is_prose) and plain_name(line.names[0].lstrip("#/ ")) not in known
 
 
 def _is_sentence(header: Header, lines: list[Line]) -> bool:
-    """Whether its commas are those of a text in a table of one column, as the next line has none."""
+    """Whether the line's commas are prose in a one-column table, judging by the next line having none."""
     return header.spaced and any(header.delimiter not in line.text for line in _below(header, lines)[:1])
 
 

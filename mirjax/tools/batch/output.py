@@ -1,4 +1,4 @@
-"""JSON Lines in the order of the input. The file is its own journal: whatever it holds is a run's first rows."""
+"""Writes a batch's results as JSON Lines in input order. The file is always a prefix of the run, and so can resume."""
 
 import contextlib
 import json
@@ -10,8 +10,7 @@ from typing import Any, BinaryIO, Self
 
 from mirjax.formats.json_lines import json_line
 from mirjax.output_guard import output_file
-from mirjax.tools.batch.job import Records
-from mirjax.tools.batch.rows import Row, Rows, digest_of
+from mirjax.tools.batch.rows import Records, Row, Rows, digest_of
 from mirjax.tools.provenance import dependencies
 from mirjax.types.errors import InvalidArgumentError
 
@@ -24,15 +23,16 @@ _START_OVER = "name another --output, or give --overwrite"
 
 
 class Output:
-    """With no path, it is stdout. A file that exists is not changed until `begin` has accepted it.
+    """A batch's output file, or stdout if `path` is None. An existing file is not changed until `begin` accepts it.
 
     Args:
-        inputs: The paths and descriptors that the command reads, none of which it may be.
+        inputs: The paths and file descriptors that the command reads. The output may not be one of them.
 
     Attributes:
-        began_in_format_1: Whether it resumes a file that starts in that format.
-        rows, failed: The rows that it has, and those of them with an error.
-        held_bytes: Of the rows that have ended, and wait for an earlier one.
+        began_in_format_1: Whether the file that it resumes starts in format 1.
+        rows: The number of rows written, counting those from before a resumption.
+        failed: The number of rows with an error.
+        held_bytes: The size of the finished rows that wait for an earlier one.
     """
 
     def __init__(
@@ -68,15 +68,15 @@ class Output:
             self.began_in_format_1 = first.startswith(_START + b"1,") and first.endswith(b"\n")
 
     def begin(self, rows: Rows, settings: str, format_1_settings: Collection[str] = ()) -> Iterator[Row]:
-        """Gives the rows that are left to do, and cuts the file after the last that is whole."""
+        """Checks any rows in the file, truncates it after the last complete one, and returns the rest to run."""
         self._settings, self._accepted = settings, {1: format_1_settings, VERSION: [settings]}
         end, partial = self._skip_done(rows) if self._resume else (0, None)
         if self._stored:
             self._file.truncate(end)
-        return _after(partial, rows.each)
+        return _after(partial, rows.iterator)
 
     def put(self, row: Row, records: Records) -> None:
-        """Writes all the row's samples at once, as soon as every earlier row is written."""
+        """Takes a finished row's records, and writes them as soon as every earlier row is written."""
         marks = {"batch_format": VERSION, "id": row.id, "line": row.line}
         digests = [{"row_digest": _row_digest(row, record), "settings_digest": self._settings} for record in records]
         lines = (marks | record | {"n": len(records)} | found for record, found in zip(records, digests, strict=True))
@@ -98,14 +98,14 @@ class Output:
             self._file.close()
 
     def _skip_done(self, rows: Rows) -> tuple[int, Row | None]:
-        """Returns where the whole rows end, and any row of which only some samples follow."""
+        """Returns the offset at which the complete rows end, and any row that has only some of its samples."""
         end, row, errors = self._file.seek(0), None, []
         for number, line in enumerate(iter(self._file.readline, b""), start=1):
             # A machine that lost power may leave zeros where the last bytes were to go.
             if not line.endswith(b"\n") and _START.startswith(line.rstrip(b"\0")[: len(_START)]):
                 break
             record = self._record(number, line)
-            if (row := row or next(rows.each, None)) is None:
+            if (row := row or next(rows.iterator, None)) is None:
                 raise self._foreign(f"has more rows than {rows.name}; give the input that it was made from, or")
             if record["prompt_index"] != row.index:
                 raise self._foreign(f"has lost or gained rows before line {number};")
@@ -140,7 +140,7 @@ class Output:
 
 
 def _row_digest(row: Row, record: dict[str, Any]) -> str:
-    """Of the row, and of the image files that it names. One that failed is not tried again, whatever became of them."""
+    """A hash of the row and of the image files that it names. A failed row's images do not count."""
     paths = list(row.fields.get("images", ()))
     for message in row.fields.get("messages", ()):
         parts = message.get("content")
@@ -166,7 +166,7 @@ def _open(file: Path, path: str | None, mode: str) -> Any:
 
 
 def _lock(file: BinaryIO, path: str | None) -> None:
-    """A job that is queued again may start while the first still runs. Not every system or mount has locks."""
+    """Locks the file where the system can, since a requeued job may start while the first still runs."""
     with contextlib.suppress(ImportError, OSError):
         import fcntl
 

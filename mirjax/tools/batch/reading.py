@@ -1,4 +1,4 @@
-"""Text lines, JSON Lines and CSV as rows, read as they are needed. A bad row is a row with an error."""
+"""Streams the rows of a text, JSON Lines or CSV file. A bad row becomes a `Row` with an error, and stops nothing."""
 
 import difflib
 import itertools
@@ -29,7 +29,7 @@ _RAISE_LIMIT = "; shorten it, or raise --max_row_chars"
 
 
 class _Entry(NamedTuple):
-    """A row as the file spells it."""
+    """A row's names and values as the file spells them. `decoded` is false if it has bytes that are invalid text."""
 
     line: int
     items: list[tuple[str, Any]]
@@ -44,12 +44,15 @@ def read_rows(
     encoding: str = "utf-8",
     most_chars: int = MOST_CHARS,
 ) -> Rows:
-    """None is stdin. It reads up to the first row, and raises what is wrong with the file as a whole."""
+    """Opens a file of rows, or stdin if `path` is None.
+
+    It reads as far as the first row, and raises `InvalidArgumentError` if the file as a whole is unusable.
+    """
     name, reader = "stdin" if path is None else str(path), _Reader(columns, encoding, most_chars)
     if path is None and sys.stdin.isatty():
         raise InvalidArgumentError("stdin is a terminal; pipe the rows in, or give --input=FILE")
     text = open_text(path, encoding, most_chars)
-    # The first line, and those after it that need no wait.
+    # The first line, and the following ones that can be read without waiting on a pipe.
     head = list(itertools.islice((line for line in text.lines if not line.blank), 1))
     ready = text.start.count("\n") or text.start.count("\r") - 1
     head += itertools.islice(text.lines, min(max(ready - head[0].number, 0), MOST_TITLE_LINES) if head else 0)
@@ -68,6 +71,8 @@ def read_rows(
 
 
 class _Reader:
+    """Parses lines into entries, and entries into rows with a command's columns."""
+
     def __init__(self, columns: Columns, encoding: str, most_chars: int) -> None:
         self._content, self._encoding, self._most_chars = columns.content, encoding, most_chars
         self._known = {plain_name(name): name for name in ("id", *columns.content, *columns.options)}
@@ -75,7 +80,7 @@ class _Reader:
         self._warned: set[str] = set()
 
     def sniff(self, head: list[Line], extension: str) -> str:
-        """A spreadsheet's `.txt` has tabs. Any other is taken at its word."""
+        """Guesses the format from the first lines. A `.txt` file is plain text, unless it is a table with tabs."""
         if header := find_header(head, self._content_names, self._names):
             names = self._names.intersection(header.plain_names)
             if header.number == head[0].number:
@@ -92,6 +97,7 @@ class _Reader:
         return "jsonl" if is_json and extension != ".txt" else "text"
 
     def lines(self, head: list[Line], rest: Iterator[Line], as_json: bool) -> Iterator[_Entry]:
+        """The entries of a text or JSON Lines file."""
         if as_json and _ARRAY.match(head[0].text) and not (head[1:] and head[0].text.rstrip().endswith("]")):
             raise InvalidArgumentError("it is one JSON array; write an object on each line, as `jq -c '.[]'` does")
         for line in itertools.chain(head, rest):
@@ -106,6 +112,7 @@ class _Reader:
                 yield entry
 
     def table(self, head: list[Line], rest: Iterator[Line]) -> Iterator[_Entry]:
+        """The entries of a CSV file, below its header."""
         missing = f"no header names a column {' or '.join(self._content)}"
         while (header := find_header(head, self._content_names, self._names)) is None:
             line = next((line for line in rest if not line.blank), None)
@@ -128,6 +135,7 @@ class _Reader:
             yield _Entry(record.number, items, record.error, record.decoded)
 
     def row(self, index: int, entry: _Entry, *, in_cells: bool) -> Row:
+        """Converts and checks an entry's values. `in_cells` means that they are strings from a CSV file."""
         given, error = self._named(entry)
         name = given.pop("id", None)
         name = name.strip() if in_cells and name else name
@@ -151,11 +159,15 @@ class _Reader:
         return Row(index, entry.line, name, {} if error else fields, digest, error)
 
     def _fields_decoded(self, entry: _Entry) -> bool:
-        """A bad byte in another column fails the row but leaves its digest, as output in format 1 has answered it."""
+        """Whether every known column is valid text.
+
+        A bad byte in another column fails the row but keeps its digest, since output in format 1 has answered such
+        rows.
+        """
         return not any(UNDECODED in cell for name, cell in entry.items if cell and plain_name(name) in self._names)
 
     def _named(self, entry: _Entry) -> tuple[dict[str, Any], str | None]:
-        """By the fields' own names. A null is not given, and `text` stands in where there is no other content."""
+        """The entry's values by field name, and any error. Nulls are dropped, and `text` may stand for the content."""
         items = [(key, plain_name(key), value) for key, value in entry.items if value is not None]
         known = self._known
         if not any(known.get(plain_name(key)) in self._content for key, _ in entry.items):
@@ -181,10 +193,10 @@ class _Reader:
         if key not in self._warned and len(self._warned) < _MOST_WARNINGS:
             self._warned.add(key)
             nearest = difflib.get_close_matches(key[:80].lower(), self._known.values(), n=1, cutoff=0.7)
-            hint = "".join(f"; did you mean {name!r}?" for name in nearest)
+            hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
             logger.warning("line %d: %.60r is not a known field, and is passed over%s", line, key, hint)
 
 
 def _given(name: str, cell: str) -> str | None:
-    """A line end or a space can be a stop string, or a continuation to score. In other columns it is an empty cell."""
+    """The cell, or None if it is blank. Whitespace is kept where it has meaning: in `stop` and `continuation`."""
     return cell if cell.strip() or (cell and plain_name(name) in ("stop", "continuation")) else None

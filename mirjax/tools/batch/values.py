@@ -1,4 +1,4 @@
-"""Turns what a cell or a JSON value spells into what its field takes. The field's own checks come later."""
+"""Converts a CSV cell or a JSON value to its field's type. `SamplingParams` and `Prompt` check the ranges later."""
 
 import ast
 import contextlib
@@ -22,6 +22,7 @@ _STRING_OR_LIST = ("stop", "images")
 
 
 def value_of(name: str, value: Any, *, in_cell: bool) -> Any:
+    """The value of the field `name`. With `in_cell`, `value` is the text of a CSV cell."""
     if name in _TEXTS:
         if not isinstance(value, str):
             raise _wrong(name, value, "text in double quotes")
@@ -56,12 +57,12 @@ def _truth(name: str, value: Any) -> bool:
 
 
 def _structure(name: str, cell: str) -> Any:
-    """JSON, or a Python literal, which is how pandas writes a list or a dict."""
+    """Parses a cell as JSON, or as a Python literal, which is how pandas writes a list or a dict."""
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             with warnings.catch_warnings(action="ignore"):
                 value = parse(cell.strip())
-            if name not in _STRING_OR_LIST or (isinstance(value, list) and all(type(each) is str for each in value)):
+            if name not in _STRING_OR_LIST or (isinstance(value, list) and all(type(item) is str for item in value)):
                 return value
     if name in (*_STRING_OR_LIST, "json_schema"):
         return cell
@@ -70,16 +71,16 @@ def _structure(name: str, cell: str) -> Any:
 
 def _integers(name: str, value: Any) -> list[int]:
     values = value if isinstance(value, list | tuple) else [value]
-    return [each if type(each) is int else _integer(f"an item of {name}", each) for each in values]
+    return [item if type(item) is int else _integer(f"an item of {name}", item) for item in values]
 
 
 def _by_integer(name: str, value: Any) -> dict[int, Any]:
-    """JSON's keys are strings, and it has no `-inf` but as one."""
+    """A dict with integer keys. JSON has only strings for keys, and for `-inf`."""
     if not isinstance(value, dict):
         raise _wrong(name, value, "an object whose keys are whole numbers")
     return {
-        _integer(f"a key of {name}", key): _number(f"a value of {name}", each) if isinstance(each, str) else each
-        for key, each in value.items()
+        _integer(f"a key of {name}", key): _number(f"a value of {name}", item) if isinstance(item, str) else item
+        for key, item in value.items()
     }
 
 
@@ -91,12 +92,16 @@ def _paths(name: str, value: Any) -> list[str]:
 
 
 def _messages(name: str, value: Any) -> list[dict[str, Any]]:
-    """A template would show `User` to the model as a role that it has never seen."""
+    """Chat messages with their roles normalised, since a template would pass `User` on as an unknown role."""
     messages = value if isinstance(value, list) else []
-    if not messages or not all(isinstance(each, dict) and isinstance(each.get("role"), str) for each in messages):
+    if not messages or not all(
+        isinstance(message, dict) and isinstance(message.get("role"), str) for message in messages
+    ):
         raise _wrong(name, value, 'a list of messages such as {"role": "user", "content": "Hi"}')
-    roles = (plain_name(unicodedata.normalize("NFKC", each["role"])) for each in messages)
-    return [each | {"role": role} if role in _ROLES else each for each, role in zip(messages, roles, strict=True)]
+    roles = (plain_name(unicodedata.normalize("NFKC", message["role"])) for message in messages)
+    return [
+        message | {"role": role} if role in _ROLES else message for message, role in zip(messages, roles, strict=True)
+    ]
 
 
 _BY_TYPE: dict[Any, Callable[[str, Any], Any]] = {

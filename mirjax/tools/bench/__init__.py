@@ -1,4 +1,4 @@
-"""Checks and times the kernels and some engines on this machine's device, and tunes attention's tiles for it."""
+"""`mirjax bench`: verifies and times kernels and engines on this machine's device, and tunes attention's tiles."""
 
 from mirjax.tools.bench.report import Report
 from mirjax.tools.bench.setup import KINDS, Options, Setup

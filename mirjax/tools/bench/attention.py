@@ -1,8 +1,9 @@
-"""Attention to measure: random dense arrays, the formula's answer for them, and a trial of each of our ops."""
+"""Benchmarks of attention: random inputs, a dense reference, and trials of mirjax's kernels and of JAX's."""
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import einops
 import jax
@@ -23,13 +24,15 @@ from mirjax_kernels.attention.cases import random_case
 from mirjax_kernels.attention.selection import ATTENTION
 
 _CHECKED_QUERIES = 12
-# Decodes, chunks and an empty row, which start and end off the edges of pages and tiles.
+# (queries, context) of decodes, prefill chunks and an empty row. None is aligned to a page or a tile.
 _RAGGED = ((1, 700), (150, 155), (0, 0), (1, 1), (19, 257))
+# Below the 64 MiB of a TPU v5p, which has the least.
+_VMEM_BYTES = 60 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """One with a `window` also has sinks. Its arrays are made on first use."""
+    """Random inputs for attention, and their reference output. A `window` also turns on attention sinks."""
 
     setup: Setup
     heads: Heads
@@ -60,21 +63,24 @@ class Problem:
 
     @property
     def cost(self) -> Cost:
-        """Only the keys in view count, so a causal prompt has about half the products of its square."""
+        """The minimum bytes and FLOPs. Only unmasked keys count, so a causal prefill has about half its square."""
         (heads, kv_heads, dim), (requests, queries, _) = self.heads, self.spans
         seen = [self._seen(query) for query in range(queries)]
         values = 2 * dim * (kv_heads * (seen[-1].stop - seen[0].start) + heads * queries)
-        pairs = sum(each.stop - each.start for each in seen)
+        pairs = sum(keys.stop - keys.start for keys in seen)
         return Cost(requests * values * self.setup.dtype.itemsize, 4 * requests * pairs * heads * dim, self.setup.dtype)
 
     def error(self, out: np.ndarray) -> float:
-        """Against the formula, at every head of some queries from the first to the last. All others must be finite."""
+        """The relative error of a sample of queries against the reference, or NaN if any output is not finite."""
         tokens, wanted = self._answers
         out = out.reshape(-1, *wanted.shape[1:]).astype(np.float32)
         return relative_error(out[tokens], wanted) if np.isfinite(out).all() else float("nan")
 
     def pages(self, filled: int) -> tuple[np.ndarray, np.ndarray]:
-        """`[pages, page_size, kv_heads, 2, dim]` with so many tokens of each request, and the shuffled tables."""
+        """A paged KV cache with `filled` tokens of each request, in shuffled pages, and its block tables.
+
+        The pages have the shape `[pages, page_size, kv_heads, 2, dim]`.
+        """
         requests, width, size = self.spans.requests, self.shape.max_pages, self.setup.page_size
         whole = np.zeros((requests, width * size, *self.kv.shape[2:]), self.kv.dtype)
         whole[:, :filled] = self.kv[:, :filled]
@@ -83,7 +89,10 @@ class Problem:
         return whole.reshape(-1, size, *whole.shape[2:])[order], tables
 
     def _seen(self, query: int) -> slice:
-        end = self.spans.context - (self.spans.queries - 1 - query) * self.causal
+        """The keys that a query attends to."""
+        end = self.spans.context
+        if self.causal:
+            end -= self.spans.queries - 1 - query
         return slice(max(end - (self.window or end), 0), end)
 
     @functools.cached_property
@@ -106,7 +115,7 @@ def backends(problem: Problem) -> Backends:
 
 
 def paged(name: str, problem: Problem) -> Trial:
-    """The new tokens are not yet in the pages, so a kernel that does not write them is wrong."""
+    """Paged attention on the back end `name`. The new tokens are not yet cached, so the kernel must write them."""
     _, queries, context = problem.spans
     options = {"max_query_len": queries, "implementation": name, "interpret": problem.setup.config.interpret}
 
@@ -119,7 +128,7 @@ def paged(name: str, problem: Problem) -> Trial:
 
 
 def skewed(name: str, short: Problem, long: Problem) -> Trial:
-    """One decode of both problems. A kernel that gives each request the same number of cores waits for the long one."""
+    """One decode batch of short and long requests. It shows whether a kernel balances them across its cores."""
     first, second = paged(name, short), paged(name, long)
     (*first_qkv, first_batch, _), (*second_qkv, second_batch, _) = first.inputs, second.inputs
     rows = short.spans.requests
@@ -158,7 +167,7 @@ def packed(problem: Problem) -> Trial:
 
 
 def ragged(name: str, problem: Problem) -> Trial:
-    """Only a check, with the problem's heads and options: a mixed batch, with NaN in all that must not count."""
+    """An untimed check on a mixed batch, with NaN in every place that the kernel must not read."""
     setup = problem.setup
     shape = dataclasses.replace(problem.shape, requests=len(_RAGGED), max_pages=-(-_RAGGED[0][1] // setup.page_size))
     sight: dict[str, Any] = {"window": problem.window, "keep_tokens": 0 if problem.window is None else 4}
@@ -171,7 +180,7 @@ def ragged(name: str, problem: Problem) -> Trial:
 
     def error(found: tuple[np.ndarray, np.ndarray]) -> float:
         wanted, written = dense_reference(q, k, v, pages, batch, sinks=problem.sinks, **sight)  # type: ignore[arg-type]
-        ours, theirs = (each.view(setup.dtype).astype(np.float32) for each in (found[1], written))
+        ours, theirs = (array.view(setup.dtype).astype(np.float32) for array in (found[1], written))
         return relative_error(found[0], wanted) if np.array_equal(ours, theirs, equal_nan=True) else float("inf")
 
     kept = pages.view(pages_dtype(setup.dtype, name, setup.device.platform))
@@ -179,15 +188,15 @@ def ragged(name: str, problem: Problem) -> Trial:
 
 
 def rows_of(spans: Spans) -> tuple[Any, Any, Any]:
-    """The starts, the lengths and the contexts of a batch."""
+    """The query starts, query lengths and context lengths of a `RaggedBatch`."""
     ones = np.ones(spans.requests, np.int32)
     return np.arange(spans.requests, dtype=np.int32) * spans.queries, ones * spans.queries, ones * spans.context
 
 
 def _flat(problem: Problem) -> tuple[np.ndarray, ...]:
-    """The step's own Q, K and V."""
+    """Q, K and V of the step's new tokens, flattened over requests."""
     new = problem.kv[:, -problem.spans.queries :]
-    return tuple(each.reshape(-1, *each.shape[2:]) for each in (problem.q, new[..., 0, :], new[..., 1, :]))
+    return tuple(array.reshape(-1, *array.shape[2:]) for array in (problem.q, new[..., 0, :], new[..., 1, :]))
 
 
 def _in_pages(name: str, problem: Problem, filled: int) -> tuple[np.ndarray, RaggedBatch]:
@@ -195,3 +204,49 @@ def _in_pages(name: str, problem: Problem, filled: int) -> tuple[np.ndarray, Rag
     pages = np.ascontiguousarray(einops.rearrange(pages, "page slot head two dim -> page head slot (two dim)"))
     batch = RaggedBatch(*rows_of(problem.spans), tables)  # type: ignore[arg-type]
     return pages.view(pages_dtype(problem.setup.dtype, name, problem.setup.device.platform)), batch
+
+
+def jax_baselines(platform: str) -> dict[str, Callable[[Problem], Trial]]:
+    """JAX's attention kernels for a platform, best first. Later ones are fallbacks, as for cuDNN on a T4.
+
+    None of them writes K and V, and only the TPU's reads them from pages.
+    """
+    best: dict[str, dict[str, Callable[[Problem], Trial]]] = {
+        "gpu": {"jax cudnn": functools.partial(_jax_dense, "cudnn")},
+        "tpu": {
+            "jax ragged": functools.partial(_jax_ragged, None),
+            "jax ragged 1024": functools.partial(_jax_ragged, 1024),
+        },
+    }
+    return best.get(platform, {}) | {"jax dense": functools.partial(_jax_dense, "xla")}
+
+
+def _jax_dense(implementation: Literal["xla", "cudnn"], problem: Problem) -> Trial:
+    def run(_: None, q: Any, k: Any, v: Any) -> tuple[Any, None]:
+        # Its causal mask starts at the first key, so a decode must do without. That sees every key anyway.
+        causal = problem.causal and problem.spans.queries > 1
+        with jax.default_matmul_precision("highest" if q.dtype == np.float32 else "default"):
+            return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation=implementation), None
+
+    inputs = problem.q, problem.kv[..., 0, :], problem.kv[..., 1, :]
+    return Trial(run, None, inputs, problem.error, problem.setup.sizes.calls)
+
+
+def _jax_ragged(keys: int | None, problem: Problem) -> Trial:
+    """JAX's TPU kernel, with `keys` in a block, or with None its default tiles, which may not fit in memory."""
+    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+
+    (requests, queries, context), dim = problem.spans, problem.heads.head_dim
+    options: dict[str, Any] = {"sm_scale": dim**-0.5, "vmem_limit_bytes": _VMEM_BYTES}
+    if keys is not None:
+        pages_in_block = min(max(keys // problem.setup.page_size, 1), problem.shape.max_pages)
+        options |= {"num_kv_pages_per_block": pages_in_block, "num_queries_per_block": min(requests * queries, 32)}
+
+    def run(_: None, *arrays: Any) -> tuple[Any, None]:
+        return ragged_paged_attention(*arrays, **options), None
+
+    (pages, tables), (starts, _, contexts) = problem.pages(context), rows_of(problem.spans)
+    bounds = np.append(starts, requests * queries).astype(np.int32)
+    q, pages = problem.q.reshape(requests * queries, -1, dim), pages.reshape(*pages.shape[:2], -1, dim)
+    inputs = q, pages, contexts, tables, bounds, np.array([requests], np.int32)
+    return Trial(run, None, inputs, problem.error, problem.setup.sizes.calls)

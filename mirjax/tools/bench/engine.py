@@ -1,4 +1,4 @@
-"""Engines with random weights, run through `generate` so that all the host's work counts."""
+"""End-to-end benchmarks of engines with random weights. They call `generate`, so the host's time counts too."""
 
 import contextlib
 import functools
@@ -32,9 +32,9 @@ from mirjax.types.outputs import Completion
 from mirjax.types.params import SamplingParams
 
 _START_PROMPT, _CHECKED_OUTPUT = 24, 8
-# The most of the device's free memory for weights. A judge needs room for a copy of the largest stack of layers.
+# The largest share of free memory for weights. The reference pass needs a copy of the largest stack of layers too.
 _START_SHARE, _ENGINE_SHARE = 0.8, 0.5
-# In nats. See docs/guides/accelerators.md for what rounding and faults give.
+# Tolerances on log-probabilities, in nats. See docs/guides/accelerators.md for what rounding and faults give.
 _EXACT_LIMIT, _ROUNDED_LIMIT = 1e-3, 0.1
 
 
@@ -46,7 +46,13 @@ class Answer(NamedTuple):
 
 
 class EngineRun(NamedTuple):
-    """All that a judge or a peer needs to repeat an engine's work. `rows` has the timings that succeeded."""
+    """An engine's results, with all that a reference or a baseline needs to repeat its work.
+
+    Attributes:
+        limit: The tolerance on log-probabilities.
+        passes: The forward passes in each timed decode.
+        rows: The timings that succeeded.
+    """
 
     kind: str
     case: ModelCase
@@ -58,31 +64,34 @@ class EngineRun(NamedTuple):
     rows: dict[Spans, Row]
 
     def compare(self, logprobs: Sequence[Any]) -> Outcome:
-        """The root mean square distance of the engine's log-probabilities from a judge's, for the worst answer."""
-        distances = [np.subtract(answer.logprobs, own) for answer, own in zip(self.answers, logprobs, strict=True)]
+        """The RMS distance between the engine's log-probabilities and a reference's, for the worst answer."""
+        distances = [
+            np.subtract(answer.logprobs, wanted) for answer, wanted in zip(self.answers, logprobs, strict=True)
+        ]
         error = np.max([np.sqrt(np.mean(distance**2)) for distance in distances])
         return Outcome((), float(error), self.limit)
 
     @property
     def check(self) -> str:
+        """The title of the row that verifies this engine."""
         return _work(self.kind, self.case, "log-probabilities")
 
 
 def run_engines(worker: Worker, seconds: float) -> None:
-    """The start, while the device is still empty, and then each engine. Depths are chosen to take so many `seconds`."""
+    """Benchmarks the cold start, while the device is empty, and then each engine, at depths that fit `seconds`."""
     kinds, models = worker.options.kinds, worker.setup.sizes.models
     engines, planned_end = [kind for kind in ENGINES if kind in kinds], time.monotonic() + seconds
     if "start" in kinds:
         seconds -= _run_case("start", worker, seconds / 3 if engines else seconds)
     for done, kind in enumerate(engines):
         share = seconds / len(engines)
-        # The clock cuts a depth only if the run is a whole engine behind, so that most runs measure the same models.
+        # Depth is cut for time only if the run is a whole engine behind, so that most runs measure the same models.
         behind = planned_end - time.monotonic() < (len(engines) - done - 1) * share
         _run_case(kind, worker, models[kind].fixed_s if behind else share)
 
 
 def cost(config: ResolvedConfig, model: Decoder, spans: Spans, passes: int) -> Cost:
-    """Of one pass through the model: a whole prefill, or the mean one of a decode of so many `passes`."""
+    """The minimum cost of one forward pass: a whole prefill, or the mean pass of a decode that has `passes`."""
     context = spans.context + passes // 2 if spans.phase == "decode" else spans.context
     need = Workload(config, model, _bucket(config, spans), spans.requests, spans.queries, context).need()
     return Cost(need.bytes, need.flops, jnp.dtype(config.dtype))
@@ -93,7 +102,7 @@ def prompts_for(spans: Spans, vocab_size: int) -> list[list[int]]:
 
 
 def config_for(setup: Setup) -> EngineConfig:
-    """A pool just large enough for the work. Every prompt is prefilled before any decodes, so a batch keeps in step."""
+    """A config whose KV cache just fits the work. Prefills run first, so that a batch decodes in lockstep."""
     sizes = setup.sizes
     lengths = {spans: spans.context + max(sizes.passes + 1, 2 * _CHECKED_OUTPUT) for spans in _all_spans(sizes)}
     pages = max(spans.requests * (-(-length // setup.page_size) + 2) for spans, length in lengths.items())
@@ -111,18 +120,18 @@ def config_for(setup: Setup) -> EngineConfig:
 
 
 def _run_case(kind: str, worker: Worker, seconds: float) -> float:
-    """Runs the deepest cut of a model that fits the device and so many `seconds`. Returns the estimate for that."""
+    """Runs the model at the greatest depth that fits the device and `seconds`. Returns the estimated time."""
     setup, whole = worker.setup, worker.setup.sizes.models[kind]
-    room = Placement((setup.device,)).free_bytes() * (_START_SHARE if kind == "start" else _ENGINE_SHARE)
-    case = whole.deepest(setup.dtype, room, min(seconds, worker.seconds_left))
+    budget = Placement((setup.device,)).free_bytes() * (_START_SHARE if kind == "start" else _ENGINE_SHARE)
+    case = whole.deepest(setup.dtype, budget, min(seconds, worker.seconds_left))
     if case is None:
-        worker.send(Skipped(kind, "mirjax", f"{whole.period} layers of {whole.name} need over {room / GIB:.1f} GiB"))
+        worker.send(Skipped(kind, "mirjax", f"{whole.period} layers of {whole.name} need over {budget / GIB:.1f} GiB"))
         return 0
     if not worker.begin(kind, "mirjax", case.seconds):
         return 0
     worker.send(f"\n{kind}: {case.layers} of the {whole.layers} layers of {whole.name}, with random weights")
     outcome = worker.attempt(functools.partial(_start if kind == "start" else _measure, kind, case, worker))
-    if not outcome.sound:
+    if not outcome.ok:
         worker.send(Row(_work(kind, case), "mirjax", outcome))
         gc.collect()  # An engine that was half built may hold the device's memory through its traceback.
     worker.send(Finished(kind))
@@ -130,7 +139,7 @@ def _run_case(kind: str, worker: Worker, seconds: float) -> float:
 
 
 def _start(kind: str, case: ModelCase, worker: Worker) -> Outcome:
-    """What a user's first script does: an engine with every default, and one prompt."""
+    """Times what a user's first script does: building an engine with every default, and running one prompt."""
     setup = worker.setup
     weights = RandomWeights.of(case.build(setup.dtype), setup.dtype).arrays()
     began = time.perf_counter()
@@ -148,6 +157,7 @@ def _start(kind: str, case: ModelCase, worker: Worker) -> Outcome:
 
 
 def _measure(kind: str, case: ModelCase, worker: Worker) -> Outcome:
+    """Times an engine's prefill and decode, and sends its outputs to be verified."""
     setup, sizes = worker.setup, worker.setup.sizes
     weights = RandomWeights.of(case.build(setup.dtype), setup.dtype)
     with _engine(case, weights.arrays(), config_for(setup)) as llm:
@@ -159,7 +169,7 @@ def _measure(kind: str, case: ModelCase, worker: Worker) -> Outcome:
             row = Row(_work(kind, case, str(spans)), "mirjax", aim=spans.phase)
             row = row._replace(cost=cost(config, runner.weights.model, spans, sizes.passes))
             outcome = worker.attempt_row(row, functools.partial(_time, llm, setup, spans))
-            if outcome.sound:
+            if outcome.ok:
                 rows[spans] = row._replace(outcome=outcome)
     limit = _EXACT_LIMIT if config.dtype == "float32" and not config.quantization else _ROUNDED_LIMIT
     worker.send(EngineRun(kind, case, config.dtype, weights, answers, limit, sizes.passes, rows))
@@ -180,9 +190,9 @@ def _engine(case: ModelCase, weights: dict[str, np.ndarray], config: EngineConfi
 
 
 def _buckets(config: ResolvedConfig, sizes: Sizes) -> list[Bucket]:
-    """Those to compile side by side, before any work.
+    """The batch shapes to compile, in parallel, before any timing.
 
-    On an accelerator they include every decode, or the engine would compile the others during a timing.
+    On an accelerator that includes every decode shape, or the engine would compile the rest during a timing.
     """
     needed = [_bucket(config, spans) for spans in _all_spans(sizes)]
     if config.platform != "cpu":
@@ -196,10 +206,10 @@ def _bucket(config: ResolvedConfig, spans: Spans) -> Bucket:
 
 
 def _answers(llm: LLM, spans: Spans) -> list[Answer]:
-    """Those of the first and the last request of a batch. The first goes on alone, in the decode of one row."""
+    """The outputs of a batch's first and last requests. The first runs longer, to cover a decode of one row."""
     lengths = [2 * _CHECKED_OUTPUT] + [_CHECKED_OUTPUT] * (spans.requests - 1)
     completions = _generate(llm, prompts_for(spans, llm.vocab_size), lengths)
-    return [Answer(own.prompt_token_ids + own.token_ids, own.logprobs) for own in (completions[0], completions[-1])]
+    return [Answer(done.prompt_token_ids + done.token_ids, done.logprobs) for done in (completions[0], completions[-1])]
 
 
 def _time(llm: LLM, setup: Setup, spans: Spans) -> Outcome:
@@ -237,10 +247,12 @@ def _all_spans(sizes: Sizes) -> tuple[Spans, ...]:
 
 
 def _work(kind: str, case: ModelCase, *more: str) -> str:
+    """The title of a row."""
     return ", ".join((kind, f"{case.layers} layers", *more))
 
 
 def _choices(config: ResolvedConfig, model: Decoder) -> str:
+    """The dtype and the back ends that the engine chose, as text."""
     choices = [f"attention={config.attention}"]
     if any(layer.experts for layer in model.config.layers):
         choices.append(f"moe_backend={config.moe_backend}")
@@ -250,6 +262,7 @@ def _choices(config: ResolvedConfig, model: Decoder) -> str:
 
 
 def _peak(device: Any) -> str:
+    """The peak memory so far, as text."""
     stats = device.memory_stats() or {}
     if "peak_bytes_in_use" in stats:
         return f"peak {stats['peak_bytes_in_use'] / GIB:.2f} GiB of JAX's {stats.get('bytes_limit', 0) / GIB:.2f}"

@@ -1,4 +1,4 @@
-"""Routed experts to measure, and the grouped matmul of their first projection alone."""
+"""Benchmarks of a mixture of experts: the whole routed layer, and the grouped matmul of its first projection."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from mirjax_kernels.grouped.reference import dequantize
 from mirjax_kernels.grouped.selection import GROUPED_MATMUL
 from mirjax_kernels.grouped.weights import GroupedShape
 
-# A prime, so that the rows of a matrix that repeats so many bytes differ.
+# The period at which quantised weights repeat. It is prime, so that a matrix's rows differ.
 _RANDOM_BYTES = 1_048_573
 
 
@@ -23,7 +23,7 @@ def backends(setup: Setup, sizes: Experts) -> Backends:
 
 
 def cost(setup: Setup, sizes: Experts, projections: int) -> Cost:
-    """Of the first so many projections. Only the experts that some token chose count."""
+    """The minimum cost of the first `projections` projections. Only experts that some token chose are read."""
     values = sum(inputs * outputs for inputs, outputs in _matrices(sizes)[:projections])
     value_bytes = {"float": setup.dtype.itemsize, "int8": 1, "mxfp4": 1 / 2 + 1 / MXFP4_BLOCK}[sizes.format]
     read = len(np.unique(_choices(sizes)))
@@ -58,7 +58,7 @@ def grouped(name: str, setup: Setup, sizes: Experts) -> Trial:
         return grouped_matmul(*arrays, implementation=name, interpret=setup.config.interpret), None
 
     def error(out: np.ndarray) -> float:
-        """Of every row of the first group, of one in the middle and of the last."""
+        """Checks every row of the first group, of a middle one and of the last."""
         checked = np.unique(groups[[0, len(groups) // 2, -1]])
         wanted = np.concatenate(
             [x[groups == group].astype(np.float64) @ dequantize(weights, group) for group in checked]
@@ -75,7 +75,7 @@ def _gate(rows: jax.Array) -> jax.Array:
 
 
 def _matrices(sizes: Experts) -> list[tuple[int, int]]:
-    """The inputs and the outputs of an expert's two projections."""
+    """The input and output widths of an expert's two projections."""
     return [(sizes.width, 2 * sizes.inner), (sizes.inner, sizes.width)]
 
 
@@ -85,7 +85,7 @@ def _choices(sizes: Experts) -> np.ndarray:
 
 
 def _weights(rng: np.random.Generator, sizes: Experts, inputs: int, outputs: int, dtype: np.dtype) -> ExpertWeights:
-    """In every format, a product is about as large as its inputs."""
+    """Random expert weights, scaled so that in every format a matmul's output is about as large as its input."""
     experts, codes = sizes.experts, rng.integers(0, 256, _RANDOM_BYTES, np.uint8)
     arrays: tuple[Any, ...]
     if sizes.format == "mxfp4":

@@ -1,4 +1,4 @@
-"""Checks and times every kernel, on each back end that runs here."""
+"""Verifies and times every kernel, on each back end that runs on this device."""
 
 import collections
 import functools
@@ -8,21 +8,20 @@ from typing import NamedTuple
 
 from mirjax.tools.bench import attention, experts, recurrent
 from mirjax.tools.bench.attention import Problem
-from mirjax.tools.bench.peers import peers_of
 from mirjax.tools.bench.report import Row
 from mirjax.tools.bench.setup import KERNELS, Setup
 from mirjax.tools.bench.trial import Backends, Cost, Outcome, Trial, measure
 from mirjax.tools.bench.worker import Finished, Worker
 from mirjax_kernels.attention.tuning import Phase
 
-# So many jobs of each kernel come before the rest of any.
+# Every kernel's first jobs run before any kernel's later ones.
 _FIRST_JOBS = 2
 
 
 class Job(NamedTuple):
-    """Work for each usable back end, and for the first of the `peers` that can do it.
+    """One kernel at one shape, to run on each usable back end and on the first of JAX's `peers` that works.
 
-    `trial` takes the back end's name. With no `cost`, the work is only checked.
+    `trial` takes the back end's name. A job with no `cost` is verified but not timed.
     """
 
     kind: str
@@ -52,30 +51,31 @@ def run_kernels(worker: Worker) -> None:
     left = collections.Counter(job.kind for job in jobs)
     while jobs:
         job = jobs.popleft()  # So that only one job's arrays exist at a time.
-        left[job.kind] -= _run_job(job, worker)
+        if _run_job(job, worker):
+            left[job.kind] -= 1
         if not left[job.kind]:
             worker.send(Finished(job.kind))
 
 
 def kernel_jobs(setup: Setup, kinds: tuple[str, ...] = KERNELS) -> list[Job]:
-    """The most telling first, so that a short run says something of every kernel. None has made its arrays yet."""
+    """The jobs, most informative first, so that a short run covers every kernel. None has allocated arrays yet."""
     by_kind = [list(jobs(setup)) for kind, jobs in _JOBS.items() if kind in kinds]
     return [*itertools.chain(*(jobs[:_FIRST_JOBS] for jobs in by_kind), *(jobs[_FIRST_JOBS:] for jobs in by_kind))]
 
 
 def _run_job(job: Job, worker: Worker) -> bool:
-    """False if there was no time for some back end."""
+    """Runs a baseline and then each back end. Returns False if time ran out before some back end."""
     setup, peer_s, whole = worker.setup, None, True
 
     def run(trial: Callable[[], Trial]) -> Outcome:
         return measure(trial(), setup, setup.dtype if job.cost is None else job.cost.dtype, timed=job.cost is not None)
 
     for name, trial in job.peers.items():
-        # A peer is of use only if there is time for one of ours after it.
+        # A baseline is only useful if there is time to run mirjax's kernel after it.
         if peer_s is None and worker.seconds_left > 2 * setup.sizes.row_s:
             worker.begin(job.work, name, setup.sizes.row_s)
             outcome = worker.attempt_row(Row(job.work, name, cost=job.cost, ours=False), functools.partial(run, trial))
-            peer_s = outcome.median if outcome.sound else None
+            peer_s = outcome.median if outcome.ok else None
     for name in job.backends.usable:
         if worker.begin(job.work, name, setup.sizes.row_s):
             row = Row(job.work, name, cost=job.cost, peer_s=peer_s, aim=job.aim)
@@ -90,7 +90,10 @@ def _paged_jobs(setup: Setup) -> Iterator[Job]:
     jobs = []
     for spans in sizes.paged:
         problem = Problem(setup, sizes.heads, spans)
-        peers = {name: functools.partial(trial, problem) for name, trial in peers_of(setup.device.platform).items()}
+        peers = {
+            name: functools.partial(trial, problem)
+            for name, trial in attention.jax_baselines(setup.device.platform).items()
+        }
         jobs.append(_paged_job(kind, problem)._replace(peers=peers, aim=spans.phase))
     yield from jobs[:_FIRST_JOBS]
     short, long = (Problem(setup, sizes.heads, spans) for spans in sizes.skewed)

@@ -66,7 +66,7 @@ def _sizes(layers: int, width: int, mlp_width: int, heads: tuple[int, int, int],
 
 
 def llama(*sizes: Any) -> dict[str, Any]:
-    """The config for so many layers, a width, an MLP's width, `(heads, kv_heads, head_dim)` and a vocabulary."""
+    """A `config.json` from the layers, hidden size, MLP size, `(heads, kv_heads, head_dim)` and vocabulary size."""
     return _sizes(*sizes) | {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",

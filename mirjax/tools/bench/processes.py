@@ -24,7 +24,7 @@ _POLL_S, _EXIT_S = 0.5, 5.0
 
 
 class Listener(Protocol):
-    """Takes a child's messages. It may move its `deadline`, a time of `time.monotonic`, with each one."""
+    """Receives a child's messages. It may move its `deadline`, in `time.monotonic` seconds, after each."""
 
     @property
     def deadline(self) -> float: ...
@@ -33,7 +33,7 @@ class Listener(Protocol):
 
 
 class ChildError(RuntimeError):
-    """The child could not start, or did not end well."""
+    """The child could not start, or exited with a failure."""
 
 
 def run_worker(work: Callable[[Send], object], listener: Listener, log: Path) -> None:
@@ -105,6 +105,7 @@ def _cause(code: int | None, output: str) -> str:
 
 
 def _serve() -> None:
+    """The child's entry point: runs the pickled work, and sends anything printed to standard error."""
     messages, lock = os.fdopen(os.dup(1), "wb"), threading.Lock()
     os.dup2(2, 1)
 
@@ -114,7 +115,7 @@ def _serve() -> None:
             messages.flush()
 
     def end_with(parent: int) -> None:
-        """An orphan would hold the device's memory."""
+        """Exits when the parent does, since an orphan would hold the device's memory."""
         while os.getppid() == parent:
             time.sleep(_POLL_S)
         os._exit(1)

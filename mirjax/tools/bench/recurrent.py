@@ -1,4 +1,4 @@
-"""The gated delta rule to measure."""
+"""Benchmarks of the gated delta rule, the recurrence of Gated DeltaNet layers."""
 
 from typing import Any
 
@@ -20,9 +20,10 @@ def backends(setup: Setup) -> Backends:
 
 
 def cost(setup: Setup, spans: Spans) -> Cost:
-    """Of the plain recurrence, which has three products with the state for each token. Chunks multiply more."""
+    """The cost of the plain recurrence: three products with the state for each token. A chunked kernel does more."""
     heads, key_heads, dim = setup.sizes.delta_heads
-    states = spans.requests * heads * dim * dim * (1 + (spans.context > spans.queries))
+    accesses = 2 if spans.context > spans.queries else 1  # A new prompt writes its state, and reads none.
+    states = accesses * spans.requests * heads * dim * dim
     tokens = spans.requests * spans.queries
     moved = 4 * states + tokens * dim * ((2 * key_heads + heads) * setup.dtype.itemsize + 4 * heads)
     return Cost(moved, 6 * tokens * heads * dim * dim, np.dtype(np.float32))
@@ -34,7 +35,7 @@ def trial(name: str, setup: Setup, spans: Spans) -> Trial:
     x, weight = noise(rng, (tokens, channels), setup.dtype), noise(rng, (_TAPS, channels), np.float32, 0.5)
     log_decay, beta = -0.1 * rng.random((tokens, heads), np.float32), rng.random((tokens, heads), np.float32)
     shapes = delta_state_shapes(spans.requests, key_heads, heads, dim, dim, _TAPS)
-    state = DeltaState._make(noise(rng, each.shape, each.dtype) for each in shapes)
+    state = DeltaState._make(noise(rng, leaf.shape, leaf.dtype) for leaf in shapes)
 
     def batch(spans: Spans) -> RaggedBatch:
         slots: Any = np.arange(spans.requests, dtype=np.int32)[:, None]
@@ -45,10 +46,11 @@ def trial(name: str, setup: Setup, spans: Spans) -> Trial:
         return gated_delta(x, log_decay, beta, weight, state, batch, max_query_len=spans.queries, **options)
 
     def error(out: np.ndarray) -> float:
-        """Of the last request. Each call goes on from the state of the one before, unless it starts a prompt."""
-        own, inputs = DeltaState._make(each[-1:] for each in state), [a[-spans.queries :] for a in (x, log_decay, beta)]
+        """Checks the last request. Each call continues from the previous call's state, unless it starts a prompt."""
+        last_state = DeltaState._make(leaf[-1:] for leaf in state)
+        inputs = [array[-spans.queries :] for array in (x, log_decay, beta)]
         for _ in range(setup.sizes.calls if spans.context > spans.queries else 1):
-            wanted, own = delta_reference(*inputs, weight, own, batch(spans._replace(requests=1)))  # type: ignore[call-arg, arg-type]
+            wanted, last_state = delta_reference(*inputs, weight, last_state, batch(spans._replace(requests=1)))  # type: ignore[call-arg, arg-type]
         return relative_error(out[-spans.queries :], wanted) if np.isfinite(out).all() else float("nan")
 
     return Trial(run, state, (x, log_decay, beta, weight, batch(spans)), error, setup.sizes.calls)

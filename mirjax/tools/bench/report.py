@@ -1,4 +1,4 @@
-"""Prints each result as it comes, so that a run that dies still leaves those before it."""
+"""The benchmark's table. Each row is printed as it arrives, so a run that crashes still shows the earlier ones."""
 
 import contextlib
 import os
@@ -17,7 +17,15 @@ _AIMS = {"decode": ("bandwidth", 0.85), "prefill": ("FLOPs", 0.70)}
 
 
 class Row(NamedTuple):
-    """`peer_s` is the time of JAX's attention on the same work. With an `aim`, that phase's share is held to it."""
+    """One line of the table.
+
+    Attributes:
+        work: What was run.
+        by: The back end or the baseline that ran it.
+        ours: Whether it is mirjax's, so that its failure fails the benchmark.
+        peer_s: The time of JAX's attention on the same work.
+        aim: The phase whose target share of the device's peak applies.
+    """
 
     work: str
     by: str
@@ -30,7 +38,7 @@ class Row(NamedTuple):
 
 
 class Report:
-    """The `peaks` that are not given are the device's. `log` is a file for tracebacks and the compilers' output."""
+    """Prints the table. Any of `peaks` that is None is looked up. `log` takes tracebacks and compiler output."""
 
     def __init__(self, peaks: Peaks, log: Path) -> None:
         self.peaks, self.log = peaks, log
@@ -40,7 +48,7 @@ class Report:
     @staticmethod
     @contextlib.contextmanager
     def open(peaks: Peaks) -> Iterator["Report"]:
-        """With a temporary log, which stays only if something went wrong."""
+        """A report with a temporary log, which is kept only if something failed."""
         descriptor, name = tempfile.mkstemp(prefix="mirjax-bench-", suffix=".log")
         os.close(descriptor)
         report = Report(peaks, Path(name))
@@ -54,7 +62,7 @@ class Report:
 
     @property
     def failures(self) -> list[Row]:
-        return [row for row in self.rows if row.ours and not row.outcome.sound]
+        return [row for row in self.rows if row.ours and not row.outcome.ok]
 
     def begin(self, title: str, device_kind: str) -> None:
         known = peaks_of(device_kind)
@@ -83,11 +91,9 @@ class Report:
         self.note(_NAMES.format(work, by) + reason)
 
     def end(self, seconds: float, unfinished: Sequence[str], ending: str | None) -> None:
-        """`unfinished` are kinds of work, and `ending` says why the run ended early, if it did."""
-        ran, failed = (
-            sum(row.ours for row in self.rows),
-            f"{len(self.failures)} FAILED" if self.failures else "none failed",
-        )
+        """Prints the summary. `unfinished` are kinds of work, and `ending` says why the run ended early, if it did."""
+        ran = sum(row.ours for row in self.rows)
+        failed = f"{len(self.failures)} FAILED" if self.failures else "none failed"
         self.note(f"\nRan {ran} of mirjax's in {seconds:.0f} s, and {failed}." if ran else "\nNothing ran.")
         if ending is not None:
             self.note(ending)
@@ -102,7 +108,7 @@ class Report:
     def _cells(self, row: Row) -> list[str]:
         outcome, verdict = row.outcome, row.remark
         error = "-" if outcome.error is None else f"{outcome.error:.1e}"
-        if not outcome.sound:
+        if not outcome.ok:
             return [*["-"] * 7, error, f"WRONG: the limit is {outcome.limit:.1e}"]
         if not outcome.seconds or row.cost is None:
             return [*["-"] * 7, error, verdict]
@@ -125,7 +131,7 @@ class Report:
         ]
 
     def _shares(self, cost: Cost, seconds: float) -> dict[Phase, float | None]:
-        """Of the peak that bounds each phase. That of products holds only for 16 bits."""
+        """The share reached of each phase's bound: bandwidth for decode, and 16-bit FLOPs for prefill."""
         bandwidth, flops = self.peaks
         return {
             "decode": None if bandwidth is None else cost.bytes / seconds / bandwidth,

@@ -1,4 +1,4 @@
-"""What is measured, and where: the device, the dtype, and the sizes that suit an accelerator or a CPU."""
+"""The benchmark's settings: the device, the dtype, and the problem sizes for an accelerator and for a CPU."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ KINDS = "start", *ENGINES, *KERNELS
 
 
 class Options(NamedTuple):
-    """What the user asked for. Each time is the median of so many `samples`, and all must end within `seconds`."""
+    """The command's options. Each time is the median of `samples` samples, and the run ends within `seconds`."""
 
     config: EngineConfig
     samples: int
@@ -43,7 +43,7 @@ class Heads(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """So many requests, each with so many queries, which are the last of its context."""
+    """A batch's shape: `requests` requests, each with `queries` new tokens at the end of `context` tokens."""
 
     requests: int
     queries: int
@@ -58,7 +58,7 @@ class Spans(NamedTuple):
 
 
 class Experts(NamedTuple):
-    """So many `tokens` each take `chosen` of the `experts`, which are gated MLPs from `width` through `inner`."""
+    """An MoE layer's shape: `tokens` each pick `chosen` of `experts` gated MLPs, of `width` and `inner` size."""
 
     tokens: int
     experts: int
@@ -74,17 +74,17 @@ class Experts(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    """The work of every row. In a kernel's list, the most telling comes first.
+    """The problem sizes of every row. In each kernel's list, the most informative comes first.
 
     Attributes:
-        calls: So many calls of a kernel go into one program, so that launching it does not count.
-        row_s: An estimate of the time to check and time one kernel.
-        heads: Those of `paged`, `skewed` and `cross`.
-        paged: JAX's attention can only prefill a whole prompt, so these do.
-        skewed: The short requests and the long one of a single decode.
-        models: Those of the start and of each engine.
-        checked: The prompts that an engine is judged on. They take the same programs as `engine` does.
-        passes: The length of an engine's decode.
+        calls: The calls of a kernel in one program, which amortise its launch.
+        row_s: An estimate of the time to verify and time one kernel.
+        heads: The head shape of `paged`, `skewed` and `cross`.
+        paged: Its prefills are whole prompts, since JAX's attention cannot run a chunk.
+        skewed: The short requests and the long one of a single decode batch.
+        models: The model of the cold start and of each engine.
+        checked: The batch on which an engine is verified. It uses the same compiled programs as `engine`.
+        passes: The forward passes in an engine's timed decode.
     """
 
     calls: int
@@ -167,7 +167,7 @@ CPU = Sizes(
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """Each time is the median of so many `samples`. The `config` has its dtype and page size filled in."""
+    """The device and the sizes to run. `config` has its dtype and page size filled in."""
 
     device: Any
     config: EngineConfig
@@ -176,7 +176,7 @@ class Setup:
 
     @staticmethod
     def here(config: EngineConfig, samples: int) -> "Setup":
-        """This starts JAX, with the share of a GPU that an engine would claim."""
+        """The setup for this machine. It starts JAX, with the share of a GPU's memory that an engine would claim."""
         placement = Placement.default(config.gpu_memory_utilization)
         dtype = placement.default_dtype("bfloat16", 0, 1) if config.dtype == "auto" else config.dtype
         defaults = EngineConfig().resolve(placement.platform, context=2, token_bytes=1, spare_bytes=2**20)

@@ -1,7 +1,7 @@
-"""The whole benchmark, within a time limit: a start and the engines, then their judge, and then the kernels.
+"""Runs the whole benchmark within a time limit: the cold start and the engines, their verification, and the kernels.
 
-This process never starts JAX. Each stage runs in a child that has the device to itself, so transformers fits too, and a
-kernel that crashes or hangs costs no row that came before it.
+This process never starts JAX. Each stage runs in a child that has the device to itself. So transformers fits in memory
+too, and a kernel that crashes or hangs loses no earlier row.
 """
 
 import functools
@@ -14,8 +14,8 @@ import jax
 
 from mirjax.tools.bench import processes, transformers_peer
 from mirjax.tools.bench.engine import EngineRun, run_engines
-from mirjax.tools.bench.judges import judge_engines
 from mirjax.tools.bench.kernels import run_kernels
+from mirjax.tools.bench.reference import verify_engines
 from mirjax.tools.bench.report import Report, Row
 from mirjax.tools.bench.setup import ENGINES, KERNELS, Options
 from mirjax.tools.bench.trial import Outcome
@@ -24,30 +24,30 @@ from mirjax.tools.bench.worker import Began, Device, DeviceLost, Finished, Skipp
 from mirjax.types.errors import MirjaxError
 from mirjax.version import __version__
 
-# Shares of the time limit: for this process to start and end, for the judge of each engine, and for each kernel.
-_MARGIN, _JUDGE_SHARE, _KERNEL_SHARE = 0.03, 0.035, 0.03
-# transformers gets at most this share of the limit, and of the time left, so that another judge can follow it.
+# Shares of the time limit: for this process to start and end, for verifying each engine, and for each kernel.
+_MARGIN, _VERIFY_SHARE, _KERNEL_SHARE = 0.03, 0.035, 0.03
+# transformers gets at most this share of the limit, and of the time left, so that a reference can still run after it.
 _PEER_SHARE, _PEER_SHARE_OF_REST = 0.25, 0.7
-# Work has hung once it has taken so many times its estimate, and this share of the limit.
+# Work counts as hung once it has taken both this multiple of its estimate and this share of the limit.
 _HUNG_FACTOR, _HUNG_SHARE = 4, 0.25
 
 
 def run_suite(options: Options, report: Report) -> bool:
-    """True if something of mirjax's ran, and nothing of it failed."""
+    """Runs the benchmark. Returns True if something of mirjax's ran and nothing of it failed."""
     started, seconds, kinds = time.monotonic(), options.seconds, set(options.kinds)
     end = started + (1 - _MARGIN) * seconds
-    judges_s = _JUDGE_SHARE * seconds * len(kinds.intersection(ENGINES))
+    verify_s = _VERIFY_SHARE * seconds * len(kinds.intersection(ENGINES))
     kernels_s = _KERNEL_SHARE * seconds * len(kinds.intersection(KERNELS))
     supervisor = _Supervisor(options, report)
     if kinds.difference(KERNELS):
-        planned_s = (1 - _MARGIN) * seconds - judges_s - kernels_s
-        supervisor.run(functools.partial(run_engines, seconds=planned_s), end - judges_s)
-    unjudged = supervisor.runs
+        planned_s = (1 - _MARGIN) * seconds - verify_s - kernels_s
+        supervisor.run(functools.partial(run_engines, seconds=planned_s), end - verify_s)
+    unverified = supervisor.runs
     if supervisor.runs:
         peer_s = min(_PEER_SHARE * seconds, _PEER_SHARE_OF_REST * (end - time.monotonic()))
-        unjudged = transformers_peer.compare(supervisor.runs, supervisor.platform, options.samples, peer_s, report)
-    if supervisor.ending is None and (unjudged or kinds.intersection(KERNELS)):
-        supervisor.run(functools.partial(_judges_and_kernels, runs=unjudged), end)
+        unverified = transformers_peer.compare(supervisor.runs, supervisor.platform, options.samples, peer_s, report)
+    if supervisor.ending is None and (unverified or kinds.intersection(KERNELS)):
+        supervisor.run(functools.partial(_verify_and_run_kernels, runs=unverified), end)
     checked = {row.work for row in report.rows if row.ours}
     if unchecked := [run.kind for run in supervisor.runs if run.check not in checked]:
         report.note(f"\nNo judge ran for {', '.join(unchecked)}, so those times may be of wrong answers.")
@@ -57,14 +57,14 @@ def run_suite(options: Options, report: Report) -> bool:
 
 
 def tune_for_suite(options: Options, report: Report) -> bool:
-    """Tunes attention for the benchmark's own heads. False if some back end failed."""
+    """Tunes attention for the head shapes that the benchmark uses. Returns False if some back end failed."""
     supervisor = _Supervisor(options, report, heading=False)
     supervisor.run(_tune, math.inf)
     return "tune" in supervisor.finished
 
 
-def _judges_and_kernels(worker: Worker, runs: Sequence[EngineRun]) -> None:
-    judge_engines(worker, runs)
+def _verify_and_run_kernels(worker: Worker, runs: Sequence[EngineRun]) -> None:
+    verify_engines(worker, runs)
     run_kernels(worker)
 
 
@@ -75,7 +75,7 @@ def _tune(worker: Worker) -> None:
 
 
 class _Supervisor:
-    """Runs workers, and reports what they say. `ending` says why the run cannot go on, if it cannot."""
+    """Runs worker processes and reports their messages. `ending` says why the run cannot go on, if it cannot."""
 
     def __init__(self, options: Options, report: Report, *, heading: bool = True) -> None:
         self._options, self._report, self._heading = options, report, heading
@@ -88,7 +88,7 @@ class _Supervisor:
         return min(self._hung_at, self._end)
 
     def run(self, stage: Callable[[Worker], object], end: float) -> None:
-        """Kills the worker if it hangs, or is still at work at the `end`."""
+        """Runs a stage in a new worker, which is killed if it hangs or is still running at the time `end`."""
         self._end = end
         self.receive(Began("starting JAX", "", 30))
         try:
@@ -97,7 +97,7 @@ class _Supervisor:
             self._stop("crashed", str(error))
         except TimeoutError:
             if self._hung_at < end:
-                self._stop("hung", f"it gave no answer in {self._patience:.0f} s")
+                self._stop("hung", f"it gave no answer in {self._hang_timeout_s:.0f} s")
             else:
                 self._report.skip(self._current.work, self._current.by, "stopped at the time limit")
 
@@ -110,7 +110,7 @@ class _Supervisor:
                 self.platform = platform
             case Began():
                 self._current = message
-                self._hung_at = time.monotonic() + self._patience
+                self._hung_at = time.monotonic() + self._hang_timeout_s
             case Row():
                 self._report.add(message)
             case Skipped():
@@ -127,7 +127,7 @@ class _Supervisor:
                 self._report.note(message)
 
     @property
-    def _patience(self) -> float:
+    def _hang_timeout_s(self) -> float:
         return max(_HUNG_FACTOR * self._current.seconds, _HUNG_SHARE * self._options.seconds)
 
     def _stop(self, what: str, cause: str) -> None:

@@ -1,4 +1,4 @@
-"""transformers as the engines' judge and peer, in a process that runs while no other of ours holds the device."""
+"""Runs transformers as the engines' reference and baseline, in a child process that has the device to itself."""
 
 import importlib.util
 import os
@@ -20,7 +20,7 @@ _NO_DOWNLOADS = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "USE_HU
 
 
 def compare(runs: Sequence[EngineRun], platform: str, samples: int, seconds: float, report: Report) -> list[EngineRun]:
-    """Reports what transformers finds within so many `seconds`, and returns the runs that it did not judge."""
+    """Verifies and times the runs in transformers, for at most `seconds`. Returns those that it did not verify."""
     peer = _Peer(runs, report, time.monotonic() + seconds)
     if platform not in _TORCH_DEVICES:
         report.note(f"\nNo transformers: torch does not run on a {platform.upper()}.")
@@ -35,7 +35,7 @@ def compare(runs: Sequence[EngineRun], platform: str, samples: int, seconds: flo
             report.note(f"\ntransformers was stopped after {max(seconds, 0):.0f} s.")
         except processes.ChildError as error:
             report.note(f"\ntransformers failed: {error}", see_log=True)
-    return [run for number, run in enumerate(runs) if number not in peer.judged]
+    return [run for number, run in enumerate(runs) if number not in peer.verified]
 
 
 class _Peer:
@@ -43,7 +43,7 @@ class _Peer:
 
     def __init__(self, runs: Sequence[EngineRun], report: Report, deadline: float) -> None:
         self._runs, self._report, self.deadline = runs, report, deadline
-        self.judged: set[int] = set()
+        self.verified: set[int] = set()
 
     def receive(self, message: Any) -> None:
         if message[0] == "version":
@@ -56,7 +56,7 @@ class _Peer:
             self._report.add(Row(run.check if ours is None else ours.work, _NAME, Outcome(problem=problem), ours=False))
         elif ours is None:
             self._report.add(Row(run.check, _NAME, run.compare(result)))
-            self.judged.add(number)
+            self.verified.add(number)
         else:
             outcome = Outcome(tuple(result))
             ratio = f"mirjax is {outcome.median / ours.outcome.median:.2f}x as fast"
@@ -64,7 +64,7 @@ class _Peer:
 
 
 def _plain(run: EngineRun) -> dict[str, Any]:
-    """In Python's own types, since the script may have another NumPy."""
+    """The run in Python's built-in types, since the script may have another version of NumPy."""
     vocab_size = run.case.fields["vocab_size"]
     return {
         "fields": run.case.fields,

@@ -17,7 +17,7 @@ from typing import Any
 
 
 class _Clock:
-    """A streamer for `generate`, which gives it the prompt, and then each token once that is on the host."""
+    """A streamer for `generate` that notes the time of the prompt, and of each token as it reaches the host."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -59,7 +59,7 @@ def _measure(run: dict[str, Any], task: dict[str, Any]) -> Iterator[tuple[Any, .
 
 
 def _load(run: dict[str, Any], device: str) -> Any:
-    """MXFP4 is unpacked, since transformers would download its kernels for that."""
+    """Builds the model with the run's weights. MXFP4 is dequantised, or transformers would download kernels for it."""
     fields = {name: value for name, value in run["fields"].items() if name != "quantization_config"}
     config = transformers.AutoConfig.for_model(**fields, bos_token_id=None, eos_token_id=None, pad_token_id=None)
     with torch.device(device):
@@ -89,7 +89,7 @@ def _load(run: dict[str, Any], device: str) -> Any:
 
 
 def _stack_experts(name: str, parameter: Any, take: Callable[[str], Any]) -> None:
-    """A checkpoint has tensors for each expert, and transformers keeps all of a layer's in two."""
+    """Copies a checkpoint's per-expert tensors into the stacked parameter that transformers uses."""
     prefix, _, last = name.rpartition(".")
     parts = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
     for expert, matrix in enumerate(parameter):
@@ -97,14 +97,14 @@ def _stack_experts(name: str, parameter: Any, take: Callable[[str], Any]) -> Non
 
 
 def _logprobs(model: Any, tokens: list[int], count: int) -> list[float]:
-    """Those of the last `count` tokens, in one pass."""
+    """The log-probabilities of the last `count` tokens, from one forward pass."""
     ids = torch.tensor([tokens], device=model.device)
     logits = model(ids[:, :-1], use_cache=False, logits_to_keep=count).logits[0].float()
     return logits.log_softmax(-1).gather(1, ids[0, -count:, None])[:, 0].tolist()
 
 
 def _time(model: Any, prompts: list[list[int]], passes: int) -> float:
-    """The seconds of one pass of a decode from its first token on, or with no `passes`, of the prefill."""
+    """The seconds of one decode pass, averaged over `passes`; or with no `passes`, of the prefill."""
     began, clock = time.perf_counter(), _Clock()
     ids = torch.tensor(prompts, device=model.device)
     model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1 + passes, do_sample=False, streamer=clock)

@@ -1,4 +1,4 @@
-"""Runs a kernel on the device, checks what it gave, and times the same program."""
+"""Runs a kernel on the device, verifies its output, and times the same compiled program."""
 
 import functools
 import itertools
@@ -24,7 +24,7 @@ _SHORTEST_SAMPLE_S, LONGEST_SAMPLING_S = 0.05, 4.0
 
 
 class Cost(NamedTuple):
-    """The least that some work must move and multiply, and the dtype of its products."""
+    """The minimum bytes and FLOPs of some work, and the dtype of its matmuls."""
 
     bytes: float
     flops: float
@@ -32,9 +32,12 @@ class Cost(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """`run(state, *inputs)` gives an output and the new state. `error` judges the output of the last of its `calls`.
+    """A kernel call to measure. Its arrays are on the host, so it can be repeated.
 
-    The arrays are on the host, so a trial can be repeated.
+    Attributes:
+        run: `run(state, *inputs)` returns an output and the new state.
+        error: The error of the last call's output against a reference.
+        calls: The number of calls in one program.
     """
 
     run: Callable[..., tuple[Any, Any]]
@@ -45,7 +48,13 @@ class Trial(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The seconds of each sample of some work and its error; or the `problem` that stopped it, and its `trace`."""
+    """The result of some work.
+
+    Attributes:
+        seconds: The time of each sample.
+        error: Its error against a reference, for which `limit` is the tolerance.
+        problem: The exception that stopped it, with its traceback in `trace`.
+    """
 
     seconds: tuple[float, ...] = ()
     error: float | None = None
@@ -54,7 +63,7 @@ class Outcome(NamedTuple):
     trace: str = ""
 
     @property
-    def sound(self) -> bool:
+    def ok(self) -> bool:
         return self.problem is None and (self.error is None or self.error <= self.limit)
 
     @property
@@ -71,7 +80,7 @@ class Backends(NamedTuple):
 
     @staticmethod
     def of(op: Op, shapes: Sequence[Hashable], setup: Setup) -> "Backends":
-        """`xla` comes last, since an engine takes it only if no other runs."""
+        """Sorts an op's back ends for these shapes. `xla` comes last, as an engine takes it only if no other runs."""
         reasons = {}
         for name, shape in itertools.product(op.implementations, shapes):
             try:
@@ -85,7 +94,7 @@ class Backends(NamedTuple):
 
 
 def attempt(work: Callable[[], Outcome]) -> Outcome:
-    """A compiler or a device may refuse in any way, and the rest of a report is still worth having."""
+    """Runs the work, and turns any exception into an `Outcome`, so that the rest of the benchmark still runs."""
     try:
         return work()
     except Exception as error:
@@ -97,12 +106,12 @@ def one_line(error: BaseException) -> str:
 
 
 def measure(trial: Trial, setup: Setup, dtype: np.dtype, *, timed: bool = True) -> Outcome:
-    """A wrong kernel gets no time."""
+    """Compiles and verifies a trial, and times it only if its output is right."""
     carry = jax.device_put(first_carry(trial), setup.device, may_alias=False)
     program = repeated.lower(trial.run, trial.calls, carry).compile()
     carry = program(carry)
     outcome = Outcome((), trial.error(jax.device_get(carry[0])), max(1e-4, 2 * float(jnp.finfo(dtype).eps)))
-    if not (timed and outcome.sound):
+    if not (timed and outcome.ok):
         return outcome
 
     def launch(count: int) -> float:
@@ -115,17 +124,17 @@ def measure(trial: Trial, setup: Setup, dtype: np.dtype, *, timed: bool = True) 
 
     count = math.ceil(_SHORTEST_SAMPLE_S / launch(1))
     seconds = sample(lambda: launch(count), setup.samples)
-    return outcome._replace(seconds=tuple(each / (count * trial.calls) for each in seconds))
+    return outcome._replace(seconds=tuple(total / (count * trial.calls) for total in seconds))
 
 
 def first_carry(trial: Trial) -> Carry:
     out, _ = jax.eval_shape(trial.run, trial.state, *trial.inputs)
-    return jax.tree.map(lambda each: np.zeros(each.shape, each.dtype), out), trial.state, trial.inputs
+    return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), out), trial.state, trial.inputs
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2, keep_unused=True)
 def repeated(run: Callable[..., tuple[Any, Any]], calls: int, carry: Carry) -> Carry:
-    """Inputs go round the loop through a barrier, so that no work leaves it. All is donated, so nothing is copied."""
+    """Calls `run` `calls` times in one program, with donated buffers. A barrier stops XLA from hoisting any work."""
 
     def call(_: Any, carry: Carry) -> Carry:
         inputs = lax.optimization_barrier(carry[2])
@@ -135,7 +144,7 @@ def repeated(run: Callable[..., tuple[Any, Any]], calls: int, carry: Carry) -> C
 
 
 def sample(timed: Callable[[], float], samples: int) -> tuple[float, ...]:
-    """The seconds that `timed` gives in so many calls, or in fewer if it is slow."""
+    """The results of `samples` calls of `timed`, or of fewer if it is slow."""
     enough, seconds = time.monotonic() + LONGEST_SAMPLING_S, [timed()]
     while len(seconds) < samples and time.monotonic() < enough:
         seconds.append(timed())
@@ -143,11 +152,11 @@ def sample(timed: Callable[[], float], samples: int) -> tuple[float, ...]:
 
 
 def noise(rng: np.random.Generator, shape: tuple[int, ...], dtype: Any, scale: float = 1.0) -> np.ndarray:
-    """Normal values. A large array repeats them, which is quick, but with a prime period, so that its rows differ."""
+    """Normal random values. For speed a large array repeats them, with a prime period so that its rows differ."""
     return np.resize((scale * rng.standard_normal(min(math.prod(shape), _PRIME), np.float32)).astype(dtype), shape)
 
 
 def relative_error(found: np.ndarray, wanted: np.ndarray) -> float:
-    """Of the worst row. Attention over many keys gives small values, so an absolute bound would pass zeros."""
-    found, wanted = (np.asarray(each).astype(np.float64).reshape(len(wanted), -1) for each in (found, wanted))
+    """The worst row's relative error. Attention over many keys is small, so an absolute bound would pass zeros."""
+    found, wanted = (np.asarray(array).astype(np.float64).reshape(len(wanted), -1) for array in (found, wanted))
     return float(np.max(np.linalg.norm(found - wanted, axis=1) / np.maximum(np.linalg.norm(wanted, axis=1), 1e-30)))

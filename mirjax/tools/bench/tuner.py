@@ -1,4 +1,4 @@
-"""Tries each back end's candidate tiles on this device, and stores those that beat its own rule."""
+"""Autotunes attention: times each back end's candidate tiles on this device, and stores those that beat its default."""
 
 import functools
 import statistics
@@ -18,19 +18,19 @@ from mirjax_kernels.attention import tuning
 from mirjax_kernels.attention.selection import backend
 
 Tiles = Mapping[str, int]
-# Tiles are stored only if they are so much faster on the whole, and at least so fast on every workload.
+# Tiles are stored only with this speedup in the geometric mean, and at least this ratio on every workload.
 _LEAST_GAIN, _WORST_CASE = 1.05, 0.95
 
 
 def tune(setup: Setup, shapes: Sequence[Heads], seconds: float) -> bool:
-    """Tunes the config's attention, or with `auto` all that runs here, for about so many `seconds` at most.
+    """Tunes the config's attention back end, or with `auto` every one that runs here, for about `seconds` at most.
 
-    Each result is stored as soon as it is known. False if some back end failed with its default tiles.
+    Each result is stored as soon as it is known. Returns False if some back end failed with its default tiles.
     """
     deadline, asked = time.monotonic() + seconds, setup.config.attention
     # Where a Pallas kernel runs, the engine takes it, so `xla` gets only the time that is left.
     names = sorted(IMPLEMENTATIONS, key="xla".__eq__) if asked == "auto" else [asked]
-    file, sound = _writable_file(), []
+    file, succeeded = _writable_file(), []
     print(f"Tuning on {setup.device.device_kind}: {setup.dtype}, pages of {setup.page_size}", flush=True)
     for name in names:
         reasons = {heads: _why_untunable(name, Problem(setup, heads, setup.sizes.tuning[0])) for heads in shapes}
@@ -40,19 +40,20 @@ def tune(setup: Setup, shapes: Sequence[Heads], seconds: float) -> bool:
         for done, (heads, phase) in enumerate(parts):
             problems = [Problem(setup, heads, spans) for spans in setup.sizes.tuning if spans.phase == phase]
             if (left := deadline - time.monotonic()) > 0:
-                sound.append(_tune_phase(name, problems, file, time.monotonic() + left / (len(parts) - done)))
+                succeeded.append(_tune_phase(name, problems, file, time.monotonic() + left / (len(parts) - done)))
             else:
                 print(f"No {name} {phase}: out of time; raise --minutes", flush=True)
-    print(f"\nThe table is {file}" if any(sound) else "\nNothing was tuned.")
-    return all(sound)
+    print(f"\nThe table is {file}" if any(succeeded) else "\nNothing was tuned.")
+    return all(succeeded)
 
 
 def fastest(
     candidates: Sequence[Tiles], time_with: Callable[[Tiles | None], list[Outcome]], deadline: float
 ) -> Tiles | None:
-    """None stands for the default. The first candidate is tried even past the deadline.
+    """The best of the candidates, or None if the default tiles are about as fast.
 
-    The best must win a second race too, since the best of many is partly luck.
+    The first candidate is tried even past the deadline. The winner must win a second timing too, since the best of many
+    is partly luck.
     """
 
     def default() -> list[Outcome]:
@@ -60,16 +61,16 @@ def fastest(
             raise MirjaxError(f"the default tiles fail, so there is nothing to beat: {fault}")
         return outcomes
 
-    def gain(tiles: Tiles, rival: list[Outcome], again: str = "") -> float:
+    def gain(tiles: Tiles, baseline: list[Outcome], again: str = "") -> float:
         if fault := _fault(outcomes := time_with(tiles)):
-            print(f"  {_spelt(tiles):44}{fault}", flush=True)
+            print(f"  {_format_tiles(tiles):44}{fault}", flush=True)
             return 0.0
-        ratios = [theirs.median / ours.median for ours, theirs in zip(outcomes, rival, strict=True)]
-        print(f"  {_spelt(tiles) + again:44}{''.join(f'{each:17.2f}x' for each in ratios)}", flush=True)
+        ratios = [theirs.median / ours.median for ours, theirs in zip(outcomes, baseline, strict=True)]
+        print(f"  {_format_tiles(tiles) + again:44}{''.join(f'{ratio:17.2f}x' for ratio in ratios)}", flush=True)
         return statistics.geometric_mean(ratios) if min(ratios) >= _WORST_CASE else 0.0
 
     first = default()
-    print(f"  {'default':44}{''.join(f'{each.median * 1e3:15.3f} ms' for each in first)}", flush=True)
+    print(f"  {'default':44}{''.join(f'{outcome.median * 1e3:15.3f} ms' for outcome in first)}", flush=True)
     gains = [gain(tiles, first) for place, tiles in enumerate(candidates) if not place or time.monotonic() < deadline]
     if untried := len(candidates) - len(gains):
         print(f"  {untried} more need a larger --minutes", flush=True)
@@ -81,21 +82,19 @@ def fastest(
 
 def _tune_phase(name: str, problems: list[Problem], file: Path, deadline: float) -> bool:
     setup, shape, phase = problems[0].setup, problems[0].shape, problems[0].spans.phase
-    key, trials = (
-        tuning.Key.of(setup.device.device_kind, name, shape, phase),
-        [attention.paged(name, p) for p in problems],
-    )
+    key = tuning.Key.of(setup.device.device_kind, name, shape, phase)
+    trials = [attention.paged(name, problem) for problem in problems]
 
     def run(trials: list[Trial], tiles: Tiles | None, *, timed: bool = True) -> list[Outcome]:
         with tuning.using(tuning.Table().updated({key: tiles})):
-            return [attempt(functools.partial(measure, each, setup, setup.dtype, timed=timed)) for each in trials]
+            return [attempt(functools.partial(measure, trial, setup, setup.dtype, timed=timed)) for trial in trials]
 
     title = f"{name} {phase}, {shape.heads}/{shape.kv_heads} heads of {shape.head_dim}"
-    print(f"\n{title:46}{''.join(f'{each.spans.requests} x {each.spans.context}'.rjust(18) for each in problems)}")
-    candidates = [each._asdict() for each in backend(name).candidates(shape, phase)]  # type: ignore[attr-defined]
-    # Or a run that is short of time would drop the stored tiles untried.
+    print(f"\n{title:46}{''.join(f'{p.spans.requests} x {p.spans.context}'.rjust(18) for p in problems)}")
+    candidates = [tiling._asdict() for tiling in backend(name).candidates(shape, phase)]  # type: ignore[attr-defined]
+    # The stored tiles go first, or a run that is short of time would drop them untried.
     stored = tuning.load(file).get(key)
-    candidates.sort(key=lambda each: each != stored)
+    candidates.sort(key=lambda candidate: candidate != stored)
     try:
         tiles = fastest(candidates, functools.partial(run, trials), deadline)
     except MirjaxError as error:
@@ -110,7 +109,7 @@ def _tune_phase(name: str, problems: list[Problem], file: Path, deadline: float)
             print(f"  on a ragged batch, {fault}")
             tiles = None
     tuning.store(file, {key: tiles})
-    print(f"  takes {_spelt(tiles) if tiles else 'the default'}", flush=True)
+    print(f"  takes {_format_tiles(tiles) if tiles else 'the default'}", flush=True)
     return True
 
 
@@ -121,7 +120,7 @@ def _why_untunable(name: str, problem: Problem) -> str | None:
 
 
 def _writable_file() -> Path:
-    """Before any time is spent."""
+    """The file of tuned tiles, checked for writing before any time is spent."""
     if jax.process_count() > 1:
         raise InvalidArgumentError("a program of several processes always takes the default tiles; tune in one process")
     if (file := tuning.path()) is None:
@@ -136,9 +135,11 @@ def _writable_file() -> Path:
 
 
 def _fault(outcomes: Sequence[Outcome]) -> str | None:
-    faults = (each.problem or f"WRONG, with an error of {each.error:.1e}" for each in outcomes if not each.sound)
+    faults = (
+        outcome.problem or f"WRONG, with an error of {outcome.error:.1e}" for outcome in outcomes if not outcome.ok
+    )
     return next(faults, None)
 
 
-def _spelt(tiles: Tiles) -> str:
+def _format_tiles(tiles: Tiles) -> str:
     return " ".join(f"{name}={size}" for name, size in tiles.items())

@@ -1,4 +1,4 @@
-"""A worker's side of the benchmark: it alone starts JAX, and it tells the command what it does and finds."""
+"""The benchmark's worker process, which alone starts JAX, and the messages that it sends to the command."""
 
 import contextlib
 import io
@@ -25,7 +25,7 @@ class Device(NamedTuple):
 
 
 class Began(NamedTuple):
-    """Work that is estimated to take so many `seconds`."""
+    """Announces work that is estimated to take `seconds`."""
 
     work: str
     by: str
@@ -33,25 +33,27 @@ class Began(NamedTuple):
 
 
 class Skipped(NamedTuple):
+    """Reports work that did not run."""
+
     work: str
     by: str
     reason: str
 
 
 class Finished(NamedTuple):
-    """Nothing of this kind of work was skipped."""
+    """Reports that all work of this kind has run."""
 
     kind: str
 
 
 class DeviceLost(NamedTuple):
-    """A worker's last message, if the device runs nothing more."""
+    """A worker's last message, if the device has stopped responding."""
 
     cause: str
 
 
 class Worker:
-    """Work starts only if it is estimated to end by the `deadline`, a time of `time.monotonic`."""
+    """What a stage uses to run and report work. Work starts only if it should end by the `deadline`."""
 
     def __init__(self, options: Options, deadline: float, send: Send) -> None:
         self.options, self.deadline, self.send = options, deadline, send
@@ -62,7 +64,7 @@ class Worker:
         return self.deadline - time.monotonic()
 
     def begin(self, work: str, by: str, seconds: float) -> bool:
-        """Announces the work, or that there is no time for it."""
+        """Announces the work and returns True, or reports that there is no time for it."""
         if seconds > self.seconds_left:
             self.send(Skipped(work, by, "out of time"))
             return False
@@ -70,21 +72,21 @@ class Worker:
         return True
 
     def attempt(self, work: Callable[[], Outcome]) -> Outcome:
-        """As `trial.attempt`, but it ends the worker if a failure leaves the device dead, as a bad address does."""
+        """Like `trial.attempt`, but ends the worker if a failure kills the device, as an illegal address does."""
         outcome = attempt(work)
-        if not outcome.sound and (problem := self_check.probe(self.setup.device)):
+        if not outcome.ok and (problem := self_check.probe(self.setup.device)):
             raise _DeviceLostError(outcome.problem or problem.partition("\n")[0])
         return outcome
 
     def attempt_row(self, row: Row, work: Callable[[], Outcome]) -> Outcome:
-        """Sends the row with the work's outcome."""
+        """Attempts the work, and sends the row with its outcome."""
         outcome = self.attempt(work)
         self.send(row._replace(outcome=outcome))
         return outcome
 
 
 def serve(stage: Callable[[Worker], object], options: Options, deadline: float, send: Send) -> None:
-    """Runs a stage. What it prints or warns of goes to the command too, as does an error that the user can mend."""
+    """Runs a stage in this process. Its output, its warnings and any `MirjaxError` are sent to the command."""
     with warnings.catch_warnings(), contextlib.redirect_stdout(_Lines(send)):
         warnings.showwarning = lambda message, *_: send(f"Warning: {' '.join(str(message).split()):.600}")
         try:
@@ -109,7 +111,7 @@ class _DeviceLostError(BaseException):
 
 
 class _Lines(io.StringIO):
-    """Sends each line as it ends."""
+    """A text stream that sends each complete line as a message."""
 
     def __init__(self, send: Send) -> None:
         super().__init__()

@@ -1,1 +1,1 @@
-"""Plans an engine for a device that is not there: compiles its real programs, and counts what they cost."""
+"""`mirjax doctor --target`: compiles an engine's steps for a device that is not there, and estimates their cost."""

@@ -1,4 +1,4 @@
-"""What one of XLA's kernels reads and writes. It may read only a slice of an operand, or update one in place."""
+"""The memory traffic of one XLA kernel, which may read only a slice of an operand, or update one in place."""
 
 import collections
 from typing import NamedTuple
@@ -13,7 +13,7 @@ _INDEX_DTYPES = "pred", "s32", "s64"
 
 
 class Result(NamedTuple):
-    """So many `bytes` of an array are written. If that is in place, `operand` is the number of the one it updates."""
+    """An array that a kernel writes `bytes` of. For an update in place, `operand` is the operand's index."""
 
     shape: Shape
     bytes: float
@@ -21,11 +21,13 @@ class Result(NamedTuple):
 
 
 class Access(NamedTuple):
-    """The bytes read of each operand, and the results.
+    """A kernel's memory traffic.
 
     Attributes:
-        multiplies: It holds a matmul.
-        moves: It only picks, rearranges or converts whole blocks of values, as a copy does.
+        reads: The bytes read of each operand.
+        results: The arrays written.
+        multiplies: Whether it contains a matmul.
+        moves: Whether it only selects, rearranges or casts blocks of values, as a copy does.
     """
 
     reads: list[float]
@@ -40,27 +42,27 @@ def access_of(module: Module, caller: Computation, instruction: Instruction) -> 
     else:
         body = _alone(caller, instruction)
     inside = instructions_in(module, body)
-    target = "".join(each.target for each in inside)
+    target = "".join(op.target for op in inside)
     root = body.instructions[body.root]
     roots = [body.instructions[name] for name in root.operands] if root.opcode == "tuple" else [root]
-    results = [result for each in roots for result in _results(body, each)]
+    results = [result for op in roots for result in _results(body, op)]
     if target and results[1:] and results[-1].shape.dtype in ("s8", "u8"):
         results[-1] = results[-1]._replace(bytes=0)  # A library's workspace.
-    multiplies = "cublas" in target or any(each.opcode in ("dot", "convolution") for each in inside)
-    of_values = (each for each in inside if arrays_in(each.shape)[0].dtype not in _INDEX_DTYPES)
-    moves = not multiplies and not any(each.opcode in _SUMS or _is_lookup(each) for each in of_values)
+    multiplies = "cublas" in target or any(op.opcode in ("dot", "convolution") for op in inside)
+    of_values = (op for op in inside if arrays_in(op.shape)[0].dtype not in _INDEX_DTYPES)
+    moves = not multiplies and not any(op.opcode in _SUMS or _is_lookup(op) for op in of_values)
     return Access(_reads(module, body), results, multiplies, moves)
 
 
 def instructions_in(module: Module, body: Computation) -> list[Instruction]:
-    """With those of the fusions inside it."""
-    nested = (each.called("calls")[0] for each in body.instructions.values() if each.opcode == "fusion")
-    inner = [each for name in nested for each in instructions_in(module, module.computations[name])]
+    """The instructions of a computation, and of the fusions nested in it."""
+    nested = (op.called("calls")[0] for op in body.instructions.values() if op.opcode == "fusion")
+    inner = [op for name in nested for op in instructions_in(module, module.computations[name])]
     return [*body.instructions.values(), *inner]
 
 
 def _alone(caller: Computation, instruction: Instruction) -> Computation:
-    """The instruction as the body of a fusion."""
+    """Wraps an unfused instruction as the body of a fusion."""
     shapes = (caller.instructions[name].shape for name in instruction.operands)
     body = {f"p{n}": Instruction(f"p{n}", "parameter", shape, str(n), "") for n, shape in enumerate(shapes)}
     body["root"] = instruction._replace(name="root", arguments=" ".join(f"%{name}" for name in body))
@@ -68,7 +70,7 @@ def _alone(caller: Computation, instruction: Instruction) -> Computation:
 
 
 def _reads(module: Module, body: Computation) -> list[float]:
-    """Goes back from the root, finding the share of each value that is needed."""
+    """The bytes read of each parameter. It works back from the root, finding the share of each value that is used."""
     shares: dict[str, float] = collections.defaultdict(float, {body.root: 1.0})
     for instruction in reversed(body.instructions.values()):
         share, operands = min(shares[instruction.name], 1), instruction.operands

@@ -1,4 +1,4 @@
-"""Compiles an engine's steps for a target, and says what each would cost there."""
+"""Compiles an engine's steps for a target device, and estimates what each would cost there."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ _GREEDY = {"by_options": 0}
 _TOP_K_AND_P = {"by_options": 1, "rejections": 2}
 # The estimate's best and worst case: seconds for a launch and for a sync, and shares of peak bandwidth and FLOPs.
 _ASSUMPTIONS = (1e-6, 12e-6, 0.9, 0.76), (2.5e-6, 30e-6, 0.78, 0.6)
-# A GPU's L2 cache is taken to be so many times as fast as its memory.
+# The assumed ratio of a GPU's L2 bandwidth to its memory bandwidth.
 _CACHE_SPEEDUP = 2
 # The assembler reports on every Pallas kernel, and warns of any of XLA's that spills.
 _PALLAS_SPILLS = re.compile(r"stack frame, (\d+) bytes spill stores")
@@ -59,7 +59,7 @@ class StepCost:
 
     @property
     def moved_bytes(self) -> float:
-        """Of weights, KV cache and recurrent state, with any copies of them."""
+        """The traffic of weights, KV cache and recurrent state, including any copies of them."""
         return self.greedy.stored_bytes + self.pallas.stored
 
     @property
@@ -68,12 +68,12 @@ class StepCost:
 
     @property
     def layer_launches(self) -> float:
-        """In the costliest kind of layer."""
+        """The kernel launches in one layer of the costliest kind."""
         return sum(max(self.greedy.launches[part] / self._layers(part) for part in half) for half in (MIXERS, MLPS))
 
     @property
     def layer_syncs(self) -> float:
-        """In the costliest kind of layer."""
+        """The host syncs in one layer of the costliest kind."""
         return sum(max(self.greedy.syncs[part] / self._layers(part) for part in half) for half in (MIXERS, MLPS))
 
     @property
@@ -83,7 +83,7 @@ class StepCost:
 
     @property
     def estimate_s(self) -> tuple[float, float]:
-        """The best and the worst case. Activations move in kernels of their own, so their time adds to the matmuls'."""
+        """The best and worst estimated time. Activations move in separate kernels, so their time is added on."""
         bandwidth, flops = self._peaks
         launches, syncs = self.greedy.launches.total(), self.greedy.syncs.total()
         if self.target.platform == "tpu":
@@ -115,8 +115,9 @@ class StepCost:
 
 
 def decode(design: Blueprint, requests: int, context: int) -> Workload:
+    """The workload of one decode pass, for `requests` requests with `context` tokens each."""
     config = design.config
-    choices = [each for each in buckets(config) if not each.checks and each.rows >= requests]
+    choices = [bucket for bucket in buckets(config) if not bucket.checks and bucket.rows >= requests]
     if not choices or requests > config.max_num_seqs:
         raise InvalidArgumentError(
             f"a batch of {requests} is more than this engine's {buckets(config)[-1].rows} rows; "
@@ -126,15 +127,15 @@ def decode(design: Blueprint, requests: int, context: int) -> Workload:
 
 
 def prefill(design: Blueprint, tokens: int) -> Workload:
-    """One prompt, or as much of it as fits in a step."""
+    """The workload of prefilling one prompt, or as much of it as fits in a step."""
     config = design.config
     tokens = min(tokens, buckets(config)[-1].tokens, max_positions(config))
-    bucket = next(each for each in buckets(config) if not each.checks and not each.decode and each.tokens >= tokens)
+    bucket = next(size for size in buckets(config) if not size.checks and not size.decode and size.tokens >= tokens)
     return Workload(config, design.model, bucket, 1, tokens, tokens)  # type: ignore[arg-type]
 
 
 def cost_of(work: Workload, placement: AbsentPlacement) -> StepCost:
-    """It compiles the very program that an engine would run."""
+    """Compiles the same program that an engine would run for the workload, and counts its costs."""
     config, device, target = work.config, placement.device, placement.target
     state = DeviceState.shapes(config, work.model, placement.platform)
     program_spec = step_program(config, work.model, placement, state, work.bucket)
@@ -158,7 +159,7 @@ def cost_of(work: Workload, placement: AbsentPlacement) -> StepCost:
 
 @contextlib.contextmanager
 def _compiler_output() -> Iterator[IO[str]]:
-    """A file that takes all that the process prints meanwhile, since the GPU's assembler reports spills only so."""
+    """Captures the process's stdout and stderr in a file, since the GPU's assembler reports spills only there."""
     streams = 1, 2
     sys.stdout.flush()
     sys.stderr.flush()

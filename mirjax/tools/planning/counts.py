@@ -1,4 +1,4 @@
-"""Follows one run through a compiled program, and counts its launches, its host syncs and the bytes that it moves."""
+"""Walks a compiled HLO program as one run would, and counts its kernel launches, host syncs and memory traffic."""
 
 import collections
 import dataclasses
@@ -10,10 +10,10 @@ from typing import Any
 from mirjax.tools.planning.access import Access, access_of, instructions_in
 from mirjax.tools.planning.hlo import Computation, Instruction, Module, Shape, arrays_in
 
-# The scopes of a layer's two halves, as `models/block.py` names them.
+# The named scopes of a layer's two halves: the token mixer and the MLP.
 MIXERS, MLPS = ("attention", "recurrence"), ("mlp", "experts")
 _PART = re.compile(rf"/({'|'.join([*MIXERS, *MLPS, 'embed', 'logits', 'sample'])})(?:/|$)")
-# The step tests its condition once more than it takes trips. That test is the step's, and no token's.
+# This loop's last test of its condition is once for a step, so it is not counted against a token.
 _DECODE_LOOP = "decode_loop"
 _FREE = "constant", "after-all", "partition-id", "replica-id"
 _VIEWS = "bitcast", "opt-barrier", "add-dependency"
@@ -54,11 +54,15 @@ class Counts:
 
 
 def count(module: Module, origins: Sequence[Origin], choices: Mapping[str, int]) -> Counts:
-    """`origins` are those of the first parameters. Any others are activations.
+    """Counts the costs of one run of the module.
 
-    `choices` has the branch that a conditional takes, or the trips of a loop, by the name of the scope around it. Any
-    other conditional takes its last branch. Every conditional and every test of a loop of unknown length counts as a
-    sync, though XLA keeps some conditionals on the device.
+    Every conditional, and every test of a loop of unknown length, counts as a host sync, though XLA keeps some
+    conditionals on the device.
+
+    Args:
+        origins: What the first parameters hold. Any others are activations.
+        choices: By the name of the enclosing scope, the branch that a conditional takes or the trips of a loop. Any
+            other conditional takes its last branch.
     """
     walk = _Walk(module, choices)
     others = [Origin.ACTIVATION] * (len(module.entry.parameters) - len(origins))
@@ -67,7 +71,7 @@ def count(module: Module, origins: Sequence[Origin], choices: Mapping[str, int])
 
 
 class _Walk:
-    """A value is an `Origin`, or a list of values for a tuple."""
+    """An abstract interpreter of HLO, in which a value is an `Origin`, or a list of values for a tuple."""
 
     def __init__(self, module: Module, choices: Mapping[str, int]) -> None:
         self.module, self.choices, self.counts = module, {_DECODE_LOOP: 1, **choices}, Counts()
@@ -76,7 +80,7 @@ class _Walk:
     def run(self, computation: Computation, arguments: Sequence[Any], times: int) -> Any:
         values: dict[str, Any] = {}
         for name, instruction in computation.instructions.items():
-            opcode, operands = instruction.opcode, [values[each] for each in instruction.operands]
+            opcode, operands = instruction.opcode, [values[operand] for operand in instruction.operands]
             if opcode == "parameter":
                 values[name] = arguments[int(instruction.arguments)]
             elif opcode == "tuple":
@@ -125,12 +129,12 @@ class _Walk:
         self._enter(instruction)
         self.counts.launches[self.part] += times
         # XLA may wrap a custom call in a fusion, with the slices that it takes.
-        if any(each.target.startswith(_PALLAS_TARGETS) for each in self._with_fused(instruction)):
+        if any(op.target.startswith(_PALLAS_TARGETS) for op in self._with_fused(instruction)):
             self.counts.pallas_calls += times
             results = _aliased(instruction, operands)
         else:
             access = access_of(self.module, caller, instruction)
-            results = self._move(access, [_element(each, 0) for each in operands], times)
+            results = self._move(access, [_element(operand, 0) for operand in operands], times)
             if access.multiplies and times:
                 shapes = (
                     shape for name in instruction.operands for shape in arrays_in(caller.instructions[name].shape)
@@ -167,15 +171,15 @@ class _Walk:
             self.counts.stored_bytes += size
 
     def _enter(self, instruction: Instruction) -> None:
-        """An instruction that the compiler made has no scope, and counts with the one before it."""
-        scopes = (each.scope for each in self._with_fused(instruction) if each.scope.startswith("jit("))
+        """Sets the current part of the step from an instruction's scope. One with no scope keeps the previous part."""
+        scopes = (op.scope for op in self._with_fused(instruction) if op.scope.startswith("jit("))
         if scope := next(scopes, None):
             found = _PART.search(scope)
             self.part = found[1] if found else "other"
 
     def _with_fused(self, instruction: Instruction) -> list[Instruction]:
-        """It, and any instructions inside it from the last to the first."""
-        inside = [each for body in self._called(instruction, "calls") for each in instructions_in(self.module, body)]
+        """The instruction, and then any that are fused into it, from last to first."""
+        inside = [op for body in self._called(instruction, "calls") for op in instructions_in(self.module, body)]
         return [instruction, *reversed(inside)]
 
     def _called(self, instruction: Instruction, attribute: str) -> list[Computation]:

@@ -1,4 +1,4 @@
-"""Reads the text of an optimised HLO module: its computations, their instructions and their shapes."""
+"""Parses the text of an optimised HLO module into computations, instructions and shapes."""
 
 import math
 import re
@@ -14,7 +14,7 @@ _LONGEST_ATTRIBUTES = 4000
 
 
 class Shape(NamedTuple):
-    """That of one array. A tuple's shape is a list."""
+    """The shape of one array. A tuple's shape is a list of shapes."""
 
     dtype: str
     dims: tuple[int, ...]
@@ -34,7 +34,7 @@ class Shape(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """`arguments` is the text in its brackets, and `attributes` the text after them."""
+    """One HLO instruction. `arguments` is the text in its parentheses, and `attributes` the text after them."""
 
     name: str
     opcode: str
@@ -67,15 +67,15 @@ class Instruction(NamedTuple):
 
 
 class Computation(NamedTuple):
-    """Its instructions by name, in the order in which they run."""
+    """An HLO computation: its instructions by name, in execution order, and the name of its root."""
 
     instructions: dict[str, Instruction]
     root: str
 
     @property
     def parameters(self) -> list[Instruction]:
-        found = (each for each in self.instructions.values() if each.opcode == "parameter")
-        return sorted(found, key=lambda each: int(each.arguments))
+        found = (op for op in self.instructions.values() if op.opcode == "parameter")
+        return sorted(found, key=lambda op: int(op.arguments))
 
 
 class Module(NamedTuple):

@@ -1,4 +1,4 @@
-"""The peaks that makers publish, by the exact name of a device, since the forms of one chip differ widely."""
+"""Published peak bandwidth and FLOPs, by a device's exact name, since variants of one chip differ widely."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from mirjax.simulation.presets import DEVICES
 
 
 class Peaks(NamedTuple):
-    """Bytes a second of memory, and operations a second of dense 16-bit matrix products. None is unknown."""
+    """Memory bandwidth in bytes a second, and dense 16-bit FLOPs a second. None means unknown."""
 
     bandwidth: float | None = None
     flops: float | None = None

@@ -1,4 +1,4 @@
-"""The table of what each step costs."""
+"""Formats the estimated costs of steps as a table."""
 
 from collections.abc import Callable, Sequence
 
@@ -26,12 +26,12 @@ _ROWS: Rows = {
     "GiB for the step": lambda cost: f"{cost.memory_bytes / GIB:.2f}",
     "GiB of largest matmul operand": lambda cost: f"{cost.greedy.largest_matmul_operand / GIB:.2f}",
     "roofline, ms": lambda cost: f"{1e3 * cost.roofline_s:.1f}",
-    "estimate, ms": lambda cost: "{:.1f} to {:.1f}".format(*(1e3 * each for each in cost.estimate_s)),
+    "estimate, ms": lambda cost: "{:.1f} to {:.1f}".format(*(1e3 * seconds for seconds in cost.estimate_s)),
 }
 
 
 def table(costs: Sequence[StepCost]) -> str:
-    """A column for each step, and the notes that say how to read it."""
+    """A table with a column for each step, followed by notes on how to read it."""
     rows = _GPU_ROWS | _ROWS if costs[0].target.platform == "gpu" else _ROWS
     cells = [["", *(str(cost.work) for cost in costs)]]
     cells += [[name, *map(cell, costs)] for name, cell in rows.items()]

@@ -1,4 +1,4 @@
-"""Accelerators that need not be there: what the compiler must know of each, and a placement on it."""
+"""The accelerators that `--target` can compile for without the hardware, and a placement on such devices."""
 
 import dataclasses
 import importlib.util
@@ -52,7 +52,7 @@ class Target:
         return "tpu" if self.gpu is None else "gpu"
 
     def missing_compiler(self) -> str | None:
-        """What to install before anything can be compiled for it, or None if that is there."""
+        """What to install in order to compile for this target, or None if nothing is missing."""
         if self.gpu is None:
             return (
                 None if importlib.util.find_spec("libtpu") else "compiling for a TPU needs libtpu; install mirjax[tpu]"
@@ -62,7 +62,7 @@ class Target:
         return "compiling for a GPU needs JAX's CUDA plugin, which needs no GPU; install mirjax[cuda12]"
 
     def environment(self) -> dict[str, str]:
-        """The variables under which its compiler loads with no device. They must be set before JAX starts."""
+        """The environment variables that let its compiler load with no device. Set them before JAX starts."""
         if self.gpu is not None:
             return {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "MOSAIC_GPU_DUMP_PTXAS": "1"}
         return {
@@ -73,7 +73,7 @@ class Target:
         }
 
     def devices(self, count: int) -> tuple[Any, ...]:
-        """Devices that can be compiled for, and run nothing. Without the compiler they are only descriptions."""
+        """Compile-only JAX devices. If the compiler is not installed, they are only descriptions."""
         if self.missing_compiler():
             return self.descriptions(count)
         os.environ.update(self.environment())
@@ -145,7 +145,7 @@ def find_target(name: str) -> Target:
 
 @dataclasses.dataclass(frozen=True)
 class AbsentPlacement(Placement):
-    """Empty devices of a `target`, of which JAX has `claimed` the share that it would claim there."""
+    """A placement on compile-only devices of a `target`. `claimed` is the share of memory that JAX would take."""
 
     target: Target = TARGETS["h100"]
     claimed: float = 1.0
@@ -166,6 +166,8 @@ class AbsentPlacement(Placement):
 
 
 class _Described:
+    """Stands in for a JAX device where the target's compiler is not installed."""
+
     client = types.SimpleNamespace(runtime_type="compile_only_runtime")
 
     def __init__(self, target: Target, number: int) -> None:

@@ -1,4 +1,4 @@
-"""One step's work on one device: the least that it must move and multiply, and what its Pallas calls copy."""
+"""The roofline of one step on one device: its minimum bytes and FLOPs, and the traffic of its Pallas kernels."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ _DELTA_FLOPS = 6
 
 
 class Need(NamedTuple):
-    """The bytes of weights, KV cache and recurrent state, and the operations of the matmuls."""
+    """The minimum bytes of weights, KV cache and recurrent state to move, and the FLOPs of the matmuls."""
 
     bytes: float
     flops: float
@@ -38,9 +38,9 @@ class Need(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """So many `requests` in a `bucket`, each with `queries` tokens at the end of a `context`.
+    """One step: `requests` requests, each with `queries` new tokens at the end of `context`, padded to a `bucket`.
 
-    Each token picks its experts evenly at random.
+    Each token picks its experts uniformly at random.
     """
 
     config: ResolvedConfig
@@ -71,7 +71,7 @@ class Workload:
         return Need(*map(sum, zip(*parts, strict=True)))
 
     def pallas_traffic(self, device: Any, cache_bytes: int) -> traffic.Traffic:
-        """That of all the step's Pallas calls, through a cache of this size."""
+        """The memory traffic of all the step's Pallas calls, through an L2 cache of `cache_bytes`."""
         totals = np.zeros(len(traffic.Traffic._fields))
         for calls, copies in self._pallas_calls(device):
             totals += calls * np.array(traffic.count(copies, cache_bytes))

@@ -1,4 +1,4 @@
-"""Runs many configs on the engine, the simulator or a function, and keeps each result in a folder."""
+"""Parameter sweeps: runs many configs on the engine, the simulator or a function, and stores each result."""
 
 from mirjax.tools.sweeps.api import read_sweep, sweep
 from mirjax.tools.sweeps.results import SweepResults

@@ -1,4 +1,4 @@
-"""`sweep`: runs what the folder lacks, and builds the table."""
+"""`sweep` and `read_sweep`: run the configs that a folder has no result for, and build the table."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from mirjax.tools.sweeps.data_files import DataFiles, OpenedFiles
 from mirjax.tools.sweeps.engines import Engines, by_weights
 from mirjax.tools.sweeps.results import SweepResults
-from mirjax.tools.sweeps.runs import index_of, perform, runs_of
+from mirjax.tools.sweeps.runs import execute, index_of, runs_of
 from mirjax.tools.sweeps.store import Store
 from mirjax.tools.sweeps.study import Study
 from mirjax.tools.sweeps.targets import target_of
@@ -44,10 +44,11 @@ def sweep(
         retry_failed: Runs again those that are stored as failed.
         **fields: `grid`, `runs`, `plot_x`, `plot_metrics`, and the fields that all runs share. They override `config`.
     """
-    return run_study(Study.of(config).under(fields), output, shard, retry_failed)
+    return run_study(Study.of(config).with_overrides(fields), output, shard, retry_failed)
 
 
 def run_study(study: Study, output: Folder | None, shard: Any, retry_failed: bool) -> SweepResults:
+    """Runs this shard's part of a study, reusing stored runs. The arguments are those of `sweep`."""
     first, stride = _shard(shard)
     if output is None and stride > 1:
         raise InvalidArgumentError("shards meet in one folder; give output")
@@ -64,15 +65,15 @@ def run_study(study: Study, output: Folder | None, shard: Any, retry_failed: boo
         record = store and store.read_run(name)
         return not record or (retry_failed and record["status"] == "failed")
 
-    # Shares follow from the study alone, and not from what has ended, so shards need not start together.
-    own = runs[first::stride]
-    due = [run for run in own if is_due(run.id)]
-    reused = len(own) - len(due)
+    # A shard's runs depend on the study alone, not on which have finished, so shards need not start together.
+    shard_runs = runs[first::stride]
+    due = [run for run in shard_runs if is_due(run.id)]
+    reused = len(shard_runs) - len(due)
     if store is not None:
         level = logging.WARNING if reused else logging.INFO
-        logger.log(level, "reused %d of %d runs from %s", reused, len(own), store.folder)
+        logger.log(level, "reused %d of %d runs from %s", reused, len(shard_runs), store.folder)
     due = [due[place] for place in by_weights([run.config for run in due])]
-    # A run that was cut off may have ended the process itself. By their counts, two such runs take turns.
+    # An interrupted run may have crashed the process, so it goes last. Sorting by starts rotates several such runs.
     starts = {run.id: store.read_starts(run.id) if store else 0 for run in due}
     due.sort(key=lambda run: starts[run.id])
     cut_off = [run.id for run in due if starts[run.id]]
@@ -83,17 +84,17 @@ def run_study(study: Study, output: Folder | None, shard: Any, retry_failed: boo
     try:
         with (
             contextlib.closing(Engines()) as engines,
-            tqdm(due, "Sweeping", len(own), initial=reused, unit="run", disable=hidden) as bar,
+            tqdm(due, "Sweeping", len(shard_runs), initial=reused, unit="run", disable=hidden) as bar,
         ):
             for run in bar:
                 if store is None or data is None:
-                    records[run.id] = record = perform(run, target, engines)
+                    records[run.id] = record = execute(run, target, engines)
                 else:
                     if run.id in cut_off[:1]:  # The sweep may never get past it.
                         publish(store, index)
                     store.write_start(run.id)
                     with (opened := OpenedFiles(run.paths)).watching():
-                        record = perform(run, target, engines)
+                        record = execute(run, target, engines)
                     store.write_run(record | {"opened": data.digests(run, opened)})
                 if record["error"]:
                     where = ", ".join(f"{name}={run.fields.get(name)!r}" for name in index["swept"])
@@ -108,13 +109,13 @@ def run_study(study: Study, output: Folder | None, shard: Any, retry_failed: boo
 
 
 def read_sweep(folder: Folder) -> SweepResults:
-    """The results in a sweep's folder as they stand. It runs nothing and writes nothing."""
+    """Reads the results that a sweep's folder holds so far. It runs nothing and writes nothing."""
     store = Store(folder)
     return _gather(store, store.read_index())
 
 
 def publish(store: Store, index: Mapping[str, Any]) -> SweepResults:
-    """Writes the table. Another shard may end meanwhile and its fuller table be overwritten, so it then looks again."""
+    """Writes the table and the plot. It repeats if another shard finished a run meanwhile, so that no row is lost."""
     results = _gather(store, index)
     while True:
         results.write(store)

@@ -1,4 +1,4 @@
-"""An engine for each run, on weights that are loaded once."""
+"""Gives each run of a sweep a fresh engine, forked from one that holds the weights, so they load only once."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,14 +9,14 @@ from mirjax.llm import LLM
 
 MODEL_FIELDS = ("model", "revision")
 _DEFAULTS = EngineConfig().to_dict()
-# These decide what the arrays of weights are, and where.
+# The fields that decide the weights' dtype, layout and sharding. Runs that agree on them can share weights.
 _LAYOUT = fields_with(Trait.WEIGHTS)
-# It only holds the weights, and leaves the memory to the runs.
+# The base engine only holds the weights, so it leaves the rest of the memory to the runs.
 _SMALL: dict[str, Any] = {"num_pages": 2, "max_num_seqs": 1, "max_num_batched_tokens": 32, "attention": "xla"}
 
 
 class Engines:
-    """Holds one base engine at a time, since two models may not fit together. `by_weights` orders runs for that."""
+    """Keeps one base engine at a time, since two models may not fit together. `by_weights` orders runs to suit."""
 
     def __init__(self) -> None:
         self._base: LLM | None = None
@@ -24,7 +24,7 @@ class Engines:
         self._commit: str | None = None
 
     def fork(self, config: Mapping[str, Any]) -> LLM:
-        """Its caches are empty, as the base never runs a request."""
+        """A new engine with this config. Its caches are empty, as the base never runs a request."""
         given = {name: value for name, value in config.items() if name in _DEFAULTS}
         fields, weights = EngineConfig(**given).to_dict(), _weights_of(config)
         if self._base is None or weights != self._weights:
@@ -34,6 +34,7 @@ class Engines:
         return self._base.fork(**{name: value for name, value in fields.items() if name not in _LAYOUT})
 
     def resolved(self, llm: LLM) -> dict[str, Any]:
+        """The engine's config with every default filled in, and its commit on the hub."""
         return {"revision": self._commit, **llm.config.to_dict()}
 
     def close(self) -> None:
@@ -43,7 +44,7 @@ class Engines:
 
 
 def by_weights(configs: Sequence[Mapping[str, Any]]) -> list[int]:
-    """Their indices, with those that share weights together, and otherwise in order."""
+    """The configs' indices, ordered so that those which share weights are adjacent."""
     keys = [repr(_weights_of(config)) if "model" in config else "" for config in configs]
     first = {key: index for index, key in reversed(list(enumerate(keys)))}
     return sorted(range(len(keys)), key=lambda index: first[keys[index]])

@@ -1,4 +1,4 @@
-"""The metrics of a workload, under the same names whether it was measured or simulated."""
+"""A run's metrics as JSON, under the same names whether it was measured or simulated."""
 
 import logging
 import math
@@ -20,8 +20,9 @@ _COUNTS = ("completed", "prompt_tokens", "cached_tokens", "output_tokens", "comp
 
 
 def metrics_of(report: Report) -> dict[str, Any]:
+    """Throughput, latency and cache metrics. Raises `MirjaxError` if every request failed."""
     if report.failed:
-        cause = next(each.outcome.message for each in report.requests if each.outcome.code)
+        cause = next(request.outcome.message for request in report.requests if request.outcome.code)
         if not report.completed:
             raise MirjaxError(f"every request failed: {cause}")
         logger.warning("%d of a run's requests failed: %s", report.failed, cause)
@@ -34,7 +35,7 @@ def metrics_of(report: Report) -> dict[str, Any]:
 
 
 def plain(metrics: Any) -> dict[str, Any]:
-    """What a run returned, as strict JSON: a number that is not finite is None."""
+    """A run's return value as a dict of strict JSON. A number that is not finite becomes None."""
     metrics = metrics._asdict() if hasattr(metrics, "_asdict") else metrics
     if metrics is None:
         raise InvalidArgumentError("the function returned None; return a number, or a dict of metrics")
@@ -45,7 +46,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | jax.Array) or is_tensor(value):
         value = as_array(value).tolist()
     if isinstance(value, Mapping):
-        return {str(name): _plain(each) for name, each in value.items()}
+        return {str(name): _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     return None if isinstance(value, float) and not math.isfinite(value) else describe(value)

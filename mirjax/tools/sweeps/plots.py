@@ -1,4 +1,4 @@
-"""A panel for each metric, against one swept field. The other fields make the series, and seeds are averaged."""
+"""Plots a sweep: a panel for each metric against one swept field, a series for each other field, seeds averaged."""
 
 import collections
 import io
@@ -19,7 +19,7 @@ _STYLE: dict[Any, Any] = {
     "figure.constrained_layout.h_pad": 0.1,
     "figure.constrained_layout.w_pad": 0.12,
 }
-# Told apart with any colour vision.
+# These stay distinct under colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _MARKERS, _DASHES, _HATCHES = "osD^v", ("-", "--", ":", "-."), ("", "//", "..", "xx")
 
@@ -29,6 +29,7 @@ class NoMatplotlibError(MirjaxError, ImportError):
 
 
 def draw(rows: Sequence[Row], swept: Sequence[str], x: str, metrics: Sequence[str], title: str) -> Any:
+    """A matplotlib figure of `metrics` against the field `x`."""
     try:
         import matplotlib
         from matplotlib.figure import Figure
@@ -44,7 +45,8 @@ def draw(rows: Sequence[Row], swept: Sequence[str], x: str, metrics: Sequence[st
         title += "; mean and range over seeds"
     longest = max(map(len, series))
     legend_columns = max(1, min(len(series), across * 48 // (longest + 8)))
-    height = 3.1 * down + 0.4 + 0.25 * bool(names) * math.ceil(len(series) / legend_columns)
+    legend_rows = math.ceil(len(series) / legend_columns) if names else 0
+    height = 3.1 * down + 0.4 + 0.25 * legend_rows
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(max(4.2 * across, 6), height), layout="constrained")
         for index, metric in enumerate(metrics):
@@ -68,7 +70,7 @@ def is_number(value: Any) -> bool:
 
 
 def _series_fields(rows: Sequence[Row], swept: Sequence[str], x: str) -> list[str]:
-    """Leaves out a field that follows from those before it, as a pool's size may from the page size."""
+    """The swept fields that tell series apart. One that earlier fields determine is left out."""
 
     def groups(names: Sequence[str]) -> int:
         return len({tuple(row[name] for name in names) for row in rows})
@@ -92,31 +94,34 @@ def _panel(axes: Any, rows: Sequence[Row], series: dict[str, list[Row]], x: str,
         axes.set_xticks(places, labels, parse_math=False, **slant)
         axes.set_xticks([], minor=True)
 
-    width, every = 0.8 / len(series), list[Any]()
-    for index, own in enumerate(series.values()):
-        samples = [[row[metric] for row in own if row[x] == value and _plottable(row[metric])] for value in values]
+    width, plotted = 0.8 / len(series), list[Any]()
+    for index, series_rows in enumerate(series.values()):
+        samples = [
+            [row[metric] for row in series_rows if row[x] == value and _plottable(row[metric])] for value in values
+        ]
         means, lows, highs = (
-            [of(each) if each else math.nan for each in samples] for of in (statistics.fmean, min, max)
+            [statistic(sample) if sample else math.nan for sample in samples]
+            for statistic in (statistics.fmean, min, max)
         )
-        lap, colour, at = index // len(_COLOURS), _COLOURS[index % len(_COLOURS)], places
+        cycle, colour, at = index // len(_COLOURS), _COLOURS[index % len(_COLOURS)], places
         if numeric:
-            marker, dashes = _MARKERS[index % len(_MARKERS)], _DASHES[lap % len(_DASHES)]
+            marker, dashes = _MARKERS[index % len(_MARKERS)], _DASHES[cycle % len(_DASHES)]
             axes.plot(at, means, color=colour, marker=marker, linestyle=dashes, fillstyle="none", clip_on=False)
         else:
             at = [place - 0.4 + width * (index + 0.5) for place in places]
-            axes.bar(at, means, width, color=colour, hatch=_HATCHES[lap % len(_HATCHES)], edgecolor="white")
+            axes.bar(at, means, width, color=colour, hatch=_HATCHES[cycle % len(_HATCHES)], edgecolor="white")
         axes.vlines(at, lows, highs, color=colour if numeric else "black", linewidth=1.2)
-        every += itertools.chain(*samples)
+        plotted += itertools.chain(*samples)
 
-    # From zero, so that small differences look small, unless the large values would then hide the rest.
-    if every and min(every) > 0 and max(every) > 50 * min(every):
+    # The y axis starts at zero, so that small differences look small. A wide range gets a log scale.
+    if plotted and min(plotted) > 0 and max(plotted) > 50 * min(plotted):
         axes.set_yscale("log")
-        axes.yaxis.get_major_locator().set_params(subs=(1, 3) if max(every) < 1e4 * min(every) else (1,))
+        axes.yaxis.get_major_locator().set_params(subs=(1, 3) if max(plotted) < 1e4 * min(plotted) else (1,))
         axes.yaxis.set_minor_formatter("")
-    elif every and min(every) >= 0:
-        axes.set_ylim(0, 1.1 * max(every) or 1)
+    elif plotted and min(plotted) >= 0:
+        axes.set_ylim(0, 1.1 * max(plotted) or 1)
     axes.yaxis.set_major_formatter(lambda value, _: shown(float(value)))
-    axes.set_title(shown(metric) + " (log scale)" * (axes.get_yscale() == "log"), fontsize=10)
+    axes.set_title(f"{shown(metric)} (log scale)" if axes.get_yscale() == "log" else shown(metric), fontsize=10)
     axes.set_xlabel(shown(x))
     axes.grid(axis="y", alpha=0.3)
     axes.set_axisbelow(True)
@@ -124,7 +129,7 @@ def _panel(axes: Any, rows: Sequence[Row], series: dict[str, list[Row]], x: str,
 
 
 def _places(axes: Any, values: list[Any]) -> list[Any]:
-    """Values that grow by factors get a scale on which they do not crowd."""
+    """The x positions of numeric values. It switches to a log scale if they grow by factors."""
     positive = [value for value in values if value > 0]
     gaps = [after - before for before, after in itertools.pairwise(values)]
     if values[0] >= 0 and len(positive) > 2 and max(gaps) > 3 * min(gaps):

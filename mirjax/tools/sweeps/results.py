@@ -1,4 +1,4 @@
-"""What a sweep gives back."""
+"""`SweepResults`: a sweep's table, with its text, HTML and plots."""
 
 import collections
 import logging
@@ -64,7 +64,8 @@ class SweepResults(Sequence[Row]):
         header, lines = self._cells()
         widths = [max(len(line[n]) for line in (header, *lines)) for n in range(len(header))]
         table = ["  ".join(map(str.rjust, line, widths)) for line in (header, *lines)]
-        table += [f"and {len(self) - len(lines):,} more"] * (len(self) > len(lines))
+        if len(self) > len(lines):
+            table.append(f"and {len(self) - len(lines):,} more")
         return "\n".join([shown(self._title()), *table, *self._notes()])
 
     def _repr_html_(self) -> str:
@@ -77,6 +78,7 @@ class SweepResults(Sequence[Row]):
         return markup.card(shown(self._title()), *parts, *map(markup.text, notes))
 
     def write(self, store: Store) -> None:
+        """Writes the table as CSV and JSON Lines, and the plot as PNG."""
         store.require_writable()
         store.write("results.csv", as_csv(self.rows))
         store.write("results.jsonl", as_json_lines(self.rows))
@@ -96,6 +98,7 @@ class SweepResults(Sequence[Row]):
         return as_png(self.plot()) if self.swept and self._numeric(self._chosen()) else None
 
     def _chosen(self) -> list[str]:
+        """The metrics to show: those of `plot_metrics` that some run gave, or else the first few."""
         return [name for name in self._index["plot_metrics"] if name in self.metrics] or self.metrics[:_MOST_METRICS]
 
     def _numeric(self, metrics: Sequence[str]) -> list[str]:
@@ -112,8 +115,9 @@ class SweepResults(Sequence[Row]):
         return f"{what} on {listed('ran_on')}" if listed("ran_on") else what
 
     def _cells(self) -> tuple[list[str], list[list[str]]]:
-        status = ["status"] * (any(row["status"] != "done" for row in self.rows) or not self.metrics)
-        columns = [*self.swept, *self._chosen(), *status]
+        columns = [*self.swept, *self._chosen()]
+        if not self.metrics or any(row["status"] != "done" for row in self.rows):
+            columns.append("status")
         lines = [
             [shown("None" if row[name] is None and name in self.swept else row[name]) for name in columns]
             for row in self.rows[:_MOST_ROWS]

@@ -1,4 +1,4 @@
-"""A study's runs: their names, and the record that each leaves."""
+"""Expands a study into runs with content-addressed ids, and executes a run into its record."""
 
 import copy
 import datetime
@@ -33,7 +33,7 @@ _PACKAGES = ("mirjax", "jax", "jaxlib", "libtpu", "jax-cuda12-plugin", "flax", "
 
 
 def runs_of(study: Study, target: Target, store: Store | None = None) -> list[Run]:
-    """In the study's order. Two that would do the same are one. Without a `store`, no model or file is looked at."""
+    """The study's runs in order, with duplicates merged. Without a `store`, no model or file is hashed."""
     runs: dict[str, Run] = {}
     code = None if isinstance(study.target, str) else fingerprint_code(study.target)
     program = study.target if code is None else code.as_json()
@@ -45,15 +45,15 @@ def runs_of(study: Study, target: Target, store: Store | None = None) -> list[Ru
         config = {**target.shown, **given}
         described = describe(config)
         inputs = {} if store is None else _inputs(target, described, find_model)
-        depends = dependencies(target.deciding(config), inputs)
-        name, paths = _name(program, *depends), set[str]()
+        depends = dependencies(target.result_fields(config), inputs)
+        name, paths = _run_id(program, *depends), set[str]()
         if code is not None:
-            arguments = fingerprint_code(sorted(target.deciding(config).items()))
+            arguments = fingerprint_code(sorted(target.result_fields(config).items()))
             variables = arguments.strings & os.environ.keys() if code.reads_environ else set()
-            name = _name(name, arguments.as_json(), {variable: os.environ[variable] for variable in variables})
+            name = _run_id(name, arguments.as_json(), {variable: os.environ[variable] for variable in variables})
             paths = paths_in_code | possible_paths(arguments.strings) if store else set()
         if store is not None:
-            name = _current_name(store, _format_1_name(store, program, depends, inputs) or name)
+            name = _current_id(store, _format_1_id(store, program, depends, inputs) or name)
         fields = dict(flatten(describe(swept))) | dict(flatten(described))
         stored = {"target": program, "config": described, "files": depends.inputs, "seed": described["seed"]}
         runs.setdefault(name, Run(name, config, fields, stored, paths))
@@ -68,7 +68,7 @@ def runs_of(study: Study, target: Target, store: Store | None = None) -> list[Ru
 
 
 def index_of(study: Study, target: Target, runs: Sequence[Run]) -> dict[str, Any]:
-    """All that a table needs beside the records."""
+    """The contents of `sweep.json`: all that a table needs besides the runs' records."""
     names = dict.fromkeys(name for run in runs for name in run.fields)
     swept = [name for name in names if len({repr(run.fields.get(name)) for run in runs}) > 1]
     if study.plot_x is not None and study.plot_x not in names:
@@ -86,8 +86,8 @@ def index_of(study: Study, target: Target, runs: Sequence[Run]) -> dict[str, Any
     }
 
 
-def perform(run: Run, target: Target, engines: Engines) -> dict[str, Any]:
-    """Its record. Ctrl-C is no fault of the run's, so it leaves none."""
+def execute(run: Run, target: Target, engines: Engines) -> dict[str, Any]:
+    """Executes a run and returns its record. An exception makes a failed record, but Ctrl-C propagates."""
     began, started = datetime.datetime.now(datetime.UTC), time.perf_counter()
     outcome: dict[str, Any]
     try:
@@ -100,8 +100,8 @@ def perform(run: Run, target: Target, engines: Engines) -> dict[str, Any]:
     return {"id": run.id, **outcome, **run.stored, **timing, "versions": _versions(), "device": _device(run.stored)}
 
 
-def _name(*parts: Any) -> str:
-    """The letter keeps spreadsheets from reading a name such as 12e34 as a number."""
+def _run_id(*parts: Any) -> str:
+    """A run's id: a hash of the parts. Its first letter keeps spreadsheets from reading 12e34 as a number."""
     return "r" + digest(parts)
 
 
@@ -116,7 +116,7 @@ def _inputs(target: Target, config: Mapping[str, Any], find_model: Callable[...,
 
 
 def _find_model(model: str, revision: str | None) -> Source | None:
-    """None if it cannot be read. Its runs will fail and say why, and no other run is held up."""
+    """The checkpoint, or None if it cannot be read. Its runs then fail with the reason, and others go on."""
     try:
         source = Source.find(model, revision)
         if source.commit is None:
@@ -126,19 +126,22 @@ def _find_model(model: str, revision: str | None) -> Source | None:
     return source
 
 
-def _current_name(store: Store, name: str) -> str:
-    """Passes on from a run that read a file which has changed since. Its record stays, in case the file returns."""
+def _current_id(store: Store, name: str) -> str:
+    """The first id in a chain of rehashes that has no record, or one whose data files are unchanged.
+
+    Stale records stay, and are reused if their files change back.
+    """
     while record := store.read_run(name):
         if all(path_digest(path, store.holds) == found for path, found in record.get("opened", {}).items()):
             break
-        name = _name(name)
+        name = _run_id(name)
     return name
 
 
-def _format_1_name(store: Store, program: Any, depends: Dependencies, inputs: Mapping[str, Any]) -> str | None:
-    """The name of the engine's run in format 1, if it is stored and the checks that it stored still hold.
+def _format_1_id(store: Store, program: Any, depends: Dependencies, inputs: Mapping[str, Any]) -> str | None:
+    """The id of this engine run in format 1, if it is stored and that format's checks still hold.
 
-    That format knew a folder by its files' sizes and times, only noted a commit on the hub, and ran no adapter.
+    Format 1 identified a folder by its files' sizes and times, kept a hub commit outside the id, and had no adapters.
     """
     sources = {name: source for name, source in inputs.items() if isinstance(source, Source)}
     if program != "engine" or any(source.has(ADAPTER_CONFIG) for source in sources.values()):
@@ -151,7 +154,7 @@ def _format_1_name(store: Store, program: Any, depends: Dependencies, inputs: Ma
         else:
             stats = [(file.name, file.stat()) for file in sorted(source.folder.iterdir()) if file.is_file()]
             files[name] = digest([[file, found.st_size, found.st_mtime_ns] for file, found in stats])
-    record = store.read_run(_name(program, depends.settings, files))
+    record = store.read_run(_run_id(program, depends.settings, files))
     if not record or record["format_version"] != 1:
         return None
     return record["id"] if commit is None or commit == (record["resolved"] or {}).get("revision", commit) else None

@@ -1,4 +1,4 @@
-"""A sweep's folder. Every file appears whole or not at all, so kills and other shards need no lock."""
+"""A sweep's folder on disk. Every file is written atomically, so shards need no lock and a kill corrupts nothing."""
 
 import json
 import logging
@@ -26,9 +26,10 @@ _STARTS = {
 
 
 class Store:
-    """`sweep.json` lists the latest sweep's runs, and `runs/ID.json` is the record of each that has ended.
+    """Reads and writes a sweep's folder.
 
-    `runs/ID.started` counts the starts of a run that have left no record.
+    `sweep.json` lists the latest sweep's runs, and `runs/ID.json` is the record of a finished run. `runs/ID.started`
+    counts the starts of a run that have left no record.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -77,7 +78,7 @@ class Store:
         return mark["starts"] if mark else 0
 
     def read_run(self, name: str) -> dict[str, Any] | None:
-        """None if it has not ended."""
+        """A run's record, or None if it has not finished."""
         return self._read(self.folder / "runs" / f"{name}.json", _RUN_KEYS)
 
     def write(self, name: str, contents: bytes) -> None:
@@ -98,14 +99,14 @@ class Store:
 
 
 def _is_a_sweeps(file: Path) -> bool:
-    """A user's results may look like a sweep's, so they count only beside the index, which is written first."""
+    """Whether a sweep wrote the file. A user's results may look alike, so `sweep.json` must be beside it."""
     return all(
         path.is_file() and starts_with(_STARTS[path.name])(path) for path in (file, file.with_name("sweep.json"))
     )
 
 
 def _parsed(path: Path) -> dict[str, Any]:
-    """The file's object, which is empty if it has none."""
+    """The JSON object in the file, or an empty dict if it holds none."""
     try:
         fields = json.loads(path.read_bytes())
     except ValueError:

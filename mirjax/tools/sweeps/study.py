@@ -1,4 +1,4 @@
-"""What a sweep is to run: fields that all runs share, a grid and a list."""
+"""A sweep's definition: the fields that all runs share, a grid, and a list of runs."""
 
 import dataclasses
 import itertools
@@ -14,9 +14,9 @@ from mirjax.types.checks import Checks, suggestion
 from mirjax.types.errors import InvalidArgumentError
 
 BUILT_IN = ("engine", "simulator")
-OWN_KEYS = ("target", "grid", "runs", "plot_x", "plot_metrics")
+STUDY_KEYS = ("target", "grid", "runs", "plot_x", "plot_metrics")
 # Two ways to give one size, so a later one replaces an earlier of either kind.
-_RIVALS = dict(itertools.permutations(fields_with(Trait.CACHE_SIZE), 2))
+_ALTERNATIVES = dict(itertools.permutations(fields_with(Trait.CACHE_SIZE), 2))
 
 
 class Run(NamedTuple):
@@ -39,7 +39,10 @@ class Run(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """Each entry of `runs` meets each point of `grid`. A name with dots reaches into a dict or a dataclass."""
+    """A sweep's configs: every entry of `runs` crossed with every point of `grid`, on top of `fields`.
+
+    A name with dots sets a part of a dict or of a dataclass.
+    """
 
     target: Any = "engine"
     fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -54,38 +57,38 @@ class Study:
         check.require("target", known, "'engine', 'simulator' or a function")
         check.store("grid", dict(_axes(_settings("grid", self.grid))))
         check.require("runs", isinstance(self.runs, list | tuple) and bool(self.runs), "a list of dicts, and not empty")
-        check.store("runs", tuple(_settings("each of runs", each) for each in self.runs))
+        check.store("runs", tuple(_settings("each of runs", run) for run in self.runs))
         check.require("plot_x", isinstance(self.plot_x, str | None), "a field's name")
         names = self.plot_metrics.split(",") if isinstance(self.plot_metrics, str) else self.plot_metrics
         named = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
         check.require("plot_metrics", named, "a list of names")
         check.store("plot_metrics", tuple(names))
-        if both := [name for name in self.grid if any(name in each for each in self.runs)]:
+        if both := [name for name in self.grid if any(name in run for run in self.runs)]:
             raise InvalidArgumentError(f"{both[0]} is in the grid and in runs; keep it in only one")
 
     @staticmethod
     def of(given: Any) -> "Study":
-        """From a target, from settings, or from a config file that gives them."""
+        """Builds a study from a target, a dict of settings, or a config file."""
         if given in BUILT_IN if isinstance(given, str) else callable(given):
             return Study(given)
         if isinstance(given, str) and not os.path.exists(given) and ".py" not in given:
             raise InvalidArgumentError(f"{given!r} is no target and no config file; {suggestion(given, BUILT_IN)}")
         settings = read_config_file(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
-        return Study().under(_settings("a sweep's config", settings))
+        return Study().with_overrides(_settings("a sweep's config", settings))
 
-    def under(self, changes: Mapping[str, Any]) -> "Study":
-        """A field that was swept is now fixed, unless `changes` sweep it too. `grid.NAME` sets one axis."""
-        own = {name: value for name, value in changes.items() if name in OWN_KEYS}
+    def with_overrides(self, changes: Mapping[str, Any]) -> "Study":
+        """A copy with overrides. Setting a swept field fixes it, and `grid.NAME` sets one axis."""
+        layout = {name: value for name, value in changes.items() if name in STUDY_KEYS}
         axes = {name.removeprefix("grid."): value for name, value in changes.items() if name.startswith("grid.")}
-        fixed = {name: value for name, value in changes.items() if name not in own and not name.startswith("grid.")}
+        fixed = {name: value for name, value in changes.items() if name not in layout and not name.startswith("grid.")}
 
         def still_swept(names: Mapping[str, Any], taken: Mapping[str, Any]) -> dict[str, Any]:
-            return {name: value for name, value in names.items() if not any(_covers(each, name) for each in taken)}
+            return {name: value for name, value in names.items() if not any(_covers(other, name) for other in taken)}
 
-        grid = dict(_axes(_settings("grid", own.get("grid", still_swept(self.grid, fixed))))) | axes
-        runs = own.get("runs", [still_swept(each, fixed | axes) for each in self.runs])
+        grid = dict(_axes(_settings("grid", layout.get("grid", still_swept(self.grid, fixed))))) | axes
+        runs = layout.get("runs", [still_swept(run, fixed | axes) for run in self.runs])
         fields = _assign_all(self.fields, fixed)
-        changed: dict[str, Any] = own | {"fields": fields, "grid": grid, "runs": runs}
+        changed: dict[str, Any] = layout | {"fields": fields, "grid": grid, "runs": runs}
         return dataclasses.replace(self, **changed)
 
     def expand(self) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
@@ -103,7 +106,7 @@ def _settings(what: str, given: Any) -> dict[str, Any]:
 
 
 def _axes(grid: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, list[Any]]]:
-    """A ConfigDict takes no dots in its keys, so nesting means the same."""
+    """The grid's axes by dotted name. A ConfigDict takes no dots in its keys, so nested dicts mean the same."""
     for name, values in grid.items():
         values = values.tolist() if isinstance(values, np.ndarray) else values
         if isinstance(values, Mapping):
@@ -117,11 +120,12 @@ def _axes(grid: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, list
 
 
 def _covers(name: str, other: str) -> bool:
-    return other in (name, _RIVALS.get(name)) or other.startswith(f"{name}.")
+    """Whether setting the field `name` overrides the field `other`."""
+    return other in (name, _ALTERNATIVES.get(name)) or other.startswith(f"{name}.")
 
 
 def _assign_all(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    fields = {name: value for name, value in fields.items() if _RIVALS.get(name) not in changes}
+    fields = {name: value for name, value in fields.items() if _ALTERNATIVES.get(name) not in changes}
     # A whole value comes before its parts.
     for name in sorted(changes, key=lambda name: name.count(".")):
         fields = _assign(fields, name.split("."), changes[name], name)
@@ -129,6 +133,7 @@ def _assign_all(fields: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
 
 
 def _assign(whole: Any, path: Sequence[str], value: Any, name: str) -> Any:
+    """A copy of a dict or a dataclass with the value at `path` replaced."""
     if not path:
         return value
     first, *rest = path

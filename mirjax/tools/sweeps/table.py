@@ -1,4 +1,4 @@
-"""One flat row for each run, as CSV, JSON Lines and text."""
+"""Flattens a sweep's records into one row for each run, and formats rows as CSV, JSON Lines and text."""
 
 import csv
 import io
@@ -19,7 +19,7 @@ _FORMULA = re.compile(rf'^(?=[\t\r])|(?:^|(?<=[;{_BREAKS}]))(?=(?:"|[^\S{_BREAKS
 
 
 class Table(NamedTuple):
-    """Every row has every column. `swept` are the columns of the fields that differ between runs."""
+    """A sweep's rows, which all have every column. `swept` names the fields that differ between runs."""
 
     rows: list[Row]
     swept: list[str]
@@ -27,7 +27,7 @@ class Table(NamedTuple):
 
 
 def cell(described: Any) -> Any:
-    """For a table: a number or a string as it is, and anything else as a short text that tells it from others."""
+    """A value as a table's cell: a number or a string as it is, and anything else as a short, distinct label."""
     if not isinstance(described, list | dict):
         return described
     text = _text(described)
@@ -35,6 +35,7 @@ def cell(described: Any) -> Any:
 
 
 def flatten(described: Mapping[str, Any], prefix: str = "", keep_lists: bool = False) -> Iterator[tuple[str, Any]]:
+    """The leaves of nested dicts as cells, by dotted name."""
     for name, value in described.items():
         if isinstance(value, dict) and TYPE not in value:
             yield from flatten(value, f"{prefix}{name}.", keep_lists)
@@ -43,17 +44,17 @@ def flatten(described: Mapping[str, Any], prefix: str = "", keep_lists: bool = F
 
 
 def table_of(index: Mapping[str, Any], records: Sequence[Mapping[str, Any] | None]) -> Table:
-    """A field or a metric whose name is taken gets a prefix."""
+    """Builds the table. A field or a metric whose name is taken gets the prefix `config.` or `metrics.`."""
     given = _keys(run["fields"] for run in index["runs"])
     fields = {name: f"config.{name}" if name in _OWN_COLUMNS else name for name in given}
     measured = [dict(flatten(record["metrics"], keep_lists=True)) if record else {} for record in records]
     metrics = {name: f"metrics.{name}" if name in (*_OWN_COLUMNS, *fields) else name for name in _keys(measured)}
     rows = []
-    for run, ended, own in zip(index["runs"], records, measured, strict=True):
-        record = ended or {"status": "pending", "error": None, "device": {}, "versions": {}, "wall_s": None}
+    for run, stored, values in zip(index["runs"], records, measured, strict=True):
+        record = stored or {"status": "pending", "error": None, "device": {}, "versions": {}, "wall_s": None}
         row = {"run_id": run["id"], "status": record["status"]}
         row |= {fields[name]: run["fields"].get(name) for name in index["swept"]}
-        row |= {column: own.get(name) for name, column in metrics.items()}
+        row |= {column: values.get(name) for name, column in metrics.items()}
         row |= {column: run["fields"].get(name) for name, column in fields.items()}
         row |= {"error": record["error"], "target": index["target"], "ran_on": record["device"].get("kind")}
         row |= {"wall_s": record["wall_s"], **{name: record["versions"].get(name) for name in ("mirjax", "jax")}}
@@ -73,11 +74,11 @@ def as_json_lines(rows: Sequence[Row]) -> bytes:
 
 
 def shown(value: Any) -> str:
-    """For people: about four digits, on one line, with nothing that a terminal would act on."""
+    """A value for display: about four digits, on one line, with control characters escaped."""
     if isinstance(value, float):
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
     text = "" if value is None else str(cell(value))
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _text(described: Any) -> str:
@@ -93,9 +94,9 @@ def _text(described: Any) -> str:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet takes what follows an apostrophe as text."""
+    """Escapes a cell that a spreadsheet would run as a formula, with an apostrophe."""
     return _FORMULA.sub("'", value) if isinstance(value, str) else value
 
 
 def _keys(mappings: Iterable[Mapping[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(name for each in mappings for name in each))
+    return list(dict.fromkeys(name for mapping in mappings for name in mapping))

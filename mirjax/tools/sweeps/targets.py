@@ -1,4 +1,4 @@
-"""What a run runs on: the simulator, the engine, or a function, which may itself be handed an engine."""
+"""The targets of a sweep: the simulator, the engine, or a user's function, which may itself take an engine."""
 
 import dataclasses
 import inspect
@@ -25,19 +25,20 @@ _NO_EFFECT = fields_with(Trait.COSMETIC)
 
 
 class Result(NamedTuple):
-    """`resolved` is the config with all that was left open filled in."""
+    """A run's metrics, and its `resolved` config with every default filled in."""
 
     metrics: Any
     resolved: Config
 
 
 class Target:
-    """The attributes are what a config may hold.
+    """What a sweep runs each config on.
 
     Attributes:
-        defaults: Each field, with the value that it has if the config leaves it out.
+        defaults: Each field that a config may hold, with its default.
         shown: The defaults that go in the table.
         files, models: The fields that may name a file, or a checkpoint. Its contents count as part of the config.
+        headlines: The metrics to show and plot by default.
     """
 
     defaults: Mapping[str, Any]
@@ -47,26 +48,28 @@ class Target:
     headlines: tuple[str, ...] = ()
 
     def check(self, config: Config) -> None:
-        """For mistakes in the sweep itself, before any run. A value that is not valid fails only its own run."""
+        """Raises for a mistake in the sweep itself, such as an unknown field. A bad value fails only its own run."""
         _require_known(config, self.defaults)
         for name, kind in (("trace", Synthetic), ("sampling", SamplingParams)):
             if isinstance(config.get(name), Mapping):
                 _require_known(config[name], [field.name for field in dataclasses.fields(kind)], f"field of {name}")
 
-    def deciding(self, config: Config) -> dict[str, Any]:
-        """The fields that the result depends on. To spell out a default changes nothing."""
+    def result_fields(self, config: Config) -> dict[str, Any]:
+        """The fields that the result depends on. Those at their defaults are left out, so naming one changes no id."""
 
         def at_default(name: str, value: Any) -> bool:
             default = self.defaults[name]
             return name not in self.shown and type(value) is type(default) and value == default
 
-        return {name: own for name, own in config.items() if name not in _NO_EFFECT and not at_default(name, own)}
+        return {name: value for name, value in config.items() if name not in _NO_EFFECT and not at_default(name, value)}
 
     def run(self, config: Config, engines: Engines) -> Result:
         raise NotImplementedError
 
 
 class Simulator(Target):
+    """Replays a trace on the simulator."""
+
     files, headlines = ("trace", "cost"), HEADLINES
 
     def __init__(self) -> None:
@@ -83,6 +86,8 @@ class Simulator(Target):
 
 
 class Engine(Target):
+    """Runs prompts or a trace on a real engine, after a warm-up."""
+
     defaults = _ENGINE_DEFAULTS | dict.fromkeys((*MODEL_FIELDS, "prompts", "sampling", "trace", "limit"))
     defaults |= {"time_scale": 1.0}
     files, models, headlines = ("trace",), ("model", "speculation"), HEADLINES
@@ -125,13 +130,17 @@ class Engine(Target):
 
 
 class Function(Target):
-    """Is called with the fields as keywords. With a parameter `llm`, it gets an engine that has the engine's fields."""
+    """Calls a function with the fields as keywords. If it has a parameter `llm`, it also gets an engine."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, parameters = function, inspect.signature(function).parameters.values()
-        named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        self.defaults = {each.name: each.default for each in named if each.name != "llm"}
+        named = [
+            parameter
+            for parameter in parameters
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        ]
+        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        self.defaults = {parameter.name: parameter.default for parameter in named if parameter.name != "llm"}
         self._takes_engine = len(named) > len(self.defaults)
         self._engine_fields = (*_ENGINE_DEFAULTS, *MODEL_FIELDS) if self._takes_engine else ()
         self.models = ("model", "speculation") if self._takes_engine else ()
@@ -147,21 +156,23 @@ class Function(Target):
             if default is inspect.Parameter.empty and name not in config:
                 raise InvalidArgumentError(f"the function needs {name}; give it as a field, or in the grid")
 
-    def deciding(self, config: Config) -> dict[str, Any]:
-        return {name: own for name, own in self._filled(config).items() if name not in _NO_EFFECT or self._takes(name)}
+    def result_fields(self, config: Config) -> dict[str, Any]:
+        return {
+            name: value for name, value in self._filled(config).items() if name not in _NO_EFFECT or self._takes(name)
+        }
 
     def run(self, config: Config, engines: Engines) -> Result:
-        own = {name: value for name, value in config.items() if self._takes(name)}
+        arguments = {name: value for name, value in config.items() if self._takes(name)}
         if not self._takes_engine:
-            return Result(self._function(**own), self._filled(config))
+            return Result(self._function(**arguments), self._filled(config))
         with engines.fork(config) as llm:
-            return Result(self._function(llm=llm, **own), self._filled(config) | engines.resolved(llm))
+            return Result(self._function(llm=llm, **arguments), self._filled(config) | engines.resolved(llm))
 
     def _takes(self, name: str) -> bool:
         return name in self.defaults or (self._takes_any and name not in self._engine_fields)
 
     def _filled(self, config: Config) -> dict[str, Any]:
-        simple = {name: own for name, own in self.defaults.items() if isinstance(own, str | int | float | None)}
+        simple = {name: value for name, value in self.defaults.items() if isinstance(value, str | int | float | None)}
         return {**simple, **config}
 
 
@@ -181,11 +192,13 @@ def _require_model(config: Config) -> None:
 
 
 def _spelt_out(config: Config) -> dict[str, Any]:
-    return {name: vars(own) if isinstance(own, Synthetic | SamplingParams) else own for name, own in config.items()}
+    return {
+        name: vars(value) if isinstance(value, Synthetic | SamplingParams) else value for name, value in config.items()
+    }
 
 
 def _report(llm: LLM, records: list[Any]) -> Report:
-    """The simulator's sums over requests, so that the two kinds of run compare. What only it knows is left blank."""
+    """Summarises a real engine's requests as the simulator does, so that the two compare. Other fields stay blank."""
     stats = llm.stats()
     blank = {"model": "", "device": "", "cost": "", "pool_bytes": 0, "pool_fits": True, "busy_s": 0.0, "replicas": ()}
     counts = {"computed_tokens": stats.computed_tokens, "steps": stats.steps}

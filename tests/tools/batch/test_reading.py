@@ -32,7 +32,7 @@ def read(tmp_path):
     def read(lines, name="rows", *, end="\n", saved_as="utf-8", columns=Generation.COLUMNS, **options):
         path = tmp_path / name
         path.write_bytes("\n".join([*lines, ""]).replace("\n", end).encode(saved_as))
-        return list(read_rows(path, columns, **options).each)
+        return list(read_rows(path, columns, **options).iterator)
 
     return read
 
@@ -215,7 +215,7 @@ def test_a_huge_row_is_refused_without_being_held(tmp_path, name, before, huge, 
     (tmp_path / name).write_text(before + huge * 50_000 + "\n" * (not before) + after)
     tracemalloc.start()
     try:
-        bad, good = read_rows(tmp_path / name, Generation.COLUMNS, most_chars=1000).each
+        bad, good = read_rows(tmp_path / name, Generation.COLUMNS, most_chars=1000).iterator
         assert tracemalloc.get_traced_memory()[1] < 1_000_000
     finally:
         tracemalloc.stop()
@@ -270,9 +270,9 @@ def test_a_row_from_a_pipe_needs_nothing_that_follows_it(monkeypatch, start, mor
         monkeypatch.setattr(sys, "stdin", stdin)
         writer.write(start + more.format("One"))
         rows = read_rows(None, Generation.COLUMNS)
-        assert rows.pipe and next(rows.each).fields == {"prompt": "One"}
+        assert rows.pipe and next(rows.iterator).fields == {"prompt": "One"}
         writer.write(more.format("Two"))
-        assert next(rows.each).fields == {"prompt": "Two"}
+        assert next(rows.iterator).fields == {"prompt": "Two"}
 
 
 def test_a_prompt_that_names_columns_is_no_header(read):
@@ -370,7 +370,7 @@ def test_a_title_that_is_no_row_of_the_table_is_passed_over(read, lines):
 def test_a_byte_that_cannot_be_decoded_fails_its_row_alone(tmp_path, monkeypatch, name, data, encoding, chunk):
     monkeypatch.setattr("mirjax.formats.lines._CHUNK", chunk)
     (tmp_path / name).write_bytes(data)
-    first, bad, last = read_rows(tmp_path / name, Generation.COLUMNS, encoding=encoding).each
+    first, bad, last = read_rows(tmp_path / name, Generation.COLUMNS, encoding=encoding).iterator
     assert [first.fields, last.fields] == [{"prompt": "One"}, {"prompt": "Three"}] and "not valid" in bad.error
 
 

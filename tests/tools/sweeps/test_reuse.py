@@ -212,7 +212,7 @@ def test_every_sweep_says_how_many_runs_it_reused(caplog):
 
 
 def name_of_a_run(target, **fields):
-    study = Study.of(target).under(fields)
+    study = Study.of(target).with_overrides(fields)
     return runs_of(study, target_of(study.target), Store("out"))[0].id
 
 
