@@ -121,6 +121,8 @@ def _fit(
             raise InvalidArgumentError("an encoder generates nothing, so it takes no speculation and cannot slide")
         # Its pages hold nothing, so there are always enough.
         config = config.replace(num_pages=None, max_num_batched_tokens=_encoder_step_tokens(config, model, budget))
+    elif config.context_overflow == "slide" and model.abilities.absolute_positions:
+        raise InvalidArgumentError("a model with absolute positions cannot slide; set context_overflow='error'")
     specs = model.cache_specs
     if not isinstance(config.attention, str):
         config, specs = with_own_attention(config, model, dtype)

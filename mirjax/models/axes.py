@@ -118,11 +118,9 @@ def length(dimension: Dimension) -> int:
 
 def local_length(dimension: Dimension, split: Split) -> int:
     """A dimension's length on one device."""
-    return (
-        dimension
-        if isinstance(dimension, int)
-        else sum(axis.local_count(split) * axis.size for axis in axes_in(dimension))
-    )
+    if isinstance(dimension, int):
+        return dimension
+    return sum(axis.local_count(split) * axis.size for axis in axes_in(dimension))
 
 
 def indices(dimension: Dimension, split: Split, shard: int, *, once: bool = False) -> Indices:

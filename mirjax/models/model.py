@@ -28,6 +28,7 @@ class Abilities:
         hidden_states: A request may read or steer the residual stream between its blocks.
         encoder_only: It attends in both directions and has no KV cache, so the engine calls `encode` on whole texts.
         encoder_decoder: The prompt goes to an encoder, and the decoder starts from `config.start_token`.
+        absolute_positions: Positions are added to the embeddings, so its context cannot slide.
         recurrent: Some layers keep a recurrent state in place of a KV cache.
         attention_sinks: Its attention passes learned sink logits to the kernel.
         relative_bias: Its attention passes a relative position bias to the kernel.
@@ -42,6 +43,7 @@ class Abilities:
     hidden_states: bool = False
     encoder_only: bool = False
     encoder_decoder: bool = False
+    absolute_positions: bool = False
     recurrent: bool = False
     attention_sinks: bool = False
     relative_bias: bool = False

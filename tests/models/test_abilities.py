@@ -24,7 +24,7 @@ def abilities(**values):
         ({"model_type": "qwen2", "is_causal": False}, {"embed", "train", "hidden_states", "encoder_only"}),
         ({"model_type": "gpt_oss"}, DECODER | {"attention_sinks"}),
         ({"model_type": "qwen3_5", **VISION}, DECODER | {"images", "recurrent"}),
-        ({"model_type": "bert"}, {"embed", "encoder_only"}),
+        ({"model_type": "bert"}, {"embed", "encoder_only", "absolute_positions"}),
         ({"model_type": "t5"}, {"generate", "score", "encoder_decoder", "relative_bias"}),
     ],
 )

@@ -1,5 +1,6 @@
 """Families from a user's script: Granite, run as it stands in docs/guides/custom-models.md, and GPT-NeoX."""
 
+import dataclasses
 import re
 import runpy
 from pathlib import Path
@@ -7,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from flax import nnx
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
 import mirjax
-from mirjax.models import Axis, Block, Decoder, Settings, empty_model, read_llama, registry
+from mirjax.models import Axis, Block, Decoder, Layer, Settings, empty_model, read_llama, registry
 from support.checkpoints import SIZES, make_checkpoint
 from support.engines import engine, greedy, random_prompts
 from support.oracle import assert_same_answer, sequence_logprobs
@@ -46,6 +47,51 @@ def test_a_family_composes_other_norms_attention_and_tensor_names(tmp_path):
     logits = nnx.jit(lambda model: model(prompts[0]))(model)
     np.testing.assert_allclose(log_softmax(logits, -1), sequence_logprobs(folder, prompts[0]), atol=1e-4)
     assert dict(mirjax.tensors_of(model)).keys() == load_file(folder / "model.safetensors").keys()
+
+
+def test_a_family_may_have_learned_positions_in_place_of_rope(tmp_path):
+    """The reference is a Llama whose RoPE does not rotate, with the same table added to its input."""
+    import torch
+    import transformers
+
+    class Learned(Decoder):
+        def setup(self, scope):
+            super().setup(scope)
+            self.table = scope.weight({"model.positions": (self.config.context, self.config.width)})
+
+        def embed_tokens(self, tokens, positions, features):
+            return super().embed_tokens(tokens, positions, features) + self.table[...][positions]
+
+    def read(settings):
+        config = read_llama(settings)
+        return dataclasses.replace(config, layers=(Layer(rope=None),) * len(config.layers))
+
+    folder, (prompt,) = make_checkpoint(tmp_path, tokenizer=False), random_prompts(14)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    reference.model.rotary_emb.inv_freq.zero_()
+    table = np.random.default_rng(0).normal(size=(256, 48)).astype(np.float32)
+    save_file(load_file(folder / "model.safetensors") | {"model.positions": table}, folder / "positions.tmp")
+    (folder / "positions.tmp").replace(folder / "model.safetensors")
+    mirjax.register_model("LlamaForCausalLM", read, Learned, replace=True)
+
+    (completion,) = engine(folder).generate([prompt], greedy(4))
+    tokens = torch.tensor([*prompt, *completion.token_ids])
+    with torch.no_grad():
+        inputs = reference.model.embed_tokens(tokens) + torch.from_numpy(table[: len(tokens)])
+        expected = log_softmax(reference(inputs_embeds=inputs[None]).logits[0, -5:-1].numpy(), -1)
+    np.testing.assert_allclose(completion.logprobs, expected[range(4), completion.token_ids], atol=1e-4)
+    with pytest.raises(mirjax.InvalidArgumentError, match="absolute positions cannot slide"):
+        engine(folder, context_overflow="slide")
+
+
+def test_a_family_with_its_own_kind_of_layer_is_not_made_bidirectional():
+    @dataclasses.dataclass(frozen=True)
+    class Scaled(Layer):
+        scale: float = 2.0
+
+    mirjax.register_model("Own", lambda settings: dataclasses.replace(read_llama(settings), layers=(Scaled(None),)))
+    with pytest.raises(mirjax.CheckpointError, match="is_causal must be true in a family with its own subclass"):
+        empty_model(Settings(SIZES | {"architectures": ["Own"], "is_causal": False}))
 
 
 def test_the_axes_of_a_familys_weights_limit_its_tensor_parallel_sizes():

@@ -129,7 +129,7 @@ class Bert(Model):
 
     @classmethod
     def abilities_for(cls, config: BertConfig) -> Abilities:
-        return Abilities(embed=True, encoder_only=True)
+        return Abilities(embed=True, encoder_only=True, absolute_positions=True)
 
     def encode(
         self,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mirjax.models.config import BidirectionalLayer, ModelConfig
+from mirjax.models.config import BidirectionalLayer, Layer, ModelConfig
 from mirjax.models.layers.core import Heads, LayerIndex, MoeBackend, Segments
 from mirjax.models.model import Abilities
 from mirjax.models.settings import Settings
@@ -28,6 +28,8 @@ def read_direction(config: ModelConfig, settings: Settings, abilities: Abilities
     text.require("is_causal", not abilities.attention_sinks, "true in a model with attention sinks")
     text.require("is_causal", not abilities.images, "true in a model with an image encoder")
     text.require("is_causal", not abilities.recurrent, "true in a model with recurrent layers")
+    plain = all(type(layer) in (Layer, BidirectionalLayer) for layer in config.layers)
+    text.require("is_causal", plain, "true in a family with its own subclass of Layer")
     return bidirectional(config)
 
 

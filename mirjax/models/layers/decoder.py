@@ -207,6 +207,7 @@ class Decoder(Model):
             train=True,
             hidden_states=True,
             encoder_only=not config.causal,
+            absolute_positions=all(layer.rope is None for layer in config.layers),
             recurrent=any(layer.recurrence for layer in config.layers),
             embeds_only_because="" if config.causal else bidirectional,
         )

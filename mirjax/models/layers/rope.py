@@ -89,9 +89,9 @@ def _reduced(positions: Int[Array, "tokens 1 #half"], frequencies: Frequencies) 
     """The angles modulo 2π. They are counted in 2**-32 of a revolution, so a uint32 product wraps them exactly."""
     unit = 2 * math.pi / 2**32
     units = np.round(frequencies / unit)
-    turned = positions.astype(jnp.uint32) * (units % 2**32).astype(np.uint32)
+    wrapped = positions.astype(jnp.uint32) * (units % 2**32).astype(np.uint32)
     rest = positions.astype(jnp.float32) * (frequencies - units * unit).astype(np.float32)
-    return lax.bitcast_convert_type(turned, jnp.int32).astype(jnp.float32) * unit + rest
+    return lax.bitcast_convert_type(wrapped, jnp.int32).astype(jnp.float32) * unit + rest
 
 
 def _kind(rope: Settings) -> str:
@@ -123,9 +123,9 @@ def _proportional(rope: Settings, frequencies: Frequencies, context: int) -> tup
 
 def _llama3(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
     """Llama 3's scaling: low frequencies are divided by the factor, high ones stay, and a ramp joins them."""
-    turns = frequencies * rope.integer(_ORIGINAL, context) / (2 * math.pi)
+    rotations = frequencies * rope.integer(_ORIGINAL, context) / (2 * math.pi)
     few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    return _blend(frequencies, rope.number("factor"), kept=(turns - few) / max(many - few, 1e-6)), 1.0
+    return _blend(frequencies, rope.number("factor"), kept=(rotations - few) / max(many - few, 1e-6)), 1.0
 
 
 def _yarn(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequencies, float]:
@@ -133,8 +133,8 @@ def _yarn(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequ
     original, pairs = rope.integer(_ORIGINAL, context), len(frequencies)
     factor = rope.number("factor", context / original)
     first, last = (
-        pairs * math.log(original / (2 * math.pi * turns)) / math.log(rope.number("rope_theta"))
-        for turns in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
+        pairs * math.log(original / (2 * math.pi * rotations)) / math.log(rope.number("rope_theta"))
+        for rotations in (rope.number("beta_fast", 32), rope.number("beta_slow", 1))
     )
     if rope.flag("truncate"):
         first, last = math.floor(first), math.ceil(last)
