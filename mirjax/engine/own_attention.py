@@ -31,7 +31,8 @@ def with_own_attention(
 
 def _refusal(config: EngineConfig, model: Model) -> str | None:
     if not model.abilities.decoder_only:
-        return "takes one token at a time, but this model is or has an encoder; use a decoder-only model"
+        name = type(model).__name__
+        return f"takes one token at a time, but {name} has bidirectional attention; use a causal decoder-only model"
     if any(isinstance(spec, RecurrentSpec) for spec in model.cache_specs):
         return "needs a request's one slot of state, which this model's recurrent layers hold; use a model with none"
     if config.speculation is not None:
