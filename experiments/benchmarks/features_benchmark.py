@@ -43,7 +43,7 @@ def grammar() -> None:
 
     def run(**fields: object) -> None:
         completions = llm.chat(chats, mirjax.SamplingParams(max_tokens=64, temperature=0.8, seed=0, **fields))
-        assert all(len(each.token_ids) == 64 for each in completions)
+        assert all(len(completion.token_ids) == 64 for completion in completions)
 
     runs = {"free": functools.partial(run, ignore_eos=True), "schema": functools.partial(run, json_schema=_PEOPLE)}
     times = median_seconds(runs, REPEATS.value)

@@ -80,8 +80,8 @@ class Decodes:
                 raise RuntimeError(error)
 
 
-def own_model(llm: mirjax.LLM) -> Any:
-    """No public name gives the arrays as the engine lays them out."""
+def engine_model(llm: mirjax.LLM) -> Any:
+    """The engine's model, from its runner, since no public name gives the weights in the engine's layout."""
     return llm._core.runner.parts[0].weights.model
 
 
@@ -90,10 +90,10 @@ def only_matmuls(llm: mirjax.LLM, rows: int) -> Callable[[int], jax.Array]:
 
     Each input takes its signs from the last output, so that they run in order and reuse memory, as in a step.
     """
-    model = own_model(llm)
+    model = engine_model(llm)
     unused = None if model.config.tied_head else model.embedding
-    weights = [each for each in weights_of(model) if each.layout.projected and each is not unused]
-    arrays, layouts = [each.get_value() for each in weights], [each.layout for each in weights]
+    weights = [weight for weight in weights_of(model) if weight.layout.projected and weight is not unused]
+    arrays, layouts = [weight.get_value() for weight in weights], [weight.layout for weight in weights]
     widths = [layout.shape[-2 if layout.pattern == TRANSPOSED else -1] for layout in layouts]
     inputs = {width: jnp.asarray(np.random.default_rng(0).random((rows, width), np.float32)) for width in set(widths)}
 
@@ -102,8 +102,8 @@ def only_matmuls(llm: mirjax.LLM, rows: int) -> Callable[[int], jax.Array]:
         def multiply(layer: jax.Array | None, y: jax.Array) -> jax.Array:
             for array, layout, width in zip(arrays, layouts, widths, strict=True):
                 if bool(layout.stack) == (layer is not None):
-                    own = array if layer is None else LayerOf(array, layer) if layout.native else array[layer]
-                    y = project(jnp.copysign(inputs[width], y), own, layout)[:, :1]
+                    kernel = array if layer is None else LayerOf(array, layer) if layout.native else array[layer]
+                    y = project(jnp.copysign(inputs[width], y), kernel, layout)[:, :1]
             return y
 
         return multiply(None, lax.fori_loop(0, len(model.config.layers), multiply, y))
@@ -113,9 +113,12 @@ def only_matmuls(llm: mirjax.LLM, rows: int) -> Callable[[int], jax.Array]:
 
 
 def print_rows(work: str, seconds: Mapping[str, Sequence[float]], floor: str) -> None:
-    for name, each in seconds.items():
-        ratio = "" if name == floor else f"{summary(np.divide(each, seconds[floor]), 2):>24} times {floor}"
-        print(f"{work:14}{name:18}{len(each):3} rounds{summary(np.multiply(each, 1000), 1):>26} ms{ratio}", flush=True)
+    for name, samples in seconds.items():
+        ratio = "" if name == floor else f"{summary(np.divide(samples, seconds[floor]), 2):>24} times {floor}"
+        print(
+            f"{work:14}{name:18}{len(samples):3} rounds{summary(np.multiply(samples, 1000), 1):>26} ms{ratio}",
+            flush=True,
+        )
 
 
 def time_steps(llm: mirjax.LLM, rows: int, matmuls: Callable[[int], jax.Array] | None, *, sampling: bool) -> None:
@@ -128,7 +131,7 @@ def time_steps(llm: mirjax.LLM, rows: int, matmuls: Callable[[int], jax.Array] |
         return decodes[name].begin(STEPS.value) if name in decodes else matmuls(1).block_until_ready()
 
     totals = take_turns(decodes | floors, before=before, **settings.rounds())
-    seconds = {name: np.divide(each, STEPS.value) for name, each in totals.items()}
+    seconds = {name: np.divide(total, STEPS.value) for name, total in totals.items()}
     if matmuls:
         print_rows(f"matmuls {rows}", {name: seconds[name] for name in ("greedy step", *floors)}, "its matmuls")
     if sampling:
@@ -148,7 +151,7 @@ def program_spans(run: Callable[[], None]) -> np.ndarray:
             ops.setdefault(facts["run_id"], []).append((event.start_ns, event.end_ns))
     if len(ops) < 2:
         raise RuntimeError(f"the profile has the ops of {len(ops)} programs, so there is no gap to measure")
-    return np.array(sorted((np.min(each), np.max(each)) for each in ops.values())) / 1e9
+    return np.array(sorted((np.min(edges), np.max(edges)) for edges in ops.values())) / 1e9
 
 
 def time_idle(llm: mirjax.LLM, rows: int) -> None:
@@ -175,15 +178,20 @@ def time_idle(llm: mirjax.LLM, rows: int) -> None:
 
 def time_attention(llm: mirjax.LLM, rows: int) -> None:
     """Pages lie in random order. The floor is the faster of two reads, which go through them from first to last."""
-    shape, page_size = own_model(llm).config, llm.config.page_size
+    shape, page_size = engine_model(llm).config, llm.config.page_size
     dtype, context, generator = jnp.dtype(llm.config.dtype), ATTENTION_CONTEXT.value, np.random.default_rng(0)
-    each = rows * -(-context // page_size)
-    layer_shape = mirjax_kernels.pages_shape(each, page_size, shape.kv_heads, shape.head_dim)
+    layer_pages = rows * -(-context // page_size)
+    layer_shape = mirjax_kernels.pages_shape(layer_pages, page_size, shape.kv_heads, shape.head_dim)
     layer = generator.standard_normal(layer_shape, np.float32).astype(dtype)
     pool = np.concatenate([layer] * (layers := -(-(ATTENTION_MIB.value << 20) // layer.nbytes)))
     heads = shape.heads, shape.kv_heads, shape.kv_heads
     qkv = [jnp.asarray(generator.standard_normal((rows, n, shape.head_dim)), dtype) for n in heads]
-    fields = np.arange(rows), np.ones(rows), np.full(rows, context), generator.permutation(each).reshape(rows, -1)
+    fields = (
+        np.arange(rows),
+        np.ones(rows),
+        np.full(rows, context),
+        generator.permutation(layer_pages).reshape(rows, -1),
+    )
     batch = mirjax_kernels.RaggedBatch(*(jnp.asarray(field, jnp.int32) for field in fields))
     pages, outputs = {}, {}
 
@@ -191,7 +199,7 @@ def time_attention(llm: mirjax.LLM, rows: int) -> None:
     def program(name: str, pages: jax.Array, qkv: list[jax.Array], batch: Any) -> tuple[jax.Array, jax.Array]:
         attend = functools.partial(mirjax_kernels.paged_attention, max_query_len=1, implementation=name)
         return lax.scan(
-            lambda pages, n: attend(*qkv, pages, batch, page_offset=n * each)[::-1], pages, jnp.arange(layers)
+            lambda pages, n: attend(*qkv, pages, batch, page_offset=n * layer_pages)[::-1], pages, jnp.arange(layers)
         )
 
     def attend(name: str) -> jax.Array:

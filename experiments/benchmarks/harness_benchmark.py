@@ -87,7 +87,7 @@ def run(model: Any, name: str, draws: str, limit: int | None = None) -> Run:
     start, cpu_start = time.perf_counter(), time.process_time()
     found = lm_eval.evaluate(model, {"tasks": {name: task}, "groups": {}}, limit=limit, bootstrap_iters=0)
     times, metrics = (time.perf_counter() - start, time.process_time() - cpu_start), found["results"][name]
-    responses = [each for sample in found["samples"][name] for each in sample["filtered_resps"]]
+    responses = [response for sample in found["samples"][name] for response in sample["filtered_resps"]]
     return Run(*times, metrics.get("acc,none", metrics.get("exact_match,none")), responses)
 
 
@@ -113,16 +113,16 @@ def main(_: list[str]) -> None:
 
     totals = np.zeros(2)
     for name, draws in itertools.product(NAMES.value, DRAWS.value):
-        (own, tokens), peers = compiled(name, draws), {}
+        (our_run, tokens), peers = compiled(name, draws), {}
         for size in map(int, BATCH_SIZES.value):
             theirs.batch_size_per_gpu = size
             peers[size] = run(theirs, name, draws)
-        size, peer = min(peers.items(), key=lambda each: each[1].seconds)
-        totals += peer.seconds, own.seconds
-        print(f"{name}, {draws} shots: {peer.seconds / own.seconds:.2f} times as fast")
-        for label, each in {f"mirjax, {tokens} tokens computed": own, f"transformers, batch {size}": peer}.items():
-            print(f"  {label:32}{each.seconds:6.2f} s{each.cpu_seconds:7.2f} s of CPU  score {each.score:.3f}")
-        print(f"  {agreement(own.responses, peer.responses)}", flush=True)
+        size, peer = min(peers.items(), key=lambda entry: entry[1].seconds)
+        totals += peer.seconds, our_run.seconds
+        print(f"{name}, {draws} shots: {peer.seconds / our_run.seconds:.2f} times as fast")
+        for label, side in {f"mirjax, {tokens} tokens computed": our_run, f"transformers, batch {size}": peer}.items():
+            print(f"  {label:32}{side.seconds:6.2f} s{side.cpu_seconds:7.2f} s of CPU  score {side.score:.3f}")
+        print(f"  {agreement(our_run.responses, peer.responses)}", flush=True)
     print(f"Measured: {totals[0] / totals[1]:.2f} times as fast over all of these")
 
 

@@ -28,7 +28,7 @@ STATIC = settings.define_numbers("static", "16", "Sizes of transformers' sorted 
 CONTINUOUS = settings.define_numbers("continuous", "", "Tokens a step for transformers' continuous batching.")
 flags.register_validator(
     LLAMA_CPP,
-    lambda values: all(re.fullmatch(r"[1-9]\d*(\+flash|\+unified)*", each) for each in values),
+    lambda values: all(re.fullmatch(r"[1-9]\d*(\+flash|\+unified)*", value) for value in values),
     "it takes settings such as 16,32+flash+unified",
 )
 
@@ -36,12 +36,12 @@ flags.register_validator(
 def workload(tokenizer: Any) -> tuple[list[Tokens], list[int]]:
     """The prompts, and the lengths of their outputs."""
     requests = read_trace(TRACE.value)[: REQUESTS.value]
-    sizes = [max(each.prompt_tokens // DIVISOR.value, 1) for each in requests]
+    sizes = [max(request.prompt_tokens // DIVISOR.value, 1) for request in requests]
     prefix, *prompts = token_prompts(tokenizer, [PREFIX_TOKENS.value, *sizes])
     for prompt in prompts[::2]:
         shared = min(len(prefix), len(prompt) - 1)
         prompt[:shared] = prefix[:shared]
-    return prompts, [max(each.output_tokens // DIVISOR.value, 1) for each in requests]
+    return prompts, [max(request.output_tokens // DIVISOR.value, 1) for request in requests]
 
 
 def make_peers(length: int) -> list[Engine]:

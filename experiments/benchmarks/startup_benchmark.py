@@ -38,9 +38,14 @@ print(int(tokens[0, -1]), flush=True)
 
 def first_token(script: str, model: str, cache: str) -> tuple[float, int]:
     """The seconds until the script prints a token, and that token."""
-    own = {"XDG_CACHE_HOME": cache, "HF_HOME": constants.HF_HOME, "PYTHONDONTWRITEBYTECODE": "", "TQDM_DISABLE": "1"}
+    variables = {
+        "XDG_CACHE_HOME": cache,
+        "HF_HOME": constants.HF_HOME,
+        "PYTHONDONTWRITEBYTECODE": "",
+        "TQDM_DISABLE": "1",
+    }
     command, start = [sys.executable, "-c", script, model, PROMPT.value], time.perf_counter()
-    with subprocess.Popen(command, env=os.environ | own, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE) as process:
         assert process.stdout is not None
         token = int(process.stdout.readline())
         return time.perf_counter() - start, token

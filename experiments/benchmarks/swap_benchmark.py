@@ -49,8 +49,8 @@ def main(_: list[str]) -> None:
         llm.generate([1, 2, 3], PARAMS)
         swap = seconds(lambda: (llm.update_weights(trained), llm.generate([1, 2, 3], PARAMS)), REPEATS.value)
     print(f"a swap: {swap:.2f} s")
-    for name, own in builds.items():
-        print(f"a new engine {name}: {own:.2f} s, {own / swap:.1f} times as long")
+    for name, build_s in builds.items():
+        print(f"a new engine {name}: {build_s:.2f} s, {build_s / swap:.1f} times as long")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def main(_: list[str]) -> None:
     def ours() -> None:
         llm.clear_cache()
         params = [mirjax.SamplingParams(max_tokens=n, min_tokens=n, temperature=0) for n in counts]
-        outputs["ours"] = [each.token_ids for each in llm.generate(texts, params)]
+        outputs["ours"] = [completion.token_ids for completion in llm.generate(texts, params)]
 
     @torch.inference_mode()
     def theirs(size: int) -> None:

@@ -15,8 +15,8 @@ Name = TypeVar("Name")
 
 
 def median_seconds(runs: Mapping[Name, Callable[[], object]], repeats: int) -> dict[Name, float]:
-    """A first turn compiles."""
-    return {name: statistics.median(each[1:]) for name, each in take_turns(runs, 1 + repeats).items()}
+    """The median time of each run, after one untimed round that compiles it."""
+    return {name: statistics.median(samples[1:]) for name, samples in take_turns(runs, 1 + repeats).items()}
 
 
 def take_turns(
@@ -25,9 +25,9 @@ def take_turns(
     before: Callable[[Name], object] = lambda name: None,
     seconds: float = math.inf,
 ) -> dict[Name, list[float]]:
-    """Each run's seconds. They take turns, so that a change in the machine's load meets all. `before` is not timed.
+    """Times the runs round-robin, so that a change in the machine's load affects all alike. `before` is not timed.
 
-    After two rounds, which a spread needs, none starts that would end later than `seconds` after the first began.
+    Two rounds always run, to give a spread. No later one starts if it would end over `seconds` after the first began.
     """
     times: dict[Name, list[float]] = {name: [] for name in runs}
     began = time.perf_counter()
@@ -43,7 +43,7 @@ def take_turns(
 
 
 def wait_until_idle() -> None:
-    """OpenMP's and BLAS's threads spin for a while after their work, and would take cores from the next run."""
+    """Waits for OpenMP and BLAS threads to stop spinning, or they would take cores from the next run."""
     for _ in range(200):
         used = time.process_time()
         time.sleep(0.02)
@@ -53,7 +53,7 @@ def wait_until_idle() -> None:
 
 
 def usable_cores() -> int:
-    """XLA uses every core that the process may, so whatever it is compared with gets as many. `taskset` limits all."""
+    """The cores that this process may use. XLA takes them all, so a baseline gets as many. `taskset` limits both."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else psutil.cpu_count()
 
 

@@ -11,23 +11,25 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models
 
 VOCAB, WIDTH, LAYERS = 256, 64, 2
-_MATRICES = (*(f"self_attn.{each}_proj" for each in "qkvo"), *(f"mlp.{each}_proj" for each in ("gate", "up", "down")))
+_MATRICES = (*(f"self_attn.{part}_proj" for part in "qkvo"), *(f"mlp.{part}_proj" for part in ("gate", "up", "down")))
 
 
 def flops(tokens: int) -> int:
-    """Those of the matmuls and of causal attention, over one request with so many tokens."""
+    """The FLOPs of the matmuls and of causal attention, for one request of `tokens` tokens."""
     return LAYERS * 2 * WIDTH * (len(_MATRICES) * WIDTH * tokens + tokens**2)
 
 
 @contextlib.contextmanager
 def tiny_checkpoint() -> Iterator[Path]:
-    """A folder that lasts as long as the block. Its tokenizer has a word for each token."""
+    """A temporary checkpoint folder. Its tokenizer has a word for each token."""
     generator = np.random.default_rng(0)
     shapes = {"embed_tokens": (VOCAB, WIDTH), "norm": (WIDTH,)}
     for layer in range(LAYERS):
         shapes |= {f"layers.{layer}.{name}": (WIDTH, WIDTH) for name in _MATRICES}
         shapes |= {f"layers.{layer}.{name}_layernorm": (WIDTH,) for name in ("input", "post_attention")}
-    weights = {f"model.{name}.weight": generator.standard_normal(own, np.float32) / 4 for name, own in shapes.items()}
+    weights = {
+        f"model.{name}.weight": generator.standard_normal(shape, np.float32) / 4 for name, shape in shapes.items()
+    }
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],

@@ -88,7 +88,7 @@ def shortest_turn(bundles: list[Bundle], steps: list[tuple[str, int]]) -> list[B
             if left and has(body := bundles[at : loops[at]], left[0][0]):
                 yield from (body * left[0][1] + rest for rest in ways(loops[at], left[1:]))
         else:
-            stop = min(edge for edge in [*branches.values(), *(each + delay for each in branches)] if edge > at)
+            stop = min(edge for edge in [*branches.values(), *(branch + delay for branch in branches)] if edge > at)
             for bundle in bundles[at:stop]:
                 left = left[1:] if left and left[0][0] in bundle.ops else left
             for onward in {stop, max(stop, branches.get(stop - delay, stop))}:
@@ -109,7 +109,7 @@ def rows(dumps: Path, shape: AttentionShape, tiles: Tiles) -> Iterator[tuple[str
         shape.head_dim,
         tiles.keys // shape.page_size,
     )
-    q, each, tables = floats(tokens, shape.heads, dim), ints(REQUESTS), ints(REQUESTS, MAX_PAGES)
+    q, per_request, tables = floats(tokens, shape.heads, dim), ints(REQUESTS), ints(REQUESTS, MAX_PAGES)
     fetch = [(FETCH, pages_in_block), (WAIT, pages_in_block)]
     multiply, strips = (MATMUL, shape.kv_heads // tiles.kv_heads), -(-tiles.tokens // STRIP)
 
@@ -118,7 +118,9 @@ def rows(dumps: Path, shape: AttentionShape, tiles: Tiles) -> Iterator[tuple[str
         floats(tokens, shape.kv_heads, 2 * dim),
         floats(*pages_shape(PAGES, shape.page_size, shape.kv_heads, dim)),
     )
-    bundles = read_schedule(dumps, ours, q, new, pages, RaggedBatch(each, each, each, tables), Sight(), ints())
+    bundles = read_schedule(
+        dumps, ours, q, new, pages, RaggedBatch(per_request, per_request, per_request, tables), Sight(), ints()
+    )
     yield "ours, steady", shortest_turn(bundles, [*fetch, multiply])
     yield "ours, last", shortest_turn(bundles, [*fetch, (WRITE, strips), multiply, (WAIT, strips)])
 
@@ -126,7 +128,7 @@ def rows(dumps: Path, shape: AttentionShape, tiles: Tiles) -> Iterator[tuple[str
         sizes = {"num_queries_per_block": tiles.tokens, "num_kv_pages_per_block": pages_in_block}
         peer = functools.partial(ragged_paged_attention, sm_scale=dim**-0.5, vmem_limit_bytes=100 << 20, **sizes)
         pages = floats(PAGES, shape.page_size, 2 * shape.kv_heads, dim)
-        bundles = read_schedule(dumps, peer, q, pages, each, tables, ints(REQUESTS + 1), ints(1))
+        bundles = read_schedule(dumps, peer, q, pages, per_request, tables, ints(REQUESTS + 1), ints(1))
         # Its grid takes 8 K/V heads at a time, if they divide so.
         yield (
             "peer, any",

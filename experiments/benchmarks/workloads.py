@@ -13,7 +13,7 @@ def manual_words() -> list[str]:
 
 
 def passages(count: int, median: int, most: int, seed: int = 0) -> list[str]:
-    """Their lengths in words are log-normal."""
+    """Passages of the manual, whose lengths in words are log-normal."""
     generator, words = np.random.default_rng(seed), manual_words()
     lengths = (median * generator.lognormal(0, 0.9, count)).astype(int).clip(2, most)
     starts = generator.integers(len(words) - most, size=count)
@@ -21,7 +21,7 @@ def passages(count: int, median: int, most: int, seed: int = 0) -> list[str]:
 
 
 def token_prompts(tokenizer: Any, lengths: Sequence[int]) -> list[list[int]]:
-    """Stretches of the manual, of exactly these lengths. Its repeated sentences are left out, so none share a start."""
+    """Tokenized passages of exactly these lengths. Repeated sentences are dropped, so none share a prefix."""
     sentences = dict.fromkeys(" ".join(manual_words()).split(". "))
     tokens = tokenizer(". ".join(sentences), add_special_tokens=False, verbose=False).input_ids
     if sum(lengths) > len(tokens):

@@ -31,17 +31,17 @@ def reward(completion: mirjax.Completion) -> float:
 
 def batch_of(completions: Sequence[mirjax.Completion], max_tokens: int) -> tuple[np.ndarray, np.ndarray]:
     """The tokens, padded to one length for every step, and which of them were sampled."""
-    length = max(len(each.prompt_token_ids) for each in completions) + max_tokens
+    length = max(len(completion.prompt_token_ids) for completion in completions) + max_tokens
     tokens, sampled = np.zeros((len(completions), length), np.int32), np.zeros((len(completions), length), bool)
-    for row, each in enumerate(completions):
-        whole = each.prompt_token_ids + each.token_ids
+    for row, completion in enumerate(completions):
+        whole = completion.prompt_token_ids + completion.token_ids
         tokens[row, : len(whole)] = whole
-        sampled[row, len(each.prompt_token_ids) : len(whole)] = True
+        sampled[row, len(completion.prompt_token_ids) : len(whole)] = True
     return tokens, sampled
 
 
 def token_logprobs(model: nnx.Module, tokens: jax.Array) -> jax.Array:
-    """Of each token but the first. No token sees the padding after it."""
+    """The log-probability of each token but the first. Attention is causal, so padding has no effect."""
     return -optax.softmax_cross_entropy_with_integer_labels(model(tokens[:, :-1]), tokens[:, 1:])
 
 
@@ -62,7 +62,7 @@ def train(
     optimizer = nnx.Optimizer(model, optax.adam(learning_rate), wrt=nnx.Param)
     for _ in range(steps):
         completions = llm.generate(list(PROMPTS), mirjax.SamplingParams(n=group, max_tokens=max_tokens, temperature=1))
-        rewards = np.reshape([reward(each) for each in completions], (len(PROMPTS), group))
+        rewards = np.reshape([reward(completion) for completion in completions], (len(PROMPTS), group))
         advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, keepdims=True) + 1e-6)
         llm.sleep()
         update(model, optimizer, *batch_of(completions, max_tokens), advantages.ravel())

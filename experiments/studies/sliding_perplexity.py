@@ -40,11 +40,11 @@ def main(_: list[str]) -> None:
     figure, axes = plt.subplots(figsize=(7, 3.2), layout="constrained")
     perplexities, width = [], min(SMOOTHING, TOKENS.value // 4)
     for keep in map(int, KEEP.value):
-        each = losses(text, keep)
-        perplexities.append(np.exp(each.mean()))
+        token_losses = losses(text, keep)
+        perplexities.append(np.exp(token_losses.mean()))
         print(f"{keep} kept: perplexity {perplexities[-1]:.2f}, {perplexities[-1] / perplexities[0]:.3f} of the first")
-        recent = np.exp(np.convolve(each, np.ones(width) / width, "valid"))
-        axes.plot(np.arange(width, len(each) + 1), recent, label=f"{keep} kept: {perplexities[-1]:.1f} overall")
+        recent = np.exp(np.convolve(token_losses, np.ones(width) / width, "valid"))
+        axes.plot(np.arange(width, len(token_losses) + 1), recent, label=f"{keep} kept: {perplexities[-1]:.1f} overall")
     title = f"{Path(MODEL.value).name} with a context of {CONTEXT.value} tokens"
     axes.set(title=title, xlabel="position", ylabel=f"perplexity of the last {width}", ylim=(0, None))
     axes.legend()

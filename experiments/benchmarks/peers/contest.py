@@ -17,14 +17,14 @@ class Engine(Protocol):
     name: str
 
     def generate(self, prompts: list[Tokens], lengths: list[int]) -> list[Tokens]:
-        """Exactly so many greedy tokens after each prompt. All arrive at once, and may use the K/V of earlier calls."""
+        """Generates exactly `lengths` greedy tokens. All prompts arrive at once, and may reuse earlier calls' K/V."""
 
     def clear(self) -> None:
-        """Forgets those."""
+        """Empties the KV cache."""
 
 
 class Mirjax:
-    """Its times take in the scheduler, the log-probabilities and the detokenizer, which no peer here has to run."""
+    """mirjax as an `Engine`. Its times include the scheduler, log-probabilities and detokenizing, which peers skip."""
 
     name = "mirjax"
 
@@ -33,7 +33,7 @@ class Mirjax:
 
     def generate(self, prompts: list[Tokens], lengths: list[int]) -> list[Tokens]:
         params = [mirjax.SamplingParams(max_tokens=length, temperature=0, ignore_eos=True) for length in lengths]
-        return [each.token_ids for each in self.llm.generate(prompts, params)]
+        return [completion.token_ids for completion in self.llm.generate(prompts, params)]
 
 
 class Row(NamedTuple):
@@ -56,7 +56,7 @@ def compare(
     repeats: int,
     seconds: float,
 ) -> list[Row]:
-    """A run counts as so many `tokens`. A `cold` one starts with an empty cache."""
+    """Times the engines on the same prompts. A run counts as `tokens` tokens, and a `cold` one has an empty cache."""
     engines, outputs = [ours, *peers], dict[Engine, np.ndarray]()
 
     def before(engine: Engine) -> None:
@@ -65,10 +65,10 @@ def compare(
         wait_until_idle()
 
     def run(engine: Engine) -> None:
-        each = engine.generate(prompts, lengths)
-        if list(map(len, each)) != lengths:
-            raise RuntimeError(f"{engine.name} gave outputs of {list(map(len, each))} tokens, not {lengths}")
-        outputs[engine] = np.concatenate(each)
+        generated = engine.generate(prompts, lengths)
+        if list(map(len, generated)) != lengths:
+            raise RuntimeError(f"{engine.name} gave outputs of {list(map(len, generated))} tokens, not {lengths}")
+        outputs[engine] = np.concatenate(generated)
 
     compiled = ours.llm.stats().compilations
     times = take_turns({engine: functools.partial(run, engine) for engine in engines}, repeats, before, seconds)
@@ -76,7 +76,8 @@ def compare(
         warnings.warn(f"mirjax compiled {count} programs while it was timed", stacklevel=2)
     same = {engine: int((outputs[engine] == outputs[ours]).sum()) for engine in engines}
     return [
-        Row(each.name, np.divide(tokens, own), np.divide(own, times[ours]), same[each]) for each, own in times.items()
+        Row(engine.name, np.divide(tokens, elapsed), np.divide(elapsed, times[ours]), same[engine])
+        for engine, elapsed in times.items()
     ]
 
 

@@ -21,7 +21,7 @@ logging.set_verbosity(logging.WARNING)
 def define_numbers(name: str, default: str, meaning: str) -> flags.FlagHolder:
     holder = flags.DEFINE_list(name, default, f"{meaning} It may be empty.")
     message = "it takes whole numbers above zero, with commas between"
-    flags.register_validator(holder, lambda values: all(each.isdecimal() and int(each) for each in values), message)
+    flags.register_validator(holder, lambda values: all(value.isdecimal() and int(value) for value in values), message)
     return holder
 
 

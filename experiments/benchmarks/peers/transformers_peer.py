@@ -28,9 +28,9 @@ class StaticBatches:
     def generate(self, prompts: list[Tokens], lengths: list[int]) -> list[Tokens]:
         order, outputs = sorted(range(len(prompts)), key=lambda n: len(prompts[n])), {}
         for start in range(0, len(order), self._size):
-            own = order[start : start + self._size]
-            rows = self._run([prompts[n] for n in own], max(lengths[n] for n in own))
-            outputs |= {n: row[: lengths[n]] for n, row in zip(own, rows, strict=True)}
+            members = order[start : start + self._size]
+            rows = self._run([prompts[n] for n in members], max(lengths[n] for n in members))
+            outputs |= {n: row[: lengths[n]] for n, row in zip(members, rows, strict=True)}
         return [outputs[n] for n in range(len(prompts))]
 
     def clear(self) -> None:
