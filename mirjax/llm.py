@@ -1,4 +1,4 @@
-"""`LLM`: the engine as its users meet it."""
+"""`LLM`: the engine as its users meet it. It joins the core to snapshots and to disaggregated prefill."""
 
 import collections
 import contextlib
@@ -18,12 +18,13 @@ from mirjax import snapshots
 from mirjax.checkpoints import WeightSource
 from mirjax.config import EngineConfig, ResolvedConfig, config_of
 from mirjax.disagg import Pairs
-from mirjax.engine import live_engines, timing, training
+from mirjax.engine import live_engines, training
 from mirjax.engine.handle import Handle, Submission
 from mirjax.engine.load import load
 from mirjax.engine.results import embedding_of, score_of
 from mirjax.engine.shell import Shell
 from mirjax.engine.stats import Stats
+from mirjax.engine.summary import engine_html
 from mirjax.frontend import (
     Conversation,
     Input,
@@ -39,8 +40,8 @@ from mirjax.frontend import (
 )
 from mirjax.jax_scope import engine_scope, is_forked
 from mirjax.runtime.output import Readout
-from mirjax.timeline import Timeline
-from mirjax.types.display import views
+from mirjax.scheduler.commands import ClearCache, OffloadCache, ReleaseConversation
+from mirjax.timeline import Recorder, Timeline
 from mirjax.types.errors import InvalidArgumentError
 from mirjax.types.outputs import Completion, Completions, Piece, Score
 from mirjax.types.params import SamplingParams
@@ -278,10 +279,10 @@ class LLM:
         if self._frontend.generation.has_rules:
             params += (SamplingParams(),)  # Every request takes the checkpoint's bans.
         for own in params:
-            (answer, *_) = self._handle(self._read_one([0], own), seed=0).answers
-            if answer.refusal is not None:
-                raise InvalidArgumentError(answer.refusal.message)
-            parts[0].compile_for(answer.request(0, 0.0))
+            (sample, *_) = self._handle(self._read_one([0], own), seed=0).samples
+            if sample.refusal is not None:
+                raise InvalidArgumentError(sample.refusal.message)
+            parts[0].compile_for(sample.request(0.0))
         self.wake()
 
     def weights(self) -> dict[str, jax.Array]:
@@ -299,7 +300,7 @@ class LLM:
             in_flight: `finish` first runs the requests in the engine to their end, on the old weights. With
                 `recompute`, and in an engine that sleeps, they keep their tokens and go on from those on the new ones.
         """
-        training.update_weights(self._loop, source, in_flight)
+        training.update_weights(self._shell, source, in_flight)
 
     def sleep(self, in_flight: str = "finish") -> None:
         """Frees the caches' device memory, as for a trainer's step. The weights stay, and cached prefixes are lost.
@@ -335,23 +336,35 @@ class LLM:
         """Notes all that reaches the scheduler within the block, for `mirjax.replay`."""
         return snapshots.record(self._core)
 
-    def timeline(self) -> contextlib.AbstractContextManager[Timeline]:
+    @contextlib.contextmanager
+    def timeline(self) -> Iterator[Timeline]:
         """Notes each request's phases and each pool's pages within the block, for a plot or a trace after it."""
-        return timing.timeline(self._core, self._source.name)
+        core = self._core
+        device = core.runner.parts[0].placement.device.device_kind
+        timeline = Timeline(f"{self._source.name} on {device}", simulated=False)
+        with core.locks.edit():
+            recorder = Recorder(timeline, core.config, core.replicas, core.clock.now)
+            core.subscribe(recorder.observe)
+        try:
+            yield timeline
+        finally:
+            with core.locks.edit():
+                core.unsubscribe(recorder.observe)
+                recorder.close(core.clock.now())
 
     def offload_cache(self) -> None:
         """Moves cached pages to the host tier. Those that do not fit there are dropped."""
-        self._core.change_caches("offload")
+        self._core.change_cache(OffloadCache())
 
     def clear_cache(self) -> None:
         """Forgets every cached prefix and conversation. Requests in flight keep their pages."""
-        self._core.change_caches("clear")
+        self._core.change_cache(ClearCache())
 
     def release_conversation(self, context_key: str | None = None) -> None:
         """Stops keeping one conversation's pages, or those of all."""
         if not isinstance(context_key, str | None):
             raise InvalidArgumentError(f"context_key must be a string, but is {context_key!r:.80}")
-        self._core.change_caches("release_conversation", context_key)
+        self._core.change_cache(ReleaseConversation(context_key))
 
     def close(self) -> None:
         """Cancels every request, ends the loop, and frees the device's memory."""
@@ -371,11 +384,7 @@ class LLM:
         return f"LLM({self._source.name!r}, {', '.join(shown)})"
 
     def _repr_html_(self) -> str:
-        core = self._core
-        status = "closed" if core.freed else "asleep" if core.asleep else "ready"
-        return views.engine(
-            self._source.name, self.config, core.runner.parts[0].placement.devices, status, self.stats()
-        )
+        return engine_html(self._source.name, self._core, self.stats())
 
     def _inhabit(self, shell: Shell) -> Self:
         self._shell, self._core, self._loop = shell, shell.core, shell.loop
@@ -412,7 +421,10 @@ class LLM:
         return Handle(self._loop, self._frontend, Submission(source, seed, index), keep_pieces=keep_pieces)
 
     def _submit(self, handles: Sequence[Handle]) -> None:
-        self._core.submit([answer for handle in handles for answer in handle.answers])
+        samples = [sample for handle in handles for sample in handle.samples]
+        for sample in samples:
+            sample.role = self._pairs.role
+        self._core.submit(samples)
         if self._started:
             self._loop.run_in_background()
 
@@ -446,7 +458,7 @@ class LLM:
 
     def _read(self, sources: list[Input], doing: str) -> Iterator[tuple[Input, Completion, Readout]]:
         for source, handle in zip(sources, self._run(sources, doing), strict=True):
-            yield source, handle.result(), handle.answers[0].readout
+            yield source, handle.result(), handle.samples[0].readout
 
 
 def _one_or_each(replicas: tuple[Any, ...]) -> Any:

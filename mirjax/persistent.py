@@ -6,7 +6,9 @@ read in order lives in a `SortedMap`, which rpds lacks.
 
 from __future__ import annotations
 
+import abc
 import bisect
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -15,7 +17,6 @@ from rpds import HashTrieMap, List
 
 K = TypeVar("K")
 V = TypeVar("V")
-T = TypeVar("T", bound=tuple[Any, ...])
 
 _WIDTH = 64
 # A node is (keys, values). Above the leaves, each value is a node and its key is the least key in that node.
@@ -23,47 +24,33 @@ _WIDTH = 64
 _Node = tuple[list[Any], list[Any]]
 
 
-def record(kind: type[T]) -> type[T]:
-    """Gives a `NamedTuple` a `_replace` that is written out for its fields, and so about three times as fast."""
-    fields: tuple[str, ...] = kind._fields  # type: ignore[attr-defined]
-    parameters = ", ".join(f"{name}=..." for name in fields)
-    values = "".join(f"self[{at}] if {name} is ... else {name}, " for at, name in enumerate(fields))
-    scope = {"_new": tuple.__new__, "_kind": kind}
-    kind._replace = eval(f"lambda self, {parameters}: _new(_kind, ({values}))", scope)  # type: ignore[attr-defined]
-    return kind
+class LazySequence(Sequence[V]):
+    """A sequence whose items are built from arrays when they are first read. It compares and adds as a tuple."""
 
+    @abc.abstractmethod
+    def _build(self) -> Iterable[V]: ...
 
-class Draft(dict[K, V]):
-    """A `HashTrieMap` while one function changes it. An entry is read from that once, and written back once.
+    @functools.cached_property
+    def _items(self) -> tuple[V, ...]:
+        return tuple(self._build())
 
-    Only indexing and `in` reach the entries that have not been read yet.
-    """
+    def __getitem__(self, index: Any) -> Any:
+        return self._items[index]
 
-    def __init__(self, base: HashTrieMap[K, V]) -> None:
-        self._base = base
+    def __iter__(self) -> Iterator[V]:
+        return iter(self._items)
 
-    def __missing__(self, key: K) -> V:
-        value = self[key] = self._base[key]
-        return value
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and len(self) == len(other) and self._items == tuple(other)
 
-    def __contains__(self, key: object) -> bool:
-        return super().__contains__(key) or key in self._base
+    def __add__(self, other: Iterable[V]) -> tuple[V, ...]:
+        return (*self, *other)
 
-    def read(self, keys: Sequence[K]) -> None:
-        """Many entries at once, before any of them has changed. That is quicker than one by one."""
-        self.update(zip(keys, map(self._base.__getitem__, keys), strict=True))
+    def __radd__(self, other: tuple[V, ...]) -> tuple[V, ...]:
+        return (*other, *self)
 
-    def remove(self, key: K) -> None:
-        self._base = self._base.discard(key)
-        self.pop(key, None)
-
-    def copy(self) -> "Draft[K, V]":
-        other = Draft(self._base)
-        other.update(self)
-        return other
-
-    def finished(self) -> HashTrieMap[K, V]:
-        return self._base.update(self) if self else self._base
+    def __repr__(self) -> str:
+        return repr(self._items)
 
 
 class SortedMap(Generic[K, V]):

@@ -1,6 +1,5 @@
 import bisect
 import random
-from typing import NamedTuple
 
 import jax
 import pytest
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 from rpds import HashTrieMap, List
 
 from mirjax import persistent
-from mirjax.persistent import Draft, SortedMap, record
+from mirjax.persistent import LazySequence, SortedMap
 
 
 def assert_agrees(mapping, plain, probes):
@@ -86,33 +85,21 @@ def test_a_map_is_a_pytree_with_its_leaves_in_the_order_of_the_keys(build):
     assert jax.tree.map(lambda leaf: -leaf, mapping) == build([("a", -1), ("b", -2), ("c", -3)])
 
 
-def test_a_draft_and_its_copy_change_neither_each_other_nor_their_map():
-    base = HashTrieMap(dict.fromkeys("abcd", 0))
-    draft = Draft(base)
-    draft.read("ab")
-    draft["a"], draft["e"] = 1, 1
-    other = draft.copy()
-    for key in "bce":
-        other.remove(key)
-    assert [key for key in "abcdef" if key in other] == ["a", "d"] and other["d"] == 0
-    with pytest.raises(KeyError):
-        other["c"]
-    assert dict(other.finished().items()) == {"a": 1, "d": 0}
-    assert dict(draft.finished().items()) == {"a": 1, "b": 0, "c": 0, "d": 0, "e": 1}
-    assert base == HashTrieMap(dict.fromkeys("abcd", 0))
+def test_a_lazy_sequence_is_built_once_when_it_is_read_and_then_acts_as_a_tuple():
+    built = []
 
+    class Squares(LazySequence):
+        def __len__(self):
+            return 3
 
-def test_a_record_replaces_only_the_fields_that_are_named():
-    @record
-    class Point(NamedTuple):
-        x: int
-        y: int | None = 2
-        z: int = 3
+        def _build(self):
+            built.append(self)
+            return (number**2 for number in range(3))
 
-    changed = Point(1)._replace(y=None, x=0)
-    assert type(changed) is Point and changed == (0, None, 3)
-    with pytest.raises(TypeError, match="'w'"):
-        changed._replace(w=1)
+    squares = Squares()
+    assert squares and squares != () and not built
+    assert squares == (0, 1, 4) and squares[1:] == (1, 4) and len(built) == 1
+    assert sum([squares, squares], ()) == squares + squares == (0, 1, 4) * 2
 
 
 def test_a_list_is_a_pytree():

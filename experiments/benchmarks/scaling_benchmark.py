@@ -27,7 +27,6 @@ from tiny_model import VOCAB, flops, tiny_checkpoint
 import mirjax
 from mirjax import scheduler
 from mirjax.config import ResolvedConfig
-from mirjax.engine.collector import collection_deferred
 from mirjax.types.request import Request, frozen_ints
 
 _PROMPT = flags.DEFINE_integer("prompt", 200, "Tokens in the usual prompt.", lower_bound=1)
@@ -107,11 +106,10 @@ def run_engine(llm: mirjax.LLM, size: Size) -> Figures:
     }
 
 
-@collection_deferred()
 def step(config: ResolvedConfig, state: scheduler.SchedulerState) -> tuple[scheduler.SchedulerState, int]:
     """Also gives the number of spans."""
     state, plan = scheduler.schedule(config, state, 0.0)
-    state, _ = scheduler.commit(config, state, plan, [scheduler.Result((1,) * span.samples) for span in plan.spans])
+    state, _ = scheduler.commit(config, state, plan, scheduler.Results.repeating(1, plan.spans))
     return state, len(plan.spans)
 
 

@@ -1,14 +1,12 @@
-"""Measures the host's time for a step: in an engine with a tiny model, and as the pool and the queue grow.
+"""Measures how the scheduler's time and memory grow with the batch, the pool and the queue.
 
     python experiments/benchmarks/scheduler_overhead.py
 
-Times are the CPU time of the thread that steps, with Python's collector on. The engine's include packing, dispatch and
-answers; the scheduler's are `schedule` and `commit` alone. The cases take turns, so that a busy machine slows them all
-alike. It exits with 1 if the scheduler's memory or time grows with what a step does not touch.
+Times are the CPU time of `schedule` and `commit`, with Python's collector on. The cases take turns, so that a busy
+machine slows them all alike. It exits with 1 if memory or time grows faster than the work.
 """
 
 import gc
-import itertools
 import statistics
 import sys
 import time
@@ -18,29 +16,23 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 from absl import app, flags
-from tiny_model import VOCAB, tiny_checkpoint
 
-import mirjax
 from mirjax import scheduler
 from mirjax.config import EngineConfig
-from mirjax.engine.collector import collection_deferred
 from mirjax.types.params import SamplingParams
 from mirjax.types.request import Request, frozen_ints
 
 _RUNNING = flags.DEFINE_integer("running", 256, "Requests that run at once.", lower_bound=1)
 _PAGES = flags.DEFINE_integer("pages", 8192, "The smaller pool; the larger has ten times as many.", lower_bound=16)
-_PAGE_SIZE = flags.DEFINE_integer("page_size", 16, "The engine's. A GPU's default is 64.", lower_bound=1)
 _QUEUE = flags.DEFINE_integer("queue", 10_000, "The shorter queue; the longer is ten times as long.", lower_bound=1)
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "Turns that each case takes.", lower_bound=1)
 _STEPS = flags.DEFINE_integer("steps", 100, "Steps in a turn.", lower_bound=1)
 _REQUESTS = flags.DEFINE_integer("requests", 100_000, "Requests for the memory test.", lower_bound=10)
-_PARTS = flags.DEFINE_multi_enum("part", ["memory", "growth", "engine"], ["memory", "growth", "engine"], "What to run.")
+_PARTS = flags.DEFINE_multi_enum("part", ["memory", "growth"], ["memory", "growth"], "What to run.")
 
 _MOST_SLOWDOWN = 1.5
 # Over the second half of the requests. One object kept for every 50 of them, or 24 bytes for each, is more than this.
 _MOST_NEW_OBJECTS, _MOST_NEW_BYTES = 1000, 2**20
-
-_ONE_TOKEN = scheduler.Result((1,))
 
 
 class Turn(NamedTuple):
@@ -55,7 +47,8 @@ class Load:
     """A scheduler whose queue is topped up. Prompts share a start, and lengths vary so that some end in each step."""
 
     def __init__(self, *, running: int, pages: int, queue: int, prompt: int = 128, output: int = 64) -> None:
-        config = EngineConfig(max_num_seqs=running, num_pages=pages, page_size=16, decode_steps=1, host_pages=pages)
+        sizes = {"max_num_seqs": running, "max_num_batched_tokens": max(8 * running, 2048), "num_pages": pages}
+        config = EngineConfig(**sizes, page_size=16, decode_steps=1, host_pages=pages)
         self.config = config.resolve("gpu", context=4096, token_bytes=1, spare_bytes=0)
         self.state = scheduler.initial_state(self.config)
         self.size, self.prompt, self.submitted = running + queue, prompt, 0
@@ -77,13 +70,12 @@ class Load:
 
     def fill(self) -> None:
         """Steps until the device has no free page, so that every allocation evicts."""
-        while self.state.cache.pool.device.untouched < self.config.num_pages:
+        while self.state.cache.pools[0].free.untouched < self.config.num_pages:
             self.run(1)
 
-    @collection_deferred()
     def _step(self) -> int:
         self.state, plan = scheduler.schedule(self.config, self.state, 0.0)
-        self.state, _ = scheduler.commit(self.config, self.state, plan, [_ONE_TOKEN] * len(plan.spans))
+        self.state, _ = scheduler.commit(self.config, self.state, plan, scheduler.Results.repeating(1, plan.spans))
         return len(plan.spans)
 
     def _request(self) -> Request:
@@ -93,47 +85,23 @@ class Load:
         return Request(self.submitted, prompt, params, deadline=1e9 + self.submitted)
 
 
-def generation(llm: mirjax.LLM, running: int, tokens: int) -> np.ndarray:
-    """The host's seconds and the steps in which a full batch gets so many tokens each. Its pages fill out of step."""
-    generator, page_size = np.random.default_rng(0), llm.config.page_size
-    prompts = [generator.integers(VOCAB, size=1 + row % page_size).tolist() for row in range(running)]
-    llm.clear_cache()
-    steps, start = llm.stats().steps, time.thread_time()
-    llm.generate(prompts, mirjax.SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True))
-    return np.array([time.thread_time() - start, llm.stats().steps - steps])
-
-
-def measure_engine() -> None:
-    """A step of decoding is the difference between a long run and a short one, so it bears its share of the text."""
-    short, long, page_size = 17, 17 + 128, _PAGE_SIZE.value
-    print(f"{'running':>8}{'page size':>11}{'decode_steps':>14}{'ms a step':>12}{'spread':>16}{'ms a token':>12}")
-    with tiny_checkpoint() as folder:
-        for running, trips in itertools.product((_RUNNING.value, max(_RUNNING.value // 8, 1)), (1, 8)):
-            fields = {"max_num_seqs": running, "max_num_batched_tokens": running * page_size, "decode_steps": trips}
-            pages = running * (2 + long // page_size)
-            size = {"page_size": page_size, "num_pages": pages, "max_model_len": page_size + long}
-            with mirjax.LLM(folder, **fields, **size, progress=False) as llm:
-                generation(llm, running, short)
-                gc.collect()  # Or loading and compiling would leave a full collection due in one of the runs.
-                extra = [generation(llm, running, long) - generation(llm, running, short) for _ in range(_ROUNDS.value)]
-            times = [1e3 * seconds / steps for seconds, steps in extra]
-            step, spread = statistics.median(times), f"{min(times):.2f} to {max(times):.2f}"
-            print(f"{running:>8}{page_size:>11}{trips:>14}{step:>12.2f}{spread:>16}{step / trips:>12.2f}", flush=True)
-
-
 def measure_time() -> bool:
+    """Ten times the pool or the queue is no more work for a step. Ten times the batch is as much more as it runs."""
     running, pages, queue = _RUNNING.value, _PAGES.value, _QUEUE.value
-    sizes = [(pages, queue), (10 * pages, queue), (pages, 10 * queue)]
-    loads = [Load(running=running, pages=pages, queue=queue) for pages, queue in sizes]
+    sizes = [(running, pages, queue), (running, 10 * pages, queue), (running, pages, 10 * queue)]
+    sizes.append((10 * running, 10 * pages, queue))
+    loads = [Load(running=running, pages=pages, queue=queue) for running, pages, queue in sizes]
     for load in loads:
         load.fill()
     rounds = [[load.run(_STEPS.value) for load in loads] for _ in range(_ROUNDS.value)]
-    ratios = [statistics.median(turns[case].step / turns[0].step for turns in rounds) for case in range(len(loads))]
     print(f"{'running':>8}{'pages':>10}{'waiting':>10}{'ms a step':>12}{'ratio':>8}{'ms a submit':>14}")
-    for (pages, queue), turns, ratio in zip(sizes, zip(*rounds, strict=True), ratios, strict=True):
-        step, submit, spans = map(statistics.median, zip(*turns, strict=True))
+    slowdowns, first_spans = [], statistics.median(turns[0].running for turns in rounds)
+    for case, (_, pages, queue) in enumerate(sizes):
+        ratio = statistics.median(turns[case].step / turns[0].step for turns in rounds)
+        step, submit, spans = map(statistics.median, zip(*(turns[case] for turns in rounds), strict=True))
         print(f"{spans:>8.0f}{pages:>10,}{queue:>10,}{1e3 * step:>12.2f}{ratio:>8.2f}{1e3 * submit:>14.3f}")
-    return max(ratios) <= _MOST_SLOWDOWN
+        slowdowns.append(ratio * first_spans / spans)
+    return max(slowdowns) <= _MOST_SLOWDOWN
 
 
 def measure_memory() -> bool:
@@ -158,9 +126,7 @@ def main(argv: Sequence[str]) -> None:
     if "memory" in _PARTS.value:
         verdicts["Memory is flat"] = measure_memory()
     if "growth" in _PARTS.value:
-        verdicts[f"A step is at most {_MOST_SLOWDOWN} times slower"] = measure_time()
-    if "engine" in _PARTS.value:
-        measure_engine()
+        verdicts[f"A step is at most {_MOST_SLOWDOWN} times slower for its work"] = measure_time()
     for target, met in verdicts.items():
         print(f"{target}: {'yes' if met else 'NO'}")
     sys.exit(not all(verdicts.values()))

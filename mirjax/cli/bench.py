@@ -19,7 +19,7 @@ from mirjax.engine.placing import place
 from mirjax.kv_cache.specs import AttentionSpec
 from mirjax.llm import LLM
 from mirjax.models import empty_model
-from mirjax.scheduler import Plan
+from mirjax.scheduler import Plan, Spans
 from mirjax.simulation import Step, write_steps
 from mirjax.simulation.steps import steps_file
 from mirjax.tools.bench import KINDS, Options, Peaks, Report, Setup, run_suite, tune, tune_for_suite
@@ -162,9 +162,9 @@ def measure(llm: LLM, prompts: list[list[int]], max_tokens: int) -> Run:
         generated, started = llm.stats().generated_tokens, time.perf_counter()
         plans = llm.step()
         seconds, plans = time.perf_counter() - started, [plans] if isinstance(plans, Plan) else plans
-        plan = Plan(sum((each.spans for each in plans), ()), sum((each.moves for each in plans), ()))
+        plan = Plan(Spans.of([span for one in plans for span in one.spans]), sum((one.moves for one in plans), ()))
         step = Step.of(llm.config, plan, seconds)
-        if all(span.state.decoding for span in plan.spans):
+        if plan.spans.decoding.all():
             # With drafts, a step gives fewer tokens than its plan allows.
             decodes.append(step._replace(tokens=llm.stats().generated_tokens - generated))
         else:

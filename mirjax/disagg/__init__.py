@@ -1,4 +1,4 @@
-"""Prefill on one engine and decode on another. `scheduler/handover.py` has the pure half."""
+"""Disaggregated prefill: one engine prefills and another decodes. `scheduler/disagg.py` has the pure half."""
 
 from mirjax.disagg.pairs import Pairs
 

@@ -12,9 +12,9 @@ from typing import Any
 from mirjax.disagg.carriers import Carrier
 from mirjax.disagg.link import Link
 from mirjax.engine.core import Core
-from mirjax.kv_cache.contents import lacking, pages_by_pool
 from mirjax.runtime import kv_transfer
-from mirjax.scheduler import Phase, RequestState, replicas
+from mirjax.scheduler import Phase, RequestState
+from mirjax.scheduler.commands import Receive, Recompute
 from mirjax.types.errors import PeerError
 
 logger = logging.getLogger("mirjax")
@@ -52,20 +52,20 @@ class DecodeSide:
             ready = self._reply(state.id, lambda: self._require_hope(state))
             if ready["fingerprint"] != core.replicas.fingerprint:
                 raise PeerError("the prefill side has other weights now; update both engines")
-            wanted = lacking(core.config.pools, state.table, len(state.tokens))
+            wanted = state.table.lacking(core.config.pools, len(state.tokens))
             for places in kv_transfer.in_parts(core.config.pools, wanted, self._parcel_bytes):
                 with self._pulls:
                     self._pull(state, places)
             with core.locks.edit():
                 self._replica(state.id)
                 *_, result = map(core.clients[state.id].accept, ready["outputs"])
-                core.apply(replicas.receive, state.id, ready["windows"], result)
+                core.apply(Receive(state.id, ready["windows"], result))
             pulled = True
         except Exception as error:
             with core.locks.edit():
                 if (found := core.replicas.find(state.id)) and found[1].phase is Phase.RECEIVING:
                     logger.warning("a prompt is prefilled here, since its hand-over failed: %s", error)
-                    core.apply(replicas.recompute, state.id)
+                    core.apply(Recompute(state.id))
         finally:
             self.link.send(kind="release", id=state.id, pulled=pulled)
             del self.replies[state.id]
@@ -86,7 +86,7 @@ class DecodeSide:
         parcel = self._carrier.take(
             ticket, kv_transfer.shapes(core.runner.parts, replica, list(map(len, places))), check
         )
-        held = pages_by_pool([pool.kind for pool in core.config.pools], state.table)
+        held = state.table.pages_by_pool(core.config.pools)
         pages = [own[where.start : where.stop] for own, where in zip(held, places, strict=True)]
         with core.paused("insert"):
             # A cancel may free the pages from here on, but only a step could give them to another request.

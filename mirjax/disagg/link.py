@@ -10,11 +10,11 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
-from mirjax.engine.codec import REQUEST_TYPES, Codec
+from mirjax.engine.codec import REQUEST_TAGS, Codec
 from mirjax.types.errors import PeerError
 
 logger = logging.getLogger("mirjax")
-_CODEC = Codec(*REQUEST_TYPES)
+_CODEC = Codec(REQUEST_TAGS)
 _MOST_GREETING_BYTES = 2**16
 _PROOF_S = 10.0
 

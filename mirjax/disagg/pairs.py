@@ -17,13 +17,15 @@ from mirjax.disagg.prefill import PrefillSide
 from mirjax.engine.loop import Loop
 from mirjax.fingerprint import fingerprint_code
 from mirjax.runtime import kv_transfer
-from mirjax.scheduler import Event, Phase
+from mirjax.scheduler import Phase
+from mirjax.scheduler.commands import Command
+from mirjax.scheduler.replicas import Transition
 from mirjax.types.errors import InvalidArgumentError, PeerError
 from mirjax.types.request import Role
 from mirjax.types.values import is_integer
 
 logger = logging.getLogger("mirjax")
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 _GREETING_S, _RETRY_S = 30.0, 0.5
 _MOST_STRANGERS = 64
 _HOST = r"[\w.:%-]*"
@@ -40,7 +42,11 @@ _DIFFERENCES = {
 
 
 class Pairs:
-    """A request goes to the prefill side that has the fewest of this engine's."""
+    """An engine's side of its links. A request goes to the prefill side that has the fewest of this engine's.
+
+    Attributes:
+        role: That of new requests: `DECODE` while another engine can prefill them.
+    """
 
     def __init__(self, loop: Loop) -> None:
         self._loop, self._core = loop, loop.core
@@ -49,6 +55,7 @@ class Pairs:
         self._servers: list[socket.socket] = []
         self._strangers: list[Link] = []  # Connections that have yet to prove the secret, oldest first.
         self._lock = threading.Lock()
+        self.role = Role.WHOLE
 
     def listen(self, host: str, port: int) -> str:
         """Returns `host:port/secret`, with a new secret. No error or log may show that, nor what might contain it."""
@@ -73,7 +80,9 @@ class Pairs:
         side = DecodeSide(self._core, link, carrier, alike=self._facts()["split"] == theirs["split"])
         with self._core.locks.edit():
             self._prefillers = [*(each for each in self._prefillers if not each.link.lost), side]
-            self._core.observer, self._core.role = self._observe, Role.DECODE
+            self.role = Role.DECODE
+            self._core.unsubscribe(self._observe)
+            self._core.subscribe(self._observe)
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -87,12 +96,13 @@ class Pairs:
         for link in links:
             link.close()
 
-    def _observe(self, event: Event) -> None:
-        if event.state.phase is Phase.RECEIVING:
-            side = min(self._prefillers, key=lambda side: (bool(side.link.lost), len(side.replies)))
-            side.fetch(event.state)
-            if side.link.lost:
-                self._core.role = Role.WHOLE
+    def _observe(self, command: Command, transition: Transition) -> None:
+        for state, _ in transition.events.milestones:
+            if state.phase is Phase.RECEIVING:
+                side = min(self._prefillers, key=lambda side: (bool(side.link.lost), len(side.replies)))
+                side.fetch(state)
+                if side.link.lost:
+                    self.role = Role.WHOLE
 
     def _within(self, other: "Pairs") -> tuple[Link, Carrier, dict[str, Any]]:
         if other is self:
@@ -196,7 +206,7 @@ class Pairs:
 
     def _require_able(self) -> None:
         self._core.require_open()
-        if self._core.hosts.many:
+        if not self._core.intake.alone:
             raise InvalidArgumentError("an engine that spans processes cannot pair; give each side one host's devices")
         if not self._core.runner.parts[0].movers:
             raise InvalidArgumentError("an encoder generates nothing, so it has nothing to hand over; use replicas")

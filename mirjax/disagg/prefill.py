@@ -9,9 +9,9 @@ from mirjax.disagg.carriers import Carrier
 from mirjax.disagg.link import Link
 from mirjax.engine.core import Core
 from mirjax.engine.loop import Loop
-from mirjax.kv_cache.contents import pages_by_pool
 from mirjax.runtime import Output, kv_transfer
-from mirjax.scheduler import Event, Phase, Result, replicas
+from mirjax.scheduler import Event, Phase, Result
+from mirjax.scheduler.commands import Cancel
 from mirjax.types.errors import ErrorCode, MirjaxError, PeerError
 from mirjax.types.request import Outcome, Request, Role
 
@@ -24,12 +24,12 @@ class PrefillSide:
 
     def __init__(self, loop: Loop, link: Link, carrier: Carrier) -> None:
         self.link, self._loop, self._core, self._carrier = link, loop, loop.core, carrier
-        self._errands: dict[int, _Errand] = {}
+        self._remotes: dict[int, _RemoteRequest] = {}
         link.start(self._handle, self._drop_all)
 
     def _drop_all(self) -> None:
         self._carrier.close()
-        self._release(list(self._errands), _DROPPED)
+        self._release(list(self._remotes), _DROPPED)
 
     def _handle(self, message: dict[str, Any]) -> None:
         kind, key = message.pop("kind"), message.pop("id")
@@ -41,9 +41,9 @@ class PrefillSide:
             self._release([key], _PULLED if message["pulled"] else _DROPPED)
 
     def _prefill(self, key: int, request: Request, mask: np.ndarray | None) -> None:
-        errand = self._errands[key] = _Errand(self.link, self._core, key, request, mask)
+        remote = self._remotes[key] = _RemoteRequest(self.link, self._core, key, request, mask)
         try:
-            self._core.submit([errand])
+            self._core.submit([remote])
         except MirjaxError as error:
             self.link.send(id=key, failure=str(error))
         self._loop.run_in_background()
@@ -52,10 +52,10 @@ class PrefillSide:
         core = self._core
         try:
             with core.paused("export"):
-                found = core.replicas.find(errand.id) if (errand := self._errands.get(key)) else None
+                found = core.replicas.find(remote.id) if (remote := self._remotes.get(key)) else None
                 if found is None or found[1].phase is not Phase.REMOTE:
                     raise PeerError("the prefill side no longer holds its pages")
-                held = pages_by_pool([pool.kind for pool in core.config.pools], found[1].table)
+                held = found[1].table.pages_by_pool(core.config.pools)
                 pages = [own[start:stop] for own, (start, stop) in zip(held, places, strict=True)]
                 parcel = kv_transfer.export(core.runner.parts, found[0], pages)
             self._carrier.offer(ticket, parcel)
@@ -65,17 +65,18 @@ class PrefillSide:
             self.link.send(id=key)
 
     def _release(self, keys: Sequence[int], outcome: Outcome) -> None:
-        ids = [errand.id for key in keys if (errand := self._errands.pop(key, None))]
+        ids = [remote.id for key in keys if (remote := self._remotes.pop(key, None))]
         with self._core.locks.edit():
-            self._core.apply(replicas.cancel, ids, outcome)
+            self._core.apply(Cancel(ids, outcome))
 
 
-class _Errand:
+class _RemoteRequest:
     """A `Client` that passes its outputs on. Its one `mask` stands in for a grammar, so it needs no tokenizer."""
 
     def __init__(self, link: Link, core: Core, key: int, request: Request, mask: np.ndarray | None) -> None:
         self.id, self.matcher = -1, None if mask is None else self
         self.refusal: Outcome | None = None
+        self.needs_every_step = True
         self._link, self._core, self._key, self._request, self._mask = link, core, key, request, mask
         self._outputs: list[Output] = []
         self._answered = False
@@ -83,13 +84,19 @@ class _Errand:
     def masks(self, drafts: Sequence[int] = ()) -> Any:
         return self._mask
 
-    def request(self, request_id: int, now: float) -> Request:
+    def request(self, now: float) -> Request:
         """The decode side keeps its deadline."""
-        return self._request._replace(id=request_id, arrival=now, deadline=None, role=Role.PREFILL)
+        return self._request._replace(id=self.id, arrival=now, deadline=None, role=Role.PREFILL)
 
     def accept(self, output: Output) -> Result:
         self._outputs.append(output)
         return Result(tuple(output.tokens), output.finite)
+
+    def extend(self, tokens: list[int], logprobs: list[float], step_ends: list[int]) -> None:
+        raise AssertionError("a request that is prefilled for another engine never decodes here")
+
+    def publish(self) -> None:
+        """The decode side hears only once the prefill is whole."""
 
     def report(self, event: Event, now: float) -> None:
         if event.state.phase is Phase.REMOTE:

@@ -1,6 +1,8 @@
 """Turns the engine's values into JSON and one run of bytes, and back. Only listed types are built, so no code runs.
 
-Fields go by name. So a value that was stored before a field with a default was added still opens.
+A type is stored under its tag in a table, and its fields by name. So a class can be renamed or moved, and a value that
+was stored before a field with a default was added still opens. Any other change needs a new tag, and a migration for
+the old one.
 """
 
 import dataclasses
@@ -8,7 +10,7 @@ import enum
 import functools
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,7 +20,7 @@ from rpds import HashTrieMap, List
 from mirjax.frontend.inputs import SourceTokens
 from mirjax.frontend.patches import Colours, Patches, Tiled, Whole
 from mirjax.frontend.pictures import Picture
-from mirjax.kv_cache.table import Windows
+from mirjax.kv_cache.block_table import Windows
 from mirjax.persistent import SortedMap
 from mirjax.runtime.output import Output, Readout
 from mirjax.types.encoding import Encoding
@@ -26,28 +28,48 @@ from mirjax.types.errors import ErrorCode
 from mirjax.types.params import SamplingParams
 from mirjax.types.request import Outcome, Reading, Request, Role, Steering
 
-REQUEST_TYPES: tuple[type, ...] = (
-    *(Request, Role, Steering, Reading, SamplingParams, Outcome, ErrorCode, Output, Readout, Windows),
-    *(Encoding, SourceTokens, Patches, Picture, Whole, Tiled, Colours),
-)
+# All that a request can hold, and what passes between two engines. No tag may ever change its meaning.
+REQUEST_TAGS: dict[str, type] = {
+    "Request": Request,
+    "Role": Role,
+    "Steering": Steering,
+    "Reading": Reading,
+    "SamplingParams": SamplingParams,
+    "Outcome": Outcome,
+    "ErrorCode": ErrorCode,
+    "Output": Output,
+    "Readout": Readout,
+    "Windows/2": Windows,
+    "Encoding": Encoding,
+    "SourceTokens": SourceTokens,
+    "Patches": Patches,
+    "Picture": Picture,
+    "Whole": Whole,
+    "Tiled": Tiled,
+    "Colours": Colours,
+}
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "List": List}
 _MAPS: dict[str, Any] = {"dict": dict, "HashTrieMap": lambda items: HashTrieMap(dict(items)), "SortedMap": SortedMap.of}
 
 
 class Codec:
-    """Beside the `types`, it takes scalars, bytes, NumPy arrays and the engine's containers.
+    """Beside the types in `tags`, it takes scalars, bytes, NumPy arrays and the engine's containers.
 
-    Nothing is stored of a value whose type is among the `stand_ins`. It comes back as the value given there.
+    Args:
+        migrations: For each tag that is no longer written, a function from its stored fields to today's value.
+        skipped: Tags whose values are neither stored nor read. They come back as None.
     """
 
-    def __init__(self, *types: type, stand_ins: Mapping[type, Any] = {}) -> None:
-        self._types = {kind.__name__: kind for kind in types}
-        self._stand_ins = {kind.__name__: value for kind, value in stand_ins.items()}
+    def __init__(
+        self, tags: Mapping[str, type], migrations: Mapping[str, Callable[..., Any]] = {}, skipped: Collection[str] = ()
+    ) -> None:
+        self._types, self._tags = tags, {kind: tag for tag, kind in tags.items()}
+        self._migrations, self._skipped = migrations, skipped
 
     @property
     def schema(self) -> dict[str, list[str]]:
-        """Each type's fields, or its members."""
-        return {name: _names(kind) for name, kind in self._types.items()}
+        """Each tag's fields, or its members."""
+        return {tag: _names(kind) for tag, kind in self._types.items()}
 
     def dumps(self, value: Any) -> bytes:
         data, places = bytearray(), dict[bytes, list[int]]()
@@ -61,12 +83,12 @@ class Codec:
 
         def tree(value: Any) -> Any:
             kind = type(value)
-            if kind.__name__ in self._stand_ins:
-                return {kind.__name__: None}
-            if self._types.get(kind.__name__) is kind:
+            if (tag := self._tags.get(kind)) is not None:
+                if tag in self._skipped:
+                    return {tag: None}
                 if isinstance(value, enum.Enum):
-                    return {kind.__name__: value.value}
-                return {kind.__name__: {name: tree(getattr(value, name)) for name in _names(kind)}}
+                    return {tag: value.value}
+                return {tag: {name: tree(getattr(value, name)) for name in _names(kind)}}
             if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
                 return value
             if kind is list:
@@ -109,10 +131,12 @@ class Codec:
                 return np.frombuffer(fetch(*body[2]), jnp.dtype(body[0])).reshape(body[1])
             if name in _SEQUENCES or name in _MAPS:
                 return (_SEQUENCES | _MAPS)[name](value(body))
-            if name in self._stand_ins:
-                return self._stand_ins[name]
-            kind = self._types[name]
-            return kind(body) if issubclass(kind, enum.Enum) else kind(**{key: value(own) for key, own in body.items()})
+            if name in self._skipped:
+                return None
+            build = self._migrations.get(name) or self._types[name]
+            if isinstance(build, enum.EnumType):
+                return build(body)
+            return build(**{field: value(stored) for field, stored in body.items()})
 
         try:
             return value(json.loads(text))

@@ -1,75 +1,109 @@
-"""Holds the current state, and advances it: `schedule`, the devices, `commit`."""
+"""The engine core: it holds the scheduler's state, and advances it by `schedule`, the device step and `commit`."""
 
 import contextlib
 import functools
 import logging
 import threading
 import time
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from jax.profiler import StepTraceAnnotation, TraceAnnotation
 
 from mirjax.config import ResolvedConfig
-from mirjax.engine.collector import collection_deferred
-from mirjax.engine.flight import PendingStep
-from mirjax.engine.hosts import Clock, Hosts, StepBroadcast
 from mirjax.engine.locks import Locks
+from mirjax.engine.output_processor import Client, OutputProcessor
 from mirjax.jax_scope import require_unforked
-from mirjax.runtime import AnyRunner, Output
+from mirjax.runtime import AnyRunner, Outputs
 from mirjax.runtime.device import is_out_of_memory
-from mirjax.scheduler import Event, Plan, Result, replicas
-from mirjax.scheduler.replicas import Replicas
+from mirjax.scheduler import Plan
+from mirjax.scheduler.commands import CacheCommand, Cancel, Command, Commit, Recover, Reset, Schedule, Submit
+from mirjax.scheduler.replicas import Replicas, Transition
 from mirjax.types.errors import EngineAsleepError, EngineClosedError, ErrorCode, MirjaxError, PeerError
-from mirjax.types.request import Outcome, Request, Role
+from mirjax.types.request import Outcome
 
 logger = logging.getLogger("mirjax")
 T = TypeVar("T")
+Listener = Callable[[Command, Transition], None]
 
 
-class Client(Protocol):
-    """Whoever waits for one request: an `RequestOutputState`, or another engine."""
+class Clock:
+    """Seconds, which can be set to go on from another process's or from a snapshot's."""
 
-    id: int
-    refusal: Outcome | None
-    matcher: Any
+    def __init__(self) -> None:
+        self._offset = 0.0
 
-    def request(self, request_id: int, now: float) -> Request: ...
+    def now(self) -> float:
+        return time.monotonic() + self._offset
 
-    def accept(self, output: Output) -> Result: ...
+    def set(self, now: float) -> None:
+        self._offset = now - time.monotonic()
 
-    def report(self, event: Event, now: float) -> None: ...
 
-    def abandon(self, outcome: Outcome, now: float) -> None: ...
+class Intake:
+    """Passes submissions and cancels to the scheduler at once. `Lockstep` replaces it in an engine of several hosts.
+
+    Attributes:
+        alone: No other process shares the engine. So it may plan ahead, and recover from a failed step.
+    """
+
+    alone = True
+
+    def submit(self, core: "Core", clients: Sequence[Client]) -> None:
+        core.enqueue(clients, core.clock.now())
+
+    def cancel(self, core: "Core", ids: list[int]) -> None:
+        core.abort(Cancel(ids))
+
+    def sync(self, core: "Core", pause: str | None) -> tuple[float, bool]:
+        """Runs before each step or pause. Returns the time, and whether the engine pauses now."""
+        return core.clock.now(), pause is not None
+
+    def guard(self, work: Callable[[], T]) -> T:
+        """Runs work that uses the devices."""
+        return work()
+
+
+class PendingStep(NamedTuple):
+    """A step between its plan and its commit. `outputs` waits for the devices. If it `leads`, the next need not."""
+
+    plans: Sequence[Plan]
+    sent_at: float
+    outputs: Callable[[], list[Outputs]]
+    leads: bool
 
 
 class Core:
-    """Every method is safe to call from any thread, except those that say that they need an edit.
+    """Every method is safe to call from any thread, except those that say that they need an edit of `locks`.
+
+    Others read its attributes, and change them only through its methods.
 
     Attributes:
-        clients: By request, until it ends.
-        flights: The steps that were sent to the devices and are not yet committed.
-        observer: Is told of every event, inside the edit that brings it.
-        role: That of new requests which another engine could prefill.
-        journals: Each is told the name, the arguments and the result of every change to the state.
+        pending: The steps that were sent to the devices and are not yet committed.
+        sleeper: The thread that put the engine to sleep, while it sleeps.
     """
 
-    def __init__(self, config: ResolvedConfig, runner: AnyRunner, fingerprint: bytes, hosts: Hosts) -> None:
-        self.config, self.runner, self.hosts = config, runner, hosts
-        self.replicas, self.clock, self.locks = Replicas.initial(config, fingerprint), Clock(), Locks(self._settle)
-        self.clients: dict[int, Client] = {}
-        self.observer: Callable[[Event], None] = lambda event: None
-        self.role, self.next_id, self.last_step_s = Role.WHOLE, 0, 0.0
-        self._idle_at: Replicas | None = None
-        self.flights: list[PendingStep] = []
-        self._landed_at = 0.0
-        self.journals: list[Callable[[str, tuple[Any, ...], Any], None]] = []
-        self.asleep = self.freed = False
+    def __init__(self, config: ResolvedConfig, runner: AnyRunner, fingerprint: bytes, intake: Intake) -> None:
+        self.config, self.runner, self.intake = config, runner, intake
+        self.replicas, self.output_processor = Replicas.initial(config, fingerprint), OutputProcessor(config)
+        self.clock, self.locks = Clock(), Locks(self._run_cancels)
+        self.pending: list[PendingStep] = []
         self.sleeper: threading.Thread | None = None
-        self._arrivals: list[Client] = []
+        self.next_id, self.last_step_s, self.freed = 0, 0.0, False
+        self._listeners: list[Listener] = []
         self._cancels: list[int] = []
+        self._idle_at: Replicas | None = None
+        self._last_done_at = 0.0
         self._ended: MirjaxError | None = None
+
+    @property
+    def clients(self) -> Mapping[int, Client]:
+        """By request, until it ends."""
+        return self.output_processor.clients
+
+    @property
+    def asleep(self) -> bool:
+        return self.sleeper is not None
 
     @property
     def busy(self) -> bool:
@@ -81,18 +115,17 @@ class Core:
         """The last step found nothing to do, and nothing has happened since."""
         return self.replicas is self._idle_at
 
+    # Requests.
+
     def submit(self, clients: Sequence[Client]) -> None:
-        """Queues all of them at one moment, or none if it raises. With several hosts, that moment is the next step."""
+        """Queues all of them at one moment, or none if it raises."""
         with self.locks.edit():
             self.require_awake()
             for request_id, client in enumerate(clients, self.next_id):
                 client.id = request_id
             self.next_id += len(clients)
-            if self.hosts.many:
-                self._arrivals += clients
-                self.clients |= {client.id: client for client in clients}
-            else:
-                self._arrive(clients, self.clock.now())
+            with self.output_processor.adding(clients):
+                self.intake.submit(self, clients)
 
     def cancel(self, ids: Iterable[int] | None = None) -> None:
         """The garbage collector may close a stream in the middle of an edit, so cancels run at an edit's end."""
@@ -103,92 +136,131 @@ class Core:
                 with self.locks.edit():
                     pass
 
-    def step(self, *, unless: Callable[[], bool] = lambda: False, ahead: bool = False) -> tuple[Plan, ...]:
-        """With `ahead` it may leave its step in flight, and commit the one before. Call `land` after the last such.
+    # Steps.
 
-        Hosts plan only after they have met, and that waits for the devices.
-        """
+    def step(self, *, unless: Callable[[], bool] = lambda: False, ahead: bool = False) -> tuple[Plan, ...]:
+        """Runs one step. With `ahead` it may commit only the step before: call `drain` after the last such."""
         with self.locks.use_devices():
             with self.locks.changed:
                 if wanted := not unless():
                     self.require_awake()
             if wanted:
                 with self._failing_all():
-                    ahead = ahead and self.config.overlap and not self.hosts.many
-                    return self._step(self._meet(None).now, ahead=ahead)
+                    now, _ = self.intake.sync(self, None)
+                    return self._step(now, ahead=ahead and self.config.overlap and self.intake.alone)
             return (Plan(),) * self.config.data_parallel_size
 
-    def land(self) -> None:
-        if self.flights:
+    def drain(self) -> None:
+        """Waits for the pending steps, and commits them."""
+        if self.pending:
             with self.locks.use_devices(), self._failing_all():
-                self._land()
+                self._commit_pending()
 
     @contextlib.contextmanager
     def paused(self, purpose: str, *, unless_ended: bool = False) -> Iterator[None]:
-        """Between steps, and the same two in every process. The block has the devices to itself."""
+        """Pauses every host at the same step boundary, and gives the caller sole use of the devices."""
         with self.locks.use_devices():
             with self._failing_all():
-                self._land()
-                while self._ended is None and (news := self._meet(purpose)).pause is None:
-                    self._step(news.now)
+                self._commit_pending()
+                while self._ended is None:
+                    now, pauses = self.intake.sync(self, purpose)
+                    if pauses:
+                        break
+                    self._step(now)
             if not unless_ended:
                 self.require_open()
             try:
                 yield
             except PeerError as error:
-                if self.hosts.many:
+                if not self.intake.alone:
                     with self.locks.edit():
                         self._fail_all(error)
                 raise
 
-    def change_caches(self, method: str, *arguments: Any) -> None:
-        """Calls a method of each replica's `Cache`, and runs the page moves that it asks for."""
-        with self.paused(method), self._failing_all():
+    def change_cache(self, command: CacheCommand) -> None:
+        """Applies the command between steps, and runs the page moves that it asks for."""
+        with self.paused(type(command).__name__), self._failing_all():
             with self.locks.edit():
-                self.replicas, plans = self._change(replicas.change_caches, method, *arguments)
+                plans = self.apply(command).plans
             self._send(plans)
-            self._land()
-
-    def apply(self, change: Callable[..., replicas.Next], *arguments: Any) -> None:
-        """One of the functions in `scheduler.replicas`. It needs an edit."""
-        self._advance(*self._change(change, *arguments))
+            self._commit_pending()
 
     def on_device(self, work: Callable[[], T], plans: Sequence[Plan] = ()) -> T | None:
-        """In a turn. If it fails, the caches are rebuilt, the requests of `plans` are blamed, and it gives None."""
+        """Needs the devices. If the work fails, the KV cache is rebuilt, `plans` are blamed, and it returns None."""
         try:
-            return self.hosts.guard(work)
+            return self.intake.guard(work)
         except BaseException as error:
-            if self.hosts.many:
+            if not self.intake.alone:
                 raise  # The other processes would not know to recover.
-            cause = f"{type(error).__name__}: {error}"
+            cause, out_of_memory = f"{type(error).__name__}: {error}", is_out_of_memory(error)
             logger.warning("a device step failed, so the caches are rebuilt and its requests run again (%s)", cause)
-            self.flights.clear()
+            self.pending.clear()
             for part in self.runner.parts:
                 part.drop_caches()
-            plans, out_of_memory = plans or (Plan(),) * self.config.data_parallel_size, is_out_of_memory(error)
             with self.locks.edit():
-                self.apply(replicas.recover, plans, cause, out_of_memory)
+                self.apply(Recover(plans, cause, out_of_memory))
             if out_of_memory and (limit := self.replicas.states[0].step_limit):
                 logger.warning("memory ran out, so a step now has at most %d tokens", limit.tokens)
             if not isinstance(error, Exception):
                 raise
             return None
 
+    # Changes of state. Each needs an edit.
+
+    def apply(self, command: Command) -> Transition:
+        """The one way to the next state."""
+        transition = command.apply(self.config, self.replicas)
+        self.replicas = transition.replicas
+        for listener in self._listeners:
+            listener(command, transition)
+        self.output_processor.report(transition.events, self.clock.now())
+        return transition
+
+    def enqueue(self, clients: Sequence[Client], now: float) -> None:
+        requests = [client.request(now) for client in clients]
+        self.apply(Submit(requests, [client.refusal for client in clients]))
+
+    def abort(self, command: Cancel) -> None:
+        """Giving pages back asks the user's order of eviction, which may raise. A cancel itself never does."""
+        try:
+            self.apply(command)
+        except Exception as error:
+            logger.exception("a cancel raised, and every request in the engine was failed")
+            self._fail_all(error)
+
+    def resume(self, start: Transition, clients: Sequence[Client], next_id: int) -> None:
+        """Starts a new engine from the state and the requests of another."""
+        with self.output_processor.adding(clients):
+            self.replicas, self.next_id = start.replicas, next_id
+            self.output_processor.report(start.events, self.clock.now())
+
+    def set_asleep(self, asleep: bool) -> None:
+        self.sleeper = threading.current_thread() if asleep else None
+
+    def subscribe(self, listener: Listener) -> None:
+        """From now on, the listener hears of every command, inside the edit that applies it."""
+        self._listeners = [*self._listeners, listener]
+
+    def unsubscribe(self, listener: Listener) -> None:
+        self._listeners = [other for other in self._listeners if other != listener]
+
+    # Closing.
+
     def end(self) -> None:
         """Cancels every request, and takes no more."""
         with self.locks.edit():
             self._ended = self._ended or EngineClosedError("the engine is closed; make a new LLM")
             outcome = Outcome.failure(ErrorCode.CANCELLED, "the engine was closed")
-            self._cancel(None, outcome)
-            self._abandon(outcome)
+            self.abort(Cancel(None, outcome))
+            self.output_processor.abandon(outcome, self.clock.now())
 
     def free(self) -> None:
         with self.locks.use_devices(), self.locks.edit():
-            self.flights.clear()
+            self.pending.clear()
             for part in self.runner.parts:
                 part.close()
             self.freed = True
-            self.apply(replicas.forget, 0)
+            self.apply(Reset())
 
     def require_open(self) -> None:
         require_unforked()
@@ -200,101 +272,52 @@ class Core:
         if self.asleep:
             raise EngineAsleepError("the engine is asleep, and has no caches; call wake() first")
 
-    def _change(self, change: Callable[..., T], *arguments: Any) -> T:
-        result = change(self.config, self.replicas, *arguments)
-        for journal in self.journals:
-            journal(change.__name__, arguments, result)
-        return result
-
-    def _cancel(self, *arguments: Any) -> None:
-        """Giving pages back asks the user's order of eviction, which may raise. A cancel itself never does."""
-        try:
-            self.apply(replicas.cancel, *arguments)
-        except Exception as error:
-            logger.exception("a cancel raised, and every request in the engine was failed")
-            self._fail_all(error)
-
-    def _arrive(self, clients: Sequence[Client], now: float) -> None:
-        requests = [client.request(client.id, now) for client in clients]
-        if self.role is Role.DECODE:
-            requests = [
-                own._replace(role=self.role) if own.samples and own.role is Role.WHOLE else own for own in requests
-            ]
-        state, events = self._change(replicas.submit_all, requests, [client.refusal for client in clients])
-        self.clients |= {client.id: client for client in clients}
-        self._advance(state, events)
-
-    def _settle(self) -> None:
-        while self._cancels and not self.hosts.many:
-            ids, self._cancels = self._cancels, []
-            self._cancel(ids)
-
-    def _meet(self, pause: str | None) -> StepBroadcast:
-        """Brings in what the leader has seen since the last step, so that every process makes the same plan."""
-        if not self.hosts.many:
-            return StepBroadcast(self.clock.now(), [], [], pause)
-        with self.locks.changed:
-            own = StepBroadcast(self.clock.now(), list(map(_checksum, self._arrivals)), list(self._cancels), pause)
-        news = self.hosts.agree(own, busy=self.replicas.busy)
-        with self.locks.edit():
-            if not self.hosts.leads:
-                self.clock.set(news.now)
-            arrived, self._arrivals = self._arrivals[: len(news.arrivals)], self._arrivals[len(news.arrivals) :]
-            self._arrive(arrived, news.now)
-            self.apply(replicas.cancel, news.cancels)
-            later = {client.id for client in self._arrivals}
-            self._cancels[: len(own.cancels)] = [each for each in own.cancels if each in later]
-        return news
-
-    @collection_deferred()
     def _step(self, now: float, *, ahead: bool = False) -> tuple[Plan, ...]:
-        with StepTraceAnnotation("step", step_num=max(each.steps for each in self.replicas.counters)):
-            plans = self._plan(now)
+        with StepTraceAnnotation("step", step_num=max(counters.steps for counters in self.replicas.counters)):
+            plans = self._schedule(now)
             self._send(plans)
-            self._land(keep=plans if ahead else None)
+            self._commit_pending(but=plans if ahead else None)
         return plans
 
-    def _plan(self, now: float) -> tuple[Plan, ...]:
+    def _schedule(self, now: float) -> tuple[Plan, ...]:
         with self.locks.edit(), TraceAnnotation("schedule"):
-            state, plans = self._change(replicas.schedule, now)
-            idle = not self.flights and not any(plan.has_work or plan.events for plan in plans)
-            if idle and state.busy and state.waits_until is None and state.counters == self.replicas.counters:
+            counters = self.replicas.counters
+            state, events, plans = self.apply(Schedule(now))
+            idle = not (self.pending or events or any(plan.has_work for plan in plans))
+            if idle and state.busy and state.waits_until is None and state.counters == counters:
                 raise RuntimeError(f"the scheduler found nothing to do in {state.states}")
             self._idle_at = state if idle else None
-            self._advance(state, [event for plan in plans for event in plan.events])
         return plans
 
     def _send(self, plans: Sequence[Plan]) -> None:
-        if any(plan.has_work for plan in plans):
-            with self.locks.changed:
-                asking = (self.clients.get(span.state.id) for plan in plans for span in plan.spans if span.samples)
-                guides = {client.id: client.matcher for client in asking if client and client.matcher}
-            start = functools.partial(self.hosts.guard, lambda: self.runner.start(plans, guides))
-            self.flights.append(PendingStep.of(plans, start, self.config.page_size))
+        if not any(plan.has_work for plan in plans):
+            return
+        with self.locks.changed:
+            guides = self.output_processor.guides(plans)
+        sent_at = time.perf_counter()
+        try:
+            outputs, leads = self.intake.guard(functools.partial(self.runner.start, plans, guides))
+        except BaseException as error:
+            # It is raised when the outputs are read, so that an earlier step is still committed first.
+            outputs, leads = functools.partial(_raise, error), False
+        self.pending.append(PendingStep(plans, sent_at, outputs, leads and not _lone_with_stop_strings(plans)))
 
-    def _land(self, keep: Sequence[Plan] | None = None) -> None:
-        """Waits for the steps in flight and commits them, but for that of `keep` if the next may be planned on it."""
-        while self.flights and not (self.flights[0].plans is keep and self.flights[0].lets_plan and self.clients):
-            plans, sent_at, outputs, _ = self.flights[0]
-            if (done := self.on_device(outputs, plans)) is None:
+    def _commit_pending(self, but: Sequence[Plan] | None = None) -> None:
+        """Commits the pending steps in order. That of the plans `but` stays, if the next may be planned on it."""
+        while self.pending and not (self.pending[0].plans is but and self.pending[0].leads and self.clients):
+            plans, sent_at, wait, _ = self.pending[0]
+            if (outputs := self.on_device(wait, plans)) is None:
                 return
-            began, self._landed_at = max(sent_at, self._landed_at), time.perf_counter()
-            self.last_step_s = self._landed_at - began
+            began, self._last_done_at = max(sent_at, self._last_done_at), time.perf_counter()
+            self.last_step_s = self._last_done_at - began
             with self.locks.edit(), TraceAnnotation("commit"):
-                del self.flights[:1]
-                results = []
-                for plan, own in zip(plans, done, strict=True):
-                    clients = (self.clients.get(span.state.id) for span in plan.spans)
-                    results.append([c.accept(each) if c else Result() for c, each in zip(clients, own, strict=True)])
-                self.apply(replicas.commit, plans, results)
+                del self.pending[:1]
+                self.apply(Commit(plans, self.output_processor.process(plans, outputs)))
 
-    def _advance(self, state: Replicas, events: Iterable[Event]) -> None:
-        self.replicas, now = state, self.clock.now()
-        for event in events:
-            self.clients[event.state.id].report(event, now)
-            self.observer(event)
-            if event.state.outcome is not None:
-                del self.clients[event.state.id]
+    def _run_cancels(self) -> None:
+        while self._cancels:
+            ids, self._cancels = self._cancels, []
+            self.intake.cancel(self, ids)
 
     @contextlib.contextmanager
     def _failing_all(self) -> Iterator[None]:
@@ -310,22 +333,19 @@ class Core:
     def _fail_all(self, error: Exception) -> None:
         lost = isinstance(error, PeerError)
         message = str(error) if lost else f"the engine raised {type(error).__name__}: {error}"
-        self.flights.clear()
-        self.apply(replicas.forget, len(self.clients))
-        self._abandon(Outcome.failure(ErrorCode.PEER_LOST if lost else ErrorCode.INTERNAL, message))
-        if self.hosts.many:
+        self.pending.clear()
+        self.apply(Reset(failed=len(self.clients)))
+        outcome = Outcome.failure(ErrorCode.PEER_LOST if lost else ErrorCode.INTERNAL, message)
+        self.output_processor.abandon(outcome, self.clock.now())
+        if not self.intake.alone:
             self._ended = PeerError(f"the engine has stopped, as {message}")
 
-    def _abandon(self, outcome: Outcome) -> None:
-        """Ends the clients that are left, with no word from the scheduler."""
-        clients, self.clients, self._arrivals = self.clients, {}, []
-        for client in clients.values():
-            client.abandon(outcome, self.clock.now())
+
+def _raise(error: BaseException) -> list[Outputs]:
+    raise error
 
 
-def _checksum(client: Client) -> int:
-    request = client.request(client.id, 0.0)
-    digests = b"".join(each.digest for each in request.encodings)
-    return zlib.crc32(
-        request.prompt.tobytes() + digests + repr(request._replace(prompt=request.prompt[:0], encodings=())).encode()
-    )
+def _lone_with_stop_strings(plans: Sequence[Plan]) -> bool:
+    """Only the host sees a stop string, and a lone request would lose more by a step too many than it gains."""
+    spans = [plan.spans for plan in plans if plan.spans]
+    return len(spans) == 1 and len(spans[0]) == 1 and bool(spans[0].rows.records[0].request.params.stop)

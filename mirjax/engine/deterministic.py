@@ -15,7 +15,7 @@ from mirjax.kv_cache.pools import Kind
 from mirjax.runtime import Placement, Runner
 from mirjax.runtime.batch import max_positions
 from mirjax.runtime.batch_invariant import tile_rows
-from mirjax.scheduler import Result
+from mirjax.scheduler import Results
 from mirjax.types.encoding import Encoding
 from mirjax.types.errors import InvalidArgumentError
 from mirjax.types.params import MAX_PROCESSOR_ARGS, SamplingParams
@@ -137,7 +137,9 @@ def _run(runner: Runner, requests: Sequence[Request], answer: Sequence[int], fin
                 if output.readout is not None:
                     for position, logprob in enumerate(output.readout.logprobs, output.readout.first):
                         findings[tuple(tokens[: position + 2])].add(logprob)
-        results = [Result(tuple(each.tokens), each.finite, drafted=each.drafted) for each in replicas[0]]
+        first = replicas[0]
+        finite = np.array([output.finite for output in first], np.bool_)
+        results = Results(first.tokens, first.counts, finite, first.drafted, {})
         state, ended = scheduler.commit(config, state, plan, results)
         events += plan.events + ended
     return [event.state.tokens.tolist() for event in events if event.state.outcome is not None]

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 from mirjax.engine.loop import Loop
-from mirjax.engine.output_processor import Mark, RequestOutputState
+from mirjax.engine.request_output import Feed, RequestOutputState
 from mirjax.frontend import Frontend, Input
 from mirjax.types.outputs import Completion, Piece
 
@@ -21,49 +21,23 @@ class Submission(NamedTuple):
     prompt_index: int
 
 
-class Feed:
-    """What has come so far for a prompt's samples. The engine writes to it, and any thread reads."""
-
-    def __init__(self, samples: int, *, keep_pieces: bool) -> None:
-        self.marks: list[Mark] = []
-        self.completions: dict[int, Completion] = {}
-        self.listeners: list[Callable[[], None]] = []
-        self._samples, self._keep_pieces = samples, keep_pieces
-
-    def deliver(self, mark: Mark) -> None:
-        if self._keep_pieces:
-            self.marks.append(mark)
-        sample, _, _, completion = mark
-        if completion is not None:
-            self.completions[sample] = completion
-        for listener in self.listeners.copy():
-            listener()
-
-    def done(self) -> bool:
-        return len(self.completions) == self._samples
-
-    def has(self, index: int) -> bool:
-        """Whether the piece at `index` is there, or never will be."""
-        return index < len(self.marks) or self.done()
-
-
 class Handle:
     """Wait with `result()` or `await`; read pieces with `for` or `async for`. Waiting makes the engine run."""
 
     def __init__(self, loop: Loop, frontend: Frontend, submission: Submission, *, keep_pieces: bool = True) -> None:
         source, seed, index = self.submission = submission
         self._loop, self._frontend, self._feed = loop, frontend, Feed(source.params.n, keep_pieces=keep_pieces)
-        self.answers = [
-            RequestOutputState(source, frontend.detokenizer(source), seed, (index, sample), self._feed.deliver)
+        self.samples = [
+            RequestOutputState(source, frontend.detokenizer(source), seed, (index, sample), self._feed)
             for sample in range(source.params.n)
         ]
-        for answer in self.answers:
-            answer.handle = self
+        for sample in self.samples:
+            sample.handle = self
 
     @property
     def ids(self) -> list[int]:
         """Each sample's key in `llm.state.requests`."""
-        return [answer.id for answer in self.answers]
+        return [sample.id for sample in self.samples]
 
     def done(self) -> bool:
         return self._feed.done()
@@ -81,7 +55,7 @@ class Handle:
         """One for each sample, in order."""
         if not self._loop.run_until(self.done, timeout):
             raise TimeoutError(f"the request has not ended after {timeout} s; wait again, or cancel it")
-        return [self._feed.completions[index] for index in range(len(self.answers))]
+        return [self._feed.completions[index] for index in range(len(self.samples))]
 
     def __iter__(self) -> Iterator[Piece]:
         """Every piece from the first. To stop reading does not cancel."""
@@ -106,8 +80,12 @@ class Handle:
 
     def _reader(self) -> Callable[[int, int, int, Completion | None], Piece]:
         """Makes a piece of each mark, in order. Each reader decodes its own text, so no step waits for that."""
-        texts = [self._frontend.detokenizer(self.submission.source) for _ in self.answers]
-        return lambda sample, start, stop, end: self.answers[sample].piece(start, stop, end, texts[sample])
+        with self._loop.core.locks.edit():
+            for sample in self.samples:
+                sample.needs_every_step = True
+            self._loop.core.output_processor.flush(self.ids)
+        texts = [self._frontend.detokenizer(self.submission.source) for _ in self.samples]
+        return lambda sample, start, stop, end: self.samples[sample].piece(start, stop, end, texts[sample])
 
     async def _until(self, done: Callable[[], bool]) -> None:
         """Steps run on the background loop, so the event loop stays free. A cancelled task cancels the request."""

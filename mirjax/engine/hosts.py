@@ -1,9 +1,8 @@
-"""The processes of one engine. They run the same script, and agree here on all that it does not decide."""
+"""Messages between the hosts of a multi-host engine. They run the same script, and agree here on all else."""
 
 import concurrent.futures
 import itertools
 import json
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,19 +14,6 @@ from mirjax.types.errors import MirjaxError, PeerError
 
 T = TypeVar("T")
 _FRAME_BYTES = 1024
-
-
-class Clock:
-    """Seconds, which can be set to go on from another process's or from a snapshot's."""
-
-    def __init__(self) -> None:
-        self._offset = 0.0
-
-    def now(self) -> float:
-        return time.monotonic() + self._offset
-
-    def set(self, now: float) -> None:
-        self._offset = now - time.monotonic()
 
 
 class StepBroadcast(NamedTuple):

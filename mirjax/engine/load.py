@@ -21,7 +21,16 @@ from mirjax.engine.live_engines import make_room
 from mirjax.engine.placing import divide, place
 from mirjax.frontend import Frontend
 from mirjax.models import empty_model
-from mirjax.runtime import AnyRunner, DraftModelRunner, EncoderOnlyRunner, LookupRunner, Placement, Runner, Weights
+from mirjax.runtime import (
+    AnyRunner,
+    DraftModelProposer,
+    EncoderOnlyRunner,
+    NgramProposer,
+    Placement,
+    Runner,
+    SpeculativeRunner,
+    Weights,
+)
 from mirjax.runtime.background import run_in_thread
 from mirjax.runtime.compilation_cache import use_persistent_cache
 
@@ -166,5 +175,5 @@ def _runner(plan: Blueprint, weights: list[Weights], placement: Placement) -> An
         return EncoderOnlyRunner(plan.config, weights[0], placement)
     target = Runner(plan.config, weights[0], placement, plan.most_rows)
     if plan.draft is not None:
-        return DraftModelRunner(target, Runner(plan.draft.config, weights[1], placement))
-    return LookupRunner(target) if plan.config.speculation else target
+        return SpeculativeRunner(target, DraftModelProposer(target, Runner(plan.draft.config, weights[1], placement)))
+    return SpeculativeRunner(target, NgramProposer()) if plan.config.speculation else target

@@ -1,6 +1,7 @@
 """Runs an engine's steps: on whichever thread waits for a result, or on one in the background."""
 
 import atexit
+import contextlib
 import logging
 import sys
 import threading
@@ -8,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from mirjax.engine.core import Core
-from mirjax.jax_scope import is_forked, require_unforked
+from mirjax.jax_scope import engine_scope, is_forked, require_unforked
 
 logger = logging.getLogger("mirjax")
 
@@ -37,11 +38,11 @@ class Loop:
 
         def lent() -> bool:
             """Another thread has put the engine to sleep, and so may wake it. This one would wait for itself."""
-            return self.core.asleep and self.core.sleeper not in (None, threading.current_thread())
+            return self.core.sleeper not in (None, threading.current_thread())
 
         if timeout and not done():
             self.run_in_background()  # A step on this thread, which may compile, could not be cut short.
-        stepped = False
+        stepped, scope = False, contextlib.ExitStack()
         try:
             while True:
                 with self._changed:
@@ -49,11 +50,14 @@ class Loop:
                     self._changed.wait_for(lambda: done() or not (self.running or lent()), left)
                     if done() or (deadline is not None and time.monotonic() >= deadline):
                         return done()
+                if not stepped:
+                    scope.enter_context(engine_scope())  # Once, since that costs a good part of a step's host time.
                 stepped = True
                 self._step(lambda: done() or lent(), ahead=ahead)
         finally:
+            scope.close()
             if stepped or not self.core.clients:  # So that an engine whose requests have all ended holds no page.
-                self.core.land()
+                self.core.drain()
 
     def run_in_background(self) -> None:
         """Runs steps on a thread until no request is left. An idle engine has no thread, so it costs nothing."""
@@ -71,7 +75,7 @@ class Loop:
                 self.run_in_background()
 
     def close(self) -> None:
-        if self.core.hosts.many:
+        if not self.core.intake.alone:
             # Another process's loop may be a step ahead, and would wait in it for this one.
             with self.core.paused("close", unless_ended=True):
                 self.core.end()
@@ -95,18 +99,19 @@ class Loop:
                 seconds = min(max(until - core.clock.now(), 0), threading.TIMEOUT_MAX)
                 self._changed.wait_for(lambda: not core.stalled or self._exiting or done(), seconds)
 
+    @engine_scope()
     def _run(self) -> None:
         while True:
             with self._changed:
                 over = self._exiting or not self.core.busy
-                if over and not self.core.flights:
+                if over and not self.core.pending:
                     self._thread, self._put_off = None, self.core.asleep
                     atexit.unregister(self._stop)
                     self._changed.notify_all()
                     return
             try:
                 if over:
-                    self.core.land()
+                    self.core.drain()
                 else:
                     self._step(lambda: not self.core.busy, ahead=True)
             except Exception:

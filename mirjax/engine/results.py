@@ -22,7 +22,10 @@ def embedding_of(source: Input, completion: Completion, readout: Readout, how: P
 
 
 def score_of(source: Input, completion: Completion, readout: Readout) -> Score:
-    if completion.error is not None or source.reading is None:
+    if completion.error is not None or source.request.reading is None:
         return Score(math.nan, [], False, error=completion.error, error_code=completion.error_code)
-    logprobs, tokens = list(readout.logprobs), [*source.sequence[source.reading.first + 1 :], *source.reading.beyond]
+    logprobs, tokens = (
+        list(readout.logprobs),
+        [*source.sequence[source.request.reading.first + 1 :], *source.request.reading.beyond],
+    )
     return Score(math.fsum(logprobs), logprobs, all(readout.greedy), tokens, completion.cached_tokens)

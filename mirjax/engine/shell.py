@@ -2,26 +2,28 @@
 
 import random
 
-from mirjax.engine.core import Core
+from mirjax.engine.core import Core, Intake
 from mirjax.engine.handle import Handle
 from mirjax.engine.load import Parts
+from mirjax.engine.lockstep import Lockstep
 from mirjax.engine.loop import Loop
-from mirjax.engine.output_processor import RequestOutputState
+from mirjax.engine.request_output import RequestOutputState
 
 
 class Shell:
     """`inherited` are the handles that came from a snapshot or a parent, until somebody has been given them."""
 
     def __init__(self, parts: Parts) -> None:
-        self.parts, self.seeds = parts, random.Random(parts.seed)
-        self.core = Core(parts.config, parts.runner, parts.fingerprint, parts.hosts)
+        self.parts, self.hosts, self.seeds = parts, parts.hosts, random.Random(parts.seed)
+        intake = Lockstep(parts.hosts) if parts.hosts.many else Intake()
+        self.core = Core(parts.config, parts.runner, parts.fingerprint, intake)
         self.loop = Loop(self.core)
         self.inherited: list[Handle] = []
 
     def in_flight(self) -> list[Handle]:
         with self.core.locks.changed:
-            answers = [client for client in list(self.core.clients.values()) if isinstance(client, RequestOutputState)]
-            return list(dict.fromkeys(answer.handle for answer in answers if answer.handle is not None))
+            samples = [client for client in list(self.core.clients.values()) if isinstance(client, RequestOutputState)]
+            return list(dict.fromkeys(sample.handle for sample in samples if isinstance(sample.handle, Handle)))
 
     def handles(self) -> list[Handle]:
         with self.core.locks.changed:

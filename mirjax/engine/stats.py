@@ -1,13 +1,16 @@
 """The engine's counters at one moment."""
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mirjax.config import ResolvedConfig
-from mirjax.kv_cache.pools import Kind
+from mirjax.kv_cache.pools import size_fields
 from mirjax.scheduler import Phase, SchedulerState
-from mirjax.types.display import views
+from mirjax.types import html
+
+_ALWAYS_SHOWN = ("waiting", "running", "completed", "steps", "pages_in_use", "pages_free")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -83,12 +86,11 @@ class Stats(Mapping[str, Any]):
     @staticmethod
     def of(config: ResolvedConfig, state: SchedulerState, compilations: int, last_step_s: float) -> "Stats":
         counters, pool = state.counters, state.cache.pools[0]
-        phases = [state.requests[request_id].phase for request_id in state.running]
-        held = [len(each.device.holders) for each in state.cache.pools]
-
-        def beside(*kinds: Kind, first: int = 1) -> int:
-            pools = zip(held[first:], config.pools[first:], strict=True)
-            return sum(pages for pages, spec in pools if spec.kind in kinds)
+        phases = [record.phase for record in state.slots.records if record is not None]
+        held = [len(other.ref_counts) for other in state.cache.pools]
+        held_by_size = collections.Counter[str]()
+        for field, pages in zip(size_fields(config.pools), held, strict=True):
+            held_by_size[field] += pages
 
         by_source = {
             name: {source: counts.get(source, 0) for source in ("device", "host", "conversation")}
@@ -96,18 +98,18 @@ class Stats(Mapping[str, Any]):
         }
         totals: dict[str, Any] = counters._asdict() | by_source
         return Stats(
-            waiting=len(state.requests) - len(state.running) - state.preempted,
+            waiting=len(state.waiting) - state.preempted,
             running=len(phases) - phases.count(Phase.REMOTE) - phases.count(Phase.RECEIVING),
             remote=phases.count(Phase.REMOTE),
             receiving=phases.count(Phase.RECEIVING),
             preempted=state.preempted,
             pages_in_use=held[0],
-            pages_cached=len(pool.device.idle),
-            pages_free=pool.device.free,
-            pages_on_host=len(pool.host.idle),
-            window_pages_in_use=beside(Kind.WINDOW),
-            state_slots_in_use=beside(Kind.RECURRENT, first=0),
-            encoder_pages_in_use=beside(Kind.FEATURES, Kind.CROSS),
+            pages_cached=len(pool.evictable),
+            pages_free=pool.free.size,
+            pages_on_host=len(pool.host_evictable),
+            window_pages_in_use=held_by_size["window_pages"],
+            state_slots_in_use=held_by_size["state_slots"],
+            encoder_pages_in_use=held_by_size["encoder_pages"],
             bytes_in_use=sum(pages * spec.page_bytes for pages, spec in zip(held, config.pools, strict=True)),
             cached_tokens=sum(counters.hit_tokens.values()),
             compilations=compilations,
@@ -138,4 +140,12 @@ class Stats(Mapping[str, Any]):
         return len(vars(self))
 
     def _repr_html_(self) -> str:
-        return views.stats(self)
+        """The counters that are still 0 are folded away."""
+        flat = {name: _counts(value) if isinstance(value, Mapping) else value for name, value in self.items()}
+        shown = {name: value for name, value in flat.items() if value or name in _ALWAYS_SHOWN}
+        zeros = ", ".join(name for name in flat if name not in shown)
+        return html.card("Stats", html.facts(shown), html.folded("the rest are 0", html.text(zeros)))
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {count:,}" for name, count in counts.items() if count)

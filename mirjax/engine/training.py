@@ -1,7 +1,5 @@
 """What an engine does beside a trainer: it lends its caches' memory, and takes new weights."""
 
-import threading
-
 from jaxtyping import Array
 
 from mirjax.checkpoints import WeightSource, check_weights, load_weights, tensors_of
@@ -9,8 +7,9 @@ from mirjax.checkpoints.replacement import find_weights, is_adapter_on, open_for
 from mirjax.engine.checkpoint import LoadedWeights, replaces
 from mirjax.engine.core import Core
 from mirjax.engine.loop import Loop
+from mirjax.engine.shell import Shell
 from mirjax.runtime.resident import model_signature, with_weights
-from mirjax.scheduler import replicas
+from mirjax.scheduler.commands import Restart
 from mirjax.types.errors import InvalidArgumentError
 
 # Loading holds a tensor or two beside the weights that are whole.
@@ -23,9 +22,9 @@ def weights(core: Core) -> dict[str, Array]:
         return tensors_of(runner.weights.model)
 
 
-def update_weights(loop: Loop, source: WeightSource, in_flight: str) -> None:
+def update_weights(shell: Shell, source: WeightSource, in_flight: str) -> None:
     """The new weights are whole before the old ones go, so whatever fails, the engine still has one set."""
-    core, runner = loop.core, loop.core.runner.parts[0]
+    core, runner = shell.core, shell.core.runner.parts[0]
     core.require_open()
     placement, model = runner.placement, with_weights(*model_signature(runner.weights.model, runner.placement))
     old = runner.weights
@@ -37,17 +36,17 @@ def update_weights(loop: Loop, source: WeightSource, in_flight: str) -> None:
             "is unclear which it is for; give load_model(ITS_BASE, weights=ADAPTER), or a folder that convert merged"
         )
     opened = check_weights(model, open_for(old.source, old.settings, found))
-    _settle(loop, in_flight)
+    _settle(shell.loop, in_flight)
     with core.paused("update_weights"):
-        if min(core.hosts.share(placement.free_bytes())) < _ROOM_TO_LOAD * model.weight_bytes:
+        if min(shell.hosts.share(placement.free_bytes())) < _ROOM_TO_LOAD * model.weight_bytes:
             _drop_caches(core)  # They are about to be stale.
         with placement.allocating("the new weights beside the old", "free some, or build a new engine"):
             fingerprint = load_weights(model, opened, placement.mesh, progress=core.config.progress)
-        core.hosts.require_equal("new weights", fingerprint.hex())
+        shell.hosts.require_equal("new weights", fingerprint.hex())
         runner.swap(LoadedWeights(model, old.source, old.settings, replaced=replaces(old.source, found)))
         with core.locks.edit():
             # What follows the target's own fingerprint stands for a draft model, and for settings.
-            core.apply(replicas.restart, fingerprint + core.replicas.fingerprint[len(fingerprint) :])
+            core.apply(Restart(fingerprint + core.replicas.fingerprint[len(fingerprint) :]))
 
 
 def sleep(loop: Loop, in_flight: str) -> None:
@@ -56,7 +55,7 @@ def sleep(loop: Loop, in_flight: str) -> None:
     with core.paused("sleep"):
         _drop_caches(core)
         with core.locks.edit():
-            core.asleep, core.sleeper = True, threading.current_thread()
+            core.set_asleep(True)
 
 
 def wake(core: Core) -> None:
@@ -69,7 +68,7 @@ def wake(core: Core) -> None:
                 part.drop_caches()
             raise
         with core.locks.edit():
-            core.asleep = False
+            core.set_asleep(False)
 
 
 def _settle(loop: Loop, in_flight: str) -> None:
@@ -87,4 +86,4 @@ def _drop_caches(core: Core) -> None:
     for part in core.runner.parts:
         part.drop_caches()
     with core.locks.edit():
-        core.apply(replicas.restart)
+        core.apply(Restart())

@@ -166,7 +166,7 @@ class Frontend:
 
     def read_tokens(self, prompt: Prompt, params: SamplingParams, ids: list[int]) -> Input:
         """Checks the ids, and expands the placeholders of the prompt's images."""
-        source = Input(prompt, params, ids)
+        source = Input.of(prompt, params, ids)
         if prompt.images or (self._images is not None and self._images.token in ids):
             if self._images is None:
                 return Input.refused(prompt, params, _text_alone(prompt.images))
@@ -174,7 +174,7 @@ class Frontend:
                 ids, encodings = self._images.expand(ids, prompt.images, self.tokenizer)
             except ImageError as error:
                 return Input.refused(prompt, params, str(error))
-            source = Input(dataclasses.replace(prompt, images=()), params, ids, encodings=encodings)
+            source = Input.of(dataclasses.replace(prompt, images=()), params, ids).with_request(encodings=encodings)
         problem = outside_vocabulary("the prompt", ids, self.vocab_size)
         return source if problem is None else source.refuse(ErrorCode.INVALID_PROMPT, problem)
 
@@ -183,7 +183,7 @@ class Frontend:
 
     def detokenizer(self, source: Input) -> Detokenizer:
         """With no tokenizer, every text is empty."""
-        if (tokenizer := self._tokenizer.plain) is None or source.refusal or not source.samples:
+        if (tokenizer := self._tokenizer.plain) is None or source.refusal or not source.request.samples:
             return Detokenizer(lambda tokens: "", (), ())
         params = source.params
         options = {"skip_special_tokens": params.skip_special_tokens, "exact": params.constrained}
@@ -226,21 +226,20 @@ class Frontend:
             return source.refuse(ErrorCode.INVALID_PARAMS, str(error))
         if params.stop:
             self.require_tokenizer("the checkpoint's stop_strings", plain=True)
-        source = source._replace(prompt=self.generation.with_timeout(source.prompt), params=params)
+        source = source._replace(prompt=self.generation.with_timeout(source.prompt)).with_request(params=params)
 
         ends = self.generation.end_tokens(source.sequence, getattr(self._tokenizer.plain, "eos_token_id", None))
         stops = tuple(dict.fromkeys(params.stop_token_ids if params.ignore_eos else [*ends, *params.stop_token_ids]))
         if problem := params_problem(source, stops, self.vocab_size):
             return source.refuse(ErrorCode.INVALID_PARAMS, problem)
         if params.prompt_logprobs:
-            source = source._replace(reading=Reading(0, len(source.token_ids) - 1))
+            source = source.with_request(reading=Reading(0, len(source.token_ids) - 1))
         try:
             constraint = self.grammars.compile(params, stops, source.sequence) if params.constrained else None
         except InvalidArgumentError as error:
             return source.refuse(ErrorCode.INVALID_PARAMS, str(error))
-        return with_probes(
-            source._replace(stop_tokens=stops, constraint=constraint), self.depth, self.width, self._no_probes
-        )
+        source = source._replace(constraint=constraint).with_request(stop_tokens=stops)
+        return with_probes(source, self.depth, self.width, self._no_probes)
 
     def require_tokenizer(self, what: str, *, plain: bool = False) -> Any:
         if (tokenizer := self._tokenizer.plain if plain else self.tokenizer) is None:

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,52 +13,58 @@ from mirjax.types.encoding import Encoding
 from mirjax.types.errors import ErrorCode
 from mirjax.types.params import SamplingParams
 from mirjax.types.prompt import Prompt
-from mirjax.types.request import Outcome, Reading, Steering
+from mirjax.types.request import Outcome, Request
 
 
 class Input(NamedTuple):
     """A prompt that is ready for the queue, or one with the reason that it can never run.
 
     Attributes:
-        prompt: Has no images: `encodings` has its own copies, in the order of their placeholders in `token_ids`.
+        prompt: Has no images: the request's `encodings` have copies, in the order of their placeholders in `token_ids`.
+        request: The template from which each sample's `Request` is made.
         decoder_ids: What the decoder starts with, if `token_ids` are an encoder's source.
-        causal, reading, samples, steering, recorded: As in `Request`.
         truncated: The tokens that were cut from it.
     """
 
     prompt: Prompt
-    params: SamplingParams
+    request: Request
     token_ids: list[int]
-    stop_tokens: tuple[int, ...] = ()
     refusal: Outcome | None = None
-    encodings: tuple[Encoding, ...] = ()
     constraint: Constraint | None = None
     decoder_ids: list[int] | None = None
-    causal: bool = True
-    reading: Reading | None = None
-    samples: bool = True
     truncated: int = 0
-    steering: Steering | None = None
-    recorded: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(prompt: Prompt, params: SamplingParams, token_ids: list[int]) -> "Input":
+        return Input(prompt, Request.template(params), token_ids)
 
     @staticmethod
     def refused(
         prompt: Prompt, params: SamplingParams, message: str, code: ErrorCode = ErrorCode.INVALID_PROMPT
     ) -> "Input":
-        return Input(dataclasses.replace(prompt, images=()), params, []).refuse(code, message)
+        return Input.of(dataclasses.replace(prompt, images=()), params, []).refuse(code, message)
+
+    @property
+    def params(self) -> SamplingParams:
+        return self.request.params
 
     @property
     def sequence(self) -> list[int]:
         """The tokens that the output follows."""
         return self.token_ids if self.decoder_ids is None else self.decoder_ids
 
+    def with_request(self, **fields: Any) -> "Input":
+        """A copy with these fields of its request changed."""
+        return self._replace(request=self.request._replace(**fields))
+
     def refuse(self, code: ErrorCode, message: str) -> "Input":
-        return Input(self.prompt, self.params, self.token_ids, refusal=Outcome.failure(code, message))
+        return Input.of(self.prompt, self.params, self.token_ids)._replace(refusal=Outcome.failure(code, message))
 
     def as_source(self, decoder_ids: list[int]) -> "Input":
+        """For an encoder-decoder, whose encoder reads the tokens."""
         content = SourceTokens(np.array(self.token_ids, "<i4").tobytes())
         source = Encoding(content, hashlib.sha256(content.data).digest(), len(self.token_ids), len(self.token_ids))
-        return self._replace(encodings=(source,), decoder_ids=decoder_ids)
+        return self.with_request(encodings=(source,))._replace(decoder_ids=decoder_ids)
 
 
 @jax.tree_util.register_static

@@ -28,9 +28,9 @@ def with_probes(source: Input, depth: int | None, width: int, refusal: str | Non
             message = f"the steering vector of layer {layer} has {len(vector)} values; give the model's width, {width}"
             return source.refuse(ErrorCode.INVALID_PARAMS, message)
         sums[layer % (depth + 1)] = sums.get(layer % (depth + 1), 0) + np.array(vector, np.float32)
-    source = source._replace(recorded=tuple(layer % (depth + 1) for layer in recorded))
+    source = source.with_request(recorded=tuple(layer % (depth + 1) for layer in recorded))
     if not sums:
         return source
     stacked = np.stack([sums[layer] for layer in sorted(sums)])
     stacked.setflags(write=False)
-    return source._replace(steering=Steering(tuple(sorted(sums)), stacked))
+    return source.with_request(steering=Steering(tuple(sorted(sums)), stacked))

@@ -47,7 +47,9 @@ def read_embedding(frontend: Frontend, prompt: Prompt, how: Pooling, context: in
     elif how.modes == ("last",):
         first = stop - 1
     reading = Reading(first, stop, pooled=True, modes=how.modes)
-    return source._replace(causal=frontend.causal, reading=reading, samples=False, truncated=tokenized.truncated)
+    return source._replace(truncated=tokenized.truncated).with_request(
+        causal=frontend.causal, reading=reading, samples=False
+    )
 
 
 def read_score(frontend: Frontend, context: Prompt, continuation: Prompt, temperature: float, limit: int) -> Input:
@@ -69,7 +71,7 @@ def read_score(frontend: Frontend, context: Prompt, continuation: Prompt, temper
         return source.refuse(ErrorCode.INVALID_PROMPT, problem)
     first = len(source.sequence) - max(len(ids), 1)
     reading = Reading(first, first + len(ids), temperature=temperature, beyond=tuple(ids[-1:]))
-    return source._replace(reading=reading, samples=False)
+    return source.with_request(reading=reading, samples=False)
 
 
 def _split(frontend: Frontend, context: Prompt, continuation: Prompt) -> tuple[list[int], list[int]]:

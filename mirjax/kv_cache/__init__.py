@@ -1,1 +1,1 @@
-"""Which page holds what, and who uses it. This is bookkeeping only: the pages themselves are the runtime's."""
+"""Bookkeeping for the KV cache: which page holds what, and who uses it. The pages' contents are on the device."""

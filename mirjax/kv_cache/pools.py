@@ -23,6 +23,13 @@ class Kind(enum.StrEnum):
 
 
 _KINDS = {RecurrentSpec: Kind.RECURRENT, OwnSpec: Kind.RECURRENT, FeatureSpec: Kind.FEATURES, CrossSpec: Kind.CROSS}
+_SIZE_FIELDS = {
+    Kind.FULL: "num_pages",
+    Kind.WINDOW: "window_pages",
+    Kind.RECURRENT: "state_slots",
+    Kind.FEATURES: "encoder_pages",
+    Kind.CROSS: "encoder_pages",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +53,11 @@ class PoolSpec:
         return sum(spec.layers for spec in self.specs)
 
     @property
+    def has_table(self) -> bool:
+        """Whether a step needs each request's pages here. Image features have no table, as tokens name their rows."""
+        return self.kind is not Kind.FEATURES
+
+    @property
     def kept_pages(self) -> int:
         return self.pages_for(self.keep_tokens)
 
@@ -64,6 +76,10 @@ class PoolSpec:
         grows = self.kind in (Kind.FULL, Kind.WINDOW) and self.pages <= self.checkpoint_pages
         return self.pages * self.page_size if grows else MOST_POSITIONS
 
+    def for_scheduler(self) -> "PoolSpec":
+        """The pool without what its state holds, which may be the business of a user's attention."""
+        return dataclasses.replace(self, specs=(RecurrentSpec(*[1] * 6),)) if self.kind is Kind.RECURRENT else self
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
@@ -75,6 +91,12 @@ class PoolSpec:
         """How many pages after the kept ones a request has given back. `written` may be an array."""
         behind = written // self.page_size - self.checkpoint_pages
         return behind * (behind > 0)
+
+
+def size_fields(pools: Sequence[PoolSpec]) -> list[str]:
+    """The field of `EngineConfig` that sizes each pool. The first pool of attention layers has `num_pages`."""
+    fields = [_SIZE_FIELDS[pool.kind] for pool in pools]
+    return ["num_pages" if pools[0].kind is Kind.WINDOW else fields[0], *fields[1:]]
 
 
 def group_layers(

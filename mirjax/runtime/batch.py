@@ -1,6 +1,5 @@
-"""A plan's spans as one array, padded to one of a few shapes."""
+"""The layout of a step's input, and the few shapes (buckets) that it is padded to."""
 
-import array
 import dataclasses
 import itertools
 import math
@@ -13,14 +12,10 @@ from jax import lax
 from jaxtyping import Array, Int, UInt32
 
 from mirjax.config import ResolvedConfig
-from mirjax.kv_cache.contents import pages_by_pool
-from mirjax.kv_cache.pools import Kind
 from mirjax.models import ModelConfig, T5Config
 from mirjax.runtime.hooks import HookInputs
-from mirjax.runtime.images import feature_tokens, position_shifts
-from mirjax.sampling import OPTIONS, Options, options_row
-from mirjax.scheduler import Span
-from mirjax.types.request import Request
+from mirjax.sampling import OPTIONS, Options
+from mirjax.scheduler import Spans
 
 _FEWEST_TOKENS = 32
 _FEWEST_CHECKED = 4
@@ -32,7 +27,7 @@ class Rows(NamedTuple):
     """Each span's place among the packed tokens, its context's length after it, its samples and its slot.
 
     The token of one that `follows` is still on the device, where the step before sampled it.
-    `written`, `first_key` and `read_only` are those of its block table. `source` counts its cross K and V.
+    `computed`, `first_key` and `read_only` are those of its block table. `source` counts its cross K and V.
     """
 
     start: Int[Array, " rows"]
@@ -41,20 +36,21 @@ class Rows(NamedTuple):
     samples: Int[Array, " rows"]
     slot: Int[Array, " rows"]
     follows: Int[Array, " rows"]
-    written: Int[Array, " rows"]
+    computed: Int[Array, " rows"]
     first_key: Int[Array, " rows"]
     read_only: Int[Array, " rows"]
     source: Int[Array, " rows"]
 
 
-_RECORD = np.dtype([*((name, np.int32) for name in Rows._fields), *OPTIONS.descr])
+RECORD = np.dtype([*((name, np.int32) for name in Rows._fields), *OPTIONS.descr])
 
 
 class Bucket(NamedTuple):
     """The shapes of one compiled step. No span is longer than `longest`. With `checks`, spans end in drafts.
 
     `probes` counts the layers that can be steered, and those that can be recorded. `rules` adds the sampler's
-    bans by position and sequence, which take long to compile and which few requests use.
+    bans by position and sequence, which take long to compile and which few requests use. With `resample`, the
+    program is only the sampler, which runs again on that bucket's logits under a grammar's masks.
     """
 
     tokens: int
@@ -63,6 +59,7 @@ class Bucket(NamedTuple):
     checks: bool = False
     probes: tuple[int, int] = (0, 0)
     rules: bool = False
+    resample: bool = False
 
     @property
     def decode(self) -> bool:
@@ -102,7 +99,7 @@ class Batch:
 
     def unpack(self) -> tuple[Sections, Rows, Options]:
         parts, fields = self.sections.of(self.words), dict[str, Any]()
-        for name, (dtype, offset, *_) in (_RECORD.fields or {}).items():
+        for name, (dtype, offset, *_) in (RECORD.fields or {}).items():
             words = parts.records[:, offset // 4 : (offset + dtype.itemsize) // 4]
             fields[name] = lax.bitcast_convert_type(words if dtype.shape else words[:, 0], dtype.base)
         return parts, Rows(*map(fields.pop, Rows._fields)), Options(**fields)
@@ -127,11 +124,11 @@ def buckets(config: ResolvedConfig) -> list[Bucket]:
     return decode + checks + mixed
 
 
-def bucket_for(choices: Sequence[Bucket], spans: Sequence[Sequence[Span]], *, checks: bool = False) -> Bucket:
+def bucket_for(choices: Sequence[Bucket], spans: Sequence[Spans], *, checks: bool = False) -> Bucket:
     """The first that holds each replica's spans."""
-    counts = [sum(span.length for span in own) for own in spans]
+    counts = [int(replica.lengths.sum()) for replica in spans]
     tokens, kind = max(counts), (choices[0].decode and sum(counts) == sum(map(len, spans)), checks)
-    return next(each for each in choices if each.tokens >= tokens and (each.decode, each.checks) == kind)
+    return next(bucket for bucket in choices if bucket.tokens >= tokens and (bucket.decode, bucket.checks) == kind)
 
 
 def max_positions(config: ResolvedConfig) -> int:
@@ -152,56 +149,14 @@ def ladder(unit: int, most: int) -> list[int]:
 
 
 def batch_shapes(config: ResolvedConfig, model: ModelConfig | T5Config, bucket: Bucket) -> Batch:
-    tables = tuple((bucket.rows, config.width(pool)) for pool in config.pools if pool.kind is not Kind.FEATURES)
+    tables = tuple((bucket.rows, config.width(pool)) for pool in config.pools if pool.has_table)
     shifts = 3 if model.vision and model.vision.rotates_by_grid else 0, bucket.tokens
-    sections = Sections((bucket.tokens,), (bucket.rows, _RECORD.itemsize // 4), shifts, tables)
+    sections = Sections((bucket.tokens,), (bucket.rows, RECORD.itemsize // 4), shifts, tables)
     words: Any = jax.ShapeDtypeStruct((sum(map(math.prod, (*sections[:3], *tables))),), np.int32)
     picks = bucket.tokens if bucket.checks else bucket.rows
     masks: Any = jax.ShapeDtypeStruct((picks, -(-model.vocab_size // 32)), np.uint32)
     taps = HookInputs.shapes(*bucket.probes, bucket.rows, model.width) if any(bucket.probes) else None
     return Batch(words, masks, taps, sections)
-
-
-class Packer:
-    """Makes one replica's words. A request's options never change, so they are kept from one step to the next."""
-
-    def __init__(self, config: ResolvedConfig) -> None:
-        self._config, self._kinds = config, [pool.kind for pool in config.pools]
-        self._known: dict[int, tuple[Request, bytes]] = {}
-
-    def pack(self, shapes: Batch, spans: Sequence[Span]) -> Int[np.ndarray, " words"]:
-        """They are new each time, since a CPU device reads them in place while the step runs."""
-        words, config = np.zeros(shapes.words.shape, np.int32), self._config
-        tokens, records, shifts, tables = shapes.sections.of(words)
-        rows, known, start = array.array("i"), {}, 0
-        for row, (state, first, length, samples, *_) in enumerate(spans):
-            request, table, follows = state.request, state.table, first >= len(state.tokens)
-            if not follows:
-                own = feature_tokens(spans[row], config.page_size) if table.encoded else state.tokens[first:][:length]
-                tokens[start : start + length] = own
-            if table.encodings and len(shifts):
-                shifts[:, start : start + length] = position_shifts(spans[row])
-            for whole, pages in zip(tables, pages_by_pool(self._kinds, table), strict=False):
-                whole[row, : len(pages)] = pages
-            kept = self._known.get(state.slot)
-            known[state.slot] = kept = kept if kept and kept[0] is request else (request, self._options(request))
-            view = table.written, table.windows.first_key, table.read_only
-            rows.extend((start, length, first + length, samples, state.slot, follows, *view))
-            rows.frombytes(kept[1])
-            start += length
-        self._known = known
-        records[:, 0] = np.minimum(np.arange(start, start + len(records)) - len(spans), len(tokens) - 1)
-        records.reshape(-1)[: len(rows)] = rows
-        for whole, pool in zip(tables, config.pools, strict=False):
-            if whole.view(np.uint32).max() >= pool.pages:
-                # The device would clamp the entry, or reach into the next layer's pages, with no error.
-                raise IndexError(f"a block table names a page outside the pool of {pool.pages}")
-        return words
-
-    def _options(self, request: Request) -> bytes:
-        """The end of its record, from `source` on."""
-        options = np.array([options_row(request, self._config.max_model_len)], OPTIONS)
-        return np.int32(request.source_length).tobytes() + options.tobytes()
 
 
 def _decode_rows(platform: str, fewest: int, most: int) -> list[int]:

@@ -12,8 +12,8 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from mirjax.config import ResolvedConfig
+from mirjax.kv_cache.block_table import Encoded
 from mirjax.kv_cache.pools import Kind, PoolSpec
-from mirjax.kv_cache.table import Encoded
 from mirjax.models import Generator
 from mirjax.runtime.batch import ladder
 from mirjax.runtime.batch_invariant import one_at_a_time

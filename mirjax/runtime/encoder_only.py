@@ -1,6 +1,7 @@
 """Runs plans on a model that is an encoder alone. It remembers nothing and samples nothing."""
 
 import functools
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -14,10 +15,9 @@ from mirjax.models.layers.core import MoeBackend
 from mirjax.runtime.batch import ladder
 from mirjax.runtime.batch_invariant import one_at_a_time
 from mirjax.runtime.device import Placement
-from mirjax.runtime.output import Output, Readout, Started
+from mirjax.runtime.output import Output, Outputs, Readout, Started
 from mirjax.runtime.pooling import pool_span
 from mirjax.runtime.programs import ProgramSpec
-from mirjax.runtime.prompt_logprobs import wanted_rows
 from mirjax.runtime.resident import Resident, Weights, model_signature, with_weights
 from mirjax.scheduler import Plan, Span
 
@@ -46,9 +46,10 @@ class EncoderOnlyRunner(Resident):
         spans = [plan.spans for plan in plans]
         rounds = [(own, self._send(own)) for own in (one_at_a_time(spans) if self._alone else [spans]) if any(own)]
 
-        def outputs() -> list[list[Output]]:
-            each = [self._outputs(*own) for own in rounds]
-            return [[output for own in each for output in own[replica]] for replica in range(len(plans))]
+        def outputs() -> list[Outputs]:
+            done = [self._outputs(*sent) for sent in rounds]
+            by_replica = ([output for part in done for output in part[replica]] for replica in range(len(plans)))
+            return list(map(Outputs.unsampled, by_replica))
 
         return Started(outputs, leads=True)
 
@@ -63,8 +64,8 @@ class EncoderOnlyRunner(Resident):
         with TraceAnnotation("device"):
             states, outputs = self.placement.fetch(sent), []
         for packed, hidden in zip(spans, states, strict=True):
-            wanted = wanted_rows(packed).items()
-            outputs.append([_pooled(packed[index], positions, hidden[rows]) for index, (rows, positions) in wanted])
+            starts = itertools.accumulate((span.length for span in packed), initial=0)
+            outputs.append([_pooled(span, hidden[start:]) for span, start in zip(packed, starts, strict=False)])
         return outputs
 
     def _pack(self, spans: Sequence[Span], size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -77,11 +78,12 @@ class EncoderOnlyRunner(Resident):
         return tokens, segments
 
 
-def _pooled(span: Span, positions: range, states: np.ndarray) -> Output:
+def _pooled(span: Span, states: np.ndarray) -> Output:
     """An encoder reads a text in one span, so there are no totals to join exactly."""
     reading = span.state.request.reading
     assert reading is not None
-    readout = Readout(total=pool_span(reading, positions, states, exact=False))
+    positions = span.state.unscored
+    readout = Readout(total=pool_span(reading, positions, states[positions.start : positions.stop], exact=False))
     return Output(finite=readout.valid, readout=readout)
 
 

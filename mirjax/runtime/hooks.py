@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mirjax.models.layers.core import Hidden, LayerIndex
-from mirjax.scheduler import Span
+from mirjax.scheduler import Span, Spans
 from mirjax.types.request import Request
 
 
@@ -45,15 +45,15 @@ class HookInputs(NamedTuple):
         kinds = ((steered,), np.int32), ((steered, rows, width), np.float32), ((recorded,), np.int32)
         return HookInputs._make(jax.ShapeDtypeStruct(*kind) if kind[0][0] else None for kind in kinds)
 
-    def pack(self, layers: Layers, spans: Sequence[Span]) -> "HookInputs":
+    def pack(self, layers: Layers, spans: Spans) -> "HookInputs":
         """`self` has the shapes."""
 
         def padded(own: tuple[int, ...], like: Any) -> Any:
             return like and np.array([*own, *[-1] * (like.shape[0] - len(own))], np.int32)
 
         vectors = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), self.vectors)
-        for row, span in enumerate(spans):
-            if (steering := span.state.request.steering) is not None:
+        for row, record in enumerate(spans.rows.records):
+            if (steering := record.request.steering) is not None:
                 vectors[np.searchsorted(layers.steered, steering.layers), row] = steering.vectors
         return HookInputs(padded(layers.steered, self.steered), vectors, padded(layers.recorded, self.recorded))
 

@@ -222,7 +222,7 @@ def batches_of(
     for pool, table in zip(pools, tables, strict=False):
         batch = dataclasses.replace(spans, block_tables=table)
         if pool.window is not None:
-            gap = pool.dropped(rows.written) * pool.page_size
+            gap = pool.dropped(rows.computed) * pool.page_size
             first_keys = jnp.maximum(rows.first_key - gap, 0)
             batch = dataclasses.replace(batch, context_lens=spans.context_lens - gap, first_keys=first_keys)
         elif pool.kind is Kind.CROSS:

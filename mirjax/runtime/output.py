@@ -1,11 +1,13 @@
-"""What the device gives for one span."""
+"""What a step gives the host: an array of tokens for all its spans, and details for the few that ask."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
+from mirjax.persistent import LazySequence
 from mirjax.runtime.pooling import Totals, pooled_vector
 from mirjax.types.request import Reading
 
@@ -13,9 +15,9 @@ Top = dict[int, float]
 
 
 class Readout(NamedTuple):
-    """What was read from a span's positions: the pooling's `total` of their hidden states, or a value for each.
+    """Prompt log-probabilities, or the pooled `total` of hidden states, for a span's positions from `first`.
 
-    `greedy` says whether the next token is the likeliest there. The positions start at `first`.
+    `greedy` says for each position whether the prompt's next token is the likeliest there.
     """
 
     logprobs: Sequence[float] = ()
@@ -31,20 +33,22 @@ class Readout(NamedTuple):
 
     @staticmethod
     def joined(reading: Reading | None, parts: Sequence["Readout"]) -> "Readout":
-        """The readout of all of a reading's spans. Its `total` is the pooled vector."""
+        """The readout of all of a prompt's spans. Its `total` is the pooled vector."""
         totals = [part.total for part in parts if part.total is not None]
         return Readout(
-            [each for part in parts for each in part.logprobs],
-            [each for part in parts for each in part.greedy],
-            [each for part in parts for each in part.top],
+            [logprob for part in parts for logprob in part.logprobs],
+            [greedy for part in parts for greedy in part.greedy],
+            [top for part in parts for top in part.top],
             pooled_vector(reading, totals) if reading and totals else None,
         )
 
 
 class Output(NamedTuple):
-    """What it sampled, with `drafted` drafts checked. `finite` is False if the model then gave NaN or infinity.
+    """What one span sampled, with `drafted` draft tokens checked.
 
-    `states` are a first position, and the recorded hidden states from there on.
+    Attributes:
+        finite: False if the model then gave NaN or infinity.
+        states: A first position, and the recorded hidden states from there on.
     """
 
     tokens: Sequence[int] = ()
@@ -57,13 +61,50 @@ class Output(NamedTuple):
     states: tuple[int, Float[np.ndarray, "layers tokens width"]] | None = None
 
 
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Outputs(LazySequence[Output]):
+    """One replica's `Output` for each span, as columns. A row has its first `counts` tokens.
+
+    Attributes:
+        details: The whole `Output` of each row that has more than the columns hold. It takes their place.
+    """
+
+    tokens: Int[np.ndarray, "rows samples"]
+    logprobs: Float[np.ndarray, "rows samples"]
+    counts: Int[np.ndarray, " rows"]
+    finite: Bool[np.ndarray, " rows"]
+    drafted: Int[np.ndarray, " rows"]
+    details: Mapping[int, Output]
+
+    @staticmethod
+    def unsampled(outputs: Sequence[Output] = ()) -> "Outputs":
+        """For spans that sample nothing."""
+        rows = len(outputs)
+        nothing, zeros = np.zeros((rows, 0), np.int32), np.zeros(rows, np.int64)
+        finite = np.array([output.finite for output in outputs], np.bool_)
+        return Outputs(nothing, nothing.astype(np.float32), zeros, finite, zeros, dict(enumerate(outputs)))
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def output(self, row: int) -> Output:
+        """One span's, without building the others."""
+        if row in self.details:
+            return self.details[row]
+        tokens, logprobs = (column[row, : self.counts[row]].tolist() for column in (self.tokens, self.logprobs))
+        return Output(tokens, logprobs, self.finite.item(row), drafted=self.drafted.item(row))
+
+    def _build(self) -> Iterator[Output]:
+        return map(self.output, range(len(self)))
+
+
 class Started(NamedTuple):
     """A step that was sent to the devices. `outputs` waits for it, and gives each replica's.
 
     If it `leads`, the next one may be planned and sent before that.
     """
 
-    outputs: Callable[[], list[list[Output]]]
+    outputs: Callable[[], list[Outputs]]
     leads: bool = False
 
 

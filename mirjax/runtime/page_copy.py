@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int
 
-from mirjax.kv_cache.pool import Move
+from mirjax.kv_cache.page_pool import Move
 from mirjax.kv_cache.pools import PoolSpec
 from mirjax.runtime.memory import pool_spec
 from mirjax.runtime.mesh import Grid, Seat

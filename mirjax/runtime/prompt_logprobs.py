@@ -1,4 +1,4 @@
-"""Reads results from a prompt's hidden states: its own tokens' log-probabilities, or an embedding."""
+"""Prompt log-probabilities and embeddings, computed from the hidden states that a step leaves on the device."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ from mirjax.runtime.programs import ProgramSpec
 from mirjax.runtime.resident import Resident, model_signature, with_weights
 from mirjax.sampling import log_softmax, top_logprobs
 from mirjax.sampling.options import clip_positive
-from mirjax.scheduler import Span
+from mirjax.scheduler import RequestState, Spans
 from mirjax.types.request import Tokens, frozen_ints
 
 # Logits are made for so many tokens at a time, so memory never holds a prompt's length times the vocabulary.
@@ -34,47 +34,48 @@ def reading_programs(config: ResolvedConfig, model: Generator, grid: Grid) -> di
     }
 
 
-def wanted_rows(spans: Sequence[Span]) -> dict[int, tuple[slice, range]]:
-    """For each span that has positions to read: where they lie among the packed tokens, and which they are."""
-    found, start = {}, 0
-    for index, span in enumerate(spans):
-        wanted = span.state.unscored
-        if own := range(max(wanted.start, span.start), min(wanted.stop, span.start + span.length)):
-            found[index] = slice(start + own.start - span.start, start + own.stop - span.start), own
-        start += span.length
+def wanted_rows(spans: Spans) -> list[tuple[int, RequestState, slice, range]]:
+    """The spans that have positions to read: the row, the request, their place among the packed tokens, and which."""
+    found = []
+    for row in np.flatnonzero(~spans.decoding).tolist():
+        if spans.rows.records[row].request.reading is None:
+            continue
+        state, start, length, *_ = spans.span(row)
+        if positions := range(max(state.unscored.start, start), min(state.unscored.stop, start + length)):
+            shift = int(spans.lengths[:row].sum()) - start
+            found.append((row, state, slice(shift + positions.start, shift + positions.stop), positions))
     return found
 
 
 def read(
-    config: ResolvedConfig,
-    runner: Resident,
-    spans: Sequence[Sequence[Span]],
-    hidden: Array,
-    ids: Callable[[Tokens], Tokens],
-) -> dict[int, Readout]:
-    """By the request's id, for each replica's spans. `ids` gives tokens as the vocabulary has them."""
-    pooled, scored, counts, places = {}, {}, {}, {}
-    wanted = [(n, own[index].state, *where) for n, own in enumerate(spans) for index, where in wanted_rows(own).items()]
-    by_replica = runner.placement.fetch(hidden) if wanted else ()
-    for replica, state, rows, positions in wanted:
-        states, reading = by_replica[replica][rows], state.request.reading
+    config: ResolvedConfig, runner: Resident, spans: Sequence[Spans], hidden: Array, ids: Callable[[Tokens], Tokens]
+) -> list[dict[int, Readout]]:
+    """For each replica, by row. `ids` gives tokens as the vocabulary has them."""
+    readouts: list[dict[int, Readout]] = [{} for _ in spans]
+    wanted = [(replica, *found) for replica, own in enumerate(spans) for found in wanted_rows(own)]
+    if not wanted:
+        return readouts
+    pooled, scored, counts, places, by_replica = {}, {}, {}, {}, runner.placement.fetch(hidden)
+    for replica, row, state, place, positions in wanted:
+        key, states, reading = (replica, row), by_replica[replica][place], state.request.reading
         assert reading is not None
-        places[state.id] = reading, positions
+        places[key] = reading, positions
         if reading.pooled:
-            pooled[state.id] = (states,)
+            pooled[key] = (states,)
         else:
-            counts[state.id] = state.request.params.top_logprobs
-            options = np.float32(clip_positive(reading.temperature)), np.bool_(counts[state.id])
+            counts[key] = state.request.params.top_logprobs
+            options = np.float32(clip_positive(reading.temperature)), np.bool_(counts[key])
             targets = ids(frozen_ints(state.tokens[positions.start + 1 :], reading.beyond)[: len(positions)])
-            scored[state.id] = states, targets, *(np.full(len(states), each) for each in options)
+            scored[key] = states, targets, *(np.full(len(states), option) for option in options)
 
-    readouts, size = {}, _slice_rows(config, runner.placement) * runner.placement.split.replicas
+    size = _slice_rows(config, runner.placement) * runner.placement.split.replicas
     for key, (normed,) in _in_slices(runner, "norm", size, pooled).items():
-        readouts[key] = Readout(total=pool_span(*places[key], normed, exact=config.deterministic))
+        total = pool_span(*places[key], normed, exact=config.deterministic)
+        readouts[key[0]][key[1]] = Readout(total=total, first=places[key][1].start)
     for key, (logprobs, greedy, *top) in _in_slices(runner, "score", size, scored).items():
-        count = counts[key]
-        readouts[key] = Readout(logprobs.tolist(), greedy.tolist(), tops(top[0], top[1], count) if count else ())
-    return {key: readout._replace(first=places[key][1].start) for key, readout in readouts.items()}
+        alternatives = tops(top[0], top[1], counts[key]) if counts[key] else ()
+        readouts[key[0]][key[1]] = Readout(logprobs.tolist(), greedy.tolist(), alternatives, first=places[key][1].start)
+    return readouts
 
 
 def _slice_rows(config: ResolvedConfig, grid: Grid) -> int:
@@ -82,8 +83,8 @@ def _slice_rows(config: ResolvedConfig, grid: Grid) -> int:
 
 
 def _in_slices(
-    runner: Resident, name: str, size: int, inputs: dict[int, tuple[Any, ...]]
-) -> dict[int, tuple[np.ndarray, ...]]:
+    runner: Resident, name: str, size: int, inputs: dict[tuple[int, int], tuple[Any, ...]]
+) -> dict[tuple[int, int], tuple[np.ndarray, ...]]:
     """Runs a program over the rows of all the inputs together, on all replicas, and gives each input its own back."""
     if not inputs:
         return {}

@@ -1,44 +1,42 @@
-"""Owns the arrays on the devices, and runs a plan for each replica."""
+"""The model runner: it owns the KV cache on the devices, and runs a plan for each replica."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.profiler import TraceAnnotation, annotate_function
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, Int
 
 from mirjax.config import ResolvedConfig
-from mirjax.runtime.batch import Batch, Bucket, Packer, batch_shapes, bucket_for, buckets
+from mirjax.runtime.batch import Batch, Bucket, batch_shapes, bucket_for, buckets
 from mirjax.runtime.device import Placement, delete
 from mirjax.runtime.dispatch import Dispatcher
 from mirjax.runtime.encoder import Encoder
-from mirjax.runtime.hooks import Layers, states_of
+from mirjax.runtime.fetch import Sent, fetch_outputs
+from mirjax.runtime.hooks import Layers
+from mirjax.runtime.input_batch import InputBatch
+from mirjax.runtime.masks import Guide, MaskPacker, Masks
 from mirjax.runtime.mesh import BY_REPLICA
-from mirjax.runtime.output import Output, Started, tops
+from mirjax.runtime.output import Outputs, Started
 from mirjax.runtime.page_copy import Mover
 from mirjax.runtime.programs import ProgramSpec
-from mirjax.runtime.prompt_logprobs import read, reading_programs
+from mirjax.runtime.prompt_logprobs import reading_programs
 from mirjax.runtime.resident import Resident, Weights
 from mirjax.runtime.step import AuxOutputs, DeviceState, Sampled, step_program
-from mirjax.sampling import Slots, needs_slot, slot_contents
-from mirjax.scheduler import Plan, RequestState, Span
-from mirjax.types.request import Request, Tokens, frozen_ints
+from mirjax.sampling import Slots, slot_contents
+from mirjax.scheduler import Plan, RequestState, Spans
+from mirjax.types.request import Request, Tokens
 
-Masks = UInt32[np.ndarray, "rows words"]
-_ALL_BITS = 2**32 - 1
-
-
-class Guide(Protocol):
-    """One request's place in its grammar."""
-
-    def masks(self, drafts: Sequence[int] = ()) -> Masks:
-        """The tokens that may come next, and after each draft up to the first that may not, as bits."""
+# Draft tokens, by the request's id.
+Drafts = Mapping[int, Sequence[int]]
+# Waits until a step has been handed to the devices, and gives its arrays there.
+Launched = Callable[[], tuple[Sampled, AuxOutputs]]
 
 
 class Runner(Resident):
@@ -56,10 +54,17 @@ class Runner(Resident):
         self.applies_rules = True
         # Processes wait for each other in every step, so they gain nothing from a thread.
         self._dispatcher = Dispatcher(threaded=placement.dispatch_blocks and not placement.processes[1:])
-        self._packers = [Packer(config) for _ in range(placement.split.replicas)]
+        self._inputs = [InputBatch(config) for _ in range(placement.split.replicas)]
         self._batch_shapes = functools.cache(functools.partial(batch_shapes, config, model.config))
-        self._tenants: dict[tuple[int, int], tuple[int, int]] = {}
-        self._unused_masks: dict[tuple[int, ...], jax.Array] = {}
+        self._masks = MaskPacker(placement)
+        # Whose history each slot on the device holds: a request's id, and its preemptions when it moved in.
+        self._tenants = np.full((placement.split.replicas, 2, config.max_num_seqs), -1)
+        # A CPU has no idle core to compute masks on, and a user's processor or exact repeats allow no second sampling.
+        self._masks_late = config.overlap and config.platform != "cpu"
+        self._masks_late &= config.logits_processor is None and not config.deterministic
+        resamplers = [
+            bucket._replace(resample=True) for bucket in self._buckets if self._masks_late and not bucket.checks
+        ]
 
         shapes = self._blocks = DeviceState.shapes(config, model, placement.platform)
         self.movers = tuple(Mover(*pool, placement) for pool in zip(config.pools, shapes.pages, strict=True))
@@ -73,7 +78,7 @@ class Runner(Resident):
             **reading_programs(config, model, placement),
             **{name: program_spec for mover in self.movers for name, program_spec in mover.program_specs().items()},
             **(self._encoder.program_specs() if self._encoder else {}),
-            **{bucket: step_program(config, model, placement, shapes, bucket) for bucket in self._buckets},
+            **{bucket: step_program(config, model, placement, shapes, bucket) for bucket in self._buckets + resamplers},
         }
         super().__init__(weights, placement, program_specs, progress=config.progress)
 
@@ -84,10 +89,10 @@ class Runner(Resident):
 
     def run(
         self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}, drafts: Mapping[int, Sequence[int]] = {}
-    ) -> list[list[Output]]:
-        """One output for each span. If it raises, the caches' contents are lost: call `drop_caches`.
+    ) -> list[Outputs]:
+        """Runs a step, and gives each replica's outputs. If it raises, the KV cache is lost: call `drop_caches`.
 
-        `guides` and `drafts` go by the request's id.
+        `guides` go by the request's id.
         """
         return self.start(plans, guides, drafts).outputs()
 
@@ -97,33 +102,33 @@ class Runner(Resident):
         """`run`, with no wait for the device."""
         if not any(plan.spans for plan in plans):
             return Started(self._dispatcher.submit(functools.partial(self._only_prepare, plans)))
-        masks = {key: guide.masks(drafts.get(key, ())) for key, guide in guides.items()}
-        drafts = {key: own[: len(masks[key]) - 1] if key in masks else own for key, own in drafts.items()}
-        if checks := any(map(len, drafts.values())):
-            spans = [[_with_drafts(s, drafts.get(s.state.id, ())) for s in plan.spans] for plan in plans]
-        else:
-            spans = [[s._replace(samples=p.trips) if s.samples > p.trips else s for s in p.spans] for p in plans]
+        late = self._masks_late and not any(map(len, drafts.values()))
+        masks = {} if late else {key: guide.masks(drafts.get(key, ())) for key, guide in guides.items()}
+        # A grammar cuts a request's drafts at the first that it does not allow.
+        drafts = {key: tokens[: len(masks[key]) - 1] if key in masks else tokens for key, tokens in drafts.items()}
+        checks = any(map(len, drafts.values()))
+        spans, guesses = zip(*(_with_drafts(plan, drafts, checks=checks) for plan in plans), strict=True)
 
-        requests = [span.state.request for own in spans for span in own]
-        layers, rules = Layers.of(requests), self.applies_rules and any(r.params.has_rules for r in requests)
-        bucket = self._compile(bucket_for(self._buckets, spans, checks=checks), spans, layers, rules)
         with TraceAnnotation("pack"):
-            shapes, join = self._batch_shapes(bucket), self.placement.join
-            words = join([packer.pack(shapes, own) for packer, own in zip(self._packers, spans, strict=True)])
-            taps = shapes.taps and join([shapes.taps.pack(layers, own) for own in spans])
-            allowed = self._masks(shapes.masks, bucket, spans, masks)
-            if self._dispatcher.threaded:
-                # Sent now, so that the thread has only the call left to make when the step before ends.
-                words = jax.device_put(words, self.placement.sharding.update(spec=BY_REPLICA))
-            batch = dataclasses.replace(shapes, words=words, masks=allowed, taps=taps)
-        launched = self._dispatcher.submit(functools.partial(self._launch, plans, bucket, batch))
+            for inputs, replica in zip(self._inputs, spans, strict=True):
+                inputs.update(replica)
+            layers, rules = self._needs(spans)
+        bucket = self._compile(bucket_for(self._buckets, spans, checks=checks), spans, layers, rules)
+        batch = self._pack(bucket, spans, guesses, masks, layers)
+        with_history = self._rows_with(spans, "has_history")
+        launched = self._dispatcher.submit(functools.partial(self._launch, plans, with_history, bucket, batch))
+        if late and guides:
+            launched = self._sample_under_grammars(bucket, batch, spans, guides, launched)
+        sent = Sent(spans, [rows.tolist() for rows in self._rows_with(spans, "has_details")], layers, checks)
         # A grammar's next mask needs these tokens on the host.
-        return Started(lambda: self._outputs(spans, *launched(), layers, checks=checks), not guides)
+        return Started(lambda: fetch_outputs(self.config, self, sent, *launched(), self.ids), leads=not guides)
 
     def compile_for(self, request: Request) -> None:
         """Compiles the steps that steer and record as many layers as it does, and that apply its rules."""
         layers, rules = Layers.of([request]), request.params.has_rules
-        self.programs.prepare([self._variant(bucket, layers, rules) for bucket in self._buckets])
+        variants = [self._variant(bucket, layers, rules) for bucket in self._buckets]
+        resamplers = [self._resampler(bucket) for bucket in variants if self._masks_late and not bucket.checks]
+        self.programs.prepare(variants + resamplers)
 
     def ids(self, tokens: Tokens) -> Tokens:
         """With the placeholder in place of an image's names."""
@@ -133,13 +138,13 @@ class Runner(Resident):
     def vacate(self, replica: int, slot: int) -> None:
         """For a request that gained tokens which no step here sampled from. Its slot is then filled anew."""
         self._dispatcher.drain()
-        self._tenants.pop((replica, slot), None)
+        self._tenants[replica, :, slot] = -1
 
     def swap(self, weights: Weights) -> None:
         """Every request is then admitted again, perhaps to a slot that it had before and has not kept up."""
         self._dispatcher.drain()
         super().swap(weights)
-        self._tenants = {}
+        self._tenants.fill(-1)
 
     def replace_pool(self, number: int, arrays: Any) -> None:
         state = self.allocate()
@@ -153,7 +158,7 @@ class Runner(Resident):
 
     def close(self) -> None:
         super().close()
-        delete(self._unused_masks)
+        self._masks.close()
         for mover in self.movers:
             mover.close()
 
@@ -162,120 +167,128 @@ class Runner(Resident):
             fix = "lower num_pages or cache_bytes, or gpu_memory_utilization if another program shares the device"
             with self.placement.allocating("the page pool", fix):
                 state = self.programs.run("zeros", np.zeros(self.placement.split.replicas, np.int32))
-                self._state, self._tenants = jax.block_until_ready(state), {}
+                self._state = jax.block_until_ready(state)
+                self._tenants.fill(-1)
         return self._state
 
-    def _compile(self, bucket: Bucket, spans: Sequence[Sequence[Span]], layers: Layers, rules: bool) -> Bucket:
+    def _rows_with(self, spans: Sequence[Spans], flag: str) -> list[np.ndarray]:
+        """Each replica's rows whose request has that flag of `InputBatch`."""
+        pairs = zip(self._inputs, spans, strict=True)
+        return [np.flatnonzero(getattr(inputs, flag)[replica.slots]) for inputs, replica in pairs]
+
+    def _needs(self, spans: Sequence[Spans]) -> tuple[Layers, bool]:
+        """The layers that the step's requests steer or record, and whether any of them has rules."""
+        hooked = zip(spans, self._rows_with(spans, "has_hooks"), strict=True)
+        layers = Layers.of([replica.rows.records[row].request for replica, rows in hooked for row in rows.tolist()])
+        return layers, self.applies_rules and any(map(len, self._rows_with(spans, "has_rules")))
+
+    def _compile(self, bucket: Bucket, spans: Sequence[Spans], layers: Layers, rules: bool) -> Bucket:
         """Compiles and returns the variant that this step needs, and gets ready those that are likely to follow it."""
-        needed = [self._variant(bucket, layers, rules)]
-        if sum(map(len, spans)) == 1 and (only := max(spans, key=len)[0].state).length + 1 < only.limit:
+        needed, requests = [self._variant(bucket, layers, rules)], sum(map(len, spans))
+        if requests == 1 and (only := max(spans, key=len).rows).length[0] + 1 < only.limit[0]:
             # Compile the decode program now, so that streaming does not pause after the first token.
             needed.append(self._variant(self._buckets[0], layers, rules))
         self.programs.prepare(dict.fromkeys(needed))
         # A CPU needs its cores for the steps, and a lone request has no use for larger buckets.
-        if self.config.platform != "cpu" and sum(map(len, spans)) > 1 and bucket in self._decodes and not any(layers):
+        if self.config.platform != "cpu" and requests > 1 and bucket in self._decodes and not any(layers):
             index = self._decodes.index(bucket)
             likely = [*reversed(self._decodes[:index]), *self._decodes[index:]]
             self.programs.prepare_in_background([self._variant(other, layers, rules) for other in likely])
         return needed[0]
 
-    def _only_prepare(self, plans: Sequence[Plan]) -> list[list[Output]]:
-        self._prepare(plans)
-        return [[] for _ in plans]
-
-    def _launch(self, plans: Sequence[Plan], bucket: Bucket, batch: Batch) -> tuple[Sampled, AuxOutputs]:
-        self._prepare(plans)
-        with TraceAnnotation("dispatch"):
-            self._state, sampled, seen = self.programs.run(bucket, self.weights.arrays, self._state, batch)
-        return sampled, seen
-
     def _variant(self, bucket: Bucket, layers: Layers, rules: bool) -> Bucket:
-        """The bucket with probes or rules, whose program is compiled only once a request asks for it."""
+        """The bucket with hooks or rules, whose program is compiled only once a request asks for it."""
         if any(layers):
             bucket = bucket._replace(probes=layers.sizes(len(self._shape.layers)))
         if any(layers) or rules:
-            model: Any = self.weights.model
-            bucket = bucket._replace(rules=bucket.rules or rules)
-            self.programs.add(bucket, step_program(self.config, model, self.placement, self._blocks, bucket))
+            bucket = self._add_program(bucket._replace(rules=bucket.rules or rules))
         return bucket
 
+    def _resampler(self, bucket: Bucket) -> Bucket:
+        return self._add_program(bucket._replace(probes=(0, 0), resample=True))
+
+    def _add_program(self, bucket: Bucket) -> Bucket:
+        model: Any = self.weights.model
+        self.programs.add(bucket, step_program(self.config, model, self.placement, self._blocks, bucket))
+        return bucket
+
+    @functools.partial(annotate_function, name="pack")
+    def _pack(
+        self,
+        bucket: Bucket,
+        spans: Sequence[Spans],
+        guesses: Sequence[Mapping[int, Sequence[int]]],
+        masks: Mapping[int, Masks],
+        layers: Layers,
+    ) -> Batch:
+        shapes, join = self._batch_shapes(bucket), self.placement.join
+        by_replica = zip(self._inputs, spans, guesses, strict=True)
+        words = join([inputs.pack(shapes, replica, drafts) for inputs, replica, drafts in by_replica])
+        if self._dispatcher.threaded:
+            # Sent now, so that the thread has only the call left to make when the step before ends.
+            words = jax.device_put(words, self.placement.sharding.update(spec=BY_REPLICA))
+        hooks = shapes.taps and join([shapes.taps.pack(layers, replica) for replica in spans])
+        return Batch(words, self._masks.pack(shapes.masks, spans, masks, checks=bucket.checks), hooks, shapes.sections)
+
+    def _sample_under_grammars(
+        self, bucket: Bucket, batch: Batch, spans: Sequence[Spans], guides: Mapping[int, Guide], launched: Launched
+    ) -> Launched:
+        """Computes the grammars' masks while the step runs without them, and then samples its logits again."""
+        self.programs.prepare([resampler := self._resampler(bucket)])
+        with TraceAnnotation("masks"):
+            masks = {key: guide.masks() for key, guide in guides.items()}
+            allowed = self._masks.pack(self._batch_shapes(bucket).masks, spans, masks, checks=False)
+
+        def resample() -> tuple[Sampled, AuxOutputs]:
+            unmasked, aux = launched()
+            masked = dataclasses.replace(batch, masks=allowed, taps=None)
+            self._state, sampled = self.programs.run(resampler, self._state, masked, unmasked, aux.logits)
+            return sampled, aux
+
+        return self._dispatcher.submit(resample)
+
+    def _only_prepare(self, plans: Sequence[Plan]) -> list[Outputs]:
+        self._prepare(plans, ())
+        return [Outputs.unsampled() for _ in plans]
+
+    def _launch(
+        self, plans: Sequence[Plan], with_history: Sequence[np.ndarray], bucket: Bucket, batch: Batch
+    ) -> tuple[Sampled, AuxOutputs]:
+        self._prepare(plans, with_history)
+        with TraceAnnotation("dispatch"):
+            self._state, sampled, aux = self.programs.run(bucket, self.weights.arrays, self._state, batch)
+        return sampled, aux
+
     @functools.partial(annotate_function, name="prepare")
-    def _prepare(self, plans: Sequence[Plan]) -> None:
-        """All that comes before the step: moves, the encoder, and the slots of new requests."""
+    def _prepare(self, plans: Sequence[Plan], with_history: Sequence[np.ndarray]) -> None:
+        """All that comes before the step: page copies, the encoder, and the device's slots for new requests."""
         (*pages,), slots, latest = self._caches()
         for number in sorted({move.pool for plan in plans for move in plan.moves}):
             moves = [[move for move in plan.moves if move.pool == number] for plan in plans]
             pages[number] = self.movers[number].run(self.programs, pages[number], moves)
-        if any(work := [[each for span in plan.spans for each in span.encodes] for plan in plans]):
+        if any(work := [list(itertools.chain(*plan.spans.encodes.values())) for plan in plans]):
             assert self._encoder is not None
             pages[-1] = self._encoder.run(self.programs, self.weights.arrays, pages[-1], work)
-        new = ([s.state for s in plan.spans if self._moves_in(n, s.state)] for n, plan in enumerate(plans))
+        new = (self._move_in(replica, plans[replica].spans, rows) for replica, rows in enumerate(with_history))
         for states in itertools.zip_longest(*new):
-            slots = self.programs.run("fill", slots, *self.placement.join([self._tenant(own, slots) for own in states]))
+            contents = self.placement.join([self._tenant(state, slots) for state in states])
+            slots = self.programs.run("fill", slots, *contents)
         self._state = DeviceState(tuple(pages), slots, latest)
 
-    def _moves_in(self, replica: int, state: RequestState) -> bool:
-        """A request's slot is filled once for each stay in it. The step keeps the history from there on."""
-        stay = state.id, state.history.preemptions
-        needed = needs_slot(state.request) or self.config.logits_processor is not None
-        if not needed or self._tenants.get((replica, state.slot)) == stay:
-            return False
-        self._tenants[replica, state.slot] = stay
-        return True
+    def _move_in(self, replica: int, spans: Spans, rows: np.ndarray) -> list[RequestState]:
+        """The requests among these rows whose slot must be filled. The step keeps their history from there on."""
+        if not len(rows):
+            return []
+        slots, stays = spans.slots[rows], np.stack([spans.rows.request_id[rows], spans.rows.preemptions[rows]])
+        new = (self._tenants[replica][:, slots] != stays).any(0)
+        self._tenants[replica][:, slots] = stays
+        return list(map(spans.rows.read, rows[new].tolist()))
 
     def _tenant(self, state: RequestState | None, slots: Slots) -> tuple[np.ndarray, Slots]:
         if state is None:
             return self._no_tenant
         contents = slot_contents(state.request, self.ids(state.tokens), slots, self.config.max_model_len)
         return np.array([state.slot], np.int32), contents
-
-    def _masks(self, like: Any, bucket: Bucket, spans: Sequence[Sequence[Span]], masks: Mapping[int, Masks]) -> Any:
-        """A row for each token that is sampled from. With no grammar in the step, nothing is sent."""
-        if not masks:
-            if like.shape not in self._unused_masks:
-                block = np.full(like.shape, _ALL_BITS, np.uint32)
-                self._unused_masks[like.shape] = self.placement.assemble(self.placement.spread(like), lambda _: block)
-            return self._unused_masks[like.shape]
-        blocks = np.full((len(spans), *like.shape), _ALL_BITS, np.uint32)
-        for block, own in zip(blocks, spans, strict=True):
-            start = 0
-            for span in own:
-                rows = span.length if bucket.checks else 1
-                if span.state.id in masks:
-                    block[start : start + rows] = masks[span.state.id]
-                start += rows
-        return blocks.reshape(-1, like.shape[1])
-
-    def _outputs(
-        self, spans: Sequence[Sequence[Span]], sampled: Sampled, seen: AuxOutputs, layers: Layers, *, checks: bool
-    ) -> list[list[Output]]:
-        """The large arrays come to the host only if a request asks for them."""
-        fetch, samples = self.placement.fetch, sampled.samples
-        with TraceAnnotation("device"):
-            fields = fetch((samples.token, samples.logprob, sampled.length, sampled.finite))
-        asked = [span.state.request.params for own in spans for span in own]
-        top = fetch((samples.top_tokens, samples.top_logprobs)) if any(each.top_logprobs for each in asked) else ()
-        rows = fetch(seen.logits) if any(each.return_logits for each in asked) else ()
-        states = fetch(seen.states) if layers.recorded else ()
-        readouts, outputs = read(self.config, self, spans, seen.hidden, self.ids), [list[Output]() for _ in spans]
-        for replica, own in enumerate(spans):
-            tokens, logprobs, counts, finite = (field[replica].T.tolist() for field in fields)
-            starts = itertools.accumulate((span.length for span in own), initial=0)
-            for row, (span, count, start) in enumerate(zip(own, counts, starts, strict=False)):
-                params, drafted = span.state.request.params, checks * (span.length - 1)
-                output = Output(tokens[row][:count], logprobs[row][:count], finite[row], drafted=drafted)
-                if params.top_logprobs:
-                    likeliest = (field[replica, :count, row] for field in top)
-                    output = output._replace(top=tops(next(likeliest), next(likeliest), params.top_logprobs))
-                if params.return_logits and count:
-                    output = output._replace(logits=rows[replica][row].copy())
-                if span.state.request.recorded and finite[row]:
-                    output = output._replace(states=states_of(span, start, layers, states[replica]))
-                if (readout := readouts.get(span.state.id)) is not None and finite[row]:
-                    # The step saw only the hidden states, and the head may yet overflow.
-                    output = output._replace(readout=readout) if readout.valid else Output(finite=False)
-                outputs[replica].append(output)
-        return outputs
 
 
 def _zeros(shapes: DeviceState, anchor: Array) -> DeviceState:
@@ -293,6 +306,11 @@ def _fill_slot(slots: Slots, slot: Int[Array, " 1"], contents: Slots) -> Slots:
     return slots.fill(index, jax.tree.map(chosen, slots, contents))
 
 
-def _with_drafts(span: Span, drafts: Sequence[int]) -> Span:
-    tokens = frozen_ints(span.state.tokens, drafts, dtype=span.state.tokens.dtype) if drafts else span.state.tokens
-    return span._replace(state=span.state._replace(tokens=tokens), length=1 + len(drafts), samples=1 + len(drafts))
+def _with_drafts(plan: Plan, drafts: Drafts, *, checks: bool) -> tuple[Spans, dict[int, Sequence[int]]]:
+    """The spans as the step runs them, and their drafts by row. A step either checks drafts or takes its trips."""
+    spans = plan.spans
+    if not checks:
+        return dataclasses.replace(spans, samples=np.minimum(spans.samples, plan.trips)), {}
+    guesses = [drafts.get(request_id, ()) for request_id in spans.rows.request_id.tolist()]
+    lengths = np.array([1 + len(tokens) for tokens in guesses], np.int64)
+    return dataclasses.replace(spans, lengths=lengths, samples=lengths), dict(enumerate(guesses))

@@ -1,22 +1,64 @@
-"""Guesses at a request's next tokens, from its own text or from a smaller model.
+"""Speculative decoding: a `Proposer` guesses a request's next tokens, and the step checks them in one forward pass.
 
-The step takes only its own samples, so nothing here can change an answer. A poor guess just costs time.
-Guesses follow tokens that the host knows, so no step is planned ahead.
+The step keeps only its own samples, so no guess can change an answer. A poor one just costs time. Guesses follow tokens
+that the host knows, so no step is planned ahead.
 """
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-from mirjax.kv_cache.pools import Kind
-from mirjax.kv_cache.table import BlockTable
-from mirjax.runtime.output import Output, Started
-from mirjax.runtime.runner import Guide, Runner
-from mirjax.scheduler import Plan, Span
+from mirjax.runtime.masks import Guide
+from mirjax.runtime.output import Outputs, Started
+from mirjax.runtime.runner import Drafts, Runner
+from mirjax.scheduler import Plan, Span, Spans
 from mirjax.types.request import Tokens, frozen_ints
 
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
+
+
+class Proposer(Protocol):
+    """A source of draft tokens. `parts` has the runner of any model of its own."""
+
+    parts: tuple[Runner, ...]
+
+    def propose(self, plans: Sequence[Plan]) -> tuple[Sequence[Plan], Drafts]:
+        """The plans to run, and up to `span.drafts` tokens for each span."""
+
+    def observe(self, plans: Sequence[Plan], drafts: Drafts, outputs: Sequence[Outputs]) -> None:
+        """Hears what the step gave."""
+
+
+class SpeculativeRunner:
+    """Runs the `target` model on a proposer's drafts."""
+
+    def __init__(self, target: Runner, proposer: Proposer) -> None:
+        self.target, self.proposer = target, proposer
+        self.parts: tuple[Any, ...] = (target, *proposer.parts)
+
+    def start(self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}) -> Started:
+        plans, drafts = self.proposer.propose(plans)
+        outputs = self.target.run(plans, guides, drafts)
+        self.proposer.observe(plans, drafts, outputs)
+        return Started(lambda: outputs)
+
+
+class NgramProposer:
+    """Prompt lookup: takes drafts from each request's own tokens."""
+
+    parts: tuple[Runner, ...] = ()
+
+    def propose(self, plans: Sequence[Plan]) -> tuple[Sequence[Plan], Drafts]:
+        drafts = {span.state.id: look_up(span.state.tokens, span.drafts) for plan in plans for span in _asking(plan)}
+        if drafts:
+            # If nothing matches yet, the step decodes fewer tokens, so that it looks again soon.
+            plans = [plan._replace(trips=-(-plan.trips // 2)) for plan in plans]
+        return plans, drafts
+
+    def observe(self, plans: Sequence[Plan], drafts: Drafts, outputs: Sequence[Outputs]) -> None:
+        """It keeps nothing."""
 
 
 def look_up(tokens: Tokens, most: int) -> list[int]:
@@ -37,53 +79,45 @@ def look_up(tokens: Tokens, most: int) -> list[int]:
     return drafts[np.cumprod(drafts >= 0, dtype=bool)].tolist()
 
 
-class LookupRunner:
-    """Takes drafts from each request's own tokens."""
-
-    def __init__(self, target: Runner) -> None:
-        self.target, self.parts = target, (target,)
-
-    def start(self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}) -> Started:
-        asking = (span for plan in plans for span in plan.spans if span.drafts)
-        if drafts := {span.state.id: look_up(span.state.tokens, span.drafts) for span in asking}:
-            # With no match yet, look again soon.
-            plans = [plan._replace(trips=-(-plan.trips // 2)) for plan in plans]
-        return Started(self.target.start(plans, guides, drafts).outputs)
-
-
-class DraftModelRunner:
-    """The `draft` model has pages of its own under the numbers of the target's first pool.
+class DraftModelProposer:
+    """A smaller model, whose KV cache uses the page numbers of the target's first pool.
 
     It runs every position that the target keeps, so its pages are cached, moved and freed with the target's. It
     samples with each request's own options and noise, so it picks the target's token wherever the two agree enough.
     """
 
     def __init__(self, target: Runner, draft: Runner) -> None:
-        self.target, self.draft, self.parts = target, draft, (target, draft)
+        self._target, self._draft = target, draft
+        self.parts: tuple[Runner, ...] = (draft,)
         draft.applies_rules = False  # A guess that breaks one is just not accepted, so they are not worth compiling.
 
-    def start(self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}) -> Started:
-        asking = list(map(self._asking, plans))
-        drafts = {span.state.id: guess.tokens for span, guess in _pairs(asking, self.draft.run(asking))}
-        outputs, behind = self.target.run(plans, guides, drafts), []
-        for plan, own in zip(plans, outputs, strict=True):
-            pairs = ((span, out.tokens, len(drafts.get(span.state.id, ()))) for span, out in _pairs([plan], [own]))
-            behind.append([span for each in pairs for span in self._catch_up(*each)])
-        for batches in itertools.zip_longest(*map(self._batches, behind), fillvalue=()):
-            self.draft.run([Plan(batch) for batch in batches])
-        for replica, spans in enumerate(behind):
-            for span in spans:
-                self.draft.vacate(replica, span.state.slot)
-        return Started(lambda: outputs)
+    def propose(self, plans: Sequence[Plan]) -> tuple[Sequence[Plan], Drafts]:
+        guessing, drafts = list(map(self._guessing_plan, plans)), dict[int, Sequence[int]]()
+        for plan, outputs in zip(guessing, self._draft.run(guessing), strict=True):
+            drafts.update(zip(plan.spans.rows.request_id.tolist(), (output.tokens for output in outputs), strict=True))
+        return plans, drafts
 
-    def _asking(self, plan: Plan) -> Plan:
-        spans = tuple(self._own(span)._replace(samples=span.drafts) for span in plan.spans if span.drafts)
-        return Plan(spans, tuple(move for move in plan.moves if move.pool == 0), trips=self.draft.config.decode_steps)
+    def observe(self, plans: Sequence[Plan], drafts: Drafts, outputs: Sequence[Outputs]) -> None:
+        """Runs the draft model over the positions that the target has kept and it has not seen."""
+        behind: list[list[Span]] = [[] for _ in plans]
+        for missed, plan, given in zip(behind, plans, outputs, strict=True):
+            for span, output in zip(plan.spans, given, strict=True):
+                missed += self._catch_up(span, output.tokens, len(drafts.get(span.state.id, ())))
+        for batches in itertools.zip_longest(*map(self._batches, behind), fillvalue=()):
+            self._draft.run([Plan(Spans.of(batch)) for batch in batches])
+        for replica, missed in enumerate(behind):
+            for span in missed:
+                self._draft.vacate(replica, span.state.slot)
+
+    def _guessing_plan(self, plan: Plan) -> Plan:
+        spans = [self._for_draft_model(span)._replace(samples=span.drafts) for span in _asking(plan)]
+        moves = tuple(move for move in plan.moves if move.pool == 0)
+        return Plan(Spans.of(spans), moves, trips=self._draft.config.decode_steps)
 
     def _batches(self, spans: Sequence[Span]) -> Iterator[tuple[Span, ...]]:
         batch: tuple[Span, ...] = ()
         for span in spans:
-            if sum(each.length for each in batch) + span.length > self.draft.config.max_num_batched_tokens:
+            if sum(other.length for other in batch) + span.length > self._draft.config.max_num_batched_tokens:
                 yield batch
                 batch = ()
             batch += (span,)
@@ -91,22 +125,21 @@ class DraftModelRunner:
 
     def _catch_up(self, span: Span, new: Sequence[int], done: int) -> list[Span]:
         """The positions that the target keeps, past the `done` that drafting ran, in spans that each fit a step."""
-        shared = span.state.table.read_only if self.draft.config.pools[0].kind is Kind.FULL else 0
+        whole, budget = self._for_draft_model(span, new), self._draft.config.max_num_batched_tokens
+        shared = span.state.table.read_only if self._draft.config.pools[0].window is None else 0
         start, stop = max(span.start + done, shared), span.start + span.length + max(len(new) - 1, 0)
-        if start >= stop or not (span.state.request.samples or span.state.table.keys):
+        if not (span.state.request.samples or span.state.table.keys):
             return []
-        own, budget = self._own(span, new), self.draft.config.max_num_batched_tokens
-        return [own._replace(start=at, length=min(budget, stop - at), samples=0) for at in range(start, stop, budget)]
+        return [whole._replace(start=at, length=min(budget, stop - at), samples=0) for at in range(start, stop, budget)]
 
-    def _own(self, span: Span, new: Sequence[int] = ()) -> Span:
-        """The span as the draft model takes it: with only the first pool's pages, and no images or readings."""
-        state, table = span.state, span.state.table
-        pages = () if self.draft.config.pools[0].kind is Kind.FULL else table.windows.pages[:1]
-        table = BlockTable(table.pages, table.written, windows=table.windows._replace(pages=pages))
+    def _for_draft_model(self, span: Span, new: Sequence[int] = ()) -> Span:
+        """The span with only the first pool's pages, and with no images, scores or hooks."""
+        state = span.state
         request = state.request._replace(encodings=(), reading=None, steering=None, recorded=())
-        state = state._replace(request=request, tokens=frozen_ints(self.target.ids(state.tokens), new), table=table)
-        return Span(state, span.start, span.length, span.samples)
+        tokens = frozen_ints(self._target.ids(state.tokens), new)
+        table = state.table.first_pool_alone(self._draft.config.pools[0])
+        return Span(state._replace(request=request, tokens=tokens, table=table), span.start, span.length, span.samples)
 
 
-def _pairs(plans: Sequence[Plan], outputs: Sequence[Sequence[Output]]) -> Iterator[tuple[Span, Output]]:
-    return (pair for plan, own in zip(plans, outputs, strict=True) for pair in zip(plan.spans, own, strict=True))
+def _asking(plan: Plan) -> list[Span]:
+    return list(map(plan.spans.span, np.flatnonzero(plan.spans.drafts).tolist()))

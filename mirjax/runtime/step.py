@@ -1,4 +1,7 @@
-"""The device step: one pure function from the weights, the device's state and a batch to new tokens."""
+"""The device step: one pure function from the weights, the device's state and a batch to new tokens.
+
+It is a loop of three stages: the model's forward pass, sampling, and advancing each row by its new token.
+"""
 
 import dataclasses
 import functools
@@ -7,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from mirjax.config import ResolvedConfig
 from mirjax.config.parallel import REPLICA_AXES
@@ -15,7 +18,7 @@ from mirjax.kv_cache.pools import PoolSpec
 from mirjax.models import Generator
 from mirjax.runtime.batch import Batch, Bucket, Rows, batch_shapes, history_length, max_positions
 from mirjax.runtime.batch_invariant import Tiles, logits_apart, tile_rows
-from mirjax.runtime.hooks import Probe
+from mirjax.runtime.hooks import HookInputs, Probe
 from mirjax.runtime.memory import Kernels, PagedMemory, batches_of, pool_shapes, pool_spec
 from mirjax.runtime.mesh import BY_REPLICA, Grid
 from mirjax.runtime.programs import ProgramSpec
@@ -90,136 +93,222 @@ class Program:
     tile: int | None = None
     rules: bool = False
 
+    @property
+    def tiles(self) -> Tiles | None:
+        return None if self.tile is None else Tiles(self.tile, self.anyone)
+
     def anyone(self, rows: Array) -> Bool[Array, ""]:
         return lax.pmax(rows.any().astype(jnp.int32), REPLICA_AXES) > 0 if self.together else rows.any()
 
 
 class AuxOutputs(NamedTuple):
-    """What the last trip computed. It stays on the device unless a request asks for it."""
+    """What the last forward pass computed. It stays on the device unless a request asks for it."""
 
     logits: Float[Array, "picks vocab"]
     hidden: Float[Array, "tokens width"]
     states: Float[Array, "recorded tokens width"] | None
 
 
+class StepInputs(NamedTuple):
+    """A batch, unpacked. It is the same in every trip of the loop."""
+
+    rows: Rows
+    options: Options
+    tables: tuple[Int[Array, "rows pages"], ...]
+    shifts: Int[Array, "axes tokens"]
+    masks: UInt32[Array, "picks words"]
+    hooks: HookInputs | None
+
+
 class LoopCarry(NamedTuple):
+    """What one trip of the loop hands to the next: the `tokens` and `spans` to run, and all that has been sampled."""
+
     number: Int[Array, ""]
     needed: Bool[Array, ""]
     tokens: Int[Array, " tokens"]
     spans: RaggedBatch
     state: DeviceState
     sampled: Sampled
-    seen: AuxOutputs
+    aux: AuxOutputs
+
+
+class Forward(NamedTuple):
+    """A forward pass's results, with each packed token's row and position, and whether it is `live` or padding."""
+
+    hidden: Float[Array, "tokens width"]
+    states: Float[Array, "recorded tokens width"] | None
+    memory: PagedMemory
+    owners: Int[Array, " tokens"]
+    positions: Int[Array, " tokens"]
+    live: Bool[Array, " tokens"]
+
+
+class Picks(NamedTuple):
+    """The packed tokens that are sampled from, the row of each, and which of them are `wanted`."""
+
+    tokens: Int[Array, " picks"]
+    rows: Int[Array, " picks"]
+    wanted: Bool[Array, " picks"]
 
 
 def step(
     program: Program, weights: tuple[Array, ...], state: DeviceState, batch: Batch
 ) -> tuple[DeviceState, Sampled, AuxOutputs]:
     """Runs every span, and then each sampled token in its turn until every row has stopped."""
+    inputs, first = _begin(program, state, batch)
+
+    def trip(carry: LoopCarry) -> LoopCarry:
+        model = with_weights(program.model, weights)
+        forward = _forward(program, model, inputs, carry)
+        picks = _picks(program, inputs, carry, forward)
+        slots, new, logits = _sample(program, model, inputs, carry, forward, picks)
+        carry = carry._replace(
+            state=carry.state._replace(slots=slots), aux=AuxOutputs(logits, forward.hidden, forward.states)
+        )
+        return _advance(program, inputs, carry, forward, picks, new)
+
+    if program.branches_sync and (program.checks or program.samples == 1):
+        last = trip(first)  # A loop would cost two syncs, and could only skip a step whose rows have all stopped.
+    else:
+        with jax.named_scope("decode_loop"):
+            last = lax.while_loop(lambda carry: carry.needed, trip, first)
+    return _keep_latest(last.state, last.sampled, inputs.rows, inputs.options), last.sampled, last.aux
+
+
+def resample(
+    program: Program, state: DeviceState, batch: Batch, unmasked: Sampled, logits: Float[Array, "rows vocab"]
+) -> tuple[DeviceState, Sampled]:
+    """Samples the logits of a step of one trip again, under masks that were not ready when that step began."""
+    _, rows, options = batch.unpack()
+    arguments = options, state.slots, rows.slot, rows.context, jnp.asarray(batch.masks), None
+    new = sample(logits, *arguments, rules=program.rules, avoid_syncs=program.branches_sync)
+    samples = jax.tree.map(lambda whole, first: whole.at[0].set(first), unmasked.samples, new)
+    sampled = Sampled(samples, unmasked.length * new.finite, unmasked.finite & (new.finite | (unmasked.length == 0)))
+    return _keep_latest(state, sampled, rows, options), sampled
+
+
+def _begin(program: Program, state: DeviceState, batch: Batch) -> tuple[StepInputs, LoopCarry]:
+    """Unpacks the batch. A row that was planned ahead takes its token from the step before, unless that stopped it."""
     (tokens, _, shifts, tables), rows, options = batch.unpack()
-    masks, picks, latest = jnp.asarray(batch.masks), len(batch.masks), state.latest[rows.slot]
+    latest = state.latest[rows.slot]
     tokens = tokens.at[jnp.where(rows.follows, rows.start, len(tokens))].set(jnp.maximum(latest, 0), mode="drop")
     rows = rows._replace(length=jnp.where((rows.follows > 0) & (latest < 0), 0, rows.length))
-    tiles = None if program.tile is None else Tiles(program.tile, program.anyone)
-
-    def run(trip: LoopCarry) -> LoopCarry:
-        model, spans = with_weights(program.model, weights), trip.spans
-        owners, positions, owned = locate_tokens(spans, len(trip.tokens))
-        batches = batches_of(program.pools, spans, rows, tables)
-        probe = batch.taps and Probe(batch.taps, owners, trip.seen.states)
-        memory = PagedMemory(trip.state.pages, batches, program.pools, program.kernels, probe=probe)
-        memory = memory.tentative(len(trip.tokens)) if program.checks else memory
-        kept = None if program.last_position is None else jnp.minimum(positions, program.last_position)
-        turned = positions + shifts if len(shifts) else positions
-        features = memory.features(trip.tokens)
-        forward = model.hidden if tiles is None else functools.partial(tiles.hidden, model)
-        hidden, memory = forward(trip.tokens, turned, memory, kept, live=owned, features=features)
-        states = memory.probe and memory.probe.record(len(model.config.layers), model.norm(hidden)).states
-
-        # The tokens to sample from, and the row of each.
-        if program.checks:
-            pick, row, wanted = jnp.arange(picks), owners, owned
-        else:
-            pick, row = spans.query_starts + jnp.maximum(spans.query_lens - 1, 0), jnp.arange(picks)
-            wanted = (spans.query_lens > 0) & (rows.samples > 0)
-        slot = jnp.where(wanted & (trip.tokens[pick] >= 0), rows.slot[row], len(trip.state.slots.history))
-        slots = trip.state.slots.append(slot, positions[pick], trip.tokens[pick])
-
-        def draw_tile(_: None, own: Array, live: Array) -> tuple[None, tuple[Sample, Array]]:
-            by_row = jax.tree.map(lambda field: field[row[own]], (options, rows.slot))
-            (chosen, slot), position, mask = lax.optimization_barrier((by_row, positions[pick[own]] + 1, masks[own]))
-            logits = logits_apart(model, hidden[pick[own]])
-            arguments = chosen, slots, slot, position, mask, program.processor
-            return None, (sample(logits, *arguments, rules=program.rules, exact=True), logits)
-
-        def draw() -> tuple[Sample, Array]:
-            logits = model.logits(jnp.where(wanted[:, None], hidden[pick], 0))  # A CPU's matmul skips zeros.
-            own = jax.tree.map(lambda field: field[row], options)
-            arguments = own, slots, rows.slot[row], positions[pick] + 1, masks, program.processor
-            return sample(logits, *arguments, rules=program.rules, avoid_syncs=program.branches_sync), logits
-
-        if tiles is not None:
-            _, (new, logits) = tiles.run(draw_tile, wanted, None, (no_sample((picks,)), trip.seen.logits))
-        elif program.checks or program.kernels.max_query_len == 1:
-            new, logits = draw()
-        else:
-            with jax.named_scope("if_sampling"):
-                new, logits = lax.cond(program.anyone(wanted), draw, lambda: (no_sample((picks,)), trip.seen.logits))
-        if program.checks:
-            sampled, going = _accept(program.samples, trip.tokens, new, rows, options), spans.query_lens * 0
-            memory = memory.settle(sampled.length)
-        else:
-            # Through windows, a NaN early in a chunk may never reach the chunk's last token.
-            finite = (new.finite | ~wanted).at[owners].min(jnp.isfinite(hidden).all(1) | ~owned)
-            sampled, going = _take(trip, new, wanted & finite, finite, rows, options)
-        return LoopCarry(
-            trip.number + 1,
-            program.anyone(going),
-            trip.tokens.at[jnp.where(going[row], pick, len(trip.tokens))].set(new.token, mode="drop"),
-            dataclasses.replace(spans, query_lens=going, context_lens=spans.context_lens + going),
-            trip.state._replace(pages=memory.pages, slots=slots),
-            sampled,
-            AuxOutputs(logits, hidden, states),
-        )
-
     hidden, recorded = jnp.zeros((len(tokens), program.width), jnp.float32), batch.taps and batch.taps.recorded
     first = LoopCarry(
-        jnp.int32(0),
-        program.anyone(rows.length),
-        tokens,
-        RaggedBatch(rows.start, rows.length, rows.context, tables[0]),
-        state,
-        Sampled(no_sample((program.samples, len(rows.start))), rows.start * 0, rows.start >= 0),
-        AuxOutputs(
-            jnp.zeros((picks, state.slots.bias.shape[1]), jnp.float32),
+        number=jnp.int32(0),
+        needed=program.anyone(rows.length),
+        tokens=tokens,
+        spans=RaggedBatch(rows.start, rows.length, rows.context, tables[0]),
+        state=state,
+        sampled=Sampled(no_sample((program.samples, len(rows.start))), rows.start * 0, rows.start >= 0),
+        aux=AuxOutputs(
+            jnp.zeros((len(batch.masks), state.slots.bias.shape[1]), jnp.float32),
             hidden,
             None if recorded is None else jnp.broadcast_to(hidden, (len(recorded), *hidden.shape)),
         ),
     )
-    if program.branches_sync and (program.checks or program.samples == 1):
-        last = run(first)  # A loop would cost two syncs, and could only skip a step whose rows have all stopped.
+    return StepInputs(rows, options, tables, shifts, jnp.asarray(batch.masks), batch.taps), first
+
+
+def _forward(program: Program, model: Any, inputs: StepInputs, carry: LoopCarry) -> Forward:
+    """The model's layers over the packed tokens, which write their K and V into the pages."""
+    owners, positions, live = locate_tokens(carry.spans, len(carry.tokens))
+    batches = batches_of(program.pools, carry.spans, inputs.rows, inputs.tables)
+    probe = inputs.hooks and Probe(inputs.hooks, owners, carry.aux.states)
+    memory = PagedMemory(carry.state.pages, batches, program.pools, program.kernels, probe=probe)
+    if program.checks:
+        memory = memory.tentative(len(carry.tokens))
+    kept = None if program.last_position is None else jnp.minimum(positions, program.last_position)
+    rotary = positions + inputs.shifts if len(inputs.shifts) else positions
+    layers = model.hidden if program.tiles is None else functools.partial(program.tiles.hidden, model)
+    hidden, memory = layers(carry.tokens, rotary, memory, kept, live=live, features=memory.features(carry.tokens))
+    states = memory.probe and memory.probe.record(len(model.config.layers), model.norm(hidden)).states
+    return Forward(hidden, states, memory, owners, positions, live)
+
+
+def _picks(program: Program, inputs: StepInputs, carry: LoopCarry, forward: Forward) -> Picks:
+    """Every token if the step checks drafts, and otherwise the last of each span."""
+    every, spans = jnp.arange(len(inputs.masks)), carry.spans
+    if program.checks:
+        return Picks(every, forward.owners, forward.live)
+    last = spans.query_starts + jnp.maximum(spans.query_lens - 1, 0)
+    return Picks(last, every, (spans.query_lens > 0) & (inputs.rows.samples > 0))
+
+
+def _sample(
+    program: Program, model: Any, inputs: StepInputs, carry: LoopCarry, forward: Forward, picks: Picks
+) -> tuple[Slots, Sample, Float[Array, "picks vocab"]]:
+    """Adds the picked tokens to their slots' histories, and then runs the head and the sampler on them."""
+    fed, positions, slot_of = carry.tokens[picks.tokens], forward.positions[picks.tokens], inputs.rows.slot[picks.rows]
+    nowhere = len(carry.state.slots.history)
+    slots = carry.state.slots.append(jnp.where(picks.wanted & (fed >= 0), slot_of, nowhere), positions, fed)
+    nothing = no_sample(picks.wanted.shape), carry.aux.logits
+
+    def draw() -> tuple[Sample, Array]:
+        # A CPU's matmul skips rows of zeros.
+        logits = model.logits(jnp.where(picks.wanted[:, None], forward.hidden[picks.tokens], 0))
+        options = jax.tree.map(lambda field: field[picks.rows], inputs.options)
+        arguments = options, slots, slot_of, positions + 1, inputs.masks, program.processor
+        return sample(logits, *arguments, rules=program.rules, avoid_syncs=program.branches_sync), logits
+
+    def draw_tile(_: None, tile: Array, live: Array) -> tuple[None, tuple[Sample, Array]]:
+        options = jax.tree.map(lambda field: field[picks.rows[tile]], inputs.options)
+        gathered = options, slot_of[tile], positions[tile] + 1, inputs.masks[tile]
+        options, slot, position, mask = lax.optimization_barrier(gathered)
+        logits = logits_apart(model, forward.hidden[picks.tokens[tile]])
+        arguments = options, slots, slot, position, mask, program.processor
+        return None, (sample(logits, *arguments, rules=program.rules, exact=True), logits)
+
+    if program.tiles is not None:
+        _, (new, logits) = program.tiles.run(draw_tile, picks.wanted, None, nothing)
+    elif program.checks or program.kernels.max_query_len == 1:
+        new, logits = draw()
     else:
-        with jax.named_scope("decode_loop"):
-            last = lax.while_loop(lambda trip: trip.needed, run, first)
-    final = last.sampled.samples.token[jnp.maximum(last.sampled.length - 1, 0), jnp.arange(len(rows.start))]
-    goes_on = (last.sampled.length == rows.samples) & last.sampled.finite & ~_stops(final, options)
+        with jax.named_scope("if_sampling"):
+            new, logits = lax.cond(program.anyone(picks.wanted), draw, lambda: nothing)
+    return slots, new, logits
+
+
+def _advance(
+    program: Program, inputs: StepInputs, carry: LoopCarry, forward: Forward, picks: Picks, new: Sample
+) -> LoopCarry:
+    """Records the new samples, and makes each row that goes on a span of its one new token."""
+    spans, memory = carry.spans, forward.memory
+    if program.checks:
+        sampled, going = _accept(program.samples, carry.tokens, new, inputs.rows, inputs.options), spans.query_lens * 0
+        memory = memory.settle(sampled.length)
+    else:
+        # Through windows, a NaN early in a chunk may never reach the chunk's last token.
+        finite = (
+            (new.finite | ~picks.wanted).at[forward.owners].min(jnp.isfinite(forward.hidden).all(1) | ~forward.live)
+        )
+        sampled, going = _take(carry, new, picks.wanted & finite, finite, inputs)
+    places = jnp.where(going[picks.rows], picks.tokens, len(carry.tokens))
+    return carry._replace(
+        number=carry.number + 1,
+        needed=program.anyone(going),
+        tokens=carry.tokens.at[places].set(new.token, mode="drop"),
+        spans=dataclasses.replace(spans, query_lens=going, context_lens=spans.context_lens + going),
+        state=carry.state._replace(pages=memory.pages),
+        sampled=sampled,
+    )
+
+
+def _keep_latest(state: DeviceState, sampled: Sampled, rows: Rows, options: Options) -> DeviceState:
+    """Leaves each slot's last token on the device, for a step that was planned before the host has seen it."""
+    final = sampled.samples.token[jnp.maximum(sampled.length - 1, 0), jnp.arange(len(rows.start))]
+    goes_on = (sampled.length == rows.samples) & sampled.finite & ~_stops(final, options)
     slot = jnp.where(rows.samples > 0, rows.slot, len(state.latest))
-    latest = state.latest.at[slot].set(jnp.where(goes_on, final, -1), mode="drop")
-    return last.state._replace(latest=latest), last.sampled, last.seen
+    return state._replace(latest=state.latest.at[slot].set(jnp.where(goes_on, final, -1), mode="drop"))
 
 
 def _take(
-    trip: LoopCarry,
-    new: Sample,
-    taken: Bool[Array, " rows"],
-    finite: Bool[Array, " rows"],
-    rows: Rows,
-    options: Options,
+    carry: LoopCarry, new: Sample, taken: Bool[Array, " rows"], finite: Bool[Array, " rows"], inputs: StepInputs
 ) -> tuple[Sampled, Int[Array, " rows"]]:
     """Adds a trip's samples, and says which rows go on."""
-    samples = jax.tree.map(lambda whole, own: whole.at[trip.number].set(own), trip.sampled.samples, new)
-    going = taken & ~_stops(new.token, options) & (trip.number + 1 < rows.samples)
-    return Sampled(samples, trip.sampled.length + taken, trip.sampled.finite & finite), going.astype(jnp.int32)
+    samples = jax.tree.map(lambda whole, latest: whole.at[carry.number].set(latest), carry.sampled.samples, new)
+    going = taken & ~_stops(new.token, inputs.options) & (carry.number + 1 < inputs.rows.samples)
+    return Sampled(samples, carry.sampled.length + taken, carry.sampled.finite & finite), going.astype(jnp.int32)
 
 
 def _accept(most: int, tokens: Int[Array, " tokens"], new: Sample, rows: Rows, options: Options) -> Sampled:
@@ -264,4 +353,13 @@ def step_program(
         )
         return program, weights, state.spread(config, grid), grid.spread(batch_shapes(config, model.config, bucket))
 
+    def resample_arguments() -> tuple[Any, ...]:
+        program, _, device_state, batch = arguments()
+        counts = jax.ShapeDtypeStruct((bucket.rows,), jnp.int32), jax.ShapeDtypeStruct((bucket.rows,), jnp.bool_)
+        unmasked = Sampled(jax.eval_shape(lambda: no_sample((program.samples, bucket.rows))), *counts)  # type: ignore[arg-type]
+        logits = jax.ShapeDtypeStruct((bucket.rows, state.slots.bias.shape[1]), jnp.float32)
+        return program, device_state, batch, *grid.spread((unmasked, logits))
+
+    if bucket.resample:
+        return ProgramSpec(resample, resample_arguments, (DeviceState.specs(config), BY_REPLICA), donated=0, static=1)
     return ProgramSpec(step, arguments, (DeviceState.specs(config), BY_REPLICA, BY_REPLICA), donated=1, static=1)

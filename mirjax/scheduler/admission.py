@@ -1,15 +1,15 @@
-"""Waiting requests get a slot, their cached prefix, and pages for all the tokens that they have."""
+"""Admission: a waiting request gets a slot, its cached prefix, and pages for all the tokens that it has."""
 
 import itertools
 
-from mirjax.kv_cache.interface import Need
-from mirjax.kv_cache.table import Match
-from mirjax.scheduler.lifecycle import Edit
+from mirjax.kv_cache.block_table import Match
+from mirjax.kv_cache.coordinator import Need
+from mirjax.scheduler.edit import Edit
 from mirjax.scheduler.preemption import Victims
-from mirjax.scheduler.state import Phase, RequestState
+from mirjax.scheduler.requests import Phase, RequestState
 from mirjax.types.request import Role
 
-# The policy sees this many waiters more than there are slots, so a step's cost does not follow the queue.
+# The policy sees this many waiters more than there are free slots, so a step's cost does not follow the queue.
 _WINDOW = 64
 
 
@@ -17,7 +17,7 @@ def admit_waiting(edit: Edit, now: float) -> None:
     """Admits in the policy's order, unless a request is starving or the pool has just proved too small."""
     if not edit.queue:
         return
-    longest = edit.requests[edit.arrivals.first()[0]]
+    longest = edit.waiting[edit.arrivals.first()[0]]
     # The count lasts until its waiter is admitted, or every older request that came back would start it again.
     counted, steps = edit.passed_over if edit.arrivals.get(edit.passed_over[0]) is not None else (longest.id, 0)
     if not edit.victims:
@@ -25,82 +25,87 @@ def admit_waiting(edit: Edit, now: float) -> None:
             _admit_by_force(edit, longest._replace(starved=True), now)
         elif not _running_starves(edit):
             _admit_in_order(edit, now)
-        if not edit.running:
+        if not edit.slot_of:
             # Waiters may hold the whole pool between them, or the policy may have offered nobody.
-            _admit_by_force(edit, edit.requests[edit.queue.first()[1]], now)
-    edit.passed_over = counted, steps + (max(edit.running, default=-1) > longest.id)
+            _admit_by_force(edit, edit.waiting[edit.queue.first()[1]], now)
+    passed_over = bool(edit.slots.request_id[edit.order].max(initial=-1) > longest.id)
+    edit.passed_over = counted, steps + passed_over
 
 
 def _running_starves(edit: Edit) -> bool:
-    """Endless prefill can keep a decode out of every step, and the reverse. Closing the door ends both."""
+    """True if a running request has not been scheduled for `starvation_limit` steps. Admission then pauses."""
     oldest = edit.counters.steps - edit.config.starvation_limit
-    return any(state.last_step <= oldest for state in edit.each_running())
+    return bool((edit.slots.running & (edit.slots.last_step <= oldest)).any())
 
 
 def _admit_in_order(edit: Edit, now: float) -> None:
-    config, budget = edit.config, edit.config.max_num_batched_tokens
-    seats = config.max_num_seqs - len(edit.running)
-    if not seats:
+    config, cache = edit.config, edit.cache
+    free_slots = config.max_num_seqs - len(edit.order)
+    if not free_slots or (budget := _spare_prefill_budget(edit)) <= 0:
         return
-    running = edit.each_running()
-    prefills = [state for state in running if not state.decoding]
-    left = edit.policy.split_budget(budget, len(running) - len(prefills), budget)[1] - sum(s.work for s in prefills)
-    if left <= 0:
-        return
-    prefilling = filter(_writes_its_prompt, running)
-    receiving = (s for s in edit.each_handing_over() if s.phase is Phase.RECEIVING)
-    coming = {each for state in (*prefilling, *receiving) for each in edit.cache.coming(state.table, state.tokens)}
-    waiting = (edit.requests[request_id] for request_id in itertools.islice(edit.queue.values(), seats + _WINDOW))
-    overtakes = edit.policy.overtakes
+    coming, overtakes = _coming_addresses(edit), edit.policy.overtakes
+    front = map(edit.waiting.__getitem__, itertools.islice(edit.queue.values(), free_slots + _WINDOW))
 
     def prefill_tokens(state: RequestState) -> int:
-        return len(state.tokens) - edit.cache.match(state.table, state.tokens, state.reusable).tokens
+        return len(state.tokens) - cache.match(state.lookup).tokens
 
-    for offered in edit.policy.order_admission(waiting, prefill_tokens):
-        state = edit.requests[offered.id]
-        if state.slot >= 0:
+    for offered in edit.policy.order_admission(front, prefill_tokens):
+        if (state := edit.waiting.get(offered.id)) is None:
             continue
         match, receives = _match(edit, state)
-        gated = state.phase is Phase.WAITING and edit.running
+        reserve = config.admission_reserve if state.phase is Phase.WAITING and edit.slot_of else 0
         if not coming.isdisjoint(match.awaits):
-            seats -= 1  # Another request is computing its prefix. It keeps its seat, and waits for the hit.
-        elif edit.cache.fits(_need(edit, state, match), config.admission_reserve if gated else 0):
+            free_slots -= 1  # Another request is computing its prefix. It keeps its place, and waits for the hit.
+        elif cache.fits(_need(edit, state, match), reserve):
             state = _admit(edit, state, match, now, receives=receives)
-            coming.update(edit.cache.coming(state.table, state.tokens))
-            seats, left = seats - 1, left - (0 if receives else state.work)
+            coming.update(cache.coming(state.table, state.tokens))
+            free_slots -= 1
+            budget -= 0 if receives else state.work
         else:
             overtakes -= 1
-        if not seats or left <= 0 or overtakes < 0:
+        if not free_slots or budget <= 0 or overtakes < 0:
             break
 
 
-def _writes_its_prompt(state: RequestState) -> bool:
-    table = state.table
-    return table.written < len(state.tokens) - 1 or bool(table.encoded and table.unencoded(table.written))
+def _spare_prefill_budget(edit: Edit) -> int:
+    """What the policy gives to prefill, less what the running requests have yet to prefill."""
+    budget, running = edit.config.max_num_batched_tokens, edit.slots.running
+    prefills = edit.read_where(running & ~edit.slots.decoding)
+    _, for_prefill = edit.policy.split_budget(budget, int(running.sum()) - len(prefills), budget)
+    return for_prefill - sum(state.work for state in prefills)
+
+
+def _coming_addresses(edit: Edit) -> set[bytes]:
+    """What the requests that are in prefill, here or on another engine, will add to the prefix cache next."""
+    table = edit.slots
+    in_prefill = table.running & ((table.num_computed_tokens < table.num_tokens - 1) | table.awaits_encoder)
+    receiving = [state for state in edit.handing_over() if state.phase is Phase.RECEIVING]
+    states = (*edit.read_where(in_prefill), *receiving)
+    return {address for state in states for address in edit.cache.coming(state.table, state.tokens)}
 
 
 def _admit_by_force(edit: Edit, state: RequestState, now: float) -> None:
     """Takes pages and a slot from later arrivals, or from any waiter if nothing runs, but only if that is enough."""
     trial = edit.trial()
-    victims = Victims(trial, after=state.id if edit.running else -1)
+    victims = Victims(trial, after=state.id if edit.slot_of else -1)
     while True:
         match, receives = _match(trial, state)
         need = _need(trial, state, match)
-        if trial.cache.fits(need) and len(trial.running) < edit.config.max_num_seqs:
+        if trial.cache.fits(need) and len(trial.order) < edit.config.max_num_seqs:
             _admit(trial, state, match, now, receives=receives)
-            vars(edit).update(vars(trial))
+            edit.adopt(trial)
             return
         if (victim := victims.first(need, but=state.id)) is None:
             return
-        trial.preempt(victim, wanted=need)
+        trial.preempt(victim, need)
 
 
 def _match(edit: Edit, state: RequestState) -> tuple[Match, bool]:
-    """Also whether another engine is to prefill it. That is tried once, and only for more than a decode's work."""
-    match = edit.cache.match(state.table, state.tokens, state.reusable)
+    """Its prefix hit, and whether another engine prefills it. That is tried once, for more than a decode's work."""
+    match = edit.cache.match(state.lookup)
     may_receive = state.request.role is Role.DECODE and state.phase is Phase.WAITING
     if may_receive and (match.encodes or match.position + 1 < len(state.tokens)):
-        return edit.cache.expect(state.table, state.tokens, state.reusable), True
+        return edit.cache.match(state.lookup._replace(remote=True)), True
     return match, False
 
 
@@ -115,8 +120,7 @@ def _need(edit: Edit, state: RequestState, match: Match) -> Need:
 
 
 def _admit(edit: Edit, state: RequestState, match: Match, now: float, *, receives: bool) -> RequestState:
-    edit.cache, table = edit.cache.allocate(state.table, _reach(edit, state), match)
-    history = state.history
+    table, history = edit.cache.allocate(state.table, _reach(edit, state), match), state.history
     if match.method is not None:
         edit.count(restored_checkpoints=match.method == "checkpoint", replays=match.method == "replay")
     if history.admitted_at is None:
@@ -128,6 +132,5 @@ def _admit(edit: Edit, state: RequestState, match: Match, now: float, *, receive
                 hits=hits.insert(match.source, hits.get(match.source, 0) + 1),
                 hit_tokens=tokens.insert(match.source, tokens.get(match.source, 0) + match.tokens),
             )
-    edit.start(state._replace(table=table, history=history))
-    state = edit.requests[state.id]
+    state = edit.start(state._replace(table=table, history=history))
     return edit.enter(state, Phase.RECEIVING, now + edit.config.peer_timeout_s) if receives else state

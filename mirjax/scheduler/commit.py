@@ -1,139 +1,173 @@
-"""`commit` takes in what a step gave, `recover` that it threw, and `restart` that the caches were given up."""
+"""`commit` takes in what a step gave.
+
+Array operations advance every request. Python then runs only for the rows that have reached an event: the end of a
+chunk of prefill, a page boundary, or the request's end.
+"""
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from mirjax.config import ResolvedConfig
-from mirjax.kv_cache.kinds import empty_cache
-from mirjax.scheduler.budget import FAILURES_BEFORE_ISOLATION
-from mirjax.scheduler.lifecycle import Edit
-from mirjax.scheduler.plan import Event, Plan, Result, Span
-from mirjax.scheduler.state import Phase, RequestState, SchedulerState, new_table
-from mirjax.scheduler.step_limit import lowered
+from mirjax.scheduler.edit import Edit
+from mirjax.scheduler.plan import Decoded, Event, Events, Plan, Result, Results, Spans
+from mirjax.scheduler.requests import Phase, RequestState
+from mirjax.scheduler.slots import Flags, Ints
+from mirjax.scheduler.state import SchedulerState
 from mirjax.types.errors import ErrorCode
-from mirjax.types.request import Outcome, Role, frozen_ints
+from mirjax.types.request import Outcome, Role
+
+_STOP, _LENGTH = Outcome("stop"), Outcome("length")
+_LONGEST_DRAFT_PAUSE = 64
 
 
 def commit(
-    config: ResolvedConfig, state: SchedulerState, plan: Plan, results: Sequence[Result]
-) -> tuple[SchedulerState, tuple[Event, ...]]:
-    """Appends each span's tokens, publishes the pages that it wrote, and ends the requests that are done."""
+    config: ResolvedConfig, state: SchedulerState, plan: Plan, results: Results | Sequence[Result]
+) -> tuple[SchedulerState, Events]:
+    """Appends each span's tokens, caches the pages that it filled, and ends the requests that are done."""
+    spans, results = plan.spans, Results.of(results)
+    if len(results.counts) != len(spans):
+        raise ValueError(f"the plan has {len(spans)} spans, but there are {len(results.counts)} results; give one each")
+    if not spans:
+        return state, Events()
     edit = Edit(config, state)
-    computed = generated = 0
-    ended = Phase.ENDED
-    for span, result in zip(plan.spans, results, strict=True):
-        request, sampled = edit.requests[span.state.request.id], len(result.tokens)
-        computed += span.length + (sampled - 1 if sampled > result.drafted else result.drafted)
-        if span.encodes:
-            edit.count(encodings=len(span.encodes), encoded_rows=sum(each.encoding.rows for each in span.encodes))
-        if request.phase is ended:
-            edit.retire(request._replace(in_flight=request.in_flight - 1))
-        elif span.start != request.table.written:
-            # It was planned on tokens that the step before did not give.
-            _rewind(edit, request._replace(in_flight=0, pending=0, planned=request.table.written))
-        else:
-            generated += commit_span(edit, request, span, result)
-    edit.count(computed_tokens=computed, generated_tokens=generated)
-    return edit.result()
+    fed_back = np.maximum(results.counts - 1, results.drafted)
+    edit.count(computed_tokens=int(spans.lengths.sum() + fed_back.sum()))
+    for encodes in spans.encodes.values():
+        edit.count(encodings=len(encodes), encoded_rows=sum(encoded.encoding.rows for encoded in encodes))
+    # A span is void if its request has ended, or if it was planned on tokens that the step before did not give.
+    valid = edit.slots.running[spans.slots] & (spans.starts == edit.slots.num_computed_tokens[spans.slots])
+    return edit.result(apply_results(edit, spans, results, valid))
 
 
-def recover(
-    config: ResolvedConfig, state: SchedulerState, plan: Plan, cause: str, step_limit: int | None = None
-) -> tuple[SchedulerState, tuple[Event, ...]]:
-    """The state after `plan` threw, and took the caches and any later plan with it.
+def apply_results(edit: Edit, spans: Spans, results: Results, valid: Flags) -> Decoded:
+    """The body of `commit`. Returns the decodes that go on, and reports all else to the edit."""
+    table, slots = edit.slots, spans.slots
+    counts, outcomes = _cut_at_stop_tokens(spans, results, np.minimum(results.counts, spans.samples) * valid)
+    computed_before = table.num_computed_tokens[slots]
+    _append_tokens(edit, slots, results.tokens, counts)
+    _advance(edit, spans, counts, valid)
+    if edit.config.most_drafts:
+        _pace_drafts(edit, slots, results.drafted * valid, counts)
+    for row in np.flatnonzero(~results.finite).tolist():
+        outcomes.setdefault(row, _not_finite(edit.config))
 
-    Every request keeps its tokens and waits to be recomputed. One fails only if it keeps failing, at last alone.
-    With a `step_limit`, the step was too large: later ones have at most so many tokens, and no request is blamed.
-    """
-    edit = Edit(config, state)
-    edit.count(failed_steps=1)
-    blamed = {span.state.id for span in plan.spans}
-    if step_limit is not None:
-        edit.step_limit, blamed = lowered(state.step_limit, step_limit, state.counters.steps), set()
-    _lose_caches(edit, state.cache.fingerprint, cause, blamed)
-    return edit.result()
-
-
-def restart(
-    config: ResolvedConfig, state: SchedulerState, fingerprint: bytes | None = None
-) -> tuple[SchedulerState, tuple[Event, ...]]:
-    """The state with empty caches, between steps. Every request keeps its tokens, and waits to be recomputed.
-
-    With a `fingerprint`, the weights are new. A request that has no output yet then reads its prompt anew.
-    """
-    edit = Edit(config, state)
-    _lose_caches(edit, fingerprint or state.cache.fingerprint, "the engine dropped its caches", blamed=set())
-    edit.step_limit = None
-    edit.count(weights_version=fingerprint is not None)
-    for request in edit.state().requests.values():
-        unread = fingerprint is not None and len(request.tokens) == len(request.request.prompt)
-        table = new_table(edit.cache, request.request)
-        edit.store(request._replace(table=table, scored=0 if unread else request.scored))
-    return edit.result()
+    goes_on = spans.decoding & (counts > 0)
+    has_event = ~goes_on | (table.num_computed_tokens[slots] >= table.next_event[slots])
+    if outcomes:
+        has_event[list(outcomes)] = True
+    for row in np.flatnonzero(has_event).tolist():
+        if not valid[row]:
+            _drop_span(edit, table.read(slots.item(row)))
+            continue
+        outcome = _update_record(edit, spans, row, outcomes.get(row), computed_before.item(row))
+        if outcome is not None or not goes_on[row]:
+            goes_on[row] = False
+            _conclude(edit, table.read(slots.item(row)), outcome, counts.item(row), spans.samples.item(row))
+    return Decoded(table, slots[goes_on], counts[goes_on])
 
 
-def _lose_caches(edit: Edit, fingerprint: bytes, cause: str, blamed: set[int]) -> None:
-    edit.cache = empty_cache(edit.config, fingerprint)
-    for request_id in edit.running + edit.holding:
-        request = edit.requests[request_id]
-        table = new_table(edit.cache, request.request)
-        request = request._replace(table=table, in_flight=0, failures=request.failures + (request_id in blamed))
-        if request.phase is Phase.ENDED:
-            edit.retire(request)
-        elif request.phase is Phase.REMOTE:
-            edit.count(failed_handovers=1)
-            edit.finish(request, Outcome.failure(ErrorCode.DEVICE_FAILURE, f"its pages were lost: {cause}"))
-        elif request.phase is Phase.RECEIVING:
-            edit.count(failed_handovers=1)
-            edit.requeue(edit.enter(request, Phase.RUNNING))
-        elif request.failures > FAILURES_BEFORE_ISOLATION:
-            message = f"the device step failed {request.failures} times with this request, at last alone: {cause}"
-            edit.finish(request, Outcome.failure(ErrorCode.DEVICE_FAILURE, message))
-            edit.step_limit = None  # Smaller steps were no cure, so the others need not run in them.
-        else:
-            edit.requeue(request)
+def _cut_at_stop_tokens(spans: Spans, results: Results, counts: Ints) -> tuple[Ints, dict[int, Outcome]]:
+    """Each row's tokens up to its first stop token, and the outcomes that are known from the results alone."""
+    rows, outcomes = spans.rows, dict(results.outcomes)
+    tokens = results.tokens.T
+    may_stop = ((tokens >= rows.min_stop_token) & (tokens <= rows.max_stop_token)).any(0)
+    for row in np.flatnonzero(may_stop).tolist():
+        stop_tokens = rows.records[row].request.stop_tokens
+        for count, token in enumerate(results.tokens[row, : counts[row]].tolist(), 1):
+            if token in stop_tokens:
+                counts[row], outcomes[row] = count, _STOP
+                break
+    return counts, outcomes
 
 
-def commit_span(edit: Edit, state: RequestState, span: Span, result: Result) -> int:
-    """Returns the number of tokens that the request took."""
-    new, outcome = _judge(edit, state, span, result)
-    tokens = frozen_ints(state.tokens, new, dtype=state.tokens.dtype) if new else state.tokens
-    if outcome is not None and outcome.code is ErrorCode.NOT_FINITE:
-        edit.cache, table = edit.cache.retract(state.table, tokens, trusted=state.history.cached_tokens)
-    else:
-        written = len(tokens) - 1 if span.samples else span.start + span.length
-        # A decode leaves its partial page for later: listing it anew at every token would double a step's cost.
-        edit.cache, table = edit.cache.publish(state.table, tokens, written, tail=not span.state.decoding)
+def _append_tokens(edit: Edit, slots: Ints, tokens: np.ndarray, counts: Ints) -> None:
+    table, gained = edit.slots, counts > 0
+    slots, counts = slots[gained], counts[gained]
+    tokens = tokens[gained, : counts.max(initial=0)]
+    ends = table.num_tokens[slots] - table.num_recorded_tokens[slots]
+    table.recent_tokens[slots[:, None], ends[:, None] + np.arange(tokens.shape[1])] = tokens
+    table.last_token[slots] = table.recent_tokens[slots, ends + counts - 1]
+    table.num_tokens[slots] += counts
+    table.failures[slots] = 0
+    edit.count(generated_tokens=int(counts.sum()))
 
-    in_flight, pending, planned = state.in_flight - 1, state.pending - span.samples, state.planned
-    if len(new) < span.samples:
+
+def _advance(edit: Edit, spans: Spans, counts: Ints, valid: Flags) -> None:
+    """Moves each valid span's positions from scheduled to computed."""
+    table, slots = edit.slots, spans.slots
+    num_tokens = table.num_tokens[slots]
+    computed = np.where(spans.samples > 0, num_tokens - 1, spans.starts + spans.lengths)
+    table.num_computed_tokens[slots[valid]] = computed[valid]
+    table.num_pending_tokens[slots] -= spans.samples * valid
+    table.in_flight[slots] -= 1
+    if (short := valid & (counts < spans.samples)).any():
         # Any later plan is void, and until it is committed the request must look as if it had nothing to run.
-        pending, planned = 0, len(tokens) if in_flight else table.written
-    elif planned < table.written:
-        planned = table.written
-    if result.drafted or state.drafting.checking:
-        accepted = max(len(new) - 1, 0) if result.drafted else 0
-        edit.count(drafts=result.drafted, accepted_drafts=accepted)
-        state = state._replace(drafting=state.drafting.after(result.drafted, accepted, len(tokens)))
-    state = state._replace(
-        tokens=tokens,
-        table=table,
-        in_flight=in_flight,
-        pending=pending,
-        planned=planned,
-        scored=state.scored if state.scored > table.written else table.written,
-        failures=0 if new else state.failures,
-    )
+        table.num_pending_tokens[slots[short]] = 0
+        scheduled = np.where(table.in_flight[slots] > 0, num_tokens, computed)
+        table.num_scheduled_tokens[slots[short]] = scheduled[short]
+
+
+def _pace_drafts(edit: Edit, slots: Ints, drafted: Ints, counts: Ints) -> None:
+    """A check misses if under a third of its drafts is accepted. After two misses in a row, drafting pauses."""
+    table, checked = edit.slots, drafted > 0
+    table.checking_drafts[slots] = False
+    slots, drafted, accepted = slots[checked], drafted[checked], np.maximum(counts[checked] - 1, 0)
+    misses = np.minimum(table.draft_misses[slots] + 1, _LONGEST_DRAFT_PAUSE.bit_length()) * (3 * accepted < drafted)
+    pauses = np.minimum(2 ** (misses + 1), _LONGEST_DRAFT_PAUSE) * (misses > 1)
+    table.draft_misses[slots], table.draft_resume_at[slots] = misses, table.num_tokens[slots] + pauses
+    edit.count(drafts=int(drafted.sum()), accepted_drafts=int(accepted.sum()))
+
+
+def _update_record(edit: Edit, spans: Spans, row: int, outcome: Outcome | None, computed_before: int) -> Outcome | None:
+    """Gives a request's record its new tokens, and tells the KV cache. Returns how the request ends, if it does."""
+    slots, slot = edit.slots, spans.slots.item(row)
+    record, tokens, computed = slots.records[slot], slots.tokens(slot), slots.num_computed_tokens.item(slot)
+    outcome = outcome or _check_stop(edit, record, len(tokens), computed)
+    if outcome is not None and outcome.code is ErrorCode.NOT_FINITE:
+        before = record.table._replace(num_computed_tokens=computed_before)
+        table = edit.cache.retract(before, tokens, trusted=record.history.cached_tokens)
+    else:
+        # A decode's partial page is cached only when the request ends.
+        table = edit.cache.cache(record.table, tokens, computed, tail=not spans.decoding[row])
+    if table.num_computed_tokens > slots.num_scheduled_tokens.item(slot):
+        slots.num_scheduled_tokens[slot] = table.num_computed_tokens  # A replay has jumped ahead.
+    scored = max(record.scored, computed_before, table.num_computed_tokens)
+    edit.store_record(record._replace(tokens=tokens, table=table, scored=scored))
+    return outcome
+
+
+def _check_stop(edit: Edit, record: RequestState, length: int, computed: int) -> Outcome | None:
+    """How a request with `length` tokens ends, if it has reached one of its limits."""
+    if computed == length and not record.request.samples:
+        return _STOP
+    if length >= record.limit:
+        return _LENGTH
+    if length > edit.max_tokens:
+        message = f"the prompt and its output outgrew the pool at {length} tokens; raise num_pages or lower max_tokens"
+        return Outcome.failure(ErrorCode.TOO_LARGE_FOR_POOL, message)
+    return None
+
+
+def _conclude(edit: Edit, state: RequestState, outcome: Outcome | None, count: int, samples: int) -> None:
+    """Ends the request, or reports the token after its prefill. It has gained `count` of its span's `samples`."""
+    new = tuple(state.tokens[len(state.tokens) - count :].tolist())
     if outcome is not None and outcome.code is None and state.request.role is Role.PREFILL:
         edit.enter(state, Phase.REMOTE)
     elif outcome is not None:
         edit.finish(state, outcome, new)
-    elif span.samples and not new and not in_flight:
+    elif new:
+        edit.events.append(Event(state, new))
+    elif samples and not state.in_flight:
         _rewind(edit, state)
+
+
+def _drop_span(edit: Edit, state: RequestState) -> None:
+    if state.phase is Phase.ENDED:
+        edit.retire(state)
     else:
-        edit.store(state)
-        if new:
-            edit.report(state, new)
-    return len(new)
+        computed = state.table.num_computed_tokens
+        _rewind(edit, state._replace(in_flight=0, num_pending_tokens=0, num_scheduled_tokens=computed))
 
 
 def _rewind(edit: Edit, state: RequestState) -> None:
@@ -141,32 +175,12 @@ def _rewind(edit: Edit, state: RequestState) -> None:
     if edit.cache.rewinds:
         edit.store(state)
     else:
-        edit.preempt(state, wanted=())
+        edit.preempt(state)
 
 
-def _judge(edit: Edit, state: RequestState, span: Span, result: Result) -> tuple[tuple[int, ...], Outcome | None]:
-    """The tokens that count, and the final status if they are the last."""
-    new, stopped = result.tokens[: span.samples], False
-    for token in state.request.stop_tokens:
-        if token in new:
-            new, stopped = new[: new.index(token) + 1], True
-    if stopped:
-        return new, Outcome("stop")
-    length = len(state.tokens) + len(new)
-    if result.failure is not None:
-        return new, result.failure
-    if result.stopped:
-        return new, Outcome("stop")
-    if not result.finite:
-        fix = "try dtype='bfloat16' or 'float32'" if edit.config.dtype == "float16" else "check the weights"
-        fix += ", and what logits_processor returns" * (edit.config.logits_processor is not None)
-        message = f"the model gave values that are not finite (NaN or infinity) in {edit.config.dtype}; {fix}"
-        return new, Outcome.failure(ErrorCode.NOT_FINITE, message)
-    if not state.request.samples and span.start + span.length == length:
-        return new, Outcome("stop")
-    if length >= state.limit:
-        return new, Outcome("length")
-    if length > edit.max_tokens:
-        message = f"the prompt and its output outgrew the pool at {length} tokens; raise num_pages or lower max_tokens"
-        return new, Outcome.failure(ErrorCode.TOO_LARGE_FOR_POOL, message)
-    return new, None
+def _not_finite(config: ResolvedConfig) -> Outcome:
+    fix = "try dtype='bfloat16' or 'float32'" if config.dtype == "float16" else "check the weights"
+    if config.logits_processor is not None:
+        fix += ", and what logits_processor returns"
+    message = f"the model gave values that are not finite (NaN or infinity) in {config.dtype}; {fix}"
+    return Outcome.failure(ErrorCode.NOT_FINITE, message)

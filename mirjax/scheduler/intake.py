@@ -1,11 +1,12 @@
-"""Requests come in, and are taken back."""
+"""`submit` checks a new request and queues it, and `cancel` ends one."""
 
 from collections.abc import Iterable
 
 from mirjax.config import ResolvedConfig
-from mirjax.scheduler.lifecycle import Edit
-from mirjax.scheduler.plan import Event
-from mirjax.scheduler.state import Phase, RequestState, SchedulerState, new_table
+from mirjax.scheduler.edit import Edit
+from mirjax.scheduler.plan import Events
+from mirjax.scheduler.requests import Phase, RequestState
+from mirjax.scheduler.state import SchedulerState
 from mirjax.types.errors import ErrorCode
 from mirjax.types.request import Outcome, Request, Role
 
@@ -14,12 +15,13 @@ CANCELLED = Outcome.failure(ErrorCode.CANCELLED, "the request was cancelled")
 
 def submit(
     config: ResolvedConfig, state: SchedulerState, request: Request, refusal: Outcome | None = None
-) -> tuple[SchedulerState, tuple[Event, ...]]:
+) -> tuple[SchedulerState, Events]:
     """Queues a request. One that can never run, or that the caller has a `refusal` for, ends at once."""
     edit = Edit(config, state)
     most = min(len(request.prompt) + (request.params.max_tokens or config.max_model_len), config.max_length)
     limit = most if request.samples and request.role is not Role.PREFILL else len(request.prompt) + 1
-    new = RequestState(request, request.prompt, new_table(state.cache, request), limit, edit.policy.rank(request))
+    table = state.cache.new_table(config, request)
+    new = RequestState(request, request.prompt, table, limit, edit.policy.rank(request))
     if refusal := refusal or _refusal(config, state, request):
         edit.report_end(new, refusal)
     else:
@@ -32,11 +34,11 @@ def cancel(
     state: SchedulerState,
     ids: Iterable[int] | None = None,
     outcome: Outcome = CANCELLED,
-) -> tuple[SchedulerState, tuple[Event, ...]]:
+) -> tuple[SchedulerState, Events]:
     """Ends these requests, or all, in whatever phase they are. Those that have ended keep their status."""
     edit = Edit(config, state)
-    for request_id in sorted(state.requests.keys()) if ids is None else ids:
-        if request_id in edit.requests and (request := edit.requests[request_id]).phase is not Phase.ENDED:
+    for request_id in sorted(state.requests) if ids is None else ids:
+        if request_id in edit and (request := edit.get(request_id)).phase is not Phase.ENDED:
             edit.finish(request, outcome)
     return edit.result()
 
@@ -79,7 +81,7 @@ def _refusal(config: ResolvedConfig, state: SchedulerState, request: Request) ->
             f"the prompt has {length} tokens, which an encoder reads at once, but a step takes "
             f"{config.max_num_batched_tokens}; raise max_num_batched_tokens",
         )
-    if config.max_waiting is not None and len(state.requests) - len(state.running) >= config.max_waiting:
+    if config.max_waiting is not None and len(state.waiting) >= config.max_waiting:
         return Outcome.failure(
             ErrorCode.QUEUE_FULL,
             f"the queue is full with {config.max_waiting} requests; submit later or raise max_waiting",

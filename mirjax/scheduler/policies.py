@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from mirjax.config import EngineConfig
-from mirjax.scheduler.state import RequestState
+from mirjax.scheduler.requests import RequestState
 from mirjax.types.request import Request
 
 

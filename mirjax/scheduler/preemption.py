@@ -1,11 +1,11 @@
-"""Running requests get the pages for their next token, and others lose theirs when the pool is full."""
+"""Running requests get the pages for their next token. When the pool is full, others are preempted for that."""
 
 import collections
 from collections.abc import Iterable
 
-from mirjax.kv_cache.interface import Need
-from mirjax.scheduler.lifecycle import Edit
-from mirjax.scheduler.state import Phase, RequestState
+from mirjax.kv_cache.coordinator import Need
+from mirjax.scheduler.edit import Edit
+from mirjax.scheduler.requests import RequestState
 
 
 class Victims:
@@ -19,45 +19,47 @@ class Victims:
         self._line: collections.deque[RequestState] = collections.deque()
 
     def first(self, need: Need, *, but: int = -1) -> RequestState | None:
-        """`but` is a waiter to spare."""
+        """The next to preempt for `need`. `but` is a waiter to spare."""
         edit, after, line = self._edit, self._after, self._line
         if edit.cache.waiters_help(need):
-            waiters = _in_order(edit, (edit.requests[request_id] for request_id in edit.holding if request_id > after))
+            waiters = _in_order(edit, (edit.waiting[request_id] for request_id in edit.holding if request_id > after))
             if waiters := [state for state in waiters if state.id != but]:
                 return waiters[0]
-        while line and edit.requests[line[0].id].phase is not Phase.RUNNING:
+        while line and line[0].id not in edit.slot_of:
             if line.popleft().starved:
                 line.clear()  # Without it, the policy may have its say again.
         if not line and edit.config.preemption != "off":
-            line += _in_order(edit, (state for state in edit.each_running() if state.id > after))
-        return edit.requests[line[0].id] if line else None
+            line += _in_order(edit, edit.read_where(edit.slots.running & (edit.slots.request_id > after)))
+        return edit.get(line[0].id) if line else None
 
 
 def grow_running(edit: Edit) -> None:
-    """The last victim in line is never reached, since any one request fits the pool. So one always advances."""
-    room, running = edit.cache.room, edit.each_running()
-    ending = len(running) < len(edit.running) and any(edit.requests[each].phase is Phase.ENDED for each in edit.running)
-    victims = Victims(edit)
-    for short in [state for state in running if room(state.table) < state.length]:
-        state = edit.requests[short.id]  # It may have lost its pages to one before it.
-        # Past either limit, the plan in flight is the request's last.
-        if state.phase is Phase.RUNNING and state.length <= min(state.limit - 1, edit.max_tokens):
-            need = edit.cache.need(state.table, state.length)
-            # The pages of a request that has ended come back with the next commit, so rather sit this step out.
-            if edit.cache.fits(need) or (not ending and _make_room(edit, state, need, victims)):
-                edit.grow(state, state.length)
+    """Any one request fits the pool, so the last victim in line is never reached, and one request always advances."""
+    table, length = edit.slots, edit.slots.length
+    # Past either limit, the plan in flight is the request's last.
+    short = edit.where(table.running & (table.room < length) & (length < table.limit) & (length <= edit.max_tokens))
+    if not len(short):
+        return
+    # The pages of a request that has ended come back with the next commit, so it is better to sit this step out.
+    may_preempt, victims = not table.ended.any(), Victims(edit)
+    for slot, tokens in zip(short.tolist(), length[short].tolist(), strict=True):
+        if (record := table.records[slot]) is None:
+            continue  # It was preempted for one before it.
+        need = edit.cache.need(record.table, tokens)
+        if edit.cache.fits(need) or (may_preempt and _make_room(edit, record.id, need, victims)):
+            edit.grow(slot, tokens)
 
 
-def _make_room(edit: Edit, state: RequestState, need: Need, victims: Victims) -> bool:
-    """False if the request itself is next in line."""
+def _make_room(edit: Edit, request_id: int, need: Need, victims: Victims) -> bool:
+    """Preempts until `need` fits. Returns False if the request itself is next in line."""
     while not edit.cache.fits(need):
         victim = victims.first(need)
         assert victim is not None, "with no preemption, admission allocates all that a request needs"
-        if victim.id == state.id:
-            if not edit.each_handing_over():  # Soon those are gone, or are victims like any others.
-                edit.preempt(victim, wanted=())
+        if victim.id == request_id:
+            if not edit.handing_over():  # Soon those are gone, or are victims like any others.
+                edit.preempt(victim)
             return False
-        edit.preempt(victim, wanted=need)
+        edit.preempt(victim, need)
     return True
 
 

@@ -1,26 +1,18 @@
-"""The scheduler for an engine's replicas: a state for each, and a router in front. Every function is pure.
+"""The state of a whole engine: a `SchedulerState` for each data-parallel replica, and the router in front of them."""
 
-Each takes a config and `Replicas`, and returns the next `Replicas` and the events. One replica needs no router.
-"""
+from collections.abc import Mapping
+from typing import NamedTuple
 
-import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
-
-from mirjax import scheduler
 from mirjax.config import ResolvedConfig
-from mirjax.kv_cache.table import Windows
-from mirjax.scheduler.budget import smaller_step
-from mirjax.scheduler.intake import CANCELLED
-from mirjax.scheduler.plan import Event, Plan, Result
-from mirjax.scheduler.routing import Routes, leave, route
-from mirjax.scheduler.schedule import schedule_together
-from mirjax.scheduler.state import Counters, RequestState, SchedulerState, initial_state
-from mirjax.types.request import Outcome, Request
+from mirjax.scheduler.disagg import waits_until
+from mirjax.scheduler.plan import Decoded, Event, Events, Plan
+from mirjax.scheduler.requests import RequestState
+from mirjax.scheduler.routing import Routes, leave
+from mirjax.scheduler.state import Counters, SchedulerState, initial_state
 
 
 class Replicas(NamedTuple):
-    """A request lives in one of the `states` from its arrival to its end."""
+    """A request lives in one of the `states` from its arrival to its end. One replica needs no router."""
 
     states: tuple[SchedulerState, ...]
     routes: Routes
@@ -31,7 +23,7 @@ class Replicas(NamedTuple):
 
     @property
     def busy(self) -> bool:
-        return any(state.requests for state in self.states)
+        return any(state.busy for state in self.states)
 
     @property
     def counters(self) -> tuple[Counters, ...]:
@@ -44,110 +36,32 @@ class Replicas(NamedTuple):
     @property
     def waits_until(self) -> float | None:
         """As `scheduler.waits_until`, for the earliest."""
-        return min((at for at in map(scheduler.waits_until, self.states) if at is not None), default=None)
+        return min((at for at in map(waits_until, self.states) if at is not None), default=None)
 
     def find(self, request_id: int) -> tuple[int, RequestState] | None:
         """The request's replica, and its state there."""
-        held = ((index, state.requests.get(request_id)) for index, state in enumerate(self.states))
-        return next(((index, own) for index, own in held if own is not None), None)
+        for index, state in enumerate(self.states):
+            if request_id in state.requests:
+                return index, state.requests[request_id]
+        return None
+
+    def updated(self, config: ResolvedConfig, changes: Mapping[int, tuple[SchedulerState, Events]]) -> "Transition":
+        """With the next states of some replicas, by index. The router forgets the requests that have ended."""
+        states, routes, milestones, decoded = list(self.states), self.routes, list[Event](), list[Decoded]()
+        for index, (state, events) in changes.items():
+            states[index] = state
+            milestones += events.milestones
+            decoded += events.decoded
+            if len(states) > 1:
+                for event in events.milestones:
+                    if event.state.outcome is not None:
+                        routes = leave(config, routes, index, event.state)
+        return Transition(Replicas(tuple(states), routes), Events(tuple(milestones), tuple(decoded)))
 
 
-Next = tuple[Replicas, tuple[Event, ...]]
+class Transition(NamedTuple):
+    """What a command gives: the next state, what there is to report, and any plan for each replica to run."""
 
-
-def submit(config: ResolvedConfig, replicas: Replicas, request: Request, refusal: Outcome | None = None) -> Next:
-    index = 0
-    if replicas.states[1:]:
-        routes, index = route(config, replicas.routes, replicas.states, request)
-        replicas = replicas._replace(routes=routes)
-    return _updated(config, replicas, {index: scheduler.submit(config, replicas.states[index], request, refusal)})
-
-
-def submit_all(
-    config: ResolvedConfig, replicas: Replicas, requests: Sequence[Request], refusals: Sequence[Outcome | None]
-) -> Next:
-    events: list[Event] = []
-    for request, refusal in zip(requests, refusals, strict=True):
-        replicas, ended = submit(config, replicas, request, refusal)
-        events += ended
-    return replicas, tuple(events)
-
-
-def cancel(
-    config: ResolvedConfig, replicas: Replicas, ids: Sequence[int] | None = None, outcome: Outcome = CANCELLED
-) -> Next:
-    changes = (scheduler.cancel(config, state, ids, outcome) for state in replicas.states)
-    return _updated(config, replicas, dict(enumerate(changes)))
-
-
-def schedule(config: ResolvedConfig, replicas: Replicas, now: float) -> tuple[Replicas, tuple[Plan, ...]]:
-    """It gives a plan for each replica in place of the events, which the plans hold."""
-    planned = schedule_together(config, replicas.states, now)
-    replicas, _ = _updated(config, replicas, {n: (state, plan.events) for n, (state, plan) in enumerate(planned)})
-    return replicas, tuple(plan for _, plan in planned)
-
-
-def commit(
-    config: ResolvedConfig, replicas: Replicas, plans: Sequence[Plan], results: Sequence[Sequence[Result]]
-) -> Next:
-    changes = (scheduler.commit(config, *own) for own in zip(replicas.states, plans, results, strict=True))
-    return _updated(config, replicas, dict(enumerate(changes)))
-
-
-def recover(
-    config: ResolvedConfig, replicas: Replicas, plans: Sequence[Plan], cause: str, out_of_memory: bool = False
-) -> Next:
-    """The replicas share one program, so a failure takes the caches of all."""
-    limit = smaller_step(config, replicas.states, plans) if out_of_memory else None
-    changes = (scheduler.recover(config, *pair, cause, limit) for pair in zip(replicas.states, plans, strict=True))
-    return _updated(config, replicas, dict(enumerate(changes)))
-
-
-def restart(config: ResolvedConfig, replicas: Replicas, fingerprint: bytes | None = None) -> Next:
-    changes = (scheduler.restart(config, state, fingerprint) for state in replicas.states)
-    return _updated(config, replicas, dict(enumerate(changes)))
-
-
-def receive(config: ResolvedConfig, replicas: Replicas, request_id: int, theirs: Windows, result: Result) -> Next:
-    return _on_replica_of(config, replicas, scheduler.receive, request_id, theirs, result)
-
-
-def recompute(config: ResolvedConfig, replicas: Replicas, request_id: int) -> Next:
-    return _on_replica_of(config, replicas, scheduler.recompute, request_id)
-
-
-def change_caches(
-    config: ResolvedConfig, replicas: Replicas, method: str, *arguments: Any
-) -> tuple[Replicas, tuple[Plan, ...]]:
-    """Calls a method of each `Cache` that gives the next one. The plans have only the moves that follow from that."""
-    changed = [getattr(state.cache, method)(*arguments).drain_moves() for state in replicas.states]
-    pairs = zip(replicas.states, changed, strict=True)
-    states = tuple(dataclasses.replace(state, cache=cache) for state, (cache, _) in pairs)
-    return replicas._replace(states=states), tuple(Plan(moves=moves) for _, moves in changed)
-
-
-def forget(config: ResolvedConfig, replicas: Replicas, failed: int) -> Next:
-    """Keeps only the counters, with so many more requests `failed`. It trusts nothing else, and tells no request."""
-    empty, counters = Replicas.initial(config, replicas.fingerprint), list(replicas.counters)
-    counters[0] = counters[0]._replace(failed=counters[0].failed + failed)
-    return empty._replace(states=tuple(dataclasses.replace(empty.states[0], counters=own) for own in counters)), ()
-
-
-def _on_replica_of(config: ResolvedConfig, replicas: Replicas, change: Any, request_id: int, *arguments: Any) -> Next:
-    found = replicas.find(request_id)
-    if found is None:
-        return replicas, ()
-    return _updated(config, replicas, {found[0]: change(config, replicas.states[found[0]], request_id, *arguments)})
-
-
-def _updated(
-    config: ResolvedConfig, replicas: Replicas, changes: Mapping[int, tuple[SchedulerState, Sequence[Event]]]
-) -> Next:
-    states, routes, events = list(replicas.states), replicas.routes, list[Event]()
-    for index, (state, own) in changes.items():
-        states[index] = state
-        events += own
-        for event in own if states[1:] else ():
-            if event.state.outcome is not None:
-                routes = leave(config, routes, index, event.state)
-    return Replicas(tuple(states), routes), tuple(events)
+    replicas: Replicas
+    events: Events = Events()
+    plans: tuple[Plan, ...] = ()

@@ -13,7 +13,9 @@ from typing import NamedTuple
 from rpds import HashTrieMap
 
 from mirjax.config import ResolvedConfig
-from mirjax.scheduler.state import RequestState, SchedulerState, new_table
+from mirjax.kv_cache.coordinator import KVCacheCoordinator
+from mirjax.scheduler.requests import RequestState
+from mirjax.scheduler.state import SchedulerState
 from mirjax.types.request import Request, Role
 
 # A token that need not be computed is worth this much load. So a replica takes at most this many equal prompts more
@@ -73,7 +75,7 @@ def route(
     config: ResolvedConfig, routes: Routes, states: Sequence[SchedulerState], request: Request
 ) -> tuple[Routes, int]:
     """The replica for a request, which counts as load there until `leave`."""
-    new = RequestState(request, request.prompt, new_table(states[0].cache, request), limit=0, rank=0)
+    new = RequestState(request, request.prompt, states[0].cache.new_table(config, request), limit=0, rank=0)
     stay, count = _stay(config, new), len(states)
     turn, chosen = routes.turn, _home(states, new.table.context_key)
     if chosen is None:
@@ -103,7 +105,7 @@ def _stay(config: ResolvedConfig, new: RequestState) -> Stay:
     keys: tuple[bytes, ...] = ()
     # A prompt that is too long will be refused, and is not worth reading.
     if config.routing == "affinity" and len(new.tokens) <= config.max_length:
-        keys = new.table.extended(new.tokens, len(new.tokens), config.page_size)[0].keys
+        keys = (*new.table.keys, *new.table.hash_pages(new.tokens, len(new.tokens), config.page_size)[1])
     decodes = request.samples and request.role is not Role.PREFILL
     output = min(request.params.max_tokens or _LIKELY_OUTPUT, _LIKELY_OUTPUT) if decodes else 1
     return Stay(len(new.tokens) + request.source_length + output, keys)
@@ -118,7 +120,7 @@ def _home(states: Sequence[SchedulerState], context_key: str | None) -> int | No
 
 
 def _full(config: ResolvedConfig, state: SchedulerState) -> bool:
-    return config.max_waiting is not None and len(state.requests) - len(state.running) >= config.max_waiting
+    return config.max_waiting is not None and len(state.waiting) >= config.max_waiting
 
 
 def _cost(config: ResolvedConfig, state: SchedulerState, load: Load, new: RequestState, keys: tuple[bytes, ...]) -> int:
@@ -127,7 +129,7 @@ def _cost(config: ResolvedConfig, state: SchedulerState, load: Load, new: Reques
     prefix = 0
     if shared := sum(1 for _ in itertools.takewhile(load.keys.__contains__, keys)):
         # The root stands for the source that an encoder reads.
-        prefix = new.request.source_length + min((shared - 1) * config.page_size, new.reusable)
+        prefix = new.request.source_length + min((shared - 1) * config.page_size, new.lookup.usable)
     if keys:
-        prefix = max(prefix, state.cache.seen(new.table, new.tokens, new.reusable))
+        prefix = max(prefix, KVCacheCoordinator(config, state.cache).seen(new.lookup))
     return load.tokens + load.past - _PREFIX_WORTH * prefix

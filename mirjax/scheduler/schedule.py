@@ -1,20 +1,22 @@
-"""`schedule`: decides what the next step computes.
+"""`schedule` decides what the next step computes.
 
-Prefill, decode and resuming are one case: a running request has tokens that are not yet computed, and it gets
-some of the step's budget.
+Prefill, decode and resuming are one case: a running request has tokens that are not yet computed, and it gets some of
+the step's token budget.
 """
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from mirjax.config import ResolvedConfig
 from mirjax.scheduler.admission import admit_waiting
-from mirjax.scheduler.budget import Share, split_budget
+from mirjax.scheduler.budget import Shares, split_budget
 from mirjax.scheduler.disagg import expire_leases
-from mirjax.scheduler.drafting import drafts_each
-from mirjax.scheduler.lifecycle import Edit
-from mirjax.scheduler.plan import Plan, Span
+from mirjax.scheduler.edit import Edit
+from mirjax.scheduler.plan import NO_SPANS, Plan, Spans
 from mirjax.scheduler.preemption import grow_running
-from mirjax.scheduler.state import RequestState, SchedulerState
+from mirjax.scheduler.slots import Ints
+from mirjax.scheduler.state import SchedulerState
 from mirjax.types.errors import ErrorCode
 from mirjax.types.request import Outcome
 
@@ -28,84 +30,99 @@ def schedule(config: ResolvedConfig, state: SchedulerState, now: float) -> tuple
 def schedule_together(
     config: ResolvedConfig, states: Sequence[SchedulerState], now: float
 ) -> list[tuple[SchedulerState, Plan]]:
-    """`schedule` for replicas that run in one program, and so at the pace that suits all."""
+    """`schedule` for data-parallel replicas. They run in one program, so all take the slowest one's pace."""
     chosen = [_choose(config, state, now) for state in states]
-    paces = [_pace(config, shares) for _, shares in chosen if shares] or [(1, 0)]
+    paces = [_pace(edit, shares) for edit, shares in chosen if shares.count] or [(1, 0)]
     trips, drafts = map(min, zip(*paces, strict=True))
     planned = []
     for edit, shares in chosen:
-        spans = _place(edit, shares, trips, drafts)
-        edit.cache, moves = edit.cache.drain_moves()
+        spans = NO_SPANS
+        if shares.count:
+            spans = _make_spans(edit, shares, trips, drafts)
+            _advance(edit, spans, len(shares.prefills))
+        moves = edit.cache.drain_moves()
         planned.append((edit.state(), Plan(spans, moves, tuple(edit.events), trips)))
     return planned
 
 
-def _choose(config: ResolvedConfig, state: SchedulerState, now: float) -> tuple[Edit, list[Share]]:
+def _choose(config: ResolvedConfig, state: SchedulerState, now: float) -> tuple[Edit, Shares]:
+    """Decides which requests run, and how many tokens of each."""
     edit = Edit(config, state)
-    edit.requests.read(state.running)
-    _expire(edit, now)
+    _expire_deadlines(edit, now)
     expire_leases(edit, now)
     grow_running(edit)
     admit_waiting(edit, now)
     if any(victim.in_flight for victim in edit.victims):
         # Its pages are still in use. Plan no span, and preempt once that plan is committed.
-        return Edit(config, state), []
+        return Edit(config, state), Shares(state.order[:0], [])
     return edit, split_budget(edit)
 
 
-def _expire(edit: Edit, now: float) -> None:
+def _expire_deadlines(edit: Edit, now: float) -> None:
     for (deadline, _), request_id in edit.deadlines.items():
         if deadline > now:
             break
-        state = edit.requests[request_id]
+        state = edit.get(request_id)
         message = f"the request timed out {deadline - state.request.arrival:.3g} s after it arrived; raise timeout_s"
         edit.finish(state, Outcome.failure(ErrorCode.TIMED_OUT, message))
 
 
-def _pace(config: ResolvedConfig, shares: list[Share]) -> tuple[int, int]:
-    """A step's trips, and the drafts for each request. A grammar needs the host between one trip and the next."""
-    most = config.decode_steps, drafts_each(config, len(shares))
-    if most == (1, 0) or not all(share.decodes and not share.state.request.watched for share in shares):
+def _pace(edit: Edit, shares: Shares) -> tuple[int, int]:
+    """The step's most forward passes, and its most draft tokens for a request. Only pure decode has several."""
+    config, slots = edit.config, edit.slots
+    if shares.prefills or slots.returns_activations[shares.decodes].any():
         return 1, 0
-    return (1, most[1]) if any(share.state.request.params.constrained for share in shares) else most
+    # Fewer drafts as the batch fills, since the device then has no idle arithmetic to spend on them.
+    drafts = max(min(config.most_drafts, config.check_tokens // shares.count - 1), 0)
+    if slots.constrained[shares.decodes].any():
+        return 1, drafts  # A grammar needs the host between one pass and the next.
+    return config.decode_steps, drafts
 
 
-def _place(edit: Edit, shares: list[Share], trips: int, most_drafts: int) -> tuple[Span, ...]:
-    """Turns shares into spans, and advances each request as if its span had run."""
-    prefills = len([share for share in shares if not share.decodes])
-    edit.count(steps=bool(shares))
-    spans, step = [], edit.counters.steps
-    for state, length, encodes, decodes in shares:
-        samples = 1 if state.request.samples and (decodes or length == state.uncomputed) else 0
+def _make_spans(edit: Edit, shares: Shares, trips: int, most_drafts: int) -> Spans:
+    decodes, count = len(shares.decodes), shares.count
+    slots, lengths, samples = np.empty(count, np.int64), np.ones(count, np.int64), np.ones(count, np.int64)
+    slots[:decodes], drafts, encodes = shares.decodes, np.zeros(count, np.int64), {}
+    for row, (state, length, encoded) in enumerate(shares.prefills, decodes):
+        slots[row], lengths[row] = state.slot, length
+        samples[row] = state.request.samples and length == state.uncomputed
+        if encoded:
+            encodes[row] = encoded
+    if most_drafts:
         # A draft follows tokens that the host knows.
-        drafts = most_drafts if most_drafts and not state.pending and state.length >= state.drafting.resume_at else 0
-        if trips > 1 or drafts:
-            state, samples = _look_ahead(edit, state, trips if trips > drafts else drafts + 1)
-            drafts = drafts and min(drafts, samples - 1)
-        spans.append(Span(state, state.planned, length, samples, encodes, drafts))
-        if drafts:
-            state = state._replace(drafting=state.drafting._replace(checking=True))
-        history = state.history
-        if prefills > (not decodes):
-            history = history._replace(
-                shared_steps=history.shared_steps + 1, shared_tokens=history.shared_tokens + length
-            )
-        edit.store(
-            state._replace(
-                planned=state.planned + length + (samples - 1 if samples else 0),
-                pending=state.pending + samples,
-                in_flight=state.in_flight + 1,
-                last_step=step,
-                history=history,
-            )
-        )
-    return tuple(spans)
+        may_draft = (edit.slots.num_pending_tokens == 0) & (edit.slots.num_tokens >= edit.slots.draft_resume_at)
+        drafts = most_drafts * may_draft[slots]
+    if trips > 1 or most_drafts:
+        samples = _look_ahead(edit, slots, np.maximum(drafts + 1, trips))
+        drafts = np.minimum(drafts, samples - 1)
+    rows, decoding = edit.slots.take(slots).freeze(), np.arange(count) < decodes
+    for column in (slots, lengths, samples, drafts, decoding):
+        column.setflags(write=False)
+    return Spans(slots, rows, rows.num_scheduled_tokens, lengths, samples, drafts, decoding, encodes)
 
 
-def _look_ahead(edit: Edit, state: RequestState, samples: int) -> tuple[RequestState, int]:
-    """Finds slots for up to `samples` tokens in one step. They are a luxury: nothing is preempted for them."""
-    cache, length = edit.cache, state.length
-    end = min(length + samples, state.limit) - 1
-    if end > cache.room(state.table) and cache.fits(cache.need(state.table, end)):
-        state = edit.grow(state, end)
-    return state, min(end, edit.cache.horizon(state.table)) - length + 1
+def _look_ahead(edit: Edit, slots: Ints, wanted: Ints) -> Ints:
+    """How many of the `wanted` samples each decode has pages for. They are a luxury: nothing is preempted for them."""
+    table, cache = edit.slots, edit.cache
+    lengths = table.length[slots]
+    ends = np.minimum(lengths + wanted, table.limit[slots]) - 1
+    short = ends > table.room[slots]
+    for slot, end in zip(slots[short].tolist(), ends[short].tolist(), strict=True):
+        if cache.fits(cache.need(table.records[slot].table, end)):
+            edit.grow(slot, end)
+    return np.minimum(ends, table.horizon[slots]) - lengths + 1
+
+
+def _advance(edit: Edit, spans: Spans, prefills: int) -> None:
+    """Counts each span as if it had run, so that the next step can be planned before this one is committed."""
+    edit.count(steps=1)
+    table, slots = edit.slots, spans.slots
+    table.num_scheduled_tokens[slots] = spans.starts + spans.lengths + np.maximum(spans.samples - 1, 0)
+    table.num_pending_tokens[slots] += spans.samples
+    table.in_flight[slots] += 1
+    table.last_step[slots] = edit.counters.steps
+    table.checking_drafts[slots] = spans.drafts > 0
+    if prefills:
+        beside_a_prefill = spans.decoding | (prefills > 1)
+        table.shared_steps[slots] += beside_a_prefill
+        table.shared_tokens[slots] += spans.lengths * beside_a_prefill

@@ -3,137 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from rpds import HashTrieMap
 
 from mirjax.config import ResolvedConfig
-from mirjax.kv_cache.index import key_of
-from mirjax.kv_cache.interface import Cache
-from mirjax.kv_cache.kinds import empty_cache
-from mirjax.kv_cache.table import BlockTable
-from mirjax.persistent import SortedMap, record
-from mirjax.scheduler.drafting import Drafting
-from mirjax.scheduler.step_limit import StepLimit
-from mirjax.types.display import views
-from mirjax.types.request import Outcome, Request, Tokens
+from mirjax.kv_cache.coordinator import KVCacheState
+from mirjax.persistent import SortedMap
+from mirjax.scheduler.requests import RequestState
+from mirjax.scheduler.slots import Ints, SlotTable
+from mirjax.types import html
+from mirjax.types.request import frozen_ints
+
+_FIRST_PATIENCE = 32
+_BACK_OFF = 4
+# After so many doublings, any limit is past any budget.
+_MOST_DOUBLINGS = 32
 
 
-class Phase(enum.StrEnum):
-    """`BLOCKED -> WAITING -> RUNNING <-> PREEMPTED`, and from each of them to `ENDED`.
-
-    In a hand-over, one engine's request is `RECEIVING` before it runs, and the other's is `REMOTE` after.
-    """
-
-    BLOCKED = "blocked"  # Behind an earlier turn of its conversation.
-    WAITING = "waiting"
-    RUNNING = "running"
-    PREEMPTED = "preempted"
-    RECEIVING = "receiving"  # It holds a slot and empty pages, while another engine prefills it.
-    REMOTE = "remote"  # It is prefilled, and holds its slot and pages until another engine has pulled them.
-    ENDED = "ended"  # It stays in the state only until the last plan that uses its pages is committed.
-
-
-HANDING_OVER = frozenset({Phase.RECEIVING, Phase.REMOTE})
-
-
-@record
-class History(NamedTuple):
-    """What happened to a request that does not concern its next step."""
-
-    admitted_at: float | None = None
-    cached_tokens: int = 0
-    cache_source: str | None = None
-    preemptions: int = 0
-    shared_steps: int = 0
-    shared_tokens: int = 0
-    weights_version: int = 0
-
-
-@record
-class RequestState(NamedTuple):
-    """How far a request has come.
-
-    Attributes:
-        tokens: Its prompt and its committed output.
-        limit: The length of `tokens` at which it ends with `length`.
-        rank: Its place in the queue, from the policy.
-        slot: While it runs, its row in the device's per-request arrays.
-        planned: The positions that plans cover, committed or not.
-        scored: The most positions that were ever committed.
-        pending: The tokens that uncommitted plans will sample.
-        in_flight: The uncommitted plans that it is in.
-        last_step: The step in which it last ran or was admitted.
-        failures: The steps that threw with it in them, since its last new token.
-        starved: It was admitted by the starvation limit.
-        lease: In a hand-over, when it stops waiting for the other engine.
-    """
-
-    request: Request
-    tokens: Tokens
-    table: BlockTable
-    limit: int
-    rank: float
-    phase: Phase = Phase.WAITING
-    slot: int = -1
-    planned: int = 0
-    scored: int = 0
-    pending: int = 0
-    in_flight: int = 0
-    last_step: int = 0
-    failures: int = 0
-    starved: bool = False
-    lease: float | None = None
-    drafting: Drafting = Drafting()
-    history: History = History()
-    outcome: Outcome | None = None
-
-    @property
-    def id(self) -> int:
-        return self.request.id
-
-    @property
-    def handing_over(self) -> bool:
-        return self.phase in HANDING_OVER
-
-    @property
-    def length(self) -> int:
-        """Its tokens, with those that are still on the device."""
-        return len(self.tokens) + self.pending
-
-    @property
-    def uncomputed(self) -> int:
-        """The tokens to run before it can sample: a prompt, the rest of one, or the last token sampled."""
-        return len(self.tokens) + self.pending - self.planned
-
-    @property
-    def work(self) -> int:
-        """The budget that it would take to get there, with the rows that the encoder has yet to read."""
-        return self.uncomputed + sum(each.encoding.rows for each in self.table.unencoded(self.planned))
-
-    @property
-    def unscored(self) -> range:
-        """The prompt's positions that have yet to be read."""
-        reading = self.request.reading
-        return range(0) if reading is None else range(max(self.scored, reading.first), reading.stop)
-
-    @property
-    def reusable(self) -> int:
-        """The positions before the first whose output is needed."""
-        if self.request.recorded:
-            return min(self.scored, len(self.tokens) - 1)
-        return self.unscored.start if self.unscored else len(self.tokens) - 1
-
-    @property
-    def decoding(self) -> bool:
-        """Its next token is all that it has to compute."""
-        alone = len(self.tokens) + self.pending - 1 == self.planned >= len(self.request.prompt)
-        return alone and not (self.table.encoded and self.table.unencoded(self.planned))
-
-
-@record
 class Counters(NamedTuple):
     """Totals since the start. Prompts and hits count at first admission."""
 
@@ -158,27 +50,71 @@ class Counters(NamedTuple):
     hit_tokens: HashTrieMap[str, int] = HashTrieMap()
 
 
+class StepLimit(NamedTuple):
+    """The cap on a step after one ran out of memory: `tokens` from step `since`, doubling every `patience` steps."""
+
+    tokens: int
+    since: int
+    patience: int
+
+    def at(self, step: int) -> int:
+        return self.tokens << min((step - self.since) // self.patience, _MOST_DOUBLINGS)
+
+    @staticmethod
+    def lowered(limit: StepLimit | None, tokens: int, step: int) -> StepLimit:
+        """The limit after a failure. If growing brought that on, it grows more slowly, so that failures become rare."""
+        doublings = _MOST_DOUBLINGS if limit is None else (step - limit.since) // limit.patience
+        if limit is None or doublings >= _MOST_DOUBLINGS:
+            return StepLimit(tokens, step, _FIRST_PATIENCE)
+        return StepLimit(tokens, step, limit.patience * _BACK_OFF if doublings else limit.patience)
+
+
+class Requests(Mapping[int, RequestState]):
+    """Every request of a state, by id. That of a running one is built from its slot when it is first read."""
+
+    def __init__(self, state: SchedulerState) -> None:
+        self._waiting, self._slot_of, self._slots = state.waiting, state.slot_of, state.slots
+        self._built: dict[int, RequestState] = {}
+
+    def __getitem__(self, request_id: int) -> RequestState:
+        if (slot := self._slot_of.get(request_id)) is None:
+            return self._waiting[request_id]
+        if slot not in self._built:
+            self._built[slot] = self._slots.read(slot)
+        return self._built[slot]
+
+    def __contains__(self, request_id: object) -> bool:
+        return request_id in self._slot_of or request_id in self._waiting
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.chain(self._slot_of, self._waiting)
+
+    def __len__(self) -> int:
+        return len(self._slot_of) + len(self._waiting)
+
+
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class SchedulerState:
-    """Requests that have ended leave it, so its size follows the work in hand.
+    """The scheduler between two calls. Requests that have ended leave it, so its size follows the work in hand.
 
     Attributes:
-        requests: Every request by id; the fields below only name them.
-        running: Those with a slot, in the order of admission.
+        slots: The requests that have a slot. `slot_of` finds one by id, and `order` lists the slots by admission.
+        waiting: All other requests, by id. The fields below only name them.
         queue: Those that wait for admission, by rank and id.
         arrivals: The same, by id alone.
         holding: Those in the queue that kept pages through a partial preemption.
         preempted: How many in the queue have run before.
-        deadlines: Those with a timeout, by deadline and id.
+        deadlines: The requests with a timeout, by deadline and id.
         turns: Each conversation's requests by id; all but the first are blocked.
         passed_over: The longest waiter, and the number of steps in which later arrivals ran instead.
-        step_limit: Keeps steps smaller after one ran out of memory.
     """
 
-    cache: Cache
-    requests: HashTrieMap[int, RequestState] = dataclasses.field(default_factory=HashTrieMap)
-    running: tuple[int, ...] = ()
+    cache: KVCacheState
+    slots: SlotTable
+    slot_of: HashTrieMap[int, int] = dataclasses.field(default_factory=HashTrieMap)
+    order: Ints = dataclasses.field(default_factory=lambda: frozen_ints((), dtype=np.int64))
+    waiting: HashTrieMap[int, RequestState] = dataclasses.field(default_factory=HashTrieMap)
     queue: SortedMap[tuple[float, int], int] = dataclasses.field(default_factory=SortedMap)
     arrivals: SortedMap[int, int] = dataclasses.field(default_factory=SortedMap)
     holding: tuple[int, ...] = ()
@@ -189,25 +125,52 @@ class SchedulerState:
     counters: Counters = dataclasses.field(default_factory=Counters)
     step_limit: StepLimit | None = None
 
+    @functools.cached_property
+    def requests(self) -> Requests:
+        """Every request's `RequestState`, by id."""
+        return Requests(self)
+
+    @functools.cached_property
+    def running(self) -> tuple[int, ...]:
+        """The ids of the requests that have a slot, in the order of admission."""
+        return tuple(self.slots.request_id[self.order].tolist())
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.slot_of or self.waiting)
+
     def __repr__(self) -> str:
         return (
             f"SchedulerState(step={self.counters.steps}, running={list(self.running)}, "
-            f"waiting={len(self.requests) - len(self.running)}, pages_available={self.cache.pools[0].available})"
+            f"waiting={len(self.waiting)}, pages_available={self.cache.pools[0].available})"
         )
 
     def _repr_html_(self) -> str:
-        return views.state(self)
-
-
-def new_table(cache: Cache, request: Request) -> BlockTable:
-    if request.reading is not None and request.reading.pooled:
-        return BlockTable(encodings=request.encodings)
-    table = cache.new_table(request.context_key, request.encodings)
-    if request.steering is None or not table.keys:
-        return table
-    return table._replace(keys=(key_of(table.keys[0] + request.steering.digest),))
+        pools = [
+            (index, len(pool.ref_counts), len(pool.evictable), pool.free.size, len(pool.host_evictable) or None)
+            for index, pool in enumerate(self.cache.pools)
+        ]
+        blocked = (key for _, turns in sorted(self.turns.items()) for key in itertools.islice(turns.values(), 1, None))
+        shown = itertools.islice(itertools.chain(self.running, self.queue.values(), blocked), html.MOST_ROWS)
+        rows = [
+            (
+                *(state.id, state.activity, len(state.request.prompt), len(state.tokens) - len(state.request.prompt)),
+                *(state.table.num_computed_tokens, len(state.table.pages), state.history.preemptions or None),
+                state.request.context_key,
+            )
+            for state in map(self.requests.__getitem__, shown)
+        ]
+        columns = "request", "phase", "prompt", "output", "computed", "pages", "preemptions", "conversation"
+        steps, requests = html.counted(self.counters.steps, "step"), html.counted(len(self.requests), "request")
+        return html.card(
+            f"SchedulerState after {steps}: {requests}",
+            html.table(columns, rows, len(self.requests)),
+            html.table(("pool", "pages held", "cached", "free", "on host"), pools),
+        )
 
 
 def initial_state(config: ResolvedConfig, fingerprint: bytes = b"") -> SchedulerState:
     """An idle scheduler. `fingerprint` stands for the weights, and enters every prefix key."""
-    return SchedulerState(empty_cache(config, fingerprint))
+    # A record is brought up to date at each page boundary, which one step may pass by its lookahead.
+    slots = SlotTable.empty(config.max_num_seqs, config.page_size + config.lookahead)
+    return SchedulerState(KVCacheState.empty(config, fingerprint), slots.freeze())

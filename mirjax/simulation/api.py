@@ -78,8 +78,8 @@ def simulate(
     layout = lay_out(model, config, device, cost)
     other = None if prefill is None else lay_out_prefill(model, config, layout, device, cost, prefill)
 
-    replay = Replay(layout, other, float(transfer_bandwidth), float(transfer_latency_s))
     requests = requests_of(trace, limit, config.seed)
+    replay = Replay(layout, other, float(transfer_bandwidth), float(transfer_latency_s), len(requests))
     arrivals = [(request.arrival_s - requests[0].arrival_s) * float(time_scale) for request in requests]
     ended = replay.run(requests, arrivals)
     hidden = None if config.progress else True  # None keeps the bar out of logs and pipes.

@@ -3,10 +3,13 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
 
-from mirjax.scheduler import Event, Plan, Result, replicas
+import numpy as np
+
+from mirjax.scheduler import Event, Plan, Results
+from mirjax.scheduler.commands import Command, Commit, Schedule
+from mirjax.scheduler.replicas import Replicas, Transition
 from mirjax.simulation.layout import Layout
 from mirjax.simulation.steps import Step
 from mirjax.timeline import Recorder
@@ -15,11 +18,12 @@ from mirjax.types.values import as_float
 
 # Something from outside that changes an engine. It gives the events that came of that.
 Message = Callable[[], tuple[Event, ...]]
-T = TypeVar("T")
 
 
 class Engine:
     """Replicas in lockstep. A message that comes during a step is seen after it, and a step's tokens come at its end.
+
+    It gives only milestones among the events. Each request's output repeats its token in `output_tokens`, by id.
 
     Attributes:
         busy_s: The time in steps, each as long as its slowest share.
@@ -27,12 +31,12 @@ class Engine:
         recorder: If there is one, it is told of every change.
     """
 
-    def __init__(self, layout: Layout, output_token: Mapping[int, int]) -> None:
-        self.layout, self.config, self.replicas = layout, layout.config, replicas.Replicas.initial(layout.config)
+    def __init__(self, layout: Layout, output_tokens: np.ndarray) -> None:
+        self.layout, self.config, self.replicas = layout, layout.config, Replicas.initial(layout.config)
         self.now, self.busy_s, self.steps = 0.0, 0.0, 0
         self.replica_busy_s = [0.0] * self.config.data_parallel_size
         self.recorder: Recorder | None = None
-        self._output_token, self._plans_at = output_token, math.inf
+        self._output_tokens, self._plans_at = output_tokens, math.inf
         self._inbox: list[tuple[float, int, Message]] = []
         self._posted = itertools.count()
 
@@ -41,15 +45,21 @@ class Engine:
         """When it next has something to do, as far as it knows."""
         return max(self.now, min(self._plans_at, self._inbox[0][0] if self._inbox else math.inf))
 
+    def clock(self) -> float:
+        return self.now
+
     def post(self, time: float, message: Message) -> None:
         heapq.heappush(self._inbox, (time, next(self._posted), message))
 
-    def apply(self, change: Callable[..., tuple[replicas.Replicas, T]], *arguments: Any) -> T:
-        """Calls a function of `scheduler.replicas`, and gives its events or its plans."""
-        self.replicas, given = result = change(self.config, self.replicas, *arguments)
+    def apply(self, command: Command) -> Transition:
+        transition = command.apply(self.config, self.replicas)
+        self.replicas = transition.replicas
         if self.recorder is not None:
-            self.recorder.observe(self.now, change.__name__, arguments, result)
-        return given
+            self.recorder.observe(command, transition)
+        return transition
+
+    def post_command(self, time: float, command: Command) -> None:
+        self.post(time, lambda: self.apply(command).events.milestones)
 
     def run(self) -> Iterator[Event]:
         """Until it has nothing left to do."""
@@ -61,16 +71,13 @@ class Engine:
         self.now = self.wakes_at
         while self._inbox and self._inbox[0][0] <= self.now:
             yield from heapq.heappop(self._inbox)[2]()
-        plans = self.apply(replicas.schedule, self.now)
-        reports = works = False
-        for plan in plans:
-            yield from plan.events
-            reports, works = reports or bool(plan.events), works or plan.has_work
-        if works:
+        _, events, plans = self.apply(Schedule(self.now))
+        yield from events.milestones
+        if works := any(plan.has_work for plan in plans):
             yield from self._step(plans)
         if not self.replicas.busy:
             self._plans_at = math.inf
-        elif works or reports:
+        elif works or events:
             self._plans_at = self.now
         elif (lease := self.replicas.waits_until) is not None:
             self._plans_at = lease
@@ -84,11 +91,11 @@ class Engine:
                 share = self._seconds(plan)
                 self.replica_busy_s[index] += share
                 slowest = max(slowest, share)
-            results.append([Result((self._output_token[span.state.id],) * span.samples) for span in plan.spans])
+            results.append(Results.repeating(self._output_tokens[plan.spans.rows.request_id], plan.spans))
         self.now += slowest
         self.busy_s += slowest
-        self.steps += any(results)
-        return self.apply(replicas.commit, plans, results)
+        self.steps += any(plan.spans for plan in plans)
+        return self.apply(Commit(plans, results)).events.milestones
 
     def _seconds(self, plan: Plan) -> float:
         step = Step.of(self.config, plan)

@@ -3,10 +3,10 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from mirjax.kv_cache.contents import lacking
-from mirjax.scheduler import Event, Phase, RequestState, Result, replicas
+from mirjax.scheduler import Event, Phase, RequestState, Result
+from mirjax.scheduler.commands import Cancel, Receive, Recompute, Submit
 from mirjax.simulation.engine import Engine
 from mirjax.types.request import Outcome, Role
 
@@ -59,11 +59,11 @@ class Link:
         state, pools = event.state, self.decode.config.pools
         if state.phase is Phase.RECEIVING:
             self.begun += 1
-            places = zip(pools, lacking(pools, state.table, len(state.tokens)), strict=True)
+            places = zip(pools, state.table.lacking(pools, len(state.tokens)), strict=True)
             self._lacking_bytes[state.id] = sum(pool.page_bytes * len(own) for pool, own in places)
-            self._tell_prefill(replicas.submit, state.request._replace(role=Role.PREFILL))
+            self.prefill.post_command(self.decode.now, Submit([state.request._replace(role=Role.PREFILL)]))
         elif self._lacking_bytes.pop(state.id, None) is not None:
-            self._tell_prefill(replicas.cancel, [state.id])
+            self.prefill.post_command(self.decode.now, Cancel([state.id]))
 
     def _observe_prefill(self, event: Event) -> None:
         if event.state.phase is Phase.REMOTE:
@@ -75,13 +75,11 @@ class Link:
         if self._lacking_bytes.pop(theirs.id, None) is None:
             return ()
         self.transfer_s.append(seconds)
-        self._tell_prefill(replicas.cancel, [theirs.id], _PULLED)
-        return self.decode.apply(replicas.receive, theirs.id, theirs.table.windows, Result((int(theirs.tokens[-1]),)))
+        self.prefill.post_command(self.decode.now, Cancel([theirs.id], _PULLED))
+        first_token = Result((int(theirs.tokens[-1]),))
+        return self.decode.apply(Receive(theirs.id, theirs.table.windows, first_token)).events.milestones
 
     def _recompute(self, request_id: int) -> tuple[Event, ...]:
         if self._lacking_bytes.pop(request_id, None) is None:
             return ()
-        return self.decode.apply(replicas.recompute, request_id)
-
-    def _tell_prefill(self, change: Callable[..., replicas.Next], *arguments: object) -> None:
-        self.prefill.post(self.decode.now, functools.partial(self.prefill.apply, change, *arguments))
+        return self.decode.apply(Recompute(request_id)).events.milestones

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mirjax.scheduler import Event, replicas
+from mirjax.scheduler import Event
+from mirjax.scheduler.commands import Submit
 from mirjax.simulation.engine import Engine
 from mirjax.simulation.layout import Layout
 from mirjax.simulation.link import Link
@@ -18,16 +19,16 @@ from mirjax.types.request import Request, Role
 
 
 class Replay:
-    """One run. Requests come to `engine` and end there. With a `prefill` layout, another prefills over the `link`."""
+    """One run of `count` requests through `engine`. With a `prefill` layout, another prefills over the `link`."""
 
-    def __init__(self, layout: Layout, prefill: Layout | None, bandwidth: float, latency_s: float) -> None:
+    def __init__(self, layout: Layout, prefill: Layout | None, bandwidth: float, latency_s: float, count: int) -> None:
         self._vocabulary = Vocabulary()
-        self._output_token: dict[int, int] = {}
+        self._output_tokens = np.zeros(count, np.int32)
         self._first_token_at: dict[int, float] = {}
-        self.engine = Engine(layout, self._output_token)
+        self.engine = Engine(layout, self._output_tokens)
         self.link: Link | None = None
         if prefill is not None:
-            self.link = Link(Engine(prefill, self._output_token), self.engine, bandwidth, latency_s)
+            self.link = Link(Engine(prefill, self._output_tokens), self.engine, bandwidth, latency_s)
 
     def run(self, requests: Sequence[TraceRequest], arrivals: Sequence[float]) -> Iterator[tuple[int, Record]]:
         """Yields each request's index and record as it ends. `arrivals` are their times on the clock, in order."""
@@ -42,14 +43,14 @@ class Replay:
         engines = {"": self.engine} if self.link is None else {"prefill": self.link.prefill, "decode": self.engine}
         if timeline is not None:
             for name, engine in engines.items():
-                engine.recorder = Recorder(timeline, engine.config, engine.replicas, engine.now, name)
+                engine.recorder = Recorder(timeline, engine.config, engine.replicas, engine.clock, name)
         yield
         for engine in engines.values():
             if engine.recorder is not None:
                 engine.recorder.close(self.engine.now)
 
     def _submit(self, index: int, entry: TraceRequest, arrival: float) -> tuple[Event, ...]:
-        self._output_token[index] = self._vocabulary.output_token(entry)
+        self._output_tokens[index] = self._vocabulary.output_token(entry)
         # The scheduler refuses an overlong prompt by its length alone, so that one need take no memory.
         fits = entry.prompt_tokens < self.engine.config.max_model_len
         request = Request(
@@ -62,7 +63,7 @@ class Replay:
             context_key=entry.context_key,
             role=Role.WHOLE if self.link is None else Role.DECODE,
         )
-        return self.engine.apply(replicas.submit, request)
+        return self.engine.apply(Submit([request])).events.milestones
 
     def _record(self, event: Event) -> Record | None:
         """None until the request ends."""

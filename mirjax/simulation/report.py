@@ -11,7 +11,7 @@ import numpy as np
 from mirjax.config import ResolvedConfig
 from mirjax.simulation.usage import Usage, ratio
 from mirjax.timeline import Timeline
-from mirjax.types.display import views
+from mirjax.types import html
 from mirjax.types.request import Outcome
 
 FORMAT_VERSION = 1
@@ -177,7 +177,8 @@ class Report(Usage):
     __str__ = table
 
     def _repr_html_(self) -> str:
-        return views.report(self)
+        body = self.table()
+        return html.card("Report", html.text(body, len(body)))
 
 
 def _plain(value: Any) -> Any:

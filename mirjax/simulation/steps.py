@@ -11,7 +11,7 @@ import numpy as np
 from mirjax.config import ResolvedConfig
 from mirjax.formats.json_lines import json_object
 from mirjax.output_guard import output_file, starts_with, write_file
-from mirjax.scheduler import Plan, Result
+from mirjax.scheduler import Plan, Result, Results
 from mirjax.simulation.lines import FilePath, at_line, read_lines, require_decoded
 from mirjax.types.errors import InvalidArgumentError
 from mirjax.types.values import as_float
@@ -45,28 +45,30 @@ class Step(NamedTuple):
     @staticmethod
     def of(config: ResolvedConfig, plan: Plan, seconds: float = 0.0, results: Sequence[Result] | None = None) -> "Step":
         """Without `results`, each span is taken to give all its samples, as it does unless a stop token comes."""
-        trips = tokens = samples = attended = read = 0
-        for index, span in enumerate(plan.spans):
-            sampled = span.samples if results is None else len(results[index].tokens)
-            passes = sampled or 1
-            count = span.length + passes - 1
-            end = span.start + count
-            trips = max(trips, passes)
-            tokens += count
-            samples += sampled
-            # A position attends to all up to itself, and each pass reads one more than the pass before it.
-            attended += _keys_seen(end, count, config.max_model_len)
-            read += _keys_seen(end, passes, config.max_model_len)
+        spans, context = plan.spans, config.max_model_len
+        samples = spans.samples if results is None else Results.of(results).counts
+        passes = np.maximum(samples, 1)
+        counts = spans.lengths + passes - 1
+        ends = spans.starts + counts
         host = sum(max(move.source, move.target) >= config.num_pages for move in plan.moves)
-        copied = len(plan.moves) - host
-        return Step(trips, tokens, samples, attended, read, copied * config.page_size, host * config.page_size, seconds)
+        return Step(
+            trips=int(passes.max(initial=0)),
+            tokens=int(counts.sum()),
+            samples=int(samples.sum()),
+            # A position attends to all up to itself, and each pass reads one more than the pass before it.
+            attended=_keys_seen(ends, counts, context),
+            read_tokens=_keys_seen(ends, passes, context),
+            copied_tokens=(len(plan.moves) - host) * config.page_size,
+            host_tokens=host * config.page_size,
+            seconds=seconds,
+        )
 
 
-def _keys_seen(end: int, count: int, context: int) -> int:
-    """By the last `count` positions before `end`, in all. Past a context that slides, each sees just that many."""
-    past = min(max(end - context, 0), count)
-    end, count = end - past, count - past
-    return past * context + count * (2 * end - count + 1) // 2
+def _keys_seen(ends: np.ndarray, counts: np.ndarray, context: int) -> int:
+    """By the last `counts` positions before `ends`, in all. Past a context that slides, each sees just that many."""
+    past = np.minimum(np.maximum(ends - context, 0), counts)
+    ends, counts = ends - past, counts - past
+    return int(past.sum() * context + counts @ (2 * ends - counts + 1) // 2)
 
 
 def write_steps(path: FilePath, steps: Iterable[Step]) -> None:

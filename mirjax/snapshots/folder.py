@@ -21,7 +21,7 @@ from mirjax.output_guard import output_folder
 from mirjax.types.errors import SnapshotError
 from mirjax.types.values import is_integer
 
-MANIFEST, VERSION = "mirjax_snapshot.json", 1
+MANIFEST, VERSION = "mirjax_snapshot.json", 2
 _SUBFOLDER = re.compile(r"snapshot-[0-9a-f]{16}")
 _INNER_PATH = re.compile(r"(?!/)(?!(.*/)?\.\.(/|$))[^\0\n]+")
 _COMMIT = re.compile(r"\w+")

@@ -1,74 +1,101 @@
-"""The types that are stored, in two classes: those that every later release must read, and the scheduler's own."""
+"""The tags under which types are stored: those that every later release must read, and the scheduler's own."""
 
 import hashlib
 import json
-import re
-from collections.abc import Mapping
-from typing import Any
 
-from mirjax.config import EngineConfig
-from mirjax.engine.codec import REQUEST_TYPES, Codec
-from mirjax.engine.output_processor import Progress
-from mirjax.frontend.inputs import SourceTokens
-from mirjax.frontend.patches import Colours, Patches, Tiled, Whole
-from mirjax.frontend.pictures import Picture
+from mirjax.engine.codec import REQUEST_TAGS, Codec
+from mirjax.engine.request_output import Progress
+from mirjax.kv_cache.block_table import BlockTable, Encoded, Recurrence
 from mirjax.kv_cache.conversations import Conversations
-from mirjax.kv_cache.encoded import EncodedCache
-from mirjax.kv_cache.eviction import Order, Ranking
-from mirjax.kv_cache.full import FullCache
-from mirjax.kv_cache.index import PrefixIndex
-from mirjax.kv_cache.pool import PagePool
+from mirjax.kv_cache.coordinator import KVCacheState
+from mirjax.kv_cache.page_pool import FreeList, PoolState
 from mirjax.kv_cache.pools import PoolSpec
-from mirjax.kv_cache.recurrent import RecurrentCache
+from mirjax.kv_cache.prefix_index import PrefixIndex
 from mirjax.kv_cache.specs import AttentionSpec, CrossSpec, FeatureSpec, RecurrentSpec
-from mirjax.kv_cache.table import BlockTable, Encoded, Recurrence
-from mirjax.kv_cache.tier import Tier
-from mirjax.kv_cache.trail import Trail
-from mirjax.kv_cache.window import WindowPool
-from mirjax.kv_cache.windowed import WindowedCache
-from mirjax.runtime.output import Readout
-from mirjax.scheduler import Phase, RequestState, Result, SchedulerState
-from mirjax.scheduler.drafting import Drafting
+from mirjax.scheduler import History, Phase, RequestState, Result, Results, SchedulerState, commands
 from mirjax.scheduler.replicas import Replicas
 from mirjax.scheduler.routing import Load, Routes, Stay
-from mirjax.scheduler.state import Counters, History
-from mirjax.scheduler.step_limit import StepLimit
+from mirjax.scheduler.slots import SlotTable
+from mirjax.scheduler.state import Counters, StepLimit
+from mirjax.snapshots import format_1
 from mirjax.snapshots.requests import Ledger, Sample, Submitted
-from mirjax.types.encoding import Encoding
-from mirjax.types.errors import ErrorCode
 from mirjax.types.outputs import Completion, Timings
-from mirjax.types.params import SamplingParams
-from mirjax.types.request import Reading, Steering
 from mirjax.version import __version__
 
-# These may gain a field that has a default. None may lose one, and no name may change.
+# A snapshot's requests. Like those of a run, these types may gain a field that has a default, and change no further.
 LASTING = Codec(
-    *(Ledger, Submitted, Sample, Progress, SamplingParams, Reading, Steering, Readout, Completion, Timings, ErrorCode),
-    *(Encoding, SourceTokens, Patches, Picture, Whole, Tiled, Colours),
+    REQUEST_TAGS
+    | {
+        "Ledger": Ledger,
+        "Submitted/2": Submitted,
+        "Sample": Sample,
+        "Progress": Progress,
+        "Completion": Completion,
+        "Timings": Timings,
+    },
+    format_1.MIGRATIONS,
 )
-_STATE_TYPES = (
-    *(Replicas, Routes, Load, Stay, SchedulerState, RequestState, Phase, History, Counters, Drafting, Result),
-    StepLimit,
-    *(FullCache, Trail, WindowedCache, WindowPool, RecurrentCache, EncodedCache, BlockTable, Recurrence, Encoded),
-    *(PagePool, Tier, PrefixIndex, Conversations, Ranking),
-    *(PoolSpec, AttentionSpec, RecurrentSpec, FeatureSpec, CrossSpec, *REQUEST_TYPES),
-)
+# A recorded run's config and inputs.
+_RUN_TAGS: dict[str, type] = REQUEST_TAGS | {
+    "PoolSpec": PoolSpec,
+    "AttentionSpec": AttentionSpec,
+    "RecurrentSpec": RecurrentSpec,
+    "FeatureSpec": FeatureSpec,
+    "CrossSpec": CrossSpec,
+    "Result": Result,
+    "Results": Results,
+    "Submit": commands.Submit,
+    "Cancel": commands.Cancel,
+    "Schedule": commands.Schedule,
+    "Commit": commands.Commit,
+    "Recover": commands.Recover,
+    "Restart": commands.Restart,
+    "Reset": commands.Reset,
+    "Receive": commands.Receive,
+    "Recompute": commands.Recompute,
+    "OffloadCache": commands.OffloadCache,
+    "ClearCache": commands.ClearCache,
+    "ReleaseConversation": commands.ReleaseConversation,
+}
+# The scheduler's state. These may change freely: a release that cannot read them recomputes, or does not replay.
+_STATE_TAGS: dict[str, type] = {
+    "Replicas": Replicas,
+    "Routes": Routes,
+    "Load": Load,
+    "Stay": Stay,
+    "SchedulerState": SchedulerState,
+    "SlotTable": SlotTable,
+    "RequestState": RequestState,
+    "Phase": Phase,
+    "History": History,
+    "Counters": Counters,
+    "StepLimit": StepLimit,
+    "KVCacheState": KVCacheState,
+    "PoolState": PoolState,
+    "FreeList": FreeList,
+    "PrefixIndex": PrefixIndex,
+    "Conversations": Conversations,
+    "BlockTable": BlockTable,
+    "Recurrence": Recurrence,
+    "Encoded": Encoded,
+}
 # Raise it when a field of the scheduler's state, or a page's contents, come to mean something else.
-_STATE_VERSION = 1
+STATE_VERSION = 2
+STATE = Codec(REQUEST_TAGS | _STATE_TAGS)
 
 
-def state_codec(config: EngineConfig, stand_ins: Mapping[type, Any] = {}) -> Codec:
-    """For the scheduler's state, which comes back with that config's order of eviction."""
-    ranking = Ranking.of(config)
-    return Codec(*_STATE_TYPES, stand_ins={Order: ranking and ranking.order, **stand_ins})
+def run_codec(*, with_state: bool) -> Codec:
+    """For a run. The scheduler reads neither an image's pixels nor a source's tokens, so those are left out."""
+    skipped = ["Patches", "SourceTokens"] if with_state else ["Patches", "SourceTokens", "Replicas"]
+    return Codec(_RUN_TAGS | _STATE_TAGS, format_1.MIGRATIONS, skipped)
 
 
 def state_form() -> str:
     """A stored state can be read where this is the same."""
-    schema = hashlib.sha256(json.dumps(Codec(*_STATE_TYPES).schema, sort_keys=True).encode()).hexdigest()
-    return f"mirjax {__version__}, state {_STATE_VERSION}.{schema[:12]}"
+    schema = hashlib.sha256(json.dumps(STATE.schema, sort_keys=True).encode()).hexdigest()
+    return f"mirjax {__version__}, state {STATE_VERSION}.{schema[:12]}"
 
 
 def means_the_same(form: object) -> bool:
     """Whether the fields of a state with that `state_form` mean what they do here. Some may have been added since."""
-    return re.search(rf", state {_STATE_VERSION}\.", str(form)) is not None
+    return f", state {STATE_VERSION}." in str(form)

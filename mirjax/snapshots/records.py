@@ -1,4 +1,4 @@
-"""Notes all that reaches a scheduler, and runs it again with no model and no device."""
+"""Records every command that reaches a scheduler, and replays them with no model and no device."""
 
 import contextlib
 import dataclasses
@@ -12,29 +12,21 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from mirjax.config import EngineConfig, ResolvedConfig
+from mirjax.config import ResolvedConfig
 from mirjax.engine.core import Core
-from mirjax.frontend.inputs import SourceTokens
-from mirjax.frontend.patches import Patches
-from mirjax.kv_cache.pools import Kind, PoolSpec
-from mirjax.kv_cache.specs import RecurrentSpec
 from mirjax.output_guard import local_path, output_file
-from mirjax.scheduler import Plan, Span, replicas
-from mirjax.scheduler.replicas import Replicas
+from mirjax.scheduler import Plan, Span
+from mirjax.scheduler.commands import Command, Commit, Recover, Reset, Schedule
+from mirjax.scheduler.replicas import Replicas, Transition
+from mirjax.snapshots import format_1
 from mirjax.snapshots.folder import require_readable
-from mirjax.snapshots.forms import means_the_same, state_codec, state_form
+from mirjax.snapshots.forms import means_the_same, run_codec, state_form
 from mirjax.snapshots.settings import config_from, described
 from mirjax.types.errors import InvalidArgumentError, SnapshotError
 from mirjax_kernels.files import write_whole
 
-_FORMAT, _VERSION = "mirjax run", 1
+_FORMAT, _VERSION = "mirjax run", 2
 _MOST_HEAD_BYTES = 4096
-_CHANGES = {
-    *("submit_all", "cancel", "schedule", "commit", "recover"),
-    *("restart", "receive", "recompute", "forget", "change_caches"),
-}
-# The scheduler reads neither an image's pixels nor a source's tokens.
-_UNREAD = dict.fromkeys((Patches, SourceTokens))
 
 
 class Outline(NamedTuple):
@@ -68,33 +60,37 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Run:
-    """What `llm.record()` noted: the state at its start, and each change to it in order."""
+    """What `llm.record()` noted: the scheduler's state at its start, and each command that changed it.
+
+    A run of a release with another scheduler has its `plans` and `inputs`, but no state to replay them from.
+    """
 
     config: ResolvedConfig
-    _start: Replicas
-    _changes: list[tuple[str, tuple[Any, ...]]] = dataclasses.field(default_factory=list)
+    _start: Replicas | None
+    # Each command, and whether it concerns the oldest plans in flight. Those are left out, as a replay makes them anew.
+    _commands: list[tuple[Command, bool]] = dataclasses.field(default_factory=list)
     _outlines: list[tuple[Outline, ...]] = dataclasses.field(default_factory=list)
+    _form: str = dataclasses.field(default_factory=state_form)
+    _file: bytes | None = None
 
     @property
     def plans(self) -> list[Any]:
         """The `Outline` of each step's plan, or a tuple with each replica's."""
         return list(map(_one_or_each, self._outlines))
 
+    @property
+    def inputs(self) -> list[Command]:
+        """All that reached the scheduler, in order: arrivals, cancels, the clock, each step's tokens and the rest."""
+        return [command for command, _ in self._commands]
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, which appears whole or not at all, and replaces no file but another run's.
 
         It has the tokens of every prompt and output.
         """
-        file, codec = local_path("a run's file", path), state_codec(self.config, _UNREAD)
-        changes = self._changes[:]  # First, as a recording may still go on.
-        outlines = [list(map(tuple, each)) for each in self._outlines[:]]
-        plain = dataclasses.replace(self.config, logits_processor=None, attention="auto", image_options=None)
-        configs = described(plain), tuple(map(_plain, self.config.pools))
-        # The configs have no bytes, so they are one line. They are read first, for the order of eviction.
-        body = zlib.compress(codec.dumps(configs) + codec.dumps((self._start, changes, outlines)))
-        head = {"format": _FORMAT, "version": _VERSION, "state_form": state_form(), "sha256": _digest(body)}
+        file = local_path("a run's file", path)
         try:
-            _write(file, json.dumps(head).encode() + b"\n" + body)
+            _write(file, self._file or self._contents())
         except InvalidArgumentError as error:
             raise SnapshotError(f"the run cannot be written, as {error}") from error
         except OSError as error:
@@ -103,34 +99,48 @@ class Run:
             ) from error
 
     @staticmethod
-    def load(path: str | os.PathLike[str], **own: Any) -> "Run":
+    def load(path: str | os.PathLike[str], **given: Any) -> "Run":
         """A `policy` or an `eviction` of your own must be given again."""
-        if unknown := own.keys() - {"policy", "eviction"}:
+        if unknown := given.keys() - {"policy", "eviction"}:
             raise InvalidArgumentError(f"a run replays under its own config; leave out {', '.join(sorted(unknown))}")
-        form, body = _read(path)
+        head, body = _read(path)
+        form = str(head.get("state_form"))
+        codec = run_codec(with_state=means_the_same(form))
         with _decoding(path, form):
             configs, _, rest = zlib.decompress(body).partition(b"\n")
-            values, pools = state_codec(EngineConfig()).loads(configs)
-        config = ResolvedConfig(**config_from(values, own, "Run.load").to_dict(), pools=pools)
+            values, pools = codec.loads(configs)
+        config = ResolvedConfig(**config_from(values, given, "Run.load").to_dict(), pools=pools)
         if (config.eviction == "lru") != (values["eviction"] == "lru"):
             raise InvalidArgumentError(f"the run had the eviction {values['eviction']}; give that one")
         with _decoding(path, form):
-            start, changes, steps = state_codec(config, _UNREAD).loads(rest)
+            start, commands, steps = codec.loads(rest)
+            if head["version"] == 1:
+                commands = [(format_1.command_of(*change), False) for change in commands]
             outlines = [tuple(Outline(*fields) for fields in step) for step in steps]
-        return Run(config, start, changes, outlines)
+        # Without its state, only the file itself is the whole run.
+        return Run(config, start, commands, outlines, form, None if start else _joined(head, body))
 
     def __repr__(self) -> str:
         return f"Run(steps={len(self._outlines)})"
 
-    def _note(self, name: str, arguments: tuple[Any, ...], result: Any) -> None:
-        """Plans are left out, since a replay makes them anew."""
-        if name == "schedule":
-            self._outlines.append(tuple(map(Outline.of, result[1])))
-        elif name == "commit":
-            arguments = arguments[1:]
-        elif name == "recover":
-            arguments = any(plan.spans for plan in arguments[0]), *arguments[1:]
-        self._changes.append((name, arguments))
+    def _note(self, command: Command, transition: Transition) -> None:
+        if isinstance(command, Schedule):
+            self._outlines.append(tuple(map(Outline.of, transition.plans)))
+        if isinstance(command, Commit | Recover) and command.plans:
+            self._commands.append((dataclasses.replace(command, plans=()), True))
+        else:
+            self._commands.append((command, False))
+
+    def _contents(self) -> bytes:
+        codec, commands = run_codec(with_state=True), self._commands[:]  # First, as a recording may still go on.
+        outlines = [list(map(tuple, step)) for step in self._outlines[:]]
+        plain = dataclasses.replace(self.config, logits_processor=None, attention="auto", image_options=None)
+        configs = described(plain), tuple(pool.for_scheduler() for pool in self.config.pools)
+        # The configs have no bytes, so they are one line.
+        body = zlib.compress(codec.dumps(configs) + codec.dumps((self._start, commands, outlines)))
+        return _joined(
+            {"format": _FORMAT, "version": _VERSION, "state_form": state_form(), "sha256": _digest(body)}, body
+        )
 
 
 @contextlib.contextmanager
@@ -138,48 +148,53 @@ def record(core: Core) -> Iterator[Run]:
     with contextlib.ExitStack() as stack:
         with core.paused("record"), core.locks.edit():
             run = Run(core.config, core.replicas)
-            core.journals.append(run._note)
+            core.subscribe(run._note)
             stack.callback(_stop, core, run)
         yield run
 
 
 def replay(run: Run | str | os.PathLike[str]) -> Iterator[Step]:
     """Each step of a run, or of its file. It raises `SnapshotError` at the first plan that is not the recorded one."""
-    return _steps(run if isinstance(run, Run) else Run.load(run))
+    run = run if isinstance(run, Run) else Run.load(run)
+    if run._start is None:
+        raise SnapshotError(
+            f"this is a run of another scheduler ({run._form}); replay it in that release, or read its plans and "
+            "inputs here with Run.load"
+        )
+    return _steps(run, run._start)
 
 
-def _steps(run: Run) -> Iterator[Step]:
-    config, state, recorded = run.config, run._start, enumerate(run._outlines)
-    idle = (Plan(),) * config.data_parallel_size
-    # Plans that await their commit, oldest first, each with the time of its step. A change of caches is no step.
-    flying: list[tuple[float | None, tuple[Plan, ...]]] = []
+def _steps(run: Run, state: Replicas) -> Iterator[Step]:
+    recorded = enumerate(run._outlines)
+    # Plans that await their commit, oldest first, each with the time of its step. A change of the cache is no step.
+    pending: list[tuple[float | None, tuple[Plan, ...]]] = []
 
-    def landed(count: int) -> Iterator[Step]:
-        for began, plans in [flying.pop(0) for _ in flying[:count]]:
+    def committed(count: int) -> Iterator[Step]:
+        for began, plans in [pending.pop(0) for _ in pending[:count]]:
             if began is not None:
                 yield Step(began, _one_or_each(state.states), _one_or_each(plans))
 
-    for name, arguments in run._changes[:]:
-        if name not in _CHANGES:
-            raise SnapshotError(f"the run has the change {name!r}, which this mirjax does not know; upgrade it")
-        if name == "commit":
-            arguments = flying[0][1], *arguments
-        elif name == "recover":
-            arguments = flying[0][1] if arguments[0] else idle, *arguments[1:]
-        state, made = getattr(replicas, name)(config, state, *arguments)
-        if name == "schedule":
-            _verify(*next(recorded), made)
-        if name in ("schedule", "change_caches"):
-            flying.append((arguments[0] if name == "schedule" else None, made))
-        yield from landed(len(flying) if name in ("recover", "forget") else name == "commit")
-        while flying and not any(plan.has_work for plan in flying[0][1]):
-            yield from landed(1)
-    yield from landed(len(flying))  # The recording may have ended while another thread was in a step.
+    for command, of_pending in run._commands[:]:
+        if of_pending and isinstance(command, Commit | Recover):
+            command = dataclasses.replace(command, plans=pending[0][1])
+        state, _, plans = command.apply(run.config, state)
+        if isinstance(command, Schedule):
+            _verify(*next(recorded), plans)
+            pending.append((command.now, plans))
+        elif plans:
+            pending.append((None, plans))
+        elif isinstance(command, Commit):
+            yield from committed(1)
+        elif isinstance(command, Recover | Reset):
+            yield from committed(len(pending))
+        while pending and not any(plan.has_work for plan in pending[0][1]):
+            yield from committed(1)
+    yield from committed(len(pending))  # The recording may have ended while another thread was in a step.
 
 
 def _stop(core: Core, run: Run) -> None:
     with core.locks.changed:
-        core.journals.remove(run._note)
+        core.unsubscribe(run._note)
 
 
 def _verify(number: int, recorded: Sequence[Outline], plans: Sequence[Plan]) -> None:
@@ -219,8 +234,8 @@ def _head(stream: BinaryIO) -> dict[str, Any]:
     return head
 
 
-def _read(path: str | os.PathLike[str]) -> tuple[str, bytes]:
-    """The file's `state_form`, and its compressed body."""
+def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], bytes]:
+    """The file's first line, and its compressed body."""
     file = local_path("a run's file", path)
     try:
         with file.open("rb") as stream:
@@ -230,27 +245,21 @@ def _read(path: str | os.PathLike[str]) -> tuple[str, bytes]:
     require_readable(file, head.get("version"), _VERSION)
     if head.get("sha256") != _digest(body):
         raise SnapshotError(f"{file} is damaged, as it has changed or is cut off; copy it again")
-    # A replay checks every plan, so it can try a run of any release whose state it can read.
-    if not means_the_same(head.get("state_form")):
-        raise SnapshotError(
-            f"{file} is a run of another scheduler ({head.get('state_form')}); replay it in that release"
-        )
-    return head["state_form"], body
+    return head, body
+
+
+def _joined(head: dict[str, Any], body: bytes) -> bytes:
+    return json.dumps(head).encode() + b"\n" + body
 
 
 @contextlib.contextmanager
 def _decoding(path: str | os.PathLike[str], form: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, zlib.error) as error:
+    except (ValueError, TypeError, KeyError, zlib.error) as error:
         raise SnapshotError(
             f"{path} holds what this mirjax does not know ({error!s:.200}); replay it in its own release ({form})"
         ) from error
-
-
-def _plain(pool: PoolSpec) -> PoolSpec:
-    """The scheduler never asks what a state holds, which may be the business of a user's attention."""
-    return dataclasses.replace(pool, specs=(RecurrentSpec(*[1] * 6),)) if pool.kind is Kind.RECURRENT else pool
 
 
 def _checksum(span: Span) -> int:

@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 
 from mirjax.engine.deterministic import NO_PROBES
 from mirjax.engine.handle import Handle, Submission
-from mirjax.engine.output_processor import Progress
+from mirjax.engine.request_output import Progress
 from mirjax.engine.shell import Shell
 from mirjax.frontend import Input
 from mirjax.scheduler.replicas import Replicas
-from mirjax.types.encoding import Encoding
 from mirjax.types.errors import InvalidArgumentError
-from mirjax.types.params import SamplingParams
 from mirjax.types.prompt import Prompt
-from mirjax.types.request import Reading, Steering
+from mirjax.types.request import Request
 
 
 class Sample(NamedTuple):
@@ -35,17 +33,10 @@ class Submitted(NamedTuple):
     context_key: str | None
     priority: int
     timeout_s: float | None
-    params: SamplingParams
+    request: Request
     token_ids: list[int]
-    stop_tokens: tuple[int, ...]
-    encodings: tuple[Encoding, ...]
     decoder_ids: list[int] | None
-    causal: bool
-    reading: Reading | None
-    generates: bool
     truncated: int
-    steering: Steering | None
-    recorded: tuple[int, ...]
 
 
 class Ledger(NamedTuple):
@@ -59,14 +50,12 @@ class Ledger(NamedTuple):
 
 
 _OF_PROMPT = ("context_key", "priority", "timeout_s")
-_OF_INPUT = (
-    *("params", "token_ids", "stop_tokens", "encodings", "decoder_ids"),
-    *("causal", "reading", "truncated", "steering", "recorded"),
-)
+_OF_INPUT = ("request", "token_ids", "decoder_ids", "truncated")
 
 
 def ledger_of(shell: Shell, state: Replicas) -> Ledger:
     """Between steps, under the lock. It shares nothing that changes with the engine."""
+    shell.core.output_processor.flush()
     # With several hosts, a request that another thread has just submitted is in no state yet.
     handles = [handle for handle in shell.in_flight() if any(map(state.find, handle.ids))]
     counters = [each._asdict() for each in state.counters]
@@ -78,27 +67,27 @@ def handle_for(shell: Shell, submitted: Submitted) -> Handle:
     """With all the output so far, but not yet known to the scheduler."""
     frontend, values = shell.parts.frontend, submitted._asdict()
     prompt = Prompt(token_ids=submitted.token_ids, **{name: values[name] for name in _OF_PROMPT})
-    source = Input(prompt, samples=submitted.generates, **{name: values[name] for name in _OF_INPUT})
-    if shell.core.config.deterministic and (source.steering or source.recorded):
+    source = Input(prompt, **{name: values[name] for name in _OF_INPUT})
+    if shell.core.config.deterministic and (source.request.steering or source.request.recorded):
         raise InvalidArgumentError(f"a request in flight cannot go on: {NO_PROBES}")
     if source.params.stop:
         frontend.require_tokenizer("a request with a stop string")
     if source.params.constrained:
         source = source._replace(
-            constraint=frontend.grammars.compile(source.params, source.stop_tokens, source.sequence)
+            constraint=frontend.grammars.compile(source.params, source.request.stop_tokens, source.sequence)
         )
     handle = Handle(shell.loop, frontend, Submission(source, submitted.seed, submitted.prompt_index))
-    for answer, sample in zip(handle.answers, submitted.samples, strict=True):
-        answer.resume(sample.progress)
+    for output, sample in zip(handle.samples, submitted.samples, strict=True):
+        output.resume(sample.progress)
     return handle
 
 
 def _submitted(handle: Handle, state: Replicas) -> Submitted:
     source, seed, index = handle.submission
     samples = []
-    for answer in handle.answers:
-        _, own = state.find(answer.id) or (0, None)
-        samples.append(Sample(answer.progress(), own.scored if own else 0, own.history._asdict() if own else {}))
+    for output in handle.samples:
+        _, own = state.find(output.id) or (0, None)
+        samples.append(Sample(output.progress(), own.scored if own else 0, own.history._asdict() if own else {}))
     values = {name: getattr(source.prompt, name) for name in _OF_PROMPT}
     values |= {name: getattr(source, name) for name in _OF_INPUT}
-    return Submitted(samples, seed, index, generates=source.samples, **values)
+    return Submitted(samples, seed, index, **values)

@@ -28,7 +28,7 @@ from mirjax.runtime import kv_transfer
 from mirjax.runtime.gpu_memory import DEFAULT_UTILIZATION
 from mirjax.scheduler.replicas import Replicas
 from mirjax.snapshots.folder import Reader, Writer, reading
-from mirjax.snapshots.forms import LASTING, state_codec, state_form
+from mirjax.snapshots.forms import LASTING, STATE, state_form
 from mirjax.snapshots.requests import Ledger
 from mirjax.snapshots.settings import changes, config_from, described, require_unchanged, with_sizes
 from mirjax.snapshots.transfer import Part, live_pages, misfit, start_from, value_of
@@ -42,7 +42,7 @@ def save(shell: Shell, path: str | os.PathLike[str]) -> None:
     """Every process of the engine gives up its share of the pages, and the first one writes."""
     core, folder = shell.core, local_path("a snapshot's folder", path)
     core.require_open()
-    writer, led = Writer(folder), functools.partial(_led, core.hosts, folder)
+    writer, led = Writer(folder), functools.partial(_led, shell.hosts, folder)
     with core.paused("save"), contextlib.closing(writer):
         led(writer.begin)
         ledger, state = value_of(shell)
@@ -51,12 +51,12 @@ def save(shell: Shell, path: str | os.PathLike[str]) -> None:
         def write_values() -> None:
             lasting = LASTING.dumps({**_configs(shell), "ledger": ledger})
             own = {"state": state, "parts": parts, "layout": kv_transfer.layout(core.runner.parts)}
-            stored = {"lasting": lasting, "scheduler": state_codec(core.config).dumps(own)}
+            stored = {"lasting": lasting, "scheduler": STATE.dumps(own)}
             writer.write("values", {name: np.frombuffer(each, np.uint8) for name, each in stored.items()})
 
         led(write_values)
         for number, part in enumerate(parts):
-            led(writer.write, f"pages-{number}", core.hosts.guard(functools.partial(_export, shell, part)))
+            led(writer.write, f"pages-{number}", shell.hosts.guard(functools.partial(_export, shell, part)))
         facts = {
             "model": _name(shell.parts.source),
             "commit": shell.parts.source.commit,
@@ -108,7 +108,7 @@ def _changed_by_caller(before: Mapping[str, Any], fields: Mapping[str, Any], mes
 
 def _require_images_within(most_pixels: int, ledger: Ledger) -> None:
     """The images of the requests in flight were checked only against the limit of the engine that was saved."""
-    contents = (encoding.content for submitted in ledger.submitted for encoding in submitted.encodings)
+    contents = (encoding.content for submitted in ledger.submitted for encoding in submitted.request.encodings)
     for picture in {content.picture for content in contents if isinstance(content, Patches)}:
         try:
             Picture.read(picture.data if picture.packed else picture.decode(), most_pixels)
@@ -172,7 +172,7 @@ def _carry(shell: Shell, reader: Reader, before: Mapping[str, Any], stored: np.n
     elif changed := changes(before, _configs(shell)["resolved"], config):
         cause = f"{', '.join(changed)} changed"
     else:
-        own = state_codec(config).loads(stored.tobytes())
+        own = STATE.loads(stored.tobytes())
         if not (cause := misfit(shell, own["state"], own["layout"]) or ""):
             for number, part in enumerate(own["parts"]):
                 _insert(shell, part, reader.read(f"pages-{number}"))

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mirjax.engine.shell import Shell
-from mirjax.kv_cache.pool import PagePool
+from mirjax.kv_cache.page_pool import PoolState
 from mirjax.runtime import kv_transfer
-from mirjax.scheduler import transplant
+from mirjax.scheduler import Event, Events, History, transplant
 from mirjax.scheduler.policies import policy_of
-from mirjax.scheduler.replicas import Replicas
-from mirjax.scheduler.state import Counters, History
+from mirjax.scheduler.replicas import Replicas, Transition
+from mirjax.scheduler.state import Counters
 from mirjax.snapshots.requests import Ledger, handle_for, ledger_of
 
 # Some of a replica's pages in each pool, all on the device or all in the host tier.
@@ -59,27 +59,31 @@ def start_from(shell: Shell, ledger: Ledger, state: Replicas | None, *, reseeded
     """For a new engine that has the state's pages. With no state, its caches are empty and it recomputes."""
     core = shell.core
     shell.inherited = [handle_for(shell, each) for each in ledger.submitted]
-    answers = (answer for handle in shell.inherited for answer in handle.answers)
-    samples = (sample for each in ledger.submitted for sample in each.samples)
-    going = [pair for pair in zip(answers, samples, strict=True) if pair[1].progress.completion is None]
+    outputs = (output for handle in shell.inherited for output in handle.samples)
+    samples = (sample for submitted in ledger.submitted for sample in submitted.samples)
+    going = [pair for pair in zip(outputs, samples, strict=True) if pair[1].progress.completion is None]
     if not reseeded:
         shell.seeds.setstate(ledger.seeds)
+    ended: list[Event] = []
+    if state is None:
+        state = _with_counters(core.replicas, ledger.counters)
+        for output, (progress, scored, history) in going:
+            request, known = output.request(progress.arrival), History(**_known(History, history))
+            state, events, _ = transplant.resume(core.config, state, request, progress.tokens, scored, known)
+            ended += events.milestones
     with core.locks.edit():
         core.clock.set(ledger.now)
-        core.next_id, core.clients = ledger.next_id, {answer.id: answer for answer, _ in going}
-        core.replicas = _with_counters(core.replicas, ledger.counters) if state is None else state
-        for answer, (progress, scored, history) in going if state is None else ():
-            request = answer.request(answer.id, progress.arrival)
-            core.apply(transplant.resume, request, progress.tokens, scored, History(**_known(History, history)))
+        start = Transition(transplant.fitted(core.config, state), Events(tuple(ended)))
+        core.resume(start, [output for output, _ in going], ledger.next_id)
 
 
-def _sources(pool: PagePool) -> list[int]:
+def _sources(pool: PoolState) -> list[int]:
     """A move that is recorded has not run, so its contents are still at its source, which may look free."""
-    return sorted(set(map(pool.source_of, (*pool.device.holders, *pool.device.ages, *pool.host.ages))))
+    return sorted(set(map(pool.source_of, (*pool.ref_counts, *pool.ages))))
 
 
 def _sizes(state: Replicas) -> list[tuple[int, int]]:
-    return [(pool.device.stop, pool.host.stop) for each in state.states for pool in each.cache.pools]
+    return [(pool.free.stop, pool.host_free.stop) for each in state.states for pool in each.cache.pools]
 
 
 def _with_counters(empty: Replicas, stored: Sequence[Mapping[str, Any]]) -> Replicas:

@@ -1,12 +1,12 @@
 """Fills a timeline from the changes to one engine's scheduler, whether its clock is real or virtual."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from mirjax.config import ResolvedConfig
-from mirjax.kv_cache.pools import Kind, PoolSpec
+from mirjax.kv_cache.pools import PoolSpec
 from mirjax.scheduler import Event, Phase, Plan, RequestState, SchedulerState
-from mirjax.scheduler.replicas import Replicas
+from mirjax.scheduler.commands import Command, Commit, Recover, Reset, Submit
+from mirjax.scheduler.replicas import Replicas, Transition
 from mirjax.timeline.records import Ending, Lane, PageUse, Pool, Records, StepTime, Stretch
 from mirjax.types.request import Role
 
@@ -14,28 +14,32 @@ from mirjax.types.request import Role
 class Recorder:
     """A change costs as much as the requests that it may have moved, however long the queue is."""
 
-    def __init__(self, records: Records, config: ResolvedConfig, first: Replicas, now: float, engine: str = "") -> None:
-        self._records, self._engine, self._origin = records, engine, now
-        self._tracks = [_Track(records, Lane(engine, n), config, state, now) for n, state in enumerate(first.states)]
-        self._flying: list[tuple[Plan, StepTime]] = []
+    def __init__(
+        self, records: Records, config: ResolvedConfig, first: Replicas, clock: Callable[[], float], engine: str = ""
+    ) -> None:
+        self._records, self._engine, self._clock, self._origin = records, engine, clock, clock()
+        lanes = [Lane(engine, replica) for replica in range(len(first.states))]
+        self._tracks = [_Track(records, lane, config, first.states[lane.replica], self._origin) for lane in lanes]
+        self._pending: list[tuple[Plan, StepTime]] = []
 
-    def observe(self, now: float, change: str, arguments: Sequence[Any], result: Any) -> None:
-        """`change` names a function of `scheduler.replicas`, which has just given `result`."""
-        (after, given), at = result, now - self._origin
-        plans = [each for each in given if isinstance(each, Plan)]
-        events = [event for plan in plans for event in plan.events] if plans else given
-        new = arguments[0] if change == "submit_all" else arguments[:1] if change == "submit" else ()
+    def observe(self, command: Command, transition: Transition) -> None:
+        """Hears of a command that has just been applied."""
+        (after, events, plans), at = transition, self._clock() - self._origin
+        new = [request.id for request in command.requests] if isinstance(command, Submit) else []
         for index, (track, state) in enumerate(zip(self._tracks, after.states, strict=True)):
-            track.update(at, state, [request.id for request in new], plans[index] if plans else Plan(), events)
-        if spans := [span for plan in plans for span in plan.spans]:
-            prefill = sum(span.length for span in spans if not span.state.decoding)
-            decode = sum(span.samples for span in spans if span.state.decoding)
-            self._flying.append((plans[0], StepTime(self._engine, at, at, prefill, decode)))
-        elif self._flying and change in ("commit", "recover") and arguments[0][0] is self._flying[0][0]:
-            self._records.steps.append(self._flying.pop(0)[1]._replace(end_s=at))
-        if change in ("commit", "recover", "forget"):
-            # A step that was planned ahead begins now, or is lost.
-            self._flying = [(plan, step._replace(start_s=at)) for plan, step in self._flying if change == "commit"]
+            track.update(at, state, new, plans[index] if plans else Plan(), events.milestones)
+        if any(plan.spans for plan in plans):
+            prefill = sum(int(plan.spans.lengths[~plan.spans.decoding].sum()) for plan in plans)
+            decode = sum(int(plan.spans.samples[plan.spans.decoding].sum()) for plan in plans)
+            self._pending.append((plans[0], StepTime(self._engine, at, at, prefill, decode)))
+        ran = command.plans if isinstance(command, Commit | Recover) else ()
+        if ran and self._pending and ran[0] is self._pending[0][0]:
+            self._records.steps.append(self._pending.pop(0)[1]._replace(end_s=at))
+        if isinstance(command, Commit):
+            # A step that was planned ahead begins now.
+            self._pending = [(plan, step._replace(start_s=at)) for plan, step in self._pending]
+        elif isinstance(command, Recover | Reset):
+            self._pending = []
 
     def close(self, now: float) -> None:
         """Cuts off the requests that are still there."""
@@ -49,7 +53,7 @@ class _Track:
 
     def __init__(self, records: Records, lane: Lane, config: ResolvedConfig, state: SchedulerState, now: float) -> None:
         self._records, self._lane, self._state, self._origin = records, lane, state, now
-        self._open = {key: (_phase(state.requests[key]), 0.0) for key in sorted(state.requests)}
+        self._open = {key: (state.requests[key].activity, 0.0) for key in sorted(state.requests)}
         self._pools = [Pool(lane, _name(pool), pool.pages, pool.host_pages) for pool in config.pools]
         records.pages |= {pool: [] for pool in self._pools}
         self._count_pages(0.0)
@@ -80,8 +84,8 @@ class _Track:
             elif key not in self._open:
                 # A simulated engine sees an arrival only after its step. A prefill side is asked later still.
                 arrival = at if state.request.role is Role.PREFILL else state.request.arrival - self._origin
-                self._open[key] = _phase(state), min(max(arrival, 0.0), at)
-            elif (phase := _phase(state)) != self._open[key][0] and not (phase == "decode" and _prefilling(state)):
+                self._open[key] = state.activity, min(max(arrival, 0.0), at)
+            elif (phase := state.activity) != self._open[key][0] and not (phase == "decode" and _prefilling(state)):
                 self._leave(at, key)
                 self._open[key] = phase, at
 
@@ -100,21 +104,17 @@ class _Track:
         for pool, own in zip(self._pools, self._state.cache.pools, strict=True):
             uses, counts = (
                 self._records.pages[pool],
-                (len(own.device.holders), len(own.device.idle), len(own.host.idle)),
+                (len(own.ref_counts), len(own.evictable), len(own.host_evictable)),
             )
             if not uses or uses[-1][1:] != counts:
                 uses.append(PageUse(at, *counts))
 
 
-def _phase(state: RequestState) -> str:
-    if state.phase is Phase.RUNNING:
-        return "decode" if state.decoding else "prefill"
-    return state.phase.value
-
-
 def _prefilling(state: RequestState) -> bool:
     """Its last chunk is planned, but not yet committed."""
-    return bool(state.in_flight) and state.table.written < max(len(state.tokens) - 1, len(state.request.prompt))
+    return bool(state.in_flight) and state.table.num_computed_tokens < max(
+        len(state.tokens) - 1, len(state.request.prompt)
+    )
 
 
 def _next_turns(state: SchedulerState, left: Iterable[RequestState]) -> Iterator[int]:
@@ -125,4 +125,4 @@ def _next_turns(state: SchedulerState, left: Iterable[RequestState]) -> Iterator
 
 
 def _name(pool: PoolSpec) -> str:
-    return f"window {pool.window}" if pool.kind is Kind.WINDOW else pool.kind.value
+    return f"window {pool.window}" if pool.window else pool.kind.value

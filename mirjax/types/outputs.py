@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from jaxtyping import Float
 
-from mirjax.types.display import views
+from mirjax.types import html
 from mirjax.types.errors import ErrorCode
 
 
@@ -66,14 +66,38 @@ class Completion:
     timings: Timings
 
     def _repr_html_(self) -> str:
-        return views.completion(self)
+        prompt = f"{len(self.prompt_token_ids):,} tokens"
+        if self.cached_tokens:
+            prompt += f", {self.cached_tokens:,} of them cached ({self.cache_source})"
+        summary = {
+            "text": self.text,
+            "finish reason": self.finish_reason,
+            "error": self.error,
+            "prompt": prompt,
+            "output": f"{len(self.token_ids):,} tokens, with a log-probability of {sum(self.logprobs):.2f}",
+            "preemptions": self.preemptions or None,
+            "first token, s": self.timings.first_token_s,
+            "total, s": self.timings.total_s,
+        }
+        return html.card(f"Completion: prompt {self.prompt_index}, sample {self.sample_index}", html.facts(summary))
 
 
 class Completions(list[Completion]):
     """A list, which a notebook shows as a table."""
 
     def _repr_html_(self) -> str | None:
-        return views.completions(self) if all(isinstance(each, Completion) for each in self) else None
+        if not all(isinstance(item, Completion) for item in self):
+            return None
+        sampled = any(item.sample_index for item in self)
+        rows = [
+            (
+                *(item.prompt_index, item.sample_index if sampled else None, item.text, item.finish_reason),
+                *(len(item.token_ids), item.cached_tokens or None, item.error),
+            )
+            for item in self[: html.MOST_ROWS]
+        ]
+        columns = "prompt", "sample", "text", "finish reason", "tokens", "cached", "error"
+        return html.card(html.counted(len(self), "completion"), html.table(columns, rows, len(self)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -59,7 +59,9 @@ class Role(enum.StrEnum):
 
 
 class Request(NamedTuple):
-    """One sample of one prompt. Ids rise in the order of arrival, so a lower id is an older request.
+    """One sample of one prompt, with all that the scheduler and the runner need to know of it.
+
+    Ids rise in the order of arrival, so a lower id is an older request. Snapshots store it by these names.
 
     Attributes:
         prompt: Where one of the `encodings` stands in for placeholders, it has their names.
@@ -86,10 +88,34 @@ class Request(NamedTuple):
     steering: Steering | None = None
     recorded: tuple[int, ...] = ()
 
+    @staticmethod
+    def template(params: SamplingParams) -> "Request":
+        """A request that has yet to get its id, its tokens and its place in the queue."""
+        return Request(-1, frozen_ints(()), params)
+
     @property
-    def watched(self) -> bool:
-        """It reports arrays that a step keeps only for its last trip."""
+    def returns_activations(self) -> bool:
+        """It returns logits or hidden states, which a step keeps only for its last forward pass."""
         return self.params.return_logits or bool(self.recorded)
+
+    @property
+    def returns_details(self) -> bool:
+        """A step gives it more than tokens and their log-probabilities."""
+        return self.returns_activations or bool(self.params.top_logprobs)
+
+    @property
+    def cacheable(self) -> bool:
+        """Whether it uses the prefix cache. An embedding needs every position's output, so it does not."""
+        return self.reading is None or not self.reading.pooled
+
+    @property
+    def salt(self) -> bytes:
+        """All beside its tokens that decides its K/V from position 0 on. It enters the root of its cache keys.
+
+        What starts later enters the keys at its own position: an image does so through the names in `prompt`.
+        """
+        sources = b"".join(encoding.digest for encoding in self.encodings if encoding.start is None)
+        return sources if self.steering is None else sources + self.steering.digest
 
     @property
     def source_length(self) -> int:

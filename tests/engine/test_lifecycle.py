@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import gc
-import os
 import signal
 import threading
 
@@ -12,7 +11,6 @@ import pytest
 
 import mirjax
 from mirjax import ErrorCode
-from mirjax.engine.collector import collection_deferred
 from mirjax.frontend import Detokenizer
 from support.engines import assert_idle, engine, greedy, random_prompts
 from support.oracle import assert_same_answer
@@ -65,25 +63,11 @@ def test_the_background_loop_runs_with_nobody_waiting_and_ends_when_idle(llm):
         assert handle.done() and not loops()
 
 
-@pytest.mark.parametrize("enabled", [False, True])
-def test_the_collector_waits_for_the_end_of_a_step_and_is_left_as_it_was(llm, enabled):
-    seen = []
-    after_each_run(llm, lambda number, plan: seen.append(gc.isenabled()))
-    (gc.enable if enabled else gc.disable)()
-    try:
-        llm.generate([1, 2], greedy())
-        assert seen and not any(seen) and gc.isenabled() == enabled
-    finally:
-        gc.enable()
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_process_that_is_forked_during_a_step_has_its_collector():
-    with collection_deferred():
-        if not (child := os.fork()):
-            os._exit(7 if gc.isenabled() else 1)
-        assert not gc.isenabled()
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+def test_a_step_leaves_the_collector_on(llm):
+    enabled = []
+    after_each_run(llm, lambda number, plan: enabled.append(gc.isenabled()))
+    llm.generate([1, 2], greedy(9))
+    assert enabled and all(enabled)
 
 
 def test_a_step_leaves_the_text_of_pieces_to_their_reader(llm, monkeypatch):

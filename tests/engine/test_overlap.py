@@ -17,7 +17,7 @@ def watch(llm, fail=lambda stage, number: False):
     start, steps = llm._core.runner.start, []
 
     def wrapped(plans, guides):
-        step = {"spans": plans[0].spans, "behind": len(llm._core.flights)}
+        step = {"spans": plans[0].spans, "behind": len(llm._core.pending)}
         steps.append(step)
         started, number = start(plans, guides), len(steps)
         if fail("start", number):
@@ -136,14 +136,14 @@ def test_a_stream_and_a_step_by_hand_leave_nothing_in_flight(llm):
     llm.step()
     assert len(llm.state.requests[handle.ids[0]].tokens) == len(PROMPTS[0]) + 1
     for _ in handle:
-        assert not llm._core.flights
+        assert not llm._core.pending
     assert len(steps) > 5 and not on_the_device(steps)
 
 
 def test_a_timeline_that_starts_with_a_step_in_flight_times_only_later_ones(llm):
     handle = llm.submit(PROMPTS[0], greedy(9))
     llm.step(ahead=True)
-    assert llm._core.flights
+    assert llm._core.pending
     with llm.timeline() as timeline:
         handle.result()
     first, second = timeline.steps

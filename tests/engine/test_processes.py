@@ -76,7 +76,7 @@ def one_script(model, port, rank, sizes, folder):
     llm.step()
     say("running")
     input()
-    llm._core.hosts._timeout_s = TIMEOUT_S  # Compiling is over.
+    llm._shell.hosts._timeout_s = TIMEOUT_S  # Compiling is over.
     if rank:
         signal.raise_signal(signal.SIGKILL if sizes.get("expert_parallel_size") else signal.SIGSTOP)
     say(plain([handle.result()]))

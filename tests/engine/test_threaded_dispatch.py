@@ -25,7 +25,7 @@ def test_a_fork_a_snapshot_offload_and_sleep_with_a_step_in_flight(tiny, tmp_pat
 
         def step_ahead():
             llm.step(ahead=True)
-            assert llm._core.flights
+            assert llm._core.pending
 
         step_ahead()
         with llm.fork() as fork:

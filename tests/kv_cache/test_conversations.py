@@ -8,7 +8,7 @@ from support.machine_views import cached, hit, lengths, phases, prompt, start_or
 
 
 def conversations(machine):
-    return list(machine.state.cache.pool.conversations.order.values())
+    return list(machine.state.cache.pools[0].conversations.order.values())
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -118,7 +118,7 @@ def test_with_the_shared_cache_off_release_frees_the_pages_of_every_turn():
     for name in (0, 1):
         machine.complete(prompt(name, 9), context_key="a")
     machine.edit_cache("release_conversation", "a")
-    assert machine.state.cache.pool.device.free == machine.config.num_pages
+    assert machine.state.cache.pools[0].free.size == machine.config.num_pages
     assert hit(machine.complete(prompt(0, 9), context_key="a")) == (0, None)
 
 

@@ -36,7 +36,7 @@ def test_outputs_serve_the_image_behind_another_prefix_and_are_held_only_until_r
     held = []
     for _ in range(3):
         machine.step()
-        held.append(len(machine.state.cache.pools[-1].device.holders))
+        held.append(len(machine.state.cache.pools[-1].ref_counts))
     assert held == [2, 0, 0]
     assert hit(machine.complete(prompt(1, 20), encodings=(encoding("a", 7, 8, 2),))) == (0, None)
     assert sum(encoded(machine)) == 1

@@ -16,7 +16,7 @@ def kept(machine, *names):
 def test_nothing_is_evicted_while_a_page_is_free():
     machine = Machine(num_pages=6)
     fill(machine, 0, 1, 2)
-    assert kept(machine, 0, 1, 2) == [8, 8, 8] and machine.state.cache.pool.device.free == 0
+    assert kept(machine, 0, 1, 2) == [8, 8, 8] and machine.state.cache.pools[0].free.size == 0
 
 
 def test_the_least_recently_used_goes_first_and_its_tail_before_its_head():
@@ -51,7 +51,7 @@ def test_a_shared_page_stays_until_its_last_holder_has_gone():
     machine.submit(prompt(0, 9), 20)
     machine.step()
     machine.step()
-    assert sorted(machine.state.cache.pool.device.holders.values()) == [1, 1, 2, 2]
+    assert sorted(machine.state.cache.pools[0].ref_counts.values()) == [1, 1, 2, 2]
     machine.cancel([0])
     assert kept(machine, 0) == [8]
     machine.cancel([1])
@@ -98,7 +98,7 @@ def test_offload_moves_every_idle_page_and_leaves_those_in_use():
     machine.step()
     machine.edit_cache("offload")
     assert [cached(machine, prompt(name, 8)) for name in (0, 1)] == [(8, "host"), (8, "device")]
-    assert not machine.state.cache.pool.device.idle and len(machine.step().moves) == 2
+    assert not machine.state.cache.pools[0].evictable and len(machine.step().moves) == 2
 
 
 def test_an_idle_engine_plans_the_moves_of_an_offload_once():
@@ -121,7 +121,7 @@ def test_offload_with_no_host_tier_frees_the_pages():
     machine = Machine(num_pages=4)
     fill(machine, 0)
     machine.edit_cache("offload")
-    assert kept(machine, 0) == [0] and machine.state.cache.pool.device.free == 4
+    assert kept(machine, 0) == [0] and machine.state.cache.pools[0].free.size == 4
 
 
 def test_clear_empties_both_tiers_and_ends_conversations():
@@ -130,9 +130,9 @@ def test_clear_empties_both_tiers_and_ends_conversations():
     machine.complete(prompt(2, 8), 1, context_key="a")
     assert kept(machine, 0, 1, 2) == [8, 8, 8]
     machine.edit_cache("clear")
-    pool = machine.state.cache.pool
+    pool = machine.state.cache.pools[0]
     assert kept(machine, 0, 1, 2) == [0, 0, 0]
-    assert (pool.device.free, pool.host.free, len(pool.conversations.order)) == (4, 4, 0)
+    assert (pool.free.size, pool.host.free, len(pool.conversations.order)) == (4, 4, 0)
 
 
 def test_a_running_request_outlives_clear_and_its_pages_are_cached_when_it_ends():

@@ -68,7 +68,7 @@ def test_a_superseded_checkpoint_goes_first_and_not_to_the_host(eviction):
     machine = Machine(others=(STATE,), state_slots=4, host_pages=64, eviction=eviction)
     machine.complete(prompt(1, 9), 1)
     machine.complete(prompt(0, 9), 60)
-    assert not machine.state.cache.pools[-1].host.idle
+    assert not machine.state.cache.pools[-1].host_evictable
     assert hit(machine.complete(prompt(1, 9), 1)) == (8, "device")
 
 
@@ -104,7 +104,7 @@ def test_every_kind_of_pool_is_ranked_by_its_own_facts(model, facts):
     machine = Machine(eviction=lambda page: 100 * page.reuses + page.depth, **model)
     images = (encoding("a", 1, 6, 2),) * ("encoder_pages" in model)
     fill(machine, 0, 0, length=13, encodings=images)
-    assert {divmod(age[1], 100) for age, _ in machine.state.cache.pools[-1].device.idle.items()} == facts
+    assert {divmod(age[1], 100) for age, _ in machine.state.cache.pools[-1].evictable.items()} == facts
 
 
 @pytest.mark.parametrize(

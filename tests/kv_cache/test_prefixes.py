@@ -6,17 +6,23 @@ import struct
 
 import pytest
 
-from mirjax.kv_cache.full import FullCache
+from mirjax import SamplingParams
+from mirjax.kv_cache.coordinator import KVCacheCoordinator, KVCacheState
+from mirjax.kv_cache.managers.base import Lookup
 from mirjax.scheduler import Phase
-from mirjax.types.request import frozen_ints
+from mirjax.types.request import Request, frozen_ints
 from support.machine import Machine, make_config
 from support.machine_views import cached, endings, hit, lengths, phases, prompt
 
+PLAIN = Request.template(SamplingParams())
+
 
 def cache_with(tokens, fingerprint):
-    cache, tokens = FullCache.empty(make_config(), fingerprint), frozen_ints(tokens)
-    cache, table = cache.allocate(cache.new_table(None), len(tokens))
-    return cache.publish(table, tokens, len(tokens), tail=True)
+    config, tokens = make_config(), frozen_ints(tokens)
+    empty = KVCacheState.empty(config, fingerprint)
+    cache = KVCacheCoordinator(config, empty)
+    table = cache.allocate(empty.new_table(config, PLAIN), len(tokens))
+    return cache, cache.cache(table, tokens, len(tokens), tail=True)
 
 
 def test_a_key_is_the_sha256_of_its_parents_key_and_its_tokens():
@@ -27,10 +33,9 @@ def test_a_key_is_the_sha256_of_its_parents_key_and_its_tokens():
 
 
 def test_other_weights_find_nothing_in_the_same_pool():
-    old, _ = cache_with(prompt(0, 10), b"old")
-    tokens = frozen_ints(prompt(0, 12))
-    found = [cache.match(cache.new_table(None), tokens).tokens for cache in (old, old._replace(fingerprint=b"new"))]
-    assert found == [10, 0]
+    cache, _ = cache_with(prompt(0, 10), b"old")
+    tables = [KVCacheState.empty(make_config(), name).new_table(make_config(), PLAIN) for name in (b"old", b"new")]
+    assert [cache.match(Lookup(table, frozen_ints(prompt(0, 12)), 11)).tokens for table in tables] == [10, 0]
 
 
 def test_the_same_page_after_another_prefix_is_not_a_hit():
@@ -123,7 +128,7 @@ def test_samples_of_one_prompt_share_its_pages(length):
     for seed in range(4):
         machine.submit(prompt(0, length), 8, seed=seed)
     assert [lengths(machine.step()) for _ in range(2)] == [{0: length}, {0: 1, 1: 1, 2: 1, 3: 1}]
-    assert list(machine.state.cache.pool.device.holders.values()).count(4) == (length - 1) // 4
+    assert list(machine.state.cache.pools[0].ref_counts.values()).count(4) == (length - 1) // 4
     machine.drain()
     assert len({tuple(output) for output in machine.outputs}) == 4
 
@@ -168,4 +173,4 @@ def test_with_the_shared_cache_off_nothing_is_kept_and_nobody_waits():
     assert lengths(machine.step()) == {0: 12, 1: 12}
     machine.drain()
     assert hit(machine.complete(prompt(0, 12))) == (0, None)
-    assert machine.state.cache.pool.device.free == machine.config.num_pages
+    assert machine.state.cache.pools[0].free.size == machine.config.num_pages

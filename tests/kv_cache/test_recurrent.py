@@ -8,7 +8,7 @@ from mirjax.types.request import Reading
 from support.machine import Machine
 from support.machine_actions import STATE
 from support.machine_device import CRASH_TOKEN, NAN_TOKEN
-from support.machine_views import endings, hit, lengths, prompt, step_until
+from support.machine_views import cached, endings, hit, lengths, prompt, step_until
 
 
 def hybrid(**fields):
@@ -31,8 +31,7 @@ def test_a_checkpoint_that_is_planned_but_not_committed_is_no_hit():
     machine = hybrid()
     machine.submit(prompt(0, 21))
     machine.step(overlap=True)
-    cache, tokens = machine.state.cache, machine.requests[0].prompt
-    assert machine.flights and cache.match(cache.new_table(None), tokens).tokens == 0
+    assert machine.flights and cached(machine, prompt(0, 20))[0] == 0
     second = machine.submit(prompt(0, 21))
     machine.drain(overlap=True)
     assert hit(machine.ended[second]) == (20, "device")
@@ -50,7 +49,7 @@ def test_decoding_supersedes_its_own_checkpoints_before_it_evicts_another():
     machine = hybrid(state_slots=4, host_pages=64)
     machine.complete(prompt(1, 9), 1)
     first = machine.complete(prompt(0, 9), 60)
-    assert not slots(machine).host.idle
+    assert not slots(machine).host_evictable
     assert hit(machine.complete([*first.tokens.tolist(), 1], 1)) == (68, "device")
     assert hit(machine.complete(prompt(1, 9), 1)) == (8, "device")
 
@@ -112,9 +111,9 @@ def test_a_conversations_checkpoint_outlasts_others_and_goes_when_it_is_released
     assert hit(machine.complete([*first.tokens.tolist(), 1], 1, context_key="a")) == (16, "conversation")
     private = hybrid(enable_prefix_caching=False)
     private.complete(prompt(0, 9), 30, context_key="a")
-    assert len(slots(private).device.idle) == 2
+    assert len(slots(private).evictable) == 2
     private.edit_cache("release_conversation", "a")
-    assert not slots(private).device.idle
+    assert not slots(private).evictable
 
 
 def test_with_no_checkpoints_nothing_is_cut_and_nothing_is_skipped():

@@ -165,7 +165,7 @@ def test_a_private_conversation_leaves_nothing_once_released(layers):
     machine = Machine(layers=layers, enable_prefix_caching=False)
     assert [hit(machine.complete(prompt(0, n), 9, context_key="a"))[0] for n in (21, 41)] == [0, 20]
     machine.edit_cache("release_conversation", "a")
-    assert all(pool.device.free == pool.device.stop for pool in machine.state.cache.pools)
+    assert all(pool.free.size == pool.num_pages for pool in machine.state.cache.pools)
     assert hit(machine.complete(prompt(0, 41), context_key="a")) == (0, None)
 
 
@@ -257,7 +257,7 @@ def test_at_the_shapes_of_gpt_oss_a_decode_holds_about_half_the_bytes(page_size)
     machine = Machine(layers=(None, 128) * 12, page_size=page_size, decode_headroom=16, **sizes)
     machine.submit(prompt(0, 8184), 30)
     step_until(machine, lambda: len(machine.state.requests[0].tokens) > 8192)
-    assert 12 * page_size * sum(len(pool.device.holders) for pool in machine.state.cache.pools) <= 0.55 * 24 * 8192
+    assert 12 * page_size * sum(len(pool.ref_counts) for pool in machine.state.cache.pools) <= 0.55 * 24 * 8192
 
 
 @pytest.mark.parametrize(

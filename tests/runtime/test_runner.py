@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from mirjax import scheduler
-from mirjax.kv_cache.pool import Move
+from mirjax.kv_cache.page_pool import Move
 from mirjax.runtime import Placement
-from mirjax.scheduler import Plan
+from mirjax.scheduler import Plan, Spans
 from mirjax.types.request import Request, frozen_ints
 from support.engines import engine, greedy, random_prompts
 
@@ -16,7 +16,7 @@ def test_a_table_entry_past_the_pool_is_an_error_on_the_host(llm, page):
     state, _ = scheduler.submit(llm.config, llm.state, Request(0, frozen_ints([1, 2]), greedy()))
     (span,) = scheduler.schedule(llm.config, state, 0)[1].spans
     bad = span._replace(state=span.state._replace(table=span.state.table._replace(pages=frozen_ints([page]))))
-    for plan in (Plan(spans=(bad,)), Plan(moves=(Move(0, page),))):
+    for plan in (Plan(Spans.of([bad])), Plan(moves=(Move(0, page),))):
         with pytest.raises(IndexError, match="outside the pool"):
             llm._core.runner.run([plan])
 

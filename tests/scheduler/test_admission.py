@@ -3,7 +3,7 @@
 import pytest
 
 from mirjax.config import POLICIES
-from mirjax.kv_cache.full import FullCache
+from mirjax.kv_cache.coordinator import KVCacheCoordinator
 from mirjax.scheduler import Phase
 from support.machine import Machine
 from support.machine_actions import ALL_POLICIES
@@ -85,7 +85,7 @@ def test_running_requests_may_grow_into_the_reserve():
     machine = Machine(num_pages=4, admission_reserve=0.5)
     machine.submit(prompt(0, 4), 5)
     machine.submit(prompt(1, 4), 5)
-    step_until(machine, lambda: machine.state.cache.pool.available == 0)
+    step_until(machine, lambda: machine.state.cache.pools[0].available == 0)
     machine.drain()
     assert machine.state.counters.preemptions == 0
 
@@ -115,10 +115,10 @@ def test_a_request_that_does_not_fit_holds_nothing_and_changes_nothing():
     machine.step()
     waiter = machine.submit(prompt(0, 16))
     before = machine.state
-    assert before.cache.match(before.requests[waiter].table, before.requests[waiter].tokens).tokens == 8
+    assert machine.cache.match(before.requests[waiter].lookup).tokens == 8
     assert lengths(machine.step()) == {1: 1}
     assert machine.state.requests[waiter] is before.requests[waiter]
-    assert machine.state.cache.pool is before.cache.pool
+    assert machine.state.cache.pools[0] is before.cache.pools[0]
     assert machine.state.counters.prompt_tokens == before.counters.prompt_tokens
 
 
@@ -187,7 +187,7 @@ def test_a_starving_request_that_older_ones_keep_out_evicts_nobody_and_lets_nobo
         machine.step()
     machine.submit(prompt(3, 1))
     assert lengths(machine.step()) == {0: 1, 2: 1}
-    assert machine.state.cache.pool.available > 0 and machine.state.counters.preemptions == 0
+    assert machine.state.cache.pools[0].available > 0 and machine.state.counters.preemptions == 0
     machine.drain()
     assert start_order(machine) == [0, 2, 1, 3]
 
@@ -219,7 +219,7 @@ def test_a_step_looks_up_only_the_front_of_a_long_queue(policy, monkeypatch):
     machine = Machine(policy=policy, num_pages=3)
     for name in range(200):
         machine.submit(prompt(name, 8), 2)
-    match, calls = FullCache.match, []
-    monkeypatch.setattr(FullCache, "match", lambda *args: calls.append(args) or match(*args))
+    match, calls = KVCacheCoordinator.match, []
+    monkeypatch.setattr(KVCacheCoordinator, "match", lambda *args: calls.append(args) or match(*args))
     assert lengths(machine.step()) == {0: 8}
     assert 2 <= len(calls) <= 66

@@ -3,7 +3,7 @@
 import pytest
 
 from mirjax import scheduler
-from mirjax.kv_cache.table import Windows
+from mirjax.kv_cache.block_table import Windows
 from mirjax.scheduler import Phase, Result
 from mirjax.scheduler.schedule import schedule_together
 from mirjax.types.errors import ErrorCode
@@ -30,7 +30,7 @@ def computed(pair):
 
 
 def held(machine):
-    return len(machine.state.cache.pool.device.holders)
+    return len(machine.state.cache.pools[0].ref_counts)
 
 
 def test_one_side_computes_the_prompt_and_the_other_the_rest():
@@ -83,7 +83,7 @@ def test_a_request_that_samples_nothing_ends_on_arrival_with_all_its_prompt_cach
     pair.submit(prompt(0, 10), reading=Reading(0, 9), samples=False)
     pair.drain()
     assert endings(pair.decode) == ["stop"] and computed(pair) == [10, 0]
-    assert pair.decode.ended[0].table.written == cached(pair.decode, prompt(0, 10))[0] == 10
+    assert pair.decode.ended[0].table.num_computed_tokens == cached(pair.decode, prompt(0, 10))[0] == 10
 
 
 @pytest.mark.parametrize("side", ["decode", "prefill"])

@@ -2,8 +2,10 @@
 
 import pytest
 
-from mirjax.scheduler.drafting import Drafting
-from support.machine import Machine
+from mirjax import SamplingParams, scheduler
+from mirjax.scheduler import Result
+from mirjax.types.request import Request, frozen_ints
+from support.machine import Machine, make_config
 from support.machine_views import prompt, step_until
 
 
@@ -32,8 +34,13 @@ def test_a_request_whose_drafts_are_in_flight_sits_out_the_next_plan():
 
 
 def test_poor_checks_double_the_pause_and_a_good_one_ends_it():
-    drafting, pauses = Drafting(), []
+    config, pauses = make_config(speculation="ngram", max_model_len=512, num_pages=128), []
+    request = Request(0, frozen_ints([1, 2]), SamplingParams(max_tokens=500))
+    state, _ = scheduler.submit(config, scheduler.initial_state(config), request)
     for accepted in (0, 2, 0, 1, 0, 0, 0, 0, 3):
-        drafting = drafting.after(7, accepted, 100)
-        pauses.append(drafting.resume_at - 100)
+        state, plan = scheduler.schedule(config, state, 0)
+        while not plan.spans[0].drafts:
+            state, plan = scheduler.schedule(config, scheduler.commit(config, state, plan, [Result((1,))])[0], 0)
+        state, _ = scheduler.commit(config, state, plan, [Result((1,) * (accepted + 1), drafted=7)])
+        pauses.append(state.requests[0].draft_resume_at - len(state.requests[0].tokens))
     assert pauses == [0, 8, 16, 32, 64, 64, 64, 64, 0]

@@ -62,9 +62,9 @@ def test_cancel_all_frees_pages_at_once_but_for_those_of_a_plan_in_flight():
     outputs = [list(output) for output in machine.outputs]
     machine.cancel()
     assert endings(machine) == ["cancelled"] * 5
-    assert phases(machine) == [Phase.ENDED] * 2 and machine.state.cache.pool.available == 1
+    assert phases(machine) == [Phase.ENDED] * 2 and machine.state.cache.pools[0].available == 1
     machine.commit()
-    assert not machine.state.requests and machine.state.cache.pool.available == 12
+    assert not machine.state.requests and machine.state.cache.pools[0].available == 12
     assert machine.outputs == outputs
 
 
@@ -184,7 +184,7 @@ def test_a_span_planned_on_tokens_that_never_came_is_dropped_and_planned_again(m
 def test_after_a_failed_step_the_cache_is_empty_and_every_request_finishes(overlap):
     machine = in_every_phase(overlap)
     machine.step(fail=True)
-    assert machine.state.cache.pool.device.free == 12 and machine.state.counters.failed_steps == 1
+    assert machine.state.cache.pools[0].free.size == 12 and machine.state.counters.failed_steps == 1
     machine.drain(overlap)
     assert endings(machine) == ["length"] * 5
 

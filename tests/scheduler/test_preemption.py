@@ -14,7 +14,7 @@ def crowd(count=3, priorities=(0, 0, 0), **fields):
     for name in range(count):
         machine.submit(prompt(name, 9 if name else 12), 8, priority=priorities[name])
     machine.step()
-    assert machine.state.cache.pool.available == 0
+    assert machine.state.cache.pools[0].available == 0
     return machine
 
 

@@ -22,7 +22,7 @@ def busy_machine():
         machine.submit(prompt(name, 9), 12, context_key="abcda"[name % 5], timeout=500)
     step_until(machine, lambda: machine.state.holding)
     state = machine.state
-    assert state.running and state.queue and state.turns and state.deadlines and state.cache.pool.host.idle
+    assert state.running and state.queue and state.turns and state.deadlines and state.cache.pools[0].host_evictable
     return machine
 
 
@@ -79,5 +79,5 @@ def test_plans_and_prefix_keys_are_the_same_in_another_process():
 
 def history():
     machine = busy_machine()
-    assert machine.state.cache.pool.prefixes.pages
+    assert machine.state.cache.pools[0].prefixes.pages
     return snapshot(machine.state), run_out(machine.config, machine.state)

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from mirjax.config import ROUTINGS
-from mirjax.scheduler import Result, replicas
+from mirjax.scheduler import Results
+from mirjax.scheduler.commands import Cancel, ClearCache, Commit, ReleaseConversation, Schedule, Submit
+from mirjax.scheduler.replicas import Replicas
 from mirjax.scheduler.routing import Routes
 from mirjax.types.encoding import with_names
 from mirjax.types.errors import ErrorCode
@@ -36,12 +38,12 @@ class Group:
 
     def __init__(self, **fields):
         self.config = make_config(data_parallel_size=4, **fields)
-        self.replicas, self.places, self.ended = replicas.Replicas.initial(self.config), [], {}
+        self.replicas, self.places, self.ended = Replicas.initial(self.config), [], {}
 
     def submit(self, tokens, max_tokens=2, **fields):
         """Returns the replica, or None if the request was refused."""
         tokens = with_names(tokens, fields.get("encodings", ()))
-        self.apply(replicas.submit, Request(len(self.places), tokens, SamplingParams(max_tokens=max_tokens), **fields))
+        self.apply(Submit([Request(len(self.places), tokens, SamplingParams(max_tokens=max_tokens), **fields)]))
         found = self.replicas.find(len(self.places))
         self.places.append(found and found[0])
         return self.places[-1]
@@ -51,14 +53,15 @@ class Group:
         self.drain()
         return place
 
-    def apply(self, change, *arguments):
-        self.replicas, events = change(self.config, self.replicas, *arguments)
+    def apply(self, command):
+        self.replicas, events, plans = command.apply(self.config, self.replicas)
         self.ended.update((event.state.id, event.state) for event in events if event.state.outcome)
+        return plans
 
     def drain(self):
         while self.replicas.busy:
-            self.replicas, plans = replicas.schedule(self.config, self.replicas, 0.0)
-            self.apply(replicas.commit, plans, [[Result((1,) * span.samples) for span in plan.spans] for plan in plans])
+            plans = self.apply(Schedule(0.0))
+            self.apply(Commit(plans, [Results.repeating(1, plan.spans) for plan in plans]))
 
     def hit(self):
         """That of the latest request."""
@@ -130,7 +133,7 @@ def test_a_prefix_that_cannot_be_reused_draws_nothing():
 def test_an_evicted_prefix_draws_nothing():
     group = Group()
     assert group.complete(prompt(0, 41)) == group.complete(prompt(0, 41)) == 0
-    group.replicas, _ = replicas.change_caches(group.config, group.replicas, "clear")
+    group.apply(ClearCache())
     assert group.complete(prompt(0, 41)) == 1
 
 
@@ -163,15 +166,15 @@ def test_a_conversation_stays_while_it_runs_and_while_it_is_kept(kind, shared, r
     group.drain()
     assert list(group.ended) == [0, 1, 2]
     assert group.complete(prompt(3, 20), context_key="a") == 0
-    group.replicas, _ = replicas.change_caches(group.config, group.replicas, "release_conversation", "a")
+    group.apply(ReleaseConversation("a"))
     assert group.complete(prompt(4, 20), context_key="a") == 1
 
 
 def test_a_cancelled_turn_holds_the_conversation_until_its_last_plan_is_committed():
     group = Group()
     group.submit(prompt(0, 9), context_key="a")
-    group.replicas, _ = replicas.schedule(group.config, group.replicas, 0.0)
-    group.apply(replicas.cancel)
+    group.apply(Schedule(0.0))
+    group.apply(Cancel())
     assert group.submit(prompt(1, 9), context_key="a") == 0
 
 
@@ -187,9 +190,9 @@ def test_no_request_is_refused_while_any_queue_has_room(routing):
 def test_refused_and_cancelled_requests_leave_no_load_and_a_huge_prompt_is_not_read():
     group = Group()
     group.submit([])
-    group.apply(replicas.submit, Request(9, np.broadcast_to(np.int32(0), 2**40), SamplingParams()))
+    group.apply(Submit([Request(9, np.broadcast_to(np.int32(0), 2**40), SamplingParams())]))
     group.submit(prompt(0, 41))
-    group.apply(replicas.cancel)
+    group.apply(Cancel())
     assert len(group.ended) == 3 and group.replicas.routes._replace(turn=0) == Routes.empty(group.config)
 
 

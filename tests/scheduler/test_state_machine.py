@@ -9,14 +9,15 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 from mirjax import scheduler
-from mirjax.kv_cache import contents, resume
-from mirjax.kv_cache.encoded import EncodedCache
-from mirjax.kv_cache.full import FullCache
-from mirjax.kv_cache.index import PrefixIndex
-from mirjax.kv_cache.recurrent import RecurrentCache
-from mirjax.kv_cache.table import BlockTable
-from mirjax.kv_cache.windowed import WindowedCache
-from mirjax.scheduler.lifecycle import Edit
+from mirjax.kv_cache.block_table import BlockTable
+from mirjax.kv_cache.managers.encoder import EncoderCacheManager
+from mirjax.kv_cache.managers.full import FullAttentionManager
+from mirjax.kv_cache.managers.recurrent import RecurrentStateManager
+from mirjax.kv_cache.managers.window import SlidingWindowManager
+from mirjax.kv_cache.pools import MOST_POSITIONS
+from mirjax.kv_cache.prefix_index import PrefixIndex
+from mirjax.scheduler.edit import Edit
+from mirjax.types.request import Request
 from support import machine_actions as actions
 
 
@@ -126,34 +127,35 @@ def test_seeded_walks_of_a_pair_take_every_path():
 
 
 def share_a_partial_page_without_copying(patch):
-    adopt = FullCache._adopt
+    adopt = FullAttentionManager._adopt
 
-    def faulty(cache, match):
+    def faulty(manager, match):
         if match.partial is not None:
             match = match._replace(pages=(*match.pages, match.partial), partial=None)
-        return adopt(cache, match)
+        return adopt(manager, match)
 
-    patch.setattr(FullCache, "_adopt", faulty)
+    patch.setattr(FullAttentionManager, "_adopt", faulty)
 
 
 def publish_the_last_token_though_it_never_ran(patch):
-    release = FullCache.release
+    release = FullAttentionManager.release
 
-    def faulty(cache, table, tokens):
-        if table.written == len(tokens) - 1 and table.written % cache.page_size:
-            table = table._replace(written=len(tokens))
-        return release(cache, table, tokens)
+    def faulty(manager, table, tokens, until):
+        if until is None and table.num_computed_tokens == len(tokens) - 1 and (len(tokens) - 1) % manager.page_size:
+            table = table._replace(num_computed_tokens=len(tokens))
+        return release(manager, table, tokens, until)
 
-    patch.setattr(FullCache, "release", faulty)
+    patch.setattr(FullAttentionManager, "release", faulty)
 
 
 def leak_an_unwritten_page(patch):
-    release = FullCache.release
+    release = FullAttentionManager.release
 
-    def faulty(cache, table, tokens):
-        return release(cache, table._replace(pages=table.pages[: -(-table.written // cache.page_size)]), tokens)
+    def faulty(manager, table, tokens, until):
+        written = table.pages[: -(-table.num_computed_tokens // manager.page_size)]
+        return release(manager, table._replace(pages=written), tokens, until)
 
-    patch.setattr(FullCache, "release", faulty)
+    patch.setattr(FullAttentionManager, "release", faulty)
 
 
 def match_one_token_too_many(patch):
@@ -169,36 +171,46 @@ def match_one_token_too_many(patch):
 def wipe_an_old_table_in_place(patch):
     grow = Edit.grow
 
-    def faulty(edit, state, tokens):
-        grown = grow(edit, state, tokens)
-        if not state.in_flight:
-            state.table.pages.setflags(write=True)
-            state.table.pages.fill(-1)
-        return grown
+    def faulty(edit, slot, tokens):
+        pages = edit.slots.records[slot].table.pages
+        grow(edit, slot, tokens)
+        if not edit.slots.in_flight[slot]:
+            pages.setflags(write=True)
+            pages.fill(-1)
 
     patch.setattr(Edit, "grow", faulty)
 
 
+def miss_a_page_boundary(patch):
+    set_bounds = Edit._set_bounds
+
+    def faulty(edit, slot, table, limit):
+        set_bounds(edit, slot, table, limit)
+        edit.slots.next_event[slot] = min(edit.slots.next_event[slot] + 1, limit - 1, edit.max_tokens)
+
+    patch.setattr(Edit, "_set_bounds", faulty)
+
+
 def replay_a_token_too_few(patch):
-    whole = resume.replay_tokens
-    patch.setattr(resume, "replay_tokens", lambda windows: whole(windows) - 1)
+    whole = SlidingWindowManager.replay_tokens.fget
+    patch.setattr(SlidingWindowManager, "replay_tokens", property(lambda manager: whole(manager) - 1))
 
 
 def checkpoint_in_the_middle_of_a_replay(patch):
-    leave = WindowedCache._leave
+    release = SlidingWindowManager.release
 
-    def faulty(cache, table, tokens):
-        return leave(cache, table._replace(windows=table.windows._replace(exact_from=1)), tokens)
+    def faulty(manager, table, *others):
+        return release(manager, table._replace(windows=table.windows._replace(exact_from=1)), *others)
 
-    patch.setattr(WindowedCache, "_leave", faulty)
+    patch.setattr(SlidingWindowManager, "release", faulty)
 
 
 def run_past_a_checkpoint_that_is_due(patch):
-    patch.setattr(RecurrentCache, "horizon", lambda cache, table: cache.base.horizon(table))
+    patch.setattr(RecurrentStateManager, "bounds", lambda manager, table: (MOST_POSITIONS, MOST_POSITIONS))
 
 
 def go_on_with_a_state_that_ran_ahead(patch):
-    patch.setattr(RecurrentCache, "rewinds", True)
+    patch.setattr(RecurrentStateManager, "rewinds", True)
 
 
 def take_an_encoding_as_done_before_it_ran(patch):
@@ -208,28 +220,30 @@ def take_an_encoding_as_done_before_it_ran(patch):
 
 
 def leave_the_source_out_of_the_keys(patch):
-    new = BlockTable.new
-    patch.setattr(BlockTable, "new", lambda *arguments: new(*arguments[:3], ())._replace(encodings=arguments[3]))
+    patch.setattr(Request, "salt", b"")
 
 
 def expect_a_page_that_matches_in_part(patch):
-    patch.setattr(FullCache, "expect", FullCache.match)
+    match = FullAttentionManager.match
+    patch.setattr(
+        FullAttentionManager, "match", lambda manager, lookup, hit: match(manager, lookup._replace(remote=False), hit)
+    )
 
 
 def send_a_page_too_few(patch):
-    lacking = contents.lacking
-    patch.setattr(contents, "lacking", lambda *arguments: [*lacking(*arguments)[:-1], lacking(*arguments)[-1][1:]])
+    lacking = BlockTable.lacking
+    patch.setattr(BlockTable, "lacking", lambda *arguments: [*lacking(*arguments)[:-1], lacking(*arguments)[-1][1:]])
 
 
 def publish_features_that_were_never_sent(patch):
-    receive = EncodedCache.receive
+    receive = EncoderCacheManager.receive
 
-    def faulty(cache, table, tokens, theirs):
+    def faulty(manager, table, tokens, theirs):
         for each in table.encoded:
-            cache = cache._with(cache.base, cache._list(cache.pool, table, each))
-        return receive(cache, table, tokens, theirs)
+            manager._list(table, each)
+        return receive(manager, table, tokens, theirs)
 
-    patch.setattr(EncodedCache, "receive", faulty)
+    patch.setattr(EncoderCacheManager, "receive", faulty)
 
 
 def wait_for_the_other_side_for_ever(patch):
@@ -257,6 +271,7 @@ FAULTS = {
     leak_an_unwritten_page: "reference counts do not match the tables",
     match_one_token_too_many: "read a slot that does not hold its prefix",
     wipe_an_old_table_in_place: "an earlier state has changed",
+    miss_a_page_boundary: "a boundary was missed",
 }
 
 

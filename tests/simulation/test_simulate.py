@@ -1,12 +1,14 @@
+import dataclasses
 import itertools
 import json
 import random
 
+import numpy as np
 import pytest
 
 from mirjax.config import POLICIES, EngineConfig
-from mirjax.scheduler import Phase, Plan, Policy, Result, Span
-from mirjax.scheduler.replicas import schedule
+from mirjax.scheduler import Phase, Plan, Policy, Result
+from mirjax.scheduler.commands import Schedule
 from mirjax.simulation import Block, Step, Synthetic, TraceRequest, Uniform, simulate
 from mirjax.types.errors import InvalidArgumentError, OutOfMemoryError
 
@@ -37,7 +39,8 @@ def test_a_step_counts_the_work_of_chunks_and_of_every_trip():
 
 def test_a_measured_step_counts_only_the_trips_before_a_stop():
     config = simulate([TraceRequest(0, 1, 1)]).config
-    plan = Plan((Span(None, start=9, length=1, samples=8), Span(None, start=19, length=1, samples=8)))
+    starts, ones = np.array([9, 19]), np.ones(2, int)
+    plan = Plan(dataclasses.replace(Plan().spans, slots=ones, starts=starts, lengths=ones, samples=8 * ones))
     step = Step.of(config, plan, 0.25, [Result((1, 2)), Result((1,))])
     assert step == Step(trips=2, tokens=3, samples=3, attended=10 + 11 + 20, read_tokens=10 + 11 + 20, seconds=0.25)
 
@@ -214,12 +217,14 @@ def test_the_newer_of_two_requests_that_outgrow_the_pool_is_preempted_and_recomp
 def test_preemptions_are_the_times_that_a_running_request_went_back_to_wait(monkeypatch, policy, preemption):
     seen = []
 
-    def watched(config, before, now):
-        after, plans = schedule(config, before, now)
-        seen.extend(each for each in before.states[0].running if after.find(each)[1].phase is Phase.PREEMPTED)
-        return after, plans
+    schedule = Schedule.apply
 
-    monkeypatch.setattr("mirjax.scheduler.replicas.schedule", watched)
+    def watched(command, config, before):
+        after, *_ = transition = schedule(command, config, before)
+        seen.extend(each for each in before.states[0].running if after.find(each)[1].phase is Phase.PREEMPTED)
+        return transition
+
+    monkeypatch.setattr(Schedule, "apply", watched)
     report = simulate(CROWD, num_pages=30, policy=policy, preemption=preemption, **TIGHT)
     assert [record.preemptions for record in report.requests] == [seen.count(each) for each in range(CROWD.count)]
     assert report.preemptions == len(seen)

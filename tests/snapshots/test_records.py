@@ -1,5 +1,6 @@
 """A recorded run replays in the scheduler alone."""
 
+import collections
 import json
 import os
 import stat
@@ -11,6 +12,7 @@ import pytest
 
 import mirjax
 from mirjax.runtime import Runner
+from mirjax.scheduler import commands
 from support.engines import engine, greedy, random_prompts
 from support.marks import redundant
 from support.snapshots import SPLIT, TIGHT, finish, in_mid_flight
@@ -110,10 +112,10 @@ def test_a_file_that_is_damaged_newer_or_no_run_is_refused(tiny, tmp_path):
     run.save(path := tmp_path / "run")
     whole = path.read_bytes()
     head, _, body = whole.partition(b"\n")
-    newer, other = (json.dumps(json.loads(head) | own).encode() for own in ({"version": 2}, {"state_form": "x"}))
+    newer, other = (json.dumps(json.loads(head) | own).encode() for own in ({"version": 3}, {"state_form": "x"}))
     contents = {
         "damaged": whole[:-1],
-        "version 2": newer,
+        "version 3": newer,
         "no recorded run": body,
         "another scheduler": other + b"\n" + body,
     }
@@ -125,11 +127,21 @@ def test_a_file_that_is_damaged_newer_or_no_run_is_refused(tiny, tmp_path):
         run.save(tmp_path / "absent" / "run")
 
 
-def test_a_run_of_the_first_version_replays():
+def test_a_run_of_the_first_version_has_its_plans_and_inputs(tmp_path):
     run = mirjax.Run.load(KEPT)
-    steps = list(mirjax.replay(run))
-    assert [mirjax.Outline.of(step.plan) for step in steps] == run.plans and len(steps) > 30
-    assert (steps[-1].state.counters.failed_steps, steps[-1].state.counters.weights_version) == (1, 1)
+    kinds = collections.Counter(type(command).__name__ for command in run.inputs)
+    assert len(run.plans) == kinds["Schedule"] > 30 and (kinds["Recover"], kinds["Restart"]) == (1, 2)
+    assert {"Cancel", "OffloadCache", "ClearCache", "ReleaseConversation"} < kinds.keys()
+    requests = [
+        request for command in run.inputs if isinstance(command, commands.Submit) for request in command.requests
+    ]
+    assert [len(request.prompt) for request in requests] == [6, 7, 8, 9, 2, 0, 40]
+    first = next(command for command in run.inputs if isinstance(command, commands.Commit))
+    assert len(first.results[0].counts) == len(run.plans[0].spans) and first.results[0].counts.any()
+    with pytest.raises(mirjax.SnapshotError, match=r"another scheduler \(mirjax 0.1.0, state 1"):
+        mirjax.replay(run)
+    run.save(tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == KEPT.read_bytes()
 
 
 def test_a_run_replaces_no_file_but_another_runs(tmp_path, monkeypatch):

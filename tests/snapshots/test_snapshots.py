@@ -20,8 +20,11 @@ import pytest
 import mirjax
 from mirjax.disagg import decode
 from mirjax.runtime import Placement
+from mirjax.scheduler import History
+from mirjax.scheduler.state import Counters
 from mirjax.snapshots import folder as folders
-from mirjax.snapshots import forms, stored
+from mirjax.snapshots import format_1, forms, stored
+from mirjax.snapshots.folder import reading
 from support.engines import assert_idle, engine, eventually, greedy, random_prompts, tokens_of
 from support.marks import redundant
 from support.processes import child, say
@@ -169,7 +172,7 @@ def test_cached_pages_come_back_from_both_tiers_and_from_moves_that_have_not_run
     llm, prompts = engine(tiny, **TIGHT, host_pages=40, max_cached_pages=4), random_prompts(41, 30)
     llm.generate(prompts[0], greedy(1))
     llm.generate(prompts[1], greedy(1))
-    assert llm.state.cache.pool.sources and llm.stats().pages_on_host and llm.stats().pages_cached
+    assert llm.state.cache.pools[0].sources and llm.stats().pages_on_host and llm.stats().pages_cached
     completions = copy_of(llm).generate(prompts, greedy(3))
     assert [(each.cache_source, each.cached_tokens) for each in completions] == [("host", 40), ("host", 29)]
     judge(tiny, completions)
@@ -340,7 +343,7 @@ def test_code_of_the_users_own_must_be_given_again(tiny, tmp_path):
         restore(tmp_path / "own")
     copy = restore(tmp_path / "own", **own)
     assert results(finish(copy)) == results(finish(llm)) and totals(copy) == totals(llm)
-    assert copy.state.cache.pool.device.idle == llm.state.cache.pool.device.idle
+    assert copy.state.cache.pools[0].evictable == llm.state.cache.pools[0].evictable
     engine(tiny, **TIGHT, logits_processor=lambda logits, context: logits).save(tmp_path / "processor")
     with pytest.raises(mirjax.InvalidArgumentError, match=r"logits_processor=..."):
         restore(tmp_path / "processor")
@@ -559,14 +562,22 @@ def test_an_encoder_and_an_embedding_in_flight(tmp_path, copy_of):
     np.testing.assert_array_equal(copies[0].embed(prompts), expected)
 
 
-@pytest.mark.parametrize("later", [False, True], ids=["in this release", "in one with another scheduler"])
-def test_a_snapshot_of_the_first_version_opens(tmp_path, monkeypatch, caplog, later):
-    if later:
-        monkeypatch.setattr(forms, "_STATE_VERSION", forms._STATE_VERSION + 1)
-        monkeypatch.setattr(stored, "state_codec", None)
+def test_a_snapshot_of_another_schedulers_state_recomputes(tiny, tmp_path, monkeypatch, caplog):
+    llm = engine(tiny, **TIGHT)
+    in_mid_flight(llm)
+    llm.save(tmp_path / "snapshot")
+    assert restore(tmp_path / "snapshot").stats().pages_in_use and "another release" not in caplog.text
+    monkeypatch.setattr(forms, "STATE_VERSION", forms.STATE_VERSION + 1)
+    monkeypatch.setattr(stored, "STATE", None)
+    later = restore(tmp_path / "snapshot")
+    assert not later.stats().pages_in_use and "another release" in caplog.text
+    assert_alike(finish(later), finish(llm))
+
+
+def test_a_snapshot_of_the_first_version_opens(tmp_path, caplog):
     model = lasting_model(tmp_path)
     llm = restore(KEPT, model=model)
-    assert not later or "another release" in caplog.text
+    assert "another release" in caplog.text and llm.stats().preempted
     assert llm.stats().completed == 2 and llm.stats().generated_tokens > 6
     ours = finish(llm)
     assert_alike(ours, finish(lasting_run(model)))
@@ -576,6 +587,15 @@ def test_a_snapshot_of_the_first_version_opens(tmp_path, monkeypatch, caplog, la
 
 def test_no_type_that_snapshots_of_the_first_version_hold_has_lost_a_name():
     first = json.loads(KEPT.with_suffix(".json").read_text())
-    assert "Picture" in first
-    for name, fields in first.items():
-        assert set(fields) <= set(forms.LASTING.schema[name]), name
+    assert "Picture" in first and first.pop("Submitted") and "Submitted" in format_1.MIGRATIONS
+    for tag, fields in first.items():
+        assert set(fields) <= set(forms.LASTING.schema[tag]), tag
+
+
+def test_no_counter_of_the_first_version_is_dropped():
+    """They are stored by name, and a name that a release does not know is left out."""
+    with reading(KEPT) as reader:
+        ledger = forms.LASTING.loads(reader.read("values")["lasting"].tobytes())["ledger"]
+    histories = [sample.history for submitted in ledger.submitted for sample in submitted.samples]
+    assert len(ledger.counters[0]) == 19 and ledger.counters[0].keys() <= set(Counters._fields)
+    assert any(histories) and all(history.keys() <= set(History._fields) for history in histories)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from mirjax import scheduler
 from mirjax.config import EngineConfig
-from mirjax.kv_cache.index import address_of, key_of, tokens_at
+from mirjax.kv_cache.coordinator import KVCacheCoordinator
 from mirjax.kv_cache.pools import Kind
+from mirjax.kv_cache.prefix_index import address_of, key_of, tokens_at
 from mirjax.kv_cache.specs import AttentionSpec
 from mirjax.scheduler import Phase, Plan, Result
 from mirjax.scheduler.budget import smaller_step
@@ -111,6 +112,11 @@ class Machine:
         return Phase.ENDED if request_id in self.ended else self.state.requests[request_id].phase
 
     @property
+    def cache(self):
+        """A working copy of the state's cache, to ask."""
+        return KVCacheCoordinator(self.config, self.state.cache)
+
+    @property
     def sound(self):
         """No step has thrown since the device was last rebuilt."""
         return all(flight.results is not None for flight in self.flights)
@@ -134,8 +140,8 @@ class Machine:
 
     def edit_cache(self, method, *args):
         """`offload`, `clear` or `release_conversation`."""
-        cache = getattr(self.state.cache, method)(*args)
-        self._take(dataclasses.replace(self.state, cache=cache), ())
+        getattr(cache := self.cache, method)(*args)
+        self._take(dataclasses.replace(self.state, cache=cache.state()), ())
 
     def schedule(self, fail=False, most=None):
         """Plans a step and runs it. The device throws with `fail`, and gives each span at `most` so many tokens."""
@@ -199,7 +205,7 @@ class Machine:
         counters = self.state.counters
         assert len(self.ended) == len(self.requests) == counters.completed + counters.failed
         assert counters.generated_tokens == sum(map(len, self.outputs))
-        assert not any(pool.device.holders for pool in self.state.cache.pools), "a page has leaked"
+        assert not any(pool.ref_counts for pool in self.state.cache.pools), "a page has leaked"
 
     def complete(self, prompt, max_tokens=4, **fields):
         """The last state of a request, after it and all others have ended."""
@@ -251,6 +257,7 @@ class Machine:
         for spec, pool, old in zip(self.config.pools, state.cache.pools, before.cache.pools, strict=True):
             if pool is not old:
                 checks.check_pool(self.config, spec, pool)
+        checks.check_slots(self.config, state)
         checks.check_queues(self.config, state, [flight.plan for flight in self.flights])
         if self.sound:
             for spec, pool, memory in zip(self.config.pools, state.cache.pools, self.device.memories, strict=True):
@@ -321,7 +328,7 @@ class Machine:
 
     def _learn_keys(self, request):
         tokens, size = frozen_ints(self._cold[request.id], dtype="int64"), self.config.page_size
-        for key in self.state.cache.new_table(request.context_key, request.encodings).keys:
+        for key in self.state.cache.new_table(self.config, request).keys:
             self._prefix_at_key[key] = root_of(request)
             for each in request.encodings:
                 for index, start in enumerate(range(0, each.length, size)):
@@ -349,9 +356,9 @@ class Machine:
         paths["steps"] += bool(plan.spans)
         paths[f"{self.config.preemption}_preemption"] += after.counters.preemptions - before.counters.preemptions
         seated = [after.requests[request_id] for request_id in after.running]
-        if after.requests is before.requests and all(each.phase is Phase.RUNNING for each in seated):
-            most, room = after.cache.max_tokens, after.cache.room
-            paths["preemption_put_off"] += any(room(s.table) < s.length <= min(s.limit - 1, most) for s in seated)
+        if after.slots is before.slots and all(each.phase is Phase.RUNNING for each in seated):
+            most, room = after.cache.max_tokens, after.slots.room
+            paths["preemption_put_off"] += any(room[s.slot] < s.length <= min(s.limit - 1, most) for s in seated)
         paths["blocked_turn"] += any(len(turns) > 1 for turns in after.turns.values())
         paths["state_" * bool(self.config.state_slots) + "checkpoint"] += (
             after.counters.restored_checkpoints - before.counters.restored_checkpoints
@@ -383,5 +390,5 @@ class Machine:
             elif old.phase is not Phase.RUNNING and new.phase is Phase.RUNNING:
                 paths["forced_admission"] += new.starved and not old.starved
                 paths[f"{self.config.pools[-1].kind}_hit"] += any(each.ready for each in new.table.encoded)
-                paths["resume_from_kept_pages"] += old.table.written > 0
+                paths["resume_from_kept_pages"] += old.table.num_computed_tokens > 0
                 paths[f"{new.history.cache_source}_hit"] += old.history.admitted_at is None

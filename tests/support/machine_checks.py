@@ -5,8 +5,9 @@ import collections
 import jax
 import numpy as np
 
-from mirjax.kv_cache.index import tokens_at
+from mirjax.kv_cache.coordinator import KVCacheCoordinator
 from mirjax.kv_cache.pools import Kind
+from mirjax.kv_cache.prefix_index import tokens_at
 from mirjax.scheduler import Phase
 from support.machine_device import pages_by_pool, written_positions
 
@@ -19,41 +20,57 @@ def check_counts(config, state):
     """A page's count is the number of tables that name it, and a window's table is no longer than it has to be."""
     tables = [pages_by_pool(config.pools, each.table) for each in state.requests.values()]
     chunk = max(config.max_num_batched_tokens, config.lookahead)
-    windows = iter(_windows(state.cache))
     for number, (spec, pool) in enumerate(zip(config.pools, state.cache.pools, strict=True)):
         named = collections.Counter([page for each in tables for page in each[number].values()])
-        assert dict(pool.device.holders.items()) == named, "reference counts do not match the tables"
+        assert dict(pool.ref_counts.items()) == named, "reference counts do not match the tables"
         if spec.window is not None:
             most = spec.keep_tokens + spec.window + chunk + 4 * config.page_size
             assert all(len(each[number]) * config.page_size <= most for each in tables), "a window holds too much"
-            assert next(windows).reserved == named.total() <= spec.pages
+            assert pool.num_references == named.total() <= spec.pages
 
 
-def _windows(cache):
-    return cache.windows if hasattr(cache, "windows") else _windows(cache.base) if hasattr(cache, "base") else ()
+def check_slots(config, state):
+    """Each column that follows from a running request's state is what that state gives."""
+    slots, cache = state.slots, KVCacheCoordinator(config, state.cache)
+    assert dict(state.slot_of.items()) == {each.id: slot for slot, each in enumerate(slots.records) if each}
+    assert slots.running.sum() + slots.ended.sum() <= len(state.order)
+    decoding = slots.decoding
+    for slot in state.order.tolist():
+        each = state.requests[slots.request_id[slot].item()]
+        assert (slots.room[slot], slots.horizon[slot]) == cache.bounds(each.table), "a slot's bounds are stale"
+        assert (each.slot, each.tokens[-1], each.decoding) == (slot, slots.last_token[slot], decoding[slot])
+        assert (slots.running[slot], slots.ended[slot]) == (each.phase is Phase.RUNNING, each.phase is Phase.ENDED)
+        pages = each.table.num_computed_tokens // config.page_size
+        assert slots.records[slot].table.num_computed_tokens // config.page_size == pages, "a boundary was missed"
 
 
 def check_pool(config, spec, pool):
     """Each page is free, held or idle, and just one of them."""
-    assert not pool.host.holders, "a request holds a host page"
+    held = set(pool.ref_counts.keys())
+    assert not any(map(pool.on_host, held)), "a request holds a host page"
     listed = {page: address for address, page in pool.prefixes.pages.items()}
     assert listed == dict(pool.prefixes.addresses.items()) and len(listed) == len(pool.prefixes.pages)
-    for tier in (pool.device, pool.host):
-        idle = {page: age for age, page in tier.idle.items()}
-        pages = [*tier.returned, *range(tier.untouched, tier.stop), *tier.holders.keys(), *idle]
-        assert sorted(pages) == list(range(tier.start, tier.stop)), "pages are not conserved"
-        assert idle == dict(tier.ages.items())
-        for page, (kept, *_) in idle.items():
-            assert page in listed, "an idle page cannot be found"
-            assert kept == (listed.pop(page) in pool.conversations.keepers), "a page's place in line is stale"
-    assert listed.keys() <= set(pool.device.holders.keys()), "a free page is in the index"
+    ages = {}
+    for first, free, evictable, in_use in (
+        (0, pool.free, pool.evictable, held),
+        (spec.pages, pool.host_free, pool.host_evictable, ()),
+    ):
+        idle = {page: age for age, page in evictable.items()}
+        pages = [*free.returned, *range(free.untouched, free.stop), *in_use, *idle]
+        assert sorted(pages) == list(range(first, free.stop)), "pages are not conserved"
+        ages |= idle
+    assert ages == dict(pool.ages.items())
+    for page, (kept, *_) in ages.items():
+        assert page in listed, "an idle page cannot be found"
+        assert kept == (listed.pop(page) in pool.conversations.keepers), "a page's place in line is stale"
+    assert listed.keys() <= held, "a free page is in the index"
     if spec is config.pools[0] and config.max_cached_pages is not None:
-        assert len(pool.device.idle) <= config.max_cached_pages
+        assert len(pool.evictable) <= config.max_cached_pages
     if spec.window is not None and config.max_checkpoints is not None:
-        assert len(pool.device.idle) <= config.max_checkpoints * spec.checkpoint_pages
+        assert len(pool.evictable) <= config.max_checkpoints * spec.checkpoint_pages
     if spec.kind is Kind.RECURRENT:
         assert not listed, "a state that changes is in the index"
-        assert config.max_checkpoints is None or len(pool.device.idle) <= config.max_checkpoints
+        assert config.max_checkpoints is None or len(pool.evictable) <= config.max_checkpoints
     kept = [addresses for _, addresses in pool.conversations.latest.values()]
     assert dict(pool.conversations.keepers.items()) == collections.Counter(a for each in kept for a in each)
     assert len(kept) == len(pool.conversations.order) <= config.max_conversations
@@ -98,7 +115,7 @@ def check_plan(config, before, after, plan):
         assert len(rows) == 1 or whole, "the encoder's work is over budget"
     assert len({span.state.id for span in plan.spans}) == len(plan.spans)
     assert len({move[1:] for move in plan.moves}) == len(plan.moves)
-    assert all(0 <= page < after.cache.pools[move.pool].host.stop for move in plan.moves for page in move[:2])
+    assert all(0 <= page < after.cache.pools[move.pool].host_free.stop for move in plan.moves for page in move[:2])
     for span in plan.spans:
         state, positions = span.state, written_positions(span)
         assert span.length > 0 and span.samples <= max(plan.trips, span.drafts + 1) and positions.stop < state.limit
@@ -113,7 +130,7 @@ def check_plan(config, before, after, plan):
                 _check_writes(*each, positions, state.table.read_only)
         for page in (page for each in span.encodes for page in each.pages.tolist()):
             pool = after.cache.pools[-1]
-            assert pool.device.holders[page] == 1 and page not in pool.prefixes.addresses, "a shared page is encoded"
+            assert pool.ref_counts[page] == 1 and page not in pool.prefixes.addresses, "a shared page is encoded"
     for request_id in before.running:
         old, new = before.requests[request_id], after.requests.get(request_id)
         if new is not None and new.history.preemptions > old.history.preemptions:
@@ -128,6 +145,6 @@ def _check_writes(spec, pool, pages, positions, read_only):
     assert all(0 <= page < spec.pages for page in pages.values()), "a table entry is past the pool"
     start = positions.start if spec.window else max(positions.start, read_only)
     for index in {position // spec.page_size for position in range(start, positions.stop)}:
-        assert pool.device.holders[pages[index]] == 1, "a shared page is written"
+        assert pool.ref_counts[pages[index]] == 1, "a shared page is written"
         if (address := pool.prefixes.addresses.get(pages[index])) is not None:
             assert index * spec.page_size + len(tokens_at(address)) <= start, "a published slot is written"

@@ -147,7 +147,7 @@ class Device:
         """Whether a pool's K and V there are exact, or with no pool the model's output."""
         start = table.windows.first_key
         if pool is not None and pool.window is None:
-            return position < table.windows.read_only or self._exact(table, position)
+            return position < table.read_only or self._exact(table, position)
         return not start or position < start or position >= start + self.spread - (pool.window - 1 if pool else 0)
 
     def _write(self, table, position, value, state=True):
@@ -168,7 +168,7 @@ def pages_by_pool(pools, table):
     """For each pool, the table's pages by their index in the request."""
     indexed = [dict(enumerate(table.pages.tolist()))] if pools[0].window is None else []
     for pool, pages in itertools.zip_longest([p for p in pools if p.window], table.windows.pages, fillvalue=()):
-        gap = pool.dropped(table.written)
+        gap = pool.dropped(table.num_computed_tokens)
         indexed.append({index + gap * (index >= pool.kept_pages): int(page) for index, page in enumerate(pages)})
     for pool in pools[len(indexed) :]:
         slots = [table.recurrence.slot] * (table.recurrence.slot is not None)

@@ -3,7 +3,6 @@
 import dataclasses
 
 from mirjax import scheduler
-from mirjax.kv_cache import contents
 from mirjax.scheduler import Phase
 from mirjax.types.request import Role
 from support.machine_device import GARBAGE
@@ -97,7 +96,7 @@ class Pair:
 
     def _lacking(self, request_id):
         state = self.decode.state.requests[request_id]
-        by_pool = contents.lacking(self.decode.config.pools, state.table, len(state.tokens))
+        by_pool = state.table.lacking(self.decode.config.pools, len(state.tokens))
         return [(number, place) for number, places in enumerate(by_pool) for place in places]
 
     def _copy(self, request_id, link, most):
@@ -113,7 +112,7 @@ class Pair:
 
     def _fill(self, request_id, number, place, content):
         pool, page = self.decode.state.cache.pools[number], _page(self.decode, request_id, number, place)
-        assert pool.device.holders[page] == 1, "a shared page is filled"
+        assert pool.ref_counts[page] == 1, "a shared page is filled"
         assert page not in pool.prefixes.addresses, "a published page is filled"
         assert all(page not in move for move in pool.sources.items()), "a page is filled before its move"
         self.decode.device.memories[number][page] = content
@@ -121,12 +120,11 @@ class Pair:
     def _receive(self, request_id, link):
         theirs = self.prefill.state.requests[link.theirs].table.windows
         own = self.decode.state.requests[request_id].table
-        self.paths.update(handover=1, skipped_pages=max(own.written, own.read_only) > 0)
+        self.paths.update(handover=1, skipped_pages=max(own.num_computed_tokens, own.read_only) > 0)
         self.paths["handover_after_replay"] += theirs.first_key > 0
         self.decode.device.read[request_id] |= self.prefill.device.read[link.theirs]
         self.decode.receive(request_id, theirs, self.prefill.prefilled[link.theirs])
 
 
 def _page(machine, request_id, number, place):
-    kinds = [pool.kind for pool in machine.config.pools]
-    return int(contents.pages_by_pool(kinds, machine.state.requests[request_id].table)[number][place])
+    return int(machine.state.requests[request_id].table.pages_by_pool(machine.config.pools)[number][place])

@@ -2,8 +2,10 @@
 
 import hashlib
 
+from mirjax.kv_cache.managers.base import Lookup
 from mirjax.types.encoding import Encoding
-from mirjax.types.request import frozen_ints
+from mirjax.types.params import SamplingParams
+from mirjax.types.request import Request, frozen_ints
 
 
 def prompt(name, length):
@@ -46,8 +48,8 @@ def step_until(machine, condition, most=200):
 
 def cached(machine, tokens):
     """How many of these tokens the cache holds, and where. Looking is not a use."""
-    cache = machine.state.cache
-    match = cache.match(cache.new_table(None), frozen_ints(tokens, [-1]))
+    table = machine.state.cache.new_table(machine.config, Request.template(SamplingParams()))
+    match = machine.cache.match(Lookup(table, frozen_ints(tokens, [-1]), len(tokens)))
     return match.tokens, match.source
 
 

@@ -55,7 +55,7 @@ def test_a_block_cuts_off_what_is_in_flight_and_costs_nothing_after(llm):
     ]
     assert timeline.stretches[1].end_s == timeline.duration_s and len(timeline.steps) == 2
     assert [(each.request, each.finish_reason) for each in timeline.endings] == [(1, "cancelled")]
-    assert not llm._core.journals
+    assert not llm._core._listeners
 
 
 def test_a_pair_shows_both_sides_of_a_hand_over(tiny):

@@ -87,9 +87,9 @@ def test_it_has_the_phases_and_pages_of_every_state_at_a_step(layout, monkeypatc
         (uses,) = (uses for pool, uses in timeline.pages.items() if pool.lane == lane)
         use, pool = [use for use in uses if use.at_s <= now][-1], state.cache.pools[0]
         assert (40 - use.held - use.cached, use.cached, use.host) == (
-            pool.device.free,
-            len(pool.device.idle),
-            len(pool.host.idle),
+            pool.free.size,
+            len(pool.evictable),
+            len(pool.host_evictable),
         )
 
 

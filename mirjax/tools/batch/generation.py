@@ -81,7 +81,7 @@ class Generation(Job):
         for row, seed, handle in self._running:
             if handle.done():
                 ended.append((row, [_record(row, seed, completion) for completion in handle.completions()]))
-                self._samples -= len(handle.answers)
+                self._samples -= len(handle.samples)
             else:
                 running.append((row, seed, handle))
         self._running = running

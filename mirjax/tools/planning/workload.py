@@ -158,7 +158,7 @@ class Workload:
         starts: Any = np.minimum(np.minimum(index, self.requests) * self.queries, self.bucket.tokens - 1)
         lens: Any = live * self.queries
         contexts: Any = live * self.context
-        rows = Rows._make([0 * live] * len(Rows._fields))._replace(written=contexts - lens, source=contexts)
+        rows = Rows._make([0 * live] * len(Rows._fields))._replace(computed=contexts - lens, source=contexts)
         widths = (self.config.width(pool) for pool in pools if pool.kind is not Kind.FEATURES)
         tables: Any = tuple(np.arange(len(index) * width, dtype=np.int32).reshape(-1, width) for width in widths)
         spans = RaggedBatch(starts, lens, contexts, tables[0])

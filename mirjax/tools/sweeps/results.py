@@ -9,8 +9,8 @@ from typing import Any
 from mirjax.tools.sweeps.plots import NoMatplotlibError, as_png, draw, is_number
 from mirjax.tools.sweeps.store import Store
 from mirjax.tools.sweeps.table import Row, as_csv, as_json_lines, shown, table_of
+from mirjax.types import html
 from mirjax.types.checks import suggestion
-from mirjax.types.display import markup
 from mirjax.types.errors import InvalidArgumentError
 
 logger = logging.getLogger("mirjax")
@@ -69,13 +69,13 @@ class SweepResults(Sequence[Row]):
         return "\n".join([shown(self._title()), *table, *self._notes()])
 
     def _repr_html_(self) -> str:
-        parts, notes = [markup.table(*self._cells(), total=len(self))], self._notes()
+        parts, notes = [html.table(*self._cells(), total=len(self))], self._notes()
         try:
             if picture := self._picture():
-                parts.append(markup.image(picture, "The metrics, plotted"))
+                parts.append(html.image(picture, "The metrics, plotted"))
         except NoMatplotlibError as error:
             notes.append(str(error))
-        return markup.card(shown(self._title()), *parts, *map(markup.text, notes))
+        return html.card(shown(self._title()), *parts, *map(html.text, notes))
 
     def write(self, store: Store) -> None:
         """Writes the table as CSV and JSON Lines, and the plot as PNG."""

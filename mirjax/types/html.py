@@ -1,4 +1,4 @@
-"""The only place that writes HTML. Every value passes through `_literal`, so no text can become markup."""
+"""HTML for notebooks. Only this module writes tags, and every value passes through `_literal`, so text stays text."""
 
 import base64
 import unicodedata
@@ -42,6 +42,10 @@ def image(png: bytes, description: str) -> str:
 
 def folded(summary: str, part: str) -> str:
     return f"<details><summary>{_escaped(summary)}</summary>{part}</details>"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _rows(rows: Iterable[Iterable[str]]) -> str:

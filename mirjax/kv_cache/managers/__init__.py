@@ -1,0 +1,1 @@
+"""One manager for each kind of layer state. `KVCacheCoordinator` calls them in turn."""

@@ -1,5 +1,0 @@
-"""How a notebook shows the engine's values."""
-
-from mirjax.types.display import views
-
-__all__ = ["views"]
