@@ -132,7 +132,7 @@ def test_clear_empties_both_tiers_and_ends_conversations():
     machine.edit_cache("clear")
     pool = machine.state.cache.pools[0]
     assert kept(machine, 0, 1, 2) == [0, 0, 0]
-    assert (pool.free.size, pool.host.free, len(pool.conversations.order)) == (4, 4, 0)
+    assert (pool.free.size, pool.host_free.size, len(pool.conversations.order)) == (4, 4, 0)
 
 
 def test_a_running_request_outlives_clear_and_its_pages_are_cached_when_it_ends():

@@ -69,10 +69,11 @@ def test_it_has_the_phases_and_pages_of_every_state_at_a_step(layout, monkeypatc
     """The recorder looks only at the requests that a change may have moved. This looks at all."""
     seen, observe = [], Recorder.observe
 
-    def noting(recorder, now, change, arguments, result):
-        observe(recorder, now, change, arguments, result)
-        if change == "schedule" and any(plan.spans for plan in result[1]):
-            seen.extend((now, (recorder._engine, n), state) for n, state in enumerate(result[0].states))
+    def noting(recorder, command, transition):
+        observe(recorder, command, transition)
+        if any(plan.spans for plan in transition.plans):
+            states = enumerate(transition.replicas.states)
+            seen.extend((command.now, (recorder._engine, n), state) for n, state in states)
 
     monkeypatch.setattr(Recorder, "observe", noting)
     hurried = [TraceRequest(0.02, 30, 9, context_key="0/3", timeout_s=0.01 * n) for n in (1, 2, 90)]
