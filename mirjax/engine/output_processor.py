@@ -13,7 +13,7 @@ import numpy as np
 from mirjax.config import ResolvedConfig
 from mirjax.runtime import Output, Outputs
 from mirjax.scheduler import Event, Events, Plan, Result, Results, Spans
-from mirjax.scheduler.slots import Ints
+from mirjax.scheduler.slots import Ints, true_rows
 from mirjax.types.request import Outcome, Request
 
 _BUFFERED_TOKENS = 256
@@ -61,8 +61,9 @@ class _Buffer:
         self._ends_step = np.zeros((slots, width + 1), np.bool_)
 
     def append(self, slots: Ints, tokens: np.ndarray, logprobs: np.ndarray, counts: Ints) -> None:
+        """Whole rows are copied. What lies past a row's count is overwritten by its next tokens."""
         starts = self.counts[slots]
-        places = (slots * self._tokens.shape[1] + starts)[:, None] + np.arange(tokens.shape[1])
+        places = np.add.outer(slots * self._tokens.shape[1] + starts, np.arange(tokens.shape[1]))
         self._tokens.ravel()[places], self._logprobs.ravel()[places] = tokens, logprobs
         self.counts[slots] = ends = starts + counts
         self._ends_step[slots, ends] = True
@@ -133,16 +134,16 @@ class OutputProcessor:
 
     def _process(self, buffer: _Buffer, spans: Spans, outputs: Outputs) -> Results:
         slots, ids = spans.slots, spans.rows.request_id
-        for row in np.flatnonzero(spans.decoding & (buffer.ids[slots] != ids)).tolist():
+        for row in true_rows(spans.decoding & (buffer.ids[slots] != ids)):
             self._bind(buffer, slots.item(row), ids.item(row))
         buffered = spans.decoding & buffer.buffers[slots]
         counts, finite = outputs.counts.astype(np.int64), outputs.finite.copy()
-        buffer.append(slots[buffered], outputs.tokens[buffered], outputs.logprobs[buffered], counts[buffered])
+        buffer.append(slots, outputs.tokens, outputs.logprobs, counts * buffered)
         for request_id in buffer.ids[buffer.counts >= _BUFFERED_TOKENS].tolist():
             self._unbind(request_id)
 
         outcomes = {}
-        for row in np.flatnonzero(~buffered).tolist():
+        for row in true_rows(~buffered):
             result = Result()
             if (client := self.clients.get(ids.item(row))) is not None:
                 if not spans.decoding[row]:

@@ -122,6 +122,11 @@ class BlockTable(NamedTuple):
                 pages.append(self.encoded[0].pages if pool.kind is Kind.CROSS else [])
         return pages
 
+    def has_pages_of(self, earlier: "BlockTable") -> bool:
+        """Whether it still has the very pages of an earlier table of its request, in every pool."""
+        same_kinds = self.windows is earlier.windows and self.recurrence is earlier.recurrence
+        return self.pages is earlier.pages and self.encoded is earlier.encoded and same_kinds
+
     def first_pool_alone(self, pool: PoolSpec) -> "BlockTable":
         """The table for a draft model, whose one `pool` has the page numbers of this table's first."""
         windows = self.windows._replace(pages=() if pool.kind is Kind.FULL else self.windows.pages[:1])

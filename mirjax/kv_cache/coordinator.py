@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mirjax.kv_cache.block_table import BlockTable, Match, Windows
@@ -12,7 +13,7 @@ from mirjax.kv_cache.managers.prefix_hashes import REMEMBERED_PAGES, PrefixHashI
 from mirjax.kv_cache.managers.recurrent import RecurrentStateManager
 from mirjax.kv_cache.managers.window import SlidingWindowManager
 from mirjax.kv_cache.page_pool import Move, PoolState
-from mirjax.kv_cache.pools import MOST_POSITIONS, Kind
+from mirjax.kv_cache.pools import Kind
 from mirjax.kv_cache.prefix_index import key_of
 from mirjax.types.request import Request, Tokens
 
@@ -93,14 +94,16 @@ class KVCacheCoordinator:
         return [address for manager in self.managers for address in manager.coming(table, tokens)]
 
     def bounds(self, table: BlockTable) -> tuple[int, int]:
-        room = horizon = MOST_POSITIONS
-        for manager in self.managers:
-            own_room, own_horizon = manager.bounds(table)
-            room, horizon = min(room, own_room), min(horizon, own_horizon)
+        room, horizon = self.managers[0].bounds(table)
+        for manager in self.managers[1:]:
+            room, horizon = map(min, (room, horizon), manager.bounds(table))
         return room, horizon
 
-    def need(self, table: BlockTable, tokens: int, match: Match | None = None) -> Need:
-        return [manager.need(table, tokens, match) for manager in self.managers]
+    def need_to_admit(self, table: BlockTable, tokens: int, match: Match) -> Need:
+        return [manager.need([table], [tokens], match) for manager in self.managers]
+
+    def need_to_grow(self, tables: Sequence[BlockTable], tokens: Sequence[int]) -> Need:
+        return [manager.need(tables, tokens, None) for manager in self.managers]
 
     def fits(self, need: Need, reserve: float = 0) -> bool:
         return all(manager.fits(pages, reserve) for manager, pages in zip(self.managers, need, strict=True))
@@ -109,12 +112,17 @@ class KVCacheCoordinator:
         """Whether full-attention pages are short. Only those stay with a request after a partial preemption."""
         return not self.managers[0].fits(need[0], 0)
 
-    def allocate(self, table: BlockTable, tokens: int, match: Match | None = None) -> BlockTable:
-        if match is not None:
-            table = table._replace(num_computed_tokens=match.position, keys=table.keys + match.keys)
+    def admit(self, table: BlockTable, tokens: int, match: Match) -> BlockTable:
+        """Gives a waiting request the pages of its hit, and then room for so many positions."""
+        table = table._replace(num_computed_tokens=match.position, keys=table.keys + match.keys)
         for manager in self.managers:
-            table = manager.allocate(table, tokens, match)
-        return table
+            table = manager.adopt(table, match)
+        return self.grow([table], [tokens])[0]
+
+    def grow(self, tables: Sequence[BlockTable], tokens: Sequence[int]) -> Sequence[BlockTable]:
+        for manager in self.managers:
+            tables = manager.grow(tables, tokens)
+        return tables
 
     def cache(self, table: BlockTable, tokens: Tokens, num_computed_tokens: int, *, tail: bool) -> BlockTable:
         """Records that so many positions are committed. The table may come back with more, if a replay jumps ahead."""

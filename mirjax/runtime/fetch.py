@@ -20,7 +20,7 @@ class Sent(NamedTuple):
     """What a step was asked: each replica's `spans`, and those of their rows that return details."""
 
     spans: Sequence[Spans]
-    detailed: Sequence[list[int]]
+    detailed: Sequence[Sequence[int]]
     layers: Layers
     checks: bool
 

@@ -1,29 +1,47 @@
 """Packs a plan's spans into the step's one array of words."""
 
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
 from mirjax.config import ResolvedConfig
+from mirjax.kv_cache.block_table import BlockTable
 from mirjax.runtime.batch import RECORD, Batch, Rows
 from mirjax.runtime.images import feature_tokens, position_shifts
 from mirjax.sampling import OPTIONS, needs_slot, options_row
 from mirjax.scheduler import RequestState, Spans
+from mirjax.scheduler.slots import true_rows
 from mirjax.types.request import Request
 
 _FIRST_KEY, _READ_ONLY, _SOURCE = map(Rows._fields.index, ("first_key", "read_only", "source"))
+
+
+class Flagged(NamedTuple):
+    """The rows of a step whose requests need more than the ordinary program gives.
+
+    Attributes:
+        rules, hooks: They need a variant of the step with bans, or with steering and hidden states.
+        details: They return more than tokens and their log-probabilities.
+        history: They need their tokens and their bias in a slot on the device.
+    """
+
+    rules: Sequence[int] = ()
+    hooks: Sequence[int] = ()
+    details: Sequence[int] = ()
+    history: Sequence[int] = ()
+
+
+_NONE_FLAGGED = Flagged()
 
 
 class InputBatch:
     """One replica's requests by slot, in the device's layout, so that packing a step is a few gathers.
 
     A slot is packed again only when the scheduler has replaced its record: at admission, and when its pages change.
-
-    Attributes:
-        has_rules, has_hooks: By slot: its request needs a variant of the step with bans, or with steering and capture.
-        has_details: Its request returns more than tokens and their log-probabilities.
-        has_history: Its request needs its tokens and its bias in a slot on the device.
     """
 
     def __init__(self, config: ResolvedConfig) -> None:
@@ -33,19 +51,27 @@ class InputBatch:
         self._records = np.zeros((slots, RECORD.itemsize // 4), np.int32)
         self._tables = [np.zeros((slots, config.width(pool)), np.int32) for pool in config.pools if pool.has_table]
         self._shifts = np.zeros(slots, np.int32)
-        self.has_rules, self.has_hooks, self.has_details, self.has_history = np.zeros((4, slots), np.bool_)
+        self._flags = np.zeros((len(Flagged._fields), slots), np.bool_)
+        self._unchecked: list[int] = []
 
-    def update(self, spans: Spans) -> None:
-        """Brings the spans' slots up to date."""
-        known = self._known
-        for slot, record in zip(spans.slots.tolist(), spans.rows.records, strict=True):
-            if (before := known[slot]) is not record:
-                known[slot] = None  # In case the new record is refused halfway.
-                if before is None or before.request is not record.request:
-                    self._set_request(slot, record.request)
-                    before = None
-                self._set_tables(slot, record, before)
-                known[slot] = record
+    def update(self, spans: Spans) -> Flagged:
+        """Brings the spans' slots up to date, and says which rows need more."""
+        known, slots, records = self._known, spans.slots.tolist(), spans.rows.records
+        changed = map(operator.is_not, records, map(known.__getitem__, slots))
+        for slot, record in itertools.compress(zip(slots, records, strict=True), changed):
+            before, known[slot] = known[slot], None  # In case the new record is refused halfway.
+            if before is None or before.request is not record.request:
+                self._set_request(slot, record.request)
+                self._set_table(slot, record.table)
+            elif not record.table.has_pages_of(before.table):
+                self._set_table(slot, record.table)
+            known[slot] = record
+        if self._unchecked:
+            self._check_tables()
+        flags, rows = self._flags.take(spans.slots, 1).nonzero()
+        if not len(rows):
+            return _NONE_FLAGGED
+        return Flagged._make(rows[flags == flag].tolist() for flag in range(len(Flagged._fields)))
 
     def pack(self, shapes: Batch, spans: Spans, drafts: Mapping[int, Sequence[int]]) -> Int[np.ndarray, " words"]:
         """After `update`. `drafts` go by row. The array is new each time, since a CPU device reads it in place."""
@@ -55,21 +81,22 @@ class InputBatch:
         ends = spans.lengths.cumsum()
         offsets, follows = ends - spans.lengths, spans.starts >= rows.num_tokens
 
-        records[:count] = self._records[slots]
+        self._records.take(slots, 0, records[:count], "clip")
         columns = offsets, spans.lengths, spans.starts + spans.lengths, spans.samples, slots, follows
         records.T[: len(columns) + 1, :count] = (*columns, rows.num_computed_tokens)
-        # Rows of padding start after the last token, and have none.
-        padding = np.arange(len(records) - count) + (ends[-1] if count else 0)
-        records[count:, 0] = np.minimum(padding, len(tokens) - 1)
+        if count < len(records):
+            # Rows of padding start after the last token, and have none.
+            padding = np.arange(len(records) - count) + (ends[-1] if count else 0)
+            records[count:, 0] = np.minimum(padding, len(tokens) - 1)
         for packed, table in zip(tables, self._tables, strict=True):
             table.take(slots, 0, packed[:count], "clip")
 
         # Most rows feed back the token that they last sampled. The others are chunks of prefill.
         feeds_back = spans.starts >= np.maximum(rows.num_tokens - 1, rows.prompt_length)
-        tokens[offsets] = np.where(feeds_back & ~follows, rows.last_token, 0)
+        tokens[offsets] = rows.last_token * (feeds_back & ~follows)
         if len(shifts):
             shifts[:, : spans.lengths.sum()] = self._shifts[slots].repeat(spans.lengths)
-        for row in np.flatnonzero(~feeds_back).tolist():
+        for row in true_rows(~feeds_back):
             span, place = spans.span(row), slice(offsets[row], ends[row])
             tokens[place] = feature_tokens(span, self._config.page_size)
             if len(shifts):
@@ -85,22 +112,23 @@ class InputBatch:
         self._records[slot, len(Rows._fields) :] = options.view(np.int32)
         # After its images, a request's rotary positions all lie this far from their own.
         self._shifts[slot] = sum(max(image.grid) - image.length for image in request.encodings if image.grid)
-        self.has_rules[slot] = params.has_rules
-        self.has_hooks[slot] = request.steering is not None or bool(request.recorded)
-        self.has_details[slot] = request.returns_details
-        self.has_history[slot] = needs_slot(request) or config.logits_processor is not None
+        self._flags[:, slot] = (
+            params.has_rules,
+            request.steering is not None or bool(request.recorded),
+            request.returns_details,
+            needs_slot(request) or config.logits_processor is not None,
+        )
 
-    def _set_tables(self, slot: int, record: RequestState, before: RequestState | None) -> None:
-        pools, table = self._config.pools, record.table
+    def _set_table(self, slot: int, table: BlockTable) -> None:
         self._records[slot, _FIRST_KEY], self._records[slot, _READ_ONLY] = table.windows.first_key, table.read_only
-        old = [None] * len(pools) if before is None else before.table.pages_by_pool(pools)
-        for pool, packed, pages, old_pages in zip(pools, self._tables, table.pages_by_pool(pools), old, strict=False):
-            if pages is old_pages:
-                continue
-            row = packed[slot]
-            row[: len(pages)] = pages
-            if old_pages is None or len(old_pages) > len(pages):
-                row[len(pages) :] = 0
-            if row[: len(pages)].view(np.uint32).max(initial=0) >= pool.pages:
-                # The device would clamp the entry, or reach into the next layer's pages, with no error.
+        for packed, pages in zip(self._tables, table.pages_by_pool(self._config.pools), strict=False):
+            packed[slot, : len(pages)], packed[slot, len(pages) :] = pages, 0
+        self._unchecked.append(slot)
+
+    def _check_tables(self) -> None:
+        """The device would clamp an entry past its pool, or reach into the next layer's pages, with no error."""
+        for packed, pool in zip(self._tables, self._config.pools, strict=False):
+            if np.count_nonzero(packed[self._unchecked].view(np.uint32) >= pool.pages):
+                self._known, self._unchecked = [None] * len(self._known), []
                 raise IndexError(f"a block table names a page outside the pool of {pool.pages}")
+        self._unchecked = []

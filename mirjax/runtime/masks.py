@@ -9,6 +9,7 @@ from jaxtyping import UInt32
 
 from mirjax.runtime.device import Placement, delete
 from mirjax.scheduler import Spans
+from mirjax.scheduler.slots import true_rows
 
 Masks = UInt32[np.ndarray, "rows words"]
 _ALL_BITS = 2**32 - 1
@@ -39,7 +40,7 @@ class MaskPacker:
         for block, replica in zip(blocks, spans, strict=True):
             # A step that checks drafts samples at every token, and any other once for each span.
             starts = replica.lengths.cumsum() - replica.lengths if checks else range(len(replica))
-            for row in np.flatnonzero(replica.rows.constrained).tolist():
+            for row in true_rows(replica.rows.constrained):
                 if (allowed := masks.get(replica.rows.request_id.item(row))) is not None:
                     block[starts[row] : starts[row] + len(allowed)] = allowed
         return blocks.reshape(-1, like.shape[1])

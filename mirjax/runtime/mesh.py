@@ -68,7 +68,13 @@ class Grid:
         """On the host, with a new first axis for the replicas. Every process must ask, and each gets all."""
         if self.processes[1:]:
             arrays = _gathered(self.sharding)(arrays)
-        return jax.tree.map(lambda each: each.reshape(self.split.replicas, -1, *each.shape[1:]), jax.device_get(arrays))
+        leaves, structure = jax.tree.flatten(arrays)
+        if self.devices[0].platform != "cpu":
+            for leaf in leaves:
+                leaf.copy_to_host_async()  # So that the transfers overlap.
+        return structure.unflatten(
+            [np.asarray(leaf).reshape(self.split.replicas, -1, *leaf.shape[1:]) for leaf in leaves]
+        )
 
     def blocks(self, array: jax.Array) -> dict[Seat, jax.Array]:
         """Those that this process holds."""

@@ -18,6 +18,7 @@ from mirjax.runtime.resident import Resident, model_signature, with_weights
 from mirjax.sampling import log_softmax, top_logprobs
 from mirjax.sampling.options import clip_positive
 from mirjax.scheduler import RequestState, Spans
+from mirjax.scheduler.slots import true_rows
 from mirjax.types.request import Tokens, frozen_ints
 
 # Logits are made for so many tokens at a time, so memory never holds a prompt's length times the vocabulary.
@@ -37,7 +38,7 @@ def reading_programs(config: ResolvedConfig, model: Generator, grid: Grid) -> di
 def wanted_rows(spans: Spans) -> list[tuple[int, RequestState, slice, range]]:
     """The spans that have positions to read: the row, the request, their place among the packed tokens, and which."""
     found = []
-    for row in np.flatnonzero(~spans.decoding).tolist():
+    for row in true_rows(~spans.decoding):
         if spans.rows.records[row].request.reading is None:
             continue
         state, start, length, *_ = spans.span(row)

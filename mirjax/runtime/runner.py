@@ -20,7 +20,7 @@ from mirjax.runtime.dispatch import Dispatcher
 from mirjax.runtime.encoder import Encoder
 from mirjax.runtime.fetch import Sent, fetch_outputs
 from mirjax.runtime.hooks import Layers
-from mirjax.runtime.input_batch import InputBatch
+from mirjax.runtime.input_batch import Flagged, InputBatch
 from mirjax.runtime.masks import Guide, MaskPacker, Masks
 from mirjax.runtime.mesh import BY_REPLICA
 from mirjax.runtime.output import Outputs, Started
@@ -110,16 +110,14 @@ class Runner(Resident):
         spans, guesses = zip(*(_with_drafts(plan, drafts, checks=checks) for plan in plans), strict=True)
 
         with TraceAnnotation("pack"):
-            for inputs, replica in zip(self._inputs, spans, strict=True):
-                inputs.update(replica)
-            layers, rules = self._needs(spans)
+            flagged = [inputs.update(replica) for inputs, replica in zip(self._inputs, spans, strict=True)]
+            layers, rules = self._needs(spans, flagged)
         bucket = self._compile(bucket_for(self._buckets, spans, checks=checks), spans, layers, rules)
         batch = self._pack(bucket, spans, guesses, masks, layers)
-        with_history = self._rows_with(spans, "has_history")
-        launched = self._dispatcher.submit(functools.partial(self._launch, plans, with_history, bucket, batch))
+        launched = self._dispatcher.submit(functools.partial(self._launch, plans, flagged, bucket, batch))
         if late and guides:
             launched = self._sample_under_grammars(bucket, batch, spans, guides, launched)
-        sent = Sent(spans, [rows.tolist() for rows in self._rows_with(spans, "has_details")], layers, checks)
+        sent = Sent(spans, [rows.details for rows in flagged], layers, checks)
         # A grammar's next mask needs these tokens on the host.
         return Started(lambda: fetch_outputs(self.config, self, sent, *launched(), self.ids), leads=not guides)
 
@@ -171,16 +169,11 @@ class Runner(Resident):
                 self._tenants.fill(-1)
         return self._state
 
-    def _rows_with(self, spans: Sequence[Spans], flag: str) -> list[np.ndarray]:
-        """Each replica's rows whose request has that flag of `InputBatch`."""
-        pairs = zip(self._inputs, spans, strict=True)
-        return [np.flatnonzero(getattr(inputs, flag)[replica.slots]) for inputs, replica in pairs]
-
-    def _needs(self, spans: Sequence[Spans]) -> tuple[Layers, bool]:
+    def _needs(self, spans: Sequence[Spans], flagged: Sequence[Flagged]) -> tuple[Layers, bool]:
         """The layers that the step's requests steer or record, and whether any of them has rules."""
-        hooked = zip(spans, self._rows_with(spans, "has_hooks"), strict=True)
-        layers = Layers.of([replica.rows.records[row].request for replica, rows in hooked for row in rows.tolist()])
-        return layers, self.applies_rules and any(map(len, self._rows_with(spans, "has_rules")))
+        pairs = zip(spans, flagged, strict=True)
+        layers = Layers.of([replica.rows.records[row].request for replica, rows in pairs for row in rows.hooks])
+        return layers, self.applies_rules and any(rows.rules for rows in flagged)
 
     def _compile(self, bucket: Bucket, spans: Sequence[Spans], layers: Layers, rules: bool) -> Bucket:
         """Compiles and returns the variant that this step needs, and gets ready those that are likely to follow it."""
@@ -252,15 +245,15 @@ class Runner(Resident):
         return [Outputs.unsampled() for _ in plans]
 
     def _launch(
-        self, plans: Sequence[Plan], with_history: Sequence[np.ndarray], bucket: Bucket, batch: Batch
+        self, plans: Sequence[Plan], flagged: Sequence[Flagged], bucket: Bucket, batch: Batch
     ) -> tuple[Sampled, AuxOutputs]:
-        self._prepare(plans, with_history)
+        self._prepare(plans, flagged)
         with TraceAnnotation("dispatch"):
             self._state, sampled, aux = self.programs.run(bucket, self.weights.arrays, self._state, batch)
         return sampled, aux
 
     @functools.partial(annotate_function, name="prepare")
-    def _prepare(self, plans: Sequence[Plan], with_history: Sequence[np.ndarray]) -> None:
+    def _prepare(self, plans: Sequence[Plan], flagged: Sequence[Flagged]) -> None:
         """All that comes before the step: page copies, the encoder, and the device's slots for new requests."""
         (*pages,), slots, latest = self._caches()
         for number in sorted({move.pool for plan in plans for move in plan.moves}):
@@ -269,20 +262,20 @@ class Runner(Resident):
         if any(work := [list(itertools.chain(*plan.spans.encodes.values())) for plan in plans]):
             assert self._encoder is not None
             pages[-1] = self._encoder.run(self.programs, self.weights.arrays, pages[-1], work)
-        new = (self._move_in(replica, plans[replica].spans, rows) for replica, rows in enumerate(with_history))
+        new = (self._move_in(replica, plans[replica].spans, rows.history) for replica, rows in enumerate(flagged))
         for states in itertools.zip_longest(*new):
             contents = self.placement.join([self._tenant(state, slots) for state in states])
             slots = self.programs.run("fill", slots, *contents)
         self._state = DeviceState(tuple(pages), slots, latest)
 
-    def _move_in(self, replica: int, spans: Spans, rows: np.ndarray) -> list[RequestState]:
+    def _move_in(self, replica: int, spans: Spans, rows: Sequence[int]) -> list[RequestState]:
         """The requests among these rows whose slot must be filled. The step keeps their history from there on."""
-        if not len(rows):
+        if not rows:
             return []
         slots, stays = spans.slots[rows], np.stack([spans.rows.request_id[rows], spans.rows.preemptions[rows]])
         new = (self._tenants[replica][:, slots] != stays).any(0)
         self._tenants[replica][:, slots] = stays
-        return list(map(spans.rows.read, rows[new].tolist()))
+        return list(map(spans.rows.read, itertools.compress(rows, new)))
 
     def _tenant(self, state: RequestState | None, slots: Slots) -> tuple[np.ndarray, Slots]:
         if state is None:
@@ -310,7 +303,9 @@ def _with_drafts(plan: Plan, drafts: Drafts, *, checks: bool) -> tuple[Spans, di
     """The spans as the step runs them, and their drafts by row. A step either checks drafts or takes its trips."""
     spans = plan.spans
     if not checks:
-        return dataclasses.replace(spans, samples=np.minimum(spans.samples, plan.trips)), {}
+        if np.count_nonzero(spans.samples > plan.trips):
+            spans = dataclasses.replace(spans, samples=np.minimum(spans.samples, plan.trips))
+        return spans, {}
     guesses = [drafts.get(request_id, ()) for request_id in spans.rows.request_id.tolist()]
     lengths = np.array([1 + len(tokens) for tokens in guesses], np.int64)
     return dataclasses.replace(spans, lengths=lengths, samples=lengths), dict(enumerate(guesses))

@@ -116,11 +116,11 @@ def _reach(edit: Edit, state: RequestState) -> int:
 
 
 def _need(edit: Edit, state: RequestState, match: Match) -> Need:
-    return edit.cache.need(state.table, _reach(edit, state), match)
+    return edit.cache.need_to_admit(state.table, _reach(edit, state), match)
 
 
 def _admit(edit: Edit, state: RequestState, match: Match, now: float, *, receives: bool) -> RequestState:
-    table, history = edit.cache.allocate(state.table, _reach(edit, state), match), state.history
+    table, history = edit.cache.admit(state.table, _reach(edit, state), match), state.history
     if match.method is not None:
         edit.count(restored_checkpoints=match.method == "checkpoint", replays=match.method == "replay")
     if history.admitted_at is None:

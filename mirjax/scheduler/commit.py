@@ -12,7 +12,7 @@ from mirjax.config import ResolvedConfig
 from mirjax.scheduler.edit import Edit
 from mirjax.scheduler.plan import Decoded, Event, Events, Plan, Result, Results, Spans
 from mirjax.scheduler.requests import Phase, RequestState
-from mirjax.scheduler.slots import Flags, Ints
+from mirjax.scheduler.slots import Flags, Ints, true_rows
 from mirjax.scheduler.state import SchedulerState
 from mirjax.types.errors import ErrorCode
 from mirjax.types.request import Outcome, Role
@@ -30,9 +30,9 @@ def commit(
         raise ValueError(f"the plan has {len(spans)} spans, but there are {len(results.counts)} results; give one each")
     if not spans:
         return state, Events()
-    edit = Edit(config, state)
+    edit = Edit(config, state, adds_tokens=True)
     fed_back = np.maximum(results.counts - 1, results.drafted)
-    edit.count(computed_tokens=int(spans.lengths.sum() + fed_back.sum()))
+    edit.count(computed_tokens=int((spans.lengths + fed_back).sum()))
     for encodes in spans.encodes.values():
         edit.count(encodings=len(encodes), encoded_rows=sum(encoded.encoding.rows for encoded in encodes))
     # A span is void if its request has ended, or if it was planned on tokens that the step before did not give.
@@ -49,14 +49,14 @@ def apply_results(edit: Edit, spans: Spans, results: Results, valid: Flags) -> D
     _advance(edit, spans, counts, valid)
     if edit.config.most_drafts:
         _pace_drafts(edit, slots, results.drafted * valid, counts)
-    for row in np.flatnonzero(~results.finite).tolist():
+    for row in true_rows(~results.finite):
         outcomes.setdefault(row, _not_finite(edit.config))
 
     goes_on = spans.decoding & (counts > 0)
     has_event = ~goes_on | (table.num_computed_tokens[slots] >= table.next_event[slots])
     if outcomes:
         has_event[list(outcomes)] = True
-    for row in np.flatnonzero(has_event).tolist():
+    for row in true_rows(has_event):
         if not valid[row]:
             _drop_span(edit, table.read(slots.item(row)))
             continue
@@ -71,8 +71,8 @@ def _cut_at_stop_tokens(spans: Spans, results: Results, counts: Ints) -> tuple[I
     """Each row's tokens up to its first stop token, and the outcomes that are known from the results alone."""
     rows, outcomes = spans.rows, dict(results.outcomes)
     tokens = results.tokens.T
-    may_stop = ((tokens >= rows.min_stop_token) & (tokens <= rows.max_stop_token)).any(0)
-    for row in np.flatnonzero(may_stop).tolist():
+    may_stop = (tokens >= rows.min_stop_token) & (tokens <= rows.max_stop_token)
+    for row in set(may_stop.nonzero()[1].tolist()):
         stop_tokens = rows.records[row].request.stop_tokens
         for count, token in enumerate(results.tokens[row, : counts[row]].tolist(), 1):
             if token in stop_tokens:
@@ -82,14 +82,14 @@ def _cut_at_stop_tokens(spans: Spans, results: Results, counts: Ints) -> tuple[I
 
 
 def _append_tokens(edit: Edit, slots: Ints, tokens: np.ndarray, counts: Ints) -> None:
-    table, gained = edit.slots, counts > 0
-    slots, counts = slots[gained], counts[gained]
-    tokens = tokens[gained, : counts.max(initial=0)]
-    ends = table.num_tokens[slots] - table.num_recorded_tokens[slots]
-    table.recent_tokens[slots[:, None], ends[:, None] + np.arange(tokens.shape[1])] = tokens
-    table.last_token[slots] = table.recent_tokens[slots, ends + counts - 1]
-    table.num_tokens[slots] += counts
-    table.failures[slots] = 0
+    """Whole rows are copied. What lies past a row's count is overwritten by its next tokens."""
+    table, tokens = edit.slots, tokens[:, : edit.config.lookahead]
+    recent, num_tokens = table.recent_tokens.ravel(), table.num_tokens[slots]
+    ends = slots * table.recent_tokens.shape[1] + num_tokens - table.num_recorded_tokens[slots]
+    recent[np.add.outer(ends, np.arange(tokens.shape[1]))] = tokens
+    table.num_tokens[slots] = num_tokens + counts
+    gained = counts.nonzero()[0]
+    table.last_token[slots[gained]], table.failures[slots[gained]] = tokens[gained, counts[gained] - 1], 0
     edit.count(generated_tokens=int(counts.sum()))
 
 
@@ -97,11 +97,11 @@ def _advance(edit: Edit, spans: Spans, counts: Ints, valid: Flags) -> None:
     """Moves each valid span's positions from scheduled to computed."""
     table, slots = edit.slots, spans.slots
     num_tokens = table.num_tokens[slots]
-    computed = np.where(spans.samples > 0, num_tokens - 1, spans.starts + spans.lengths)
-    table.num_computed_tokens[slots[valid]] = computed[valid]
+    computed = np.where(spans.samples, num_tokens - 1, spans.starts + spans.lengths)
+    table.num_computed_tokens[slots] = np.where(valid, computed, table.num_computed_tokens[slots])
     table.num_pending_tokens[slots] -= spans.samples * valid
     table.in_flight[slots] -= 1
-    if (short := valid & (counts < spans.samples)).any():
+    if np.count_nonzero(short := valid & (counts < spans.samples)):
         # Any later plan is void, and until it is committed the request must look as if it had nothing to run.
         table.num_pending_tokens[slots[short]] = 0
         scheduled = np.where(table.in_flight[slots] > 0, num_tokens, computed)
@@ -133,7 +133,7 @@ def _update_record(edit: Edit, spans: Spans, row: int, outcome: Outcome | None, 
     if table.num_computed_tokens > slots.num_scheduled_tokens.item(slot):
         slots.num_scheduled_tokens[slot] = table.num_computed_tokens  # A replay has jumped ahead.
     scored = max(record.scored, computed_before, table.num_computed_tokens)
-    edit.store_record(record._replace(tokens=tokens, table=table, scored=scored))
+    edit.store_records([record._replace(tokens=tokens, table=table, scored=scored)])
     return outcome
 
 

@@ -30,7 +30,7 @@ def receive(
     """The pages that a `RECEIVING` request lacked are filled, from a table with `theirs` whose span gave `result`."""
     if not _is_receiving(state, request_id):
         return state, Events()
-    edit = Edit(config, state)
+    edit = Edit(config, state, adds_tokens=True)
     edit.count(handovers=1)
     request = edit.enter(edit.get(request_id), Phase.RUNNING)
     table, length = edit.cache.receive(request.table, request.tokens, theirs), len(request.tokens)

@@ -2,11 +2,11 @@
 
 import copy
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
 from mirjax.config import ResolvedConfig
-from mirjax.kv_cache.block_table import BlockTable
 from mirjax.kv_cache.coordinator import KVCacheCoordinator, Need
 from mirjax.persistent import SortedMap
 from mirjax.scheduler.plan import Decoded, Event, Events
@@ -21,16 +21,17 @@ class Edit:
     """The working copy of a state within one pure function. It has the attributes of `SchedulerState`.
 
     `slots` and `cache` are copied when they are first used. Every other attribute is immutable, and is only rebound.
+    Only an edit that `adds_tokens` may write the slots' recent tokens.
 
     Attributes:
         victims: The running requests that this edit has preempted.
     """
 
-    def __init__(self, config: ResolvedConfig, state: SchedulerState) -> None:
+    def __init__(self, config: ResolvedConfig, state: SchedulerState, *, adds_tokens: bool = False) -> None:
         self.config, self.policy, self.max_tokens = config, policy_of(config), state.cache.max_tokens
         self.events: list[Event] = []
         self.victims: tuple[RequestState, ...] = ()
-        self._slots, self._cache = state.slots, state.cache
+        self._slots, self._cache, self._adds_tokens = state.slots, state.cache, adds_tokens
         self.slot_of, self.order, self.waiting = state.slot_of, state.order, state.waiting
         self.queue, self.arrivals, self.deadlines = state.queue, state.arrivals, state.deadlines
         self.holding, self.preempted, self.turns = state.holding, state.preempted, state.turns
@@ -38,7 +39,7 @@ class Edit:
 
     @functools.cached_property
     def slots(self) -> SlotTable:
-        return self._slots.copy()
+        return self._slots.copy(with_tokens=self._adds_tokens)
 
     @functools.cached_property
     def cache(self) -> KVCacheCoordinator:
@@ -96,20 +97,33 @@ class Edit:
             self.waiting = self.waiting.insert(state.id, state)
         else:
             self.slots.write(state.slot, state)
-            self._set_bounds(state.slot, state.table, state.limit)
+            self.store_records([state])
         return state
 
-    def store_record(self, record: RequestState) -> None:
-        """Gives a slot its current tokens and block table, and leaves its counters alone."""
-        self.slots.write_record(record.slot, record)
-        self._set_bounds(record.slot, record.table, record.limit)
+    def store_records(self, records: Sequence[RequestState]) -> None:
+        """Gives slots their current tokens and block tables, and leaves their counters alone."""
+        slots, size = self.slots, self.config.page_size
+        for record in records:
+            slot, table = record.slot, record.table
+            slots.write_record(slot, record)
+            slots.room[slot], slots.horizon[slot] = self.cache.bounds(table)
+            # Every kind of cache acts only at page boundaries: it caches a page, slides a window or takes a checkpoint.
+            boundary = (table.num_computed_tokens // size + 1) * size
+            slots.next_event[slot] = min(boundary, record.limit - 1, self.max_tokens)
 
-    def grow(self, slot: int, tokens: int) -> None:
-        """Allocates pages to a running request until it has room for so many positions."""
-        slots, record = self.slots, self.slots.records[slot]
-        table = self.cache.allocate(record.table, tokens)
-        slots.records[slot] = record._replace(table=table)  # type: ignore[index]
-        slots.room[slot], slots.horizon[slot] = self.cache.bounds(table)
+    def try_grow(self, slots: list[int], tokens: list[int]) -> bool:
+        """Gives these running requests the pages for so many positions each, or returns False if not all fit."""
+        if not slots:
+            return True
+        table, cache = self.slots, self.cache
+        records = [table.records[slot] for slot in slots]
+        tables = [record.table for record in records]
+        if not cache.fits(cache.need_to_grow(tables, tokens)):
+            return False
+        for slot, record, grown in zip(slots, records, cache.grow(tables, tokens), strict=True):
+            table.records[slot] = record._replace(table=grown)  # type: ignore[index]
+            table.room[slot], table.horizon[slot] = cache.bounds(grown)
+        return True
 
     # Moving requests between phases.
 
@@ -187,12 +201,6 @@ class Edit:
             self.turns = self.turns.insert(key, turns) if turns else self.turns.remove(key)
             if turns and (following := self.get(turns.first()[0])).phase is Phase.BLOCKED:
                 self._enqueue(following._replace(phase=Phase.WAITING))
-
-    def _set_bounds(self, slot: int, table: BlockTable, limit: int) -> None:
-        slots, size = self.slots, self.config.page_size
-        slots.room[slot], slots.horizon[slot] = self.cache.bounds(table)
-        # Every kind of cache acts only at page boundaries: it caches a page, slides a window or takes a checkpoint.
-        slots.next_event[slot] = min((table.num_computed_tokens // size + 1) * size, limit - 1, self.max_tokens)
 
     def _vacate(self, state: RequestState) -> None:
         if state.slot >= 0:

@@ -38,16 +38,16 @@ def grow_running(edit: Edit) -> None:
     table, length = edit.slots, edit.slots.length
     # Past either limit, the plan in flight is the request's last.
     short = edit.where(table.running & (table.room < length) & (length < table.limit) & (length <= edit.max_tokens))
-    if not len(short):
+    if edit.try_grow(short.tolist(), length[short].tolist()):
         return
     # The pages of a request that has ended come back with the next commit, so it is better to sit this step out.
     may_preempt, victims = not table.ended.any(), Victims(edit)
     for slot, tokens in zip(short.tolist(), length[short].tolist(), strict=True):
         if (record := table.records[slot]) is None:
             continue  # It was preempted for one before it.
-        need = edit.cache.need(record.table, tokens)
+        need = edit.cache.need_to_grow([record.table], [tokens])
         if edit.cache.fits(need) or (may_preempt and _make_room(edit, record.id, need, victims)):
-            edit.grow(slot, tokens)
+            edit.try_grow([slot], [tokens])
 
 
 def _make_room(edit: Edit, request_id: int, need: Need, victims: Victims) -> bool:

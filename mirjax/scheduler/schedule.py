@@ -70,19 +70,19 @@ def _expire_deadlines(edit: Edit, now: float) -> None:
 def _pace(edit: Edit, shares: Shares) -> tuple[int, int]:
     """The step's most forward passes, and its most draft tokens for a request. Only pure decode has several."""
     config, slots = edit.config, edit.slots
-    if shares.prefills or slots.returns_activations[shares.decodes].any():
+    if shares.prefills or np.count_nonzero(slots.returns_activations[shares.decodes]):
         return 1, 0
     # Fewer drafts as the batch fills, since the device then has no idle arithmetic to spend on them.
     drafts = max(min(config.most_drafts, config.check_tokens // shares.count - 1), 0)
-    if slots.constrained[shares.decodes].any():
+    if np.count_nonzero(slots.constrained[shares.decodes]):
         return 1, drafts  # A grammar needs the host between one pass and the next.
     return config.decode_steps, drafts
 
 
 def _make_spans(edit: Edit, shares: Shares, trips: int, most_drafts: int) -> Spans:
     decodes, count = len(shares.decodes), shares.count
-    slots, lengths, samples = np.empty(count, np.int64), np.ones(count, np.int64), np.ones(count, np.int64)
-    slots[:decodes], drafts, encodes = shares.decodes, np.zeros(count, np.int64), {}
+    slots, lengths, samples, drafts = columns = np.zeros((4, count), np.int64)
+    slots[:decodes], columns[1:3], encodes = shares.decodes, 1, {}
     for row, (state, length, encoded) in enumerate(shares.prefills, decodes):
         slots[row], lengths[row] = state.slot, length
         samples[row] = state.request.samples and length == state.uncomputed
@@ -91,25 +91,26 @@ def _make_spans(edit: Edit, shares: Shares, trips: int, most_drafts: int) -> Spa
     if most_drafts:
         # A draft follows tokens that the host knows.
         may_draft = (edit.slots.num_pending_tokens == 0) & (edit.slots.num_tokens >= edit.slots.draft_resume_at)
-        drafts = most_drafts * may_draft[slots]
+        drafts[:] = most_drafts * may_draft[slots]
     if trips > 1 or most_drafts:
-        samples = _look_ahead(edit, slots, np.maximum(drafts + 1, trips))
-        drafts = np.minimum(drafts, samples - 1)
-    rows, decoding = edit.slots.take(slots).freeze(), np.arange(count) < decodes
-    for column in (slots, lengths, samples, drafts, decoding):
-        column.setflags(write=False)
+        samples[:] = _look_ahead(edit, slots, np.maximum(drafts + 1, trips))
+        np.minimum(drafts, samples - 1, out=drafts)
+    rows, decoding = edit.slots.take(slots), np.arange(count) < decodes
+    columns.setflags(write=False)
+    decoding.setflags(write=False)
+    slots, lengths, samples, drafts = columns
     return Spans(slots, rows, rows.num_scheduled_tokens, lengths, samples, drafts, decoding, encodes)
 
 
 def _look_ahead(edit: Edit, slots: Ints, wanted: Ints) -> Ints:
     """How many of the `wanted` samples each decode has pages for. They are a luxury: nothing is preempted for them."""
-    table, cache = edit.slots, edit.cache
+    table = edit.slots
     lengths = table.length[slots]
     ends = np.minimum(lengths + wanted, table.limit[slots]) - 1
     short = ends > table.room[slots]
-    for slot, end in zip(slots[short].tolist(), ends[short].tolist(), strict=True):
-        if cache.fits(cache.need(table.records[slot].table, end)):
-            edit.grow(slot, end)
+    if not edit.try_grow(slots[short].tolist(), ends[short].tolist()):
+        for slot, end in zip(slots[short].tolist(), ends[short].tolist(), strict=True):
+            edit.try_grow([slot], [end])
     return np.minimum(ends, table.horizon[slots]) - lengths + 1
 
 

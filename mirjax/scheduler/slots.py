@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
@@ -14,81 +16,104 @@ from mirjax.types.request import Tokens, frozen_ints
 
 Ints = Int[np.ndarray, " rows"]
 Flags = Bool[np.ndarray, " rows"]
+_COLUMNS: dict[str, list[str]] = {"ints": [], "flags": []}
 
 
-class SlotTable(NamedTuple):
+class _Column:
+    """Names one line of a table's `ints` or `flags`. It is read as a view, so writing to it changes the table."""
+
+    def __init__(self, block: str) -> None:
+        self._block, self._index = block, len(_COLUMNS[block])
+        _COLUMNS[block].append("")
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = _COLUMNS[self._block][self._index] = name
+
+    def __get__(self, table: SlotTable, owner: type) -> np.ndarray:
+        view = vars(table)[self._name] = getattr(table, self._block)[self._index]
+        return view
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SlotTable:
     """A row for each slot. In a `SchedulerState` or a `Plan` its arrays are read-only; an `Edit` works on a copy.
 
     A request's record changes only at admission, at a page boundary, at a preemption and at its end. In between, its
     counters and latest tokens are here alone, and `read` puts the two together.
 
     Attributes:
-        records: Each slot's request, as it was when it last needed Python. None for a free slot.
-        recent_tokens: The tokens that follow the record's, which has `num_recorded_tokens`.
-        num_scheduled_tokens, ..., checking_drafts: As in `RequestState`.
-        shared_steps, shared_tokens, preemptions: As in `History`.
-        num_tokens: The prompt and the committed output. `last_token` is the last of them.
-        room, horizon: The positions that it has pages for, and those that plans may write before the next commit.
-        next_event: The `num_computed_tokens` at which it needs Python: its next page boundary, or its limit.
-        min_stop_token, max_stop_token: Only a token in this range can be one of its stop tokens.
-        running, ended: Its phase is that. With neither, an occupied slot waits for another engine.
-        awaits_encoder: It has an image or a source that no committed step has encoded.
-        returns_activations, constrained: As in `Request` and `SamplingParams`.
+        records: Each row's request, as it was when it last needed Python. None for a free slot.
+        recent_tokens: By slot, the tokens that follow the record's.
+        ints, flags: The columns below, in two arrays, so that one operation copies them all.
     """
 
     records: Sequence[Any]
-    recent_tokens: Int[np.ndarray, "rows tokens"]
+    recent_tokens: Int[np.ndarray, "slots tokens"]
+    ints: Int[np.ndarray, "columns rows"]
+    flags: Bool[np.ndarray, "columns rows"]
 
-    num_scheduled_tokens: Ints
-    num_pending_tokens: Ints
-    in_flight: Ints
-    last_step: Ints
-    failures: Ints
-    draft_misses: Ints
-    draft_resume_at: Ints
-    shared_steps: Ints
-    shared_tokens: Ints
-    preemptions: Ints
-    request_id: Ints
-    num_tokens: Ints
-    num_recorded_tokens: Ints
-    num_computed_tokens: Ints
-    last_token: Ints
-    prompt_length: Ints
-    limit: Ints
-    room: Ints
-    horizon: Ints
-    next_event: Ints
-    min_stop_token: Ints
-    max_stop_token: Ints
+    # As in `RequestState`, its `History` and its `BlockTable`.
+    num_scheduled_tokens = _Column("ints")
+    num_pending_tokens = _Column("ints")
+    num_computed_tokens = _Column("ints")
+    in_flight = _Column("ints")
+    last_step = _Column("ints")
+    failures = _Column("ints")
+    draft_misses = _Column("ints")
+    draft_resume_at = _Column("ints")
+    checking_drafts = _Column("flags")
+    shared_steps = _Column("ints")
+    shared_tokens = _Column("ints")
+    preemptions = _Column("ints")
+    limit = _Column("ints")
 
-    checking_drafts: Flags
-    running: Flags
-    ended: Flags
-    awaits_encoder: Flags
-    returns_activations: Flags
-    constrained: Flags
+    # The prompt and the committed output: their length, how many of them the record has, and the last.
+    num_tokens = _Column("ints")
+    num_recorded_tokens = _Column("ints")
+    last_token = _Column("ints")
+
+    # The positions that it has pages for, and those that plans may write before the next commit.
+    room = _Column("ints")
+    horizon = _Column("ints")
+    # The `num_computed_tokens` at which it needs Python: its next page boundary, or its limit.
+    next_event = _Column("ints")
+
+    # Its phase. With neither flag, an occupied slot waits for another engine.
+    running = _Column("flags")
+    ended = _Column("flags")
+    # It has an image or a source that no committed step has encoded.
+    awaits_encoder = _Column("flags")
+
+    # Facts of its request. Only a token from the least to the greatest of its stop tokens can be one.
+    request_id = _Column("ints")
+    prompt_length = _Column("ints")
+    min_stop_token = _Column("ints")
+    max_stop_token = _Column("ints")
+    returns_activations = _Column("flags")
+    constrained = _Column("flags")
 
     @staticmethod
     def empty(rows: int, recent_tokens: int) -> SlotTable:
         """A writable table of free slots, each with room for so many recent tokens."""
-        ints, flags = np.zeros((_INT_COLUMNS, rows), np.int64), np.zeros((_FLAG_COLUMNS, rows), np.bool_)
-        return SlotTable([None] * rows, np.zeros((rows, recent_tokens), np.int32), *ints, *flags)
+        ints, flags = np.zeros((len(_COLUMNS["ints"]), rows), np.int64), np.zeros((len(_COLUMNS["flags"]), rows), bool)
+        return SlotTable([None] * rows, np.zeros((rows, recent_tokens), np.int32), ints, flags)
 
-    def copy(self) -> SlotTable:
-        """A writable copy."""
-        return SlotTable(list(self.records), *[column.copy() for column in self[1:]])
+    def copy(self, *, with_tokens: bool = False) -> SlotTable:
+        """A writable copy. Only a commit adds tokens, so all else shares `recent_tokens`."""
+        recent = self.recent_tokens.copy() if with_tokens else self.recent_tokens
+        return SlotTable(list(self.records), recent, self.ints.copy(), self.flags.copy())
 
     def take(self, slots: Ints) -> SlotTable:
-        """A writable copy of these rows."""
-        records = list(map(self.records.__getitem__, slots.tolist()))
-        return SlotTable(records, *[column[slots] for column in self[1:]])
+        """A read-only copy of these rows."""
+        records = tuple(map(self.records.__getitem__, slots.tolist()))
+        return SlotTable(records, self.recent_tokens, self.ints.take(slots, 1), self.flags.take(slots, 1)).freeze()
 
     def freeze(self) -> SlotTable:
-        """Makes the arrays read-only, in place."""
-        for column in self[1:]:
-            column.setflags(write=False)
-        return SlotTable(tuple(self.records), *self[1:])
+        """The same arrays, read-only."""
+        for array in (self.recent_tokens, self.ints, self.flags):
+            array.setflags(write=False)
+        return SlotTable(tuple(self.records), self.recent_tokens, self.ints, self.flags)
 
     @property
     def length(self) -> Ints:
@@ -103,9 +128,10 @@ class SlotTable(NamedTuple):
         return (self.length - 1 == scheduled) & (scheduled >= self.prompt_length) & ~needs_encoder
 
     def tokens(self, row: int) -> Tokens:
-        recorded = self.records[row].tokens
-        count = self.num_tokens.item(row) - len(recorded)
-        return frozen_ints(recorded, self.recent_tokens[row, :count], dtype=recorded.dtype) if count else recorded
+        record = self.records[row]
+        if count := self.num_tokens.item(row) - len(record.tokens):
+            return frozen_ints(record.tokens, self.recent_tokens[record.slot, :count], dtype=record.tokens.dtype)
+        return record.tokens
 
     def read(self, row: int) -> RequestState:
         """The request's current state."""
@@ -127,12 +153,10 @@ class SlotTable(NamedTuple):
         self.preemptions[row], self.limit[row] = history.preemptions, state.limit
         self.num_tokens[row], self.last_token[row] = len(state.tokens), state.tokens[-1]
         self.running[row], self.ended[row] = state.phase is Phase.RUNNING, state.phase is Phase.ENDED
-        if self.records[row] is None or self.records[row].request is not request:
-            self.request_id[row], self.prompt_length[row] = request.id, len(request.prompt)
-            self.min_stop_token[row] = min(request.stop_tokens, default=0)
-            self.max_stop_token[row] = max(request.stop_tokens, default=-1)
-            self.returns_activations[row] = request.returns_activations
-            self.constrained[row] = request.params.constrained
+        self.request_id[row], self.prompt_length[row] = request.id, len(request.prompt)
+        self.min_stop_token[row] = min(request.stop_tokens, default=0)
+        self.max_stop_token[row] = max(request.stop_tokens, default=-1)
+        self.returns_activations[row], self.constrained[row] = request.returns_activations, request.params.constrained
         self.write_record(row, state)
 
     def write_record(self, row: int, record: RequestState) -> None:
@@ -149,8 +173,10 @@ class SlotTable(NamedTuple):
         self.running[row] = self.ended[row] = False
 
 
-_FLAG_COLUMNS = len(SlotTable._fields) - SlotTable._fields.index("checking_drafts")
-_INT_COLUMNS = len(SlotTable._fields) - 2 - _FLAG_COLUMNS
+def true_rows(flags: Flags) -> list[int]:
+    return flags.nonzero()[0].tolist()
+
+
 # The fields of `RequestState` that change in every step, each of which has a column of the same name.
 _COUNTERS = (
     *("num_scheduled_tokens", "num_pending_tokens", "in_flight", "last_step", "failures"),

@@ -33,7 +33,7 @@ def fitted(config: ResolvedConfig, replicas: Replicas) -> Replicas:
     for state in replicas.states:
         missing = config.page_size + config.lookahead - state.slots.recent_tokens.shape[1]
         recent = np.pad(state.slots.recent_tokens, ((0, 0), (0, max(missing, 0))))
-        states.append(dataclasses.replace(state, slots=state.slots._replace(recent_tokens=recent).freeze()))
+        states.append(dataclasses.replace(state, slots=dataclasses.replace(state.slots, recent_tokens=recent).freeze()))
     return replicas._replace(states=tuple(states))
 
 

@@ -21,7 +21,7 @@ def cache_with(tokens, fingerprint):
     config, tokens = make_config(), frozen_ints(tokens)
     empty = KVCacheState.empty(config, fingerprint)
     cache = KVCacheCoordinator(config, empty)
-    table = cache.allocate(empty.new_table(config, PLAIN), len(tokens))
+    (table,) = cache.grow([empty.new_table(config, PLAIN)], [len(tokens)])
     return cache, cache.cache(table, tokens, len(tokens), tail=True)
 
 

@@ -127,14 +127,14 @@ def test_seeded_walks_of_a_pair_take_every_path():
 
 
 def share_a_partial_page_without_copying(patch):
-    adopt = FullAttentionManager._adopt
+    adopt = FullAttentionManager._hold
 
     def faulty(manager, match):
         if match.partial is not None:
             match = match._replace(pages=(*match.pages, match.partial), partial=None)
         return adopt(manager, match)
 
-    patch.setattr(FullAttentionManager, "_adopt", faulty)
+    patch.setattr(FullAttentionManager, "_hold", faulty)
 
 
 def publish_the_last_token_though_it_never_ran(patch):
@@ -169,26 +169,30 @@ def match_one_token_too_many(patch):
 
 
 def wipe_an_old_table_in_place(patch):
-    grow = Edit.grow
+    try_grow = Edit.try_grow
 
-    def faulty(edit, slot, tokens):
-        pages = edit.slots.records[slot].table.pages
-        grow(edit, slot, tokens)
-        if not edit.slots.in_flight[slot]:
-            pages.setflags(write=True)
-            pages.fill(-1)
+    def faulty(edit, slots, tokens):
+        old = [edit.slots.records[slot].table.pages for slot in slots if not edit.slots.in_flight[slot]]
+        if grown := try_grow(edit, slots, tokens):
+            for pages in old:
+                pages.setflags(write=True)
+                pages.fill(-1)
+        return grown
 
-    patch.setattr(Edit, "grow", faulty)
+    patch.setattr(Edit, "try_grow", faulty)
 
 
 def miss_a_page_boundary(patch):
-    set_bounds = Edit._set_bounds
+    store_records = Edit.store_records
 
-    def faulty(edit, slot, table, limit):
-        set_bounds(edit, slot, table, limit)
-        edit.slots.next_event[slot] = min(edit.slots.next_event[slot] + 1, limit - 1, edit.max_tokens)
+    def faulty(edit, records):
+        store_records(edit, records)
+        for each in records:
+            edit.slots.next_event[each.slot] = min(
+                edit.slots.next_event[each.slot] + 1, each.limit - 1, edit.max_tokens
+            )
 
-    patch.setattr(Edit, "_set_bounds", faulty)
+    patch.setattr(Edit, "store_records", faulty)
 
 
 def replay_a_token_too_few(patch):

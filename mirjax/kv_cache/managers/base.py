@@ -1,6 +1,7 @@
 """The interface of a KV-cache manager, which looks after the pools of one kind of layer."""
 
 import abc
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from mirjax.kv_cache.block_table import BlockTable, Match, Windows
@@ -59,16 +60,16 @@ class Manager(abc.ABC):
         """Extends or cuts back the hit that the managers before this one found."""
 
     @abc.abstractmethod
-    def need(self, table: BlockTable, tokens: int, match: Match | None) -> tuple[int, ...]:
-        """The pages that `allocate` would use up in each pool."""
+    def need(self, tables: Sequence[BlockTable], tokens: Sequence[int], match: Match | None) -> tuple[int, ...]:
+        """The pages that `grow` would use up in each pool, after `adopt` for one table that has a `match`."""
 
     @abc.abstractmethod
     def fits(self, need: tuple[int, ...], reserve: float) -> bool:
         """Whether those are available, with a share of each growing pool to spare."""
 
     @abc.abstractmethod
-    def allocate(self, table: BlockTable, tokens: int, match: Match | None) -> BlockTable:
-        """Takes the cached pages of any `match`, and then new ones until there is room for `tokens` positions."""
+    def adopt(self, table: BlockTable, match: Match) -> BlockTable:
+        """Admits a request: takes the cached pages of its hit, and any that it needs only once."""
 
     @abc.abstractmethod
     def cache(self, table: BlockTable, tokens: Tokens, computed: range, tail: bool) -> BlockTable:
@@ -81,6 +82,10 @@ class Manager(abc.ABC):
     @abc.abstractmethod
     def release(self, table: BlockTable, tokens: Tokens, until: int | None) -> BlockTable:
         """Gives back the table's pages. With `until`, full attention stops once so many are available."""
+
+    def grow(self, tables: Sequence[BlockTable], tokens: Sequence[int]) -> Sequence[BlockTable]:
+        """Takes new pages, until each table has room for so many positions."""
+        return tables
 
     def bounds(self, table: BlockTable) -> tuple[int, int]:
         """The positions that the table has room for, and those that plans may write before the next commit."""

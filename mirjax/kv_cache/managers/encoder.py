@@ -4,6 +4,8 @@ A request holds an encoding's pages from its admission until no position is left
 encoding's digest, not by a prefix, so they serve any prompt that has the same image or source.
 """
 
+from collections.abc import Sequence
+
 from mirjax.kv_cache.block_table import BlockTable, Encoded, Match, Windows
 from mirjax.kv_cache.managers.base import CacheConfig, Lookup, Manager
 from mirjax.kv_cache.page_pool import PagePool, PoolState
@@ -23,16 +25,16 @@ class EncoderCacheManager(Manager):
         awaits = (address for encoding in missing for address in self._addresses(lookup.table, encoding)[:1])
         return match._replace(awaits=(*match.awaits, *awaits), encodes=bool(missing))
 
-    def need(self, table: BlockTable, tokens: int, match: Match | None) -> tuple[int, ...]:
+    def need(self, tables: Sequence[BlockTable], tokens: Sequence[int], match: Match | None) -> tuple[int, ...]:
         pages = 0
-        for encoding, found in self._wanted(table, match):
+        for encoding, found in self._wanted(tables[0], match):
             pages += self._count(encoding) - sum(page in self.pool.ref_counts for page in found)
         return (pages,)
 
     def fits(self, need: tuple[int, ...], reserve: float) -> bool:
         return need[0] <= self.pool.available
 
-    def allocate(self, table: BlockTable, tokens: int, match: Match | None) -> BlockTable:
+    def adopt(self, table: BlockTable, match: Match) -> BlockTable:
         if not (wanted := self._wanted(table, match)):
             return table
         # Claim all that is cached before taking any page, since taking one may evict.

@@ -1,5 +1,9 @@
 """Full attention: K and V for every token, reusable up to any token."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from mirjax.kv_cache.block_table import BlockTable, Match, Windows
 from mirjax.kv_cache.managers.base import CacheConfig, Lookup, Manager
 from mirjax.kv_cache.page_pool import PagePool, PoolState
@@ -36,25 +40,31 @@ class FullAttentionManager(Manager):
         found = {"pages": tuple(pages), "keys": tuple(keys[1:]), "partial": partial}
         return Match.of(start + extra, source=source, awaits=awaits, **found)
 
-    def need(self, table: BlockTable, tokens: int, match: Match | None) -> tuple[int, ...]:
+    def need(self, tables: Sequence[BlockTable], tokens: Sequence[int], match: Match | None) -> tuple[int, ...]:
         shared = sum(map(self.pool.ref_counts.__contains__, match.pages)) if match else 0
-        return (max(-(-tokens // self.page_size) - len(table.pages) - shared, 0),)
+        return (max(sum(self._missing(tables, tokens)) - shared, 0),)
 
     def fits(self, need: tuple[int, ...], reserve: float) -> bool:
         return need[0] + int(reserve * self.pool.num_pages) <= self.pool.available
 
-    def allocate(self, table: BlockTable, tokens: int, match: Match | None) -> BlockTable:
-        pages = self._adopt(match) if match else []
-        if (missing := -(-tokens // self.page_size) - len(table.pages) - len(pages)) > 0:
-            pages += self.pool.take(missing)
-        return table._replace(pages=frozen_ints(table.pages, pages))
+    def adopt(self, table: BlockTable, match: Match) -> BlockTable:
+        return table._replace(pages=frozen_ints(table.pages, self._hold(match)))
+
+    def grow(self, tables: Sequence[BlockTable], tokens: Sequence[int]) -> Sequence[BlockTable]:
+        missing = self._missing(tables, tokens)
+        new, start, grown = np.array(self.pool.take(sum(missing)), np.int32), 0, []
+        for table, count in zip(tables, missing, strict=True):
+            grown.append(table._replace(pages=frozen_ints(table.pages, new[start : start + count])))
+            start += count
+        return grown
 
     def cache(self, table: BlockTable, tokens: Tokens, computed: range, tail: bool) -> BlockTable:
         if not table.keys or computed.stop <= table.read_only:
             return table
         first = len(table.keys) - 1
         addresses, keys = table.hash_pages(tokens, computed.stop, self.page_size)
-        table = table._replace(keys=(*table.keys, *keys))
+        if keys:
+            table = table._replace(keys=(*table.keys, *keys))
         if tail and computed.stop % self.page_size:
             addresses.append(table.address(tokens[: computed.stop], len(table.keys) - 1, self.page_size))
         self.pool.cache(addresses, table.pages[first : first + len(addresses)].tolist(), first)
@@ -109,7 +119,11 @@ class FullAttentionManager(Manager):
         first = self.pool.prefixes.addresses[pages[0]]
         return "conversation" if self.pool.starts_conversation(context_key, first) else "device"
 
-    def _adopt(self, match: Match) -> list[int]:
+    def _missing(self, tables: Sequence[BlockTable], tokens: Sequence[int]) -> list[int]:
+        size = self.page_size
+        return [max(-(-count // size) - len(table.pages), 0) for table, count in zip(tables, tokens, strict=True)]
+
+    def _hold(self, match: Match) -> list[int]:
         """Holds the match's whole pages, and copies the page that it shares in part."""
         pool, partial = self.pool, match.partial
         if partial is None:

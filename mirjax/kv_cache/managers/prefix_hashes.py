@@ -1,5 +1,7 @@
 """Prefix matching for a model with no full-attention layers."""
 
+from collections.abc import Sequence
+
 from mirjax.kv_cache.block_table import BlockTable, Match, Windows
 from mirjax.kv_cache.managers.base import CacheConfig, Lookup, Manager
 from mirjax.kv_cache.page_pool import PagePool, PoolState
@@ -35,14 +37,14 @@ class PrefixHashIndex(Manager):
                 )
         return Match.of(table.num_computed_tokens, awaits=tuple(addresses[:1]))
 
-    def need(self, table: BlockTable, tokens: int, match: Match | None) -> tuple[int, ...]:
+    def need(self, tables: Sequence[BlockTable], tokens: Sequence[int], match: Match | None) -> tuple[int, ...]:
         return (0,)
 
     def fits(self, need: tuple[int, ...], reserve: float) -> bool:
         return True
 
-    def allocate(self, table: BlockTable, tokens: int, match: Match | None) -> BlockTable:
-        if match is not None and match.pages:
+    def adopt(self, table: BlockTable, match: Match) -> BlockTable:
+        if match.pages:
             self.pool.reuse(*match.pages)
         return table
 

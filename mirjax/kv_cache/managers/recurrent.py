@@ -4,6 +4,8 @@ A checkpoint goes by the key of the prefix that it has absorbed. Nobody holds it
 it like any cached page. A span ends where one is due, and the copy is a move that the next plan starts with.
 """
 
+from collections.abc import Sequence
+
 from mirjax.kv_cache.block_table import BlockTable, Match, Recurrence
 from mirjax.kv_cache.managers.base import CacheConfig, Lookup, Manager
 from mirjax.kv_cache.page_pool import PagePool, PoolState
@@ -50,15 +52,14 @@ class RecurrentStateManager(Manager):
             recurrence=Recurrence(None, len(lookup.tokens), due, restored=start),
         )
 
-    def need(self, table: BlockTable, tokens: int, match: Match | None) -> tuple[int, ...]:
-        return (1 if table.recurrence.slot is None else 0,)
+    def need(self, tables: Sequence[BlockTable], tokens: Sequence[int], match: Match | None) -> tuple[int, ...]:
+        return (0 if match is None else 1,)
 
     def fits(self, need: tuple[int, ...], reserve: float) -> bool:
         return not need[0] or need[0] + self.spare <= self.pool.available
 
-    def allocate(self, table: BlockTable, tokens: int, match: Match | None) -> BlockTable:
-        if match is None or match.recurrence is None:
-            return table
+    def adopt(self, table: BlockTable, match: Match) -> BlockTable:
+        assert match.recurrence is not None
         if (checkpoint := self._find(table.keys, match.position)) is None:
             (slot,) = self.pool.take(1)
         else:

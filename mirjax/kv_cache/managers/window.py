@@ -5,7 +5,6 @@ can: a checkpoint, a replay of the last tokens, or the beginning. Until they hav
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -80,24 +79,31 @@ class SlidingWindowManager(Manager):
             window_pages=start.pages,
         )
 
-    def need(self, table: BlockTable, tokens: int, match: Match | None) -> tuple[int, ...]:
-        computed, windows = table.num_computed_tokens, table.windows
-        if match is not None and match.windows is not None:
-            computed, windows = match.position, match.windows
-        sizes = (window.size(computed, windows._replace(reach=tokens)) for window in self.windows)
-        held = map(len, table.windows.pages)
-        return tuple(size - count for size, count in itertools.zip_longest(sizes, held, fillvalue=0))
+    def need(self, tables: Sequence[BlockTable], tokens: Sequence[int], match: Match | None) -> tuple[int, ...]:
+        pages = [0] * len(self.windows)
+        for table, count in zip(tables, tokens, strict=True):
+            computed, windows = table.num_computed_tokens, table.windows
+            if match is not None and match.windows is not None:
+                computed, windows = match.position, match.windows
+            for index, window in enumerate(self.windows):
+                held = len(windows.pages[index]) if windows.pages else 0
+                pages[index] += window.size(computed, windows._replace(reach=count)) - held
+        return tuple(pages)
 
     def fits(self, need: tuple[int, ...], reserve: float) -> bool:
         return all(window.fits(pages, reserve) for window, pages in zip(self.windows, need, strict=True))
 
-    def allocate(self, table: BlockTable, tokens: int, match: Match | None) -> BlockTable:
-        windows = table.windows
-        if match is not None and match.windows is not None:
-            held = (frozen_ints(pool.hold(pages)) for pool, pages in zip(self.pools, match.window_pages, strict=True))
-            table, windows = table._replace(read_only=match.prefix), match.windows._replace(pages=tuple(held))
-        windows = windows._replace(reach=-(-tokens // self.page_size) * self.page_size)
-        return self._slide(table._replace(windows=windows), table.num_computed_tokens)
+    def adopt(self, table: BlockTable, match: Match) -> BlockTable:
+        assert match.windows is not None
+        held = (frozen_ints(pool.hold(pages)) for pool, pages in zip(self.pools, match.window_pages, strict=True))
+        return table._replace(read_only=match.prefix, windows=match.windows._replace(pages=tuple(held)))
+
+    def grow(self, tables: Sequence[BlockTable], tokens: Sequence[int]) -> Sequence[BlockTable]:
+        grown = []
+        for table, count in zip(tables, tokens, strict=True):
+            windows = table.windows._replace(reach=-(-count // self.page_size) * self.page_size)
+            grown.append(self._slide(table._replace(windows=windows), table.num_computed_tokens))
+        return grown
 
     def cache(self, table: BlockTable, tokens: Tokens, computed: range, tail: bool) -> BlockTable:
         windows, before = table.windows, computed.start
