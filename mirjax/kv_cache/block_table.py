@@ -45,6 +45,8 @@ class Recurrence(NamedTuple):
         restored: The position of the checkpoint that it began at.
         moving: The position of its latest checkpoint.
         owns_moving: It took that one only in passing, so the next supersedes it.
+        planned: The position of a checkpoint that a step in flight will reach, or 0. `copy` is the page that it holds
+            for that checkpoint, if there was one to take.
     """
 
     slot: int | None = None
@@ -53,6 +55,8 @@ class Recurrence(NamedTuple):
     restored: int = 0
     moving: int = 0
     owns_moving: bool = False
+    planned: int = 0
+    copy: int | None = None
 
 
 class Encoded(NamedTuple):
@@ -162,6 +166,7 @@ class Match(NamedTuple):
         windows, window_pages: How the window layers start, and each pool's cached pages for that.
         recurrence: How the recurrent layers start.
         encodes: An encoder has to run for the rest.
+        agreed: False if a manager has cut `position` back from where one before it would start.
     """
 
     tokens: int
@@ -177,6 +182,7 @@ class Match(NamedTuple):
     window_pages: tuple[tuple[int, ...], ...] = ()
     recurrence: Recurrence | None = None
     encodes: bool = False
+    agreed: bool = True
 
     @staticmethod
     def of(tokens: int, **fields: Any) -> "Match":

@@ -82,10 +82,14 @@ class KVCacheCoordinator:
 
     def match(self, lookup: Lookup) -> Match:
         """The longest prefix that a waiting request can skip. Looking changes nothing."""
-        match = _NO_MATCH
-        for manager in self.managers:
-            match = manager.match(lookup, match)
-        return match
+        while True:
+            match = _NO_MATCH
+            for manager in self.managers:
+                match = manager.match(lookup, match)
+            if match.agreed:
+                return match
+            # Window and recurrent layers must start at one position, so all look again from the earlier.
+            lookup = lookup._replace(usable=match.position)
 
     def seen(self, lookup: Lookup) -> int:
         return sum(manager.seen(lookup) for manager in self.managers)
@@ -130,6 +134,11 @@ class KVCacheCoordinator:
         table = table._replace(num_computed_tokens=num_computed_tokens)
         for manager in self.managers:
             table = manager.cache(table, tokens, computed, tail)
+        return table
+
+    def plan_ahead(self, table: BlockTable, position: int) -> BlockTable:
+        for manager in self.managers:
+            table = manager.plan_ahead(table, position)
         return table
 
     def receive(self, table: BlockTable, tokens: Tokens, theirs: Windows) -> BlockTable:
@@ -186,7 +195,9 @@ def _managers(config: CacheConfig, state: KVCacheState) -> tuple[Manager, ...]:
     else:
         managers.append(PrefixHashIndex(config, state.prefix_hashes))
     if windows := [(spec, pool) for spec, pool in pools if spec.kind is Kind.WINDOW]:
-        managers.append(SlidingWindowManager(config, windows))
+        # A replay is inexact at first, which a recurrent state would never forget.
+        replays = all(spec.kind is not Kind.RECURRENT for spec, _ in pools)
+        managers.append(SlidingWindowManager(config, windows, replays=replays))
     for spec, pool in pools[len(windows) :]:
         if spec.kind is Kind.RECURRENT:
             managers.append(RecurrentStateManager(config, spec, pool))

@@ -1,7 +1,7 @@
 """`commit` takes in what a step gave.
 
 Array operations advance every request. Python then runs only for the rows that have reached an event: the end of a
-chunk of prefill, a page boundary, or the request's end.
+chunk of prefill, a page boundary, fewer tokens than were planned, or the request's end.
 """
 
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def apply_results(edit: Edit, spans: Spans, results: Results, valid: Flags) -> D
         outcomes.setdefault(row, _not_finite(edit.config))
 
     goes_on = spans.decoding & (counts > 0)
-    has_event = ~goes_on | (table.num_computed_tokens[slots] >= table.next_event[slots])
+    has_event = ~goes_on | (counts < spans.samples) | (table.num_computed_tokens[slots] >= table.next_event[slots])
     if outcomes:
         has_event[list(outcomes)] = True
     for row in true_rows(has_event):
@@ -133,7 +133,7 @@ def _update_record(edit: Edit, spans: Spans, row: int, outcome: Outcome | None, 
     if table.num_computed_tokens > slots.num_scheduled_tokens.item(slot):
         slots.num_scheduled_tokens[slot] = table.num_computed_tokens  # A replay has jumped ahead.
     scored = max(record.scored, computed_before, table.num_computed_tokens)
-    edit.store_records([record._replace(tokens=tokens, table=table, scored=scored)])
+    edit.store_record(record._replace(tokens=tokens, table=table, scored=scored))
     return outcome
 
 

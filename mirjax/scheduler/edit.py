@@ -2,11 +2,11 @@
 
 import copy
 import functools
-from collections.abc import Sequence
 
 import numpy as np
 
 from mirjax.config import ResolvedConfig
+from mirjax.kv_cache.block_table import BlockTable
 from mirjax.kv_cache.coordinator import KVCacheCoordinator, Need
 from mirjax.persistent import SortedMap
 from mirjax.scheduler.plan import Decoded, Event, Events
@@ -97,32 +97,32 @@ class Edit:
             self.waiting = self.waiting.insert(state.id, state)
         else:
             self.slots.write(state.slot, state)
-            self.store_records([state])
+            self.store_record(state)
         return state
 
-    def store_records(self, records: Sequence[RequestState]) -> None:
-        """Gives slots their current tokens and block tables, and leaves their counters alone."""
-        slots, size = self.slots, self.config.page_size
-        for record in records:
-            slot, table = record.slot, record.table
-            slots.write_record(slot, record)
-            slots.room[slot], slots.horizon[slot] = self.cache.bounds(table)
-            # Every kind of cache acts only at page boundaries: it caches a page, slides a window or takes a checkpoint.
-            boundary = (table.num_computed_tokens // size + 1) * size
-            slots.next_event[slot] = min(boundary, record.limit - 1, self.max_tokens)
+    def store_record(self, record: RequestState) -> None:
+        """Gives a slot its current tokens and block table, and leaves its counters alone."""
+        slots, slot, table, size = self.slots, record.slot, record.table, self.config.page_size
+        slots.write_record(slot, record)
+        slots.room[slot], slots.horizon[slot] = self.cache.bounds(table)
+        # Every kind of cache acts only at page boundaries: it caches a page, slides a window or takes a checkpoint.
+        slots.next_event[slot] = min((table.num_computed_tokens // size + 1) * size, record.limit - 1, self.max_tokens)
+
+    def store_table(self, slot: int, table: BlockTable) -> None:
+        """Gives a running request more pages, or a further horizon."""
+        slots = self.slots
+        slots.records[slot] = slots.records[slot]._replace(table=table)  # type: ignore[index]
+        slots.room[slot], slots.horizon[slot] = self.cache.bounds(table)
 
     def try_grow(self, slots: list[int], tokens: list[int]) -> bool:
         """Gives these running requests the pages for so many positions each, or returns False if not all fit."""
         if not slots:
             return True
-        table, cache = self.slots, self.cache
-        records = [table.records[slot] for slot in slots]
-        tables = [record.table for record in records]
-        if not cache.fits(cache.need_to_grow(tables, tokens)):
+        tables = [self.slots.records[slot].table for slot in slots]
+        if not self.cache.fits(self.cache.need_to_grow(tables, tokens)):
             return False
-        for slot, record, grown in zip(slots, records, cache.grow(tables, tokens), strict=True):
-            table.records[slot] = record._replace(table=grown)  # type: ignore[index]
-            table.room[slot], table.horizon[slot] = cache.bounds(grown)
+        for slot, grown in zip(slots, self.cache.grow(tables, tokens), strict=True):
+            self.store_table(slot, grown)
         return True
 
     # Moving requests between phases.

@@ -52,6 +52,7 @@ def _choose(config: ResolvedConfig, state: SchedulerState, now: float) -> tuple[
     expire_leases(edit, now)
     grow_running(edit)
     admit_waiting(edit, now)
+    _pass_checkpoints(edit)
     if any(victim.in_flight for victim in edit.victims):
         # Its pages are still in use. Plan no span, and preempt once that plan is committed.
         return Edit(config, state), Shares(state.order[:0], [])
@@ -65,6 +66,15 @@ def _expire_deadlines(edit: Edit, now: float) -> None:
         state = edit.get(request_id)
         message = f"the request timed out {deadline - state.request.arrival:.3g} s after it arrived; raise timeout_s"
         edit.finish(state, Outcome.failure(ErrorCode.TIMED_OUT, message))
+
+
+def _pass_checkpoints(edit: Edit) -> None:
+    """A request whose step in flight ends at its horizon would sit this one out, unless the cache plans ahead too."""
+    table = edit.slots
+    for slot in edit.where((table.num_scheduled_tokens == table.horizon) & (table.horizon < table.room)).tolist():
+        position = table.num_scheduled_tokens.item(slot)
+        if table.running[slot] and table.in_flight[slot] and position < table.length[slot] < table.limit[slot]:
+            edit.store_table(slot, edit.cache.plan_ahead(table.records[slot].table, position))
 
 
 def _pace(edit: Edit, shares: Shares) -> tuple[int, int]:

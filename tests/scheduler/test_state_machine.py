@@ -93,6 +93,13 @@ def test_the_other_kinds_of_cache_give_the_cold_answer_too(model):
     assert [path for path in ("length", *own) if not paths[path]] == []
 
 
+def test_window_and_recurrent_layers_in_one_model_start_at_the_same_position():
+    paths = collections.Counter()
+    for seed in range(12):
+        actions.run_episode(seed, 60, paths, model="recurrent", layers=(None, 3, 3))
+    assert paths["state_checkpoint"] and not paths["replay"]
+
+
 def test_no_order_of_eviction_breaks_an_invariant():
     paths = collections.Counter()
     for seed, model in enumerate(actions.MODELS):
@@ -183,16 +190,29 @@ def wipe_an_old_table_in_place(patch):
 
 
 def miss_a_page_boundary(patch):
-    store_records = Edit.store_records
+    store_record = Edit.store_record
 
-    def faulty(edit, records):
-        store_records(edit, records)
-        for each in records:
-            edit.slots.next_event[each.slot] = min(
-                edit.slots.next_event[each.slot] + 1, each.limit - 1, edit.max_tokens
-            )
+    def faulty(edit, record):
+        store_record(edit, record)
+        late = edit.slots.next_event[record.slot] + 1
+        edit.slots.next_event[record.slot] = min(late, record.limit - 1, edit.max_tokens)
 
-    patch.setattr(Edit, "store_records", faulty)
+    patch.setattr(Edit, "store_record", faulty)
+
+
+def copy_the_state_a_step_late(patch):
+    plan_ahead, cache = RecurrentStateManager.plan_ahead, RecurrentStateManager.cache
+
+    def no_copy(manager, table, position):
+        planned = plan_ahead(manager, table, position).recurrence
+        manager._drop(planned.copy)
+        return table._replace(recurrence=planned._replace(copy=None))
+
+    def faulty(manager, table, *others):
+        return cache(manager, table._replace(recurrence=table.recurrence._replace(planned=0)), *others)
+
+    patch.setattr(RecurrentStateManager, "plan_ahead", no_copy)
+    patch.setattr(RecurrentStateManager, "cache", faulty)
 
 
 def replay_a_token_too_few(patch):
@@ -265,6 +285,7 @@ FAULTS_OF_OTHER_KINDS = {
     replay_a_token_too_few: ("two window layers", "a published page does not hold its tokens"),
     checkpoint_in_the_middle_of_a_replay: ("two window layers", "a published page does not hold its tokens"),
     run_past_a_checkpoint_that_is_due: ("recurrent", "a published page does not hold its tokens"),
+    copy_the_state_a_step_late: ("recurrent", "a published page does not hold its tokens"),
     go_on_with_a_state_that_ran_ahead: ("recurrent", "has a wrong state"),
     take_an_encoding_as_done_before_it_ran: ("images", "read a wrong encoding|a published page does not hold"),
     leave_the_source_out_of_the_keys: ("encoder-decoder", "does not hold its"),

@@ -380,6 +380,7 @@ class Machine:
                 0 < end - (e.start or end) < e.length for e in span.state.request.encodings
             )
             paths["past_the_context"] += span.start >= self.config.max_model_len
+            paths["past_a_planned_checkpoint"] += span.state.table.recurrence.copy is not None
             paths["jump"] += span.state.table.windows.jump > 0
             paths["limited_step"] += self.state.step_limit is not None
             paths["isolation"] += span.state.failures >= 2

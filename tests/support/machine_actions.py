@@ -223,6 +223,7 @@ PATHS = (
     *("chunk", "multi_step_decode", "overlap", "void_span", "cut_by_stop_string", "isolation", "limited_step"),
     *("checkpoint", "replay", "read_only_span", "window_to_host", "window_from_host", "past_the_context"),
     *("jump", "state_checkpoint", "recurrent_to_host", "recurrent_from_host", "lost_state"),
+    "past_a_planned_checkpoint",
     *("encoding", "chunk_in_an_image", "features_hit", "cross_hit", "accepted_draft", "rejected_draft", "reading"),
 )
 PAIR_PATHS = (

@@ -171,7 +171,7 @@ def pages_by_pool(pools, table):
         gap = pool.dropped(table.num_computed_tokens)
         indexed.append({index + gap * (index >= pool.kept_pages): int(page) for index, page in enumerate(pages)})
     for pool in pools[len(indexed) :]:
-        slots = [table.recurrence.slot] * (table.recurrence.slot is not None)
+        slots = [page for page in (table.recurrence.slot, table.recurrence.copy) if page is not None]
         encoded = [page for each in table.encoded for page in each.pages.tolist()]
         indexed.append(dict(enumerate(slots if pool.kind is Kind.RECURRENT else encoded)))
     return indexed

@@ -91,6 +91,10 @@ class Manager(abc.ABC):
         """The positions that the table has room for, and those that plans may write before the next commit."""
         return MOST_POSITIONS, MOST_POSITIONS
 
+    def plan_ahead(self, table: BlockTable, position: int) -> BlockTable:
+        """A step in flight ends at the table's horizon, `position`. Moves the horizon on before the commit, if it can."""
+        return table
+
     def coming(self, table: BlockTable, tokens: Tokens) -> tuple[bytes, ...]:
         """The addresses that the request will cache next, to compare with `Match.awaits`."""
         return ()

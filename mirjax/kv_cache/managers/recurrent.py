@@ -1,10 +1,11 @@
 """Recurrent layers: a page of state for each running request, and copies of it as checkpoints.
 
 A checkpoint goes by the key of the prefix that it has absorbed. Nobody holds it, so the pool evicts, offloads and keeps
-it like any cached page. A span ends where one is due, and the copy is a move that the next plan starts with.
+it like any cached page. A span ends where one is due, and the copy is a move that the next plan starts with. If that plan
+is made before the commit, the request holds the copy until the commit gives it its key.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mirjax.kv_cache.block_table import BlockTable, Match, Recurrence
 from mirjax.kv_cache.managers.base import CacheConfig, Lookup, Manager
@@ -35,7 +36,9 @@ class RecurrentStateManager(Manager):
         if lookup.remote:
             return match._replace(tokens=0, position=0, source=None, recurrence=Recurrence(None, len(lookup.tokens)))
         keys, end = table.keys + match.keys, match.prefix // size * size
-        start = next((at for at in range(end, 0, -size) if self._find(keys, at) is not None), 0)
+        start = next(
+            (at for at in range(match.position // size * size, 0, -size) if self._find(keys, at) is not None), 0
+        )
         # Where this prompt leaves what was seen, and where its repeat, another image or another question would start.
         # A repeat starts at the first position that it needs, which for a score is the end of the context.
         partings = [end, lookup.usable]
@@ -50,6 +53,7 @@ class RecurrentStateManager(Manager):
             awaits=match.awaits + ((keys[end // size],) if end in due else ()),
             method="checkpoint" if start else None,
             recurrence=Recurrence(None, len(lookup.tokens), due, restored=start),
+            agreed=match.windows is None or start == match.position,
         )
 
     def need(self, tables: Sequence[BlockTable], tokens: Sequence[int], match: Match | None) -> tuple[int, ...]:
@@ -68,8 +72,22 @@ class RecurrentStateManager(Manager):
         return table._replace(read_only=match.prefix, recurrence=match.recurrence._replace(slot=slot))
 
     def cache(self, table: BlockTable, tokens: Tokens, computed: range, tail: bool) -> BlockTable:
-        # No span passes a checkpoint before its commit, so the state is that of just this position.
-        return self._save(table) if computed.stop == self._next_checkpoint(table, computed.start) else table
+        recurrence = table.recurrence
+        if recurrence.planned:
+            table = table._replace(recurrence=recurrence._replace(planned=0, copy=None))
+            if computed.stop == recurrence.planned:
+                return self._save(table, lambda: recurrence.copy, spare=recurrence.copy)
+            self._drop(recurrence.copy)  # The step stopped early, so the copy is of another position.
+        elif computed.stop == self._next_checkpoint(table, computed.start):
+            # No span has passed the checkpoint, so the state is that of just this position.
+            return self._save(table, lambda: self._copy_state(table, computed.stop))
+        return table
+
+    def plan_ahead(self, table: BlockTable, position: int) -> BlockTable:
+        if table.recurrence.planned or position != self._next_checkpoint(table, table.num_computed_tokens):
+            return table
+        planned = table.recurrence._replace(planned=position, copy=self._copy_state(table, position))
+        return table._replace(recurrence=planned)
 
     def retract(self, table: BlockTable, tokens: Tokens, trusted: int) -> BlockTable:
         size = self.page_size
@@ -84,11 +102,12 @@ class RecurrentStateManager(Manager):
         checkpoints = sorted({recurrence.restored, *passed, recurrence.moving} - {0})
         if table.context_key is not None and (keys := self._keys(table, checkpoints)):
             self.pool.keep_conversation(table.context_key, keys)
+        self._drop(recurrence.copy)
         self.pool.release([recurrence.slot])
         return table._replace(recurrence=Recurrence())
 
     def bounds(self, table: BlockTable) -> tuple[int, int]:
-        return MOST_POSITIONS, self._next_checkpoint(table, table.num_computed_tokens)
+        return MOST_POSITIONS, self._next_checkpoint(table, table.recurrence.planned or table.num_computed_tokens)
 
     def coming(self, table: BlockTable, tokens: Tokens) -> tuple[bytes, ...]:
         return self._keys(table, [at for at in table.recurrence.due if at > table.num_computed_tokens])
@@ -102,31 +121,45 @@ class RecurrentStateManager(Manager):
         stops = (position // self.stride + 1) * self.stride, -(-recurrence.prefill_end // size) * size
         return min(*stops, *(at for at in recurrence.due if at > position))
 
-    def _save(self, table: BlockTable) -> BlockTable:
-        """Takes a checkpoint. Nothing is preempted for one, so it may go untaken."""
+    def _save(self, table: BlockTable, copy_state: Callable[[], int | None], spare: int | None = None) -> BlockTable:
+        """Caches a checkpoint at the table's position. If there is one already, a `spare` copy is given back."""
         pool, recurrence, position = self.pool, table.recurrence, table.num_computed_tokens
-        assert recurrence.slot is not None
         if (twin := self._find(table.keys, position)) is not None:
             pool.touch(twin)
+            self._drop(spare)
             return table._replace(recurrence=recurrence._replace(moving=position, owns_moving=False))
         if recurrence.owns_moving and (earlier := self._find(table.keys, recurrence.moving)) is not None:
             if self.shared:
                 pool.demote(earlier)  # It still serves if a preemption takes the pages after it.
             else:
                 pool.forget(earlier)
-        # Where the request left a shared prefix, others may start too. That stays in use for as long as it runs.
-        left_at = table.read_only if table.read_only < position else recurrence.restored
-        parting = table.keys[left_at // self.page_size]
-        self._touch(parting)
-        if not pool.free.size and all(pool.prefixes.addresses[page] == parting for page in pool.evictable.values()):
+        if (copy := copy_state()) is None:
             return table
-        copy, depth = pool.take_copy(recurrence.slot), position // self.page_size
+        depth = position // self.page_size
         pool.cache([table.keys[depth]], [copy], depth)
         pool.release([copy])
-        self._touch(parting)
+        self._touch(self._parting(table, position))
         return table._replace(
             recurrence=recurrence._replace(moving=position, owns_moving=position not in recurrence.due)
         )
+
+    def _copy_state(self, table: BlockTable, position: int) -> int | None:
+        """A held page that the next plan fills with the state. Nothing is preempted for one, so there may be none."""
+        pool, parting = self.pool, self._parting(table, position)
+        assert table.recurrence.slot is not None
+        self._touch(parting)
+        if not pool.free.size and all(pool.prefixes.addresses[page] == parting for page in pool.evictable.values()):
+            return None
+        return pool.take_copy(table.recurrence.slot)
+
+    def _parting(self, table: BlockTable, position: int) -> bytes:
+        """The key at which the request left a shared prefix. Others may start there too, so that stays in use."""
+        left_at = table.read_only if table.read_only < position else table.recurrence.restored
+        return table.keys[left_at // self.page_size]
+
+    def _drop(self, copy: int | None) -> None:
+        if copy is not None:
+            self.pool.release([copy])
 
     def _touch(self, key: bytes) -> None:
         if (page := self.pool.find(key)) is not None:

@@ -33,10 +33,10 @@ class Start(NamedTuple):
 class SlidingWindowManager(Manager):
     """It has a pool for each window size. A preempted request holds no pages here: it leaves a checkpoint."""
 
-    def __init__(self, config: CacheConfig, pools: Sequence[tuple[PoolSpec, PoolState]]) -> None:
+    def __init__(self, config: CacheConfig, pools: Sequence[tuple[PoolSpec, PoolState]], *, replays: bool) -> None:
         self.windows = tuple(WindowPool(config, spec, state) for spec, state in pools)
         self.pools = tuple(window.pool for window in self.windows)
-        self.page_size, self.checkpoints = config.page_size, config.max_checkpoints != 0
+        self.page_size, self.checkpoints, self.replays = config.page_size, config.max_checkpoints != 0, replays
 
     @property
     def replay_tokens(self) -> int:
@@ -163,7 +163,7 @@ class SlidingWindowManager(Manager):
     def _cheapest_start(self, address: Addresses | None, end: int) -> Start:
         """For a prompt that matches up to the page boundary `end`. `address` is None if it is not cached."""
         start = Start(0, None, self._nothing())
-        if (first := end - self.replay_tokens) > self.kept_tokens:
+        if self.replays and (first := end - self.replay_tokens) > self.kept_tokens:
             pages, missing = self._find(address, [range(window.spec.kept_pages) for window in self.windows])
             start = Start(first, "replay", pages) if missing is None else Start(0, "replay", start.pages, jump=first)
         while end > 0 and end >= max(start.position, start.jump):
