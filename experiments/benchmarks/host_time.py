@@ -51,6 +51,8 @@ def serve(pipe: Connection, checkout: Path, model: Path, fields: dict[str, Any])
 
     short, long = (mirjax.SamplingParams(max_tokens=count, temperature=0, ignore_eos=True) for count in (_SHORT, _LONG))
     with mirjax.LLM(model, **fields, progress=False) as llm:
+        llm.generate([1], short)  # This caches the tokenizer, so that every checkout starts as a second run would.
+    with mirjax.LLM(model, **fields, progress=False) as llm:
         generation(llm, short)
         gc.collect()  # Or loading and compiling would leave a full collection due in one of the runs.
         while pipe.recv():

@@ -18,8 +18,6 @@ from mirjax.engine.build import Blueprint, blueprint
 from mirjax.engine.checkpoint import Checkpoint, read_checkpoints
 from mirjax.engine.placing import divide, place
 from mirjax.frontend import Frontend, read_pooling
-from mirjax.kv_cache.pools import Kind
-from mirjax.kv_cache.specs import OwnSpec
 from mirjax.models import empty_model
 from mirjax.output_guard import local_path
 from mirjax.runtime import Placement
@@ -109,12 +107,7 @@ def _show_engine(name: str, design: Blueprint, placement: Placement) -> None:
             ways += f", experts in {split.experts} groups"
         _row("mesh", f"{split.replicas} replicas on {split.devices} devices each, {ways}; sizes are one device's")
     for pool in config.pools if design.model.cache_specs else ():
-        layers = f"{pool.layers} layers" + (f" with a window of {pool.window}" if pool.window else "")
-        purpose = {Kind.FEATURES: "image features", Kind.CROSS: f"cross-attention in {layers}"}.get(pool.kind, layers)
-        purpose = "your attention" if isinstance(pool.specs[0], OwnSpec) else purpose
-        unit = f"pages of {pool.page_size} tokens ({pool.pages * pool.page_size:,} tokens)"
-        unit = "slots of state" if pool.kind is Kind.RECURRENT else unit
-        _row("pool", f"{pool.pages} {unit}, {pool.pages * pool.page_bytes / GIB:.2f} GiB, for {purpose}")
+        _row("pool", f"{pool.capacity}, {pool.pages * pool.page_bytes / GIB:.2f} GiB, for {pool.purpose}")
     _row("step", f"{config.max_num_seqs} requests and {config.max_num_batched_tokens} tokens at most")
     parts = {"weights": memory.weights, "pools": memory.pools, "step": memory.step, "sampler slots": memory.slots}
     parts |= {"autotuning": memory.autotuning, "spare": memory.spare - memory.pools}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mirjax.config.declaration import OnChange, SettingDeclaration, Trait, setting
-from mirjax.kv_cache.pools import MOST_POSITIONS, Kind, PoolSpec, group_layers
+from mirjax.kv_cache.pool_spec import MOST_POSITIONS, PoolSpec, group_layers, size_fields
 from mirjax.kv_cache.sizing import Load, Sizes, size_pools
 from mirjax.kv_cache.specs import AttentionSpec, CacheSpec
 from mirjax.types.attention import is_attention
@@ -452,16 +452,16 @@ class EngineConfig(NamedFields):
             Load(max_num_seqs, MOST_POSITIONS if slides else max_model_len, budget),
             Sizes(spare_bytes=spare_bytes, **{n: getattr(self, n) for n in Sizes._fields if n != "spare_bytes"}),
         )
-        pages = {pool.kind: pool.pages for pool in pools if pool is not pools[0] or pool.kind is Kind.RECURRENT}
+        pages = {field: pool.pages for field, pool in zip(size_fields(pools), pools, strict=True)}
         if not self.enable_chunked_prefill and self.max_num_batched_tokens is None:
             budget = min(budget, *(pool.max_tokens for pool in pools))
         sizes: dict[str, Any] = {
             "max_model_len": max_model_len,
             "page_size": page_size,
             "num_pages": pools[0].pages,
-            "window_pages": pages.get(Kind.WINDOW),
-            "state_slots": pages.get(Kind.RECURRENT),
-            "encoder_pages": pages.get(Kind.FEATURES, pages.get(Kind.CROSS)),
+            "window_pages": pages.get("window_pages"),
+            "state_slots": pages.get("state_slots"),
+            "encoder_pages": pages.get("encoder_pages"),
             "cache_bytes": None,
             "max_num_seqs": max_num_seqs,
             "max_num_batched_tokens": budget,
@@ -512,7 +512,7 @@ class ResolvedConfig(EngineConfig):
     @functools.cached_property
     def can_slide(self) -> bool:
         """Whether the model allows `context_overflow="slide"`."""
-        return not self.pools_of(Kind.RECURRENT, Kind.CROSS)
+        return all(pool.can_slide for pool in self.pools)
 
     @functools.cached_property
     def most_drafts(self) -> int:
@@ -536,33 +536,14 @@ class ResolvedConfig(EngineConfig):
         """The bytes of all the pools on one device."""
         return sum(pool.pages * pool.page_bytes for pool in self.pools)
 
-    def pools_of(self, *kinds: Kind) -> tuple[PoolSpec, ...]:
-        """The pools of these kinds, in the order of `pools`."""
-        if kinds not in self._pools_by_kinds:
-            self._pools_by_kinds[kinds] = tuple(pool for pool in self.pools if pool.kind in kinds)
-        return self._pools_by_kinds[kinds]
+    def pools_of(self, *spec_types: type) -> tuple[PoolSpec, ...]:
+        """The pools for layers with these types of spec, in the order of `pools`."""
+        return tuple(pool for pool in self.pools if isinstance(pool.specs[0], spec_types))
 
     def width(self, pool: PoolSpec) -> int:
         """The width of a pool's block table: the most pages that one request holds in it."""
-        # By identity, since hashing a `PoolSpec` walks its layers' specs.
-        for known, width in self._widths:
-            if known is pool:
-                return width
-        return self._compute_width(pool)
-
-    @functools.cached_property
-    def _pools_by_kinds(self) -> dict[tuple[Kind, ...], tuple[PoolSpec, ...]]:
-        return {}
-
-    @functools.cached_property
-    def _widths(self) -> tuple[tuple[PoolSpec, int], ...]:
-        return tuple((pool, self._compute_width(pool)) for pool in self.pools)
-
-    def _compute_width(self, pool: PoolSpec) -> int:
-        if pool.kind is Kind.RECURRENT:
-            return 1
         chunk = max(self.max_num_batched_tokens, self.lookahead)
-        return min(pool.pages, pool.pages_for(self.max_length), pool.peak(chunk))
+        return min(pool.pages, pool.held(self.max_length, chunk))
 
 
 def config_of(config: Any) -> EngineConfig:

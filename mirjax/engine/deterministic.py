@@ -11,7 +11,7 @@ import numpy as np
 from mirjax import scheduler
 from mirjax.config import EngineConfig, ResolvedConfig
 from mirjax.frontend.inputs import SourceTokens
-from mirjax.kv_cache.pools import Kind
+from mirjax.kv_cache.specs import CrossSpec
 from mirjax.runtime import Placement, Runner
 from mirjax.runtime.batch import max_positions
 from mirjax.runtime.batch_invariant import tile_rows
@@ -112,7 +112,7 @@ def require_exact_repeats(runner: Runner) -> None:
 
 def _request(config: ResolvedConfig, number: int, prompt: Sequence[int], length: int) -> Request:
     source = SourceTokens(np.arange(2, dtype="<i4").tobytes())
-    encodings = (Encoding(source, hashlib.sha256(source.data).digest(), 2, 2),) if config.pools_of(Kind.CROSS) else ()
+    encodings = (Encoding(source, hashlib.sha256(source.data).digest(), 2, 2),) if config.pools_of(CrossSpec) else ()
     params = SamplingParams(max_tokens=max(length - len(prompt), 1), processor_args=(1,) * MAX_PROCESSOR_ARGS)
     return Request(number, frozen_ints(prompt), params, encodings=encodings)
 

@@ -9,7 +9,7 @@ import jax
 
 from mirjax.config import EngineConfig, ResolvedConfig, Trait, fields_with
 from mirjax.engine.backends import attention_shape
-from mirjax.kv_cache.pools import Kind
+from mirjax.kv_cache.pool_spec import size_fields
 from mirjax.kv_cache.specs import AttentionSpec, OwnSpec
 from mirjax.models import Model, weights_of
 from mirjax.models.weight import Matmul, array_bytes
@@ -19,7 +19,6 @@ from mirjax.runtime.device import free_host_bytes
 from mirjax.sampling import Slots
 from mirjax_kernels.attention.selection import ATTENTION
 
-_ENCODED = Kind.FEATURES, Kind.CROSS
 # A step has so many float32 arrays as large as its logits: the sampler's, and the results of two steps in flight.
 _LOGITS_COPIES = 6
 # On an accelerator, for the buffers of kernels and libraries, such as the keys that `xla` attention gathers.
@@ -142,7 +141,8 @@ def _with_pools(
     """`ample` is the config as it would be with all the memory for its pools."""
     longest = sum(ample.width(pool) * pool.page_bytes for pool in ample.pools)
     # Pools that were sized by hand come on top of the default, which would leave attention nothing beside them.
-    by_hand = ample.pools_of(*[Kind.RECURRENT] * bool(config.state_slots), *_ENCODED * bool(config.encoder_pages))
+    sized = zip(size_fields(ample.pools), ample.pools, strict=True)
+    by_hand = [pool for field, pool in sized if field in ("state_slots", "encoder_pages") and getattr(config, field)]
     given = sum(pool.pages * pool.page_bytes for pool in by_hand)
     return resolve(config, given + placement.pool_bytes(max(spare - given, 0), longest))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mirjax.config import ResolvedConfig
-from mirjax.kv_cache.pools import size_fields
+from mirjax.kv_cache.pool_spec import size_fields
 from mirjax.scheduler import Phase, SchedulerState
 from mirjax.types import html
 

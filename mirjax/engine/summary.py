@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from mirjax.engine.core import Core
 from mirjax.engine.stats import Stats
-from mirjax.kv_cache.pools import PoolSpec
+from mirjax.kv_cache.pool_spec import PoolSpec
 from mirjax.runtime.device import GIB
 from mirjax.types import html
 

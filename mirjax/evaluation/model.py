@@ -17,7 +17,7 @@ from lm_eval.utils import get_rolling_token_windows, handle_arg_string, make_dis
 import mirjax
 from mirjax.evaluation.generation import answer_of, read_generation
 from mirjax.evaluation.responses import claim
-from mirjax.kv_cache.pools import Kind
+from mirjax.kv_cache.specs import CrossSpec
 from mirjax.llm import LLM
 from mirjax.types.errors import InvalidArgumentError, MirjaxError
 from mirjax.types.outputs import Completion, Score
@@ -65,7 +65,7 @@ class MirjaxLM(TemplateLM):
             raise InvalidArgumentError("enable_thinking needs think_end_token, to find the answer; give it")
         self.llm = _engine(pretrained, {name: value for name, value in fields.items() if name not in _UNUSED})
         self.tokenizer = _tokenizer(self.llm, add_bos_token)
-        self.backend = "seq2seq" if self.llm.config.pools_of(Kind.CROSS) else "causal"
+        self.backend = "seq2seq" if self.llm.config.pools_of(CrossSpec) else "causal"
         self.max_length = self.llm.config.max_model_len if max_length is None else max_length
         if not isinstance(self.max_length, int) or not 0 < self.max_length <= self.llm.config.max_length:
             raise InvalidArgumentError(

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from mirjax.kv_cache.pools import Kind, PoolSpec
+from mirjax.kv_cache.pool_spec import PoolSpec
 from mirjax.kv_cache.prefix_index import address_of, key_of
+from mirjax.kv_cache.specs import Kind
 from mirjax.types.encoding import Encoding
 from mirjax.types.request import Tokens, frozen_ints
 

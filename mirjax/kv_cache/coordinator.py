@@ -13,8 +13,8 @@ from mirjax.kv_cache.managers.prefix_hashes import REMEMBERED_PAGES, PrefixHashI
 from mirjax.kv_cache.managers.recurrent import RecurrentStateManager
 from mirjax.kv_cache.managers.window import SlidingWindowManager
 from mirjax.kv_cache.page_pool import Move, PoolState
-from mirjax.kv_cache.pools import Kind
 from mirjax.kv_cache.prefix_index import key_of
+from mirjax.kv_cache.specs import Kind
 from mirjax.types.request import Request, Tokens
 
 # For each manager, a number of pages in each of its pools.

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mirjax.kv_cache.pools import MOST_POSITIONS, Kind, PoolSpec
+from mirjax.kv_cache.pool_spec import MOST_POSITIONS, PoolSpec
+from mirjax.kv_cache.specs import Kind
 from mirjax.types.errors import InvalidArgumentError
 
 # The default split of memory between pools suits requests of this length.

@@ -1,12 +1,35 @@
-"""What a model's layers remember. The engine groups them into pools of pages."""
+"""KV-cache specs: what each group of a model's layers remembers, and how a page of that lies on a device.
+
+The engine groups the specs into pools. Every spec has:
+
+- `kind`, which picks its manager;
+- `page_shapes(pages, page_size, dtype)`, one device's arrays for so many pages, with K and V in `dtype`;
+- `values_per_token` if its pages hold K and V, and otherwise `page_bytes(page_size)`;
+- `sharded_by_head`, whether tensor parallelism splits its pages.
+"""
 
 import dataclasses
+import enum
 import math
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mirjax.fingerprint import fingerprint_code
 from mirjax.types.attention import Attention, LayerSpec
+from mirjax_kernels import delta_state_shapes, pages_shape
+
+
+class Kind(enum.StrEnum):
+    """What a pool's pages hold. Pools come in this order, and a recurrent page is a request's whole state."""
+
+    FULL = "full"
+    WINDOW = "window"
+    RECURRENT = "recurrent"
+    FEATURES = "features"
+    CROSS = "cross"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,9 +42,15 @@ class AttentionSpec:
     head_dim: int
     window: int | None = None
 
+    kind = Kind.FULL
+    sharded_by_head = True
+
     @property
     def values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
+
+    def page_shapes(self, pages: int, page_size: int, dtype: Any) -> Any:
+        return jax.ShapeDtypeStruct(pages_shape(pages, page_size, self.kv_heads, self.head_dim), dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +64,9 @@ class RecurrentSpec:
     value_dim: int
     taps: int
 
+    kind = Kind.RECURRENT
+    sharded_by_head = True
+
     @property
     def channels(self) -> int:
         """The width of Q, K and V side by side, as the convolution takes them."""
@@ -44,12 +76,21 @@ class RecurrentSpec:
     def state_bytes(self) -> int:
         return 4 * self.layers * (self.value_heads * self.key_dim * self.value_dim + (self.taps - 1) * self.channels)
 
+    def page_bytes(self, page_size: int) -> int:
+        return self.state_bytes
+
+    def page_shapes(self, pages: int, page_size: int, dtype: Any) -> Any:
+        return delta_state_shapes(pages, self.key_heads, self.value_heads, self.key_dim, self.value_dim, self.taps)
+
 
 @dataclasses.dataclass(frozen=True)
 class FeatureSpec:
     """An image encoder's outputs, which stand in for the embeddings of placeholder tokens. They are float32."""
 
     width: int
+
+    kind = Kind.FEATURES
+    sharded_by_head = False
 
     @property
     def layers(self) -> int:
@@ -58,6 +99,12 @@ class FeatureSpec:
     @property
     def token_bytes(self) -> int:
         return 4 * self.width
+
+    def page_bytes(self, page_size: int) -> int:
+        return page_size * self.token_bytes
+
+    def page_shapes(self, pages: int, page_size: int, dtype: Any) -> Any:
+        return jax.ShapeDtypeStruct((pages, page_size, self.width), jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,9 +116,15 @@ class CrossSpec:
     kv_heads: int
     head_dim: int
 
+    kind = Kind.CROSS
+    sharded_by_head = True
+
     @property
     def values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
+
+    def page_shapes(self, pages: int, page_size: int, dtype: Any) -> Any:
+        return jax.ShapeDtypeStruct(pages_shape(pages, page_size, self.kv_heads, self.head_dim), dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +147,9 @@ class OwnSpec:
     attention: Attention
     groups: tuple[OwnLayers, ...]
 
+    kind = Kind.RECURRENT
+    sharded_by_head = True
+
     @property
     def layers(self) -> int:
         """The groups' states may differ in shape, so to its pool they are all one layer."""
@@ -107,6 +163,19 @@ class OwnSpec:
     def name(self) -> str:
         """The attention's class, and a hash of its code and settings that is the same in every process."""
         return fingerprint_code(self.attention).label
+
+    def page_bytes(self, page_size: int) -> int:
+        return self.state_bytes
+
+    def page_shapes(self, pages: int, page_size: int = 1, dtype: Any = None) -> Any:
+        """To write to a bfloat16 array, a CPU turns all of it into float32 and back. So the pool keeps the bits."""
+        return tuple(
+            tuple(
+                jax.ShapeDtypeStruct((pages, len(group.numbers), *shape), jnp.uint16 if leaf == jnp.bfloat16 else leaf)
+                for shape, leaf in group.leaves
+            )
+            for group in self.groups
+        )
 
 
 CacheSpec = AttentionSpec | RecurrentSpec | OwnSpec | FeatureSpec | CrossSpec

@@ -13,11 +13,12 @@ from jaxtyping import Array, Int
 
 from mirjax.config import ResolvedConfig
 from mirjax.kv_cache.block_table import Encoded
-from mirjax.kv_cache.pools import Kind, PoolSpec
+from mirjax.kv_cache.pool_spec import PoolSpec
+from mirjax.kv_cache.specs import CrossSpec
 from mirjax.models import Generator
 from mirjax.runtime.batch import ladder
 from mirjax.runtime.batch_invariant import one_at_a_time
-from mirjax.runtime.memory import pool_spec
+from mirjax.runtime.memory import pool_sharding
 from mirjax.runtime.mesh import Grid
 from mirjax.runtime.programs import Programs, ProgramSpec
 from mirjax.runtime.resident import model_signature, with_weights
@@ -39,7 +40,7 @@ class Encoder:
         self._buckets = ladder(unit, most_rows if self._alone else max(most_rows, config.max_num_batched_tokens))
 
     def program_specs(self) -> dict[Hashable, ProgramSpec]:
-        grid, spec = self._grid, pool_spec(self._pool)
+        grid, spec = self._grid, pool_sharding(self._pool)
 
         def arguments(rows: int) -> tuple[Any, ...]:
             definition, weights = model_signature(self._model, grid)
@@ -99,7 +100,7 @@ def encode(
     rows, lengths, tables = places[:, 0], places[:, 1], places[:, 2:]
     outputs = with_weights(model, weights).encoder(inputs, jnp.cumsum(rows) - rows, rows)
     batch = RaggedBatch(jnp.cumsum(lengths) - lengths, lengths, lengths, tables)
-    if pool.kind is Kind.CROSS:
+    if isinstance(pool.specs[0], CrossSpec):
         k, v = outputs
         return lax.fori_loop(0, len(k), lambda n, pages: write_pages(k[n], v[n], pages, batch, n * pool.pages), pages)
     owners, index, owned = locate_tokens(batch, len(outputs))

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from mirjax.kv_cache.pools import Kind, PoolSpec
-from mirjax.kv_cache.specs import OwnSpec
+from mirjax.kv_cache.pool_spec import PoolSpec
+from mirjax.kv_cache.specs import OwnSpec, RecurrentSpec
 from mirjax.runtime.mesh import Grid
 from mirjax.runtime.runner import Runner
 
@@ -73,9 +73,10 @@ def layout(runners: Sequence[Runner]) -> list[str]:
         pool, grid = runner.config.pools[number], runner.placement
         arrays = jax.tree.leaves(runner.movers[number].shapes(1, grid.replica(0)))
         facts = [f"{pool.kind} pages of {pool.page_size} tokens", *(f"{a.dtype}{list(a.shape[1:])}" for a in arrays)]
-        facts += [f"a window of {pool.window} beside {pool.keep_tokens} kept tokens"] * bool(pool.window)
-        # A convolution's inputs lie end to end on each device.
-        facts += [f"split {grid.split.tensor} ways"] * (pool.kind is Kind.RECURRENT)
+        if pool.window:
+            facts.append(f"a window of {pool.window} beside {pool.keep_tokens} kept tokens")
+        if isinstance(pool.specs[0], RecurrentSpec | OwnSpec):
+            facts.append(f"split {grid.split.tensor} ways")  # A state's parts lie end to end on each device.
         facts += [f"for {spec.name}" for spec in pool.specs if isinstance(spec, OwnSpec)]
         described.append(", ".join(facts))
     return described

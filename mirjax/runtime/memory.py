@@ -11,19 +11,16 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.config.parallel import REPLICA_AXES, TENSOR_AXIS
 from mirjax.fusion_barrier import fusion_barrier
-from mirjax.kv_cache.pools import Kind, PoolSpec
-from mirjax.kv_cache.specs import OwnSpec
+from mirjax.kv_cache.pool_spec import PoolSpec, pool_of
+from mirjax.kv_cache.specs import CrossSpec, FeatureSpec, OwnSpec, RecurrentSpec
 from mirjax.models.layers.core import Heads, Hidden, LayerIndex, MoeBackend
-from mirjax.runtime.batch import Rows
 from mirjax.runtime.hooks import Probe
-from mirjax.runtime.own_attention import own_attention, state_shapes
+from mirjax.runtime.own_attention import own_attention
 from mirjax_kernels import (
     RaggedBatch,
     cross_attention,
-    delta_state_shapes,
     gated_delta,
     paged_attention,
-    pages_shape,
     sink_attention,
 )
 
@@ -114,7 +111,7 @@ class PagedMemory:
         beta: Float[Array, "tokens heads"],
         conv_weight: Float[Array, "taps channels"],
     ) -> tuple[Heads, "PagedMemory"]:
-        number, arguments = self._number(Kind.RECURRENT), (x, log_decay, beta, conv_weight)
+        number, arguments = self._recurrent, (x, log_decay, beta, conv_weight)
         out, state = gated_delta(
             *arguments,
             self.pages[number],
@@ -137,9 +134,9 @@ class PagedMemory:
 
     def tentative(self, tokens: int) -> "PagedMemory":
         """For spans that end in drafts. A rejected one's K and V are just overwritten, but a state cannot go back."""
-        specs = (pool.specs[0] for pool in self.pools if pool.kind is Kind.RECURRENT)
-        if (spec := next(specs, None)) is None:
+        if pool_of(self.pools, RecurrentSpec) is None:
             return self
+        spec = self.pools[self._recurrent].specs[0]
         shapes = (tokens, spec.channels), *[(tokens, spec.value_heads)] * 2, (spec.taps, spec.channels)
         return dataclasses.replace(self, notes=tuple(jnp.zeros((spec.layers, *each), jnp.float32) for each in shapes))
 
@@ -147,7 +144,7 @@ class PagedMemory:
         """Advances each row's state by its first `lengths` tokens, from the notes."""
         if not self.notes:
             return self
-        number = self._number(Kind.RECURRENT)
+        number = self._recurrent
         whole = self.batches[number]
         ends = whole.context_lens - whole.query_lens + lengths
         batch = dataclasses.replace(whole, query_lens=lengths, context_lens=ends)
@@ -165,7 +162,7 @@ class PagedMemory:
         later, batches = (starts + lens - 1)[owners] - tokens, []
         for pool, whole in zip(self.pools, self.batches, strict=False):
             own = jax.tree.map(lambda field: field[owners], whole)
-            ends = own.context_lens if pool.kind is Kind.CROSS else own.context_lens - later
+            ends = own.context_lens if isinstance(pool.specs[0], CrossSpec) else own.context_lens - later
             spans = {"query_starts": jnp.arange(len(tokens)), "query_lens": live.astype(lens.dtype)}
             batches.append(dataclasses.replace(own, context_lens=ends, **spans))
         apart, kernels = lax.optimization_barrier(tuple(batches)), self.kernels._replace(max_query_len=1)
@@ -173,15 +170,19 @@ class PagedMemory:
 
     def features(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens width"] | None:
         """The row of the pool that each negative token names."""
-        if self.pools[-1].kind is not Kind.FEATURES:
+        if pool_of(self.pools, FeatureSpec) is None:
             return None
         return self.pages[-1].reshape(-1, self.pages[-1].shape[-1])[jnp.maximum(~tokens, 0)]
 
     def _with(self, number: int, pages: Any) -> "PagedMemory":
         return dataclasses.replace(self, pages=(*self.pages[:number], pages, *self.pages[number + 1 :]))
 
-    def _number(self, kind: Kind) -> int:
-        return [pool.kind for pool in self.pools].index(kind)
+    @property
+    def _recurrent(self) -> int:
+        """The number of the pool of recurrent state."""
+        number = pool_of(self.pools, RecurrentSpec)
+        assert number is not None
+        return number
 
     def _place(self, window: int | None) -> tuple[int, int]:
         """The pool of the model's layers with this window, and how many other layers come before them there."""
@@ -193,41 +194,6 @@ class PagedMemory:
         )
 
 
-def pool_shapes(pool: PoolSpec, dtype: Any) -> Any:
-    """One device's block of the pool's array, or of a pytree of them. K and V are stored in `dtype`."""
-    spec, size = pool.specs[0], pool.layers * pool.pages
-    if isinstance(spec, OwnSpec):
-        return state_shapes(spec, size)
-    if pool.kind is Kind.RECURRENT:
-        return delta_state_shapes(size, spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim, spec.taps)
-    if pool.kind is Kind.FEATURES:
-        return jax.ShapeDtypeStruct((size, pool.page_size, spec.width), jnp.float32)
-    return jax.ShapeDtypeStruct(pages_shape(size, pool.page_size, spec.kv_heads, spec.head_dim), dtype)
-
-
-def pool_spec(pool: PoolSpec) -> PartitionSpec:
-    """Each replica has a pool of its own, which is split by head."""
-    return PartitionSpec(REPLICA_AXES) if pool.kind is Kind.FEATURES else PartitionSpec(REPLICA_AXES, TENSOR_AXIS)
-
-
-def batches_of(
-    pools: tuple[PoolSpec, ...], spans: RaggedBatch, rows: Rows, tables: tuple[Int[Array, "rows pages"], ...]
-) -> tuple[RaggedBatch, ...]:
-    """The spans as each pool's kernel takes them.
-
-    A window's table leaves out the pages that were given back, and its positions close the gap. Attention cannot
-    tell, since keys were rotated before they were stored.
-    """
-    batches, lagging = [], any(pool.kind in (Kind.WINDOW, Kind.RECURRENT) for pool in pools)
-    for pool, table in zip(pools, tables, strict=False):
-        batch = dataclasses.replace(spans, block_tables=table)
-        if pool.window is not None:
-            gap = pool.dropped(rows.computed) * pool.page_size
-            first_keys = jnp.maximum(rows.first_key - gap, 0)
-            batch = dataclasses.replace(batch, context_lens=spans.context_lens - gap, first_keys=first_keys)
-        elif pool.kind is Kind.CROSS:
-            batch = dataclasses.replace(batch, context_lens=rows.source)
-        elif pool.kind is Kind.FULL and lagging:
-            batch = dataclasses.replace(batch, first_writes=rows.read_only)
-        batches.append(batch)
-    return tuple(batches)
+def pool_sharding(pool: PoolSpec) -> PartitionSpec:
+    """Each replica has a pool of its own, which tensor parallelism splits by head."""
+    return PartitionSpec(REPLICA_AXES, TENSOR_AXIS) if pool.specs[0].sharded_by_head else PartitionSpec(REPLICA_AXES)

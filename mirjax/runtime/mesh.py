@@ -72,8 +72,8 @@ class Grid:
         if self.devices[0].platform != "cpu":
             for leaf in leaves:
                 leaf.copy_to_host_async()  # So that the transfers overlap.
-        return structure.unflatten(
-            [np.asarray(leaf).reshape(self.split.replicas, -1, *leaf.shape[1:]) for leaf in leaves]
+        return jax.tree.unflatten(
+            structure, [np.asarray(leaf).reshape(self.split.replicas, -1, *leaf.shape[1:]) for leaf in leaves]
         )
 
     def blocks(self, array: jax.Array) -> dict[Seat, jax.Array]:

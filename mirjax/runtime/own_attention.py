@@ -23,17 +23,6 @@ Pool = tuple[tuple[Array, ...], ...]
 Inputs = tuple[Heads, Heads, Heads]
 
 
-def state_shapes(spec: OwnSpec, pages: int) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
-    """To write to a bfloat16 array, a CPU turns all of it into float32 and back. So the pool keeps the bits."""
-    return tuple(
-        tuple(
-            jax.ShapeDtypeStruct((pages, len(group.numbers), *shape), jnp.uint16 if dtype == jnp.bfloat16 else dtype)
-            for shape, dtype in group.leaves
-        )
-        for group in spec.groups
-    )
-
-
 def describe(attention: Attention, spec: LayerSpec, numbers: Sequence[int]) -> OwnLayers:
     """Traces `init`, to see what the layers with these `numbers` keep."""
     leaves = jax.eval_shape(lambda: jax.tree.leaves(_first_state(attention, spec)))
@@ -51,7 +40,7 @@ def rehearse(spec: OwnSpec, *, scale: float, sinks: bool) -> None:
         logits = jax.ShapeDtypeStruct((layer.heads,), layer.dtype) if sinks else None
         for decode in (False, True):
             run = functools.partial(own_attention, spec=spec, scale=scale, window=layer.window, decode=decode)
-            jax.eval_shape(run, 0, (q, kv, kv), logits, state_shapes(spec, 2), batch)
+            jax.eval_shape(run, 0, (q, kv, kv), logits, spec.page_shapes(2), batch)
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "scale", "window", "decode"))

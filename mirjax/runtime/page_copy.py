@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int
 
 from mirjax.kv_cache.page_pool import Move
-from mirjax.kv_cache.pools import PoolSpec
-from mirjax.runtime.memory import pool_spec
+from mirjax.kv_cache.pool_spec import PoolSpec
+from mirjax.runtime.memory import pool_sharding
 from mirjax.runtime.mesh import Grid, Seat
 from mirjax.runtime.programs import Programs, ProgramSpec
 
@@ -27,7 +27,7 @@ class Mover:
     """Serves one pool, whose block on a device is shaped as `pages`. It owns the host tier, which is numbered last."""
 
     def __init__(self, pool: PoolSpec, pages: Any, grid: Grid) -> None:
-        self._pages, self._pool, self._grid, self._spec = pages, pool, grid, pool_spec(pool)
+        self._pages, self._pool, self._grid, self._spec = pages, pool, grid, pool_sharding(pool)
         self._contents_spec = PartitionSpec(self._spec[0], None, *self._spec[1:])
         page_bytes = pool.page_bytes * grid.split.tensor
         self._sizes = [size for size in _BATCHES if size == 1 or size * page_bytes <= _MOST_BATCH_BYTES]

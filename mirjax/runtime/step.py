@@ -14,12 +14,12 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from mirjax.config import ResolvedConfig
 from mirjax.config.parallel import REPLICA_AXES
-from mirjax.kv_cache.pools import PoolSpec
+from mirjax.kv_cache.pool_spec import PoolSpec, kernel_batches
 from mirjax.models import Generator
 from mirjax.runtime.batch import Batch, Bucket, Rows, batch_shapes, history_length, max_positions
 from mirjax.runtime.batch_invariant import Tiles, logits_apart, tile_rows
 from mirjax.runtime.hooks import HookInputs, Probe
-from mirjax.runtime.memory import Kernels, PagedMemory, batches_of, pool_shapes, pool_spec
+from mirjax.runtime.memory import Kernels, PagedMemory, pool_sharding
 from mirjax.runtime.mesh import BY_REPLICA, Grid
 from mirjax.runtime.programs import ProgramSpec
 from mirjax.runtime.resident import model_signature, with_weights
@@ -44,11 +44,11 @@ class DeviceState(NamedTuple):
         slots = Slots.shapes(config.max_num_seqs, history_length(config), model.config.vocab_size)
         dtype = pages_dtype(jnp.dtype(config.dtype), config.attention, platform)
         latest = jax.ShapeDtypeStruct((config.max_num_seqs,), jnp.int32)
-        return DeviceState._make((tuple(pool_shapes(pool, dtype) for pool in config.pools), slots, latest))
+        return DeviceState._make((tuple(pool.shapes(dtype) for pool in config.pools), slots, latest))
 
     @staticmethod
     def specs(config: ResolvedConfig) -> "DeviceState":
-        return DeviceState._make((tuple(map(pool_spec, config.pools)), BY_REPLICA, BY_REPLICA))
+        return DeviceState._make((tuple(map(pool_sharding, config.pools)), BY_REPLICA, BY_REPLICA))
 
     def spread(self, config: ResolvedConfig, grid: Grid) -> "DeviceState":
         return jax.tree.map(lambda spec, blocks: grid.spread(blocks, spec), DeviceState.specs(config), self)
@@ -213,7 +213,7 @@ def _begin(program: Program, state: DeviceState, batch: Batch) -> tuple[StepInpu
 def _forward(program: Program, model: Any, inputs: StepInputs, carry: LoopCarry) -> Forward:
     """The model's layers over the packed tokens, which write their K and V into the pages."""
     owners, positions, live = locate_tokens(carry.spans, len(carry.tokens))
-    batches = batches_of(program.pools, carry.spans, inputs.rows, inputs.tables)
+    batches = kernel_batches(program.pools, carry.spans, inputs.rows, inputs.tables)
     probe = inputs.hooks and Probe(inputs.hooks, owners, carry.aux.states)
     memory = PagedMemory(carry.state.pages, batches, program.pools, program.kernels, probe=probe)
     if program.checks:

@@ -9,7 +9,7 @@ from mirjax.kv_cache.block_table import BlockTable, Encoded, Recurrence
 from mirjax.kv_cache.conversations import Conversations
 from mirjax.kv_cache.coordinator import KVCacheState
 from mirjax.kv_cache.page_pool import FreeList, PoolState
-from mirjax.kv_cache.pools import PoolSpec
+from mirjax.kv_cache.pool_spec import PoolSpec
 from mirjax.kv_cache.prefix_index import PrefixIndex
 from mirjax.kv_cache.specs import AttentionSpec, CrossSpec, FeatureSpec, RecurrentSpec
 from mirjax.scheduler import History, Phase, RequestState, Result, Results, SchedulerState, commands

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mirjax.config import CONFIG_FIELDS, EngineConfig, OnChange, ResolvedConfig, Trait, fields_with
-from mirjax.kv_cache.pools import Kind
 from mirjax.types.errors import InvalidArgumentError
 
 # The stored form of a user's object or function is `{_USER_CODE_TAG: its name}`.
@@ -71,7 +70,7 @@ def require_unchanged(names: Iterable[str], fields: Mapping[str, Any], before: M
 def changes(before: Mapping[str, Any], after: Mapping[str, Any], config: ResolvedConfig) -> list[str]:
     """The changed fields that force the new engine to recompute its requests. Its `config` has the values `after`."""
     carried = {OnChange.CARRY}
-    if not config.pools_of(Kind.WINDOW):
+    if not any(pool.window for pool in config.pools):
         carried.add(OnChange.CARRY_WITHOUT_WINDOWS)
     if isinstance(before["attention"], str) and isinstance(after["attention"], str):
         carried.add(OnChange.CARRY_BETWEEN_KERNELS)

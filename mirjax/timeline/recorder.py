@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from mirjax.config import ResolvedConfig
-from mirjax.kv_cache.pools import PoolSpec
 from mirjax.scheduler import Event, Phase, Plan, RequestState, SchedulerState
 from mirjax.scheduler.commands import Command, Commit, Recover, Reset, Submit
 from mirjax.scheduler.replicas import Replicas, Transition
@@ -54,7 +53,7 @@ class _Track:
     def __init__(self, records: Records, lane: Lane, config: ResolvedConfig, state: SchedulerState, now: float) -> None:
         self._records, self._lane, self._state, self._origin = records, lane, state, now
         self._open = {key: (state.requests[key].activity, 0.0) for key in sorted(state.requests)}
-        self._pools = [Pool(lane, _name(pool), pool.pages, pool.host_pages) for pool in config.pools]
+        self._pools = [Pool(lane, pool.name, pool.pages, pool.host_pages) for pool in config.pools]
         records.pages |= {pool: [] for pool in self._pools}
         self._count_pages(0.0)
 
@@ -122,7 +121,3 @@ def _next_turns(state: SchedulerState, left: Iterable[RequestState]) -> Iterator
     for each in left:
         if (key := each.table.context_key) is not None and key in state.turns:
             yield state.turns[key].first()[0]
-
-
-def _name(pool: PoolSpec) -> str:
-    return f"window {pool.window}" if pool.window else pool.kind.value

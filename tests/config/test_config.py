@@ -84,7 +84,7 @@ def test_a_stored_config_gives_up_the_hosts_fields_and_asks_for_the_users_code()
 def test_cached_values_do_not_outlive_the_fields_that_they_came_from():
     config = mirjax.EngineConfig(speculation="ngram").resolve("cpu", **SIZES)
     (pool,) = config.pools
-    assert (config.lookahead, config.width(pool), config.pools_of(pool.kind)) == (8, 63, (pool,))
+    assert (config.lookahead, config.width(pool), config.pools_of(type(pool.specs[0]))) == (8, 63, (pool,))
     assert config.width(dataclasses.replace(pool, pages=5)) == 5
     assert dataclasses.replace(config, draft_tokens=20).lookahead == 21
     assert config.resolve("cpu", **SIZES) == pickle.loads(pickle.dumps(config)) == config

@@ -27,11 +27,18 @@ def model(request, tmp_path_factory):
     return checkpoint_of(request.param, tmp_path_factory.mktemp("model"))
 
 
-def test_no_decode_sits_out_a_step_that_was_planned_ahead(model):
-    engines = [engine(model, **SIZES, overlap=overlap) for overlap in (False, True)]
-    for llm in engines:
-        llm.generate(random_prompts(5, 7), greedy(40))
-    assert engines[0].stats().steps == engines[1].stats().steps
+def test_steps_are_planned_ahead_past_checkpoints_and_no_decode_sits_one_out(model):
+    in_turn, ahead = engines = [engine(model, **SIZES, overlap=overlap) for overlap in (False, True)]
+    with ahead.record() as run:
+        first = [llm.generate(random_prompts(5, 7), greedy(40)) for llm in engines][1]
+    assert in_turn.stats().steps == ahead.stats().steps
+    spans = [span for step in mirjax.replay(run) for span in step.plan.spans]
+    assert sum(span.state.table.recurrence.copy is not None for span in spans) >= 4
+    # The next turn starts from a checkpoint that was copied in that way.
+    prompt = first[0].prompt_token_ids + first[0].token_ids
+    (second,) = ahead.generate(prompt, greedy(3))
+    assert second.cached_tokens == (len(prompt) - 1) // ahead.config.page_size * ahead.config.page_size
+    assert_same_answer(model, [*first, second])
 
 
 def test_cold_chunked_and_batched(model):

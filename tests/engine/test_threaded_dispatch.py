@@ -1,5 +1,6 @@
 """What uses the runner's state waits for a step that a GPU's thread is still launching."""
 
+import re
 import subprocess
 import sys
 import time
@@ -7,8 +8,10 @@ import time
 import pytest
 
 import mirjax
+from mirjax.frontend.grammar import Matcher
+from mirjax.runtime.batch import Bucket
 from mirjax.runtime.programs import Programs
-from support.engines import assert_idle, engine, greedy, random_prompts, tokens_of
+from support.engines import assert_idle, engine, eventually, greedy, random_prompts, tokens_of
 from support.oracle import assert_same_answer
 from support.snapshots import finish
 
@@ -43,6 +46,35 @@ def test_a_fork_a_snapshot_offload_and_sleep_with_a_step_in_flight(tiny, tmp_pat
     with mirjax.LLM.restore(tmp_path / "snapshot") as restored:
         assert tokens_of(finish(restored)) == tokens_of(forked) == tokens_of(completions)
     assert_same_answer(tiny, completions)
+
+
+def test_masks_are_computed_while_the_step_runs_and_give_the_same_answer(tiny, as_on_a_gpu, monkeypatch):
+    options = {"regex": "[a-f]{3,9}x", "max_tokens": 12, "top_logprobs": 2, "logprobs_mode": "processed"}
+    params = [mirjax.SamplingParams(**options, seed=seed, presence_penalty=seed) for seed in (0, 1)] + [greedy(12)]
+    prompts, events, masks, run = random_prompts(9, 20, 3), [], Matcher.masks, Programs.run
+    with engine(tiny, overlap=False) as llm:
+        expected = llm.generate(prompts, params)
+
+    def waiting(matcher):
+        eventually(lambda: events[-1:] in (["step"], ["mask"]))
+        events.append("mask")
+        return masks(matcher)
+
+    def noting(programs, name, *arguments):
+        if isinstance(name, Bucket):
+            events.append("resample" if name.resample else "step")
+        return run(programs, name, *arguments)
+
+    monkeypatch.setattr(Matcher, "masks", waiting)
+    monkeypatch.setattr(Programs, "run", noting)
+    with engine(tiny) as llm:
+        completions = llm.generate(prompts, params)
+        assert not llm.stats().failed_steps
+    assert events[:4] == ["step", "mask", "mask", "resample"]
+    assert tokens_of(completions) == tokens_of(expected) and re.fullmatch(options["regex"], completions[0].text)
+    for ours, theirs in zip(completions, expected, strict=True):
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-5)
+    assert [list(top) for top in completions[1].top_logprobs] == [list(top) for top in expected[1].top_logprobs]
 
 
 @pytest.mark.parametrize("speculation", ["ngram", pytest.param("model", marks=pytest.mark.redundant)])

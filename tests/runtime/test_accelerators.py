@@ -12,7 +12,7 @@ import pytest
 import mirjax
 from mirjax.engine.build import blueprint
 from mirjax.engine.placing import divide
-from mirjax.kv_cache.pools import Kind
+from mirjax.kv_cache.specs import Kind, RecurrentSpec
 from mirjax.models import Settings, empty_model
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets
@@ -48,8 +48,12 @@ def compile_engine(target, name, fields=()):
         report[kind] = memory_of(compiled) | {
             "kernel": "tpu_custom_call" in (t := compiled.as_text()) or "mosaic_gpu" in t
         }
-    moved = config.pools_of(Kind.RECURRENT) or config.pools[:1]
-    report |= {"smallest": min(each.pages * each.page_bytes for each in config.pools_of(Kind.FULL, Kind.RECURRENT))}
+    moved = config.pools_of(RecurrentSpec) or config.pools[:1]
+    report |= {
+        "smallest": min(
+            each.pages * each.page_bytes for each in config.pools if each.kind in (Kind.FULL, Kind.RECURRENT)
+        )
+    }
     program_specs = Mover(moved[0], shapes.pages[config.pools.index(moved[0])], placement).program_specs().values()
     report["moves"] = max(memory_of(lower(each, placement.mesh).compile())["temporary"] for each in program_specs)
     if design.most_rows:

@@ -14,7 +14,7 @@ from mirjax.kv_cache.managers.encoder import EncoderCacheManager
 from mirjax.kv_cache.managers.full import FullAttentionManager
 from mirjax.kv_cache.managers.recurrent import RecurrentStateManager
 from mirjax.kv_cache.managers.window import SlidingWindowManager
-from mirjax.kv_cache.pools import MOST_POSITIONS
+from mirjax.kv_cache.pool_spec import MOST_POSITIONS
 from mirjax.kv_cache.prefix_index import PrefixIndex
 from mirjax.scheduler.edit import Edit
 from mirjax.types.request import Request

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from mirjax import scheduler
 from mirjax.config import EngineConfig
 from mirjax.kv_cache.coordinator import KVCacheCoordinator
-from mirjax.kv_cache.pools import Kind
 from mirjax.kv_cache.prefix_index import address_of, key_of, tokens_at
-from mirjax.kv_cache.specs import AttentionSpec
+from mirjax.kv_cache.specs import AttentionSpec, Kind
 from mirjax.scheduler import Phase, Plan, Result
 from mirjax.scheduler.budget import smaller_step
 from mirjax.types.encoding import with_names

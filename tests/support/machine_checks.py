@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from mirjax.kv_cache.coordinator import KVCacheCoordinator
-from mirjax.kv_cache.pools import Kind
 from mirjax.kv_cache.prefix_index import tokens_at
+from mirjax.kv_cache.specs import Kind
 from mirjax.scheduler import Phase
 from support.machine_device import pages_by_pool, written_positions
 

@@ -3,7 +3,7 @@
 import collections
 import itertools
 
-from mirjax.kv_cache.pools import Kind
+from mirjax.kv_cache.specs import Kind
 from mirjax.scheduler import Result
 
 # Few tokens, so that unrelated requests often share a prefix by chance.

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from mirjax.kv_cache.block_table import BlockTable, Match, Windows
 from mirjax.kv_cache.page_pool import PagePool, PoolOptions
-from mirjax.kv_cache.pools import MOST_POSITIONS, PoolSpec
+from mirjax.kv_cache.pool_spec import MOST_POSITIONS, PoolSpec
 from mirjax.types.request import Tokens
 
 
@@ -92,7 +92,7 @@ class Manager(abc.ABC):
         return MOST_POSITIONS, MOST_POSITIONS
 
     def plan_ahead(self, table: BlockTable, position: int) -> BlockTable:
-        """A step in flight ends at the table's horizon, `position`. Moves the horizon on before the commit, if it can."""
+        """A step in flight ends at the table's horizon, `position`. Moves that on before the commit, if it can."""
         return table
 
     def coming(self, table: BlockTable, tokens: Tokens) -> tuple[bytes, ...]:

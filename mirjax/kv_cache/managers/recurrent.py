@@ -1,8 +1,8 @@
 """Recurrent layers: a page of state for each running request, and copies of it as checkpoints.
 
 A checkpoint goes by the key of the prefix that it has absorbed. Nobody holds it, so the pool evicts, offloads and keeps
-it like any cached page. A span ends where one is due, and the copy is a move that the next plan starts with. If that plan
-is made before the commit, the request holds the copy until the commit gives it its key.
+it like any cached page. A span ends where one is due, and the copy is a move that the next plan starts with. If that
+plan is made before the commit, the request holds the copy until the commit gives it its key.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from mirjax.kv_cache.block_table import BlockTable, Match, Recurrence
 from mirjax.kv_cache.managers.base import CacheConfig, Lookup, Manager
 from mirjax.kv_cache.page_pool import PagePool, PoolState
-from mirjax.kv_cache.pools import MOST_POSITIONS, PoolSpec
+from mirjax.kv_cache.pool_spec import MOST_POSITIONS, PoolSpec
 from mirjax.types.request import Tokens
 
 # A long prompt leaves a checkpoint after every so many steps' worth of tokens, for the case that it is preempted.

@@ -12,7 +12,7 @@ from mirjax.kv_cache.block_table import BlockTable, Match, Windows
 from mirjax.kv_cache.managers.base import CacheConfig, Lookup, Manager
 from mirjax.kv_cache.managers.window_pool import Addresses, WindowPool
 from mirjax.kv_cache.page_pool import PoolState
-from mirjax.kv_cache.pools import MOST_POSITIONS, PoolSpec
+from mirjax.kv_cache.pool_spec import MOST_POSITIONS, PoolSpec
 from mirjax.types.request import Tokens, frozen_ints
 
 PagesByPool = tuple[tuple[int, ...], ...]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from mirjax.kv_cache.block_table import Pages, Windows
 from mirjax.kv_cache.managers.base import CacheConfig
 from mirjax.kv_cache.page_pool import PagePool, PoolState
-from mirjax.kv_cache.pools import PoolSpec
+from mirjax.kv_cache.pool_spec import PoolSpec
 from mirjax.types.request import frozen_ints
 
 # Gives the address of a request's page, from its index among all that the request has had.

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mirjax.fusion_barrier import fusion_barrier
-from mirjax.kv_cache.pools import MOST_POSITIONS
+from mirjax.kv_cache.pool_spec import MOST_POSITIONS
 from mirjax.models.config import Rope
 from mirjax.models.settings import Settings
 from mirjax.types.errors import CheckpointError

@@ -10,13 +10,12 @@ import numpy as np
 from flax import nnx
 
 from mirjax.config import ResolvedConfig
-from mirjax.kv_cache.pools import Kind, PoolSpec
+from mirjax.kv_cache.pool_spec import PoolSpec, kernel_batches
 from mirjax.kv_cache.specs import AttentionSpec, CrossSpec, RecurrentSpec
 from mirjax.models import Generator, weights_of
 from mirjax.models.layers.experts import Mixture
 from mirjax.models.weight import bytes_of
 from mirjax.runtime.batch import Bucket, Rows
-from mirjax.runtime.memory import batches_of, pool_shapes
 from mirjax_kernels import ExpertWeights, RaggedBatch, traffic
 from mirjax_kernels.attention.layout import Sight
 from mirjax_kernels.attention.selection import ATTENTION
@@ -59,11 +58,8 @@ class Workload:
 
     @property
     def fits_the_pools(self) -> bool:
-        def pages(pool: PoolSpec) -> int:
-            return 1 if pool.kind is Kind.RECURRENT else min(pool.pages_for(self.context), pool.peak(self.queries))
-
-        pools = self.config.pools_of(Kind.FULL, Kind.WINDOW, Kind.RECURRENT)
-        return all(self.requests * pages(pool) <= pool.pages for pool in pools)
+        pools = self.config.pools_of(AttentionSpec, RecurrentSpec)
+        return all(self.requests * pool.held(self.context, self.queries) <= pool.pages for pool in pools)
 
     def need(self) -> Need:
         parts = [self._dense_need(), *map(self._experts_need, self._mixtures())]
@@ -122,9 +118,9 @@ class Workload:
             for layers, arguments in self._attention_calls():
                 yield layers, ATTENTION.backend(config.attention).copies(*arguments, **options)
         if config.recurrent_backend in _PALLAS:
-            for pool, batch in self._batches(Kind.RECURRENT):
+            for pool, batch in self._batches(RecurrentSpec):
                 x = jax.ShapeDtypeStruct((self.bucket.tokens, pool.specs[0].channels), jnp.float32)
-                state = pool_shapes(pool, jnp.float32)
+                state = pool.shapes(jnp.float32)
                 yield pool.layers, GATED_DELTA.backend(config.recurrent_backend).copies(x, state, batch, **options)
         if config.moe_backend in _PALLAS:
             yield from self._expert_calls(device)
@@ -145,13 +141,13 @@ class Workload:
     def _attention_calls(self) -> Iterator[tuple[int, tuple[Any, ...]]]:
         """For each kind of attention layer: how many there are, and the arguments `q, pages, batch, sight`."""
         dtype = jnp.dtype(self.config.dtype)
-        for pool, batch in self._batches(Kind.FULL, Kind.WINDOW):
+        for pool, batch in self._batches(AttentionSpec):
             for spec in pool.specs:
                 q = jax.ShapeDtypeStruct((self.bucket.tokens, spec.heads, spec.head_dim), dtype)
                 sight = Sight(window=min(filter(None, (pool.window, spec.window)), default=None))
-                yield spec.layers, (q, pool_shapes(pool, dtype), batch, sight)
+                yield spec.layers, (q, pool.shapes(dtype), batch, sight)
 
-    def _batches(self, *kinds: Kind) -> Iterator[tuple[PoolSpec, RaggedBatch]]:
+    def _batches(self, spec_type: type) -> Iterator[tuple[PoolSpec, RaggedBatch]]:
         """As the step would make them. No two requests share a page."""
         pools, index = self.config.pools, np.arange(self.bucket.rows, dtype=np.int32)
         live = (index < self.requests).astype(np.int32)
@@ -159,11 +155,11 @@ class Workload:
         lens: Any = live * self.queries
         contexts: Any = live * self.context
         rows = Rows._make([0 * live] * len(Rows._fields))._replace(computed=contexts - lens, source=contexts)
-        widths = (self.config.width(pool) for pool in pools if pool.kind is not Kind.FEATURES)
+        widths = (self.config.width(pool) for pool in pools if pool.has_table)
         tables: Any = tuple(np.arange(len(index) * width, dtype=np.int32).reshape(-1, width) for width in widths)
         spans = RaggedBatch(starts, lens, contexts, tables[0])
-        for pool, batch in zip(pools, batches_of(pools, spans, rows, tables), strict=False):
-            if pool.kind in kinds:
+        for pool, batch in zip(pools, kernel_batches(pools, spans, rows, tables), strict=False):
+            if isinstance(pool.specs[0], spec_type):
                 yield pool, jax.tree.map(np.asarray, batch)
 
     def _mixtures(self) -> list[Mixture]:
