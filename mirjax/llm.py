@@ -1,4 +1,4 @@
-"""`LLM`: the engine as its users meet it. It joins the core to snapshots and to disaggregated prefill."""
+"""`LLM`, the public API of the engine. It connects the core to snapshots and to disaggregated prefill."""
 
 import collections
 import contextlib
@@ -53,13 +53,13 @@ Params = SamplingParams | Sequence[SamplingParams | None] | None
 
 
 class LLM:
-    """A model on its devices, with its caches and its queue. Every method is safe to call from any thread.
+    """An inference engine: a model, its KV cache and its request queue. Every method is thread-safe.
 
     Args:
         model: A Hugging Face hub id, or a folder.
         config: The engine's settings, which may also be a dict or a `ConfigDict`.
         revision: A branch, tag or commit on the hub.
-        weights: In place of the checkpoint's own, from any source that `update_weights` takes.
+        weights: Weights to load instead of the checkpoint's, from any source that `update_weights` takes.
         mesh: The devices to run on, such as a trainer's. `docs/guides/distributed.md` says how its axes are read.
         **fields: Override fields of `config`.
     """
@@ -76,7 +76,7 @@ class LLM:
         **fields: Any,
     ) -> None:
         with live_engines.naming_other_engines():
-            self._inhabit(Shell(load(model, config_of(config).replace(**fields), revision, mesh, weights)))
+            self._attach(Shell(load(model, config_of(config).replace(**fields), revision, mesh, weights)))
 
     @classmethod
     @engine_scope()
@@ -89,16 +89,16 @@ class LLM:
         mesh: Mesh | None = None,
         **fields: Any,
     ) -> Self:
-        """The engine that `save` wrote there. `handles()` gives its requests in flight.
+        """Rebuilds the engine that `save` wrote to `folder`. `handles()` returns its requests in flight.
 
         Args:
             model: Where the checkpoint is now, if it has moved.
-            weights: Those that the engine had, if they were not its checkpoint's.
+            weights: The saved engine's weights, if they were not its checkpoint's.
             mesh: The devices to run on.
             **fields: Change the config as in `fork`, and give again any policy or function of your own.
         """
         with live_engines.naming_other_engines():
-            return cls.__new__(cls)._inhabit(snapshots.restore(folder, model, weights, mesh, fields))
+            return cls.__new__(cls)._attach(snapshots.restore(folder, model, weights, mesh, fields))
 
     @property
     def config(self) -> ResolvedConfig:
@@ -117,21 +117,21 @@ class LLM:
 
     @property
     def default_params(self) -> SamplingParams:
-        """What the checkpoint's generation config asks for. It applies when a call gives no `params`."""
+        """The sampling parameters from the checkpoint's generation config, used when a call gives no `params`."""
         return self._frontend.default_params
 
     @property
     def state(self) -> Any:
-        """The immutable `SchedulerState`, or a tuple with each replica's. Later steps leave this one as it is."""
-        return _one_or_each(self._core.replicas.states)
+        """The immutable `SchedulerState`, or a tuple with one per replica. Later steps do not change it."""
+        return _unwrap_single(self._core.replicas.states)
 
     def generate(self, prompts: Prompts, params: Params = None) -> list[Completion]:
-        """`n` completions for each prompt, in input order. `params` is one for all, or one for each prompt.
+        """Generates `n` completions per prompt, in input order. `params` is one for all prompts, or one per prompt.
 
         A prompt that cannot run gives a completion with `finish_reason="error"`, and the others go on.
         """
-        each = prompts_of(prompts)
-        pairs = zip(each, self._params_for(len(each), params), strict=True)
+        prompt_list = prompts_of(prompts)
+        pairs = zip(prompt_list, self._params_for(len(prompt_list), params), strict=True)
         return self._complete([self._frontend.read(*pair, self.config.max_length) for pair in pairs])
 
     def chat(
@@ -149,7 +149,7 @@ class LLM:
         Args:
             tools: JSON schemas or Python functions, for templates that show them to the model.
             chat_template_kwargs: More variables for the template, such as `enable_thinking`.
-            continue_final_message: Goes on inside the last message, in place of starting a new one.
+            continue_final_message: Continues the last message instead of starting a new one.
             **queueing: `context_key`, `priority` and `timeout_s`, as in `Prompt`.
         """
         options: dict[str, Any] = {
@@ -158,14 +158,17 @@ class LLM:
             "continue_final_message": continue_final_message,
             **queueing,
         }
-        each = conversations_of(messages)
-        pairs = zip(each, self._params_for(len(each), params), strict=True)
+        conversations = conversations_of(messages)
+        pairs = zip(conversations, self._params_for(len(conversations), params), strict=True)
         return self._complete([self._frontend.read_chat(*pair, self.config.max_length, **options) for pair in pairs])
 
     def stream(
         self, prompt: PromptLike | Conversation, params: SamplingParams | None = None, **chat: Any
     ) -> Iterator[Piece]:
-        """Pieces as they come. Closing or dropping the iterator cancels the rest. Messages take `chat`'s keywords."""
+        """Yields the output as it is generated.
+
+        Closing or dropping the iterator cancels the request. A list of messages takes the keyword arguments of `chat`.
+        """
         source = self._read_one(prompt, params, **chat)
 
         def pieces() -> Iterator[Piece]:
@@ -182,9 +185,9 @@ class LLM:
         return handle
 
     def handles(self) -> list[Handle]:
-        """Those of the requests in flight, in order of submission.
+        """The handles of the requests in flight, in order of submission.
 
-        After a restore or a fork, the first call has all that came with the engine, even any that have ended since.
+        After a restore or a fork, the first call includes every inherited request, even one that has since finished.
         """
         return self._shell.handles()
 
@@ -198,7 +201,9 @@ class LLM:
         prefix: str | None = None,
         details: bool = False,
     ) -> Any:
-        """An array `[n, width]`. An option left at None follows the checkpoint's sentence-transformers files.
+        """Embeds the prompts as an array `[n, width]`.
+
+        An option left at None follows the checkpoint's sentence-transformers files.
 
         A prompt that cannot run gives a row of NaN and a logged warning, and the others go on.
 
@@ -207,14 +212,14 @@ class LLM:
                 hidden states. A list joins the vectors of several.
             normalize: Scales each vector to length 1.
             truncate: Cuts texts to so many tokens, or with True to the model's limit. With False, longer ones fail.
-            prefix: Comes before each text, as some models expect.
-            details: Gives an `Embedding` for each prompt instead, which says what was cut and what failed.
+            prefix: Text to put before each prompt, as some models expect.
+            details: Returns an `Embedding` per prompt instead, which reports truncation and errors.
         """
         frontend = self._frontend
         frontend.require_ability("embed")
         how = self._pooling().with_options(pooling, normalize, truncate, prefix)
         width = how.output_width(frontend.width)
-        sources = [read_embedding(frontend, each, how, self.config.max_length) for each in prompts_of(prompts)]
+        sources = [read_embedding(frontend, prompt, how, self.config.max_length) for prompt in prompts_of(prompts)]
         if cut := [index for index, source in enumerate(sources) if source.truncated]:
             length = len(sources[cut[0]].token_ids)
             logger.warning("%d texts were cut to %d tokens, first of them text %d", len(cut), length, cut[0])
@@ -222,55 +227,59 @@ class LLM:
         return results if details else np.array([result.vector for result in results], np.float32).reshape(-1, width)
 
     def score(self, contexts: Prompts, continuations: Prompts, temperature: float = 1.0) -> list[Score]:
-        """How likely each continuation is after its context. One of either kind pairs with each of the other."""
+        """The log-probability of each continuation, given its context.
+
+        A single context is paired with every continuation, and a single continuation with every context.
+        """
         self._frontend.require_ability("score")
         if not 0 < as_float(temperature) < math.inf:
             raise InvalidArgumentError(f"temperature must be a finite number above 0, but is {temperature!r:.80}")
         pairs, limit = pairs_of(contexts, continuations), self.config.max_length
         sources = [read_score(self._frontend, *pair, as_float(temperature), limit) for pair in pairs]
-        return [score_of(*own) for own in self._read(sources, "Scoring")]
+        return [score_of(*result) for result in self._read(sources, "Scoring")]
 
     def step(self, *, ahead: bool = False) -> Any:
-        """Runs one step by hand, and returns its `Plan`, or a tuple with each replica's. An idle one's is empty.
+        """Runs one step and returns its `Plan`, or a tuple with one per replica. An idle replica's plan is empty.
 
-        With `ahead`, it may return while that step runs, for the next step to commit. The device then never waits.
+        With `ahead`, it may return while the step is still running, and the next call commits it. That keeps the device
+        busy.
         """
-        return _one_or_each(self._core.step(ahead=ahead))
+        return _unwrap_single(self._core.step(ahead=ahead))
 
     def start(self) -> None:
-        """From now on, a background loop runs whatever is submitted, whether or not anyone waits."""
+        """Starts a background loop that runs submitted requests, whether or not anyone waits for them."""
         self._core.require_open()
         self._started = True
         self._loop.run_in_background()
 
     def listen(self, host: str = "127.0.0.1", port: int = 0) -> str:
-        """Prefills for engines in other processes, which `pair` with the address that it returns.
+        """Serves disaggregated prefill to engines in other processes. Returns the address that they pass to `pair`.
 
-        That is `host:port/secret`: keep it as you would a password. The link is not encrypted.
+        The address is `host:port/secret`: keep it as you would a password. The link is not encrypted.
         """
         return self._pairs.listen(host, port)
 
     def pair(self, prefill: "LLM | str") -> None:
-        """From now on, prompts are prefilled by that engine, or by the one at that address, and decoded here."""
+        """Turns on disaggregated prefill: `prefill`, an engine or its address, prefills, and this engine decodes."""
         self._pairs.connect(prefill._pairs if isinstance(prefill, LLM) else prefill)
 
     def cancel_all(self) -> None:
         self._core.cancel()
 
     def stats(self, replica: int | None = None) -> Stats:
-        """Those of the whole engine, or of one replica."""
+        """The counters of the whole engine, or of one replica."""
         core = self._core
         compilations = sum(part.programs.count for part in core.runner.parts)
-        each = [Stats.of(self.config, state, compilations, core.last_step_s) for state in core.replicas.states]
-        if replica is not None and not (is_integer(replica) and 0 <= replica < len(each)):
-            raise InvalidArgumentError(f"replica must be from 0 to {len(each) - 1}, but is {replica!r:.80}")
-        return Stats.total(each) if replica is None else each[int(replica)]
+        by_replica = [Stats.of(self.config, state, compilations, core.last_step_s) for state in core.replicas.states]
+        if replica is not None and not (is_integer(replica) and 0 <= replica < len(by_replica)):
+            raise InvalidArgumentError(f"replica must be from 0 to {len(by_replica) - 1}, but is {replica!r:.80}")
+        return Stats.total(by_replica) if replica is None else by_replica[int(replica)]
 
     @engine_scope()
     def warmup(self, *params: SamplingParams) -> None:
-        """Compiles every program that the engine can ever need, but for steering, hidden states and sequence bans.
+        """Compiles every program that the engine can need, except those for steering, hidden states and sequence bans.
 
-        Those have steps of their own, which it compiles for the `params` that it is given.
+        Those features use separate step programs, which are compiled only for the given `params`.
         """
         self._core.require_awake()
         parts = self._core.runner.parts
@@ -278,8 +287,8 @@ class LLM:
             part.programs.prepare()
         if self._frontend.generation.has_rules:
             params += (SamplingParams(),)  # Every request takes the checkpoint's bans.
-        for own in params:
-            (sample, *_) = self._handle(self._read_one([0], own), seed=0).samples
+        for request_params in params:
+            (sample, *_) = self._handle(self._read_one([0], request_params), seed=0).samples
             if sample.refusal is not None:
                 raise InvalidArgumentError(sample.refusal.message)
             parts[0].compile_for(sample.request(0.0))
@@ -291,36 +300,39 @@ class LLM:
 
     @engine_scope()
     def update_weights(self, source: WeightSource, in_flight: str = "finish") -> None:
-        """Copies in new weights of the same shapes. No step is compiled again, and all that was cached is forgotten.
+        """Loads new weights of the same shapes. No step is recompiled, and the prefix cache is cleared.
 
         If a tensor is missing, unknown or misshapen, it raises and the old weights stay. A draft model keeps its own.
 
         Args:
             source: A model from `load_model`, a dict of arrays by checkpoint name, a folder or a hub id.
-            in_flight: `finish` first runs the requests in the engine to their end, on the old weights. With
-                `recompute`, and in an engine that sleeps, they keep their tokens and go on from those on the new ones.
+            in_flight: `finish` first completes the requests in flight on the old weights. With `recompute`, or if the
+                engine is asleep, they keep their tokens and continue on the new weights.
         """
         training.update_weights(self._shell, source, in_flight)
 
     def sleep(self, in_flight: str = "finish") -> None:
-        """Frees the caches' device memory, as for a trainer's step. The weights stay, and cached prefixes are lost.
+        """Frees the KV cache's device memory, as for a training step. The weights stay, and cached prefixes are lost.
 
         Args:
-            in_flight: `finish` first runs the requests in the engine to their end. With `recompute` they keep their
-                tokens, and go on after `wake`. Other threads that wait for them go on waiting.
+            in_flight: `finish` first completes the requests in flight. With `recompute` they keep their tokens and
+                continue after `wake`. Other threads that wait for them keep waiting.
         """
         training.sleep(self._loop, in_flight)
 
     def wake(self) -> None:
-        """Takes the caches' memory back. If that is not free, it raises `OutOfMemoryError` and the engine sleeps on."""
+        """Allocates the KV cache again.
+
+        If memory is short, it raises `OutOfMemoryError` and the engine stays asleep.
+        """
         training.wake(self._core)
         self._loop.resume()
 
     @engine_scope()
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the config, the caches and the requests in flight, but no weights. The engine then goes on.
+        """Saves a snapshot: the config, the KV cache and the requests in flight, but no weights.
 
-        An earlier snapshot in the folder stays whole until this one is.
+        The engine keeps running. An earlier snapshot in the folder stays intact until this one is complete.
         """
         snapshots.save(self._shell, folder)
 
@@ -330,15 +342,15 @@ class LLM:
 
         If the `fields` change what pages or the scheduler's state mean, requests keep their tokens and are recomputed.
         """
-        return type(self).__new__(type(self))._inhabit(snapshots.fork(self._shell, fields))
+        return type(self).__new__(type(self))._attach(snapshots.fork(self._shell, fields))
 
     def record(self) -> contextlib.AbstractContextManager[snapshots.Run]:
-        """Notes all that reaches the scheduler within the block, for `mirjax.replay`."""
+        """Records every input to the scheduler within the block, for `mirjax.replay`."""
         return snapshots.record(self._core)
 
     @contextlib.contextmanager
     def timeline(self) -> Iterator[Timeline]:
-        """Notes each request's phases and each pool's pages within the block, for a plot or a trace after it."""
+        """Records request phases and page usage within the block, to plot or export as a trace afterwards."""
         core = self._core
         device = core.runner.parts[0].placement.device.device_kind
         timeline = Timeline(f"{self._source.name} on {device}", simulated=False)
@@ -369,7 +381,7 @@ class LLM:
     def close(self) -> None:
         """Cancels every request, ends the loop, and frees the device's memory."""
         if is_forked():
-            return  # The engine is the parent's.
+            return  # The engine belongs to the parent process.
         self._loop.close()
         self._pairs.close()
 
@@ -386,7 +398,7 @@ class LLM:
     def _repr_html_(self) -> str:
         return engine_html(self._source.name, self._core, self.stats())
 
-    def _inhabit(self, shell: Shell) -> Self:
+    def _attach(self, shell: Shell) -> Self:
         self._shell, self._core, self._loop = shell, shell.core, shell.loop
         self._source, self._frontend = shell.parts.source, shell.parts.frontend
         self._pairs, self._started = Pairs(shell.loop), False
@@ -396,27 +408,29 @@ class LLM:
 
     def _params_for(self, count: int, params: Params) -> list[SamplingParams]:
         params = plain(params)
-        each: list[Any] = list(params) if isinstance(params, list | tuple) else [params] * count
-        if len(each) != count:
-            raise InvalidArgumentError(f"there are {count} prompts but {len(each)} params; give one, or one for each")
-        for own in each:
-            if not isinstance(own, SamplingParams | None):
-                raise InvalidArgumentError(f"params must be a SamplingParams, but is {own!r:.80}")
-        return [own or self.default_params for own in each]
+        per_prompt: list[Any] = list(params) if isinstance(params, list | tuple) else [params] * count
+        if len(per_prompt) != count:
+            raise InvalidArgumentError(
+                f"there are {count} prompts but {len(per_prompt)} params; give one, or one for each"
+            )
+        for given in per_prompt:
+            if not isinstance(given, SamplingParams | None):
+                raise InvalidArgumentError(f"params must be a SamplingParams, but is {given!r:.80}")
+        return [given or self.default_params for given in per_prompt]
 
     def _read_one(self, prompt: Any, params: SamplingParams | None, **chat: Any) -> Input:
         self._core.require_open()
-        (own,) = self._params_for(1, params)
+        (request_params,) = self._params_for(1, params)
         if is_conversation(prompt):
-            return self._frontend.read_chat(conversations_of(prompt)[0], own, self.config.max_length, **chat)
+            return self._frontend.read_chat(conversations_of(prompt)[0], request_params, self.config.max_length, **chat)
         if chat:
             raise InvalidArgumentError(
                 f"{', '.join(chat)} goes with messages; for other prompts, use a Prompt's fields"
             )
-        return self._frontend.read(prompt_of(prompt), own, self.config.max_length)
+        return self._frontend.read(prompt_of(prompt), request_params, self.config.max_length)
 
     def _handle(self, source: Input, index: int = 0, *, keep_pieces: bool = True, seed: int | None = None) -> Handle:
-        seed = next((each for each in (source.params.seed, seed) if each is not None), None)
+        seed = next((given for given in (source.params.seed, seed) if given is not None), None)
         seed = self._shell.seeds.getrandbits(128) if seed is None else seed
         return Handle(self._loop, self._frontend, Submission(source, seed, index), keep_pieces=keep_pieces)
 
@@ -430,7 +444,7 @@ class LLM:
 
     @contextlib.contextmanager
     def _submitted(self, handles: Sequence[Handle]) -> Iterator[None]:
-        """The requests live as long as the block: Ctrl-C, an error or a closed stream cancels what is left."""
+        """Submits the requests, and cancels any unfinished ones on exit, as after Ctrl-C or a closed stream."""
         try:
             self._submit(handles)
             yield
@@ -438,13 +452,15 @@ class LLM:
             self._core.cancel([request_id for handle in handles if not handle.done() for request_id in handle.ids])
 
     def _complete(self, sources: list[Input]) -> list[Completion]:
-        return Completions(each for handle in self._run(sources, "Generating") for each in handle.completions())
+        return Completions(
+            completion for handle in self._run(sources, "Generating") for completion in handle.completions()
+        )
 
-    def _run(self, sources: list[Input], doing: str) -> list[Handle]:
-        """Returns once all have ended."""
+    def _run(self, sources: list[Input], label: str) -> list[Handle]:
+        """Submits the inputs and blocks until all have finished. `label` labels the progress bar."""
         handles = [self._handle(source, index, keep_pieces=False) for index, source in enumerate(sources)]
         shown = self.config.progress and len(handles) > 1
-        waiting, bar = collections.deque(handles), tqdm(handles, doing, unit="prompt", delay=2, disable=not shown)
+        waiting, bar = collections.deque(handles), tqdm(handles, label, unit="prompt", delay=2, disable=not shown)
 
         def done() -> bool:
             while waiting and waiting[0].done():
@@ -453,13 +469,13 @@ class LLM:
             return not waiting
 
         with self._submitted(handles), bar:
-            self._loop.run_until(done)  # One wait for all, since the device runs dry at the end of each.
+            self._loop.run_until(done)  # One wait for all, since the device goes idle at the end of each wait.
         return handles
 
-    def _read(self, sources: list[Input], doing: str) -> Iterator[tuple[Input, Completion, Readout]]:
-        for source, handle in zip(sources, self._run(sources, doing), strict=True):
+    def _read(self, sources: list[Input], label: str) -> Iterator[tuple[Input, Completion, Readout]]:
+        for source, handle in zip(sources, self._run(sources, label), strict=True):
             yield source, handle.result(), handle.samples[0].readout
 
 
-def _one_or_each(replicas: tuple[Any, ...]) -> Any:
+def _unwrap_single(replicas: tuple[Any, ...]) -> Any:
     return replicas if replicas[1:] else replicas[0]

@@ -1,4 +1,4 @@
-"""The checks that every output passes before anything is written, so that no file of the user's is lost."""
+"""Checks output paths before anything is written, so that no file of the user's is overwritten by mistake."""
 
 import os
 import re
@@ -10,12 +10,12 @@ from typing import IO, Any
 
 from mirjax.types.errors import InvalidArgumentError
 
-# `Path` folds the two slashes of an address into one.
+# Matches a URL by one slash, since `Path` collapses the two.
 _ADDRESS = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
 
 
 def local_path(name: str, path: object) -> Path:
-    """The absolute path. `name` is the argument or flag that gave it."""
+    """Returns the absolute path, and rejects URLs. `name` is the argument or flag, for error messages."""
     text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
     if not text or "\0" in text:
         raise InvalidArgumentError(f"{name} must be a path on this machine, but is {path!r:.80}")
@@ -34,12 +34,12 @@ def output_file(
     inputs: Iterable[str | os.PathLike[str] | int] = (),
     advice: str = "remove it, or name another",
 ) -> Path:
-    """The path of a file that may be written.
+    """Checks that a file is safe to write, and returns its path.
 
     Args:
-        replaces: Says whether a file that is there, and is not empty, may be written over.
+        replaces: Returns whether an existing, non-empty file may be overwritten.
         inputs: Paths or descriptors that the same command reads. The output is never one of those.
-        advice: Ends the refusal of a file that `replaces` does not accept.
+        advice: The end of the error message for a file that `replaces` rejects.
     """
     file = local_path(name, path)
     if (found := _stat(file)) is None:
@@ -56,14 +56,14 @@ def output_file(
 
 
 def require_stdout_apart(inputs: Iterable[str | os.PathLike[str] | int]) -> None:
-    """Refuses a stdout that the shell has pointed at a file which the command reads, as `>> FILE` does."""
+    """Raises if stdout is redirected to a file that the command reads, as with `>> FILE`."""
     for found in map(_stat, descriptors(sys.stdout)):
         if found is not None and stat.S_ISREG(found.st_mode) and _is_input(found, inputs):
             raise InvalidArgumentError("stdout is a file that is also an input of this command; redirect it to another")
 
 
 def descriptors(stream: IO[Any]) -> list[int]:
-    """The stream's descriptor, or none if it is only in memory."""
+    """A list with the stream's file descriptor, or an empty list for an in-memory stream."""
     try:
         return [stream.fileno()]
     except (AttributeError, OSError, ValueError):
@@ -71,7 +71,7 @@ def descriptors(stream: IO[Any]) -> list[int]:
 
 
 def starts_with(pattern: bytes) -> Callable[[Path], bool]:
-    """A `replaces` that knows mirjax's earlier output by a regular expression for its first 4 KiB."""
+    """A `replaces` check that recognises mirjax's earlier output by matching a regex against its first 4 KiB."""
 
     def matches(file: Path) -> bool:
         with file.open("rb") as opened:
@@ -81,7 +81,7 @@ def starts_with(pattern: bytes) -> Callable[[Path], bool]:
 
 
 def write_file(file: Path, contents: bytes) -> None:
-    """Writes to a path that `output_file` gave."""
+    """Writes to a path that `output_file` returned."""
     try:
         file.write_bytes(contents)
     except OSError as error:
@@ -89,14 +89,14 @@ def write_file(file: Path, contents: bytes) -> None:
 
 
 def output_folder(name: str, path: object, *, reuses: Callable[[Path], bool] = lambda folder: False) -> Path:
-    """The path of a folder that may be filled: a new one, an empty one, or one that `reuses` knows as its own."""
+    """Checks that a folder is new, empty, or accepted by `reuses`, and returns its path."""
     folder = local_path(name, path)
     if (found := _stat(folder)) is None:
         return folder
     if not stat.S_ISDIR(found.st_mode):
         raise InvalidArgumentError(f"{name} must be a folder, but {path} is a file; give a new or empty folder")
-    if (held := min(os.listdir(folder), default=None)) and not reuses(folder):
-        raise InvalidArgumentError(f"{path} exists and holds {held}; give a new or empty folder")
+    if (entry := min(os.listdir(folder), default=None)) and not reuses(folder):
+        raise InvalidArgumentError(f"{path} exists and holds {entry}; give a new or empty folder")
     return folder
 
 

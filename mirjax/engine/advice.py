@@ -1,4 +1,4 @@
-"""Finds the settings under which an engine that does not fit would. Each is tried before it is named."""
+"""Suggests settings that would make an engine fit in memory. Each is checked against the memory plan first."""
 
 import dataclasses
 import itertools
@@ -17,7 +17,7 @@ _SHORT_STEP, _SHORT_CONTEXT, _SMALL_IMAGE = 512, 4096, 4096
 
 
 class _Change(NamedTuple):
-    """What to tell the user, and the fields that this sets. With a `memory_share`, JAX itself gets more memory."""
+    """A suggestion's text, and the config fields that it sets. `memory_share` raises JAX's memory fraction."""
 
     text: str
     fields: dict[str, Any]
@@ -34,14 +34,14 @@ def advise(
     fixed: Collection[str],
     fits: Callable[[int, EngineConfig, Placement, int], bool],
 ) -> str:
-    """The fixes that work, in words.
+    """Returns the fixes that work, as text for an error or a warning.
 
     Args:
         free: The device's free memory.
         models: The target and any draft model, from `empty_model`.
         image_rows: The most patches in one image.
         fixed: The fields that the caller cannot change.
-        fits: Says of `image_rows, config, placement, budget` whether that engine would fit with a useful pool.
+        fits: Takes `image_rows, config, placement, budget`, and returns whether the engine fits with a useful pool.
     """
 
     def works(*changes: _Change) -> bool:
@@ -60,7 +60,7 @@ def advise(
             return False
 
     def together(changes: list[_Change]) -> list[_Change]:
-        """Those that cannot be spared, if all of them are enough."""
+        """A minimal subset of the changes that works, or none if even all of them together do not."""
         if not changes or not works(*changes):
             return []
         for change in reversed(changes.copy()):
@@ -81,7 +81,7 @@ def advise(
 
 
 def _on_this_device(config: EngineConfig, placement: Placement, model: Any, image_rows: int) -> Iterator[_Change]:
-    """Those that cost the user least come first."""
+    """Yields the changes that need no more devices, least costly to the user first."""
     if given := [name for name in _POOL_FIELDS if getattr(config, name)]:
         yield _Change(f"lower or leave out {' and '.join(given)}", dict.fromkeys(given))
     if config.host_pages:
@@ -113,13 +113,13 @@ def _on_this_device(config: EngineConfig, placement: Placement, model: Any, imag
 
 
 def _on_more_devices(placement: Placement, model: Model) -> Iterator[_Change]:
-    """The fewest devices first. Those of a CPU would share one memory."""
+    """Yields parallel sizes, fewest devices first. There are none on a CPU, whose devices share one memory."""
     if placement.platform == "cpu":
         return
     split = placement.split
     sizes = [(size, "tensor_parallel_size") for size in model.tensor_parallel_sizes() if size > split.tensor]
     sizes += [(size, "expert_parallel_size") for size in model.expert_parallel_sizes() if size > split.devices]
-    for size, name in sorted(sizes, key=lambda each: each[0]):
+    for size, name in sorted(sizes, key=lambda option: option[0]):
         yield _Change(f"set {name}={size} on {size * split.replicas} devices", {name: size})
 
 

@@ -22,12 +22,12 @@ from mirjax_kernels.recurrent.selection import GATED_DELTA
 from mirjax_kernels.selection import PALLAS_FOR_PLATFORM, Op
 from mirjax_kernels.self_check import DeviceLostError
 
-# By the config field that names it.
+# Keyed by the config field that selects the back end.
 Backends = dict[str, Choice]
 
 
 def choose_backends(config: ResolvedConfig, model: Model, device: jax.Device) -> tuple[ResolvedConfig, Backends]:
-    """The config with the choices filled in, and the choices. The field of an op that the model lacks is left alone."""
+    """Returns the config with its back ends filled in, and the choices. Ops that the model lacks are skipped."""
     mixtures = [module for _, module in nnx.iter_modules(model) if isinstance(module, Mixture)]
     grouped = [shape for mixture in mixtures for shape in mixture.grouped_shapes()]
     deltas = [_delta_shape(spec) for spec in model.cache_specs if isinstance(spec, RecurrentSpec)]
@@ -48,9 +48,10 @@ def choose_backends(config: ResolvedConfig, model: Model, device: jax.Device) ->
 
 
 def attention_shape(config: ResolvedConfig, model: Model) -> AttentionShape:
-    """That of the largest step."""
+    """The attention shape of the largest step."""
     specs: list[Any] = [spec for pool in config.pools for spec in pool.specs]
-    # Learned sinks come with windows, even where those are too wide to need a pool. A state needs read-only keys.
+    # Kernel options are needed for windows, which come with learned sinks even if too wide to need a pool, and for
+    # recurrent state, which needs read-only keys.
     options = any(isinstance(spec, RecurrentSpec) or getattr(spec, "window", None) for spec in (*specs, *config.pools))
     width = max(config.width(pool) for pool in config.pools if isinstance(pool.specs[0], AttentionSpec))
     sizes = specs[0].heads, specs[0].kv_heads, specs[0].head_dim, config.page_size
@@ -72,7 +73,7 @@ def _choose_attention(config: ResolvedConfig, model: Model, device: jax.Device) 
 
 
 def _choose(op: Op, name: str, shapes: Sequence[Hashable], config: ResolvedConfig, device: jax.Device) -> Choice:
-    """One back end for all the shapes. With interpreted attention, `auto` follows it, as on that kind of device."""
+    """Chooses one back end for all the shapes. If attention runs in Pallas interpret mode, `auto` does the same."""
     shapes = list(dict.fromkeys(shapes))
     if name == "auto" and config.interpret and config.attention in PALLAS_FOR_PLATFORM.values():
         for shape in shapes:

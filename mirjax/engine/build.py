@@ -1,4 +1,4 @@
-"""Fits a checkpoint and a config to a device: the dtype, the pools and the kernels. No weight is read for that."""
+"""Resolves a checkpoint and a config for a device: the dtype, the pools and the kernels. It reads no weights."""
 
 import dataclasses
 import functools
@@ -35,7 +35,7 @@ _FEWEST_ENCODER_TOKENS = 512
 class Blueprint(NamedTuple):
     """An engine before its weights are loaded. Nothing in `config` that the model uses is left at `auto`.
 
-    `memory` counts the `draft` model too. `most_rows` is the largest encoding's.
+    `memory` includes the `draft` model. `most_rows` is the size of the largest encoder input.
     """
 
     config: ResolvedConfig
@@ -59,10 +59,10 @@ def blueprint(
     free: int | None = None,
     fixed: Collection[str] = (),
 ) -> Blueprint:
-    """Raises `OutOfMemoryError` now for what would not fit later, and warns of a pool that is too small to be useful.
+    """Sizes an engine. Raises `OutOfMemoryError` if it would not fit, and warns if its KV cache is too small.
 
-    `image_rows` is the most patches in one image, and `free` is a device's memory, if not what it says. No advice names
-    the `fixed` fields.
+    `image_rows` is the most patches in one image. `free` overrides the free memory that the device reports. The advice
+    in errors never names the `fixed` fields.
     """
     free = placement.free_bytes() if free is None else free
     fit = functools.partial(_fit, settings, draft)
@@ -71,7 +71,7 @@ def blueprint(
         return not is_cramped(config, fit(image_rows, config, placement, budget)[0])
 
     def advice() -> str:
-        shapes = [empty_model(each) for each in (settings, draft) if each is not None]
+        shapes = [empty_model(model_settings) for model_settings in (settings, draft) if model_settings is not None]
         return advise(config, placement, free, shapes, image_rows, fixed, fits)
 
     budget = placement.budget(free, config.gpu_memory_utilization)
@@ -80,8 +80,8 @@ def blueprint(
     except OutOfMemoryError as error:
         raise OutOfMemoryError(f"{error}; {advice()}") from None
     if is_cramped(config, resolved):
-        room = f"{placement.device.device_kind} has room for only {max_positions(resolved)} tokens of KV cache"
-        warnings.warn(f"{room}; {advice()}", RuntimeWarning, stacklevel=1)
+        problem = f"{placement.device.device_kind} has room for only {max_positions(resolved)} tokens of KV cache"
+        warnings.warn(f"{problem}; {advice()}", RuntimeWarning, stacklevel=1)
     if config.logits_processor is not None:
         history = Slots.shapes(1, history_length(resolved), model.config.vocab_size).history
         check_processor(config.logits_processor, model.config.vocab_size, history.shape[1])
@@ -99,7 +99,7 @@ def blueprint(
 def _fit(
     settings: Settings, draft: Settings | None, image_rows: int, config: EngineConfig, placement: Placement, budget: int
 ) -> tuple[ResolvedConfig, list[Model], MemoryPlan]:
-    """The sizes, the target and any draft model, and how they divide `budget` bytes."""
+    """Returns the resolved config, the target and any draft model, and the memory plan for `budget` bytes."""
     split, shape = placement.split, model_config(settings)
     build = functools.partial(family_of(settings).build, split=split)
     widest = build(shape, jnp.dtype("float32"), scan_layers=True).weight_bytes
@@ -109,13 +109,13 @@ def _fit(
     scan_layers = placement.scans_in_place if config.scan_layers is None else config.scan_layers
     model = build(shape, dtype, scan_layers=scan_layers)
     models = [model] if draft is None else [model, _draft_model(draft, model, dtype, scan_layers)]
-    for each in models:
+    for built in models:
         if placement.native:
-            use_matmul(each, Matmul.NATIVE)
+            use_matmul(built, Matmul.NATIVE)
         elif config.quantization and placement.before_ampere:
-            use_matmul(each, Matmul.INTEGER)
+            use_matmul(built, Matmul.INTEGER)
         if config.quantization:
-            quantize(each)
+            quantize(built)
     if model.abilities.encoder_only:
         if config.speculation or config.context_overflow == "slide":
             raise InvalidArgumentError("an encoder generates nothing, so it takes no speculation and cannot slide")
@@ -147,9 +147,9 @@ def _fit(
 
 
 def _encoder_step_tokens(config: EngineConfig, model: Model, budget: int) -> int | None:
-    """An encoder's `max_num_batched_tokens`. The default, twice the context, gives way to half of the spare memory.
+    """An encoder's `max_num_batched_tokens`: by default twice the context, capped by half of the spare memory.
 
-    The context stays whole, so a text that no step holds is refused and is never cut.
+    The context length is not reduced, so a text that is too long for one step is refused, not truncated.
     """
     if config.max_num_batched_tokens is not None:
         return config.max_num_batched_tokens
@@ -181,9 +181,9 @@ def _draft_model(settings: Settings, target: Model, dtype: np.dtype, scan_layers
 
 
 def _draft_config(config: ResolvedConfig, drafter: Model) -> ResolvedConfig:
-    """Its one pool is shaped as the target's first, and a step of it decodes all of a request's drafts."""
+    """The draft model's config. Its one pool mirrors the target's first, and one step decodes all draft tokens."""
     pool = dataclasses.replace(config.pools[0], specs=drafter.cache_specs)
-    config = dataclasses.replace(config, deterministic=False)  # No guess can change an answer.
+    config = dataclasses.replace(config, deterministic=False)  # Draft tokens cannot change the output.
     return dataclasses.replace(config, pools=(pool,), speculation=None, decode_steps=config.lookahead)
 
 

@@ -1,4 +1,4 @@
-"""Reads and judges all that a checkpoint says about itself, before any weight is downloaded. `doctor` does the same."""
+"""Reads and validates a checkpoint's metadata before any weight is downloaded. `doctor` uses it too."""
 
 import dataclasses
 import os
@@ -22,14 +22,14 @@ from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
 
 class Checkpoint(NamedTuple):
-    """A model of the engine.
+    """The checkpoint of the target model or of the draft model.
 
     Attributes:
         settings: Its config, corrected to describe its weights.
-        headless: Its config has a head of its own, but none is stored, so it only embeds.
+        headless: Its config has an untied LM head, but none is stored, so it can only embed.
         tensors: The weights to load, whose names and shapes have been checked.
         missing: Why there are no `tensors`. An engine can be planned without them, so this is raised only to load.
-        weights: Those that another engine lends, with their `fingerprint`.
+        weights: Weights shared with another engine, whose hash is `fingerprint`.
         replaced: Other weights were given, and not just an adapter for the checkpoint's.
     """
 
@@ -48,9 +48,9 @@ class Checkpoint(NamedTuple):
 
 
 class LoadedWeights(Weights):
-    """Weights that know their model's checkpoint, which `update_weights` reads to merge an adapter.
+    """Weights together with their base checkpoint, which `update_weights` reads to merge an adapter.
 
-    They are `replaced` unless they are that checkpoint's, with or without an adapter.
+    `replaced` is False if they came from that checkpoint, with or without an adapter.
     """
 
     def __init__(self, model: Model, source: Source, settings: Settings, *, replaced: bool) -> None:
@@ -59,14 +59,14 @@ class LoadedWeights(Weights):
 
 
 def replaces(model: Source, weights: WeightSource) -> bool:
-    """Whether weights that `find_weights` gave have another origin than the model's own files."""
+    """Whether `weights`, a result of `find_weights`, come from somewhere other than the model's own files."""
     return not isinstance(weights, Source) or weights.root.folder.resolve() != model.root.folder.resolve()
 
 
 def read_checkpoints(
     model: str | os.PathLike[str], config: EngineConfig, revision: str | None, weights: WeightSource | None = None
 ) -> tuple[list[Checkpoint], Frontend]:
-    """The model and any draft model, and the frontend. Raises every refusal that their settings and headers show."""
+    """Reads the target, any draft model and the frontend. Raises any error that their configs and headers reveal."""
     target = Checkpoint.at(Source.find(model, revision))
     frontend = frontend_for(target, config)
     checked = _with_tensors(target, weights)
@@ -86,7 +86,7 @@ def read_drafts(target: Checkpoint, config: EngineConfig) -> list[Checkpoint]:
     draft, size = Checkpoint.at(source), model_config(target.settings).vocab_size
     # Only an adapter can change the size that the config gives.
     if model_config(draft.settings).vocab_size != size and not source.has(ADAPTER_CONFIG):
-        return [draft]  # The plan refuses it.
+        return [draft]  # `blueprint` raises the error.
     draft = _with_tensors(draft, None, text_only=True)
     if draft.headless:
         raise InvalidArgumentError(f"the draft model {source.name} has no lm_head.weight; use speculation='ngram'")

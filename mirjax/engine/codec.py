@@ -1,4 +1,4 @@
-"""Turns the engine's values into JSON and one run of bytes, and back. Only listed types are built, so no code runs.
+"""Serialises the engine's values as JSON followed by raw bytes. Loading builds only listed types, so no code runs.
 
 A type is stored under its tag in a table, and its fields by name. So a class can be renamed or moved, and a value that
 was stored before a field with a default was added still opens. Any other change needs a new tag, and a migration for
@@ -28,7 +28,7 @@ from mirjax.types.errors import ErrorCode
 from mirjax.types.params import SamplingParams
 from mirjax.types.request import Outcome, Reading, Request, Role, Steering
 
-# All that a request can hold, and what passes between two engines. No tag may ever change its meaning.
+# Every type that a request can hold, or that passes between two engines. No tag may ever change its meaning.
 REQUEST_TAGS: dict[str, type] = {
     "Request": Request,
     "Role": Role,
@@ -53,7 +53,7 @@ _MAPS: dict[str, Any] = {"dict": dict, "HashTrieMap": lambda items: HashTrieMap(
 
 
 class Codec:
-    """Beside the types in `tags`, it takes scalars, bytes, NumPy arrays and the engine's containers.
+    """Serialises the types in `tags`, as well as scalars, bytes, NumPy arrays and the engine's containers.
 
     Args:
         migrations: For each tag that is no longer written, a function from its stored fields to today's value.
@@ -75,7 +75,7 @@ class Codec:
         data, places = bytearray(), dict[bytes, list[int]]()
 
         def store(part: bytes) -> list[int]:
-            """Once, however many tiles name one picture or maps one key."""
+            """Returns the offset and size of the bytes. Repeats, such as an image that tiles share, are stored once."""
             if part not in places:
                 places[part] = [len(data), len(part)]
                 data.extend(part)
@@ -104,13 +104,13 @@ class Codec:
             if kind.__name__ in _SEQUENCES:
                 return {kind.__name__: list(map(tree, value))}
             if kind.__name__ in _MAPS:
-                return {kind.__name__: [[tree(key), tree(own)] for key, own in value.items()]}
+                return {kind.__name__: [[tree(key), tree(item)] for key, item in value.items()]}
             raise TypeError(f"a {kind.__name__} cannot be stored")
 
         return json.dumps(tree(value), separators=(",", ":")).encode() + b"\n" + data
 
     def loads(self, stored: bytes) -> Any:
-        """Arrays are read-only. It raises `ValueError` if `dumps` did not give these bytes."""
+        """The inverse of `dumps`. Arrays come back read-only. Raises `ValueError` for bytes that are not valid."""
         text, _, data = stored.partition(b"\n")
 
         @functools.cache

@@ -1,4 +1,4 @@
-"""What a deterministic engine refuses, what its results depend on, and the check that it passes when it is built."""
+"""Deterministic mode: the settings that it rejects, its part of the fingerprint, and its start-up self-check."""
 
 import collections
 import dataclasses
@@ -35,7 +35,7 @@ Findings = dict[tuple[int, ...], set[float]]
 
 
 def restrict(config: EngineConfig, placement: Placement, *, recurrent: bool) -> EngineConfig:
-    """The config with kernels that can take a span a token at a time. Raises for what would not repeat."""
+    """Returns the config with kernels that can process a span token by token. Raises for nondeterministic settings."""
     split = placement.split
     if config.attention not in ("auto", "xla", "native"):
         raise InvalidArgumentError(
@@ -66,7 +66,7 @@ def restrict(config: EngineConfig, placement: Placement, *, recurrent: bool) -> 
 
 
 def arithmetic(config: ResolvedConfig, placement: Placement, most_rows: int) -> bytes:
-    """For the fingerprint: what decides the last bits of a page, beside the weights."""
+    """Everything but the weights that affects the KV cache's exact bits. It is appended to the fingerprint."""
     split = placement.split
     machine = jax.__version__, placement.devices[0].device_kind, split.devices, split.tensor, split.experts
     code = (
@@ -81,10 +81,11 @@ def arithmetic(config: ResolvedConfig, placement: Placement, most_rows: int) -> 
 
 
 def require_exact_repeats(runner: Runner) -> None:
-    """Tiles fix the shapes, but a compiler could still treat their rows unalike, or two programs. So this tries them.
+    """Checks that a token's log-probability is bitwise equal in different batches, and raises if it is not.
 
-    One request decodes alone. Then it resumes from many points at once, with drafts if the engine takes any, and is
-    scored. That runs every step that the engine has, and every row of a tile. It drops the caches.
+    Tiles fix the shapes, but a compiler could still treat two rows, or two programs, differently. So one request first
+    decodes alone. Then it resumes from many points at once, with drafts if the engine speculates, and is scored. That
+    covers every step program and every row of a tile. The KV cache is dropped afterwards.
     """
     config, rows = runner.config, tile_rows(runner.config, runner.placement)
     assert rows is not None
@@ -118,7 +119,7 @@ def _request(config: ResolvedConfig, number: int, prompt: Sequence[int], length:
 
 
 def _run(runner: Runner, requests: Sequence[Request], answer: Sequence[int], findings: Findings) -> list[list[int]]:
-    """Each request's tokens at its end. Every replica runs them all, under a scheduler of their own."""
+    """Runs the requests on every replica under a temporary scheduler, and returns each request's final tokens."""
     plain = {"policy": "balanced", "preemption": "whole", "enable_chunked_prefill": True, "max_waiting": None}
     config = dataclasses.replace(runner.config, enable_prefix_caching=False, **plain)  # type: ignore[arg-type]
     state, events = scheduler.initial_state(config), list[scheduler.Event]()

@@ -1,4 +1,4 @@
-"""Messages between the hosts of a multi-host engine. They run the same script, and agree here on all else."""
+"""Messages between the hosts of a multi-host engine, which run the same script and synchronise through these."""
 
 import concurrent.futures
 import itertools
@@ -31,7 +31,7 @@ class StepBroadcast(NamedTuple):
 
 
 class Hosts:
-    """They speak through a collective on the engine's own mesh. With one process, nothing is sent."""
+    """Exchanges messages through a collective on the engine's mesh. With one process, nothing is sent."""
 
     def __init__(self, placement: Placement, timeout_s: float) -> None:
         self.many, self._placement, self._timeout_s = len(placement.processes) > 1, placement, timeout_s
@@ -42,7 +42,7 @@ class Hosts:
         return self._placement.device.process_index == self._placement.processes[0]
 
     def share(self, value: Any) -> list[Any]:
-        """Each process's JSON value, the leader's first."""
+        """All-gathers a JSON value from every process. The leader's comes first."""
         return self.guard(lambda: self._exchange(value)) if self.many else [value]
 
     def require_equal(self, what: str, value: Any) -> None:
@@ -50,24 +50,29 @@ class Hosts:
         if any(other != first for other in others):
             raise PeerError(f"the engine's processes differ in their {what}; run the same script in all of them")
 
-    def agree(self, own: StepBroadcast, *, busy: bool) -> StepBroadcast:
-        """The leader's clock and cancels, those of its arrivals that all have, and a pause once all ask for it.
+    def agree(self, local: StepBroadcast, *, busy: bool) -> StepBroadcast:
+        """Merges the hosts' broadcasts.
 
-        While the scheduler is `busy`, it is no fault that a process has yet to make a call.
+        The result has the leader's clock and cancels, the arrivals that all hosts have, and a pause once all ask for
+        it.
+
+        While the scheduler is `busy`, a process that has not yet made a call does not count as stuck.
         """
-        each = [StepBroadcast(*news) for news in self.share(own)]
-        arrivals = list(zip(*(news.arrivals for news in each), strict=False))
-        pauses = {news.pause for news in each}
-        now, waiting = each[0].now, any(news.arrivals or news.pause for news in each)
+        broadcasts = [StepBroadcast(*fields) for fields in self.share(local)]
+        arrivals = list(zip(*(host.arrivals for host in broadcasts), strict=False))
+        pauses = {host.pause for host in broadcasts}
+        now, waiting = broadcasts[0].now, any(host.arrivals or host.pause for host in broadcasts)
         stuck = waiting and not (busy or arrivals or None not in pauses)
         self._stuck_since = (self._stuck_since or now) if stuck else None
         given_up = self._stuck_since is not None and ("close" in pauses or now - self._stuck_since > self._timeout_s)
         if given_up or any(len(set(checksums)) > 1 for checksums in arrivals) or len(pauses - {None}) > 1:
             raise PeerError("the engine's processes made different calls; make the same ones in all, in one order")
-        return each[0]._replace(arrivals=own.arrivals[: len(arrivals)], pause=None if None in pauses else own.pause)
+        return broadcasts[0]._replace(
+            arrivals=local.arrivals[: len(arrivals)], pause=None if None in pauses else local.pause
+        )
 
     def guard(self, work: Callable[[], T]) -> T:
-        """For work that has a collective in it, which a process that is gone may block for ever."""
+        """Runs `work` with a timeout, since a collective may block for ever if a process has died."""
         if not self.many:
             return work()
         done = run_in_thread(work, "mirjax-collective", daemon=True)
@@ -84,7 +89,10 @@ class Hosts:
         return done.result()
 
     def _exchange(self, value: Any) -> list[Any]:
-        """In frames of one size, so that one program serves. JSON has no zero byte, so one marks the end."""
+        """Sends fixed-size frames, so that one compiled program is enough.
+
+        A zero byte, never in JSON, marks the end.
+        """
         data, texts = json.dumps(value).encode(), list[Sequence[bytes]]()
         for start in itertools.count(0, _FRAME_BYTES):
             frame = np.frombuffer(data[start : start + _FRAME_BYTES].ljust(_FRAME_BYTES, b"\0"), np.uint32)

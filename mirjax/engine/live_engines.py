@@ -93,7 +93,7 @@ def _bytes(engine: Engine) -> int:
 def _held(engines: Iterable[Engine], placement: Placement) -> int:
     """The bytes on one device that these engines hold, counting those that share a device with `placement`."""
     devices = set(placement.devices)
-    return sum(_bytes(each) for each in engines if devices & set(each._core.runner.parts[0].placement.devices))
+    return sum(_bytes(engine) for engine in engines if devices & set(engine._core.runner.parts[0].placement.devices))
 
 
 def _config(design: Callable[[int], Blueprint], free: int) -> Any:

@@ -34,14 +34,17 @@ from mirjax.runtime import (
 from mirjax.runtime.background import run_in_thread
 from mirjax.runtime.compilation_cache import use_persistent_cache
 
-# Processes may differ in these, and in anything of the caller's own, which has no name that all would give it.
-_OWN_FIELDS = fields_with(Trait.PER_PROCESS)
+# Processes may differ in these fields, and in user-supplied objects, which have no name to compare.
+_PER_PROCESS_FIELDS = fields_with(Trait.PER_PROCESS)
 _FRONTEND_FIELDS = fields_with(Trait.FRONTEND)
 _KERNELS_LOAD_S = 0.2
 
 
 class Parts(NamedTuple):
-    """`asked` is the config before its defaults were filled in. `seed` is its own, or one that the leader drew."""
+    """The loaded parts of an engine.
+
+    `asked` is the config before its defaults were filled in. `seed` is the config's, or one that the leader drew.
+    """
 
     checkpoints: tuple[Checkpoint, ...]
     asked: EngineConfig
@@ -65,25 +68,25 @@ def load(
     weights: WeightSource | None = None,
     fixed: Collection[str] = (),
 ) -> Parts:
-    """`fixed` are the fields that the user cannot change, so that no refusal advises it."""
+    """Loads an engine's parts. `fixed` lists the fields that the user cannot change, so that no error suggests them."""
     checkpoints, frontend = read_checkpoints(model, config, revision, weights)
-    placement = place(config, [empty_model(each.settings) for each in checkpoints], mesh)
+    placement = place(config, [empty_model(checkpoint.settings) for checkpoint in checkpoints], mesh)
     kernels = run_in_thread(lambda: placement.native)
     if futures.wait([kernels], _KERNELS_LOAD_S).not_done:
-        # A compiler is at work on them, and they decide how the weights lie. The tokenizer takes about as long.
+        # The C++ kernels are compiling, and the weight layout depends on them. Load the tokenizer meanwhile.
         frontend.preload()
     return _assemble(checkpoints, config, placement, frontend, fixed)
 
 
 def load_beside(other: Parts, fingerprint: bytes, config: EngineConfig, fixed: Collection[str]) -> Parts:
-    """On the devices and the weights of another engine, which is paused and now has that `fingerprint`."""
+    """Loads parts that share the devices and weights of another engine, which is paused and has this `fingerprint`."""
     placement, checkpoints = other.runner.parts[0].placement, []
-    for number, (own, runner) in enumerate(zip(other.checkpoints, other.runner.parts, strict=True)):
+    for number, (checkpoint, runner) in enumerate(zip(other.checkpoints, other.runner.parts, strict=True)):
         part = fingerprint[number * FINGERPRINT_BYTES :][:FINGERPRINT_BYTES]
-        checkpoints.append(own._replace(weights=runner.weights, fingerprint=part))
+        checkpoints.append(checkpoint._replace(weights=runner.weights, fingerprint=part))
     if config.speculation != other.config.speculation:
         checkpoints[1:] = read_drafts(checkpoints[0], config)
-        divide(config, [empty_model(each.settings) for each in checkpoints], len(placement.devices))
+        divide(config, [empty_model(checkpoint.settings) for checkpoint in checkpoints], len(placement.devices))
     reads_alike = all(getattr(config, name) == getattr(other.config, name) for name in _FRONTEND_FIELDS)
     frontend = other.frontend if reads_alike else frontend_for(checkpoints[0], config)
     return _assemble(checkpoints, config, placement, frontend, fixed)
@@ -99,15 +102,17 @@ def _assemble(
     use_persistent_cache(asked.compilation_cache)
     config, hosts = asked, Hosts(placement, asked.peer_timeout_s)
     settings = [checkpoint.settings for checkpoint in checkpoints]
-    plain = {k: v for k, v in config.to_dict().items() if k not in _OWN_FIELDS and isinstance(v, str | int | float)}
+    plain = {
+        k: v for k, v in config.to_dict().items() if k not in _PER_PROCESS_FIELDS and isinstance(v, str | int | float)
+    }
     hosts.require_equal("config", [plain, config.speculation is None])
     hosts.require_equal("use of the C++ kernels, which MIRJAX_NATIVE=0 turns off", bool(placement.native))
     seed = hosts.share(random.SystemRandom().getrandbits(128) if config.seed is None else config.seed)[0]
-    lent = sum(each.weights.model.weight_bytes for each in checkpoints if each.weights)
+    shared_bytes = sum(checkpoint.weights.model.weight_bytes for checkpoint in checkpoints if checkpoint.weights)
 
     def design(free: int) -> Blueprint:
         draft = settings[1] if settings[1:] else None
-        return blueprint(settings[0], config, placement, frontend.most_image_rows, draft, free + lent, fixed)
+        return blueprint(settings[0], config, placement, frontend.most_image_rows, draft, free + shared_bytes, fixed)
 
     make_room(placement, design)
     free = min(hosts.share(placement.free_bytes()))
@@ -122,19 +127,20 @@ def _assemble(
         if checkpoint.missing:
             raise checkpoint.missing
         if checkpoint.tensors is not None:
-            # Whether a head on the hub is a copy of the embedding shows only now that it may be downloaded.
+            # Whether a hub checkpoint's LM head copies the embedding can be checked only now that downloads are
+            # allowed.
             settings[index] = settings_for(checkpoint.settings, checkpoint.tensors)
             if settings[index] is not checkpoint.settings:
                 plan = design(free)
             checkpoint.source.cache_settings()
-    held, fingerprint = [], b""
+    loaded, fingerprint = [], b""
     with placement.allocating("the weights", "free some of its memory, or use a smaller model"):
         for checkpoint, part in zip(checkpoints, plan.parts, strict=True):
             if checkpoint.tensors is None:
                 fingerprint += checkpoint.fingerprint
             else:
                 fingerprint += load_weights(part.model, checkpoint.tensors, placement.mesh, progress=config.progress)
-            held.append(
+            loaded.append(
                 checkpoint.weights
                 or LoadedWeights(part.model, checkpoint.source, checkpoint.settings, replaced=checkpoint.replaced)
             )
@@ -144,14 +150,15 @@ def _assemble(
         fingerprint += f"slide {plan.config.max_model_len} {config.keep_tokens}".encode()
     if config.deterministic:
         fingerprint += arithmetic(plan.config, placement, plan.most_rows)
-    runner = _runner(plan, held, placement)
+    runner = _runner(plan, loaded, placement)
     with closing_on_failure(runner):
         if config.deterministic and isinstance(target := runner.parts[0], Runner):
             require_exact_repeats(target)
-        # Before anything else can take the memory. A CPU's is only claimed when the first step needs it.
-        for each in runner.parts if placement.platform != "cpu" else ():
-            each.allocate()
-    # The engine outlives the weights that it was given, so it keeps no hold on them.
+        # Allocate the KV cache before anything else takes the memory. On a CPU, the first step allocates it.
+        if placement.platform != "cpu":
+            for part_runner in runner.parts:
+                part_runner.allocate()
+    # Drop the references to the source tensors, since the engine outlives them.
     kept = tuple(
         Checkpoint(checkpoint.source, final, checkpoint.headless)
         for checkpoint, final in zip(checkpoints, settings, strict=True)
@@ -161,7 +168,7 @@ def _assemble(
 
 @contextlib.contextmanager
 def closing_on_failure(runner: AnyRunner) -> Iterator[None]:
-    """Or an engine that was never finished would keep its pools, and its hold on shared weights."""
+    """Closes the runner if the block raises, so that a half-built engine frees its pools and any shared weights."""
     try:
         yield
     except BaseException:

@@ -1,4 +1,4 @@
-"""Keeps the schedulers of a multi-host engine equal: before each step, the hosts agree on what has reached them."""
+"""Keeps the schedulers of a multi-host engine identical: before each step, the hosts agree on their inputs."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Lockstep(Intake):
-    """Holds submissions and cancels until the next step, when the leader's count."""
+    """Queues submissions and cancels until the next step, where the leader's take effect on all hosts."""
 
     alone = False
 

@@ -19,7 +19,7 @@ from mirjax.runtime.device import free_host_bytes
 from mirjax.sampling import Slots
 from mirjax_kernels.attention.selection import ATTENTION
 
-# A step has so many float32 arrays as large as its logits: the sampler's, and the results of two steps in flight.
+# The float32 arrays of the logits' size in a step: the sampler's, and the results of two steps in flight.
 _LOGITS_COPIES = 6
 # On an accelerator, for the buffers of kernels and libraries, such as the keys that `xla` attention gathers.
 _KERNEL_BYTES = 2**27
@@ -31,7 +31,7 @@ Resolve = Callable[[EngineConfig, int], ResolvedConfig]
 
 
 class MemoryPlan(NamedTuple):
-    """One device's bytes, for the draft model too. What the parts leave of the `budget` is for fragmentation.
+    """The bytes on one device, including the draft model's. The rest of the `budget` allows for fragmentation.
 
     Attributes:
         slots: The sampler's history and bias for each running request.
@@ -48,19 +48,19 @@ class MemoryPlan(NamedTuple):
 
     @property
     def spare(self) -> int:
-        """What the pools may take."""
+        """The bytes left for the KV cache's pools."""
         return self.budget - self.weights - self.slots - self.step - self.autotuning
 
 
 def plan_memory(
     config: EngineConfig, resolve: Resolve, models: Sequence[Model], placement: Placement, budget: int, image_rows: int
 ) -> tuple[ResolvedConfig, MemoryPlan]:
-    """Raises `OutOfMemoryError` now for what would not fit later. `models` are the target and any draft model."""
+    """Sizes the config to fit `budget`, or raises `OutOfMemoryError`. `models` are the target and any draft model."""
     weights = sum(model.weight_bytes for model in models)
     placement.require("the weights", weights, budget)
     autotuning = max(map(largest_weight_bytes, models)) if placement.platform == "gpu" else 0
     default_seqs, default_pool = config.max_num_seqs is None, not (config.num_pages or config.cache_bytes)
-    # A number of pages that the user gave means so many tokens at the default size.
+    # A page count from the user assumes the default page size, so that size must not change.
     default_pages = not (config.page_size or config.num_pages or config.window_pages or config.host_pages)
 
     def fit(config: EngineConfig) -> tuple[ResolvedConfig, MemoryPlan]:
@@ -72,7 +72,7 @@ def plan_memory(
         if not default_pool:
             wanted = ample.pool_bytes
         else:
-            # The pools should get as much as the requests' rows take, or they could not keep so many running.
+            # The pools need at least as much as the per-request buffers, or that many requests could not run.
             wanted = slots + _logits_bytes(ample, models[0]) if seqs > _FEW_SEQS else 0
         if default_seqs and seqs > 1 and plan.spare < wanted:
             return fit(config.replace(max_num_seqs=seqs // 2))
@@ -104,7 +104,7 @@ def most_encoder_rows(config: ResolvedConfig, model: Model, image_rows: int) -> 
 
 
 def largest_weight_bytes(model: Model) -> int:
-    """On one device. Under `scan_layers` it is a whole stack, which is then the matmul's operand."""
+    """The bytes of the largest weight on one device. With `scan_layers` that is a whole stack, the matmul's operand."""
     return max(array_bytes(model))
 
 
@@ -122,7 +122,7 @@ def _logits_bytes(config: ResolvedConfig, model: Model) -> int:
 
 
 def _step_bytes(config: ResolvedConfig, model: Model, encoder_rows: int) -> int:
-    """A bound that follows what XLA allocates: a layer's activations and the sampler's arrays, or an encoder's."""
+    """An upper bound on a step's temporary memory: a layer's activations and the sampler's arrays, or an encoder's."""
     largest, shape = buckets(config)[-1], model.config
     # Replicas that share experts run each other's tokens, and a matmul in integers has two rows for a token.
     integer = any(weight.layout.matmul is Matmul.INTEGER for weight in weights_of(model))
@@ -138,9 +138,9 @@ def _step_bytes(config: ResolvedConfig, model: Model, encoder_rows: int) -> int:
 def _with_pools(
     config: EngineConfig, ample: ResolvedConfig, resolve: Resolve, placement: Placement, spare: int
 ) -> ResolvedConfig:
-    """`ample` is the config as it would be with all the memory for its pools."""
+    """Sizes the pools for `spare` bytes. `ample` is the config as resolved with the whole budget for its pools."""
     longest = sum(ample.width(pool) * pool.page_bytes for pool in ample.pools)
-    # Pools that were sized by hand come on top of the default, which would leave attention nothing beside them.
+    # Pools that the user sized are added on top of the default size, or they could leave nothing for attention.
     sized = zip(size_fields(ample.pools), ample.pools, strict=True)
     by_hand = [pool for field, pool in sized if field in ("state_slots", "encoder_pages") and getattr(config, field)]
     given = sum(pool.pages * pool.page_bytes for pool in by_hand)

@@ -1,4 +1,4 @@
-"""What an engine with the user's own attention refuses, what it turns off, and what its requests remember."""
+"""Sets up an engine for custom attention: rejects what it cannot support, and builds its cache spec."""
 
 import numpy as np
 
@@ -13,19 +13,23 @@ from mirjax.types.errors import InvalidArgumentError
 def with_own_attention(
     config: EngineConfig, model: Model, dtype: np.dtype
 ) -> tuple[EngineConfig, tuple[CacheSpec, ...]]:
-    """The config with nothing reused between requests, and the model's specs with the user's states for K and V."""
+    """Returns the config with prefix caching off, and cache specs with the custom state in place of the KV cache."""
     if refusal := _refusal(config, model):
         raise InvalidArgumentError(f"attention of your own {refusal}, or set attention='auto'")
     shape, groups = model.config, []
-    for each in model.cache_specs:
-        if isinstance(each, AttentionSpec):
+    for cache_spec in model.cache_specs:
+        if isinstance(cache_spec, AttentionSpec):
             length = config.max_model_len or shape.context
-            layer = LayerSpec(each.heads, each.kv_heads, each.head_dim, dtype, length, each.window)
-            numbers = [number for number, own in enumerate(shape.layers) if own.window == each.window]
+            layer = LayerSpec(
+                cache_spec.heads, cache_spec.kv_heads, cache_spec.head_dim, dtype, length, cache_spec.window
+            )
+            numbers = [
+                number for number, layer_config in enumerate(shape.layers) if layer_config.window == cache_spec.window
+            ]
             groups.append(describe(config.attention, layer, numbers))
     spec = OwnSpec(config.attention, tuple(groups))
     rehearse(spec, scale=shape.attention_scale, sinks=model.abilities.attention_sinks)
-    others = (each for each in model.cache_specs if not isinstance(each, AttentionSpec))
+    others = (other for other in model.cache_specs if not isinstance(other, AttentionSpec))
     return config.replace(enable_prefix_caching=False, enable_conversations=False, host_pages=0), (spec, *others)
 
 

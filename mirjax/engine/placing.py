@@ -1,4 +1,4 @@
-"""Chooses an engine's devices, and how they divide it, from its config and any mesh of the caller's."""
+"""Chooses an engine's devices and their parallel layout, from its config and any mesh that the caller gave."""
 
 import itertools
 import math
@@ -16,13 +16,13 @@ from mirjax.models import Model
 from mirjax.runtime import Placement
 from mirjax.types.errors import InvalidArgumentError
 
-# What a caller's mesh may call its axes. Any other one splits the model.
+# Axis names that are recognised in a caller's mesh. Any other axis shards the model.
 _REPLICA_NAMES = ("data", "replica", "batch", "dp", "fsdp", "peer")
 _EXPERT_NAMES = ("expert", "ep")
 
 
 def place(config: EngineConfig, models: Sequence[Model], mesh: Mesh | None = None) -> Placement:
-    """`models` are the target and any draft model, from `empty_model`."""
+    """Chooses the devices. `models` are the target and any draft model, from `empty_model`."""
     if mesh is None:
         split = divide(config, models)
         return Placement(_devices(split, config), split)
@@ -45,7 +45,7 @@ def place(config: EngineConfig, models: Sequence[Model], mesh: Mesh | None = Non
 
 
 def divide(config: EngineConfig, models: Sequence[Model], devices: int | None = None) -> Split:
-    """Uses all of so many `devices`, or else as few as the config's sizes allow."""
+    """Chooses the parallel sizes, to use exactly `devices` devices, or else as few as the config allows."""
     tensors = sorted(set.intersection(*(set(model.tensor_parallel_sizes()) for model in models)))
     mixtures = [set(sizes) for model in models if (sizes := model.expert_parallel_sizes())[1:] or model is models[0]]
     replicas, experts, tensor = (
@@ -57,46 +57,50 @@ def divide(config: EngineConfig, models: Sequence[Model], devices: int | None = 
     _require("tensor_parallel_size", tensor or 1, tensors, "does not divide this model's heads")
     _require("expert_parallel_size", experts, groups, "does not divide its experts" if groups[1:] else "needs experts")
 
-    def deals(each: int, experts: int) -> bool:
-        """A replica of so many devices holds all the groups of experts, or some replicas do together."""
-        return each % experts == 0 or (experts % each == 0 and replicas % (experts // each) == 0)
+    def experts_fit(per_replica: int, experts: int) -> bool:
+        """Whether the expert groups divide evenly over one replica's devices, or over several whole replicas."""
+        return per_replica % experts == 0 or (experts % per_replica == 0 and replicas % (experts // per_replica) == 0)
 
     if devices is None:
-        each = next(count for count in itertools.count(tensor or 1, tensor or 1) if deals(count, experts))
+        per_replica = next(count for count in itertools.count(tensor or 1, tensor or 1) if experts_fit(count, experts))
     else:
-        apart = f"does not divide the mesh's {devices} devices"
-        _require("data_parallel_size", replicas, [n for n in range(1, devices + 1) if devices % n == 0], apart)
-        each, apart = devices // replicas, f"does not suit {replicas} replicas on the mesh's {devices} devices"
-        _require("expert_parallel_size", experts, [size for size in groups if deals(each, size)], apart)
-        if not groups[1:] and each != (tensor or each if each in tensors else None):
+        problem = f"does not divide the mesh's {devices} devices"
+        _require("data_parallel_size", replicas, [n for n in range(1, devices + 1) if devices % n == 0], problem)
+        per_replica, problem = devices // replicas, f"does not suit {replicas} replicas on the mesh's {devices} devices"
+        _require("expert_parallel_size", experts, [size for size in groups if experts_fit(per_replica, size)], problem)
+        heads_divide = per_replica in tensors and tensor in (None, per_replica)
+        if not groups[1:] and not heads_divide:
             raise InvalidArgumentError(
-                f"the mesh gives each of {replicas} replicas {each} devices, but this model's heads divide among "
-                f"{_listed([tensor] if tensor else tensors)}; change the mesh, or set data_parallel_size to fill it"
+                f"the mesh gives each of {replicas} replicas {per_replica} devices, but this model's heads divide "
+                f"among {_listed([tensor] if tensor else tensors)}; change the mesh, "
+                "or set data_parallel_size to fill it"
             )
-        _require("tensor_parallel_size", tensor or 1, [size for size in tensors if each % size == 0], apart)
-    return Split(replicas, each, tensor or max(size for size in tensors if each % size == 0), experts)
+        _require("tensor_parallel_size", tensor or 1, [size for size in tensors if per_replica % size == 0], problem)
+    return Split(replicas, per_replica, tensor or max(size for size in tensors if per_replica % size == 0), experts)
 
 
 def _devices(split: Split, config: EngineConfig) -> tuple[Any, ...]:
-    """This process's own if they are enough. Otherwise those of all processes, which then make one engine."""
+    """This process's devices if they are enough. Otherwise the devices of all processes, which form one engine."""
     first = Placement.default(config.gpu_memory_utilization).device
     if split.size == 1:
         return (first,)
-    local, every = jax.local_devices(backend=first.platform), jax.devices(first.platform)
-    if split.size > len(every):
+    local, all_devices = jax.local_devices(backend=first.platform), jax.devices(first.platform)
+    if split.size > len(all_devices):
         fix = "set JAX_NUM_CPU_DEVICES" if first.platform == "cpu" else "call jax.distributed.initialize() on each host"
         raise InvalidArgumentError(
-            f"the parallel sizes need {split.size} devices, but JAX has {len(every)}; lower them, or {fix} first"
+            f"the parallel sizes need {split.size} devices, but JAX has {len(all_devices)}; lower them, or {fix} first"
         )
-    if len(local) < split.size < len(every):
+    if len(local) < split.size < len(all_devices):
         raise InvalidArgumentError(
             f"the parallel sizes need {split.size} devices, but an engine takes up to this process's {len(local)} or "
-            f"all {len(every)}; change data_parallel_size, or pass a mesh"
+            f"all {len(all_devices)}; change data_parallel_size, or pass a mesh"
         )
-    if split.size == len(every) and first.platform == "tpu":
+    if split.size == len(all_devices) and first.platform == "tpu":
         # Neighbours in the mesh are then neighbours in the slice.
-        return tuple(np.ravel(mesh_utils.create_device_mesh(split.mesh_shape, every, allow_split_physical_axes=True)))
-    return tuple((local if split.size <= len(local) else every)[: split.size])
+        return tuple(
+            np.ravel(mesh_utils.create_device_mesh(split.mesh_shape, all_devices, allow_split_physical_axes=True))
+        )
+    return tuple((local if split.size <= len(local) else all_devices)[: split.size])
 
 
 def _require(name: str, size: int, valid: Sequence[int], problem: str) -> None:

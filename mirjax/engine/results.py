@@ -11,7 +11,7 @@ from mirjax.types.outputs import Completion, Embedding, Score
 
 
 def embedding_of(source: Input, completion: Completion, readout: Readout, how: Pooling, width: int) -> Embedding:
-    """A prompt that failed gives `width` NaNs."""
+    """Builds one prompt's embedding. A prompt that failed gives `width` NaNs."""
     if completion.error is not None or readout.total is None:
         vector = np.full(width, np.nan)
     else:

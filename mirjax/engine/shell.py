@@ -1,4 +1,4 @@
-"""All that one engine has and that changes: what a snapshot or a fork must carry."""
+"""An engine's mutable state: everything that a snapshot or a fork must copy."""
 
 import random
 
@@ -11,7 +11,10 @@ from mirjax.engine.request_output import RequestOutputState
 
 
 class Shell:
-    """`inherited` are the handles that came from a snapshot or a parent, until somebody has been given them."""
+    """The core, its loop and its seeds.
+
+    `inherited` holds the handles from a snapshot or a parent engine, until `handles` has returned them.
+    """
 
     def __init__(self, parts: Parts) -> None:
         self.parts, self.hosts, self.seeds = parts, parts.hosts, random.Random(parts.seed)

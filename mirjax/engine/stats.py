@@ -15,32 +15,32 @@ _ALWAYS_SHOWN = ("waiting", "running", "completed", "steps", "pages_in_use", "pa
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats(Mapping[str, Any]):
-    """Read a field as `stats.steps` or `stats["steps"]`. Totals count from the engine's start.
+    """The engine's counters. Read one as `stats.steps` or `stats["steps"]`. Totals count from the engine's start.
 
-    With several replicas it has their sums, but the `steps` of the busiest. Bytes are those on one device of each.
+    With several replicas the values are sums, but `steps` is the busiest replica's. Bytes count one device per replica.
 
     Attributes:
         waiting: Requests that have not run yet.
         running: Requests that hold a slot, and are in no hand-over.
         preempted: Requests that have run, and wait to resume.
         remote: Requests that were prefilled for another engine, and hold their pages until it has pulled them.
-        receiving: Requests that have their room, and wait for another engine's prefill.
+        receiving: Requests that have their pages, and wait for another engine's prefill.
         pages_in_use: Device pages that requests hold. With the cached and the free ones, they make the pool.
         pages_on_host: Cached pages in the host tier.
         window_pages_in_use: The same as `pages_in_use`, in the pool of a model's window layers if it has both kinds.
         state_slots_in_use: The slots of recurrent state that requests hold.
-        encoder_pages_in_use: The pages of image features, or of cross K and V, that they hold.
-        bytes_in_use: What requests hold, in all pools.
-        computed_tokens: Positions that went through the model, counting each time that one did.
+        encoder_pages_in_use: The pages of image features, or of cross-attention keys and values, in use.
+        bytes_in_use: The bytes that requests hold, in all pools.
+        computed_tokens: Tokens that went through the model, including recomputed ones.
         prompt_tokens: Tokens of the prompts that were admitted.
-        cached_tokens: Those of them that the cache supplied.
+        cached_tokens: The prompt tokens that came from the prefix cache.
         hits: Requests with a cache hit, by its source.
         hit_tokens: `cached_tokens`, by source.
-        restored_checkpoints, replays: Admissions at which window or recurrent layers began in that way.
+        restored_checkpoints, replays: Admissions that resumed from a cache checkpoint, or by a window replay.
         drafts, accepted_drafts: The draft tokens that were checked, and those that became output.
         encodings, encoded_rows: The images, tiles or sources that the encoder read, and their patches or tokens.
         handovers: Requests whose prefill came from another engine.
-        failed_handovers: Those that were prefilled here after all, or whose pages were never pulled.
+        failed_handovers: Hand-overs that fell back to a local prefill, or whose pages were never pulled.
         weights_version: How many times the weights have been updated.
         failed: Requests that ended with an error, a timeout or a cancel.
         compilations: Programs that this engine has compiled, or read from a cache.
@@ -121,14 +121,14 @@ class Stats(Mapping[str, Any]):
     def total(replicas: Sequence["Stats"]) -> "Stats":
         def combined(name: str, values: list[Any]) -> Any:
             if isinstance(values[0], dict):
-                return {key: sum(own[key] for own in values) for key in values[0]}
+                return {key: sum(counts[key] for counts in values) for key in values[0]}
             return (
                 max(values)
                 if name in ("steps", "failed_steps", "weights_version", "compilations", "last_step_s")
                 else sum(values)
             )
 
-        return Stats(**{name: combined(name, [own[name] for own in replicas]) for name in replicas[0]})
+        return Stats(**{name: combined(name, [stats[name] for stats in replicas]) for name in replicas[0]})
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]

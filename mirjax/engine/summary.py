@@ -1,4 +1,4 @@
-"""How a notebook shows an engine."""
+"""The HTML summary of an engine that a notebook displays."""
 
 from collections.abc import Mapping
 
@@ -29,6 +29,6 @@ def _pool(pool: PoolSpec) -> str:
 
 
 def _named(value: object) -> str:
-    """A policy or a function of the user's goes by its name."""
+    """A config value as text. A custom policy or function is shown by its name."""
     plain = isinstance(value, str | int | float | Mapping | None)
     return str(value) if plain else getattr(value, "__name__", type(value).__name__)

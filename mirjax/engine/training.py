@@ -1,4 +1,4 @@
-"""What an engine does beside a trainer: it lends its caches' memory, and takes new weights."""
+"""Support for a training loop: sleep and wake, which free and restore the KV cache, and weight updates."""
 
 from jaxtyping import Array
 
@@ -12,8 +12,8 @@ from mirjax.runtime.resident import model_signature, with_weights
 from mirjax.scheduler.commands import Restart
 from mirjax.types.errors import InvalidArgumentError
 
-# Loading holds a tensor or two beside the weights that are whole.
-_ROOM_TO_LOAD = 1.5
+# Loading needs memory for the new weights, plus a tensor or two in transit.
+_LOAD_MEMORY_FACTOR = 1.5
 
 
 def weights(core: Core) -> dict[str, Array]:
@@ -23,7 +23,7 @@ def weights(core: Core) -> dict[str, Array]:
 
 
 def update_weights(shell: Shell, source: WeightSource, in_flight: str) -> None:
-    """The new weights are whole before the old ones go, so whatever fails, the engine still has one set."""
+    """Swaps in new weights. They load fully before the old ones are freed, so a failure leaves the engine usable."""
     core, runner = shell.core, shell.core.runner.parts[0]
     core.require_open()
     placement, model = runner.placement, with_weights(*model_signature(runner.weights.model, runner.placement))
@@ -36,22 +36,22 @@ def update_weights(shell: Shell, source: WeightSource, in_flight: str) -> None:
             "is unclear which it is for; give load_model(ITS_BASE, weights=ADAPTER), or a folder that convert merged"
         )
     opened = check_weights(model, open_for(old.source, old.settings, found))
-    _settle(shell.loop, in_flight)
+    _finish_in_flight(shell.loop, in_flight)
     with core.paused("update_weights"):
-        if min(shell.hosts.share(placement.free_bytes())) < _ROOM_TO_LOAD * model.weight_bytes:
+        if min(shell.hosts.share(placement.free_bytes())) < _LOAD_MEMORY_FACTOR * model.weight_bytes:
             _drop_caches(core)  # They are about to be stale.
         with placement.allocating("the new weights beside the old", "free some, or build a new engine"):
             fingerprint = load_weights(model, opened, placement.mesh, progress=core.config.progress)
         shell.hosts.require_equal("new weights", fingerprint.hex())
         runner.swap(LoadedWeights(model, old.source, old.settings, replaced=replaces(old.source, found)))
         with core.locks.edit():
-            # What follows the target's own fingerprint stands for a draft model, and for settings.
+            # Keep the rest of the fingerprint, which covers the draft model and the settings.
             core.apply(Restart(fingerprint + core.replicas.fingerprint[len(fingerprint) :]))
 
 
 def sleep(loop: Loop, in_flight: str) -> None:
     core = loop.core
-    _settle(loop, in_flight)
+    _finish_in_flight(loop, in_flight)
     with core.paused("sleep"):
         _drop_caches(core)
         with core.locks.edit():
@@ -64,15 +64,16 @@ def wake(core: Core) -> None:
             for part in core.runner.parts:
                 part.allocate()
         except BaseException:
-            for part in core.runner.parts if core.asleep else ():
-                part.drop_caches()
+            if core.asleep:
+                for part in core.runner.parts:
+                    part.drop_caches()
             raise
         with core.locks.edit():
             core.set_asleep(False)
 
 
-def _settle(loop: Loop, in_flight: str) -> None:
-    """With `finish`, it waits only for the requests that are there now, so that other threads cannot keep it."""
+def _finish_in_flight(loop: Loop, in_flight: str) -> None:
+    """With `finish`, waits for the requests in flight. Later ones do not count, so other threads cannot stall it."""
     if in_flight not in ("finish", "recompute"):
         raise InvalidArgumentError(f"in_flight must be 'finish' or 'recompute', but is {in_flight!r:.80}")
     core = loop.core

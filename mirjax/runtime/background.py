@@ -1,4 +1,4 @@
-"""Runs work, such as a compilation, on a thread of its own that ends with it."""
+"""Runs work, such as a compilation, on short-lived background threads."""
 
 import collections
 import threading
@@ -14,7 +14,10 @@ Result = TypeVar("Result")
 def run_in_thread(
     work: Callable[[], Result], name: str = "mirjax-compile", *, daemon: bool = False
 ) -> futures.Future[Result]:
-    """An executor would refuse work once the main thread has ended, though others may still generate."""
+    """Runs `work` on a new thread.
+
+    An executor would refuse work once the main thread has ended, though other threads may still generate.
+    """
     future: futures.Future[Result] = futures.Future()
 
     def run() -> None:
@@ -33,7 +36,7 @@ def run_in_thread(
 
 
 def in_order(works: Iterable[Callable[[], Result]], most: int) -> Generator[Result, None, None]:
-    """Their results, with `most` under way at once. None is left running when this fails or is closed."""
+    """Yields results in order, running up to `most` at once. On failure or close, it waits for those that started."""
     if most == 1:
         yield from (work() for work in works)
         return
@@ -44,6 +47,6 @@ def in_order(works: Iterable[Callable[[], Result]], most: int) -> Generator[Resu
             if len(started) == most:
                 yield started[0].result()
                 started.popleft()
-        yield from (each.result() for each in started)
+        yield from (future.result() for future in started)
     finally:
         futures.wait(started)

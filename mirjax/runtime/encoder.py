@@ -29,7 +29,7 @@ _SEGMENTS = 64
 
 
 class Encoder:
-    """Nothing about an encoding's size is compiled in, but for the bucket that its rows are padded to."""
+    """Runs the encoder. Its programs are compiled per bucket of rows, and depend on no other input size."""
 
     def __init__(self, config: ResolvedConfig, model: Generator, grid: Grid, pages: Any, most_rows: int) -> None:
         self._model, self._grid, self._pages, self._pool = model, grid, pages, config.pools[-1]
@@ -52,22 +52,22 @@ class Encoder:
         }
 
     def run(self, programs: Programs, weights: Any, pages: Array, work: Sequence[Sequence[Encoded]]) -> Array:
-        """Each replica's `work`. `pages` is donated."""
+        """Encodes each replica's `work` into `pages`, which is donated."""
         together = itertools.zip_longest(*map(self._batches, work), fillvalue=[])
         for batches in one_at_a_time(work) if self._alone else together:
-            most = max(sum(each.encoding.rows for each in batch) for batch in batches)
+            most = max(sum(item.encoding.rows for item in batch) for batch in batches)
             rows = next(size for size in self._buckets if size >= most)
             inputs = self._grid.join([self._pack(batch, rows) for batch in batches])
             pages = programs.run((self, rows), weights, pages, *inputs)
         return pages
 
     def _pack(self, batch: Sequence[Encoded], rows: int) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
-        inputs = tuple(np.zeros(each.shape, each.dtype) for each in self._shapes(rows))
+        inputs = tuple(np.zeros(shape.shape, shape.dtype) for shape in self._shapes(rows))
         places, start = np.zeros((_SEGMENTS, 2 + self._width), np.int32), 0
-        for place, (encoding, own, _) in zip(places, batch, strict=False):
+        for place, (encoding, page_ids, _) in zip(places, batch, strict=False):
             for whole, part in zip(inputs, encoding.content.inputs(), strict=True):
                 whole[start : start + encoding.rows] = part
-            place[: 2 + len(own)] = encoding.rows, encoding.length, *own
+            place[: 2 + len(page_ids)] = encoding.rows, encoding.length, *page_ids
             start += encoding.rows
         if places[:, 2:].min() < 0 or places[:, 2:].max() >= self._pool.pages:
             raise IndexError(f"an encoding names a page outside the pool of {self._pool.pages}")
@@ -79,11 +79,11 @@ class Encoder:
 
     def _batches(self, work: Sequence[Encoded]) -> Iterator[list[Encoded]]:
         batch: list[Encoded] = []
-        for each in work:
-            if len(batch) == _SEGMENTS or sum(one.encoding.rows for one in (*batch, each)) > self._buckets[-1]:
+        for item in work:
+            if len(batch) == _SEGMENTS or sum(member.encoding.rows for member in (*batch, item)) > self._buckets[-1]:
                 yield batch
                 batch = []
-            batch.append(each)
+            batch.append(item)
         yield batch
 
 
@@ -96,7 +96,7 @@ def encode(
     inputs: tuple[Array, ...],
     places: Int[Array, "segments columns"],
 ) -> Array:
-    """Each row of `places` has a segment's rows, its outputs, and then its pages."""
+    """Runs the encoder and writes to the pool. A row of `places` is a segment's input rows, output length and pages."""
     rows, lengths, tables = places[:, 0], places[:, 1], places[:, 2:]
     outputs = with_weights(model, weights).encoder(inputs, jnp.cumsum(rows) - rows, rows)
     batch = RaggedBatch(jnp.cumsum(lengths) - lengths, lengths, lengths, tables)

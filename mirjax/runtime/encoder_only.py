@@ -1,4 +1,4 @@
-"""Runs plans on a model that is an encoder alone. It remembers nothing and samples nothing."""
+"""Runs plans on an encoder-only model, which has no KV cache and samples nothing."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ from mirjax.scheduler import Plan, Span
 
 
 class EncoderOnlyRunner(Resident):
-    """Texts are packed end to end, and only the whole is padded."""
+    """Packs the texts of a step end to end, and pads only the total."""
 
     movers = ()
 
@@ -44,7 +44,9 @@ class EncoderOnlyRunner(Resident):
 
     def start(self, plans: Sequence[Plan], guides: Mapping[int, Any] = {}) -> Started:
         spans = [plan.spans for plan in plans]
-        rounds = [(own, self._send(own)) for own in (one_at_a_time(spans) if self._alone else [spans]) if any(own)]
+        rounds = [
+            (batch, self._send(batch)) for batch in (one_at_a_time(spans) if self._alone else [spans]) if any(batch)
+        ]
 
         def outputs() -> list[Outputs]:
             done = [self._outputs(*sent) for sent in rounds]
@@ -54,10 +56,10 @@ class EncoderOnlyRunner(Resident):
         return Started(outputs, leads=True)
 
     def _send(self, spans: Sequence[Sequence[Span]]) -> Array:
-        most = max(sum(span.length for span in own) for own in spans)
-        size = next(each for each in self._buckets if each >= most)
+        most = max(sum(span.length for span in replica_spans) for replica_spans in spans)
+        size = next(bucket for bucket in self._buckets if bucket >= most)
         with TraceAnnotation("pack"):
-            inputs = self.placement.join([self._pack(own, size) for own in spans])
+            inputs = self.placement.join([self._pack(replica_spans, size) for replica_spans in spans])
             return self.programs.run(size, self.weights.arrays, *inputs)
 
     def _outputs(self, spans: Sequence[Sequence[Span]], sent: Array) -> list[list[Output]]:
@@ -79,7 +81,7 @@ class EncoderOnlyRunner(Resident):
 
 
 def _pooled(span: Span, states: np.ndarray) -> Output:
-    """An encoder reads a text in one span, so there are no totals to join exactly."""
+    """Pools one text's hidden states. The text is a single span, so no exact sums across spans are needed."""
     reading = span.state.request.reading
     assert reading is not None
     positions = span.state.unscored
@@ -95,5 +97,5 @@ def _encode(
     tokens: Int[Array, "2 tokens"],
     segments: Int[Array, "2 segments"],
 ) -> Float[Array, "tokens width"]:
-    """`tokens` has the ids and their positions, and `segments` the starts and lengths."""
+    """The encoder's forward pass. `tokens` has the ids and their positions, and `segments` the starts and lengths."""
     return with_weights(model, weights).encode(*tokens, *segments, moe_backend)

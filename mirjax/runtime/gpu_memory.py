@@ -13,15 +13,16 @@ _ALLOCATOR_VARIABLES = "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOC
 
 
 def user_set_fraction() -> str | None:
-    """The value of JAX's own variable for its share."""
+    """The memory fraction that the user set in JAX's environment variables, if any."""
     return next(filter(None, map(os.environ.get, _FRACTION_VARIABLES)), None)
 
 
 @contextlib.contextmanager
 def claiming(utilization: float | None) -> Iterator[None]:
-    """If JAX starts in this block, it claims this share of each GPU, and by default 90% in place of its own 75%.
+    """If JAX initialises in this block, it preallocates this share of each GPU: by default 90%, not JAX's 75%.
 
-    The user's own variables come first. Ours is set only for the block, so child processes do not inherit it.
+    The user's environment variables take precedence. Ours is set only within the block, so child processes do not
+    inherit it.
     """
     user_set_allocator = any(map(os.environ.get, _ALLOCATOR_VARIABLES))
     if user_set_fraction() or (utilization is None and user_set_allocator):
@@ -35,7 +36,7 @@ def claiming(utilization: float | None) -> Iterator[None]:
 
 
 def card_bytes(device: Any) -> int | None:
-    """All of an NVIDIA GPU's memory, from its driver, since JAX reports only its own share. None for another GPU."""
+    """An NVIDIA GPU's total memory, from the driver, since JAX reports only its own share. None for another GPU."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -1,6 +1,6 @@
-"""Steering and hidden states. A step has this only if one of its requests asks, so it is free otherwise.
+"""Steering vectors and hidden-state capture. A step includes these hooks only if one of its requests uses them.
 
-Layer 0 is the embeddings, and layer `n` is what the `n`th block gives.
+Layer 0 is the embeddings, and layer `n` is the output of the `n`th block.
 """
 
 from collections.abc import Sequence
@@ -17,24 +17,24 @@ from mirjax.types.request import Request
 
 
 class Layers(NamedTuple):
-    """Those that any request of a step steers or records, in order."""
+    """The sorted indices of the layers that any request in a step steers or records."""
 
     steered: tuple[int, ...]
     recorded: tuple[int, ...]
 
     @staticmethod
     def of(requests: Sequence[Request]) -> "Layers":
-        steered = {layer for each in requests if each.steering for layer in each.steering.layers}
-        return Layers(tuple(sorted(steered)), tuple(sorted({n for each in requests for n in each.recorded})))
+        steered = {layer for request in requests if request.steering for layer in request.steering.layers}
+        return Layers(tuple(sorted(steered)), tuple(sorted({n for request in requests for n in request.recorded})))
 
     def sizes(self, depth: int) -> tuple[int, int]:
-        """Only these are compiled in, so they are rounded up to powers of two."""
-        steered, recorded = (len(own) and min(1 << (len(own) - 1).bit_length(), depth + 1) for own in self)
+        """The numbers of steered and recorded layers. They are compiled in, so they are rounded up to powers of two."""
+        steered, recorded = (len(layers) and min(1 << (len(layers) - 1).bit_length(), depth + 1) for layers in self)
         return steered, recorded
 
 
 class HookInputs(NamedTuple):
-    """What the host sends. A layer of -1 is padding."""
+    """The hooks' inputs to a step. A layer index of -1 is padding."""
 
     steered: Int[Array | np.ndarray, " steered"]
     vectors: Float[Array | np.ndarray, "steered rows width"]
@@ -46,10 +46,10 @@ class HookInputs(NamedTuple):
         return HookInputs._make(jax.ShapeDtypeStruct(*kind) if kind[0][0] else None for kind in kinds)
 
     def pack(self, layers: Layers, spans: Spans) -> "HookInputs":
-        """`self` has the shapes."""
+        """Builds the arrays for a step. `self` holds their shapes, from `shapes`."""
 
-        def padded(own: tuple[int, ...], like: Any) -> Any:
-            return like and np.array([*own, *[-1] * (like.shape[0] - len(own))], np.int32)
+        def padded(indices: tuple[int, ...], like: Any) -> Any:
+            return like and np.array([*indices, *[-1] * (like.shape[0] - len(indices))], np.int32)
 
         vectors = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), self.vectors)
         for row, record in enumerate(spans.rows.records):
@@ -59,7 +59,7 @@ class HookInputs(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """The taps on the device, with each token's row, and the `states` that have been recorded so far."""
+    """The hooks' state in a forward pass: their inputs (`taps`), each token's row, and the `states` recorded so far."""
 
     taps: Any
     owners: Int[Array, " tokens"]
@@ -79,8 +79,12 @@ class Probe(NamedTuple):
 
 
 def states_of(span: Span, start: int, layers: Layers, states: np.ndarray) -> tuple[int, np.ndarray] | None:
-    """The first new position of a span that lies at `start` among the tokens, and the states from there on."""
-    skipped, own = max(span.state.scored - span.start, 0), span.state.request.recorded
-    if not own or skipped >= span.length:
+    """Returns a span's first new position and its hidden states from there.
+
+    `start` is its offset in the packed batch.
+    """
+    skipped, recorded = max(span.state.scored - span.start, 0), span.state.request.recorded
+    if not recorded or skipped >= span.length:
         return None
-    return span.start + skipped, states[np.searchsorted(layers.recorded, own), start + skipped : start + span.length]
+    indices = np.searchsorted(layers.recorded, recorded)
+    return span.start + skipped, states[indices, start + skipped : start + span.length]

@@ -1,7 +1,7 @@
-"""Pages that leave an engine or enter one, for a hand-over, a snapshot or a fork.
+"""Exports and imports KV-cache pages, for a hand-over, a snapshot or a fork.
 
-A parcel has a list of batches for each pool of each model. Its arrays lie on one replica's devices, or on the host.
-Their shapes count all of a replica's heads, so engines that split those otherwise can still take them.
+A `Parcel` has a list of batches of pages for each pool of each model. Its arrays are on one replica's devices, or on
+the host. Their shapes cover all of a replica's heads, so an engine that shards heads differently can import them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,30 +22,35 @@ Numbers = TypeVar("Numbers", range, list[int])
 
 
 def export(runners: Sequence[Runner], replica: int, pages: Pages, *, to_host: bool = False) -> Parcel:
-    """With `to_host`, the arrays are NumPy's, and every process gets all of them."""
+    """Copies pages out of the pools.
+
+    With `to_host`, the result is in NumPy arrays, and every process gets all of it.
+    """
     parcel = []
     for runner, pool in _pools(runners):
         grid = runner.placement
         batches = runner.movers[pool].export(runner.programs, runner.allocate().pages[pool], replica, pages[pool])
         if to_host:
-            parcel.append([jax.tree.map(lambda each: each[replica].copy(), grid.fetch(own)) for own in batches])
+            parcel.append([jax.tree.map(lambda array: array[replica].copy(), grid.fetch(batch)) for batch in batches])
         else:
             pairs = zip(batches, _shapes(runner, pool, replica, len(pages[pool])), strict=True)
-            parcel.append([jax.tree.map(lambda *own, grid=grid: _narrow(grid, replica, *own), *pair) for pair in pairs])
+            parcel.append(
+                [jax.tree.map(lambda *leaves, grid=grid: _narrow(grid, replica, *leaves), *pair) for pair in pairs]
+            )
     return parcel
 
 
 def insert(runners: Sequence[Runner], replica: int, pages: Pages, parcel: Parcel) -> None:
-    """If it raises, the caches' contents are lost."""
+    """Writes a parcel to these pages. If it raises, the KV cache's contents are lost."""
     for (runner, pool), batches in zip(_pools(runners), parcel, strict=True):
         grid, mover, state = runner.placement, runner.movers[pool], runner.allocate()
         pairs = zip(batches, map(mover.shapes, mover.batches(len(pages[pool]))), strict=True)
-        contents = (jax.tree.map(lambda *own, grid=grid: _widen(grid, replica, *own), *pair) for pair in pairs)
+        contents = (jax.tree.map(lambda *leaves, grid=grid: _widen(grid, replica, *leaves), *pair) for pair in pairs)
         runner.replace_pool(pool, mover.insert(runner.programs, state.pages[pool], replica, pages[pool], contents))
 
 
 def copy(sources: Sequence[Runner], targets: Sequence[Runner], replica: int, pages: Pages) -> None:
-    """To the same numbers in an engine on the same mesh. Only a batch at a time lies outside the pools."""
+    """Copies pages to the same page ids in an engine on the same mesh. Only one batch at a time is staged."""
     for (source, pool), (target, _) in zip(_pools(sources), _pools(targets), strict=True):
         contents = source.movers[pool].export(source.programs, source.allocate().pages[pool], replica, pages[pool])
         filled = target.movers[pool].insert(
@@ -55,19 +60,19 @@ def copy(sources: Sequence[Runner], targets: Sequence[Runner], replica: int, pag
 
 
 def in_parts(pools: Sequence[PoolSpec], pages: Sequence[Numbers], most_bytes: int) -> Iterator[list[Numbers]]:
-    """Each part has an even share of every pool's pages, and takes about `most_bytes` on a device at most."""
-    parts = -(-sum(len(own) * pool.page_bytes for pool, own in zip(pools, pages, strict=True)) // most_bytes)
+    """Splits a transfer into parts of up to about `most_bytes` per device, each with an even share of every pool."""
+    parts = -(-sum(len(ids) * pool.page_bytes for pool, ids in zip(pools, pages, strict=True)) // most_bytes)
     for part in range(parts):
-        yield [own[len(own) * part // parts : len(own) * (part + 1) // parts] for own in pages]
+        yield [ids[len(ids) * part // parts : len(ids) * (part + 1) // parts] for ids in pages]
 
 
 def shapes(runners: Sequence[Runner], replica: int, counts: Sequence[int]) -> Parcel:
-    """Those of a parcel with so many pages of each pool, on the replica's devices."""
+    """The shapes of a parcel with `counts` pages per pool, on the replica's devices."""
     return [_shapes(runner, pool, replica, counts[pool]) for runner, pool in _pools(runners)]
 
 
 def layout(runners: Sequence[Runner]) -> list[str]:
-    """What a page of each pool is. Engines can exchange pages if this is equal."""
+    """Describes the page format of each pool. Two engines can exchange pages if their layouts are equal."""
     described = []
     for runner, number in _pools(runners):
         pool, grid = runner.config.pools[number], runner.placement
@@ -83,7 +88,7 @@ def layout(runners: Sequence[Runner]) -> list[str]:
 
 
 def _pools(runners: Sequence[Runner]) -> Iterator[tuple[Runner, int]]:
-    """A draft model's one pool is numbered as the target's first."""
+    """Yields each runner with each of its pool indices. A draft model's one pool uses the target's first page ids."""
     return ((runner, pool) for runner in runners for pool in range(len(runner.movers)))
 
 
@@ -102,7 +107,7 @@ def _widen(grid: Grid, replica: int, array: Any, like: jax.ShapeDtypeStruct) -> 
         ways = grid.split.tensor if like.sharding.spec[2:] else 1
         blocks: dict[int, Any] = dict(enumerate(np.split(array, ways, axis=2) * (grid.split.tensor // ways)))
     else:
-        own = grid.replica(replica)
-        array = jax.device_put(array, like.sharding.update(mesh=own.mesh))
-        blocks = {shard: block for (_, shard), block in own.blocks(array).items()}
+        replica_grid = grid.replica(replica)
+        array = jax.device_put(array, like.sharding.update(mesh=replica_grid.mesh))
+        blocks = {shard: block for (_, shard), block in replica_grid.blocks(array).items()}
     return grid.assemble(like, lambda seat: blocks[seat[1]] if seat[0] == replica else None)

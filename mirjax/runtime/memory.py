@@ -1,4 +1,4 @@
-"""The engine's `Memory`: what every layer remembers, in the pools."""
+"""The engine's implementation of `Memory`: the paged KV cache and recurrent state that a model's layers use."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -41,10 +41,10 @@ class Kernels(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PagedMemory:
-    """In each pool, layer `l` keeps page `p` at `pages[l * pool.pages + p]`.
+    """The pools and block tables of one forward pass. Layer `l` keeps page `p` at `pages[l * pool.pages + p]`.
 
-    While there are `notes`, recurrent layers leave their state as it is, and put their arguments there instead.
-    In a `tiled` one, several rows of the batches may be one request's, in the order of its tokens.
+    While `notes` is not empty, recurrent layers do not update their state, and save their inputs there instead. If
+    `tiled` is set, several rows of the batches may belong to one request, in token order.
     """
 
     pages: tuple[Any, ...]
@@ -73,7 +73,7 @@ class PagedMemory:
         bias: Float[Array, "heads distances"] | None = None,
     ) -> tuple[Heads, "PagedMemory"]:
         if self.tiled:
-            # Or the rotation would be fused with the write to a pool, whose size differs between engines.
+            # Keep RoPE from fusing with the write to a pool, whose size differs between engines.
             q, k, v, kept_q = fusion_barrier((q, k, v, kept_q))
         if isinstance(spec := self.pools[0].specs[0], OwnSpec):
             fixed = {"spec": spec, "scale": scale, "window": window, "decode": self.kernels.max_query_len == 1}
@@ -133,15 +133,18 @@ class PagedMemory:
         return x, dataclasses.replace(self, probe=probe)
 
     def tentative(self, tokens: int) -> "PagedMemory":
-        """For spans that end in drafts. A rejected one's K and V are just overwritten, but a state cannot go back."""
+        """Defers updates of recurrent state until `settle`, for spans that end in draft tokens.
+
+        A rejected token's keys and values are simply overwritten, but a recurrent state cannot be rolled back.
+        """
         if pool_of(self.pools, RecurrentSpec) is None:
             return self
         spec = self.pools[self._recurrent].specs[0]
         shapes = (tokens, spec.channels), *[(tokens, spec.value_heads)] * 2, (spec.taps, spec.channels)
-        return dataclasses.replace(self, notes=tuple(jnp.zeros((spec.layers, *each), jnp.float32) for each in shapes))
+        return dataclasses.replace(self, notes=tuple(jnp.zeros((spec.layers, *shape), jnp.float32) for shape in shapes))
 
     def settle(self, lengths: Int[Array, " rows"]) -> "PagedMemory":
-        """Advances each row's state by its first `lengths` tokens, from the notes."""
+        """Advances each row's recurrent state by its first `lengths` tokens, from the inputs saved in `notes`."""
         if not self.notes:
             return self
         number = self._recurrent
@@ -156,20 +159,23 @@ class PagedMemory:
         return lax.fori_loop(0, len(self.notes[0]), advance, dataclasses.replace(self, batches=batches, notes=()))
 
     def token_by_token(self, tokens: Int[Array, " tile"], live: Bool[Array, " tile"]) -> "PagedMemory":
-        """For just these packed tokens, each as a span of its own. All their keys are written before any is read."""
+        """A view in which each of these packed tokens is its own span.
+
+        All their keys are written before any is read.
+        """
         starts, lens = self.batches[0].query_starts, self.batches[0].query_lens
         owners = ((tokens[:, None] >= starts) & (tokens[:, None] < starts + lens)).argmax(1)
         later, batches = (starts + lens - 1)[owners] - tokens, []
         for pool, whole in zip(self.pools, self.batches, strict=False):
-            own = jax.tree.map(lambda field: field[owners], whole)
-            ends = own.context_lens if isinstance(pool.specs[0], CrossSpec) else own.context_lens - later
+            per_token = jax.tree.map(lambda field: field[owners], whole)
+            ends = per_token.context_lens if isinstance(pool.specs[0], CrossSpec) else per_token.context_lens - later
             spans = {"query_starts": jnp.arange(len(tokens)), "query_lens": live.astype(lens.dtype)}
-            batches.append(dataclasses.replace(own, context_lens=ends, **spans))
+            batches.append(dataclasses.replace(per_token, context_lens=ends, **spans))
         apart, kernels = lax.optimization_barrier(tuple(batches)), self.kernels._replace(max_query_len=1)
         return dataclasses.replace(self, batches=apart, kernels=kernels, tiled=True)
 
     def features(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens width"] | None:
-        """The row of the pool that each negative token names."""
+        """Gathers image features: a negative token `~row` selects that row of the feature pool."""
         if pool_of(self.pools, FeatureSpec) is None:
             return None
         return self.pages[-1].reshape(-1, self.pages[-1].shape[-1])[jnp.maximum(~tokens, 0)]
@@ -185,7 +191,7 @@ class PagedMemory:
         return number
 
     def _place(self, window: int | None) -> tuple[int, int]:
-        """The pool of the model's layers with this window, and how many other layers come before them there."""
+        """The index of the pool for layers with this window, and the number of other layers before them in it."""
         return next(
             (number, sum(earlier.layers for earlier in pool.specs[:index]))
             for number, pool in enumerate(self.pools)

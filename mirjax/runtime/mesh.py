@@ -1,7 +1,7 @@
-"""How arrays lie on an engine's mesh.
+"""Shards arrays over an engine's mesh, and gathers them back.
 
-A program sees one device's block of each array, so the code for one device serves for any number. What goes in and
-comes out has a block for each replica on its first axis. Caches have one for each of a replica's heads too.
+A program sees one device's block of each array, so the same code runs on any number of devices. Inputs and outputs are
+sharded by replica on their first axis. The KV cache is also sharded by head within a replica.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from mirjax.config.parallel import AXES, REPLICA_AXES, Split
 
 BY_REPLICA = PartitionSpec(REPLICA_AXES)
-# A device's replica, and its place among those that split the heads.
+# A device's replica index and its tensor-parallel rank.
 Seat = tuple[int, int]
 
 
@@ -35,7 +35,7 @@ class Grid:
 
     @property
     def sharding(self) -> NamedSharding:
-        """Whole on every device."""
+        """The fully replicated sharding."""
         return NamedSharding(self.mesh, PartitionSpec())
 
     @functools.cached_property
@@ -44,28 +44,28 @@ class Grid:
 
     @functools.cached_property
     def seats(self) -> dict[Any, Seat]:
-        """Those of this process's devices."""
+        """The replica and tensor-parallel rank of each of this process's devices."""
         seats = {device: (n // self.split.devices, n % self.split.tensor) for n, device in enumerate(self.devices)}
-        own = (device for device in seats if not self.processes[1:] or device.process_index == jax.process_index())
-        return {device: seats[device] for device in own}
+        local = (device for device in seats if not self.processes[1:] or device.process_index == jax.process_index())
+        return {device: seats[device] for device in local}
 
     def spread(self, blocks: Any, spec: PartitionSpec = BY_REPLICA) -> Any:
-        """The shapes of whole arrays, from those of one device's blocks."""
+        """The global shapes and shardings of arrays, given the shapes of one device's blocks."""
 
         def whole(block: Any) -> jax.ShapeDtypeStruct:
-            names = (() if each is None else (each,) if isinstance(each, str) else each for each in spec)
-            ways = [math.prod(self.mesh.shape[name] for name in own) for own in names]
+            names = (() if entry is None else (entry,) if isinstance(entry, str) else entry for entry in spec)
+            ways = [math.prod(self.mesh.shape[name] for name in axes) for axes in names]
             shape = np.multiply(block.shape, [*ways, *[1] * (len(block.shape) - len(ways))]).tolist()
             return jax.ShapeDtypeStruct(tuple(shape), block.dtype, sharding=NamedSharding(self.mesh, spec))
 
         return jax.tree.map(whole, blocks)
 
     def join(self, by_replica: Sequence[Any]) -> Any:
-        """A program's input, from each replica's on the host."""
+        """Concatenates the replicas' host arrays into one program input."""
         return jax.tree.map(lambda *blocks: np.concatenate(blocks), *by_replica) if by_replica[1:] else by_replica[0]
 
     def fetch(self, arrays: Any) -> Any:
-        """On the host, with a new first axis for the replicas. Every process must ask, and each gets all."""
+        """Copies arrays to the host, with a new first axis for replicas. Every process must call it, and gets all."""
         if self.processes[1:]:
             arrays = _gathered(self.sharding)(arrays)
         leaves, structure = jax.tree.flatten(arrays)
@@ -77,14 +77,16 @@ class Grid:
         )
 
     def blocks(self, array: jax.Array) -> dict[Seat, jax.Array]:
-        """Those that this process holds."""
+        """The array's shards on this process's devices."""
         return {self.seats[shard.device]: shard.data for shard in array.addressable_shards}
 
     def assemble(self, like: jax.ShapeDtypeStruct, block: Callable[[Seat], Any]) -> jax.Array:
-        """An array from the blocks of this process. Where one is None, it is zeros."""
+        """Builds a global array from this process's shards. A shard that is None is filled with zeros."""
         shape = like.sharding.shard_shape(like.shape)
         arrays = [
-            jnp.zeros(shape, like.dtype, device=device) if (own := block(seat)) is None else jax.device_put(own, device)
+            jnp.zeros(shape, like.dtype, device=device)
+            if (shard := block(seat)) is None
+            else jax.device_put(shard, device)
             for device, seat in self.seats.items()
         ]
         return jax.make_array_from_single_device_arrays(like.shape, like.sharding, arrays)
@@ -95,7 +97,7 @@ class Grid:
         return Grid(devices, Split(devices=len(devices), tensor=self.split.tensor))
 
     def share(self, frame: np.ndarray) -> np.ndarray:
-        """Every process gives a vector of one size, and gets a row for each of them."""
+        """All-gathers a vector of one size from every process, as one row per process."""
         sharding = NamedSharding(self.mesh, PartitionSpec(AXES))
         rows = jax.make_array_from_callback((len(self.devices), len(frame)), sharding, lambda _: frame[None])
         owners = [device.process_index for device in self.devices]

@@ -24,7 +24,7 @@ Inputs = tuple[Heads, Heads, Heads]
 
 
 def describe(attention: Attention, spec: LayerSpec, numbers: Sequence[int]) -> OwnLayers:
-    """Traces `init`, to see what the layers with these `numbers` keep."""
+    """Traces `init`, to find the shapes of the state that the layers with these `numbers` keep."""
     leaves = jax.eval_shape(lambda: jax.tree.leaves(_first_state(attention, spec)))
     if any(jnp.issubdtype(leaf.dtype, jax.dtypes.extended) for leaf in leaves):
         raise InvalidArgumentError("attention.init must give plain arrays; keep a random key as jax.random.key_data")
@@ -32,9 +32,9 @@ def describe(attention: Attention, spec: LayerSpec, numbers: Sequence[int]) -> O
 
 
 def rehearse(spec: OwnSpec, *, scale: float, sinks: bool) -> None:
-    """Traces a prefill and a decode, so that a mistake shows when the engine is built and not as a step that fails."""
+    """Traces a prefill and a decode, so that a mistake raises when the engine is built, not in a step."""
     rows = jax.ShapeDtypeStruct((2,), jnp.int32)
-    batch = jax.eval_shape(lambda own: RaggedBatch(own, own, own, own[:, None]), rows)
+    batch = jax.eval_shape(lambda column: RaggedBatch(column, column, column, column[:, None]), rows)
     for layer in (group.spec for group in spec.groups):
         q, kv = (jax.ShapeDtypeStruct((2, n, layer.head_dim), layer.dtype) for n in (layer.heads, layer.kv_heads))
         logits = jax.ShapeDtypeStruct((layer.heads,), layer.dtype) if sinks else None
@@ -56,7 +56,9 @@ def own_attention(
     window: int | None,
     decode: bool,
 ) -> tuple[Heads, Pool]:
-    """`layer` counts among those with this `window`. With `decode`, no span has more than one token.
+    """Runs the custom attention of one layer.
+
+    `layer` counts among the layers with this `window`. With `decode`, no span has more than one token.
 
     A span that starts at position 0 starts from `init`, whatever its page holds. Tokens of no request give zeros.
     """
@@ -73,23 +75,27 @@ def own_attention(
         return _attend(spec.attention, jax.tree.unflatten(structure, leaves), token, context)
 
     # With one index for a page and a layer, XLA updates the pool in place.
-    flat = [each.reshape(len(each) * layers, *each.shape[2:]) for each in pool[index]]
+    flat = [leaf.reshape(len(leaf) * layers, *leaf.shape[2:]) for leaf in pool[index]]
     places = batch.block_tables[:, 0] * layers + layer
-    out, flat = (_side_by_side if decode else _in_turn)(start, advance, inputs, flat, places, batch)
-    own = tuple(new.reshape(old.shape) for new, old in zip(flat, pool[index], strict=True))
-    return out, (*pool[:index], own, *pool[index + 1 :])
+    out, flat = (_decode_batched if decode else _prefill_sequential)(start, advance, inputs, flat, places, batch)
+    updated = tuple(new.reshape(old.shape) for new, old in zip(flat, pool[index], strict=True))
+    return out, (*pool[:index], updated, *pool[index + 1 :])
 
 
-def _side_by_side(
+def _decode_batched(
     start: Any, advance: Any, inputs: Inputs, pool: Leaves, places: Int[Array, " rows"], batch: RaggedBatch
 ) -> tuple[Heads, Leaves]:
-    """All requests at once. A row with no token runs as a new request would, and nothing of it is kept."""
+    """Decodes all requests at once under `vmap`. An empty row runs as a new request, and its result is dropped."""
     live, tokens = batch.query_lens > 0, batch.query_starts
     positions = jnp.where(live, batch.context_lens - 1, 0)
-    held, own = jax.vmap(start)([each[places] for each in pool], positions == 0), tuple(x[tokens] for x in inputs)
-    # A loop of one trip, since a CPU ignores a barrier. It would fuse reads of the pool past the write, and so copy it.
+    held = jax.vmap(start)([leaf[places] for leaf in pool], positions == 0)
+    row_inputs = tuple(x[tokens] for x in inputs)
+    # A one-iteration loop, as a CPU ignores a barrier. Otherwise XLA fuses the pool's reads past the write, and copies
+    # the pool.
     trips = live.any().astype(jnp.int32)
-    out, leaves = lax.fori_loop(0, trips, lambda _, old: jax.vmap(advance)(old[1], positions, own), (own[0], held))
+    out, leaves = lax.fori_loop(
+        0, trips, lambda _, old: jax.vmap(advance)(old[1], positions, row_inputs), (row_inputs[0], held)
+    )
 
     def put(whole: Array, rows: Array, new: Array) -> Array:
         return whole.at[jnp.where(live, rows, len(whole))].set(new.view(whole.dtype), mode="drop")
@@ -98,10 +104,10 @@ def _side_by_side(
     return put(jnp.zeros_like(inputs[0]), tokens, out), pool
 
 
-def _in_turn(
+def _prefill_sequential(
     start: Any, advance: Any, inputs: Inputs, pool: Leaves, places: Int[Array, " rows"], batch: RaggedBatch
 ) -> tuple[Heads, Leaves]:
-    """One request at a time. Its state leaves the pool once for its whole span, and no other state is touched."""
+    """Prefills one request at a time. Its state is read from the pool once per span, and no other state is touched."""
     (live,) = jnp.nonzero(batch.query_lens, size=len(places))
 
     def run_span(count: Array, carry: tuple[Heads, Leaves]) -> tuple[Heads, Leaves]:
@@ -110,10 +116,10 @@ def _in_turn(
         position = batch.context_lens[row] - length
 
         def run_token(offset: Array, carry: tuple[Heads, Leaves]) -> tuple[Heads, Leaves]:
-            own, leaves = advance(carry[1], position + offset, tuple(each[first + offset] for each in inputs))
-            return lax.dynamic_update_index_in_dim(carry[0], own, first + offset, 0), leaves
+            token_out, leaves = advance(carry[1], position + offset, tuple(x[first + offset] for x in inputs))
+            return lax.dynamic_update_index_in_dim(carry[0], token_out, first + offset, 0), leaves
 
-        leaves = start([each[places[row]] for each in pool], position == 0)
+        leaves = start([leaf[places[row]] for leaf in pool], position == 0)
         out, leaves = lax.fori_loop(0, length, run_token, (out, leaves))
         pairs = zip(pool, leaves, strict=True)
         return out, [lax.dynamic_update_index_in_dim(old, new.view(old.dtype), places[row], 0) for old, new in pairs]
@@ -155,5 +161,5 @@ def _attend(attention: Attention, state: Any, token: Inputs, context: AttentionC
 
 
 def _outline(tree: Any) -> Any:
-    """With each array as its dtype and shape."""
+    """The tree with each array replaced by its dtype and shape, as text."""
     return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}" if hasattr(x, "dtype") else type(x).__name__, tree)

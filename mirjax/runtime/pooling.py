@@ -1,4 +1,4 @@
-"""Pools hidden states a span at a time, in a form that gives one result however the prompt was cut into spans."""
+"""Pools hidden states span by span, so that the embedding does not depend on how the prefill was chunked."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from mirjax.types.request import Reading
 
-# For each of a reading's modes, end to end: the maximum of the hidden states, or else a weighted sum of them.
+# For each pooling mode, concatenated: the maximum of the hidden states, or a weighted sum of them.
 Totals = Float[np.ndarray, " modes*width"]
 
 # Multiples of this add up in float64 with no rounding, in any order.
@@ -15,7 +15,7 @@ _GRAIN = 2.0**-24
 
 
 def pool_span(reading: Reading, positions: range, states: Float[np.ndarray, "tokens width"], *, exact: bool) -> Totals:
-    """The totals of the states at these positions. With `exact`, those of several spans join with no rounding."""
+    """The partial totals of one span's hidden states. With `exact`, totals of several spans add up with no rounding."""
     totals = []
     for mode in reading.modes:
         if mode == "max":
@@ -35,7 +35,7 @@ def pool_span(reading: Reading, positions: range, states: Float[np.ndarray, "tok
 
 
 def pooled_vector(reading: Reading, spans: Sequence[Totals]) -> Float[np.ndarray, " modes*width"]:
-    """Joins the totals of all of a reading's spans into its modes' vectors."""
+    """Combines the totals of all of a prompt's spans into one vector per pooling mode, concatenated."""
     positions = range(reading.first, reading.stop)
     divisors = {
         "mean": len(positions),
@@ -49,5 +49,5 @@ def pooled_vector(reading: Reading, spans: Sequence[Totals]) -> Float[np.ndarray
 
 
 def _position_weights(reading: Reading, positions: range) -> Float[np.ndarray, " tokens"]:
-    """They rise with the position (arXiv 2202.08904). None is above 1, so sums of a long text stay exact."""
+    """Weights that rise with the position (arXiv 2202.08904). None exceeds 1, so sums over a long text stay exact."""
     return np.arange(positions.start + 1, positions.stop + 1) / reading.stop

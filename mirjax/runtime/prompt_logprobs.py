@@ -21,7 +21,7 @@ from mirjax.scheduler import RequestState, Spans
 from mirjax.scheduler.slots import true_rows
 from mirjax.types.request import Tokens, frozen_ints
 
-# Logits are made for so many tokens at a time, so memory never holds a prompt's length times the vocabulary.
+# Logits are computed for this many tokens at a time, so memory never holds a `[prompt length, vocab]` array.
 _SLICE = 64
 
 
@@ -36,7 +36,7 @@ def reading_programs(config: ResolvedConfig, model: Generator, grid: Grid) -> di
 
 
 def wanted_rows(spans: Spans) -> list[tuple[int, RequestState, slice, range]]:
-    """The spans that have positions to read: the row, the request, their place among the packed tokens, and which."""
+    """The spans with positions to score or pool: the row, the request, the packed-token slice and the positions."""
     found = []
     for row in true_rows(~spans.decoding):
         if spans.rows.records[row].request.reading is None:
@@ -51,9 +51,9 @@ def wanted_rows(spans: Spans) -> list[tuple[int, RequestState, slice, range]]:
 def read(
     config: ResolvedConfig, runner: Resident, spans: Sequence[Spans], hidden: Array, ids: Callable[[Tokens], Tokens]
 ) -> list[dict[int, Readout]]:
-    """For each replica, by row. `ids` gives tokens as the vocabulary has them."""
+    """The prompt log-probabilities and pooled states, by replica and row. `ids` maps tokens to vocabulary ids."""
     readouts: list[dict[int, Readout]] = [{} for _ in spans]
-    wanted = [(replica, *found) for replica, own in enumerate(spans) for found in wanted_rows(own)]
+    wanted = [(replica, *found) for replica, replica_spans in enumerate(spans) for found in wanted_rows(replica_spans)]
     if not wanted:
         return readouts
     pooled, scored, counts, places, by_replica = {}, {}, {}, {}, runner.placement.fetch(hidden)
@@ -86,14 +86,18 @@ def _slice_rows(config: ResolvedConfig, grid: Grid) -> int:
 def _in_slices(
     runner: Resident, name: str, size: int, inputs: dict[tuple[int, int], tuple[Any, ...]]
 ) -> dict[tuple[int, int], tuple[np.ndarray, ...]]:
-    """Runs a program over the rows of all the inputs together, on all replicas, and gives each input its own back."""
+    """Runs a program over the rows of all inputs, `size` at a time across the replicas, and splits the results back."""
     if not inputs:
         return {}
-    ends = np.cumsum([len(each[0]) for each in inputs.values()])
+    ends = np.cumsum([len(arrays[0]) for arrays in inputs.values()])
     index = np.minimum(np.arange(ends[-1] + -ends[-1] % size), ends[-1] - 1).reshape(-1, size)
     columns = [np.concatenate(column) for column in zip(*inputs.values(), strict=True)]
-    outputs = [runner.programs.run(name, runner.weights.arrays, *(own[rows] for own in columns)) for rows in index]
-    wholes = (np.concatenate(np.concatenate(own)) for own in zip(*map(runner.placement.fetch, outputs), strict=True))
+    outputs = [
+        runner.programs.run(name, runner.weights.arrays, *(column[rows] for column in columns)) for rows in index
+    ]
+    wholes = (
+        np.concatenate(np.concatenate(slices)) for slices in zip(*map(runner.placement.fetch, outputs), strict=True)
+    )
     return dict(zip(inputs, zip(*(np.split(whole, ends)[:-1] for whole in wholes), strict=True), strict=True))
 
 
@@ -107,8 +111,8 @@ def _score(
 ) -> tuple[Array, ...]:
     logits = with_weights(model, weights).logits(hidden)
     below = logits - logits.max(-1, keepdims=True)
-    logprobs, own = jax.nn.log_softmax(below / temperature[:, None]), (np.arange(len(targets)), targets)
-    return logprobs[own], below[own] == 0, *top_logprobs(lambda: logprobs, top)
+    logprobs, at_target = jax.nn.log_softmax(below / temperature[:, None]), (np.arange(len(targets)), targets)
+    return logprobs[at_target], below[at_target] == 0, *top_logprobs(lambda: logprobs, top)
 
 
 def _score_as_sampled(
@@ -121,8 +125,8 @@ def _score_as_sampled(
 ) -> tuple[Array, ...]:
     """`_score` with the head and the softmax of a deterministic step."""
     logits = logits_apart(with_weights(model, weights), hidden)
-    logprobs, own = log_softmax(logits, temperature), (np.arange(len(targets)), targets)
-    return logprobs[own], logits[own] == logits.max(-1), *top_logprobs(lambda: logprobs, top)
+    logprobs, at_target = log_softmax(logits, temperature), (np.arange(len(targets)), targets)
+    return logprobs[at_target], logits[at_target] == logits.max(-1), *top_logprobs(lambda: logprobs, top)
 
 
 def _norm(model: Any, weights: tuple[Array, ...], hidden: Float[Array, "tokens width"]) -> tuple[Array]:

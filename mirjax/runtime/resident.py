@@ -16,7 +16,7 @@ from mirjax.runtime.programs import Programs, ProgramSpec
 
 
 class Weights:
-    """A loaded model, which engines may share. The last to let go frees its arrays, whoever still refers to them."""
+    """A loaded model that engines may share. The last `release` frees its arrays, even if references to them remain."""
 
     def __init__(self, model: Model) -> None:
         self.model, self.arrays = model, tuple(jax.tree.leaves(nnx.state(model)))
@@ -35,7 +35,7 @@ class Weights:
 
 
 class Resident:
-    """The base of the runners. None is safe for threads: the engine lets one step run at a time."""
+    """The base class of the runners. They are not thread-safe: the engine runs one step at a time."""
 
     def __init__(
         self, weights: Weights, placement: Placement, program_specs: Mapping[Hashable, ProgramSpec], *, progress: bool
@@ -49,15 +49,15 @@ class Resident:
         return (self,)
 
     def swap(self, weights: Weights) -> None:
-        """For others of the same shapes, so nothing compiles."""
+        """Replaces the weights with others of the same shapes, so nothing is recompiled."""
         old, self.weights = self.weights, weights.hold()
         old.release()
 
     def allocate(self) -> Any:
-        """Makes the caches, if there are any to make."""
+        """Allocates the KV cache, if the model has one."""
 
     def drop_caches(self) -> None:
-        """Frees them."""
+        """Frees the KV cache."""
 
     def close(self) -> None:
         self.drop_caches()
@@ -72,11 +72,14 @@ def model_signature(model: Model, grid: Grid) -> tuple[Any, tuple[Any, ...]]:
     graph, variables = nnx.split(model)
     weights, structure = jax.tree.flatten(variables)
     shardings = (NamedSharding(grid.mesh, spec) for spec in partition_specs(model))
-    shapes = (jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=own) for w, own in zip(weights, shardings, strict=True))
+    shapes = (
+        jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=sharding)
+        for w, sharding in zip(weights, shardings, strict=True)
+    )
     return (graph, structure), tuple(shapes)
 
 
 def with_weights(definition: Any, weights: tuple[Array, ...]) -> Any:
-    """The model again, from the static half of `model_signature`."""
+    """Rebuilds the model from the static half of `model_signature` and its weights."""
     graph, structure = definition
     return nnx.merge(graph, structure.unflatten(weights))

@@ -1,7 +1,7 @@
-"""Speculative decoding: a `Proposer` guesses a request's next tokens, and the step checks them in one forward pass.
+"""Speculative decoding: a `Proposer` drafts a request's next tokens, and the step verifies them in one forward pass.
 
-The step keeps only its own samples, so no guess can change an answer. A poor one just costs time. Guesses follow tokens
-that the host knows, so no step is planned ahead.
+The step keeps only the target model's samples, so drafts cannot change the output, and a poor one only costs time.
+Drafting needs the latest tokens on the host, so steps are not planned ahead.
 """
 
 import itertools
@@ -20,7 +20,7 @@ _SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
 
 
 class Proposer(Protocol):
-    """A source of draft tokens. `parts` has the runner of any model of its own."""
+    """A source of draft tokens. `parts` has the draft model's runner, if there is one."""
 
     parts: tuple[Runner, ...]
 
@@ -28,7 +28,7 @@ class Proposer(Protocol):
         """The plans to run, and up to `span.drafts` tokens for each span."""
 
     def observe(self, plans: Sequence[Plan], drafts: Drafts, outputs: Sequence[Outputs]) -> None:
-        """Hears what the step gave."""
+        """Receives the step's outputs."""
 
 
 class SpeculativeRunner:
@@ -51,18 +51,22 @@ class NgramProposer:
     parts: tuple[Runner, ...] = ()
 
     def propose(self, plans: Sequence[Plan]) -> tuple[Sequence[Plan], Drafts]:
-        drafts = {span.state.id: look_up(span.state.tokens, span.drafts) for plan in plans for span in _asking(plan)}
+        drafts = {
+            span.state.id: look_up(span.state.tokens, span.drafts)
+            for plan in plans
+            for span in _spans_with_drafts(plan)
+        }
         if drafts:
             # If nothing matches yet, the step decodes fewer tokens, so that it looks again soon.
             plans = [plan._replace(trips=-(-plan.trips // 2)) for plan in plans]
         return plans, drafts
 
     def observe(self, plans: Sequence[Plan], drafts: Drafts, outputs: Sequence[Outputs]) -> None:
-        """It keeps nothing."""
+        """Prompt lookup has no state to update."""
 
 
 def look_up(tokens: Tokens, most: int) -> list[int]:
-    """What followed the longest earlier match of the latest tokens, and the latest of those that tie.
+    """Up to `most` tokens that followed the longest earlier match of the latest tokens. The latest match wins ties.
 
     A short match is weak evidence, and earns few drafts.
     """
@@ -82,18 +86,19 @@ def look_up(tokens: Tokens, most: int) -> list[int]:
 class DraftModelProposer:
     """A smaller model, whose KV cache uses the page numbers of the target's first pool.
 
-    It runs every position that the target keeps, so its pages are cached, moved and freed with the target's. It
-    samples with each request's own options and noise, so it picks the target's token wherever the two agree enough.
+    It computes every position that the target keeps, so its pages are cached, moved and freed with the target's. It
+    samples with each request's options and noise, so it picks the target's token wherever the two agree enough.
     """
 
     def __init__(self, target: Runner, draft: Runner) -> None:
         self._target, self._draft = target, draft
         self.parts: tuple[Runner, ...] = (draft,)
-        draft.applies_rules = False  # A guess that breaks one is just not accepted, so they are not worth compiling.
+        # A draft that breaks a rule is just rejected, so the rules are not worth compiling.
+        draft.applies_rules = False
 
     def propose(self, plans: Sequence[Plan]) -> tuple[Sequence[Plan], Drafts]:
-        guessing, drafts = list(map(self._guessing_plan, plans)), dict[int, Sequence[int]]()
-        for plan, outputs in zip(guessing, self._draft.run(guessing), strict=True):
+        draft_plans, drafts = list(map(self._draft_plan, plans)), dict[int, Sequence[int]]()
+        for plan, outputs in zip(draft_plans, self._draft.run(draft_plans), strict=True):
             drafts.update(zip(plan.spans.rows.request_id.tolist(), (output.tokens for output in outputs), strict=True))
         return plans, drafts
 
@@ -109,8 +114,8 @@ class DraftModelProposer:
             for span in missed:
                 self._draft.vacate(replica, span.state.slot)
 
-    def _guessing_plan(self, plan: Plan) -> Plan:
-        spans = [self._for_draft_model(span)._replace(samples=span.drafts) for span in _asking(plan)]
+    def _draft_plan(self, plan: Plan) -> Plan:
+        spans = [self._for_draft_model(span)._replace(samples=span.drafts) for span in _spans_with_drafts(plan)]
         moves = tuple(move for move in plan.moves if move.pool == 0)
         return Plan(Spans.of(spans), moves, trips=self._draft.config.decode_steps)
 
@@ -124,7 +129,7 @@ class DraftModelProposer:
         yield batch
 
     def _catch_up(self, span: Span, new: Sequence[int], done: int) -> list[Span]:
-        """The positions that the target keeps, past the `done` that drafting ran, in spans that each fit a step."""
+        """Spans for the kept positions beyond the `done` that drafting computed, each small enough for one step."""
         whole, budget = self._for_draft_model(span, new), self._draft.config.max_num_batched_tokens
         shared = span.state.table.read_only if self._draft.config.pools[0].window is None else 0
         start, stop = max(span.start + done, shared), span.start + span.length + max(len(new) - 1, 0)
@@ -141,5 +146,5 @@ class DraftModelProposer:
         return Span(state._replace(request=request, tokens=tokens, table=table), span.start, span.length, span.samples)
 
 
-def _asking(plan: Plan) -> list[Span]:
+def _spans_with_drafts(plan: Plan) -> list[Span]:
     return list(map(plan.spans.span, np.flatnonzero(plan.spans.drafts).tolist()))
