@@ -162,7 +162,7 @@ def measure(llm: LLM, prompts: list[list[int]], max_tokens: int) -> Run:
         generated, started = llm.stats().generated_tokens, time.perf_counter()
         plans = llm.step()
         seconds, plans = time.perf_counter() - started, [plans] if isinstance(plans, Plan) else plans
-        plan = Plan(Spans.of([span for one in plans for span in one.spans]), sum((one.moves for one in plans), ()))
+        plan = Plan(Spans.of([span for part in plans for span in part.spans]), sum((part.moves for part in plans), ()))
         step = Step.of(llm.config, plan, seconds)
         if plan.spans.decoding.all():
             # With drafts, a step gives fewer tokens than its plan allows.

@@ -106,8 +106,9 @@ def _show_engine(name: str, design: Blueprint, placement: Placement) -> None:
         if split.experts > 1:
             ways += f", experts in {split.experts} groups"
         _row("mesh", f"{split.replicas} replicas on {split.devices} devices each, {ways}; sizes are one device's")
-    for pool in config.pools if design.model.cache_specs else ():
-        _row("pool", f"{pool.capacity}, {pool.pages * pool.page_bytes / GIB:.2f} GiB, for {pool.purpose}")
+    if design.model.cache_specs:
+        for pool in config.pools:
+            _row("pool", f"{pool.capacity}, {pool.pages * pool.page_bytes / GIB:.2f} GiB, for {pool.purpose}")
     _row("step", f"{config.max_num_seqs} requests and {config.max_num_batched_tokens} tokens at most")
     parts = {"weights": memory.weights, "pools": memory.pools, "step": memory.step, "sampler slots": memory.slots}
     parts |= {"autotuning": memory.autotuning, "spare": memory.spare - memory.pools}

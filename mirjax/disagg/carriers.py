@@ -1,4 +1,4 @@
-"""How pages get from one engine's devices to another's. A parcel is offered under a ticket, and taken once."""
+"""Transports for KV-cache pages between two engines' devices. A parcel is offered under a ticket, and taken once."""
 
 import time
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _POLL_S = 0.0005
 
 
 class Direct:
-    """Within a process, both engines hold this one. `kv_transfer.insert` moves the arrays with `jax.device_put`."""
+    """The transport within one process, shared by both engines. `kv_transfer.insert` copies with `jax.device_put`."""
 
     def __init__(self) -> None:
         self._offered: dict[int, Parcel] = {}
@@ -33,9 +33,10 @@ class Direct:
 
 
 class Transfer:
-    """Between processes, each has one, on `jax.experimental.transfer`. It sends shard to shard.
+    """The transport between processes, on `jax.experimental.transfer`. Each process has one.
 
-    So unless the two engines' replicas are split `alike`, a parcel passes through one device at each end.
+    It sends shard to shard, so unless the two engines are sharded `alike`, a parcel passes through one device at each
+    end.
     """
 
     def __init__(self, device: Any, host: str, *, alike: bool) -> None:
@@ -54,11 +55,11 @@ class Transfer:
         self._connection = self._server.connect(address)
 
     def offer(self, ticket: int, parcel: Parcel) -> None:
-        self._server.await_pull(ticket, jax.tree.map(lambda each: jax.device_put(each, self._sharding(each)), parcel))
+        self._server.await_pull(ticket, jax.tree.map(lambda leaf: jax.device_put(leaf, self._sharding(leaf)), parcel))
 
     def take(self, ticket: int, shapes: Parcel, check: Callable[[], None]) -> Parcel:
-        """A pull from a process that has died never ends, so it waits only until `check` raises."""
-        shapes = jax.tree.map(lambda each: each.update(sharding=self._sharding(each)), shapes)
+        """Pulls a parcel. A pull from a dead process never ends, so this polls `check`, which raises to give up."""
+        shapes = jax.tree.map(lambda leaf: leaf.update(sharding=self._sharding(leaf)), shapes)
         parcel = self._connection.pull(ticket, shapes)
         for array in jax.tree.leaves(parcel):
             while not array.is_ready():
@@ -67,7 +68,7 @@ class Transfer:
         return jax.block_until_ready(parcel)
 
     def close(self) -> None:
-        """What was offered and not taken goes with the server."""
+        """Drops the server, and with it any parcel that was offered but not taken."""
         self._server = self._connection = None
 
     def _sharding(self, array: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The decode side of one link. Each request that is `RECEIVING` has a thread, which runs its hand-over in order."""
+"""The decode side of disaggregated prefill. Each `RECEIVING` request has a thread that runs its hand-over."""
 
 import logging
 import math
@@ -18,25 +18,25 @@ from mirjax.scheduler.commands import Receive, Recompute
 from mirjax.types.errors import PeerError
 
 logger = logging.getLogger("mirjax")
-# Pages on their way lie outside both pools, so only a few small parcels are under way at once.
+# Pages in transit take memory outside both pools, so only a few small parcels are in transit at once.
 _MOST_PULLS, _MOST_PARCEL_BYTES = 4, 2**27
 _POLL_S = 0.05
 
 
 class DecodeSide:
-    """Whatever fails, the request is then prefilled here."""
+    """Fetches prefills from one other engine. If a hand-over fails for any reason, the request is prefilled here."""
 
     def __init__(self, core: Core, link: Link, carrier: Carrier, *, alike: bool) -> None:
         self.link, self._core, self._carrier = link, core, carrier
         self.replies: dict[int, queue.SimpleQueue[dict[str, Any]]] = {}
         self._pulls = threading.Semaphore(_MOST_PULLS)
-        # If the other side is split otherwise, one device may hold a whole parcel.
+        # If the other side is sharded differently, one device may hold a whole parcel.
         self._parcel_bytes = _MOST_PARCEL_BYTES // (1 if alike else core.config.tensor_parallel_size)
         self._heard_at = -math.inf
         link.start(self._handle, carrier.close)
 
     def fetch(self, state: RequestState) -> None:
-        """Starts a request's hand-over. It needs an edit."""
+        """Starts a request's hand-over. Call it inside `locks.edit()`."""
         matcher, self.replies[state.id] = self._core.clients[state.id].matcher, queue.SimpleQueue()
         self.link.send(kind="prefill", id=state.id, request=state.request, mask=matcher and matcher.masks())
         self.link.spawn(self._fetch, state)
@@ -49,7 +49,7 @@ class DecodeSide:
     def _fetch(self, state: RequestState) -> None:
         core, pulled = self._core, False
         try:
-            ready = self._reply(state.id, lambda: self._require_hope(state))
+            ready = self._reply(state.id, lambda: self._check_still_waiting(state))
             if ready["fingerprint"] != core.replicas.fingerprint:
                 raise PeerError("the prefill side has other weights now; update both engines")
             wanted = state.table.lacking(core.config.pools, len(state.tokens))
@@ -71,7 +71,10 @@ class DecodeSide:
             del self.replies[state.id]
 
     def _pull(self, state: RequestState, places: Sequence[range]) -> None:
-        """A parcel that was asked for is taken even if the request has gone, or the other side would keep it."""
+        """Pulls some of a request's pages.
+
+        A requested parcel is taken even if the request has gone, or the other side would keep it for ever.
+        """
         # The carrier's port gives a parcel to whoever names its ticket, so a ticket must not be guessed.
         core, ticket, replica = self._core, secrets.randbits(63), self._replica(state.id)
         deadline = time.monotonic() + core.config.peer_timeout_s
@@ -81,20 +84,20 @@ class DecodeSide:
                 self.link.end(f"the prefill side sent no pages in {core.config.peer_timeout_s:g} s")
             self._require_link()
 
-        self.link.send(kind="pull", id=state.id, ticket=ticket, places=[(own.start, own.stop) for own in places])
+        self.link.send(kind="pull", id=state.id, ticket=ticket, places=[(place.start, place.stop) for place in places])
         self._reply(state.id, check)
         parcel = self._carrier.take(
             ticket, kv_transfer.shapes(core.runner.parts, replica, list(map(len, places))), check
         )
         held = state.table.pages_by_pool(core.config.pools)
-        pages = [own[where.start : where.stop] for own, where in zip(held, places, strict=True)]
+        pages = [pool_pages[where.start : where.stop] for pool_pages, where in zip(held, places, strict=True)]
         with core.paused("insert"):
             # A cancel may free the pages from here on, but only a step could give them to another request.
             self._replica(state.id)
             core.on_device(lambda: kv_transfer.insert(core.runner.parts, replica, pages, parcel))
 
     def _reply(self, request_id: int, check: Any) -> dict[str, Any]:
-        """Waits for as long as the link lives and `check` does not raise."""
+        """Waits for the next reply about a request, until the link is lost or `check` raises."""
         while True:
             try:
                 message = self.replies[request_id].get(timeout=_POLL_S)
@@ -106,8 +109,11 @@ class DecodeSide:
                 raise PeerError(message["failure"])
             return message
 
-    def _require_hope(self, state: RequestState) -> None:
-        """A side that says nothing for a whole lease is dropped, or every later request would wait as long."""
+    def _check_still_waiting(self, state: RequestState) -> None:
+        """Raises if the request has stopped waiting.
+
+        It also drops a prefill side that was silent for a whole lease, or every later request would wait as long.
+        """
         patience = self._core.config.peer_timeout_s
         if state.lease is not None and self._heard_at + patience < state.lease <= self._core.clock.now():
             self.link.end(f"the prefill side said nothing in {patience:g} s; pair again, or raise peer_timeout_s")
@@ -115,7 +121,7 @@ class DecodeSide:
         self._replica(state.id)
 
     def _replica(self, request_id: int) -> int:
-        """That of a request which is still receiving."""
+        """The replica of a request that is still receiving. Raises `PeerError` for any other request."""
         if (found := self._core.replicas.find(request_id)) is None or found[1].phase is not Phase.RECEIVING:
             raise PeerError("the request no longer waits")
         return found[0]

@@ -1,4 +1,4 @@
-"""The small messages between two engines, over the standard library's connections. Pages go by a carrier."""
+"""Control messages between two engines, over `multiprocessing.connection`. Pages go separately, by a carrier."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ _PROOF_S = 10.0
 
 
 class Link:
-    """A message is a dict. Sending one never blocks, so it is safe inside an edit.
+    """A connection that exchanges dicts. Sending never blocks, so it is safe inside `locks.edit()`.
 
     Attributes:
         lost: Why the link has ended, once it has.
@@ -59,17 +59,20 @@ class Link:
                 ) from None
 
     def greet(self, greeting: dict[str, Any]) -> None:
-        """Before `start`."""
+        """Sends this end's handshake. Call it before `start`."""
         with _naming_the_loss():
             self._connection.send_bytes(_CODEC.dumps(greeting))
 
     def greeting(self, timeout_s: float) -> dict[str, Any]:
-        """The other end's."""
+        """Receives the other end's handshake."""
         with self._time_limit(timeout_s, "greeting"), _naming_the_loss():
             return dict(_CODEC.loads(self._connection.recv_bytes(_MOST_GREETING_BYTES)))
 
     def start(self, handle: Callable[[dict[str, Any]], None], on_loss: Callable[[], None]) -> None:
-        """Both are called on one thread of the link's, and `on_loss` last."""
+        """Starts the reader and writer threads.
+
+        The reader calls `handle` for each message, and `on_loss` at the end.
+        """
 
         def read() -> None:
             with self._ending():
@@ -89,10 +92,10 @@ class Link:
         self._outbox.put(message)
 
     def spawn(self, work: Callable[..., None], *arguments: Any) -> None:
-        """On a thread that `close` waits for."""
+        """Runs `work` on a thread that `close` waits for."""
         thread = threading.Thread(target=work, args=arguments, name="mirjax-link", daemon=True)
         with self._lock:
-            self._threads = [each for each in self._threads if each.is_alive()] + [thread]
+            self._threads = [other for other in self._threads if other.is_alive()] + [thread]
             thread.start()
 
     def end(self, cause: str) -> None:

@@ -1,4 +1,4 @@
-"""An engine's links to others: it listens for decode sides, or connects to prefill sides, and checks that they suit."""
+"""Pairs engines for disaggregated prefill: listens or connects, and checks that the two are compatible."""
 
 import atexit
 import contextlib
@@ -27,7 +27,7 @@ from mirjax.types.values import is_integer
 logger = logging.getLogger("mirjax")
 PROTOCOL_VERSION = 3
 _GREETING_S, _RETRY_S = 30.0, 0.5
-_MOST_STRANGERS = 64
+_MOST_UNAUTHENTICATED = 64
 _HOST = r"[\w.:%-]*"
 _ADDRESS = re.compile(rf"(?P<where>\[?(?P<host>{_HOST})\]?:(?P<port>[0-9]{{1,5}}))/(?P<secret>[0-9a-zA-Z]+)")
 _DIFFERENCES = {
@@ -42,10 +42,10 @@ _DIFFERENCES = {
 
 
 class Pairs:
-    """An engine's side of its links. A request goes to the prefill side that has the fewest of this engine's.
+    """An engine's links to other engines. A request goes to the prefill side with the fewest of this engine's.
 
     Attributes:
-        role: That of new requests: `DECODE` while another engine can prefill them.
+        role: The role of new requests: `DECODE` while another engine can prefill them.
     """
 
     def __init__(self, loop: Loop) -> None:
@@ -53,13 +53,16 @@ class Pairs:
         self._prefillers: list[DecodeSide] = []
         self._links: list[Link] = []
         self._servers: list[socket.socket] = []
-        self._strangers: list[Link] = []  # Connections that have yet to prove the secret, oldest first.
+        self._unauthenticated: list[Link] = []  # Connections that have yet to prove the secret, oldest first.
         self._lock = threading.Lock()
         self.role = Role.WHOLE
 
     def listen(self, host: str, port: int) -> str:
-        """Returns `host:port/secret`, with a new secret. No error or log may show that, nor what might contain it."""
-        self._require_able()
+        """Listens, and returns `host:port/secret` with a new secret.
+
+        No error or log may show text that could hold it.
+        """
+        self._require_pairable()
         if not isinstance(host, str) or not re.fullmatch(_HOST, host):
             raise InvalidArgumentError("listen takes a host's name or IP address alone, such as '127.0.0.1'")
         if not (is_integer(port) and 0 <= port < 2**16):
@@ -75,11 +78,11 @@ class Pairs:
         return f"[{host}]:{port}/{secret}" if ":" in host else f"{host}:{port}/{secret}"
 
     def connect(self, other: "Pairs | str") -> None:
-        self._require_able()
-        link, carrier, theirs = self._within(other) if isinstance(other, Pairs) else self._dial(other)
+        self._require_pairable()
+        link, carrier, theirs = self._connect_in_process(other) if isinstance(other, Pairs) else self._dial(other)
         side = DecodeSide(self._core, link, carrier, alike=self._facts()["split"] == theirs["split"])
         with self._core.locks.edit():
-            self._prefillers = [*(each for each in self._prefillers if not each.link.lost), side]
+            self._prefillers = [*(known for known in self._prefillers if not known.link.lost), side]
             self.role = Role.DECODE
             self._core.unsubscribe(self._observe)
             self._core.subscribe(self._observe)
@@ -104,11 +107,11 @@ class Pairs:
                 if side.link.lost:
                     self.role = Role.WHOLE
 
-    def _within(self, other: "Pairs") -> tuple[Link, Carrier, dict[str, Any]]:
+    def _connect_in_process(self, other: "Pairs") -> tuple[Link, Carrier, dict[str, Any]]:
         if other is self:
             raise InvalidArgumentError("an engine cannot pair with itself; make another for the prefill")
-        other._require_able()
-        _require_suited(self._facts(), other._facts())
+        other._require_pairable()
+        _require_compatible(self._facts(), other._facts())
         here, there = (side._core.runner.parts[0].placement for side in (self, other))
         if here.platform != "cpu" and len(set(here.devices) & set(there.devices)) > 1:
             raise InvalidArgumentError(
@@ -132,7 +135,7 @@ class Pairs:
         try:
             link.authenticate(found["secret"], listening=False)
             link.greet(ours := self._facts())
-            _require_suited(ours, theirs := link.greeting(_GREETING_S))
+            _require_compatible(ours, theirs := link.greeting(_GREETING_S))
             carrier = self._transfer(link, ours, theirs)
             carrier.connect(theirs["carrier"])
         except BaseException:
@@ -144,31 +147,34 @@ class Pairs:
         while self._servers:
             try:
                 link = self._link(server.accept()[0])
-                self._note_stranger(link)
-                link.spawn(self._welcome, link, secret)
+                self._track_unauthenticated(link)
+                link.spawn(self._handshake, link, secret)
             except OSError as error:
                 if self._servers:
                     logger.warning("a connection could not be accepted: %s", error)
                     time.sleep(_RETRY_S)
 
-    def _note_stranger(self, link: Link) -> None:
-        """Drops the oldest if there are too many. So silent ones neither use up the threads nor keep an engine out."""
-        with self._lock:
-            self._strangers.append(link)
-            for oldest in self._strangers[:-_MOST_STRANGERS]:
-                oldest.end(f"{_MOST_STRANGERS} later connections were waiting to prove the secret")
+    def _track_unauthenticated(self, link: Link) -> None:
+        """Tracks an unauthenticated connection, and drops the oldest if there are too many.
 
-    def _welcome(self, link: Link, secret: str) -> None:
-        """A side that has the secret but does not suit is told the facts too, so that it can name the difference."""
+        Silent connections then neither exhaust the threads nor keep a real engine out.
+        """
+        with self._lock:
+            self._unauthenticated.append(link)
+            for oldest in self._unauthenticated[:-_MOST_UNAUTHENTICATED]:
+                oldest.end(f"{_MOST_UNAUTHENTICATED} later connections were waiting to prove the secret")
+
+    def _handshake(self, link: Link, secret: str) -> None:
+        """Authenticates and greets a decode side. An incompatible one is greeted too, so it can name the difference."""
         try:
             try:
                 link.authenticate(secret, listening=True)
             finally:
                 with self._lock:
-                    self._strangers.remove(link)
+                    self._unauthenticated.remove(link)
             ours, theirs = self._facts(), link.greeting(_GREETING_S)
             try:
-                _require_suited(ours, theirs)
+                _require_compatible(ours, theirs)
                 carrier = self._transfer(link, ours, theirs)
                 ours["carrier"] = carrier.address
             finally:
@@ -204,7 +210,7 @@ class Pairs:
         facts["processor"] = None if processor is None else fingerprint_code(processor).label
         return {"version": PROTOCOL_VERSION, **facts}
 
-    def _require_able(self) -> None:
+    def _require_pairable(self) -> None:
         self._core.require_open()
         if not self._core.intake.alone:
             raise InvalidArgumentError("an engine that spans processes cannot pair; give each side one host's devices")
@@ -212,7 +218,7 @@ class Pairs:
             raise InvalidArgumentError("an encoder generates nothing, so it has nothing to hand over; use replicas")
 
 
-def _require_suited(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
+def _require_compatible(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
     for name, problem in _DIFFERENCES.items():
         if ours[name] != theirs.get(name):
             shown = f" (here {ours[name]}, and there {theirs.get(name)})" if name == "layout" else ""

@@ -1,4 +1,4 @@
-"""The prefill side of one link: it takes requests, says when each is ready, and gives out its pages."""
+"""The prefill side of disaggregated prefill: it takes requests, reports when each is ready, and serves its pages."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ _DROPPED = Outcome.failure(ErrorCode.CANCELLED, "the decode side no longer wants
 
 
 class PrefillSide:
-    """Requests go by the decode side's ids on the link, and by this engine's own in its scheduler."""
+    """Serves one decode side. Messages use the decode side's request ids, and the scheduler uses this engine's."""
 
     def __init__(self, loop: Loop, link: Link, carrier: Carrier) -> None:
         self.link, self._loop, self._core, self._carrier = link, loop, loop.core, carrier
@@ -56,10 +56,11 @@ class PrefillSide:
                 if found is None or found[1].phase is not Phase.REMOTE:
                     raise PeerError("the prefill side no longer holds its pages")
                 held = found[1].table.pages_by_pool(core.config.pools)
-                pages = [own[start:stop] for own, (start, stop) in zip(held, places, strict=True)]
+                pages = [pool_pages[start:stop] for pool_pages, (start, stop) in zip(held, places, strict=True)]
                 parcel = kv_transfer.export(core.runner.parts, found[0], pages)
             self._carrier.offer(ticket, parcel)
-        except Exception as error:  # Reading harms nothing here, and the decode side must not wait.
+        # A failed export leaves this engine intact, and the decode side must not keep waiting.
+        except Exception as error:
             self.link.send(id=key, failure=str(error))
         else:
             self.link.send(id=key)
@@ -71,7 +72,10 @@ class PrefillSide:
 
 
 class _RemoteRequest:
-    """A `Client` that passes its outputs on. Its one `mask` stands in for a grammar, so it needs no tokenizer."""
+    """A `Client` that forwards its outputs to the decode side.
+
+    Its one `mask` replaces the grammar for the first token, so it needs no tokenizer.
+    """
 
     def __init__(self, link: Link, core: Core, key: int, request: Request, mask: np.ndarray | None) -> None:
         self.id, self.matcher = -1, None if mask is None else self
@@ -85,7 +89,7 @@ class _RemoteRequest:
         return self._mask
 
     def request(self, now: float) -> Request:
-        """The decode side keeps its deadline."""
+        """The request to prefill. It has no deadline, since the decode side enforces that."""
         return self._request._replace(id=self.id, arrival=now, deadline=None, role=Role.PREFILL)
 
     def accept(self, output: Output) -> Result:
@@ -96,7 +100,7 @@ class _RemoteRequest:
         raise AssertionError("a request that is prefilled for another engine never decodes here")
 
     def publish(self) -> None:
-        """The decode side hears only once the prefill is whole."""
+        """Does nothing: the decode side is told only when the prefill is complete."""
 
     def report(self, event: Event, now: float) -> None:
         if event.state.phase is Phase.REMOTE:
@@ -109,7 +113,7 @@ class _RemoteRequest:
         self._answer(failure=f"the prefill side ended it: {outcome.message}")
 
     def _answer(self, **message: Any) -> None:
-        """Once. If it ends later, the next pull says so."""
+        """Sends the first reply only. If the request ends later, the next pull reports that."""
         if not self._answered:
             self._answered = True
             self._link.send(id=self._key, **message)

@@ -1,4 +1,4 @@
-"""The scheduler on a virtual clock: requests come from a trace, and a step's time from a cost model."""
+"""The simulator: the real scheduler on a virtual clock, with requests from a trace and step times from a cost model."""
 
 from mirjax.simulation.api import simulate
 from mirjax.simulation.cost import CostModel, Fit, Roofline

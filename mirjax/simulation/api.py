@@ -57,10 +57,10 @@ def simulate(
         cost: A cost model, or a file of measured steps to fit one to. None is the roofline.
         limit: Takes only this many requests, the earliest.
         time_scale: Multiplies the times between arrivals: 0.5 doubles the rate, and 0 sends all at once.
-        prefill: Adds an engine that prefills. It is like the one that decodes, but for the config fields, `device`,
-            `num_devices` and `cost` that this gives.
-        transfer_bandwidth: The bytes a second of the one link between the two.
-        transfer_latency_s: What each transfer takes on top of its bytes.
+        prefill: Adds an engine for disaggregated prefill. It is like the decode engine, except for the config fields,
+            `device`, `num_devices` and `cost` that this dict gives.
+        transfer_bandwidth: The bandwidth of the one link between the two engines, in bytes a second.
+        transfer_latency_s: The latency that each transfer adds.
         timeline: Also records the report's `timeline`, for a plot or a trace.
     """
     rates = {"transfer_bandwidth": transfer_bandwidth, "transfer_latency_s": transfer_latency_s}
@@ -106,7 +106,7 @@ def _handovers(link: Link) -> dict[str, Any]:
 
 
 def requests_of(trace: FilePath | Iterable[TraceRequest], limit: int | None, seed: int | None) -> list[TraceRequest]:
-    """In the order of arrival. An iterator may be endless, so no more than `limit` are taken from one."""
+    """The trace's requests in order of arrival. An iterator may be endless, so at most `limit` are taken from one."""
     if isinstance(trace, str) and trace == "synthetic":
         trace = Synthetic(count=limit or Synthetic.count, seed=seed or 0)
     if isinstance(trace, str | os.PathLike):

@@ -19,7 +19,7 @@ _USABLE_MEMORY = 0.9
 
 
 class Layout(NamedTuple):
-    """One engine. `device` is all the devices of a replica as one, and the pool is a replica's too."""
+    """One simulated engine. `device` combines all of a replica's devices, and `pool_bytes` is per replica."""
 
     config: ResolvedConfig
     device: DeviceSpec
@@ -83,7 +83,7 @@ def with_devices(config: EngineConfig, num_devices: int | None) -> EngineConfig:
 
 
 def _pages(config: ResolvedConfig) -> str:
-    """All that two engines must agree on, since a simulated model has one pool."""
+    """Describes the page format, which is all that two engines must agree on, since a simulated model has one pool."""
     (pool,) = config.pools
     window = "" if pool.window is None else f", with {pool.keep_tokens} tokens kept and a window of {pool.window}"
     return f"pages of {pool.page_size} tokens and {pool.page_bytes:,} bytes{window}"

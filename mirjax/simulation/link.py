@@ -14,7 +14,9 @@ _PULLED = Outcome("length")
 
 
 class Link:
-    """Transfers take turns at the whole `bandwidth`, and each arrives `latency_s` after its last byte has left.
+    """The simulated KV transfer link.
+
+    Transfers run one at a time at the full `bandwidth`, and each arrives `latency_s` after its last byte was sent.
 
     Attributes:
         begun: The hand-overs that the decode side asked for.
@@ -30,7 +32,10 @@ class Link:
         self._queue: collections.deque[tuple[float, RequestState]] = collections.deque()
 
     def run(self) -> Iterator[Event]:
-        """The decode side's events. The part that wakes first goes next, so no message can reach one too late."""
+        """Runs both engines, and yields the decode side's events.
+
+        Whichever part wakes first runs next, so no message can arrive in an engine's past.
+        """
         while True:
             sends_at = max(self._free_at, self._queue[0][0]) if self._queue else math.inf
             first = min(sends_at, self.decode.wakes_at, self.prefill.wakes_at)
@@ -47,7 +52,7 @@ class Link:
                     self._observe_prefill(event)
 
     def _send(self, start: float) -> None:
-        """The pages that have waited longest, if they are still wanted."""
+        """Sends the pages that have waited longest, if they are still wanted."""
         ready_at, theirs = self._queue.popleft()
         if (size := self._lacking_bytes.get(theirs.id)) is not None:
             self.sent_bytes += size
@@ -60,7 +65,7 @@ class Link:
         if state.phase is Phase.RECEIVING:
             self.begun += 1
             places = zip(pools, state.table.lacking(pools, len(state.tokens)), strict=True)
-            self._lacking_bytes[state.id] = sum(pool.page_bytes * len(own) for pool, own in places)
+            self._lacking_bytes[state.id] = sum(pool.page_bytes * len(place) for pool, place in places)
             self.prefill.post_command(self.decode.now, Submit([state.request._replace(role=Role.PREFILL)]))
         elif self._lacking_bytes.pop(state.id, None) is not None:
             self.prefill.post_command(self.decode.now, Cancel([state.id]))

@@ -82,7 +82,7 @@ class DeviceSpec:
         check.number("step_overhead_s", 0)
 
     def times(self, count: int) -> "DeviceSpec":
-        """`count` of them as one, as if sharding were even and communication free."""
+        """`count` of these devices as one, as if sharding were even and communication free."""
         totals = {
             name: getattr(self, name) * count for name in ("memory_bytes", "flops", "bandwidth", "host_bandwidth")
         }

@@ -1,4 +1,4 @@
-"""What a simulation gives back."""
+"""The report that a simulation returns."""
 
 import collections
 import dataclasses
@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 
 
 class Record(NamedTuple):
-    """How one request fared. Its latencies are seconds from its arrival, or None if it never got there."""
+    """One request's outcome. Latencies are seconds from its arrival, or None if it never reached that point."""
 
     arrival_s: float
     queue_s: float | None
@@ -40,7 +40,7 @@ class Record(NamedTuple):
 
 
 class Latency(NamedTuple):
-    """Seconds, over the requests that completed, or the transfers that were received."""
+    """Latency statistics in seconds, over the completed requests or the received transfers."""
 
     mean: float
     p50: float
@@ -50,7 +50,7 @@ class Latency(NamedTuple):
 
     @staticmethod
     def of(seconds: Iterable[float | None]) -> "Latency | None":
-        known = [each for each in seconds if each is not None]
+        known = [value for value in seconds if value is not None]
         return Latency(float(np.mean(known)), *np.percentile(known, [50, 90, 99, 100]).tolist()) if known else None
 
 
@@ -59,21 +59,21 @@ _LATENCIES = {"queue_s": "queue", "first_token_s": "first token", "per_token_s":
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Report(Usage):
-    """Counts are the real scheduler's. Times come from a cost model, and none was measured.
+    """A simulation's results. Counts come from the real scheduler, and times from a cost model, not measurement.
 
-    In a split, all but `prefill` and the hand-overs is as the decode engine has it.
+    With disaggregated prefill, every field but `prefill` and the hand-overs describes the decode engine.
 
     Attributes:
         errors: Failed requests by error code.
-        prompt_tokens: Those of the requests that were admitted.
-        cached_tokens: Those of them that the cache held at first admission.
+        prompt_tokens: The prompt tokens of the admitted requests.
+        cached_tokens: The prompt tokens that were in the prefix cache at first admission.
         trace_s: From the first arrival to the last.
         duration_s: From the first arrival to the end of the last request.
-        prefill: The engine that prefills, if there is a split.
+        prefill: The prefill engine's usage, with disaggregated prefill.
         handovers: Requests whose pages were received from it. The `failed_handovers` stopped waiting for them.
-        transfer_s: From the end of a prefill until its pages have crossed the link, with the wait for its turn.
-        requests: A record for each, in the order of arrival.
-        timeline: What each was doing when, if that was asked for.
+        transfer_s: From the end of a prefill until its pages have crossed the link, including queueing.
+        requests: A record per request, in order of arrival.
+        timeline: The run's timeline, with `timeline=True`.
     """
 
     model: str
@@ -107,7 +107,7 @@ class Report(Usage):
 
     @staticmethod
     def of(records: Sequence[Record], **others: Any) -> "Report":
-        """Sums up the records. `others` are the fields that they do not tell."""
+        """Summarises the records. `others` are the fields that cannot be derived from them."""
         completed = [record for record in records if record.outcome.code is None]
         errors = collections.Counter(str(record.outcome.code) for record in records if record.outcome.code)
         sources: collections.Counter[str] = collections.Counter()
@@ -165,8 +165,8 @@ class Report(Usage):
             rows["hand-overs"] = f"{self.handovers:,} ({self.failed_handovers:,} failed, {sent})"
             latencies["transfer"] = self.transfer_s
         times = {"latency, ms": _cells(Latency._fields)}
-        for label, own in latencies.items():
-            times[label] = _cells([f"{1000 * seconds:,.1f}" for seconds in own or ()] or "-" * len(Latency._fields))
+        for label, latency in latencies.items():
+            times[label] = _cells([f"{1000 * seconds:,.1f}" for seconds in latency or ()] or "-" * len(Latency._fields))
         blocks = [f"Simulated: {self.model} on {self.device} ({self.cost})", _lines(rows), _lines(times)]
         if self.prefill is not None:
             blocks += [_replicas("Decode", self), _replicas("Prefill", self.prefill)]
@@ -183,9 +183,9 @@ class Report(Usage):
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Usage):
-        return {name: _plain(own) for name, own in vars(value).items()}
+        return {name: _plain(item) for name, item in vars(value).items()}
     if isinstance(value, ResolvedConfig):
-        return {name: _plain(own) for name, own in (value.to_dict() | {"policy": _policy(value)}).items()}
+        return {name: _plain(item) for name, item in (value.to_dict() | {"policy": _policy(value)}).items()}
     if callable(value):
         return getattr(value, "__name__", type(value).__name__)
     if isinstance(value, tuple):
@@ -200,8 +200,13 @@ def _replicas(title: str, usage: Usage) -> str:
         "steps": f"{usage.steps:,} (busy {usage.busy_s:,.2f} s)",
         "replica": _cells(["requests", "computed", "busy, s", "hit rate"]),
     }
-    for index, own in enumerate(usage.replicas):
-        figures = f"{own.requests:,}", f"{own.computed_tokens:,}", f"{own.busy_s:,.2f}", f"{own.hit_rate:.2%}"
+    for index, replica in enumerate(usage.replicas):
+        figures = (
+            f"{replica.requests:,}",
+            f"{replica.computed_tokens:,}",
+            f"{replica.busy_s:,.2f}",
+            f"{replica.hit_rate:.2%}",
+        )
         rows[str(index)] = _cells(figures)
     rows["most / mean"] = _cells(f"{multiple:.2f}" for multiple in usage.imbalance)
     return f"{title}: {len(usage.replicas)} of {usage.device} ({usage.cost})\n{_lines(rows)}"

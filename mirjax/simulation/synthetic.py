@@ -13,7 +13,7 @@ from mirjax.types.checks import Checks
 
 @dataclasses.dataclass(frozen=True)
 class Uniform:
-    """Every length from `least` to `most` is as likely."""
+    """Lengths drawn uniformly from `least` to `most`, inclusive."""
 
     least: int
     most: int
@@ -49,7 +49,9 @@ Length = int | Uniform | LogNormal
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Synthetic:
-    """An iterable of requests, the same each time. A change of rate or prefixes leaves the lengths as they were.
+    """A synthetic workload: an iterable of requests, the same each time.
+
+    Changing the rate or the prefixes does not change the lengths.
 
     Attributes:
         count: The number of requests, each turn counted.
@@ -83,7 +85,9 @@ class Synthetic:
         check.number("turn_gap_s", 0)
 
     def __iter__(self) -> Iterator[TraceRequest]:
-        return iter(sorted(itertools.islice(self._by_conversation(), self.count), key=lambda each: each.arrival_s))
+        return iter(
+            sorted(itertools.islice(self._by_conversation(), self.count), key=lambda request: request.arrival_s)
+        )
 
     def _by_conversation(self) -> Iterator[TraceRequest]:
         starts, gaps, choices, prompts, outputs = np.random.default_rng(self.seed).spawn(5)

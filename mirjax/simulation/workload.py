@@ -14,7 +14,7 @@ from mirjax.types.values import is_integer
 
 
 class Block(NamedTuple):
-    """A stretch of text. Blocks of one name start alike, and blocks of two names have no token in common."""
+    """A named run of prompt tokens. Blocks with the same name share a prefix, and others share no token."""
 
     name: Hashable
     tokens: int
@@ -27,7 +27,7 @@ class TraceRequest:
     Attributes:
         arrival_s: Seconds from any origin; the simulation starts at the earliest.
         output_tokens: It generates this many, unless it reaches `max_model_len` first.
-        blocks: What the prompt starts with. The rest of it is this request's own.
+        blocks: What the prompt starts with. The rest of the prompt is unique to this request.
         output_name: The name under which later prompts can hold the output as a block.
         context_key, priority, timeout_s: As in `Prompt`.
     """
@@ -56,7 +56,7 @@ class TraceRequest:
 
 
 class Vocabulary:
-    """Gives each name a token of its own. A block is that token, repeated."""
+    """Assigns each block name a distinct token id. A block is that token, repeated."""
 
     def __init__(self) -> None:
         self._unused = itertools.count()
@@ -65,8 +65,8 @@ class Vocabulary:
     def prompt(self, request: TraceRequest) -> Tokens:
         tokens = [self._tokens[block.name] for block in request.blocks]
         lengths = [block.tokens for block in request.blocks]
-        own = request.prompt_tokens - sum(lengths)
-        return frozen_ints(np.repeat(np.array([*tokens, next(self._unused)], np.int32), [*lengths, own]))
+        unique = request.prompt_tokens - sum(lengths)
+        return frozen_ints(np.repeat(np.array([*tokens, next(self._unused)], np.int32), [*lengths, unique]))
 
     def output_token(self, request: TraceRequest) -> int:
         """An output with no name is in no prompt, so it can never be a hit."""

@@ -1,4 +1,4 @@
-"""The engine as a value: saved and restored, forked, or recorded and replayed."""
+"""Saving, restoring and forking an engine, and recording and replaying its scheduler."""
 
 from mirjax.snapshots.forks import fork
 from mirjax.snapshots.records import Outline, Run, record, replay

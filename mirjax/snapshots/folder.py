@@ -1,7 +1,7 @@
 """A snapshot's folder: a manifest, and the one subfolder of orbax checkpoints that it names.
 
-A save fills a new subfolder, and then renames a new manifest over the old. So whenever it is cut short, the manifest
-names a whole subfolder, and any other is left over.
+A save fills a new subfolder, and then renames a new manifest over the old. So if a save is interrupted, the manifest
+still names a complete subfolder, and any other subfolder is a leftover.
 """
 
 import contextlib
@@ -57,10 +57,10 @@ def require_readable(what: object, version: Any, newest: int) -> None:
 
 
 class Writer:
-    """`begin`, `write` any number of times, and `commit`. `close` takes away whatever the manifest does not name."""
+    """Writes a snapshot: `begin`, any number of `write`s, then `commit`. `close` deletes unreferenced subfolders."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._own = folder, folder / f"snapshot-{secrets.token_hex(8)}"
+        self._folder, self._subfolder = folder, folder / f"snapshot-{secrets.token_hex(8)}"
         self._stack, self._committed = contextlib.ExitStack(), False
 
     def begin(self) -> None:
@@ -69,23 +69,23 @@ class Writer:
         self._stack.enter_context(_locked(self._folder, alone=True))
         self._stack.callback(self._sweep)
         self._sweep()
-        self._own.mkdir()
+        self._subfolder.mkdir()
 
     def write(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
         import orbax.checkpoint as ocp
 
         chunks = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
         with _checkpointer() as checkpointer:
-            checkpointer.save(self._own / name, args=ocp.args.PyTreeSave(dict(arrays), save_args=chunks))
+            checkpointer.save(self._subfolder / name, args=ocp.args.PyTreeSave(dict(arrays), save_args=chunks))
 
     def commit(self, facts: Mapping[str, Any]) -> None:
-        paths = sorted(self._own.rglob("*"))
-        files = {path.relative_to(self._own).as_posix(): _measure(path) for path in paths if path.is_file()}
-        manifest = {"version": VERSION, **facts, "subfolder": self._own.name, "files": files}
-        (draft := self._own / MANIFEST).write_text(
+        paths = sorted(self._subfolder.rglob("*"))
+        files = {path.relative_to(self._subfolder).as_posix(): _measure(path) for path in paths if path.is_file()}
+        manifest = {"version": VERSION, **facts, "subfolder": self._subfolder.name, "files": files}
+        (draft := self._subfolder / MANIFEST).write_text(
             json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1) + "\n"
         )
-        for path in (*paths, draft, self._own, self._folder):
+        for path in (*paths, draft, self._subfolder, self._folder):
             _flush(path)
         draft.replace(self._folder / MANIFEST)
         self._committed = True
@@ -99,24 +99,25 @@ class Writer:
             named = _manifest(self._folder)["subfolder"] if (self._folder / MANIFEST).exists() else None
             stale = [path for path in self._folder.iterdir() if _SUBFOLDER.fullmatch(path.name) and path.name != named]
         except (SnapshotError, OSError):
-            stale = [] if self._committed else [self._own]  # What the manifest may name stays until it is replaced.
+            # The manifest is unreadable, so keep whatever it may name.
+            stale = [] if self._committed else [self._subfolder]
         for path in stale:
             shutil.rmtree(path, ignore_errors=True)
 
 
 class Reader:
-    """Every file is checked against the manifest, whose values are the `facts`, before any is used.
+    """Reads a snapshot, after checking every file against the manifest. `facts` holds the manifest's values.
 
     Anyone can write a manifest with the right checksums. So it also checks that nothing leads out of the folder.
     """
 
     def __init__(self, folder: Path) -> None:
         self.facts = _manifest(folder)
-        self._own = folder / self.facts["subfolder"]
-        _require_plain_files(self._own)
+        self._subfolder = folder / self.facts["subfolder"]
+        _require_plain_files(self._subfolder)
         for name, (size, digest) in self.facts["files"].items():
             try:
-                found = _measure(path := self._own / name)
+                found = _measure(path := self._subfolder / name)
             except OSError as error:
                 raise SnapshotError(
                     f"the snapshot is damaged: {path} cannot be read ({error.strerror}); {_FIX}"
@@ -127,16 +128,16 @@ class Reader:
 
     def read(self, name: str) -> dict[str, np.ndarray]:
         try:
-            _require_arrays_in_ocdbt(self._own / name)
+            _require_arrays_in_ocdbt(self._subfolder / name)
             with _checkpointer() as checkpointer:
-                return checkpointer.restore(self._own / name)
+                return checkpointer.restore(self._subfolder / name)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise SnapshotError(f"orbax cannot read {self._own / name} ({error!s:.300}); {_FIX}") from error
+            raise SnapshotError(f"orbax cannot read {self._subfolder / name} ({error!s:.300}); {_FIX}") from error
 
 
 @contextlib.contextmanager
 def reading(folder: Path) -> Iterator[Reader]:
-    """A save into the folder waits until the block ends."""
+    """Opens a snapshot under a shared lock, so a save into the folder waits until the block ends."""
     with _locked(folder, alone=False):
         yield Reader(folder)
 
@@ -162,13 +163,13 @@ def _manifest(folder: Path) -> dict[str, Any]:
 
 
 def _is_for_snapshots(folder: Path) -> bool:
-    """Whether it has one, or only what a first save left when it was cut short."""
+    """Whether the folder holds a snapshot, or only the leftovers of an interrupted first save."""
     names = os.listdir(folder)
     return MANIFEST in names or all(map(_SUBFOLDER.fullmatch, names))
 
 
 def _require_plain_files(subfolder: Path) -> None:
-    """A linked folder could lead anywhere, and reading a pipe or a device might never end.
+    """Rejects linked folders, which could lead anywhere, and pipes and devices, whose reads might never end.
 
     A file may be a link, as in the hub's cache, since it must have the checksum that the manifest gives.
     """
@@ -181,7 +182,7 @@ def _require_plain_files(subfolder: Path) -> None:
 
 
 def _require_arrays_in_ocdbt(checkpoint: Path) -> None:
-    """In orbax's other forms, an array's name is a path, which may be anywhere."""
+    """Rejects orbax's other storage formats, in which an array's name is a path that could lead anywhere."""
     metadata = json.loads((checkpoint / "_METADATA").read_bytes())
     kinds = {leaf["value_metadata"]["value_type"] for leaf in metadata["tree_metadata"].values()}
     if metadata["use_ocdbt"] is not True or kinds - {"np.ndarray"} or not (checkpoint / "manifest.ocdbt").exists():
@@ -198,8 +199,9 @@ def _measure(path: Path) -> list[Any]:
 
 
 def _flush(path: Path) -> None:
-    """Some file systems cannot flush a folder."""
-    with contextlib.suppress(*[OSError] * path.is_dir()):
+    """Fsyncs a file or a folder. Errors are ignored for a folder, since some file systems cannot flush one."""
+    ignored = (OSError,) if path.is_dir() else ()
+    with contextlib.suppress(*ignored):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -209,7 +211,7 @@ def _flush(path: Path) -> None:
 
 @contextlib.contextmanager
 def _locked(folder: Path, *, alone: bool) -> Iterator[None]:
-    """Where the file system has locks. One ends with its process."""
+    """Locks the folder, exclusively if `alone`, where the file system supports it. A lock ends with its process."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, ImportError):
             import fcntl
@@ -220,7 +222,7 @@ def _locked(folder: Path, *, alone: bool) -> Iterator[None]:
 
 
 def _checkpointer() -> Any:
-    """It waits for no other process, since an engine need not span all that JAX knows."""
+    """An orbax checkpointer that waits for no other process, since an engine need not span all of JAX's processes."""
     import jax
     import orbax.checkpoint as ocp
 

@@ -1,4 +1,4 @@
-"""A second engine on the same weights, from a copy of the first's state and pages."""
+"""`fork`: a second engine that shares the first's weights, and starts from a copy of its state and KV cache."""
 
 import logging
 import sys
@@ -15,33 +15,34 @@ from mirjax.snapshots.transfer import live_pages, misfit, start_from, value_of
 from mirjax.types.errors import OutOfMemoryError
 
 logger = logging.getLogger("mirjax")
-_OF_WEIGHTS = fields_with(Trait.WEIGHTS)
+_WEIGHT_FIELDS = fields_with(Trait.WEIGHTS)
 
 
 def fork(parent: Shell, fields: Mapping[str, Any]) -> Shell:
     core, before = parent.core, parent.core.config.to_dict()
     why = "a fork shares its parent's weights; build a new LLM with weights=llm.weights()"
-    require_unchanged(_OF_WEIGHTS, fields, before, why)
+    require_unchanged(_WEIGHT_FIELDS, fields, before, why)
     asked = parent.parts.asked.replace(**fields)
-    config = with_sizes(asked, before, fields).replace(**{name: before[name] for name in _OF_WEIGHTS})
+    config = with_sizes(asked, before, fields).replace(**{name: before[name] for name in _WEIGHT_FIELDS})
     with core.paused("fork"):
         ledger, state = value_of(parent)
         try:
-            parts = load_beside(parent.parts, state.fingerprint, config, _OF_WEIGHTS)._replace(asked=asked)
+            parts = load_beside(parent.parts, state.fingerprint, config, _WEIGHT_FIELDS)._replace(asked=asked)
         except OutOfMemoryError as error:
-            raise OutOfMemoryError(f"{error}. {_making_room(parent)}") from error
+            raise OutOfMemoryError(f"{error}. {_memory_advice(parent)}") from error
         with closing_on_failure(parts.runner):
             child, ours, theirs = Shell(parts), core.runner.parts, parts.runner.parts
             changed = ", ".join(changes(before, parts.config.to_dict(), parts.config))
             if cause := f"{changed} changed" if changed else misfit(child, state, kv_transfer.layout(ours)):
                 logger.info("the fork starts with empty caches and recomputes its requests, as %s", cause)
-            for replica, pages in () if cause else live_pages(parent, state, sys.maxsize):
-                kv_transfer.copy(ours, theirs, replica, pages)
+            if not cause:
+                for replica, pages in live_pages(parent, state, sys.maxsize):
+                    kv_transfer.copy(ours, theirs, replica, pages)
             start_from(child, ledger, None if cause else state, reseeded="seed" in fields)
     return child
 
 
-def _making_room(parent: Shell) -> str:
+def _memory_advice(parent: Shell) -> str:
     taken = parent.core.config.pool_bytes
     return (
         f"A fork needs pools of its own beside its parent's {taken / GIB:.2f} GiB, and by default those fill an "

@@ -12,7 +12,7 @@ _OF_REQUEST = ("stop_tokens", "encodings", "causal", "reading", "steering", "rec
 
 
 def _submitted(params: Any, generates: bool, **fields: Any) -> Submitted:
-    """It listed the request's fields beside its own."""
+    """Version 1 stored the request's fields directly in `Submitted`."""
     of_request = {name: fields.pop(name) for name in _OF_REQUEST}
     return Submitted(request=Request.template(params)._replace(samples=generates, **of_request), **fields)
 
@@ -42,5 +42,5 @@ _COMMANDS: dict[str, Callable[..., commands.Command]] = {
 
 
 def command_of(name: str, arguments: tuple[Any, ...]) -> commands.Command:
-    """A run listed each change as a function's name and its arguments."""
+    """Builds a command from its version 1 form: a function's name and its arguments."""
     return _COMMANDS[name](*arguments)

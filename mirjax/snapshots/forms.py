@@ -1,4 +1,4 @@
-"""The tags under which types are stored: those that every later release must read, and the scheduler's own."""
+"""The tags under which types are stored: those that every later release must read, and the scheduler state's."""
 
 import hashlib
 import json
@@ -85,13 +85,13 @@ STATE = Codec(REQUEST_TAGS | _STATE_TAGS)
 
 
 def run_codec(*, with_state: bool) -> Codec:
-    """For a run. The scheduler reads neither an image's pixels nor a source's tokens, so those are left out."""
+    """The codec for a run record. It skips image pixels and encoder tokens, which the scheduler never reads."""
     skipped = ["Patches", "SourceTokens"] if with_state else ["Patches", "SourceTokens", "Replicas"]
     return Codec(_RUN_TAGS | _STATE_TAGS, format_1.MIGRATIONS, skipped)
 
 
 def state_form() -> str:
-    """A stored state can be read where this is the same."""
+    """Identifies the release and the schema of the scheduler's state. A stored state is usable only if it matches."""
     schema = hashlib.sha256(json.dumps(STATE.schema, sort_keys=True).encode()).hexdigest()
     return f"mirjax {__version__}, state {STATE_VERSION}.{schema[:12]}"
 

@@ -33,9 +33,9 @@ class Outline(NamedTuple):
     """A `Plan` in plain numbers, which is small and can be compared.
 
     Attributes:
-        spans: Each one's request, start, length, samples, drafts, and a checksum of its slot and pages.
-        moves: Each one's source, target and pool.
-        events: Each one's request, and that request's phase.
+        spans: For each span, its request, start, length, samples, drafts, and a checksum of its slot and pages.
+        moves: For each page copy, its source, target and pool.
+        events: For each event, its request and that request's phase.
     """
 
     spans: tuple[tuple[int, ...], ...]
@@ -51,7 +51,7 @@ class Outline(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The `plan` that was made at the time `now`, and `llm.state` after its commit, with any plan made ahead."""
+    """One replayed step: the `plan` made at time `now`, and `llm.state` after its commit and any planning ahead."""
 
     now: float
     state: Any
@@ -60,9 +60,9 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Run:
-    """What `llm.record()` noted: the scheduler's state at its start, and each command that changed it.
+    """A run record from `llm.record()`: the scheduler's initial state, and each command that changed it.
 
-    A run of a release with another scheduler has its `plans` and `inputs`, but no state to replay them from.
+    A run from a release with a different scheduler has its `plans` and `inputs`, but cannot be replayed.
     """
 
     config: ResolvedConfig
@@ -76,17 +76,17 @@ class Run:
     @property
     def plans(self) -> list[Any]:
         """The `Outline` of each step's plan, or a tuple with each replica's."""
-        return list(map(_one_or_each, self._outlines))
+        return list(map(_unwrap_single, self._outlines))
 
     @property
     def inputs(self) -> list[Command]:
-        """All that reached the scheduler, in order: arrivals, cancels, the clock, each step's tokens and the rest."""
+        """The scheduler's inputs in order: arrivals, cancels, the clock, each step's tokens and so on."""
         return [command for command, _ in self._commands]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one file, which appears whole or not at all, and replaces no file but another run's.
+        """Writes the run to one file, atomically. It overwrites only another run record.
 
-        It has the tokens of every prompt and output.
+        The file contains the tokens of every prompt and output.
         """
         file = local_path("a run's file", path)
         try:
@@ -100,7 +100,7 @@ class Run:
 
     @staticmethod
     def load(path: str | os.PathLike[str], **given: Any) -> "Run":
-        """A `policy` or an `eviction` of your own must be given again."""
+        """Reads a file that `save` wrote. A custom `policy` or `eviction` must be given again."""
         if unknown := given.keys() - {"policy", "eviction"}:
             raise InvalidArgumentError(f"a run replays under its own config; leave out {', '.join(sorted(unknown))}")
         head, body = _read(path)
@@ -117,7 +117,7 @@ class Run:
             if head["version"] == 1:
                 commands = [(format_1.command_of(*change), False) for change in commands]
             outlines = [tuple(Outline(*fields) for fields in step) for step in steps]
-        # Without its state, only the file itself is the whole run.
+        # A run with no state cannot be encoded again, so keep the file's bytes for `save`.
         return Run(config, start, commands, outlines, form, None if start else _joined(head, body))
 
     def __repr__(self) -> str:
@@ -154,7 +154,7 @@ def record(core: Core) -> Iterator[Run]:
 
 
 def replay(run: Run | str | os.PathLike[str]) -> Iterator[Step]:
-    """Each step of a run, or of its file. It raises `SnapshotError` at the first plan that is not the recorded one."""
+    """Replays a run or its file step by step. Raises `SnapshotError` at the first plan that differs from the record."""
     run = run if isinstance(run, Run) else Run.load(run)
     if run._start is None:
         raise SnapshotError(
@@ -172,7 +172,7 @@ def _steps(run: Run, state: Replicas) -> Iterator[Step]:
     def committed(count: int) -> Iterator[Step]:
         for began, plans in [pending.pop(0) for _ in pending[:count]]:
             if began is not None:
-                yield Step(began, _one_or_each(state.states), _one_or_each(plans))
+                yield Step(began, _unwrap_single(state.states), _unwrap_single(plans))
 
     for command, of_pending in run._commands[:]:
         if of_pending and isinstance(command, Commit | Recover):
@@ -264,8 +264,8 @@ def _decoding(path: str | os.PathLike[str], form: str) -> Iterator[None]:
 
 def _checksum(span: Span) -> int:
     table = span.state.table
-    own = [span.state.slot, -1 if table.recurrence.slot is None else table.recurrence.slot, len(span.encodes)]
-    pages: Any = own, table.pages, *table.windows.pages, *(each.pages for each in table.encoded)
+    header = [span.state.slot, -1 if table.recurrence.slot is None else table.recurrence.slot, len(span.encodes)]
+    pages: Any = header, table.pages, *table.windows.pages, *(encoded.pages for encoded in table.encoded)
     return zlib.crc32(np.concatenate(pages, dtype="<i4").tobytes())
 
 
@@ -273,5 +273,5 @@ def _digest(body: bytes) -> str:
     return hashlib.sha256(body).hexdigest()
 
 
-def _one_or_each(each: tuple[Any, ...]) -> Any:
-    return each if each[1:] else each[0]
+def _unwrap_single(replicas: tuple[Any, ...]) -> Any:
+    return replicas if replicas[1:] else replicas[0]

@@ -1,4 +1,4 @@
-"""The requests in flight and their outputs, in a form that owes nothing to the scheduler or the caches.
+"""The requests in flight and their outputs, in a form that is independent of the scheduler and the KV cache.
 
 It is all that a new engine needs to recompute them.
 """
@@ -17,7 +17,7 @@ from mirjax.types.request import Request
 
 
 class Sample(NamedTuple):
-    """`scored` and `history` are as in `RequestState`, and mean nothing once it has ended."""
+    """One sample's output so far. `scored` and `history` are as in `RequestState`, and unused once it has ended."""
 
     progress: Progress
     scored: int
@@ -40,7 +40,7 @@ class Submitted(NamedTuple):
 
 
 class Ledger(NamedTuple):
-    """With the engine's clock, the state of its seed generator, and each replica's counters by name."""
+    """The unfinished prompts, the clock, the seed generator's state, and each replica's counters by name."""
 
     submitted: list[Submitted]
     next_id: int
@@ -54,17 +54,17 @@ _OF_INPUT = ("request", "token_ids", "decoder_ids", "truncated")
 
 
 def ledger_of(shell: Shell, state: Replicas) -> Ledger:
-    """Between steps, under the lock. It shares nothing that changes with the engine."""
+    """Captures the requests in flight, sharing nothing mutable with the engine. Call it between steps, locked."""
     shell.core.output_processor.flush()
     # With several hosts, a request that another thread has just submitted is in no state yet.
     handles = [handle for handle in shell.in_flight() if any(map(state.find, handle.ids))]
-    counters = [each._asdict() for each in state.counters]
+    counters = [replica_counters._asdict() for replica_counters in state.counters]
     core, submitted = shell.core, [_submitted(handle, state) for handle in handles]
     return Ledger(submitted, core.next_id, core.clock.now(), shell.seeds.getstate(), counters)
 
 
 def handle_for(shell: Shell, submitted: Submitted) -> Handle:
-    """With all the output so far, but not yet known to the scheduler."""
+    """Rebuilds a handle with its output so far. The request is not yet submitted to the scheduler."""
     frontend, values = shell.parts.frontend, submitted._asdict()
     prompt = Prompt(token_ids=submitted.token_ids, **{name: values[name] for name in _OF_PROMPT})
     source = Input(prompt, **{name: values[name] for name in _OF_INPUT})
@@ -86,8 +86,10 @@ def _submitted(handle: Handle, state: Replicas) -> Submitted:
     source, seed, index = handle.submission
     samples = []
     for output in handle.samples:
-        _, own = state.find(output.id) or (0, None)
-        samples.append(Sample(output.progress(), own.scored if own else 0, own.history._asdict() if own else {}))
+        _, found = state.find(output.id) or (0, None)
+        samples.append(
+            Sample(output.progress(), found.scored if found else 0, found.history._asdict() if found else {})
+        )
     values = {name: getattr(source.prompt, name) for name in _OF_PROMPT}
     values |= {name: getattr(source, name) for name in _OF_INPUT}
     return Submitted(samples, seed, index, **values)

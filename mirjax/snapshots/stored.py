@@ -1,7 +1,8 @@
 """`save` and `restore`.
 
-The checkpoint `values` has the configs and the requests, which every release reads, and apart from them the scheduler's
-state. Each of `pages-0`, `pages-1`, ... has one part of the live pages, so the host never holds more than that.
+The orbax checkpoint `values` has the configs and the requests, which every release reads, and separately the
+scheduler's state. Each of `pages-0`, `pages-1`, ... has one part of the live pages, so the host never holds more than
+one part.
 """
 
 import contextlib
@@ -39,24 +40,24 @@ _MOST_PART_BYTES = 2**27
 
 
 def save(shell: Shell, path: str | os.PathLike[str]) -> None:
-    """Every process of the engine gives up its share of the pages, and the first one writes."""
+    """Writes a snapshot. Every process of the engine exports its share of the pages, and the leader writes them."""
     core, folder = shell.core, local_path("a snapshot's folder", path)
     core.require_open()
-    writer, led = Writer(folder), functools.partial(_led, shell.hosts, folder)
+    writer, on_leader = Writer(folder), functools.partial(_run_on_leader, shell.hosts, folder)
     with core.paused("save"), contextlib.closing(writer):
-        led(writer.begin)
+        on_leader(writer.begin)
         ledger, state = value_of(shell)
         parts = list(live_pages(shell, state, _MOST_PART_BYTES))
 
         def write_values() -> None:
             lasting = LASTING.dumps({**_configs(shell), "ledger": ledger})
-            own = {"state": state, "parts": parts, "layout": kv_transfer.layout(core.runner.parts)}
-            stored = {"lasting": lasting, "scheduler": STATE.dumps(own)}
-            writer.write("values", {name: np.frombuffer(each, np.uint8) for name, each in stored.items()})
+            scheduler = {"state": state, "parts": parts, "layout": kv_transfer.layout(core.runner.parts)}
+            stored = {"lasting": lasting, "scheduler": STATE.dumps(scheduler)}
+            writer.write("values", {name: np.frombuffer(data, np.uint8) for name, data in stored.items()})
 
-        led(write_values)
+        on_leader(write_values)
         for number, part in enumerate(parts):
-            led(writer.write, f"pages-{number}", shell.hosts.guard(functools.partial(_export, shell, part)))
+            on_leader(writer.write, f"pages-{number}", shell.hosts.guard(functools.partial(_export, shell, part)))
         facts = {
             "model": _name(shell.parts.source),
             "commit": shell.parts.source.commit,
@@ -64,7 +65,7 @@ def save(shell: Shell, path: str | os.PathLike[str]) -> None:
             "weights_version": state.counters[0].weights_version,
             "state_form": state_form(),
         }
-        led(writer.commit, facts)
+        on_leader(writer.commit, facts)
 
 
 def restore(
@@ -91,7 +92,7 @@ def restore(
             shell = Shell(parts)
             parts.hosts.require_equal("snapshots", facts["subfolder"])
             _require_weights(shell, facts, given=weights is not None)
-            state = _carry(shell, reader, before, values["scheduler"])
+            state = _restore_cache(shell, reader, before, values["scheduler"])
             start_from(shell, lasting["ledger"], state, reseeded="seed" in fields)
     return shell
 
@@ -107,7 +108,7 @@ def _changed_by_caller(before: Mapping[str, Any], fields: Mapping[str, Any], mes
 
 
 def _require_images_within(most_pixels: int, ledger: Ledger) -> None:
-    """The images of the requests in flight were checked only against the limit of the engine that was saved."""
+    """Checks the images in flight against this engine's pixel limit, which may be lower than the saved engine's."""
     contents = (encoding.content for submitted in ledger.submitted for encoding in submitted.request.encodings)
     for picture in {content.picture for content in contents if isinstance(content, Patches)}:
         try:
@@ -116,8 +117,8 @@ def _require_images_within(most_pixels: int, ledger: Ledger) -> None:
             raise SnapshotError(f"an image in the snapshot {error}") from error
 
 
-def _led(hosts: Hosts, folder: Path, work: Callable[..., None], *arguments: Any) -> None:
-    """Only the leader does the work. If that fails, all processes raise, so none waits for the next step of it."""
+def _run_on_leader(hosts: Hosts, folder: Path, work: Callable[..., None], *arguments: Any) -> None:
+    """Runs `work` on the leader alone. If it fails, all processes raise, so that none waits for the next stage."""
     failure, cause = None, None
     try:
         if hosts.leads:
@@ -156,33 +157,32 @@ def _require_weights(shell: Shell, facts: Mapping[str, Any], *, given: bool) -> 
         return
     whose = "the given weights" if given else f"those of {shell.parts.source.name}"
     history = f"after {facts['weights_version']} updates" if facts["weights_version"] else "as it was built"
+    note = ", as they were before they were quantised" if shell.core.config.quantization else ""
     raise SnapshotError(
         f"the snapshot needs other weights: it has the fingerprint {facts['weights']}, from an engine of "
-        f"{facts['model']} {history}, but {whose} have {ours}; give the engine's own with weights= or model="
-        + ", as they were before they were quantised"
-        * bool(shell.core.config.quantization)
+        f"{facts['model']} {history}, but {whose} have {ours}; give the engine's own with weights= or model={note}"
     )
 
 
-def _carry(shell: Shell, reader: Reader, before: Mapping[str, Any], stored: np.ndarray) -> Replicas | None:
-    """Fills the pools and returns the state, if they suit the new engine."""
+def _restore_cache(shell: Shell, reader: Reader, before: Mapping[str, Any], stored: np.ndarray) -> Replicas | None:
+    """Loads the stored pages and returns the scheduler's state, or None if they do not fit the new engine."""
     config = shell.core.config
     if reader.facts["state_form"] != state_form():
         cause = f"another release wrote them ({reader.facts['state_form']})"
     elif changed := changes(before, _configs(shell)["resolved"], config):
         cause = f"{', '.join(changed)} changed"
     else:
-        own = STATE.loads(stored.tobytes())
-        if not (cause := misfit(shell, own["state"], own["layout"]) or ""):
-            for number, part in enumerate(own["parts"]):
+        scheduler = STATE.loads(stored.tobytes())
+        if not (cause := misfit(shell, scheduler["state"], scheduler["layout"]) or ""):
+            for number, part in enumerate(scheduler["parts"]):
                 _insert(shell, part, reader.read(f"pages-{number}"))
-            return own["state"]
+            return scheduler["state"]
     logger.warning("the snapshot's pages are not used and its requests are recomputed, as %s", cause)
     return None
 
 
 def _export(shell: Shell, part: Part) -> dict[str, np.ndarray]:
-    """An array for each of each pool's, whatever batches the pages were moved in."""
+    """Exports a part as one array per pool and leaf, regardless of the batches that the pages were copied in."""
     parcel = kv_transfer.export(shell.core.runner.parts, *part, to_host=True)
     return {
         f"{pool}-{number}": np.concatenate(pieces)

@@ -1,4 +1,4 @@
-"""What a fork and a snapshot share: taking an engine's value, and starting another engine from it."""
+"""Shared by forks and snapshots: capturing an engine's state, and starting another engine from it."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ class Value(NamedTuple):
 
 
 def value_of(shell: Shell) -> Value:
-    """The engine is paused. Other threads may still submit and cancel, but only a step would change a page."""
+    """Captures a paused engine's state. Other threads may still submit and cancel, but only a step changes a page."""
     core = shell.core
     with core.locks.edit():
         state = transplant.unlink(core.config, core.replicas)
@@ -33,73 +33,83 @@ def value_of(shell: Shell) -> Value:
 
 
 def live_pages(shell: Shell, state: Replicas, most_bytes: int) -> Iterator[Part]:
-    """Those whose contents the state relies on, in parts of about so many bytes."""
+    """Yields the pages that are in use or cached, in parts of about `most_bytes`."""
     runners = shell.core.runner.parts
     most_bytes = max(most_bytes // runners[0].placement.split.size, 1)
-    for replica, own in enumerate(state.states if runners[0].movers else ()):
-        live = [(pool, _sources(pool)) for pool in own.cache.pools]
+    if not runners[0].movers:
+        return
+    for replica, replica_state in enumerate(state.states):
+        live = [(pool, _sources(pool)) for pool in replica_state.cache.pools]
         for on_host in (False, True):
-            pages = [[page for page in each if pool.on_host(page) == on_host] for pool, each in live]
+            pages = [[page for page in ids if pool.on_host(page) == on_host] for pool, ids in live]
             yield from ((replica, part) for part in kv_transfer.in_parts(shell.core.config.pools, pages, most_bytes))
 
 
 def misfit(shell: Shell, state: Replicas, layout: Sequence[str]) -> str | None:
-    """Why a new engine cannot take a state and pages with that `layout`, though its config allows it."""
+    """Why a new engine with a compatible config still cannot use this state and page `layout`, or None if it can."""
     core, policy = shell.core, policy_of(shell.core.config)
     if state.fingerprint != core.replicas.fingerprint:
         return "the model's settings, its draft model or its arithmetic differ"
     if list(layout) != kv_transfer.layout(core.runner.parts) or _sizes(state) != _sizes(core.replicas):
         return "the pools differ"
-    if any(policy.rank(own.request) != own.rank for each in state.states for own in each.requests.values()):
+    if any(
+        policy.rank(record.request) != record.rank for replica in state.states for record in replica.requests.values()
+    ):
         return "the policy ranks the requests otherwise"
     return None
 
 
 def start_from(shell: Shell, ledger: Ledger, state: Replicas | None, *, reseeded: bool) -> None:
-    """For a new engine that has the state's pages. With no state, its caches are empty and it recomputes."""
+    """Resumes the ledger's requests in a new engine.
+
+    With a `state`, the engine must already hold its pages. With None, the KV cache is empty and the requests are
+    recomputed.
+    """
     core = shell.core
-    shell.inherited = [handle_for(shell, each) for each in ledger.submitted]
+    shell.inherited = [handle_for(shell, submitted) for submitted in ledger.submitted]
     outputs = (output for handle in shell.inherited for output in handle.samples)
     samples = (sample for submitted in ledger.submitted for sample in submitted.samples)
-    going = [pair for pair in zip(outputs, samples, strict=True) if pair[1].progress.completion is None]
+    unfinished = [pair for pair in zip(outputs, samples, strict=True) if pair[1].progress.completion is None]
     if not reseeded:
         shell.seeds.setstate(ledger.seeds)
     ended: list[Event] = []
     if state is None:
         state = _with_counters(core.replicas, ledger.counters)
-        for output, (progress, scored, history) in going:
+        for output, (progress, scored, history) in unfinished:
             request, known = output.request(progress.arrival), History(**_known(History, history))
             state, events, _ = transplant.resume(core.config, state, request, progress.tokens, scored, known)
             ended += events.milestones
     with core.locks.edit():
         core.clock.set(ledger.now)
         start = Transition(transplant.fitted(core.config, state), Events(tuple(ended)))
-        core.resume(start, [output for output, _ in going], ledger.next_id)
+        core.resume(start, [output for output, _ in unfinished], ledger.next_id)
 
 
 def _sources(pool: PoolState) -> list[int]:
-    """A move that is recorded has not run, so its contents are still at its source, which may look free."""
+    """The pages that hold live contents. For a pending move that is its source, which may look free."""
     return sorted(set(map(pool.source_of, (*pool.ref_counts, *pool.ages))))
 
 
 def _sizes(state: Replicas) -> list[tuple[int, int]]:
-    return [(pool.free.stop, pool.host_free.stop) for each in state.states for pool in each.cache.pools]
+    return [(pool.free.stop, pool.host_free.stop) for replica in state.states for pool in replica.cache.pools]
 
 
 def _with_counters(empty: Replicas, stored: Sequence[Mapping[str, Any]]) -> Replicas:
     """With fewer replicas than before, the first also gets the totals of those that are gone."""
-    counters, count = [Counters(**_known(Counters, own)) for own in stored], len(empty.states)
+    counters, count = [Counters(**_known(Counters, values)) for values in stored], len(empty.states)
     for gone in counters[count:]:
         counters[0] = Counters(*map(_joined, Counters._fields, counters[0], gone))
     counters += [Counters(weights_version=counters[0].weights_version)] * (count - len(counters))
-    states = (dataclasses.replace(state, counters=own) for state, own in zip(empty.states, counters, strict=False))
+    states = (
+        dataclasses.replace(state, counters=totals) for state, totals in zip(empty.states, counters, strict=False)
+    )
     return empty._replace(states=tuple(states))
 
 
-def _joined(name: str, one: Any, other: Any) -> Any:
-    if not isinstance(one, int):
-        return one.update({key: one.get(key, 0) + count for key, count in other.items()})
-    return max(one, other) if name in ("steps", "failed_steps", "weights_version") else one + other
+def _joined(name: str, total: Any, other: Any) -> Any:
+    if not isinstance(total, int):
+        return total.update({key: total.get(key, 0) + count for key, count in other.items()})
+    return max(total, other) if name in ("steps", "failed_steps", "weights_version") else total + other
 
 
 def _known(kind: Any, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Checks the paths of a timeline's plot and trace. Each replaces an earlier one of its kind, and no other file."""
+"""Checks the output paths of a timeline's plot and trace. Each may overwrite only an earlier file of its kind."""
 
 import copy
 import gzip
@@ -13,7 +13,7 @@ from mirjax.types.errors import InvalidArgumentError, MirjaxError
 
 _MARK = "mirjax timeline"
 _XMP = f'<x:xmpmeta xmlns:x="adobe:ns:meta/" x:xmptk="{_MARK}"/>'
-# By format, the arguments of `savefig` that put it in the file.
+# For each image format, the arguments of `savefig` that embed the mark in the file.
 _MARKS: dict[str, dict[str, Any]] = {
     **{form: {"metadata": {"Creator": _MARK}} for form in ("png", "svg", "svgz", "pdf", "eps", "ps")},
     **{form: {"pil_kwargs": {"comment": _MARK}} for form in ("jpg", "jpeg", "gif")},
@@ -40,7 +40,7 @@ def save_plot(figure: Any, file: Path) -> None:
 
 
 def require_matplotlib() -> Any:
-    """Returns the base class of its canvases."""
+    """Returns matplotlib's `FigureCanvasBase`, or raises if matplotlib is not installed."""
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError as error:

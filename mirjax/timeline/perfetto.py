@@ -6,7 +6,7 @@ from typing import Any
 from mirjax.timeline.records import Lane, Records, rows_of
 
 FORMAT_VERSION = 1
-# Past this, requests share tracks, of which a viewer shows only so many at a time.
+# Above this many requests, they share tracks, since a viewer shows only a limited number at a time.
 _MOST_TRACKS = 200
 _STEPS = 1
 
@@ -20,30 +20,33 @@ def trace_of(records: Records) -> dict[str, Any]:
 
 
 def _events(records: Records, lane: Lane) -> Iterator[dict[str, Any]]:
-    yield {"ph": "M", "name": "process_name", "args": {"name": str(lane) + " (simulated)" * records.simulated}}
+    title = f"{lane} (simulated)" if records.simulated else str(lane)
+    yield {"ph": "M", "name": "process_name", "args": {"name": title}}
     yield {"ph": "M", "name": "thread_name", "tid": _STEPS, "args": {"name": "steps"}}
     for step in records.steps:
         if step.engine == lane.engine:
             tokens = {"prefill_tokens": step.prefill_tokens, "decode_tokens": step.decode_tokens}
             yield _slice("step", _STEPS, step.start_s, step.end_s, tokens)
 
-    stretches = [each for each in records.stretches if each.lane == lane]
-    packed = len({each.request for each in stretches}) > _MOST_TRACKS
+    stretches = [stretch for stretch in records.stretches if stretch.lane == lane]
+    packed = len({stretch.request for stretch in stretches}) > _MOST_TRACKS
     tracks = {request: _STEPS + 1 + row for request, row in rows_of(stretches, packed=packed).items()}
     for tid, request in {tid: request for request, tid in tracks.items()}.items():
         name = "requests" if packed else f"request {request}"
         yield {"ph": "M", "name": "thread_name", "tid": tid, "args": {"name": name}}
     facts = {
-        each.request: dict(zip(each._fields[3:], each[3:], strict=True))
-        for each in records.endings
-        if each.lane == lane
+        ending.request: dict(zip(ending._fields[3:], ending[3:], strict=True))
+        for ending in records.endings
+        if ending.lane == lane
     }
-    for each in sorted(stretches, key=lambda each: each.start_s):
-        about = {"request": each.request, **facts.get(each.request, {})}
-        yield _slice(each.phase, tracks[each.request], each.start_s, each.end_s, about)
+    for stretch in sorted(stretches, key=lambda stretch: stretch.start_s):
+        about = {"request": stretch.request, **facts.get(stretch.request, {})}
+        yield _slice(stretch.phase, tracks[stretch.request], stretch.start_s, stretch.end_s, about)
 
     for pool, uses in records.pages.items():
-        for use in uses if pool.lane == lane else ():
+        if pool.lane != lane:
+            continue
+        for use in uses:
             counts = {"held": use.held, "cached": use.cached} | ({"host": use.host} if pool.host_pages else {})
             yield {"ph": "C", "name": f"{pool.name} pages", "ts": _microseconds(use.at_s), "args": counts}
 
@@ -54,5 +57,5 @@ def _slice(name: str, tid: int, start_s: float, end_s: float, about: dict[str, A
 
 
 def _microseconds(seconds: float) -> int:
-    """Whole ones, since a viewer drops a slice that overlaps its neighbour by a rounding error."""
+    """Rounds to whole microseconds, since a viewer drops a slice that overlaps its neighbour by a rounding error."""
     return round(seconds * 1e6)

@@ -25,7 +25,7 @@ _COLOURS = {
     "receiving": "#cc79a7",
     "remote": "#009e73",
 }
-# Apart, since a long queue would flatten the few that run.
+# Counted in separate panels, since a long queue would dwarf the few requests that run.
 _COUNTED = {"queued": ("preempted", "waiting", "blocked"), "running": ("decode", "prefill", "remote", "receiving")}
 _PAGE_COLOURS = {"held": "#8585c2", "cached": "#d8d8f0", "host": "#00593f"}
 _MOST_NAMED_ROWS = 40
@@ -33,7 +33,7 @@ _MOST_NAMED_ROWS = 40
 _WORTH_PACKING = 8
 _BINS = 800
 _BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1.0, 1.0), "frameon": False, "borderaxespad": 0.2}
-# Takes seconds to places on the axis.
+# Maps seconds to positions on the x axis.
 Scale = Callable[[Any], np.ndarray]
 
 
@@ -55,10 +55,13 @@ def draw(records: Records, axis: str, between: tuple[float, float] | None, repli
     low, high = _range(between) if between is not None else scale([0, records.duration_s])
     edges = np.linspace(low, high, _BINS + 1)
 
-    places = scale([each[3:] for each in records.stretches])
-    seen = {each.request for each, (a, b) in zip(records.stretches, places, strict=True) if a < high and b > low}
-    bands = {lane: [each for each in records.stretches if each.lane == lane and each.request in seen] for lane in lanes}
-    count = sum(len({each.request for each in own}) for own in bands.values())
+    places = scale([stretch[3:] for stretch in records.stretches])
+    seen = {stretch.request for stretch, (a, b) in zip(records.stretches, places, strict=True) if a < high and b > low}
+    bands = {
+        lane: [stretch for stretch in records.stretches if stretch.lane == lane and stretch.request in seen]
+        for lane in lanes
+    }
+    count = sum(len({stretch.request for stretch in band}) for band in bands.values())
     crowded, engines = count > _MOST_NAMED_ROWS, list(dict.fromkeys(lane.engine for lane in lanes))
     pools: dict[tuple[str, str], list[Pool]] = {}
     for pool in records.pages:
@@ -66,7 +69,8 @@ def draw(records: Records, axis: str, between: tuple[float, float] | None, repli
             pools.setdefault((pool.lane.engine, pool.name), []).append(pool)
 
     top = max(3.6, 0.5 * len(lanes)) if crowded else max(1.8, 0.2 * (count + len(lanes)))
-    heights = [top, *[0.9] * (crowded * len(engines) * len(_COUNTED)), *[1.4] * len(pools)]
+    count_panels = len(engines) * len(_COUNTED) if crowded else 0
+    heights = [top, *[0.9] * count_panels, *[1.4] * len(pools)]
     figure = Picture(figsize=(10, sum(heights) + 0.9), dpi=100, layout="constrained")
     panels = list(figure.subplots(len(heights), sharex=True, height_ratios=heights))
     kind = "simulated" if records.simulated else "measured"
@@ -74,12 +78,13 @@ def draw(records: Records, axis: str, between: tuple[float, float] | None, repli
     panels[-1].set(xlim=(low, high), xlabel=axis)
     panels[-1].xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=axis == "steps"))
     _draw_requests(panels.pop(0), records, bands, scale, crowded=crowded)
-    for engine in engines if crowded else ():
-        stretches = [each for lane, own in bands.items() if lane.engine == engine for each in own]
-        for group in _COUNTED:
-            _draw_counts(panels.pop(0), engine, group, stretches, scale, edges)
-    for panel, own in zip(panels, pools.values(), strict=True):
-        _draw_pages(panel, records, own, scale, edges)
+    if crowded:
+        for engine in engines:
+            stretches = [stretch for lane, band in bands.items() if lane.engine == engine for stretch in band]
+            for group in _COUNTED:
+                _draw_counts(panels.pop(0), engine, group, stretches, scale, edges)
+    for panel, same_pools in zip(panels, pools.values(), strict=True):
+        _draw_pages(panel, records, same_pools, scale, edges)
     figure.align_ylabels()
     return figure
 
@@ -103,15 +108,15 @@ def _range(between: Any) -> tuple[float, float]:
 
 
 def _draw_requests(panel: Any, records: Records, bands: dict[Lane, list[Stretch]], scale: Scale, crowded: bool) -> None:
-    rows = {lane: rows_of(own, packed=True) for lane, own in bands.items()}
-    saving = sum(map(len, rows.values())) / max(sum(len(set(own.values())) for own in rows.values()), 1)
+    rows = {lane: rows_of(band, packed=True) for lane, band in bands.items()}
+    saving = sum(map(len, rows.values())) / max(sum(len(set(lane_rows.values())) for lane_rows in rows.values()), 1)
     if not (packed := crowded and saving >= _WORTH_PACKING):
-        rows = {lane: rows_of(own, packed=False) for lane, own in bands.items()}
-    sizes = [max(own.values(), default=0) + 1 for own in rows.values()]
+        rows = {lane: rows_of(band, packed=False) for lane, band in bands.items()}
+    sizes = [max(lane_rows.values(), default=0) + 1 for lane_rows in rows.values()]
     gap, thin = max(0.6, sum(sizes) / 50), sum(sizes) > 80
     row_of, first = dict[tuple[Lane, int], float](), 0.0
-    for (lane, own), size in zip(rows.items(), sizes, strict=True):
-        row_of |= {(lane, request): first + row for request, row in own.items()}
+    for (lane, lane_rows), size in zip(rows.items(), sizes, strict=True):
+        row_of |= {(lane, request): first + row for request, row in lane_rows.items()}
         if len(records.lanes) > 1:
             name = str(lane).replace(", ", ",\n")
             panel.text(
@@ -124,15 +129,16 @@ def _draw_requests(panel: Any, records: Records, bands: dict[Lane, list[Stretch]
     shown, half = [], 0.5 if thin else 0.4
     # The briefest phases go on top, where their neighbours' blurred edges do not hide them.
     for phase in ("waiting", "blocked", "decode", "preempted", "receiving", "remote", "prefill"):
-        if own_phase := [each for own in bands.values() for each in own if each.phase == phase]:
-            x, y = scale([each[3:] for each in own_phase]), np.array([row_of[each[:2]] for each in own_phase])
+        if in_phase := [stretch for band in bands.values() for stretch in band if stretch.phase == phase]:
+            x, y = scale([stretch[3:] for stretch in in_phase]), np.array([row_of[stretch[:2]] for stretch in in_phase])
             corners = np.stack([x[:, [0, 0, 1, 1]], y[:, None] + [-half, half, half, -half]], axis=-1)
             style = {"facecolors": _COLOURS[phase], "linewidths": 0, "antialiased": not thin, "snap": False}
             panel.add_collection(PolyCollection(list(corners), label=phase, rasterized=thin, **style))
-            shown += [phase] * bool((x[:, 1] > x[:, 0]).any())
+            if (x[:, 1] > x[:, 0]).any():
+                shown.append(phase)
     keys: list[Any] = [Patch(color=_COLOURS[phase], label=phase) for phase in PHASES if phase in shown]
     if failed := [e for e in records.endings if e.finish_reason not in ("stop", "length") and e[:2] in row_of]:
-        marks = scale([each.at_s for each in failed]), [row_of[each[:2]] for each in failed]
+        marks = scale([ending.at_s for ending in failed]), [row_of[ending[:2]] for ending in failed]
         keys += panel.plot(*marks, "x", color="black", markersize=2 if thin else 6, label="failed or\ncancelled")
     panel.legend(handles=keys, **_BESIDE)
     panel.set_ylim(first - gap - 0.4, -0.6)
@@ -147,19 +153,21 @@ def _draw_counts(
 ) -> None:
     layers = {}
     for phase in _COUNTED[group]:
-        if times := [each[3:] for each in stretches if each.phase == phase]:
+        if times := [stretch[3:] for stretch in stretches if stretch.phase == phase]:
             places = scale(times).ravel()
             order = np.argsort(places, kind="stable")
             layers[phase] = _means(places[order], np.tile([1, -1], len(times))[order].cumsum(), edges)
     _stack(panel, edges, layers, _COLOURS)
-    panel.set_ylabel(f"{engine}:\n" * bool(engine) + group)
+    panel.set_ylabel(f"{engine}:\n{group}" if engine else group)
     panel.set_ylim(0, max(panel.get_ylim()[1], 1))
     panel.yaxis.set_major_locator(MaxNLocator(4, integer=True))
 
 
 def _draw_pages(panel: Any, records: Records, pools: Sequence[Pool], scale: Scale, edges: np.ndarray) -> None:
     tables = [np.array(records.pages[pool]).T for pool in pools]
-    held, cached, host = (sum(_means(scale(own[0]), own[column], edges) for own in tables) for column in (1, 2, 3))
+    held, cached, host = (
+        sum(_means(scale(table[0]), table[column], edges) for table in tables) for column in (1, 2, 3)
+    )
     _stack(panel, edges, {"held": held, "cached": cached}, _PAGE_COLOURS)
     keys: list[Any] = [Patch(color=_PAGE_COLOURS[name], label=name) for name in ("cached", "held")]
     if pools[0].host_pages:
@@ -172,8 +180,9 @@ def _draw_pages(panel: Any, records: Records, pools: Sequence[Pool], scale: Scal
         keys.insert(0, Line2D([], [], linestyle="none", label=f"pool of {size:,}"))
     panel.legend(handles=keys, **_BESIDE)
     engine, name = pools[0].lane.engine, pools[0].name
-    panel.set_ylabel(f"{engine}:\n" * bool(engine) + ("pages" if name == "full" else f"{name}\npages"))
-    panel.set_ylim(0, 1.08 * max(most, size * near))
+    label = "pages" if name == "full" else f"{name}\npages"
+    panel.set_ylabel(f"{engine}:\n{label}" if engine else label)
+    panel.set_ylim(0, 1.08 * (max(most, size) if near else most))
     panel.yaxis.set_major_locator(MaxNLocator(4, integer=True))
 
 
@@ -185,7 +194,10 @@ def _stack(panel: Any, edges: np.ndarray, layers: dict[str, Any], colours: dict[
 
 
 def _means(places: np.ndarray, values: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Of a count that has each value from its place on, between each pair of edges. A pixel can show no more."""
+    """The mean of a step function between each pair of `edges`, which is all that a pixel can show.
+
+    The function is `values[i]` from `places[i]` onwards.
+    """
     places = np.append(places, max(places[-1], edges[-1]))
     areas = np.concatenate([[0], np.cumsum(values * np.diff(places))])
     return np.diff(np.interp(edges, places, areas)) / np.diff(edges)

@@ -11,7 +11,7 @@ from mirjax.types.request import Role
 
 
 class Recorder:
-    """A change costs as much as the requests that it may have moved, however long the queue is."""
+    """Observes a scheduler. A command costs time in proportion to the requests it may affect, not to the queue."""
 
     def __init__(
         self, records: Records, config: ResolvedConfig, first: Replicas, clock: Callable[[], float], engine: str = ""
@@ -22,7 +22,7 @@ class Recorder:
         self._pending: list[tuple[Plan, StepTime]] = []
 
     def observe(self, command: Command, transition: Transition) -> None:
-        """Hears of a command that has just been applied."""
+        """Records the effect of a command that has just been applied."""
         (after, events, plans), at = transition, self._clock() - self._origin
         new = [request.id for request in command.requests] if isinstance(command, Submit) else []
         for index, (track, state) in enumerate(zip(self._tracks, after.states, strict=True)):
@@ -41,14 +41,14 @@ class Recorder:
             self._pending = []
 
     def close(self, now: float) -> None:
-        """Cuts off the requests that are still there."""
+        """Ends the timeline, cutting off the requests that are still in flight."""
         for track in self._tracks:
             track.close(now - self._origin)
         self._records.duration_s = max(self._records.duration_s, now - self._origin)
 
 
 class _Track:
-    """One replica, and since when each of its requests has been in its phase."""
+    """Tracks one replica: each request's current phase, and when that began."""
 
     def __init__(self, records: Records, lane: Lane, config: ResolvedConfig, state: SchedulerState, now: float) -> None:
         self._records, self._lane, self._state, self._origin = records, lane, state, now
@@ -60,11 +60,17 @@ class _Track:
     def update(self, at: float, state: SchedulerState, new: list[int], plan: Plan, events: Sequence[Event]) -> None:
         before, self._state = self._state, state
         ended = [event.state for event in events if event.state.outcome is not None and event.state.id in self._open]
-        self._records.endings += [self._ending(at, each) for each in ended]
+        self._records.endings += [self._ending(at, request_state) for request_state in ended]
         # A plan advances its requests as if it had run, so only its spans say what they are doing.
         doing = {span.state.id: span.state for span in plan.spans}
         left = [*ended, *(before.requests[key] for key in before.running if key not in state.requests)]
-        moved = *before.running, *state.running, *(each.id for each in ended), *_next_turns(state, left), *new
+        moved = (
+            *before.running,
+            *state.running,
+            *(request_state.id for request_state in ended),
+            *_next_turns(state, left),
+            *new,
+        )
         self._move(at, moved, doing)
         if len(self._open) != len(state.requests):
             self._move(at, sorted({*self._open, *state.requests}), doing)
@@ -100,24 +106,24 @@ class _Track:
         return Ending(self._lane, state.id, at, state.outcome.finish_reason, *tokens)
 
     def _count_pages(self, at: float) -> None:
-        for pool, own in zip(self._pools, self._state.cache.pools, strict=True):
+        for pool, pool_state in zip(self._pools, self._state.cache.pools, strict=True):
             uses, counts = (
                 self._records.pages[pool],
-                (len(own.ref_counts), len(own.evictable), len(own.host_evictable)),
+                (len(pool_state.ref_counts), len(pool_state.evictable), len(pool_state.host_evictable)),
             )
             if not uses or uses[-1][1:] != counts:
                 uses.append(PageUse(at, *counts))
 
 
 def _prefilling(state: RequestState) -> bool:
-    """Its last chunk is planned, but not yet committed."""
+    """Whether the request's last prefill chunk is planned, but not yet committed."""
     return bool(state.in_flight) and state.table.num_computed_tokens < max(
         len(state.tokens) - 1, len(state.request.prompt)
     )
 
 
 def _next_turns(state: SchedulerState, left: Iterable[RequestState]) -> Iterator[int]:
-    """The requests that those may have unblocked."""
-    for each in left:
-        if (key := each.table.context_key) is not None and key in state.turns:
+    """The next turn of each conversation that a request in `left` belonged to, which may now be unblocked."""
+    for departed in left:
+        if (key := departed.table.context_key) is not None and key in state.turns:
             yield state.turns[key].first()[0]

@@ -9,7 +9,7 @@ PHASES = ("blocked", "waiting", "prefill", "decode", "preempted", "receiving", "
 
 
 class Lane(NamedTuple):
-    """One scheduler. `engine` is `prefill` or `decode` in a simulated split, and otherwise empty."""
+    """One scheduler. `engine` is `prefill` or `decode` in simulated disaggregated prefill, and otherwise empty."""
 
     engine: str
     replica: int
@@ -19,7 +19,7 @@ class Lane(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """A request's time in one of the `PHASES`. To recompute after a preemption is `prefill`."""
+    """The time that a request spent in one of the `PHASES`. Recomputing after a preemption counts as `prefill`."""
 
     lane: Lane
     request: int
@@ -39,7 +39,10 @@ class Ending(NamedTuple):
 
 
 class StepTime(NamedTuple):
-    """From a plan, or the commit before it, to its own commit, with the tokens that it planned in all replicas."""
+    """One step's start and end, and the tokens that it planned in all replicas.
+
+    It starts when it is planned, or at the previous commit if it was planned ahead, and ends at its commit.
+    """
 
     engine: str
     start_s: float
@@ -84,11 +87,11 @@ class Records:
 
 
 def rows_of(stretches: Iterable[Stretch], *, packed: bool) -> dict[int, int]:
-    """A row for each request of one lane, by arrival. If `packed`, it takes the first that an earlier one has left."""
+    """Assigns a plot row to each request of a lane, by arrival. With `packed`, rows of finished requests are reused."""
     lives: dict[int, tuple[float, float]] = {}
-    for each in stretches:
-        start, end = lives.get(each.request, (each.start_s, each.end_s))
-        lives[each.request] = min(start, each.start_s), max(end, each.end_s)
+    for stretch in stretches:
+        start, end = lives.get(stretch.request, (stretch.start_s, stretch.end_s))
+        lives[stretch.request] = min(start, stretch.start_s), max(end, stretch.end_s)
     rows, left, taken = {}, list[int](), list[tuple[float, int]]()
     for request in sorted(lives, key=lambda request: (lives[request][0], request)):
         start, end = lives[request]

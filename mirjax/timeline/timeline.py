@@ -14,7 +14,10 @@ FilePath = str | os.PathLike[str]
 
 
 class Timeline(Records):
-    """From `llm.timeline()` or `simulate(timeline=True)`. A notebook shows it as its plot."""
+    """A run's request phases and page usage, from `llm.timeline()` or `simulate(timeline=True)`.
+
+    A notebook displays it as its plot.
+    """
 
     def plot(
         self,
@@ -27,8 +30,8 @@ class Timeline(Records):
         """A matplotlib figure of the requests by phase, and of each pool's pages.
 
         Args:
-            path: Also saves it there, in the format that the name ends in. It replaces only a timeline's plot.
-            axis: With `steps`, every step is as wide as the next, so one that compiled does not fill the picture.
+            path: Also saves the figure there, in the format of the extension. It overwrites only a timeline's plot.
+            axis: `seconds`, or `steps` to give all steps one width, so that a compilation does not fill the picture.
             between: Shows only this range of the axis.
             replica: Shows only this one. Otherwise each has a band of requests, and their pages are summed.
         """
@@ -46,7 +49,10 @@ class Timeline(Records):
         write_file(trace_file("path", path), json.dumps(trace_of(self), allow_nan=False).encode())
 
     def __repr__(self) -> str:
-        requests, kind = len({each.request for each in self.stretches}), "simulated" if self.simulated else "measured"
+        requests, kind = (
+            len({stretch.request for stretch in self.stretches}),
+            "simulated" if self.simulated else "measured",
+        )
         return f"Timeline({self.title!r}, {requests} requests, {len(self.steps)} steps, {self.duration_s:.3g} s {kind})"
 
     def _repr_png_(self) -> bytes | None:

@@ -337,7 +337,7 @@ def test_neither_side_waits_for_ever_for_half_a_proof(llm, monkeypatch):
 
 def test_silent_connections_keep_no_engine_out_and_the_oldest_are_dropped(tiny, llm, monkeypatch):
     monkeypatch.setattr(link, "_PROOF_S", 1000)
-    monkeypatch.setattr(pairs, "_MOST_STRANGERS", 3)
+    monkeypatch.setattr(pairs, "_MOST_UNAUTHENTICATED", 3)
     with engine(tiny) as prefiller, contextlib.ExitStack() as stack:
         address = prefiller.listen()
         silent = [stack.enter_context(dial(address)) for _ in range(5)]

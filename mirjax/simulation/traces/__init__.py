@@ -14,7 +14,8 @@ from mirjax.types.values import is_integer
 def read_trace(path: FilePath, *, block_tokens: int = 512) -> list[TraceRequest]:
     """The requests of a Mooncake or an Azure trace, in the order of arrival and from 0 seconds.
 
-    The content tells the format, not the file's name. Each Mooncake hash id stands for `block_tokens` tokens.
+    The format is detected from the content, not the file's name. Each Mooncake hash id stands for `block_tokens`
+    tokens.
     """
     if not is_integer(block_tokens) or block_tokens < 1:
         raise InvalidArgumentError(f"block_tokens must be an integer of at least 1, but is {block_tokens!r}")
@@ -28,4 +29,6 @@ def read_trace(path: FilePath, *, block_tokens: int = 512) -> list[TraceRequest]
         raise InvalidArgumentError(f"{path} holds no requests; give a Mooncake or an Azure trace with at least one")
     requests.sort(key=lambda request: request.arrival_s)
     start = requests[0].arrival_s
-    return [dataclasses.replace(each, arrival_s=each.arrival_s - start) for each in requests] if start else requests
+    if not start:
+        return requests
+    return [dataclasses.replace(request, arrival_s=request.arrival_s - start) for request in requests]

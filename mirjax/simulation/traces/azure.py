@@ -1,4 +1,4 @@
-"""Azure's CSV: a date and time, and two lengths. It says nothing of text, so its prompts share nothing."""
+"""Reads Azure's CSV traces: a timestamp and two lengths. They have no content, so prompts share no prefix."""
 
 from collections.abc import Iterator
 

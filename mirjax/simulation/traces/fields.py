@@ -1,4 +1,4 @@
-"""Counts of tokens."""
+"""Parses the token counts in a trace."""
 
 from mirjax.formats.spellings import whole_number
 from mirjax.types.errors import InvalidArgumentError
@@ -16,5 +16,5 @@ def token_count(name: str, value: object) -> int:
 
 
 def output_count(name: str, value: object) -> int:
-    """A request that gave nothing still ran its prompt, and that samples one token."""
+    """An output length of at least 1: a request with no output still ran its prefill, which samples one token."""
     return max(token_count(name, value), 1)

@@ -46,7 +46,7 @@ def _seconds(timestamp: Any) -> float:
 
 
 def _blocks(ids: Any, length: int, block_tokens: int) -> list[Block]:
-    if not isinstance(ids, list) or not all(type(each) in (int, float, str) for each in ids):
+    if not isinstance(ids, list) or not all(type(hash_id) in (int, float, str) for hash_id in ids):
         raise InvalidArgumentError(f"hash_ids is {ids!r:.60}; write a list of numbers or strings")
     starts = range(0, length, block_tokens)
     if len(ids) != len(starts):
@@ -54,7 +54,9 @@ def _blocks(ids: Any, length: int, block_tokens: int) -> list[Block]:
             f"it has {len(ids)} hash_ids, but {length} tokens in blocks of {block_tokens} need {len(starts)}; "
             "correct the line, or give read_trace the block_tokens of this trace"
         )
-    return [Block(_name(each), min(block_tokens, length - start)) for each, start in zip(ids, starts, strict=True)]
+    return [
+        Block(_name(hash_id), min(block_tokens, length - start)) for hash_id, start in zip(ids, starts, strict=True)
+    ]
 
 
 def _name(hash_id: int | float | str) -> int | float | str:

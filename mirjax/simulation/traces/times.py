@@ -16,17 +16,17 @@ _NAMED_MONTH = re.compile(rf"^(?:(\d\d?)[- ])?({'|'.join(_MONTHS)})[A-Z]*[- ](?(
 
 
 def seconds_from_first(path: FilePath, times: Sequence[tuple[int, str]]) -> list[float]:
-    """Takes each time with its line number. Whether the day or the month comes first is decided for all at once."""
+    """Converts `(line number, time)` pairs to seconds from the first. One day-month order applies to all of them."""
     readings = [[_parse(text, day_first) for _, text in times] for day_first in (True, False)]
     whole = [moments for reading in readings if len(moments := list(filter(None, reading))) == len(times)]
     if not whole:
-        # The order that holds for longest is the file's own.
+        # Report the error under the order that parses the most lines.
         number, text = times[max(reading.index(None) for reading in readings)]
         with at_line(path, number):
             raise InvalidArgumentError(f"TIMESTAMP is {text!r:.60}, which is no date and time; write it as {_EXAMPLE}")
     seconds = [[(moment - moments[0]).total_seconds() for moment in moments] for moments in whole]
-    for (number, text), one, other in zip(times, seconds[0], seconds[-1], strict=True):
-        if one != other:
+    for (number, text), first, second in zip(times, seconds[0], seconds[-1], strict=True):
+        if first != second:
             with at_line(path, number):
                 raise InvalidArgumentError(
                     f"TIMESTAMP is {text!r}, which may start with the day or the month; write it as {_EXAMPLE}"
@@ -42,14 +42,18 @@ def _parse(text: str, day_first: bool) -> datetime | None:
     """A time with no zone is in UTC."""
     if not (match := _DATE_AND_TIME.fullmatch(_NAMED_MONTH.sub(_year_first, text.upper()))):
         return None
-    first, second, third, hour, rest, half, zone = match.groups("")
+    first, second, third, hour, rest, meridiem, zone = match.groups("")
     if len(first) == 4:
         year, month, day = first, second, third
     else:
         year, month, day = (third, second, first) if day_first else (third, first, second)
-    hours = int(hour) % 12 + 12 * (half == "PM") if half else int(hour)
+    hours = int(hour)
+    if meridiem:
+        hours = hours % 12 + (12 if meridiem == "PM" else 0)
+    if len(year) == 2:
+        year = f"20{year}"
     try:
-        moment = datetime.fromisoformat(f"{'20' * (len(year) == 2)}{year}-{month:0>2}-{day:0>2}T{hours:02}{rest}{zone}")
+        moment = datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}T{hours:02}{rest}{zone}")
     except ValueError:
         return None
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

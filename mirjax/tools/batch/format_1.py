@@ -59,7 +59,7 @@ def settings_digests(command: str, options: Mapping[str, Any], llm: LLM) -> set[
 
 
 def _fingerprint(llm: LLM) -> bytes:
-    """The engine's, with each model's config hashed at the context length that format 1 gave it."""
+    """The engine's fingerprint, with each model's config hashed at the context length that format 1 gave it."""
     parts, fingerprint = llm._shell.parts, bytearray(llm._shell.core.replicas.fingerprint)
     for number, (checkpoint, runner) in enumerate(zip(parts.checkpoints, parts.runner.parts, strict=True)):
         if (context := _unstretched_context(checkpoint.settings)) is not None:

@@ -144,7 +144,9 @@ def _row_digest(row: Row, record: dict[str, Any]) -> str:
     paths = list(row.fields.get("images", ()))
     for message in row.fields.get("messages", ()):
         parts = message.get("content")
-        for part in parts if isinstance(parts, list) else ():
+        if not isinstance(parts, list):
+            continue
+        for part in parts:
             if isinstance(part, dict):
                 places = (value for key, value in part.items() if key not in ("type", "text"))
                 paths += [place.get("url") if isinstance(place, dict) else place for place in places]

@@ -88,7 +88,7 @@ def _read(pipe: IO[bytes], messages: queue.SimpleQueue[Any]) -> None:
 
 
 def _next(messages: queue.SimpleQueue[Any], deadline: float) -> Any:
-    """A message that has already come is taken even past the deadline."""
+    """Waits for the next message. One that has already arrived is returned even past the deadline."""
     while True:
         try:
             return messages.get(timeout=min(max(deadline - time.monotonic(), 0), _POLL_S))

@@ -27,10 +27,10 @@ class _Values(NamedTuple):
 
 
 class RandomWeights(NamedTuple):
-    """Every tensor is a stretch of one of a few endless `cycles` of random values.
+    """Random weights in which every tensor is a slice of one of a few repeating `cycles` of random values.
 
-    `tensors` has, by checkpoint name, the number of the cycle, where the stretch starts, and the shape. All layers have
-    the same values, though an engine keeps a copy for each.
+    `tensors` maps a checkpoint name to the index of its cycle, the slice's start, and the shape. All layers have the
+    same values, though an engine keeps a copy for each.
     """
 
     cycles: list[np.ndarray]
@@ -49,7 +49,7 @@ class RandomWeights(NamedTuple):
         return RandomWeights([_cycle(values, seed, dtype) for values, seed in numbers.items()], tensors)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """They overlap in memory, so the host holds little more than the largest tensor of each cycle."""
+        """The tensors by name. They overlap in memory, so the host holds little more than each cycle's largest one."""
         lengths = [0] * len(self.cycles)
         for number, start, shape in self.tensors.values():
             lengths[number] = max(lengths[number], start + math.prod(shape))
@@ -61,7 +61,7 @@ class RandomWeights(NamedTuple):
 
 
 def _values(name: str, shape: tuple[int, ...], gated_attention: bool, norm_offset: float) -> _Values:
-    """Sizes at which a fault in any layer shows in the logits, and rounding does not."""
+    """A tensor's distribution, scaled so that a fault in any layer shows in the logits, and rounding does not."""
     if name.endswith("_blocks"):
         return _Values(128, 128, packed=True)
     if name.endswith("_scales"):

@@ -107,7 +107,7 @@ def _describe(setup: Setup) -> Device:
 
 
 class _DeviceLostError(BaseException):
-    """It is no `Exception`, so that it passes every `attempt` around the work that failed."""
+    """Ends a worker. It is not an `Exception`, so that no `attempt` around the failed work catches it."""
 
 
 class _Lines(io.StringIO):

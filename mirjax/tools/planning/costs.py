@@ -37,7 +37,7 @@ _XLA_SPILLS = re.compile(r"spilled to local memory in function '(?!\w*mosaic_gpu
 
 @dataclasses.dataclass(frozen=True)
 class StepCost:
-    """One pass through the model on one device. Everything here is counted from the compiled program, and not timed.
+    """The cost of one forward pass on one device. Everything is counted from the compiled program, not timed.
 
     Attributes:
         greedy, sampling: The counts under greedy decoding, and under top-k 20 with top-p 0.95.

@@ -34,13 +34,13 @@ class Origin(enum.Enum):
 
 @dataclasses.dataclass
 class Counts:
-    """Launches and syncs are by the part of the step that they are in. The bytes leave out those of Pallas calls.
+    """The totals of one run. Launches and syncs are keyed by part of the step. The bytes exclude Pallas calls.
 
     Attributes:
         stored_bytes: Weights, KV cache and recurrent state that are read or written, and any copies of them.
         weight_copy_bytes: What is written in copies of weights, such as a cast that no matmul fused.
-        largest_matmul_operand: Its bytes, which XLA allocates again while it tunes that matmul.
-        unknown_loops: The scopes of loops whose length depends on the data. Each counts as one trip.
+        largest_matmul_operand: The size in bytes of that operand, which XLA allocates again to autotune the matmul.
+        unknown_loops: The scopes of loops whose length depends on the data. Each counts as one iteration.
     """
 
     launches: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
@@ -61,7 +61,7 @@ def count(module: Module, origins: Sequence[Origin], choices: Mapping[str, int])
 
     Args:
         origins: What the first parameters hold. Any others are activations.
-        choices: By the name of the enclosing scope, the branch that a conditional takes or the trips of a loop. Any
+        choices: By the name of the enclosing scope, the branch that a conditional takes or a loop's trip count. Any
             other conditional takes its last branch.
     """
     walk = _Walk(module, choices)

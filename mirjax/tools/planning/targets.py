@@ -27,7 +27,7 @@ class GpuFacts(NamedTuple):
 
     @property
     def most_shared_bytes(self) -> int:
-        """For one block. From Ampere on, the driver keeps 1 KiB of it."""
+        """The most shared memory for one block. From Ampere on, the driver reserves 1 KiB."""
         return (self.shared_kib - (1 if self.capability[0] >= 8 else 0)) << 10
 
 

@@ -74,7 +74,7 @@ class Workload:
         return traffic.Traffic(*map(int, totals))
 
     def attention_branches(self, device: Any) -> dict[str, int]:
-        """The way through `xla` attention on a GPU, by scope. Where layers differ, it is the longest."""
+        """The branches that `xla` attention takes on a GPU, by scope. Where layers differ, the longest one counts."""
         branches: dict[str, int] = {}
         if self.config.attention == "xla" and device.platform == "gpu":
             for _, arguments in self._attention_calls():
@@ -83,7 +83,10 @@ class Workload:
         return branches
 
     def _dense_need(self) -> Need:
-        """Every token meets the layers' weights, and each request's last token meets the head."""
+        """The cost of the dense weights.
+
+        Every token uses the layers, and each request's last token uses the LM head.
+        """
         model = self.model
         head = model.embedding if model.head is None else model.head.kernel
         left_out = [model.embedding, head, *(weights_of(model.encoder) if model.encoder else ())]
@@ -148,7 +151,7 @@ class Workload:
                 yield spec.layers, (q, pool.shapes(dtype), batch, sight)
 
     def _batches(self, spec_type: type) -> Iterator[tuple[PoolSpec, RaggedBatch]]:
-        """As the step would make them. No two requests share a page."""
+        """The kernel batches that the step would build for pools of this type. No two requests share a page."""
         pools, index = self.config.pools, np.arange(self.bucket.rows, dtype=np.int32)
         live = (index < self.requests).astype(np.int32)
         starts: Any = np.minimum(np.minimum(index, self.requests) * self.queries, self.bucket.tokens - 1)
@@ -178,7 +181,7 @@ def _values(weight: Any) -> int:
 
 
 def _layers(mixture: Mixture) -> int:
-    """More than one if they are stacked for a scan."""
+    """The number of layers in a mixture, which is more than one if they are stacked for a scan."""
     return int(np.prod(mixture.router.kernel.layout.stack_shape))
 
 

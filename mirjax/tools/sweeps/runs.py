@@ -76,7 +76,7 @@ def index_of(study: Study, target: Target, runs: Sequence[Run]) -> dict[str, Any
     program = runs[0].stored["target"]
     return {
         "target": program if isinstance(program, str) else program[TYPE],
-        # A whole value differs if a part of it is swept, and says no more.
+        # A dict or dataclass differs between runs if one of its fields is swept, so it needs no column of its own.
         "swept": [
             name for name in swept if not any(axis.startswith(f"{name}.") for axis in study.grid) or name in study.grid
         ],
@@ -173,7 +173,7 @@ def _versions() -> dict[str, str]:
 
 def _device(stored: Mapping[str, Any]) -> dict[str, Any]:
     host = {"host": platform.node(), "machine": platform.machine()}
-    if stored["target"] == "simulator":  # To ask JAX would claim an accelerator that it has no use for.
+    if stored["target"] == "simulator":  # Asking JAX would claim an accelerator that the simulator does not use.
         return {"platform": "cpu", "kind": "cpu", "count": 1, **host}
     devices = jax.devices()
     return {"platform": devices[0].platform, "kind": devices[0].device_kind, "count": len(devices), **host}

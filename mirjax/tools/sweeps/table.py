@@ -12,7 +12,7 @@ from mirjax.tools.sweeps.store import FORMAT_VERSION
 
 Row = dict[str, Any]
 _LONGEST_LABEL = 60
-_OWN_COLUMNS = ("run_id", "status", "error", "target", "ran_on", "wall_s", "mirjax", "jax", "format_version")
+_BUILT_IN_COLUMNS = ("run_id", "status", "error", "target", "ran_on", "wall_s", "mirjax", "jax", "format_version")
 # A spreadsheet that splits at semicolons or tabs ignores our quotes, so a cell may start after those or a line end.
 _BREAKS = r"\t\n\v\f\r\x85\u2028\u2029"
 _FORMULA = re.compile(rf'^(?=[\t\r])|(?:^|(?<=[;{_BREAKS}]))(?=(?:"|[^\S{_BREAKS}])*[=+\-@])')
@@ -46,9 +46,9 @@ def flatten(described: Mapping[str, Any], prefix: str = "", keep_lists: bool = F
 def table_of(index: Mapping[str, Any], records: Sequence[Mapping[str, Any] | None]) -> Table:
     """Builds the table. A field or a metric whose name is taken gets the prefix `config.` or `metrics.`."""
     given = _keys(run["fields"] for run in index["runs"])
-    fields = {name: f"config.{name}" if name in _OWN_COLUMNS else name for name in given}
+    fields = {name: f"config.{name}" if name in _BUILT_IN_COLUMNS else name for name in given}
     measured = [dict(flatten(record["metrics"], keep_lists=True)) if record else {} for record in records]
-    metrics = {name: f"metrics.{name}" if name in (*_OWN_COLUMNS, *fields) else name for name in _keys(measured)}
+    metrics = {name: f"metrics.{name}" if name in (*_BUILT_IN_COLUMNS, *fields) else name for name in _keys(measured)}
     rows = []
     for run, stored, values in zip(index["runs"], records, measured, strict=True):
         record = stored or {"status": "pending", "error": None, "device": {}, "versions": {}, "wall_s": None}
@@ -65,7 +65,7 @@ def table_of(index: Mapping[str, Any], records: Sequence[Mapping[str, Any] | Non
 def as_csv(rows: Sequence[Row]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows(map(_inert, map(cell, line)) for line in (rows[0], *(row.values() for row in rows)))
+    writer.writerows(map(_escape_formula, map(cell, line)) for line in (rows[0], *(row.values() for row in rows)))
     return text.getvalue().encode("utf-8", "backslashreplace")
 
 
@@ -93,7 +93,7 @@ def _text(described: Any) -> str:
     return (f"{described.get(TYPE, '')}({shown})" if shown else described.get(TYPE, "{}")) + mark
 
 
-def _inert(value: Any) -> Any:
+def _escape_formula(value: Any) -> Any:
     """Escapes a cell that a spreadsheet would run as a formula, with an apostrophe."""
     return _FORMULA.sub("'", value) if isinstance(value, str) else value
 
