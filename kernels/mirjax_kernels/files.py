@@ -1,4 +1,4 @@
-"""Where mirjax keeps what it makes for this user's machine, and how it writes a file that others may be reading."""
+"""The location of mirjax's cache folder, and atomic file writes."""
 
 import contextlib
 import os
@@ -11,15 +11,15 @@ def cache_home() -> Path:
 
 
 def write_whole(path: Path, contents: bytes) -> None:
-    """The file has all of the new contents, or else all of the old, even after a kill or a loss of power."""
-    # Processes on two hosts may have one id.
-    draft = path.parent / f".{path.name}.{uuid.uuid4().hex[:12]}.partial"
+    """Writes atomically: the file has all of the new contents or all of the old, even after a kill or a power loss."""
+    # The name is random, since processes on two hosts may have the same process id.
+    partial = path.parent / f".{path.name}.{uuid.uuid4().hex[:12]}.partial"
     try:
-        with draft.open("wb") as file:
+        with partial.open("wb") as file:
             file.write(contents)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        partial.replace(path)
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            partial.unlink()

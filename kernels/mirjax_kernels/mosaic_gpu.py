@@ -1,4 +1,4 @@
-"""What the Mosaic GPU kernels do differently on each generation of GPU: how it copies, and how it multiplies.
+"""The copy and matmul instructions that the Mosaic GPU kernels use on each generation of GPU.
 
 All hold a matmul's result in the same registers, so everything between the matmuls is shared.
 """
@@ -28,7 +28,7 @@ class Generation(Protocol):
     """The instructions of one generation. Every buffer is swizzled shared memory."""
 
     def signals(self, count: int, copies: int) -> Any:
-        """Scratch for `count` signals, each of which tells that so many copies have landed."""
+        """Scratch for `count` signals, each of which is given when `copies` copies have completed."""
 
     def fetch(self, source: Ref, buffer: Ref, signals: Ref, index: Any) -> None:
         """Starts a copy into shared memory, once all warps have got here."""
@@ -140,7 +140,7 @@ class Blackwell(_Tma, Ampere):
 
 
 def iota(shape: tuple[int, ...], axis: int) -> Int[Array, "rows columns"]:
-    """Broadcast from one axis. In a 2-D iota LLVM misses that entries repeat, and holds so many that some spill."""
+    """An iota, broadcast from one axis. In a 2-D iota LLVM misses that entries repeat, and spills registers."""
     return lax.broadcast_in_dim(count_along(shape[axis], axis), shape, [axis])
 
 
@@ -150,7 +150,10 @@ def count_along(length: int, axis: int) -> Int[Array, " length"]:
 
 
 def _as_left_operand(result: Matrix, dtype: jnp.dtype) -> Matrix:
-    """A thread holds the same entries of `mma`'s result and left operand, in order, but Mosaic has no such cast."""
+    """Casts `mma`'s result to its left operand.
+
+    A thread holds the same entries of both, but Mosaic has no such cast.
+    """
     layout = plgpu.Layout.MMA_LHS(dtype)  # type: ignore[attr-defined]
 
     @plgpu.inline_mgpu(
@@ -208,7 +211,7 @@ def unsupported_device(device: jax.Device) -> str | None:
 
 
 def gpu_of(device: jax.Device) -> Gpu:
-    """A device that is no supported GPU counts as an H100, as it does for Mosaic."""
+    """Describes a device. One that is no supported GPU counts as an H100, as it does for Mosaic."""
     if (generation := generation_of(device)) is None:
         return H100
     return Gpu(generation, device.core_count, getattr(device, "shared_memory_per_block_optin", H100.shared_bytes))
@@ -228,7 +231,7 @@ def missing_interpreter() -> str | None:
 
 
 def interpreter() -> Any:
-    """Imports on use: the module is private, and a real GPU should not depend on it."""
+    """The interpreter's parameters, imported lazily: the module is private, and a real GPU should not depend on it."""
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
     return InterpretGPUParams()

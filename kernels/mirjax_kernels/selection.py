@@ -41,7 +41,7 @@ class Op:
     disagreement: Callable[[str, Any, jax.Device, bool], str | None]
 
     def backend(self, name: str) -> Any:
-        """Imports on first use: Pallas is slow to import, and a CPU needs none of it."""
+        """The back end's module, imported lazily: Pallas is slow to import, and a CPU needs none of it."""
         return importlib.import_module(f"{self.package}.{name}")
 
     def choose(

@@ -1,7 +1,7 @@
 """Runs a kernel's start-up check so that a hang, a dead CUDA context or a crash costs only one start.
 
-A mark on disk names the kernel while its check runs, and is locked meanwhile. The system drops that lock when a process
-dies. So a mark that nobody holds is that of a check which never returned, and later starts avoid its kernel.
+A marker file names the kernel while its check runs, and is locked meanwhile. The system drops that lock when a process
+dies. So an unlocked marker belongs to a check that never returned, and later starts avoid its kernel.
 """
 
 import contextlib
@@ -23,13 +23,13 @@ from mirjax_kernels.jax_defaults import jax_defaults
 
 # A check compiles a few programs, which takes well under a minute on a busy host.
 CHECK_TIMEOUT_S = 300.0
-# A check that is interrupted after so long was probably hanging.
+# A check that is interrupted after this long was probably hanging.
 HUNG_AFTER_S = 120.0
 PROBE_TIMEOUT_S = 30.0
 
 
 class DeviceLostError(RuntimeError):
-    """The device runs nothing more in this process, as after an illegal address or in a kernel that never ends."""
+    """The device is unusable in this process, as after an illegal address or in a kernel that never ends."""
 
 
 def run(kernel: str, device: jax.Device, check: Callable[[], str | None]) -> str | None:
@@ -105,9 +105,9 @@ def _lock(file: IO[str], *, shared: bool = False) -> None:
 
 
 def _version(device: jax.Device) -> str:
-    """Another device, driver, jax or version of the kernels deserves a new try."""
-    facts = device.device_kind, device.client.platform_version, jax.__version__, _source_digest()
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+    """A hash of the device, driver, jax and kernel source. A change in any of them earns a crashed kernel a new try."""
+    versions = device.device_kind, device.client.platform_version, jax.__version__, _source_digest()
+    return hashlib.sha256(repr(versions).encode()).hexdigest()[:12]
 
 
 @functools.cache
@@ -116,7 +116,7 @@ def _source_digest() -> str:
 
 
 def probe(device: jax.Device) -> str | None:
-    """What goes wrong with a trivial program, if anything does."""
+    """Runs a trivial program on the device. Returns what went wrong, or None."""
     outcome = _on_thread(functools.partial(_add_one, device), PROBE_TIMEOUT_S)
     if not outcome.done():
         return f"it gave no answer in {PROBE_TIMEOUT_S:g} s"
@@ -128,7 +128,10 @@ def _add_one(device: jax.Device) -> None:
 
 
 def _on_thread(work: Callable[[], Any], timeout: float) -> futures.Future[Any]:
-    """Tracing is local to a thread, so `work` runs for real even under the caller's jit. If it hangs, it is left."""
+    """Runs `work` on a new thread, which is abandoned if it hangs.
+
+    Tracing is thread-local, so it runs for real even under the caller's jit.
+    """
     outcome: futures.Future[Any] = futures.Future()
 
     def attempt() -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 
 class Copy(NamedTuple):
-    """So many `bytes`, read or written. Reads of the same bytes have the same `region`, and a write has None.
+    """One read or write of `bytes` bytes. Reads of the same bytes have the same `region`, and a write has None.
 
     `stored` is true of weights, the KV cache and recurrent state, and false of activations.
     """
@@ -22,7 +22,7 @@ class Copy(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """Bytes to and from device memory, and the bytes read again so soon that the cache still `served` them."""
+    """Bytes to and from device memory, and the bytes of repeated reads that the cache `served`."""
 
     stored: int = 0
     activations: int = 0
@@ -30,7 +30,7 @@ class Traffic(NamedTuple):
 
 
 def count(copies: Iterable[Copy], cache_bytes: int) -> Traffic:
-    """Passes the reads through a cache of this size, which evicts what was used least recently."""
+    """Totals the traffic, with reads passing through an LRU cache of `cache_bytes`."""
     cached: collections.OrderedDict[Hashable, int] = collections.OrderedDict()
     held, totals = 0, collections.Counter[str]()
     for region, size, stored in copies:

@@ -1,4 +1,4 @@
-"""Weights into a model and out of it: Hugging Face checkpoints, and arrays by those checkpoints' names."""
+"""Loads and exports weights: Hugging Face checkpoints, and arrays keyed by those checkpoints' tensor names."""
 
 from mirjax.checkpoints.catalogue import Catalogue
 from mirjax.checkpoints.conversion import convert

@@ -1,4 +1,4 @@
-"""Reads a PEFT folder into named low-rank deltas, and the tensors that were trained whole. It merges nothing."""
+"""Reads a PEFT adapter into low-rank deltas and fully trained tensors. Merging happens elsewhere."""
 
 import collections
 import dataclasses
@@ -33,7 +33,7 @@ class LowRank:
 
     Attributes:
         transposed: The weight has a row for each input, as an embedding does.
-        experts: The weight is a stack of so many matrices, each with its own delta; 0 if it is no stack.
+        experts: The number of stacked matrices in the weight, each with its own delta; 0 for a single matrix.
         magnitude: The norm that each output's weights are given after the sum (DoRA; Liu et al., 2024).
     """
 
@@ -46,7 +46,7 @@ class LowRank:
 
 
 class Adapter:
-    """A LoRA adapter, by the names of the model's tensors that it changes. Only its file's header is read at first.
+    """A LoRA adapter, keyed by the names of the tensors that it changes. Only its file's header is read at first.
 
     Attributes:
         deltas: Are added to weights.

@@ -29,14 +29,14 @@ HARMLESS = frozenset(
         *("task_type", "auto_mapping", "peft_version", "inference_mode", "lora_dropout", "runtime_config"),
         # The biases that were trained are in the file. peft ignores `fan_in_fan_out` for every layer but GPT-2's.
         *("bias", "fan_in_fan_out"),
-        # These count only with a value of `init_lora_weights`, or a field, that is judged itself.
+        # These matter only with a value of `init_lora_weights`, or another field, that is checked itself.
         *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),
         *("megatron_core", "qalora_group_size"),
         # Early releases of peft wrote these.
         *("enable_lora", "merge_weights"),
     }
 )
-# Each with the way out.
+# Each field maps to the advice in its error message.
 REFUSED = {
     "alora_invocation_tokens": "it applies to only some tokens, so run it with peft",
     "arrow_config": "it routes each token, so run it with peft",
@@ -125,7 +125,10 @@ class LoraConfig:
         return None
 
     def _selects(self, field: str, name: str) -> bool:
-        """A string is a regular expression for the whole name. A list has ends of names."""
+        """Whether the field matches the name.
+
+        A string is a regular expression for all of it, and a list has suffixes.
+        """
         if isinstance(pattern := self.settings.get(field), str):
             return self._compiled(field, pattern).fullmatch(name) is not None
         return any(f".{name}".endswith(f".{end}") for end in self._names(field))

@@ -22,14 +22,17 @@ from mirjax.types.values import as_array, is_tensor
 
 
 class Arrays(Catalogue):
-    """`replaces` lists the checkpoint that these stand in for. They may also have any tensor that it has."""
+    """Base class for weights in memory.
+
+    `replaces` returns the catalogue of the checkpoint that they replace. They may also have any tensor that it has.
+    """
 
     spans_processes: bool
     replaces: Callable[[], Catalogue | None] | None = None
 
     @abc.abstractmethod
     def take(self, names: list[str], mesh: Mesh) -> list[Array]:
-        """Each whole on every device. They may share the source's memory."""
+        """Returns these tensors, replicated on every device. They may share the source's memory."""
 
     def _refuse_unknown(self, model: Model, wanted: Set[str]) -> None:
         ignored = {HEAD} if model.config.tied_head else set()
@@ -41,14 +44,14 @@ class Arrays(Catalogue):
                     self._require(self.entries[extra], original.entries[extra].shape, packed=False)
             unknown -= original.entries.keys()
         if name := min(unknown, default=None):
-            given, known = self.entries[name].name, [model.public_name(each) for each in wanted]
+            given, known = self.entries[name].name, [model.public_name(wanted_name) for wanted_name in wanted]
             nearest = suggestion(given, known)
             fix = nearest if nearest.endswith("?") else f"its names are like {known[0]}"
             raise CheckpointError(f"{self.name} has the tensor {given}, which the model has no place for; {fix}")
 
 
 class NamedArrays(Arrays):
-    """torch's tensors come to the host one layer at a time."""
+    """A dict of NumPy, JAX or torch arrays. torch tensors are copied to the host one layer at a time."""
 
     name = "the dict of weights"
 
@@ -100,7 +103,7 @@ class NamedArrays(Arrays):
 
 
 class OtherModel(Arrays):
-    """Its weights are taken apart one layer at a time, so that there is never a whole second copy."""
+    """Another mirjax model. Its weights are unpacked one layer at a time, to avoid a whole second copy."""
 
     name = "the given model"
 
@@ -124,7 +127,7 @@ class OtherModel(Arrays):
         super().check_names(model)
 
     def take(self, names: list[str], mesh: Mesh) -> list[Array]:
-        return [whole_on(mesh, each) for each in self._tensors(names)]
+        return [whole_on(mesh, tensor) for tensor in self._tensors(names)]
 
     def _equal(self, first: str, second: str) -> bool:
         return _equal(*self._tensors([first, second]))
@@ -139,7 +142,7 @@ class OtherModel(Arrays):
 
 
 def _span_processes(arrays: Iterable[Any]) -> bool:
-    return any(isinstance(each, jax.Array) and not each.is_fully_addressable for each in arrays)
+    return any(isinstance(array, jax.Array) and not array.is_fully_addressable for array in arrays)
 
 
 def _without_torch(array: Any) -> Any:
@@ -152,5 +155,7 @@ def _equal(first: Any, second: Any) -> bool:
     first, second = _without_torch(first), _without_torch(second)
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
         return np.array_equal(first, second)
-    local = (gathered(each).addressable_data(0) if isinstance(each, jax.Array) else each for each in (first, second))
+    local = (
+        gathered(array).addressable_data(0) if isinstance(array, jax.Array) else array for array in (first, second)
+    )
     return bool(jnp.array_equal(*jax.device_put(list(local), jax.local_devices()[0])))

@@ -1,4 +1,4 @@
-"""What a source of weights holds, and whether that suits a model."""
+"""The list of tensors in a source of weights, and its validation against a model."""
 
 import abc
 import functools
@@ -22,7 +22,10 @@ _PARAMETER = re.compile(r"(\.(weight|bias|sinks|A_log|dt_bias)|_proj(_bias|_bloc
 
 
 class Entry(NamedTuple):
-    """A stored tensor, or the `part` of one: an expert's matrix, from a row on. The dtype is safetensors' code."""
+    """A stored tensor, or one expert's matrix in it, where `part` is (expert, first row).
+
+    `dtype` is safetensors' code.
+    """
 
     name: str
     path: Path | str
@@ -32,18 +35,21 @@ class Entry(NamedTuple):
 
 
 def dtype_code(dtype: np.dtype) -> str:
-    """A float that safetensors has no code for here, such as one of 8 bits, is read as float32."""
-    codes = {np.dtype(each): code for code, each in (FLOATS | {"U8": np.uint8}).items()}
+    """safetensors' code for a dtype. A float with no code here, such as an 8-bit one, is read as float32."""
+    codes = {np.dtype(known): code for code, known in (FLOATS | {"U8": np.uint8}).items()}
     return codes.get(dtype, "F32" if jnp.issubdtype(dtype, jnp.floating) else dtype.name)
 
 
 def largest_first(model: Model) -> list[Weight]:
-    """The order of loading: there is most room beside the first."""
+    """The weights in loading order. The largest goes first, while the most memory is free."""
     return sorted(weights_of(model), key=lambda weight: -math.prod(weight.shape))
 
 
 class Catalogue(abc.ABC):
-    """The `entries` go by the names that the model knows them by. Errors call the whole its `name`."""
+    """The tensors of a source of weights.
+
+    `entries` is keyed by the model's names, and errors call the source `name`.
+    """
 
     name: str
     entries: dict[str, Entry]
@@ -64,7 +70,7 @@ class Catalogue(abc.ABC):
             )
 
     def check_names(self, model: Model) -> None:
-        """Raises unless the model has a place for each tensor, and a tensor for each place. It reads no value."""
+        """Raises if a tensor is missing, unexpected, or of the wrong shape or dtype. It reads no values."""
         if name := min((name for name in self.entries if ".lora_" in name), default=None):
             raise CheckpointError(
                 f"{self.name} has {self.entries[name].name}, a LoRA tensor, among the model's own; "
@@ -89,7 +95,7 @@ class Catalogue(abc.ABC):
         self._refuse_misplaced(wanted.keys())
 
     def split_experts(self, wanted: Container[str]) -> None:
-        """Where each expert's own tensors are wanted, cuts them from any that hold all of a layer's experts."""
+        """Splits fused expert tensors into an entry for each expert, where the model wants them separately."""
         for name, entry in list(self.entries.items()):
             prefix, _, last = name.rpartition(".")
             if last not in FUSED or f"{prefix}.0.down_proj.weight" not in wanted:
@@ -103,18 +109,18 @@ class Catalogue(abc.ABC):
             del self.entries[name]
             experts, rows, columns = entry.shape[0], entry.shape[1] // len(parts), entry.shape[2]
             for expert, index in np.ndindex(experts, len(parts)):
-                own = entry._replace(shape=(rows, columns), part=(expert, index * rows))
-                self.entries[f"{prefix}.{expert}.{parts[index]}.weight"] = own
+                expert_entry = entry._replace(shape=(rows, columns), part=(expert, index * rows))
+                self.entries[f"{prefix}.{expert}.{parts[index]}.weight"] = expert_entry
 
     def has_own_head(self) -> bool:
-        """Whether a head is stored that differs from the embedding, which then counts even if the config ties it."""
-        return self._own_head
+        """Whether the stored head differs from the embedding. If so it is used, even if the config ties the two."""
+        return self._head_differs
 
     def dtype(self, name: str) -> np.dtype:
         return np.dtype(FLOATS.get(self.entries[name].dtype, np.uint8))
 
     @functools.cached_property
-    def _own_head(self) -> bool:
+    def _head_differs(self) -> bool:
         if not self.entries.keys() >= {HEAD, EMBEDDING}:
             return False
         shape = self.entries[HEAD].shape
@@ -122,13 +128,13 @@ class Catalogue(abc.ABC):
 
     @abc.abstractmethod
     def _equal(self, first: str, second: str) -> bool:
-        """Of two tensors of one shape."""
+        """Whether two tensors of the same shape have equal values."""
 
     def _refuse_unknown(self, model: Model, wanted: Set[str]) -> None:  # noqa: B027
-        """Files may hold more than the model loads, such as other towers and RoPE's tables."""
+        """Does nothing by default: files may hold more than the model loads, such as other towers and RoPE's tables."""
 
     def _refuse_misplaced(self, wanted: Set[str]) -> None:
-        """A parameter that is left out of a stack of layers that is loaded."""
+        """Raises if a loaded stack of layers has a stored parameter that the model does not use."""
         stacks = tuple({match[0] for name in wanted if (match := _STACK.match(name))})
         extra = (name for name in self.entries.keys() - wanted if name.startswith(stacks) and _PARAMETER.search(name))
         if name := min(extra, default=None):

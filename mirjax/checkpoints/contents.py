@@ -21,7 +21,7 @@ from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
 # Buffers that transformers computes anew, and a bias that old T5 checkpoints have.
 _NEVER_READ = re.compile(r"^unused\.decoder\.|\.inv_freq$|\.position_ids$")
-# A decoder that is read as one with no head sets any stored head aside under this name.
+# When a decoder is loaded without a head, any stored head is listed under this name.
 _UNUSED_HEAD = "unused.weight"
 _VISION = re.compile(r"(^|\.)(vision_tower|vision_model|visual)\.")
 _TEXT_MODEL = re.compile(r"^model\.(?=layers\.|embed_tokens\.|norm\.)")
@@ -44,13 +44,13 @@ class Group(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    """What a folder will hold. `stored_names` has the name that each tensor gets in the files."""
+    """The tensors to write. `stored_names` has the name that each gets in the files."""
 
     groups: list[Group]
     stored_names: dict[str, str]
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Reads the tensors as they are asked for."""
+        """Yields each tensor with its stored name, reading it lazily."""
         for catalogue, names, dtype in self.groups:
             for name, tensor in zip(names, _read(catalogue, names), strict=True):
                 yield self.stored_names[name], _cast(name, tensor, dtype)
@@ -76,8 +76,9 @@ def list_contents(
     """Lists the tensors to write, from `weights` that have been checked against the model.
 
     Args:
-        original: The checkpoint that `weights` replace. It gives what they lack of the parts that mirjax does not run.
-        dtype: For every float. With None, each keeps the one that it has.
+        original: The checkpoint that `weights` replace. It supplies the parts that mirjax does not run, if they lack
+            those.
+        dtype: The dtype of every float tensor. With None, each keeps its own.
         for_transformers: Names the tensors as transformers does for the config, and requires every part of its model.
     """
     groups = []
@@ -127,7 +128,7 @@ def _other_tensors(catalogue: Catalogue, loaded: set[str], settings: Settings) -
 
 
 def _part_that_is_not_run(model: Model, settings: Settings) -> str | None:
-    """What the config's architecture needs in transformers, and mirjax does not load."""
+    """The name of a part that transformers needs for this architecture and mirjax does not load, if any."""
     architecture = _architecture(settings)
     if settings.get("vision_config") and model.config.vision is None and not architecture.endswith("ForCausalLM"):
         return "vision tower"
@@ -168,7 +169,7 @@ def _read(catalogue: Catalogue, names: list[str]) -> Iterator[np.ndarray]:
 
 def _cast(name: str, tensor: np.ndarray, dtype: np.dtype) -> np.ndarray:
     with np.errstate(over="ignore"):
-        # safetensors writes an array's memory as it lies, whatever its strides.
+        # safetensors writes an array's raw memory, and ignores its strides.
         cast = tensor.astype(dtype, order="C", copy=False)
     if dtype == np.float16 and tensor.dtype != dtype and (np.isinf(cast) & np.isfinite(tensor)).any():
         raise InvalidArgumentError(f"{name} has values that are too large for float16; use bfloat16 or float32")

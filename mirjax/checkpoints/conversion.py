@@ -44,17 +44,17 @@ def convert(
     dtype: Any = None,
     progress: bool = True,
 ) -> Path:
-    """Writes a folder that loads as any checkpoint does. It appears whole or not at all.
+    """Writes a checkpoint folder that mirjax can load. The write is atomic: the folder is complete or absent.
 
     Args:
         model: A hub id or a folder, whose config, tokenizer and other settings are copied. So are the parts that
             mirjax does not run, such as an encoder's head, unless `weights` have their own.
         output: A new or empty folder.
-        weights: Replace the checkpoint's, as a trained model or a dict does. If they span processes, every process
-            calls this, and the first one writes. A LoRA adapter alone is merged into the checkpoint's, and brings
-            any tokenizer that it has.
+        weights: A trained model or a dict, to replace the checkpoint's weights. If they span processes, every process
+            calls this, and the first one writes. A lone LoRA adapter is merged into the checkpoint's weights, and
+            brings any tokenizer that it has.
         format: `orbax`, or `safetensors`, which transformers loads too.
-        dtype: To store the weights in. By default each keeps its own.
+        dtype: The dtype to store the weights in. By default each keeps its own.
     """
     if format not in FORMATS:
         raise InvalidArgumentError(f"format must be {' or '.join(FORMATS)}, but is {format!r:.80}")
@@ -84,7 +84,7 @@ def convert(
     total = len(contents.stored_names)
     tensors = tqdm(contents.tensors(), "Writing weights", total, leave=False, disable=not progress)
     if shared and jax.process_index() > 0:
-        for _ in tensors:  # The first process needs this one's shards.
+        for _ in tensors:  # Keep reading, since the first process needs this one's shards.
             pass
     else:
         with _whole_or_nothing(folder) as scratch:
@@ -118,7 +118,7 @@ def _require_free_on_first_process(output: str | os.PathLike[str]) -> None:
 
 def _stored_config(settings: Settings, weights: Catalogue, contents: Contents) -> dict[str, Any]:
     """The source's config, corrected to describe the tensors that are written."""
-    # A decoder with no head is only built as if it were tied. A config that said so would give it a wrong head.
+    # A headless decoder is only built as if it were tied. A config that said so would give it a wrong head.
     config = dict(settings.values if is_headless(settings, weights) else settings_for(settings, weights).values)
     config.pop("transformers_weights", None)  # It names a file of the source.
     if config.get("tie_word_embeddings") != settings.get("tie_word_embeddings") and config.get("text_config"):
@@ -163,9 +163,9 @@ def _in_shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[Shard]:
 
 @contextlib.contextmanager
 def _whole_or_nothing(folder: Path) -> Iterator[Path]:
-    """Gives a hidden folder to write in. Its files become the output's once they are all on the disk.
+    """Yields a hidden scratch folder, whose files become the output once they are all synced to disk.
 
-    An output that exists is filled and not replaced, since it may be a mount point or a working directory.
+    An existing output folder is filled and not replaced, since it may be a mount point or a working directory.
     """
     exists = folder.is_dir()
     scratch = (folder if exists else folder.parent) / f".{folder.name:.40}.{uuid.uuid4().hex[:8]}.partial"
@@ -187,7 +187,7 @@ def _whole_or_nothing(folder: Path) -> Iterator[Path]:
 
 
 def _move_up(scratch: Path) -> None:
-    """Moves its files to its parent. The list of weights goes last, so nothing loads until all are there."""
+    """Moves the files to the parent folder. The index of weights goes last, so nothing loads until all are there."""
     folder = scratch.parent
     if other := min(set(os.listdir(folder)) - {scratch.name}, default=None):
         raise InvalidArgumentError(f"{other} appeared in {folder} during the conversion; give a new or empty folder")

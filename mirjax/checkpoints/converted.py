@@ -26,9 +26,9 @@ def refuse_incomplete(source: Source) -> None:
 
 
 class Converted(Stored):
-    """A file that is missing or has another size shows at once, and a changed value when the weights are loaded.
+    """Reads a converted folder. A missing or resized file is reported at once, and a changed value when it is loaded.
 
-    Boxes are read with tensorstore, which orbax stores arrays in, since orbax itself reads only even shards.
+    Slices are read with tensorstore, orbax's storage layer, since orbax itself reads only even shards.
     """
 
     def __init__(self, source: Source, rename: Rename) -> None:
@@ -42,10 +42,10 @@ class Converted(Stored):
             if version != VERSION:
                 raise KeyError("version")
             files = {_inside(file): size for file, size in manifest["files"].items()}
-            for name, own in manifest["tensors"].items():
-                path = source.folder / _inside(own["shard"])
-                self.entries[model_name(name, rename)] = Entry(name, path, tuple(own["shape"]), str(own["dtype"]))
-                recorded[model_name(name, rename)] = list(own["checksum"])
+            for name, record in manifest["tensors"].items():
+                path = source.folder / _inside(record["shard"])
+                self.entries[model_name(name, rename)] = Entry(name, path, tuple(record["shape"]), str(record["dtype"]))
+                recorded[model_name(name, rename)] = list(record["checksum"])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"{MANIFEST} of {source.name} is damaged ({error!r}); {_FIX}") from error
         self.recorded, self._store = recorded, functools.cache(_store)
@@ -70,9 +70,9 @@ class Converted(Stored):
 
         self.download()
         with _reading(entry):
-            own = self._store(entry.path) / f"{entry.name}/"
+            kvstore = self._store(entry.path) / f"{entry.name}/"
             spec = {"driver": "zarr3", "fill_missing_data_reads": False}
-            array = tensorstore.open(spec, kvstore=own, read=True, shape=entry.shape).result()
+            array = tensorstore.open(spec, kvstore=kvstore, read=True, shape=entry.shape).result()
             return array[index].read().result()
 
 

@@ -21,7 +21,7 @@ def files_to_copy(source: Source) -> dict[str, Path]:
 
 
 def _module_files(source: Source) -> dict[str, Path]:
-    """All that is under the folder of each sentence-transformers module, but for a pickle of weights beside them."""
+    """All files in the sentence-transformers modules' folders, except a pickle that has safetensors beside it."""
     holder = source.holder_of("modules.json")
     names = {name for folder in source.module_folders() for name in holder.files_under(str(folder))}
     names -= {str(PurePosixPath(name).with_name(PICKLE)) for name in names if PurePosixPath(name).name == SINGLE}
@@ -29,7 +29,7 @@ def _module_files(source: Source) -> dict[str, Path]:
 
 
 def _code_files(source: Source) -> dict[str, Path]:
-    """The Python files that the settings name classes in, and those that these import. None of them is run."""
+    """The Python files of the custom classes that the configs name, and the files that those import. None is run."""
     found: dict[str, Path] = {}
     pending = [f"{match['module']}.py" for match in map(_CLASS.fullmatch, _class_names(source)) if match]
     while pending:
@@ -52,9 +52,10 @@ def _class_names(source: Source) -> Iterator[str]:
 
 
 def _strings(value: Any) -> Iterator[str]:
-    """A tokenizer's `auto_map` has lists of classes, or is one."""
+    """Every string in a nested value. A tokenizer's `auto_map` has lists of classes, or is one."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             yield from _strings(item)

@@ -24,20 +24,22 @@ from mirjax.types.errors import InvalidArgumentError
 
 @engine_scope()
 def tensors_of(model: Model, mesh: Mesh | None = None) -> dict[str, Array]:
-    """New arrays under the checkpoint's names and in its layout. Every process that holds the model calls this.
+    """Returns the weights as new arrays, with the checkpoint's names and layout.
 
-    They lie on the weights' devices, and those of a split model stay cut. With a `mesh`, each is whole on every device
-    of that instead.
+    Every process that holds the model calls this. The arrays are on the weights' devices, and those of a sharded model
+    stay sharded. With a `mesh`, each is replicated on that mesh instead.
     """
-    return {name: each if mesh is None else whole_on(mesh, each) for name, each in each_tensor(model)}
+    return {name: tensor if mesh is None else whole_on(mesh, tensor) for name, tensor in each_tensor(model)}
 
 
 def each_tensor(model: Model) -> Iterator[tuple[str, Array]]:
-    """Makes them as they are asked for, a layer of one weight at a time."""
+    """Yields the checkpoint's tensors lazily, one layer of one weight at a time."""
     require_loaded(model)
     for weight in weights_of(model):
         for index, names in layers_of(weight.layout):
-            yield from ((model.public_name(name), each) for name, each in layer_tensors(weight, index, names).items())
+            yield from (
+                (model.public_name(name), tensor) for name, tensor in layer_tensors(weight, index, names).items()
+            )
 
 
 def require_loaded(model: Model) -> None:
@@ -64,23 +66,27 @@ def layer_tensors(weight: Weight, index: tuple[int, ...], names: Names) -> dict[
     value, layout = jax.tree.map(on_auto_axes, weight.get_raw_value()), weight.layout
     sharding = jax.tree.leaves(value)[0].sharding if layout.num_shards > 1 else None
     parts = in_turn(jax.tree.leaves(value)[0], _unjoined(value, index, Form.of(layout), sharding))
-    return {name: each for own, part in zip(names, parts, strict=True) for name, each in zip(own, part, strict=True)}
+    return {
+        name: tensor
+        for part_names, part in zip(names, parts, strict=True)
+        for name, tensor in zip(part_names, part, strict=True)
+    }
 
 
 @functools.partial(jax.jit, static_argnames=("form", "sharding"))
 def _unjoined(value: Any, index: tuple[int, ...], form: Form, sharding: NamedSharding | None) -> list[list[Array]]:
     def layer(array: Array) -> Array:
-        shares = array.reshape(form.cuts, -1, *array.shape[1:])
+        shards = array.reshape(form.cuts, -1, *array.shape[1:])
         for at in index:
-            shares = lax.dynamic_index_in_dim(shares, at, 1, keepdims=False)
-        return shares
+            shards = lax.dynamic_index_in_dim(shards, at, 1, keepdims=False)
+        return shards
 
-    shares = jax.tree.map(layer, value).astype(value.dtype)
-    return [[_spread(each, sharding) for each in part] for part in form.whole(shares)]
+    shards = jax.tree.map(layer, value).astype(value.dtype)
+    return [[_spread(tensor, sharding) for tensor in part] for part in form.whole(shards)]
 
 
 def _spread(tensor: Array, sharding: NamedSharding | None) -> Array:
-    """Cut as many ways as its weight, along the first axis that allows it."""
+    """Shards a tensor as many ways as its weight, along the first axis that divides evenly."""
     if sharding is None:
         return tensor
     ways = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(tuple(sharding.spec[:1])))

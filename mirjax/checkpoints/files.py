@@ -18,15 +18,15 @@ _OTHER_FORMATS = (".safetensors", ".gguf", ".msgpack", ".h5", ".onnx", ".pth", "
 
 
 class NoWeightsError(CheckpointError):
-    """A checkpoint has settings, and none of its weights."""
+    """A checkpoint has its config files, but none of its weights."""
 
 
 class OnlySettingsError(NoWeightsError):
-    """A checkpoint does not even name a file of weights. That is enough to plan an engine."""
+    """A checkpoint has no weights file and no index of them. Its config is still enough to plan an engine."""
 
 
 def weight_files(source: Source) -> list[str]:
-    """The safetensors files to read, or else the manifest of converted weights alone. No weight is downloaded."""
+    """The safetensors files to read, or just the manifest of a converted folder. No weight is downloaded."""
     chosen = _named_in_config(source) or next(filter(source.has, WEIGHT_FILES), None)
     if chosen is None:
         if other := next((file for file in source.files_in("") if file.endswith(_OTHER_FORMATS)), None):
@@ -48,7 +48,7 @@ def weight_files(source: Source) -> list[str]:
 
 
 def refuse_pickles(source: Source, files: list[str], output: str) -> NoReturn:
-    """Raises an error with a command that writes them as the safetensors file `output`, which does not exist yet."""
+    """Raises an error with a command that converts the pickles to the new safetensors file `output`."""
     folder, commands = str(source.folder), []
     if source.commit is not None:
         folder = _unused_folder(source.name.rpartition("/")[2] + "-safetensors")

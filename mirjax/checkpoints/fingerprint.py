@@ -1,7 +1,7 @@
-"""A fingerprint of weights that no device need hold whole.
+"""A fingerprint of the weights that can be computed shard by shard.
 
-A tensor's checksum is a sum over its values, each scrambled and then multiplied by an odd factor for its place on
-every axis. So the checksums of its blocks add up to its own, however it is cut. It shows mistakes, but not forgery.
+A tensor's checksum is a sum over its values, each scrambled and then multiplied by an odd factor for its index on every
+axis. So the checksums of its shards add up to its own, however it is sharded. It detects mistakes, but not forgery.
 """
 
 import functools
@@ -24,19 +24,19 @@ from mirjax.models.families.qwen3_next import GatedAttention
 
 LANES = 2
 _VERSION = 1
-# A fingerprint's first bytes stand for the tensors alone. Snapshots name weights by them, so they must never change.
+# A fingerprint's first bytes depend only on the tensors. Snapshots identify weights by them, so they must never change.
 TENSOR_BYTES, FINGERPRINT_BYTES = 16, 32
 
 
 def fingerprint(model: Model, checksums: Mapping[str, UInt32[np.ndarray, " lanes"]]) -> bytes:
-    """Of all that decides the model's output, given the checksum of each tensor in the dtype of its weight."""
-    pairs = sorted((name, each.tolist()) for name, each in checksums.items())
+    """Hashes everything that decides the model's output, given each tensor's checksum in its weight's dtype."""
+    pairs = sorted((name, lanes.tolist()) for name, lanes in checksums.items())
     tensors = hashlib.sha256(repr((model.embedding.dtype.name, pairs)).encode()).digest()[:TENSOR_BYTES]
     return tensors + config_digest(model, model.config)
 
 
 def config_digest(model: Model, config: Any) -> bytes:
-    """The rest of a fingerprint, which stands for the config and for the kinds of layer in the model."""
+    """The second half of a fingerprint: a hash of the config and of the kinds of layer in the model."""
     text = _with_layer_kinds(repr(config), model) if isinstance(config, ModelConfig) else repr(config)
     return hashlib.sha256(f"({_VERSION}, {text})".encode()).digest()[: FINGERPRINT_BYTES - TENSOR_BYTES]
 
@@ -61,11 +61,11 @@ def _with_layer_kinds(text: str, model: Model) -> str:
 
 
 def factors(block: Sequence[Indices]) -> list[UInt32[np.ndarray, "lanes held"]]:
-    """For each axis of a block of a tensor. A place of -1 does not count."""
+    """The checksum's factors for each axis of a block of a tensor. An index of -1 gets 0, so it does not count."""
     salts = _scrambled(np.arange(1, 1 + len(block) * LANES, dtype=np.uint32)).reshape(-1, LANES, 1)
     return [
-        (_scrambled(_scrambled(places.astype(np.uint32)) + salt) | 1) * (places >= 0)
-        for places, salt in zip(block, salts, strict=True)
+        (_scrambled(_scrambled(indices.astype(np.uint32)) + salt) | 1) * (indices >= 0)
+        for indices, salt in zip(block, salts, strict=True)
     ]
 
 
@@ -73,7 +73,7 @@ def checksum(block: Array, factors: Sequence[UInt32[Array, "lanes held"]]) -> UI
     bits = _scrambled(lax.bitcast_convert_type(block, jnp.dtype(f"uint{8 * block.dtype.itemsize}")).astype(jnp.uint32))
 
     def weighted(lane: int) -> Array:
-        spread = (lax.broadcast_in_dim(each[lane], block.shape, (axis,)) for axis, each in enumerate(factors))
+        spread = (lax.broadcast_in_dim(factor[lane], block.shape, (axis,)) for axis, factor in enumerate(factors))
         return functools.reduce(operator.mul, spread) * bits
 
     # One reduction for all lanes, since a CPU would write the products out ahead of a plain sum.
@@ -82,6 +82,6 @@ def checksum(block: Array, factors: Sequence[UInt32[Array, "lanes held"]]) -> UI
 
 
 def _scrambled(bits: Any) -> Any:
-    """One to one, and the high bits reach the low ones, which a product alone would never do."""
+    """A bijective mix in which the high bits affect the low ones, as they never do in a product alone."""
     bits = (bits ^ bits >> 16) * np.uint32(0x9E3779B1)
     return bits ^ bits >> 15

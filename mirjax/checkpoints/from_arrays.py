@@ -17,24 +17,24 @@ from mirjax.checkpoints.placing import Place, as_held, blank, rounding_of, with_
 from mirjax.models import Weight
 from mirjax.models.int8 import Channels
 
-# The host runs ahead of the devices until so many bytes of whole tensors wait there.
-_AHEAD = 2**30
+# The host runs ahead of the devices until this many bytes of unsharded tensors are queued there.
+_MAX_QUEUED_BYTES = 2**30
 
 
 def fill_from_arrays(weights: Sequence[Weight], arrays: Arrays, mesh: Mesh, place: Place) -> dict[str, np.ndarray]:
-    """Returns each tensor's checksum."""
+    """Loads the weights, and returns each tensor's checksum."""
     names, sums, waiting = [], [], 0
     for weight in weights:
         form, sharding, value = Form.of(weight.layout), NamedSharding(mesh, weight.layout.spec), None
-        for index, own in layers_of(weight.layout):
+        for index, layer_names in layers_of(weight.layout):
             if index and value is None:
                 value = blank(weight, sharding)
-            flat = [name for part in own for name in part]
+            flat = [name for part in layer_names for name in part]
             tensors = arrays.take(flat, mesh)
-            value, counted = _placed(value, index, tensors, form, sharding, weight.dtype, rounding_of(weight))
+            value, layer_sums = _placed(value, index, tensors, form, sharding, weight.dtype, rounding_of(weight))
             names += flat
-            sums.append(counted)
-            if (waiting := waiting + sum(each.nbytes for each in tensors)) > _AHEAD:
+            sums.append(layer_sums)
+            if (waiting := waiting + sum(tensor.nbytes for tensor in tensors)) > _MAX_QUEUED_BYTES:
                 jax.block_until_ready(value)
                 waiting = 0
         assert value is not None
@@ -56,14 +56,14 @@ def _placed(
     """The weight with this layer in it, and the checksums of the layer's tensors."""
 
     def on_each_device(stack: Array | None, index: tuple[int, ...], tensors: list[Array]) -> tuple[Array, Array]:
-        count, cast = len(tensors) // len(form.parts), [each.astype(dtype) for each in tensors]
+        count, cast = len(tensors) // len(form.parts), [tensor.astype(dtype) for tensor in tensors]
         parts = [jnp.stack(cast[first : first + count]) for first in range(0, len(cast), count)]
-        share = form.share(parts, lax.axis_index(sharding.spec[0]) if form.cuts > 1 else 0)
-        held = as_held(share, rounding, sharding)
+        shard = form.share(parts, lax.axis_index(sharding.spec[0]) if form.cuts > 1 else 0)
+        held = as_held(shard, rounding, sharding)
         return held if stack is None else with_layer(stack, index, held), jnp.concatenate(
             [checksums(part) for part in parts]
         )
 
-    own, whole = sharding.spec, PartitionSpec()
-    specs: dict[str, Any] = {"in_specs": (own, whole, whole), "out_specs": (own, whole)}
+    sharded, replicated = sharding.spec, PartitionSpec()
+    specs: dict[str, Any] = {"in_specs": (sharded, replicated, replicated), "out_specs": (sharded, replicated)}
     return jax.shard_map(on_each_device, mesh=sharding.mesh, check_vma=False, **specs)(stack, index, tensors)

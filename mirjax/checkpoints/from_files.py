@@ -25,15 +25,15 @@ from mirjax.models.weight import Shape, join
 def fill_from_files(
     weights: Sequence[Weight], tensors: Stored, mesh: Mesh, place: Place, *, progress: bool
 ) -> dict[str, np.ndarray]:
-    """Returns each tensor's checksum."""
+    """Loads the weights, and returns each tensor's checksum."""
     wanted = [name for weight in weights for name in weight.layout.tensors()]
     checksums, rows = np.zeros((len(wanted), 2, LANES), np.uint32), {name: row for row, name in enumerate(wanted)}
     total = sum(math.prod(weight.layout.stack_shape) for weight in weights)
     with tqdm(desc="Loading weights", total=total, unit="weight", leave=False, disable=not progress) as bar:
         for weight in weights:
             for counted in _fill(weight, tensors, NamedSharding(mesh, weight.layout.spec)):
-                for name, own in counted:
-                    checksums[rows[name]] += own
+                for name, block_checksums in counted:
+                    checksums[rows[name]] += block_checksums
                 bar.update()
             weight.set_value(place(weight.get_raw_value()))
     as_held, as_stored = _summed_over_processes(checksums, mesh).swapaxes(0, 1)
@@ -42,32 +42,34 @@ def fill_from_files(
 
 
 def _fill(weight: Weight, tensors: Stored, sharding: NamedSharding) -> Iterator[list[tuple[str, np.ndarray]]]:
-    """After each layer or expert, yields the checksums of the blocks that it falls to this process to count.
+    """Loads one weight. After each layer or expert, yields the checksums of the blocks that this process counts.
 
-    Each is a pair: in the weight's dtype, and, if there is a record to compare with, as stored.
+    Each is a pair: in the weight's dtype, and, if there is a recorded checksum to compare with, in the stored dtype.
     """
     layout = weight.layout
-    cuts = sorted(set(map(_first_row, sharding.addressable_devices_indices_map((layout.num_shards,)).values())))
-    blocks = {cut: layout.blocks(cut) for cut in cuts}
+    shard_ids = sorted(set(map(_first_row, sharding.addressable_devices_indices_map((layout.num_shards,)).values())))
+    blocks = {shard_id: layout.blocks(shard_id) for shard_id in shard_ids}
     spread = functools.partial(_spread, sharding, layout.num_shards)
-    weighting = spread({cut: [factors(block) for block in layout.blocks(cut, once=True)] for cut in cuts})
+    weighting = spread(
+        {shard_id: [factors(block) for block in layout.blocks(shard_id, once=True)] for shard_id in shard_ids}
+    )
     # The experts on different devices make one array, so they need one dtype.
     mixed = layout.num_shards > 1 and len(set(map(tensors.read_dtype, layout.tensors()))) > 1
     value = blank(weight, sharding) if layout.stack else None
     for index in np.ndindex(layout.stack_shape):
-        names = {cut: layout.names(index, cut) for cut in cuts}
+        names = {shard_id: layout.names(index, shard_id) for shard_id in shard_ids}
         parts = spread(jax.tree.map(lambda x: x.astype(np.float32) if mixed else x, _read(tensors, names, blocks)))
         sums = [
-            _checksums(part, own, sharding, weight.dtype, part.dtype if tensors.recorded else weight.dtype)
-            for part, own in zip(parts, weighting, strict=True)
+            _checksums(part, part_factors, sharding, weight.dtype, part.dtype if tensors.recorded else weight.dtype)
+            for part, part_factors in zip(parts, weighting, strict=True)
         ]
         value = _join(value, index, parts, sharding, layout.pattern, layout.padding, weight.dtype, rounding_of(weight))
         jax.block_until_ready(value)
         del parts
         yield [
             (names[_first_row(shard.index)][part], np.asarray(shard.data)[0])
-            for part, each in enumerate(sums)
-            for shard in each.addressable_shards
+            for part, part_sums in enumerate(sums)
+            for shard in part_sums.addressable_shards
             if shard.replica_id == 0
         ]
     weight.set_value(value)
@@ -76,21 +78,23 @@ def _fill(weight: Weight, tensors: Stored, sharding: NamedSharding) -> Iterator[
 def _read(
     tensors: Stored, names: Mapping[int, list[str]], blocks: Mapping[int, Sequence[Block]]
 ) -> dict[int, list[np.ndarray]]:
-    """Each cut's block of each of its tensors."""
+    """Reads each shard's block of each of its tensors."""
     wanted: dict[str, dict[int, Block]] = collections.defaultdict(dict)
-    for cut, own in names.items():
-        for name, block in zip(own, blocks[cut], strict=True):
-            wanted[name][cut] = block
-    found = {name: read_blocks(tensors, name, own) for name, own in wanted.items()}
-    return {cut: [found[name][cut] for name in own] for cut, own in names.items()}
+    for shard, shard_names in names.items():
+        for name, block in zip(shard_names, blocks[shard], strict=True):
+            wanted[name][shard] = block
+    found = {name: read_blocks(tensors, name, tensor_blocks) for name, tensor_blocks in wanted.items()}
+    return {shard: [found[name][shard] for name in shard_names] for shard, shard_names in names.items()}
 
 
-def _spread(sharding: NamedSharding, cuts: int, trees: Mapping[int, Any]) -> Any:
-    """Joins the arrays of all cuts on their first axis, given those of this process's."""
+def _spread(sharding: NamedSharding, num_shards: int, trees: Mapping[int, Any]) -> Any:
+    """Builds global arrays, sharded on their first axis, from this process's shards."""
 
     def whole(*arrays: np.ndarray) -> Array:
-        own, (rows, *rest) = dict(zip(trees, arrays, strict=True)), arrays[0].shape
-        return jax.make_array_from_callback((cuts * rows, *rest), sharding, lambda at: own[_first_row(at) // rows])
+        local, (rows, *rest) = dict(zip(trees, arrays, strict=True)), arrays[0].shape
+        return jax.make_array_from_callback(
+            (num_shards * rows, *rest), sharding, lambda at: local[_first_row(at) // rows]
+        )
 
     return jax.tree.map(whole, *trees.values())
 
@@ -99,21 +103,21 @@ def _first_row(index: Any) -> int:
     return index[0].start or 0
 
 
-def _summed_over_processes(own: np.ndarray, mesh: Mesh) -> np.ndarray:
+def _summed_over_processes(local: np.ndarray, mesh: Mesh) -> np.ndarray:
     if not mesh.is_multi_process:
-        return own
+        return local
     sharding, devices = NamedSharding(mesh, PartitionSpec(mesh.axis_names)), mesh.local_devices
-    shards = [jax.device_put(own[None] * (device == devices[0]), device) for device in devices]
-    every = jax.make_array_from_single_device_arrays((mesh.size, *own.shape), sharding, shards)
+    shards = [jax.device_put(local[None] * (device == devices[0]), device) for device in devices]
+    every = jax.make_array_from_single_device_arrays((mesh.size, *local.shape), sharding, shards)
     return np.asarray(jax.jit(lambda x: x.sum(0, x.dtype), out_shardings=NamedSharding(mesh, PartitionSpec()))(every))
 
 
 @functools.partial(jax.jit, static_argnames=("sharding", "held", "stored"))
 def _checksums(part: Array, weighting: list[Array], sharding: NamedSharding, held: np.dtype, stored: np.dtype) -> Array:
-    """A pair for each cut. In one program with `_join`, the cast that they share would be written out."""
+    """Each shard's pair of checksums. In one program with `_join`, the cast that they share would be materialised."""
 
-    def pair(block: Array, own: list[Array]) -> Array:
-        by_dtype = {dtype: checksum(block.astype(dtype), own) for dtype in dict.fromkeys((held, stored))}
+    def pair(block: Array, block_factors: list[Array]) -> Array:
+        by_dtype = {dtype: checksum(block.astype(dtype), block_factors) for dtype in dict.fromkeys((held, stored))}
         return jnp.stack([by_dtype[held], by_dtype[stored]])[None]
 
     return _on_each_device(pair, sharding)(part, weighting)
@@ -132,10 +136,10 @@ def _join(
     dtype: np.dtype,
     rounding: Channels | None,
 ) -> Any:
-    """The parts as one layer, in its place in the stack if there is one."""
+    """Joins the parts into one layer, and writes that into the stack if there is one."""
 
-    def run(stack: Any, own: list[Array]) -> Any:
-        layer = as_held(join([each.astype(dtype) for each in own], pattern, padding), rounding, sharding)
+    def run(stack: Any, blocks: list[Array]) -> Any:
+        layer = as_held(join([block.astype(dtype) for block in blocks], pattern, padding), rounding, sharding)
         return layer if stack is None else with_layer(stack, index, layer)
 
     return _on_each_device(run, sharding)(stack, parts)

@@ -28,11 +28,11 @@ class HubUnreachableError(CheckpointError):
 
 @dataclasses.dataclass
 class Repository:
-    """Downloads files as they are asked for.
+    """One commit of a hub repository, whose files are downloaded on demand.
 
     Attributes:
         folder: The commit's snapshot in the cache, which has the commit's name.
-        files: All that the commit has, or None if the hub has never listed them.
+        files: All of the commit's files, or None if the hub has never listed them.
         reachable: Whether the hub answered at the start.
         stale_ref: The cache's record of the revision, while that still names an earlier commit.
     """
@@ -46,7 +46,10 @@ class Repository:
 
     @staticmethod
     def find(name: str, revision: str | None) -> "Repository":
-        """The hub's client retries each absent file for long, so one short request decides whether to ask it at all."""
+        """Resolves a revision.
+
+        One short request tests whether the hub is up, since its client retries each file for long.
+        """
         cached, info = _cached_folder(name, revision), None
         try:
             timeout = _TIMEOUT_IF_CACHED_S if cached else _TIMEOUT_S
@@ -74,9 +77,9 @@ class Repository:
         return self.folder.name
 
     def has(self, file: str, *, optional: bool = False) -> bool:
-        """Whether the commit has the file. Where that cannot be known it counts as absent, with a warning.
+        """Whether the commit has the file. If that cannot be known it counts as absent, with a warning.
 
-        An `optional` file cannot change an answer, so it is simply absent if it cannot be had.
+        An `optional` file cannot change the model's output, so it counts as absent without a warning.
         """
         if (self.folder / file).is_file():
             return True
@@ -114,7 +117,7 @@ class Repository:
             self.stale_ref = None
 
     def download(self, file: str) -> Path:
-        """The path of a file that the commit has."""
+        """Downloads a file that the commit has, unless it is cached, and returns its path."""
         if not (self.folder / file).is_file():
             with self._requesting(file):
                 huggingface_hub.hf_hub_download(self.name, file, revision=self.commit)
@@ -137,7 +140,10 @@ class Repository:
             raise self._failure(file, error) from error
 
     def _exists(self, file: str) -> bool:
-        """Asks about one file. A setting is simply downloaded, since the cache then remembers if it is absent."""
+        """Asks the hub whether a file exists.
+
+        A config file is downloaded, since the cache then remembers if it is absent.
+        """
         try:
             if file.endswith((".safetensors", ".bin")):
                 self._ask_about(file)
@@ -188,7 +194,7 @@ def _current_commit(name: str, revision: str | None, info: huggingface_hub.Model
 
 
 def _download_config(name: str, revision: str | None, files: frozenset[str] | None) -> Path:
-    """Returns the commit's folder. For a branch or a tag, the cache also records which commit that names."""
+    """Downloads the config, and returns the commit's folder. The cache also records a branch's or a tag's commit."""
     at = f" at revision {revision}" if revision else ""
     for file in _CONFIGS:
         if files is not None and file not in files:
@@ -226,7 +232,7 @@ def _listed(info: huggingface_hub.ModelInfo | None) -> frozenset[str] | None:
 
 
 def _listing_path(folder: Path) -> Path:
-    """Beside the model's snapshots, so that it is copied and deleted with them."""
+    """Where the list of files is cached: beside the model's snapshots, so that it is copied and deleted with them."""
     return folder.parent.parent / "mirjax_files" / f"{folder.name}.json"
 
 
@@ -238,7 +244,7 @@ def _save_listing(folder: Path, files: frozenset[str]) -> None:
 
 
 def _cached_listing(name: str, folder: Path) -> frozenset[str] | None:
-    """The list that an earlier start saved, or else the one that `hf download` did."""
+    """The list of files that an earlier run cached, or else the one from `hf download`."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         saved = json.loads(_listing_path(folder).read_bytes())
         if saved["version"] == _LISTING_VERSION:

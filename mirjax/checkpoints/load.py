@@ -65,7 +65,7 @@ def settings_for(settings: Settings, weights: Catalogue, *, download: bool = Tru
 
 
 def is_headless(settings: Settings, weights: Catalogue) -> bool:
-    """Whether a decoder's config gives it a head of its own, but none is stored. It can still embed."""
+    """Whether a decoder's config has an untied LM head, but none is stored. Such a model can still embed."""
     config = model_config(settings)
     untied = isinstance(config, ModelConfig) and not config.tied_head
     return untied and HEAD not in weights.entries and EMBEDDING in weights.entries
@@ -83,10 +83,10 @@ def check_weights(model: Model, source: WeightSource) -> Catalogue:
 def load_weights(
     model: Model, source: WeightSource, mesh: Mesh, *, progress: bool, place: Place = lambda value: value
 ) -> bytes:
-    """Checks, copies into the model, and returns a fingerprint of all that decides the model's output.
+    """Validates the weights, copies them into the model, and returns the model's fingerprint.
 
-    Every process of the mesh calls this. Once it returns, the source may be changed or donated. `place` moves
-    each weight elsewhere as soon as it is whole.
+    Every process of the mesh calls this. Once it returns, the source may be changed or donated. `place` moves each
+    weight elsewhere as soon as it is loaded.
     """
     opened, weights = check_weights(model, source), largest_first(model)
     if isinstance(opened, Stored):

@@ -1,4 +1,4 @@
-"""A model's tensors with a LoRA adapter merged in, computed on the host for only the box that is read."""
+"""Merges a LoRA adapter into a model's tensors, on the host and only for the slice that is read."""
 
 import dataclasses
 import logging
@@ -19,12 +19,12 @@ from mirjax.models import Model
 from mirjax.types.errors import CheckpointError
 
 logger = logging.getLogger("mirjax")
-# So many values are held in float64 at a time.
+# This many values are held in float64 at a time.
 _STRIP_VALUES = 2**20
 
 
 class _Part(NamedTuple):
-    """The delta of a tensor. For one expert's matrix, that is a `part` of a stack's: the expert, and the first row."""
+    """A tensor's delta. For one expert's matrix, `part` is its (expert, first row) in the stacked delta."""
 
     delta: LowRank
     part: tuple[int, int] | None = None
@@ -123,7 +123,7 @@ class Merged(Stored):
         return (self._adapter.file if in_adapter else self._base)._read(entry, index)
 
     def _summed(self, name: str, stored: np.ndarray, box: Box) -> np.ndarray:
-        """A box of the tensor with all but DoRA's norms applied, in float64."""
+        """A slice of the tensor with everything but DoRA's norms applied, in float64."""
         values = stored.astype(np.float64)
         if name in self._rows:
             entry, tokens = self._rows[name]
@@ -141,7 +141,7 @@ class Merged(Stored):
         return values
 
     def _product(self, name: str, box: Box) -> np.ndarray:
-        """A box of `B @ A`, laid out as the weight is."""
+        """A slice of `B @ A`, in the weight's layout."""
         delta, part = self._deltas[name]
         if delta not in self._factors:
             if len(self._factors) > 2:  # The tensors of one weight are read in turn, an expert at a time.
@@ -204,7 +204,7 @@ class Merged(Stored):
             logger.warning(message, self._adapter.name, len(unused), unused[0])
 
     def _targets(self) -> Iterable[tuple[str, Entry]]:
-        """Each name that the adapter changes, with one of its tensors for that."""
+        """The name of each tensor that the adapter changes, with one of the adapter's tensors for it."""
         yield from self._replaced.items()
         yield from ((name, delta.a) for name, (delta, _) in self._deltas.items())
         yield from ((name, entry) for name, (entry, _) in self._biases.items())

@@ -1,4 +1,4 @@
-"""Tensor names as trainers leave them, turned into the names that a model knows."""
+"""Maps tensor names, as trainers save them, to the names that a model uses."""
 
 import re
 from collections.abc import Callable
@@ -40,10 +40,10 @@ def model_name(name: str, rename: Rename) -> str:
 
 
 def unnested(name: str) -> str:
-    """The name without what differs between the ways that releases of transformers nest a vision tower."""
+    """The name without the prefixes by which releases of transformers differ in nesting a vision tower."""
     return _TOWER_NESTING.sub("", name)
 
 
 def is_unloaded(name: str) -> bool:
-    """Whether a tensor that a model has no place for is harmless: a buffer, or of a part that no answer depends on."""
+    """Whether a tensor that the model does not load is harmless: a buffer, or in a part that no output depends on."""
     return _UNLOADED.search(name) is not None

@@ -1,4 +1,4 @@
-"""Moves arrays between any devices, never through the host."""
+"""Moves arrays between devices, never through the host."""
 
 import functools
 from collections.abc import Callable
@@ -18,8 +18,8 @@ Place = Callable[[Array], Array]
 
 
 def blank(weight: Weight, sharding: NamedSharding) -> Any:
-    """A stack of layers to fill."""
-    return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype, device=sharding), weight.get_raw_value())
+    """A zeroed stack of layers to fill."""
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=sharding), weight.get_raw_value())
 
 
 def rounding_of(weight: Weight) -> Channels | None:
@@ -27,27 +27,27 @@ def rounding_of(weight: Weight) -> Channels | None:
 
 
 def as_held(block: Array, rounding: Channels | None, sharding: NamedSharding) -> Any:
-    """One device's block of one layer, as its weight holds it."""
+    """One device's block of one layer, quantised to int8 if `rounding` is given."""
     return block if rounding is None else Int8.of(block, rounding, sharding.spec[0] if sharding.spec else None)
 
 
 def with_layer(stack: Any, index: tuple[int, ...], layer: Any) -> Any:
-    def update(whole: Array, own: Array) -> Array:
-        return jax.lax.dynamic_update_slice(whole, own[(None,) * len(index)], (*index, *[0] * own.ndim))
+    def update(whole: Array, values: Array) -> Array:
+        return jax.lax.dynamic_update_slice(whole, values[(None,) * len(index)], (*index, *[0] * values.ndim))
 
     def update_bits(*pair: Array) -> Array:
-        """To write to a bfloat16 array, a CPU would pass over all of it."""
-        return update(*(each.view(jnp.uint16) for each in pair)).view(jnp.bfloat16)
+        """Updates the array as uint16, since a CPU would pass over all of a bfloat16 array to write to it."""
+        return update(*(array.view(jnp.uint16) for array in pair)).view(jnp.bfloat16)
 
-    def put(whole: Array, own: Array) -> Array:
+    def put(whole: Array, values: Array) -> Array:
         on_cpu = update_bits if whole.dtype == jnp.bfloat16 else update
-        return jax.lax.platform_dependent(whole, own, cpu=on_cpu, default=update)
+        return jax.lax.platform_dependent(whole, values, cpu=on_cpu, default=update)
 
     return jax.tree.map(put, stack, layer)
 
 
 def whole_on(mesh: Mesh, array: Any) -> Array:
-    """The array on each device of the mesh. It may share the given one's memory."""
+    """The array, replicated on every device of the mesh. It may share the given one's memory."""
     wanted = NamedSharding(mesh, PartitionSpec())
     if not isinstance(array, jax.Array):
         return jax.make_array_from_callback(array.shape, wanted, lambda _: np.asarray(array))
@@ -61,7 +61,7 @@ def whole_on(mesh: Mesh, array: Any) -> Array:
 
 
 def gathered(array: Array) -> Array:
-    """Whole on each of its own devices."""
+    """The array, replicated on its own devices."""
     if array.is_fully_replicated:
         return array
     assert isinstance(array.sharding, NamedSharding)
@@ -69,12 +69,18 @@ def gathered(array: Array) -> Array:
 
 
 def in_turn(given: Array, result: Result) -> Result:
-    """Waits if processes share the work. CPUs run programs side by side, and their collectives then deadlock."""
+    """Returns `result`, after waiting for it if `given` spans processes.
+
+    CPUs run programs concurrently, and their collectives then deadlock.
+    """
     return result if given.is_fully_addressable else jax.block_until_ready(result)
 
 
 def on_auto_axes(array: Array) -> Array:
-    """The same buffers. On a mesh with explicit axes, a program would have to state how each result is cut."""
+    """The same buffers, on a mesh with automatic axes.
+
+    With explicit axes, a program would have to state each result's sharding.
+    """
     sharding = array.sharding
     if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
         return array

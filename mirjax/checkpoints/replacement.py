@@ -1,4 +1,4 @@
-"""Weights that are given in place of a checkpoint's: what they mean for the model that the user named."""
+"""Resolves the `weights` argument, which replaces the weights of the checkpoint that the user named."""
 
 import dataclasses
 import functools
@@ -28,14 +28,14 @@ def find_weights(model: Source, weights: WeightSource | None) -> WeightSource:
 
 
 def is_adapter_on(model: Source, weights: WeightSource) -> bool:
-    """Whether `find_weights` found an adapter alone, which it then put on the model."""
+    """Whether `find_weights` found a lone adapter, and made `model` its base."""
     return isinstance(weights, Source) and weights.base is model
 
 
 def open_for(model: Source, settings: Settings, weights: WeightSource) -> Catalogue:
     """Lists the tensors that `find_weights` gave, for the model with that config. No value is read or downloaded."""
     family = family_of(settings)
-    stated_size = family.read(settings).vocab_size  # A refusal of the config comes before any of the weights.
+    stated_size = family.read(settings).vocab_size  # An error in the config is raised before any in the weights.
     opened = open_weights(weights, family)
     if isinstance(opened, Arrays):
         opened.replaces = functools.cache(functools.partial(open_replaced, model, family))
@@ -49,7 +49,10 @@ def open_for(model: Source, settings: Settings, weights: WeightSource) -> Catalo
 
 
 def open_replaced(model: Source, family: Family) -> Catalogue | None:
-    """The checkpoint's own tensors, listed and not yet read. Beside other weights, it need not have any."""
+    """Lists the checkpoint's own tensors without reading them.
+
+    None if it has none, which is fine beside other weights.
+    """
     try:
         return open_weights(model, family)
     except CheckpointError as error:

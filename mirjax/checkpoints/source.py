@@ -44,8 +44,8 @@ _SENTENCES = (
 class Source:
     """A checkpoint's files. Those on the hub are fetched as they are asked for, all at one commit.
 
-    An adapter that has no model beside it has a `base`. That gives the config, the generation config and the weights,
-    and also the tokenizer and any other file that the adapter does not bring.
+    An adapter with no model beside it has a `base`. The base gives the config, the generation config and the weights,
+    and also the tokenizer and any other file that the adapter lacks.
     """
 
     name: str
@@ -61,7 +61,10 @@ class Source:
         return dataclasses.replace(source, base=_find_base(source))
 
     def find_replacement(self, weights: str | os.PathLike[str]) -> "Source":
-        """A checkpoint that is given as this one's weights. An adapter alone goes on this one, whatever it names."""
+        """Finds the checkpoint that replaces this one's weights.
+
+        A lone adapter gets this one as its base, whatever it names.
+        """
         source = _locate(weights, None)
         if not source.has(ADAPTER_CONFIG):
             return source
@@ -92,13 +95,13 @@ class Source:
         return self.hub.commit if self.hub else None
 
     def has(self, name: str, *, optional: bool = False) -> bool:
-        """Whether the file is here, whatever the base has. Nothing is downloaded."""
+        """Whether this checkpoint itself, and not its base, has the file. Nothing is downloaded."""
         return self.hub.has(name, optional=optional) if self.hub else (self.folder / name).is_file()
 
     def fetch(self, name: str, *, optional: bool = False) -> Path | None:
         """The file's local path, or None if the checkpoint has no such file.
 
-        An `optional` file cannot change an answer, and is passed over in silence while the hub is down.
+        An `optional` file cannot change the model's output, and is silently skipped while the hub is down.
         """
         holder = self.holder_of(name)
         if not holder.has(name, optional=optional):
@@ -122,7 +125,10 @@ class Source:
         return values
 
     def repair_advice(self, name: str) -> str:
-        """How to mend a missing or damaged file. A folder may be the only copy, so no download may replace it."""
+        """How to repair a missing or damaged file.
+
+        A local folder may be the only copy, so no download may replace it.
+        """
         holder = self.holder_of(name)
         if holder.hub is None:
             return "repair the file, or restore it from where the checkpoint was saved"
@@ -138,7 +144,7 @@ class Source:
         return holder.folder
 
     def fetch_settings(self) -> dict[str, Path]:
-        """Every file that mirjax or the model's libraries may read, but for the model's weights and any adapter."""
+        """Fetches every file that mirjax or the model's libraries may read, except the weights and any adapter."""
         names = [*_MODEL_SETTINGS, *_PROCESSOR, *_SENTENCES]
         for folder in self.module_folders():
             weights = SINGLE if self.fetch(str(folder / SINGLE)) else PICKLE
@@ -172,14 +178,14 @@ class Source:
                 self.hub.advance_ref()
 
     def files_under(self, folder: str) -> list[str]:
-        """The files in one of its folders, at any depth, whatever the base has."""
+        """The files in one of its folders, at any depth. The base's are not included."""
         if self.hub:
             return self.hub.files_under(folder)
         paths = filter(Path.is_file, (self.folder / folder).rglob("*"))
         return sorted(path.relative_to(self.folder).as_posix() for path in paths)
 
     def files_in(self, folder: str) -> list[str]:
-        """The files that are directly in one of its folders, or with "" at its top, whatever the base has."""
+        """The files directly in one of its folders, or with "" at its root. The base's are not included."""
         if self.hub:
             return self.hub.files_in(folder)
         return sorted(str(PurePosixPath(folder, path.name)) for path in (self.folder / folder).glob("*"))
@@ -192,7 +198,7 @@ class Source:
         return {"image_processor": settings, "chat_template": older.get("chat_template")}
 
     def holder_of(self, name: str) -> "Source":
-        """This source or a base. Files that belong together all come from the same one."""
+        """The source that supplies a file: this one or a base. Files that belong together come from the same one."""
         if self.base is None:
             return self
         if name in _MODEL_SETTINGS:
@@ -229,7 +235,7 @@ class Source:
 
 
 def is_inside(file: str | PurePosixPath) -> bool:
-    """Whether a name that one of a checkpoint's files gives stays in the checkpoint's folder."""
+    """Whether a relative path from one of a checkpoint's files stays inside the checkpoint's folder."""
     path = PurePosixPath(file)
     return not path.is_absolute() and ".." not in path.parts
 

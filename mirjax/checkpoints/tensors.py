@@ -24,7 +24,7 @@ _PARALLEL_REQUESTS = 8
 
 
 class Stored(Catalogue):
-    """Tensors in files, of which any box can be read alone. A format may have `recorded` their checksums.
+    """Tensors in files, of which any slice (a `Box`) can be read alone. `recorded` has any stored checksums.
 
     `checkpoints` are those whose weights `download` fetches whole.
     """
@@ -66,7 +66,7 @@ class Stored(Catalogue):
         self._copies = []
 
     def verify(self, checksums: Mapping[str, np.ndarray]) -> None:
-        """Takes the checksums of tensors in the dtypes that they are stored in."""
+        """Compares checksums, taken in the stored dtypes, with the recorded ones."""
         for name, found in checksums.items():
             if name in self.recorded and found.tolist() != self.recorded[name]:
                 entry = self.entries[name]
@@ -99,7 +99,7 @@ class Stored(Catalogue):
     def _equal(self, first: str, second: str) -> bool:
         if self._is_alias(first, second):
             return True
-        # A head of its own shows in the first strip. Only a copy is read to the end, since any row might differ.
+        # An untied head differs in the first strip. Only a copy is read to the end, since any row might differ.
         boxes = strips(self.entries[first].shape)
         return all(np.array_equal(self.read(first, box), self.read(second, box)) for box in boxes)
 
@@ -108,7 +108,7 @@ class Stored(Catalogue):
 
 
 class Safetensors(Stored):
-    """Some safetensors files, under their stored names. Their headers are read at once, and their values when needed.
+    """The tensors of some safetensors files, by their stored names. Headers are read at once, and values on demand.
 
     As in transformers, every tensor in a file counts, and a later file replaces an earlier one's tensor.
     """
@@ -170,7 +170,7 @@ class Tensors(Safetensors):
 
 
 def strips(shape: tuple[int, ...], rows: int = _COMPARED_ROWS) -> Iterator[Box]:
-    """Boxes of so many rows that together cover a tensor."""
+    """Slices of `rows` rows that together cover a tensor."""
     if not shape:
         yield ()
         return

@@ -1,4 +1,4 @@
-"""A checkpoint as a model alone, for a trainer."""
+"""`load_model`: loads a checkpoint as a Flax module without an engine, for training."""
 
 import os
 from collections.abc import Callable
@@ -33,15 +33,17 @@ def load_model(
     sharding: Sharding | Callable[[jax.ShapeDtypeStruct], Sharding] | None = None,
     progress: bool = True,
 ) -> Decoder:
-    """The Flax NNX module that the engine runs. `model(tokens, positions, segment_ids)` gives logits, and a gradient.
+    """Loads the Flax NNX module that the engine runs.
+
+    `model(tokens, positions, segment_ids)` gives differentiable logits.
 
     Args:
         model: A hub id or a folder, of any family of text decoder.
-        scan_layers: Layers that repeat share their code, and their weights are stacked on a first axis.
-        weights: Replace the checkpoint's: a dict by checkpoint name, another model, a folder or a hub id. A LoRA
-            adapter alone is merged into the checkpoint's.
-        sharding: Where each weight goes, or a function of its shape and dtype that says so. Each passes through the
-            default device, and without this it stays there.
+        scan_layers: Runs repeated layers with `lax.scan`, with their weights stacked on a first axis.
+        weights: Replace the checkpoint's: a dict by checkpoint name, another model, a folder or a hub id. A lone LoRA
+            adapter is merged into the checkpoint's weights.
+        sharding: The sharding of every weight, or a function that gives it from a weight's shape and dtype. Each weight
+            passes through the default device, and without this it stays there.
     """
     source = Source.find(model, revision)
     family = family_of(settings := Settings(source.read_json("config.json", required=True)))
@@ -61,20 +63,20 @@ def load_model(
     assert isinstance(built, Decoder)
 
     def place(value: Array) -> Array:
-        alone = value.addressable_data(0)
+        local = value.addressable_data(0)
         if sharding is None:
-            return alone
-        own = sharding(jax.ShapeDtypeStruct(value.shape, value.dtype)) if callable(sharding) else sharding
-        return jax.make_array_from_callback(value.shape, own, lambda index: alone[index])
+            return local
+        target = sharding(jax.ShapeDtypeStruct(value.shape, value.dtype)) if callable(sharding) else sharding
+        return jax.make_array_from_callback(value.shape, target, lambda index: local[index])
 
     load_weights(built, opened, default_mesh(), progress=progress, place=place)
     return built
 
 
 def build_for(settings: Settings, weights: WeightSource, dtype: np.dtype, scan_layers: bool) -> tuple[Model, Catalogue]:
-    """An empty model that suits the weights, and those weights."""
+    """Returns an unloaded model that fits the weights, and the opened weights."""
     family = family_of(settings)
-    family.read(settings)  # A refusal of the config comes before any of the weights.
+    family.read(settings)  # An error in the config is raised before any in the weights.
     opened = open_weights(weights, family)
     # Comparing a stored head with the embedding downloads them, so the names are checked before that.
     opened.check_names(

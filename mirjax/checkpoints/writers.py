@@ -16,7 +16,7 @@ from mirjax.checkpoints.forms import checksums
 
 Shard = dict[str, np.ndarray]
 
-# A read of a slice takes every chunk that it touches.
+# Chunks are small, since reading a slice reads every chunk that it touches.
 _CHUNK_BYTES = 2**21
 _checksums = jax.jit(checksums)
 
@@ -32,7 +32,7 @@ def write_orbax(shards: Iterable[Shard], folder: Path) -> None:
     for number, shard in enumerate(shards):
         _save_orbax(shard, folder / SHARDS / str(number))
         tensors |= {name: _manifest_entry(tensor, number) for name, tensor in shard.items()}
-    # Settings may be edited, so they only have to be there.
+    # Config files may be edited, so their sizes are not recorded.
     files = {
         path.relative_to(folder).as_posix(): path.stat().st_size if folder / SHARDS in path.parents else None
         for path in sorted(folder.rglob("*"))

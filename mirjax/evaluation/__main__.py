@@ -1,4 +1,4 @@
-"""The harness's own command line. It loads no plug-ins, so only in this way does it know `--model mirjax`."""
+"""Runs the harness's command line with `--model mirjax` registered, since the harness loads no plug-ins itself."""
 
 from lm_eval.__main__ import cli_evaluate
 

@@ -9,7 +9,7 @@ from mirjax.llm import LLM
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
 from mirjax.types.params import SamplingParams
 
-# What transformers samples from when neither the task nor the checkpoint says.
+# transformers' default top-k, for when neither the task nor the checkpoint sets one.
 _TOP_K = 50
 _RENAMED = {"min_new_tokens": "min_tokens"}
 _ONE_ANSWER = ("num_beams", "num_return_sequences", "n")
@@ -21,43 +21,46 @@ class Generation(NamedTuple):
 
 
 def read_generation(llm: LLM, prompt: list[int], kwargs: dict[str, Any], context: int, *, causal: bool) -> Generation:
-    """The prompt is cut from the left, to leave room for the output in `context` tokens."""
+    """Builds a request from a task's kwargs.
+
+    The prompt is truncated from the left, so that the output fits in `context`.
+    """
     given = normalize_gen_kwargs(kwargs)
-    until, most, samples = given.pop("until"), given.pop("max_gen_toks"), given.pop("do_sample")
-    room = context - most if causal else context
+    until, max_tokens, do_sample = given.pop("until"), given.pop("max_gen_toks"), given.pop("do_sample")
+    room = context - max_tokens if causal else context
     if room < 1:
         raise InvalidArgumentError(
-            f"max_gen_toks is {most}, which leaves no room for a prompt in {context} tokens; lower it"
+            f"max_gen_toks is {max_tokens}, which leaves no room for a prompt in {context} tokens; lower it"
         )
     prompt = prompt[-room:]
     if (length := given.pop("max_length", None)) is not None:
-        most = length - (len(prompt) if causal else 1)
+        max_tokens = length - (len(prompt) if causal else 1)
     overrides = {"num_beams": 1} if given.get("num_beams") == 1 else {}
     for name in _ONE_ANSWER:
         if (count := given.pop(name, 1)) != 1:
             raise InvalidArgumentError(f"{name} is {count}, but each request gets one sample; use the task's repeats")
     temperature = float(given.pop("temperature", 0))
-    if samples and not temperature:
+    if do_sample and not temperature:
         raise InvalidArgumentError("do_sample needs a temperature above 0; give one, or set do_sample to false")
 
     # Whether the checkpoint's other settings apply, and so must be supported, depends on how the task decodes.
     generation = llm._frontend.generation
     try:
-        checkpoint = generation.default_params(do_sample=samples, temperature=temperature, **overrides)
+        checkpoint = generation.default_params(do_sample=do_sample, temperature=temperature, **overrides)
     except CheckpointError as error:
         cause = str(error).partition("; ")[0]
         raise CheckpointError(f"{cause}; take it out of a copy of the file, or for beams set num_beams=1") from error
     top_k = checkpoint.top_k or generation.values.get("top_k", _TOP_K)
     fields = {
-        "max_tokens": most,
+        "max_tokens": max_tokens,
         "temperature": temperature,
-        "top_k": top_k if samples else 0,
+        "top_k": top_k if do_sample else 0,
         "top_p": checkpoint.top_p,
         "min_p": checkpoint.min_p,
         "repetition_penalty": checkpoint.repetition_penalty,
         # The harness seeds `random`. A seed from the engine would change the samples that a trainer gets next.
-        "seed": random.getrandbits(64) ^ (llm.config.seed or 0) if samples else 0,
-        "stop": [each for each in until if each],
+        "seed": random.getrandbits(64) ^ (llm.config.seed or 0) if do_sample else 0,
+        "stop": [stop for stop in until if stop],
         "skip_special_tokens": False,  # A special token may be a stop string.
     }
     fields |= {_RENAMED.get(name, name): value for name, value in given.items() if value is not None}

@@ -1,4 +1,4 @@
-"""The engine as a model of lm-evaluation-harness. Text is cut and tokenized as by its transformers model."""
+"""The engine as an lm-evaluation-harness model. It truncates and tokenizes as the harness's transformers model does."""
 
 import hashlib
 import itertools
@@ -36,11 +36,11 @@ class EvaluationError(MirjaxError, RuntimeError):
 
 @register_model("mirjax")
 class MirjaxLM(TemplateLM):
-    """The arguments that the harness's transformers model also has mean the same here.
+    """The harness's `mirjax` model. Arguments that its transformers model also has mean the same here.
 
     Args:
         pretrained: A hub id, a folder, or a live `LLM`, which stays as it is and open.
-        max_length: Longer inputs lose their start. By default it is the engine's `max_model_len`.
+        max_length: Longer inputs are truncated from the left. By default it is the engine's `max_model_len`.
         add_bos_token: Whether texts get a start token. By default the tokenizer decides.
         prefix_token_id: Stands for an empty context. By default it is the start token, or else the end token.
         think_end_token: A text or a token id. The answer is what follows its last use.
@@ -79,7 +79,9 @@ class MirjaxLM(TemplateLM):
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Self:
         """Strings in a dict of `model_args` are read as those on the command line are."""
-        typed = {name: handle_arg_string(each) if isinstance(each, str) else each for name, each in arg_dict.items()}
+        typed = {
+            name: handle_arg_string(value) if isinstance(value, str) else value for name, value in arg_dict.items()
+        }
         return cls(**(additional_config or {}) | typed)
 
     @classmethod
@@ -103,13 +105,13 @@ class MirjaxLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        """The harness files rendered prompts under this, so it covers all that a chat template reads."""
+        """The harness caches rendered prompts under this name, so it hashes everything that a chat template reads."""
         tokenizer = self.llm.tokenizer
         facts = tokenizer.chat_template, tokenizer.special_tokens_map, self._template_args
         return f"mirjax-{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
 
     def get_model_info(self) -> dict[str, Any]:
-        """Joins the `config` of the harness's results."""
+        """Entries for the `config` of the harness's results."""
         return {
             "mirjax_version": mirjax.__version__,
             "model_dtype": self.llm.config.dtype,
@@ -151,15 +153,17 @@ class MirjaxLM(TemplateLM):
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         causal = self.backend == "causal"
-        whole = [self._encode(r.args[0], self.tokenizer.bos_token) or [self.prefix_token_id] for r in requests]
-        asked = [
+        prompts = [self._encode(r.args[0], self.tokenizer.bos_token) or [self.prefix_token_id] for r in requests]
+        generations = [
             read_generation(self.llm, prompt, request.args[1], self.max_length, causal=causal)
-            for prompt, request in zip(whole, requests, strict=True)
+            for prompt, request in zip(prompts, requests, strict=True)
         ]
-        self._report_cuts(sum(len(each.prompt) < len(prompt) for each, prompt in zip(asked, whole, strict=True)))
+        self._report_cuts(
+            sum(len(generation.prompt) < len(prompt) for generation, prompt in zip(generations, prompts, strict=True))
+        )
         return [
-            answer_of(self.tokenizer, completion.token_ids, each.params, self._think_end)
-            for each, completion in zip(asked, self._run(self.llm.generate, asked), strict=True)
+            answer_of(self.tokenizer, completion.token_ids, generation.params, self._think_end)
+            for generation, completion in zip(generations, self._run(self.llm.generate, generations), strict=True)
         ]
 
     def _loglikelihood_tokens(
@@ -179,7 +183,7 @@ class MirjaxLM(TemplateLM):
         return hashlib.sha256((state if hasattr(state, "cache") else state[0]).cache.fingerprint).hexdigest()
 
     def _encode(self, text: str, start: str | None) -> list[int]:
-        """A text that a chat template began with the `start` token gets no second one."""
+        """Tokenizes a text. If a chat template already began it with the `start` token, it gets no second one."""
         started = start is not None and text.startswith(start)
         return self.tok_encode(text, add_special_tokens=not started and self._add_bos is not False)
 
@@ -193,7 +197,10 @@ class MirjaxLM(TemplateLM):
         return self._run(self.llm.score, asked)
 
     def _run(self, call: Callable[..., list[Result]], asked: Sequence[tuple[list[int], Any]]) -> list[Result]:
-        """Gives the engine all that its queue takes. Sorted, a prefix is used up before a small pool forgets it."""
+        """Runs the requests in batches as large as the queue takes.
+
+        They are sorted, so that a shared prefix is reused before a small pool evicts it.
+        """
         order, weights = sorted(range(len(asked)), key=lambda index: asked[index][0]), self.llm.stats().weights_version
         size, results = self.llm.config.max_waiting or len(order) or 1, dict[int, Result]()
         for part in (order[start : start + size] for start in range(0, len(order), size)):

@@ -1,4 +1,4 @@
-"""Keeps the harness's cache of responses true. Its keys hold a request's text, and nothing of the model."""
+"""Keeps the harness's response cache valid. Its keys hold only a request's text, and nothing about the model."""
 
 import logging
 from collections.abc import MutableMapping
@@ -11,7 +11,10 @@ _KEY, _VERSION = "mirjax", 1
 
 
 def claim(responses: MutableMapping[str, Any], maker: tuple[Any, ...]) -> None:
-    """Drops the responses unless this `maker` gave them. Those of another kind of model are not ours to drop."""
+    """Stamps the cache with `maker`, and clears it if it has another stamp.
+
+    It raises if another kind of model filled it.
+    """
     stamp, found = (_VERSION, *maker), responses.get(_KEY)
     if found == stamp:
         return

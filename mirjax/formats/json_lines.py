@@ -1,4 +1,4 @@
-"""One JSON object on each line."""
+"""JSON Lines: one JSON object on each line."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ import numpy as np
 
 from mirjax.types.errors import InvalidArgumentError
 
-# Some readers end a line at the first three, and UTF-8 has no place for the rest.
+# Some readers end a line at the first three, and UTF-8 cannot encode the rest.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
 
@@ -44,5 +44,5 @@ def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     return list(map(_plain, value))

@@ -1,4 +1,4 @@
-"""Reads a file or a pipe line by line, and holds no line that is past a limit."""
+"""Reads a file or a pipe line by line, and never holds a line that exceeds a length limit."""
 
 import codecs
 import io
@@ -26,7 +26,7 @@ codecs.register_error("mirjax.mark", lambda error: (UNDECODED, error.end))
 
 
 class Line(NamedTuple):
-    """`number` is as an editor shows it. One that is `too_long` keeps no text, only its count of double `quotes`."""
+    """A line, numbered from 1. One that is `too_long` keeps no text, only its count of double `quotes`."""
 
     number: int
     text: str
@@ -39,7 +39,7 @@ class Line(NamedTuple):
 
 
 class Text(NamedTuple):
-    """`start` is the text that had arrived when it was opened. Only a `pipe` can keep its reader waiting."""
+    """An opened file. `start` is the first chunk of its text. Only a `pipe` can block its reader."""
 
     lines: Iterator[Line]
     start: str

@@ -1,4 +1,4 @@
-"""Names and numbers, in the spellings that editors and spreadsheets give them."""
+"""Parses column names and numbers as editors and spreadsheets write them."""
 
 import re
 import unicodedata
@@ -13,12 +13,12 @@ _THOUSANDS_OR_FRACTION = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 def plain_name(name: str) -> str:
-    """`Context Tokens`, `context_tokens` and `ContextTokens` are one name."""
+    """Normalises a name, so that `Context Tokens`, `context_tokens` and `ContextTokens` are equal."""
     return re.sub(r"[\W_]", "", name).lower()
 
 
 def whole_number(value: object) -> int | None:
-    """None if it is not clearly one."""
+    """The value as an integer, or None if it is not clearly one."""
     if not isinstance(value, str):
         return int(value) if is_integer(value) or as_float(value).is_integer() else None  # type: ignore[call-overload]
     text = value.strip()
@@ -33,7 +33,7 @@ def whole_number(value: object) -> int | None:
 
 
 def real_number(value: object) -> float | None:
-    """With a decimal point or a decimal comma. None if it is not clearly one, as `1,200` is not."""
+    """Parses a number with a decimal point or a decimal comma. None if it is ambiguous, as `1,200` is, or no number."""
     if not isinstance(value, str):
         return as_float(value) if type(value) in (int, float) else None
     text = unicodedata.normalize("NFKC", value).strip()

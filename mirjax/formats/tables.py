@@ -1,4 +1,4 @@
-"""CSV and its kin: the header under any title, and records of which a broken one costs no other."""
+"""Reads CSV and similar tables. It finds the header below any title lines, and a broken record affects no other."""
 
 import collections
 import csv
@@ -20,7 +20,7 @@ _OPEN_QUOTE = 'a quote is not closed where its cell ends; close it, and write a 
 
 
 class Header(NamedTuple):
-    """`spaced` says that a space follows each delimiter, and so is no part of a cell."""
+    """A table's header line. `spaced` says that a space follows each delimiter, and is not part of a cell."""
 
     number: int
     delimiter: str
@@ -33,7 +33,7 @@ class Header(NamedTuple):
 
 
 class Record(NamedTuple):
-    """The line that it starts on, and either a cell for each column or what is wrong."""
+    """A row: the line that it starts on, and either a cell for each column or an error."""
 
     number: int
     cells: list[str]
@@ -48,8 +48,8 @@ def possible_headers(lines: Iterable[Line]) -> Iterator[Header]:
     """Each line where a header could be, under each delimiter that it has. Excel's `sep=` line names the only one."""
     delimiters = _DELIMITERS
     for line in itertools.islice((line for line in lines if not line.blank), MOST_TITLE_LINES + 1):
-        if told := _SEP_LINE.match(line.text):
-            delimiters = told[1]
+        if declared := _SEP_LINE.match(line.text):
+            delimiters = declared[1]
             continue
         for delimiter in [mark for mark in delimiters if mark in line.text] or [NO_DELIMITER]:
             try:
@@ -63,7 +63,10 @@ def possible_headers(lines: Iterable[Line]) -> Iterator[Header]:
 def read_records(
     lines: Iterator[Line], header: Header, most_chars: int, advice: str = "; shorten it"
 ) -> Iterator[Record]:
-    """Passes over empty rows, and the headers that joined files repeat. `advice` is for a record past the limit."""
+    """Yields the records, without empty rows or repeated headers.
+
+    `advice` ends the error for a record that is too long.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), min(most_chars, 2**31 - 1)))
     width, names = len(header.names), header.plain_names
     # After a stray quote, the lines that it swallowed are read again.
@@ -129,7 +132,7 @@ def _skip_quoted(taken: list[Line], rest: Iterator[Line]) -> str:
 
 
 def _trimmed(cells: list[str]) -> list[str]:
-    """Without the empty ones that a spreadsheet leaves at the end."""
+    """The cells, without the empty ones that a spreadsheet leaves at the end."""
     count = len(cells)
     while count and not cells[count - 1].strip():
         count -= 1

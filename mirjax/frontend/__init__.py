@@ -1,4 +1,4 @@
-"""Text in and out: tokenizing, chat templates, incremental detokenizing and stop strings; and images in."""
+"""Input and output processing: tokenizing, chat templates, images, incremental detokenizing and stop strings."""
 
 from mirjax.frontend.detokenizer import Detokenizer
 from mirjax.frontend.frontend import Frontend

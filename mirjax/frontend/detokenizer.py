@@ -1,4 +1,4 @@
-"""Turns tokens into text as they come, and finds stop strings in it."""
+"""Incremental detokenizing, with stop-string detection."""
 
 import collections
 import functools
@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 from mirjax.frontend.tokenizer import Saved, cleans_up_spaces
 
 BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
-# The pieces of that character where the model did write it: as itself, in byte-level BPE, and in byte fallback.
-_MEANT = (_BROKEN, _BROKEN.encode().decode("latin-1"), "<0xEF><0xBF><0xBD>")
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+# How a U+FFFD that the model really generated is spelt: as itself, in byte-level BPE, and in byte fallback.
+_LITERAL_REPLACEMENTS = (_REPLACEMENT, _REPLACEMENT.encode().decode("latin-1"), "<0xEF><0xBF><0xBD>")
 _PROMPT_CONTEXT = 4
-# What follows a space for so many characters decides whether it is cleaned up, as in " n't".
+# Whether a space is cleaned up depends on this many characters after it, as in " n't".
 _CLEAN_UP_REACH = 3
 # No decoded text has a lone surrogate, so each can stand for a hidden special token.
 _FIRST_SURROGATE = 0xD800
 
 
 class _Search(NamedTuple):
-    """A stop string and the end of the text. `positions` has the place in the whole text of each character."""
+    """A stop string and the tail of the text to search. `positions` has each character's index in the whole text."""
 
     stop: str
     tail: str
@@ -29,16 +29,16 @@ class _Search(NamedTuple):
 
 
 class Detokenizer:
-    """`text` is what the tokenizer decodes from the prompt and the tokens so far, less the prompt's text.
+    """Decodes one request's tokens incrementally. `text` is the decoded prompt and output, minus the prompt's text.
 
-    A token's text can depend on those before it, as with SentencePiece's leading spaces. So each new token is
-    decoded behind the ones before it, whose text is then taken off. Bytes at the very end that are no whole character
-    are left out. The end of `text` can still change, since one invalid byte makes byte fallback replace its whole run.
+    A token's text can depend on earlier tokens, as with SentencePiece's leading spaces. So each new token is decoded
+    together with the preceding ones, whose text is then removed. Trailing bytes of an incomplete character are left
+    out. The end of `text` can still change, since one invalid byte makes byte fallback replace its whole run.
 
     Args:
         hidden: Gives the spelling of a token that `decode` leaves out, and None for any other.
         piece_of: Gives a token's entry in the vocabulary.
-        clean_up: Takes out spaces before punctuation, as some tokenizers do. A stop string matches with it or without.
+        clean_up: Removes spaces before punctuation, as some tokenizers do. A stop string matches with or without it.
     """
 
     def __init__(
@@ -53,10 +53,11 @@ class Detokenizer:
         self._clean_up = clean_up
         self.text = self._decoded = ""
         self._decode, self._stops, self._hidden, self._piece_of = decode, stops, hidden, piece_of
-        # Lengths of `text`: before the pending tokens, that cannot change, and searched for stop strings.
+        # Offsets in `text`: the start of the pending tokens, the end of the stable part, and the end of the part
+        # searched for stop strings.
         self._settled = self._stable = self._searched = 0
-        self.taken = 0  # Of `output`.
-        # The latest hidden tokens that a stop string spells out, each with its place in `text`.
+        self.taken = 0  # Characters of `output` that were already returned.
+        # The latest skipped special tokens that occur in a stop string, each with its offset in `text`.
         self._specials: collections.deque[tuple[int, str]] = collections.deque(maxlen=sum(map(len, stops)))
         self._start_after(self._end_of(prompt))
 
@@ -70,7 +71,10 @@ class Detokenizer:
         skip_special_tokens: bool,
         exact: bool = False,
     ) -> "Detokenizer":
-        """For a transformers tokenizer, or a `Saved` one. An `exact` text keeps spaces that the tokenizer takes out."""
+        """Builds a detokenizer for a transformers tokenizer or a `Saved` one.
+
+        `exact` turns off the clean-up of spaces.
+        """
         decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         shown = functools.partial(decode, skip_special_tokens=skip_special_tokens)
         piece_of = tokenizer.backend.id_to_token if isinstance(tokenizer, Saved) else tokenizer.convert_ids_to_tokens
@@ -86,7 +90,7 @@ class Detokenizer:
 
     @property
     def output(self) -> str:
-        """The text as it is given out."""
+        """The text that the user sees, after any clean-up of spaces."""
         return self._clean_up(self.text) if self._clean_up else self.text
 
     def add(self, token: int, *, may_stop: bool = True) -> bool:
@@ -102,21 +106,24 @@ class Detokenizer:
         return may_stop and self._clean_up is not None and self._cut_cleaned(before)
 
     def add_end(self, token: int) -> None:
-        """An end token adds no text, but may complete a stop string."""
+        """Adds an EOS or stop token. It contributes no text, but may complete a stop string."""
         before = self.text
         if not self.add(token):
             self.text = before
 
     def add_last(self, tokens: Sequence[int]) -> None:
-        """Adds all the tokens that are left, none of which may stop it. One decode serves, unless the end is broken."""
-        if not (decoded := self._text_with(tokens)).endswith(_BROKEN):
+        """Adds all remaining tokens without checking for stop strings.
+
+        One decode is enough, unless the text ends in an incomplete character.
+        """
+        if not (decoded := self._text_with(tokens)).endswith(_REPLACEMENT):
             self.text = decoded
             return
         for token in tokens:
             self.add(token, may_stop=False)
 
     def take(self) -> str:
-        """The output since the last call. It keeps back what could still change, or become a stop string."""
+        """Returns the output since the last call. Holds back text that could still change or become a stop string."""
         end = self._stable
         for stop, tail, positions in self._searches(self._stable, self._stable):
             end = min([end, *(at for index, at in enumerate(positions) if stop.startswith(tail[index:]))])
@@ -132,7 +139,7 @@ class Detokenizer:
         return piece
 
     def _cut_cleaned(self, before: str) -> bool:
-        """Cuts before a stop string that the clean-up has made since the output was `before`."""
+        """Truncates at a stop string that the clean-up has created since the output was `before`."""
         output = self.output
         seen = len(os.path.commonprefix([before, output]))  # noqa: RUF071
         starts = [at for stop in self._stops if (at := output.find(stop, max(seen - len(stop) + 1, 0))) >= 0]
@@ -156,8 +163,8 @@ class Detokenizer:
         """Returns where each stop string starts that ends in the new text."""
         self._decoded = decoded
         self._pending.append(token)
-        is_whole = not decoded.endswith(_BROKEN) or self._last_pieces().endswith(_MEANT)
-        self.text = decoded if is_whole else max(self.text, decoded.rstrip(_BROKEN), key=len)
+        is_whole = not decoded.endswith(_REPLACEMENT) or self._last_pieces().endswith(_LITERAL_REPLACEMENTS)
+        self.text = decoded if is_whole else max(self.text, decoded.rstrip(_REPLACEMENT), key=len)
         seen, end = self._searched, len(self.text)
         self._searched = end
         if not self._is_byte(token):
@@ -178,8 +185,8 @@ class Detokenizer:
     def _searches(self, start: int, end: int) -> Iterator[_Search]:
         """For each stop string, the text that a match touching `text[start:end]` could cover.
 
-        A stop string that spells out hidden tokens comes again, with each of them as one character in it and in the
-        text. So a part of a token's spelling matches nothing.
+        A stop string that contains skipped special tokens is yielded a second time, with each such token as one
+        character in both it and the text. So a part of a special token's spelling never matches.
         """
         for stop in self._stops:
             first = max(start - len(stop), 0)
@@ -199,21 +206,21 @@ class Detokenizer:
 
     def _text_with(self, tokens: Sequence[int]) -> str:
         window, known = self._decode([*self._context, *self._pending, *tokens]), self._context_text
-        if known.endswith(_BROKEN):  # A character that the prompt begins and the output ends is the output's.
+        if known.endswith(_REPLACEMENT):  # A character that the prompt begins and the output ends is the output's.
             known = os.path.commonprefix([known, window])  # noqa: RUF071
         return self.text[: self._settled] + window[len(known) :]
 
     def _end_of(self, prompt: Sequence[int]) -> list[int]:
-        """An end of the prompt that has a whole character, before any run of byte tokens that the output may extend."""
+        """A suffix of the prompt with a whole character before any run of byte tokens that the output may extend."""
         count = _PROMPT_CONTEXT
         while count < len(prompt):
-            if self._decode([token for token in prompt[-count:] if not self._is_byte(token)]).strip(_BROKEN):
+            if self._decode([token for token in prompt[-count:] if not self._is_byte(token)]).strip(_REPLACEMENT):
                 break
             count *= 2
         return list(prompt[-count:])
 
     def _last_pieces(self) -> str:
-        return "".join(self._piece_of(token) or "" for token in self._pending[-len(_BROKEN.encode()) :])
+        return "".join(self._piece_of(token) or "" for token in self._pending[-len(_REPLACEMENT.encode()) :])
 
     def _is_byte(self, token: int) -> bool:
         return BYTE_PIECE.fullmatch(self._piece_of(token) or "") is not None

@@ -30,18 +30,18 @@ from mirjax.types.values import plain_tree
 
 
 class Frontend:
-    """Reads prompts and chats into inputs.
+    """Turns prompts and chats into validated `Input`s.
 
     Args:
         folder: Holds the tokenizer's files; None if there are none.
         generation: `generation_config.json`.
         config: `config.json`.
-        processor: Gives the `image_processor` settings and any `chat_template`. Only a vision model calls it.
+        processor: Returns the `image_processor` settings and any `chat_template`. Called only for a vision model.
         image_options: Override those settings.
         max_image_pixels: A larger image is refused before it is decoded.
         no_probes: Why a request cannot have steering or hidden states here, if it cannot.
-        headless: The weights have no head, though the config gives the model one.
-        cache: A folder that keeps the tokenizer for later processes.
+        headless: The checkpoint stores no LM head, though its config implies one.
+        cache: A folder that caches the tokenizer for later processes.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class Frontend:
         return self._tokenizer.whole
 
     def preload(self) -> None:
-        """A damaged tokenizer is still reported by the first call that needs it."""
+        """Loads the tokenizer early. If it is damaged, the first call that needs it reports that."""
         with contextlib.suppress(CheckpointError):
             _ = self._tokenizer.plain
 
@@ -109,7 +109,10 @@ class Frontend:
         return self.generation.default_params()
 
     def read(self, prompt: Prompt, params: SamplingParams, context: int | None = None) -> Input:
-        """A text that is far past a `context` of so many tokens is refused before it is tokenized whole."""
+        """Tokenizes and validates a prompt.
+
+        A text far longer than `context` tokens is refused before it is fully tokenized.
+        """
         self.require_ability("generate")
         if prompt.text is None:
             if context is not None and (problem := too_many_ids(len(prompt.token_ids or ()), context)):
@@ -130,7 +133,7 @@ class Frontend:
         continue_final_message: bool = False,
         **queueing: Any,
     ) -> Input:
-        """The template writes any start token itself, so none is added."""
+        """Renders and tokenizes a chat. The template writes any BOS token itself, so none is added."""
         self.require_ability("generate")
         tokenizer, prompt = self.require_tokenizer("a chat"), Prompt("", **queueing)
         options = {
@@ -160,7 +163,7 @@ class Frontend:
             marked = list(map(with_parts, marked))
         try:
             text = render_chat(tokenizer, marked, options, text_only=self._images is None)
-        except Exception as error:  # A template is a program, and raises what it likes.
+        except Exception as error:  # A template can raise any exception.
             return Input.refused(prompt, params, f"the chat template failed on these messages: {error}")
         return self._encode(prompt, params, text, context, add_special_tokens=False)
 
@@ -182,7 +185,7 @@ class Frontend:
         self.abilities.require(call)
 
     def detokenizer(self, source: Input) -> Detokenizer:
-        """With no tokenizer, every text is empty."""
+        """The request's detokenizer. Without a tokenizer, it gives empty text."""
         if (tokenizer := self._tokenizer.plain) is None or source.refusal or not source.request.samples:
             return Detokenizer(lambda tokens: "", (), ())
         params = source.params
@@ -190,7 +193,7 @@ class Frontend:
         return Detokenizer.of(tokenizer, source.sequence, params.stop, **options)
 
     def refuse_text(self, prompt: Prompt, params: SamplingParams, text: str, context: int | None) -> Input | None:
-        """The refusal of a text that must not reach the tokenizer whole. Every text of a user's passes here first."""
+        """Returns a refused `Input` if the text is too long or invalid to tokenize. All user text passes here first."""
         if problem := too_many_characters(text):
             return Input.refused(prompt, params, problem, ErrorCode.TOO_LONG_FOR_MODEL)
         if problem := invalid_unicode(text):
@@ -209,7 +212,9 @@ class Frontend:
         ids = tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         # A text that was rendered from a template has its start token already.
         doubled = add_special_tokens and ids[:2] == [tokenizer.bos_token_id] * 2 and tokenizer.encode("")[:1] == ids[:1]
-        return self._for_sampling(self.read_tokens(prompt, params, ids[doubled:]))
+        if doubled:
+            ids = ids[1:]
+        return self._for_sampling(self.read_tokens(prompt, params, ids))
 
     def _for_sampling(self, source: Input) -> Input:
         if source.params.stop:

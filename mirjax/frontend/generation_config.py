@@ -13,7 +13,7 @@ from mirjax.types.params import SamplingParams
 from mirjax.types.prompt import Prompt
 from mirjax.types.values import as_float, is_integer
 
-# Every field of transformers' `GenerationConfig` is in one of these three. It passes over any other key, as we do.
+# Every field of transformers' `GenerationConfig` is in one of these three. Like transformers, we ignore other keys.
 HONOURED = frozenset(
     {
         *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "num_return_sequences"),
@@ -40,7 +40,7 @@ HARMLESS = frozenset(
         *("assistant_lookbehind", "target_lookbehind"),
     }
 )
-# Each with a test of whether transformers acts on it, given its value and all the others.
+# Each key maps to a test of whether transformers would act on it, given its value and all the others.
 UNSUPPORTED: Mapping[str, Callable[[Any, Mapping[str, Any]], object]] = {
     "num_beams": lambda value, _: value != 1,
     "penalty_alpha": lambda value, others: value and not others.get("do_sample") and others.get("top_k") not in (0, 1),
@@ -64,9 +64,9 @@ _NESTED = ("decoder", "generator", "text_config")
 
 
 class GenerationConfig:
-    """Gives the params for a call that has none, and adds the checkpoint's bans and stops to those of every call.
+    """Gives the default `SamplingParams`, and adds the checkpoint's bans and stops to every request.
 
-    Only the end tokens are checked at once, so a model still embeds and scores with a value that cannot be used.
+    Only the EOS tokens are validated at load, so a model with an unusable value can still embed and score.
 
     Args:
         generation: `generation_config.json`.
@@ -93,18 +93,18 @@ class GenerationConfig:
 
     @property
     def has_rules(self) -> bool:
-        """Whether its bans need steps of their own."""
+        """Whether its bans need the step programs that are compiled with sampling rules."""
         return self._rules.has_rules
 
     def end_tokens(self, prompt: Sequence[int], tokenizer_end: int | None) -> list[int]:
-        """The checkpoint's, and the tokenizer's if there are none or the prompt holds it, as a chat's turns do."""
+        """The checkpoint's EOS tokens, plus the tokenizer's if there are none or the prompt has it, as chats do."""
         tokens = list(self._end_tokens)
         if tokenizer_end is not None and (not tokens or (tokenizer_end not in tokens and tokenizer_end in prompt)):
             tokens.append(tokenizer_end)
         return [token for token in tokens if 0 <= token < self._vocab_size]
 
     def start_token(self, default: int) -> int:
-        """What an encoder-decoder's output follows."""
+        """The first decoder token of an encoder-decoder."""
         key = "decoder_start_token_id" if "decoder_start_token_id" in self.values else "bos_token_id"
         token = self.values.get(key, default)
         with self._reading():
@@ -120,7 +120,7 @@ class GenerationConfig:
         return dataclasses.replace(prompt, timeout_s=seconds)
 
     def default_params(self, **overrides: Any) -> SamplingParams:
-        """All that the checkpoint asks for. `overrides` replace its choice of decoding, under transformers' names."""
+        """The checkpoint's default sampling parameters. `overrides` replace its values, under transformers' names."""
         values, rules = self.values | overrides, self._rules
         refused = [key for key, acts in UNSUPPORTED.items() if key in values and acts(values[key], values)]
         if refused:
@@ -154,8 +154,8 @@ class GenerationConfig:
         if rules.stop and not params.ignore_eos:
             fields["stop"] = tuple(dict.fromkeys([*rules.stop, *params.stop]))
         if params.min_length is None and not params.min_tokens:
-            least = self.values.get("min_new_tokens")
-            fields["min_length"] = prompt_length + least if least else rules.min_length
+            min_new_tokens = self.values.get("min_new_tokens")
+            fields["min_length"] = prompt_length + min_new_tokens if min_new_tokens else rules.min_length
         if params.max_tokens is None and params.max_length is not None:
             if prompt_length >= params.max_length:
                 raise InvalidArgumentError(
@@ -169,13 +169,18 @@ class GenerationConfig:
 
     @functools.cached_property
     def _rules(self) -> SamplingParams:
-        """What holds for every call."""
+        """The bans, biases and stops that apply to every request."""
         values = self.values
         with self._reading():
             suppressed, biases = self._suppressed("suppress_tokens"), self._biases()
             biases |= {(token,): -math.inf for token in suppressed}
-            least = values.get("min_new_tokens", 0)
-            _require("min_new_tokens", least, is_integer(least) and least >= 0, "an integer of at least 0")
+            min_new_tokens = values.get("min_new_tokens", 0)
+            _require(
+                "min_new_tokens",
+                min_new_tokens,
+                is_integer(min_new_tokens) and min_new_tokens >= 0,
+                "an integer of at least 0",
+            )
             return SamplingParams(
                 logit_bias={tokens[0]: bias for tokens, bias in biases.items() if len(tokens) == 1} or None,
                 sequence_bias={tokens: bias for tokens, bias in biases.items() if len(tokens) > 1},
@@ -189,7 +194,7 @@ class GenerationConfig:
             )
 
     def _biases(self) -> dict[tuple[int, ...], float]:
-        """`sequence_bias` and `bad_words_ids`. An end token alone is never a bad word."""
+        """Merges `sequence_bias` and `bad_words_ids`. A lone EOS token is never a bad word."""
         biases = {}
         for pair in self._list("sequence_bias"):
             valid = isinstance(pair, list) and len(pair) == 2 and as_float(pair[1]) < math.inf
@@ -202,7 +207,7 @@ class GenerationConfig:
         return biases
 
     def _suppressed(self, key: str) -> list[int]:
-        """A token outside the vocabulary needs no ban."""
+        """The token ids under `key`, without any that are outside the vocabulary."""
         tokens = self._list(key)
         _require(key, tokens, all(map(is_integer, tokens)), "token ids")
         return [token for token in tokens if 0 <= token < self._vocab_size]
@@ -246,7 +251,11 @@ def _config_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sampling(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Decoding is greedy unless `do_sample` is set. The cuts stay, for a caller who then raises the temperature."""
+    """The sampling fields.
+
+    Decoding is greedy unless `do_sample` is set. Top-k, top-p and min-p are kept, for a caller who then raises the
+    temperature.
+    """
     samples = values.get("do_sample", False)
     _require("do_sample", samples, samples in (True, False), "true or false")
     fields = {key: values[key] for key in ("temperature", "top_k", "top_p", "min_p") if key in values}
@@ -266,9 +275,14 @@ def _count(values: Mapping[str, Any]) -> int:
 
 
 def _lengths(values: Mapping[str, Any]) -> dict[str, Any]:
-    if (most := values.get("max_new_tokens")) is not None:
-        _require("max_new_tokens", most, is_integer(most) and most > 0, "an integer of at least 1")
-        return {"max_tokens": most}
+    if (max_new_tokens := values.get("max_new_tokens")) is not None:
+        _require(
+            "max_new_tokens",
+            max_new_tokens,
+            is_integer(max_new_tokens) and max_new_tokens > 0,
+            "an integer of at least 1",
+        )
+        return {"max_tokens": max_new_tokens}
     if "max_length" in values:
         return {"max_tokens": None, "max_length": values["max_length"]}
     return {}

@@ -1,4 +1,4 @@
-"""Which tokens a constrained output may take next."""
+"""Structured output: compiles grammars, and computes the bitmask of the tokens allowed next."""
 
 import dataclasses
 import threading
@@ -17,7 +17,7 @@ _DEAD_END = "no token can go on, as the tokenizer lacks a character, a stop toke
 
 
 class Grammars:
-    """Compiles the constraints of one engine, and keeps the `capacity` latest. Any thread may call it."""
+    """Compiles an engine's grammars, with an LRU cache of `capacity` entries. Thread-safe."""
 
     def __init__(self, tokenizer: Any, vocab_size: int, capacity: int = 64) -> None:
         self.compilations = 0
@@ -29,9 +29,9 @@ class Grammars:
     def compile(
         self, params: SamplingParams, stop_tokens: tuple[int, ...], context: Sequence[int] | None = None
     ) -> "Constraint":
-        """`context` is what the `Detokenizer` reads the output behind; None stands for any text.
+        """Compiles a request's constraint. `context` has the tokens before the output; None stands for any text.
 
-        Behind no text, SentencePiece drops the first token's space, so that `▁yes` spells `yes`.
+        With no text before it, SentencePiece drops the first token's space, so that `▁yes` spells `yes`.
         """
         kind = next(kind for kind in KINDS if getattr(params, kind) is not None)
         if not hasattr(self._tokenizer, "backend_tokenizer"):
@@ -90,7 +90,7 @@ class Constraint:
 
 
 class Matcher:
-    """One sample's place in a grammar. In a mask, bit `t % 32` of word `t // 32` allows token `t`.
+    """One request's state in a grammar. In a mask, bit `t % 32` of word `t // 32` allows token `t`.
 
     Attributes:
         reason: Why the output cannot go on. From then on, masks allow any text and the output is never complete.
@@ -124,7 +124,7 @@ class Matcher:
         return np.stack(rows)
 
     def add(self, token: int) -> bool:
-        """Returns whether the output is complete, and nothing can follow."""
+        """Advances by one token. Returns whether the output is complete and nothing can follow."""
         if self.reason is not None:
             return False
         if token in self._constraint.stop_tokens:
@@ -144,10 +144,10 @@ class Matcher:
         return self._next
 
     def _compute(self) -> np.ndarray:
-        """The tokens that go on with the text. Stop tokens never do, since the engine ends at them."""
+        """The bitmask of the text tokens allowed next. It excludes stop tokens, since they end the request."""
         vocabulary, first = self._vocabulary, not self._tokens
         bits = np.frombuffer(self._parser.compute_bitmask(), np.uint32)
-        start = vocabulary.first_offset // 32 * first
+        start = vocabulary.first_offset // 32 if first else 0
         row = bits[start : start + vocabulary.words]
         if first and bits[: vocabulary.words].any():
             row = row | vocabulary.silent_row
@@ -180,5 +180,5 @@ class Matcher:
 
     def _fail(self, reason: str) -> None:
         if self.reason is None:
-            theirs = brief(self._parser.get_error())
-            self.reason = reason if not theirs or theirs.startswith("NoExtension") else theirs
+            parser_error = brief(self._parser.get_error())
+            self.reason = reason if not parser_error or parser_error.startswith("NoExtension") else parser_error

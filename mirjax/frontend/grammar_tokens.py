@@ -18,7 +18,7 @@ _SLICES = [_STRING_CHARACTER + count for count in ("{1,2}", "{1,4}", "{1,6}", "{
 
 
 class Vocabulary:
-    """llguidance's ids come in blocks, each of whole words of a mask.
+    """The vocabulary given to llguidance. Its ids come in blocks, each padded to whole 32-bit words of a mask.
 
     First are the model's tokens. A special token or a padding id has no bytes, and so is never allowed. With `opening`,
     the same tokens follow as they read at the start of a text, where SentencePiece drops a space. Last are every byte
@@ -32,7 +32,7 @@ class Vocabulary:
         padding = [b""] * (32 * self.words - size)
         texts = _token_bytes(tokenizer, size, alone=False)
         first = _token_bytes(tokenizer, size, alone=True) if opening else texts
-        self.size, self.first_offset = size, 32 * self.words * opening
+        self.size, self.first_offset = size, 32 * self.words if opening else 0
         self.text_row = self.row(token for token, text in enumerate(texts) if text)
         self.silent = frozenset(token for token, text in enumerate(texts) if text and not first[token])
         self.silent_row = self.row(self.silent)
@@ -46,7 +46,7 @@ class Vocabulary:
 
 
 class _Table:
-    """What `TokenizerWrapper` reads. Text is spelt in bytes only for llguidance's own use."""
+    """The tokenizer interface that `TokenizerWrapper` reads. It encodes text as bytes, only for llguidance's use."""
 
     bos_token_id = None
 
@@ -64,7 +64,7 @@ class _Table:
 def _token_bytes(tokenizer: Any, size: int, *, alone: bool) -> list[bytes]:
     backend = tokenizer.backend_tokenizer
     added = backend.get_added_tokens_decoder()
-    special = {*tokenizer.all_special_ids, *(token for token, each in added.items() if each.special)}
+    special = {*tokenizer.all_special_ids, *(token for token, added_token in added.items() if added_token.special)}
     pieces = [(token not in special and backend.id_to_token(token)) or "" for token in range(size)]
     steps = _steps(backend.decoder and json.loads(backend.decoder.__getstate__()))
     if "ByteLevel" in steps:

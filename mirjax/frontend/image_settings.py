@@ -1,4 +1,4 @@
-"""A checkpoint's image processor settings, under the user's `image_options`."""
+"""Reads a checkpoint's image processor settings, and applies the user's `image_options`."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ _TILED: dict[str, Any] = _COMMON | {
     "image_mean": 0.5,
     "image_std": 0.5,
 }
-# transformers' classes that cut images in each of these two ways.
+# transformers' processor classes for each of the two ways to preprocess.
 _WHOLE_CLASSES = ("Qwen2VLImageProcessor",)
 _TILED_CLASSES = ("Idefics3ImageProcessor", "SmolVLMImageProcessor")
 
@@ -40,8 +40,8 @@ def _channels(value: Any) -> tuple[float, ...]:
     return tuple(map(as_float, value if isinstance(value, list | tuple) else [value] * 3))
 
 
-def _three_above(least: float) -> Callable[[Any], bool]:
-    return lambda value: [least < each < math.inf for each in _channels(value)] == [True] * 3
+def _channels_above(least: float) -> Callable[[Any], bool]:
+    return lambda value: [least < channel < math.inf for channel in _channels(value)] == [True] * 3
 
 
 _FLAG = (lambda value: isinstance(value, bool), "True or False")
@@ -50,13 +50,16 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(("min_pixels", "max_pixels"), (_count, "a positive integer")),
     "resample": (lambda value: is_integer(value) and 0 <= value <= 5, "one of Pillow's filters, from 0 to 5"),
     "rescale_factor": (lambda value: 0 < as_float(value) < math.inf, "a positive number"),
-    "image_mean": (_three_above(-math.inf), "a number, or one for each of 3 channels"),
-    "image_std": (_three_above(0), "a positive number, or one for each of 3 channels"),
+    "image_mean": (_channels_above(-math.inf), "a number, or one for each of 3 channels"),
+    "image_std": (_channels_above(0), "a positive number, or one for each of 3 channels"),
 }
 
 
 def cutter_of(vision: VisionConfig, stored: Mapping[str, Any], options: Mapping[str, Any]) -> Whole | Tiled:
-    """Raises `InvalidArgumentError` for a fault in `options`, and `CheckpointError` for one in `stored`."""
+    """Builds the image preprocessor.
+
+    Raises `InvalidArgumentError` for bad `options`, and `CheckpointError` for bad `stored` settings.
+    """
     defaults = _WHOLE if vision.fixed_rows is None else _TILED
     for name in options:
         if name not in defaults:
@@ -100,7 +103,7 @@ def cutter_of(vision: VisionConfig, stored: Mapping[str, Any], options: Mapping[
 
 
 def _checked(values: Mapping[str, Any], defaults: Mapping[str, Any], error: type[MirjaxError], whose: str) -> Any:
-    """The known settings, with the edges of `size` beside the others, so that one can be overridden alone."""
+    """Validates the known settings. `size` is flattened into its edges, so that one can be overridden alone."""
     known, edges = {name: value for name, value in values.items() if name in defaults}, defaults["size"].keys()
     size = known.pop("size", {})
     if not isinstance(size, Mapping) or size.keys() - edges or not all(map(_count, size.values())):
@@ -114,7 +117,7 @@ def _checked(values: Mapping[str, Any], defaults: Mapping[str, Any], error: type
 
 
 def _require_class(stored: Mapping[str, Any], classes: tuple[str, ...]) -> None:
-    """transformers runs the class that the file names, whatever the model is."""
+    """Checks the processor class, since transformers runs the one that the file names, whatever the model is."""
     key = "image_processor_type" if "image_processor_type" in stored else "feature_extractor_type"
     name = str(stored.get(key, classes[0])).replace("FeatureExtractor", "ImageProcessor")
     if name.removesuffix("Fast").removesuffix("Pil") not in classes:

@@ -16,7 +16,9 @@ _AROUND = "<fake_token_around_image>"
 
 
 class ImageReader:
-    """A checkpoint whose processor settings are missing or broken still serves text, and says why it takes no image.
+    """Preprocesses a prompt's images.
+
+    If the processor settings are missing or broken, text still works, and an image is refused with the reason.
 
     Args:
         processor: The checkpoint's image processor settings.
@@ -32,11 +34,14 @@ class ImageReader:
         try:
             self._cutter = cutter_of(vision, processor, options)
         except CheckpointError as error:
-            self._lack = str(error)
+            self._settings_error = str(error)
         self.most_rows = self._cutter.most_rows if self._cutter else 0
 
     def expand(self, ids: list[int], images: Sequence[Any], tokenizer: Any) -> tuple[list[int], tuple[Encoding, ...]]:
-        """Each image has one placeholder in `ids`, or else all of its tokens already."""
+        """Returns the ids with each placeholder expanded, and the images' encodings.
+
+        Each image has either one placeholder in `ids`, or all of its tokens already.
+        """
         count = ids.count(self.token)
         if count < len(images) or (count and not images):
             raise self._mismatch(count, len(images), tokenizer)
@@ -71,16 +76,19 @@ class ImageReader:
         return (tokenizer is not None and tokenizer.convert_ids_to_tokens(self.token)) or f"token {self.token}"
 
     def _read(self, image: Any, number: int, tokenizer: Any) -> tuple[list[int], list[Encoding]]:
-        """The tokens that replace the image's placeholder, and its pieces."""
+        """The tokens that replace the image's placeholder, and its encodings."""
         if self._cutter is None:
-            raise ImageError(f"{name_of(image, number)} cannot be used: {self._lack}")
+            raise ImageError(f"{name_of(image, number)} cannot be used: {self._settings_error}")
         try:
             picture = Picture.read(image, self._most_pixels)
             pieces = self._cutter.encodings(picture)
             marked = self._marked_tiles(*self._cutter.grid(picture), tokenizer) if self.tiled else [self.token]
         except ImageError as error:
             raise ImageError(f"{name_of(image, number)} {error}") from error
-        return [each for token in marked for each in [token] * (pieces[0].length if token == self.token else 1)], pieces
+        tokens = []
+        for token in marked:
+            tokens += [token] * (pieces[0].length if token == self.token else 1)
+        return tokens, pieces
 
     def _marked_tiles(self, rows: int, columns: int, tokenizer: Any) -> list[int]:
         """One placeholder for each tile. Both ends are special tokens, so the text around them has no effect."""
@@ -88,7 +96,8 @@ class ImageReader:
             "".join(f"{_AROUND}<row_{row + 1}_col_{column + 1}>{_SMOLVLM}" for column in range(columns)) + "\n"
             for row in range(rows)
         ]
-        text = "".join(lines) + "\n" * bool(rows) + f"{_AROUND}<global-img>{_SMOLVLM}{_AROUND}"
+        grid = "".join(lines) + "\n" if rows else ""
+        text = f"{grid}{_AROUND}<global-img>{_SMOLVLM}{_AROUND}"
         tokens = [] if tokenizer is None else tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if tokens.count(self.token) != rows * columns + 1:
             raise ImageError(f"needs a tokenizer with {_SMOLVLM} as token {self.token}; add the model's tokenizer.json")
@@ -112,4 +121,4 @@ def name_of(image: Any, number: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -23,7 +23,7 @@ class Input(NamedTuple):
         prompt: Has no images: the request's `encodings` have copies, in the order of their placeholders in `token_ids`.
         request: The template from which each sample's `Request` is made.
         decoder_ids: What the decoder starts with, if `token_ids` are an encoder's source.
-        truncated: The tokens that were cut from it.
+        truncated: How many tokens truncation removed.
     """
 
     prompt: Prompt
@@ -61,7 +61,7 @@ class Input(NamedTuple):
         return Input.of(self.prompt, self.params, self.token_ids)._replace(refusal=Outcome.failure(code, message))
 
     def as_source(self, decoder_ids: list[int]) -> "Input":
-        """For an encoder-decoder, whose encoder reads the tokens."""
+        """A copy for an encoder-decoder: `token_ids` go to the encoder, and the decoder starts with `decoder_ids`."""
         content = SourceTokens(np.array(self.token_ids, "<i4").tobytes())
         source = Encoding(content, hashlib.sha256(content.data).digest(), len(self.token_ids), len(self.token_ids))
         return self.with_request(encodings=(source,))._replace(decoder_ids=decoder_ids)

@@ -1,4 +1,4 @@
-"""Refuses a text that is too long before it is tokenized whole, which takes about 80 bytes for each character."""
+"""Length limits that refuse a huge text before it is fully tokenized, which takes about 80 bytes per character."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,20 +8,24 @@ from mirjax.frontend.inputs import invalid_unicode
 # About four million tokens of English.
 MOST_PROMPT_CHARS = 2**24
 _PIECE_CHARS = 2**16
-# A cut changes the tokens beside it, so pieces must exceed a context by this factor to prove that the whole does.
+# Cutting a text changes the tokens at the cut, so the chunks must exceed the context by this factor to prove that the
+# whole text does.
 _MARGIN = 2
 _FIX = "shorten it, or raise max_model_len if the model allows"
 
 
 def too_many_characters(value: Any) -> str | None:
-    """Why a text, or all the texts in some messages, cannot be a prompt of any model."""
+    """An error message if a text, or all the texts in some messages, exceed `MOST_PROMPT_CHARS`."""
     if (count := _characters(value)) <= MOST_PROMPT_CHARS:
         return None
     return f"the prompt has {count:,} characters, but the limit is {MOST_PROMPT_CHARS:,}; shorten it"
 
 
 def too_many_tokens(tokenizer: Any, text: str, context: int) -> str | None:
-    """Tokenizes a long text in pieces, and stops once it is far past the context. None does not say that it fits."""
+    """An error message if the text is far longer than the context.
+
+    It tokenizes in chunks and stops early. None does not mean that the text fits.
+    """
     if (length := _enough_characters(tokenizer, text, context)) is None:
         return None
     return (
@@ -31,18 +35,18 @@ def too_many_tokens(tokenizer: Any, text: str, context: int) -> str | None:
 
 
 def too_many_ids(count: int, context: int) -> str | None:
-    """For token ids that are too many to be worth checking and keeping."""
+    """An error message if there are too many token ids to be worth checking and keeping."""
     return f"the prompt has {count} tokens, more than a context of {context}; {_FIX}" if count > _far(context) else None
 
 
 def kept_end(tokenizer: Any, text: str, tokens: int, *, from_left: bool) -> str:
-    """Enough of a text that is to be truncated to so many tokens. `from_left` says which end is cut off."""
+    """The part of a text that truncation to `tokens` tokens may keep. `from_left` says which end is cut off."""
     length = _enough_characters(tokenizer, text, tokens, from_end=from_left) or len(text)
     return text[len(text) - length :] if from_left else text[:length]
 
 
 def _enough_characters(tokenizer: Any, text: str, tokens: int, *, from_end: bool = False) -> int | None:
-    """How many characters at one end of a long text have far more than so many tokens, if any do."""
+    """The length of a prefix (or suffix) that has far more than `tokens` tokens, or None if there is none."""
     if len(text) <= max(_PIECE_CHARS, _MARGIN * tokens):
         return None
     count = 0

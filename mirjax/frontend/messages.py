@@ -18,7 +18,10 @@ _PRINTED_PROBE = re.compile(rf"""text['"]: ?['"]{_PROBES[0]}""")
 
 
 def split_images(messages: Conversation) -> tuple[list[Message], list[Any]]:
-    """Plain messages, in which every image is a bare mark. Content that no template could show is a `ValueError`."""
+    """Returns the messages with each image replaced by `{"type": "image"}`, and the images.
+
+    Raises `ValueError` for content that no template could render.
+    """
     marked, images = list[Message](), list[Any]()
     for message in messages:
         fields = _filled({key: value for key, value in message.items() if key != "content"})
@@ -29,7 +32,10 @@ def split_images(messages: Conversation) -> tuple[list[Message], list[Any]]:
 
 
 def for_text_template(messages: list[Message], render: Callable[[list[Message]], str]) -> list[Message]:
-    """Keeps the parts of the roles whose parts the template reads. The others' become one string, a part to a line."""
+    """Adapts messages to a text-only template.
+
+    A role keeps its lists of parts if the template reads them. Otherwise the parts are joined with newlines.
+    """
     roles = {str(message["role"]) for message in messages if _has_parts(message)}
     parts_read = {role: _parts_read(role, messages, render) for role in roles}
     shaped = []
@@ -45,28 +51,33 @@ def for_text_template(messages: list[Message], render: Callable[[list[Message]],
 
 
 def with_parts(message: Message) -> Message:
-    """SmolVLM's templates drop a string without a word."""
+    """Wraps string content in a text part, since SmolVLM's templates silently drop strings."""
     if not isinstance(text := message.get("content"), str):
         return message
     return {**message, "content": [{"type": "text", "text": text}]}
 
 
 def _parts_read(role: str, messages: list[Message], render: Callable[[list[Message]], str]) -> int:
-    """How many of two parts it shows. One that wants strings raises on parts, drops them, or prints them as a list."""
+    """How many of two probe parts the template renders.
+
+    A template that wants strings raises on parts, drops them, or prints them as a list.
+    """
     parts = [{"type": "text", "text": text} for text in _PROBES]
     probed = [{**message, "content": parts} if str(message["role"]) == role else message for message in messages]
     # Other roles go as strings for a template that needs those, and as they came for one that needs parts.
     for trial in ([m if m.get("content") is parts else _with_string(m) for m in probed], probed):
         try:
             text = render(trial)
-        except Exception:  # A template is a program, and raises what it likes.
+        except Exception:  # A template can raise any exception.
             continue
         return 0 if _PRINTED_PROBE.search(text) else sum(probe in text for probe in _PROBES)
     return 0
 
 
 def _require_text(message: Message) -> None:
-    for part in message["content"] if _has_parts(message) else ():
+    if not _has_parts(message):
+        return
+    for part in message["content"]:
         if part["type"] != "text":
             raise ValueError(f"it takes only text, but a message has the part {part!r:.80}; take that out")
 
@@ -91,7 +102,7 @@ def _content(content: Any, images: list[Any]) -> Any:
 
 
 def _filled(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A table fills the keys that only other rows have with None or NaN."""
+    """Drops None and NaN values, which a table puts in the keys that only other rows have."""
     return {key: plain_tree(value) for key, value in fields.items() if not is_missing(value)}
 
 

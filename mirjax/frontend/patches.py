@@ -1,4 +1,4 @@
-"""How each family cuts a picture up. The sizes come from arithmetic, and the pixels from transformers, on demand."""
+"""Image preprocessing for each family. Sizes are computed here; pixels come lazily from transformers' processors."""
 
 import dataclasses
 import functools
@@ -31,7 +31,10 @@ class Colours(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Whole:
-    """Qwen's way: one piece, with the picture's own shape. `merge` patches a side make a token."""
+    """Qwen's preprocessing: one grid of patches with the image's aspect ratio.
+
+    `merge` x `merge` patches make a token.
+    """
 
     colours: Colours
     patch: int
@@ -42,7 +45,10 @@ class Whole:
 
     @property
     def most_rows(self) -> int:
-        """A thin picture may pass `most_pixels`, since a side is at least a token, and an enlarged one rounds up."""
+        """An upper bound on an image's patches.
+
+        A thin image may exceed `most_pixels`, since a side is at least one token, and an enlarged one rounds up.
+        """
         least, most = (pixels / (self.patch * self.merge) ** 2 for pixels in (self.least_pixels, self.most_pixels))
         thinnest = math.sqrt(least / _WIDEST_RATIO)
         sides = range(math.ceil(thinnest), int(math.sqrt(least)) + 2)
@@ -69,20 +75,23 @@ class Whole:
     def inputs(self, picture: Picture, index: int) -> tuple[np.ndarray, np.ndarray]:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
-        made = Qwen2VLImageProcessorPil(
+        processed = Qwen2VLImageProcessorPil(
             size={"shortest_edge": self.least_pixels, "longest_edge": self.most_pixels},
             patch_size=self.patch,
             merge_size=self.merge,
             temporal_patch_size=self.frames,
             **self.colours._asdict(),
         )([picture.decode()])
-        _, height, width = made["image_grid_thw"][0]
-        return made["pixel_values"], _places(height, width, self.merge)
+        _, height, width = processed["image_grid_thw"][0]
+        return processed["pixel_values"], _patch_positions(height, width, self.merge)
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiled:
-    """SmolVLM's way: square tiles of the picture, resized to `longest_edge`, and then all of it in one more."""
+    """SmolVLM's preprocessing: the image is resized to `longest_edge` and cut into square tiles.
+
+    One more tile shows the whole image.
+    """
 
     colours: Colours
     patch: int
@@ -96,12 +105,12 @@ class Tiled:
         return (self.tile // self.patch) ** 2
 
     def grid(self, picture: Picture) -> tuple[int, int]:
-        """The rows and columns of tiles before the overview; none if that is all."""
+        """The rows and columns of tiles before the global tile; (0, 0) if that is the only one."""
         from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
         if not self.split:
             return 0, 0
-        # The processor's own count of tiles rounds otherwise than its resizing does, so this follows the resizing.
+        # The processor rounds its tile count differently from its resizing, so this follows the resizing.
         shape = np.broadcast_to(0, (picture.height, picture.width))
         height, width = get_resize_output_image_size(shape, self.longest_edge)
         along, ratio = math.ceil(max(height, width) / self.tile), width / height
@@ -124,13 +133,13 @@ class Tiled:
             tile = processor.normalize(tile, colours.image_mean, colours.image_std)
         blocks = {"i": self.merge, "j": self.merge, "y": self.patch, "x": self.patch}
         patches = einops.rearrange(tile, "c (h i y) (w j x) -> (h w i j) (c y x)", **blocks)
-        return patches.astype(np.float32), _places(side, side, self.merge)
+        return patches.astype(np.float32), _patch_positions(side, side, self.merge)
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Patches:
-    """One piece of a picture, as an `Encoding`'s content."""
+    """An `Encoding`'s content: one tile of an image, or all of it."""
 
     cutter: Whole | Tiled
     picture: Picture
@@ -147,7 +156,7 @@ class Patches:
 
 @functools.lru_cache(maxsize=4)
 def _tiles(cutter: Tiled, picture: Picture) -> tuple[Any, list[np.ndarray]]:
-    """The processor, and the tiles in 8 bits, which take a quarter of the room."""
+    """The processor, and the tiles as uint8, which takes a quarter of the memory."""
     from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
     processor = Idefics3ImageProcessorPil(
@@ -159,6 +168,6 @@ def _tiles(cutter: Tiled, picture: Picture) -> tuple[Any, list[np.ndarray]]:
     return processor, processor([picture.decode()], do_rescale=False, do_normalize=False, do_pad=False).pixel_values[0]
 
 
-def _places(height: int, width: int, merge: int) -> np.ndarray:
+def _patch_positions(height: int, width: int, merge: int) -> np.ndarray:
     places = np.stack([*np.indices((height, width)), *(np.full((height, width), side) for side in (height, width))])
     return einops.rearrange(places, "k (h i) (w j) -> (h w i j) k", i=merge, j=merge).astype(np.int32)

@@ -1,4 +1,4 @@
-"""An image, in any form that a caller may give, as the RGB pixels that a viewer would show."""
+"""Decodes an image, in any accepted form, to the RGB pixels that a viewer would show."""
 
 import base64
 import contextlib
@@ -40,7 +40,7 @@ class ImageError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Picture:
-    """An image that is known to decode. It owns its `data`: a file's bytes if `packed`, and otherwise RGB pixels."""
+    """A validated image. It owns its `data`: a file's bytes if `packed`, and otherwise RGB pixels."""
 
     digest: bytes
     height: int
@@ -50,7 +50,7 @@ class Picture:
 
     @staticmethod
     def read(image: Any, most_pixels: int) -> "Picture":
-        """The message of its `ImageError` goes on from the image's name."""
+        """Validates and copies an image. The message of an `ImageError` is worded to follow the image's name."""
         from PIL import Image
 
         image = unwrapped(image)
@@ -59,26 +59,26 @@ class Picture:
             if file is not None:
                 # Decoding alone skips a PNG's checksums.
                 _open(io.BytesIO(file), most_pixels).verify()
-                shown = _shown(_open(io.BytesIO(file)))
+                rgb = _to_rgb(_open(io.BytesIO(file)))
             elif isinstance(image, Image.Image):
                 _check_size(image.height, image.width, most_pixels)
-                shown = _shown(image)
+                rgb = _to_rgb(image)
             else:
-                shown = _shown(_from_array(image, most_pixels))
-        pixels, digest = shown.tobytes(), hashlib.sha256(f"{shown.height} {shown.width} ".encode())
+                rgb = _to_rgb(_from_array(image, most_pixels))
+        pixels, digest = rgb.tobytes(), hashlib.sha256(f"{rgb.height} {rgb.width} ".encode())
         digest.update(pixels)
-        return Picture(digest.digest(), shown.height, shown.width, file is not None, file or pixels)
+        return Picture(digest.digest(), rgb.height, rgb.width, file is not None, file or pixels)
 
     def decode(self) -> "Image":
         from PIL import Image
 
         if self.packed:
-            return _shown(_open(io.BytesIO(self.data)))
+            return _to_rgb(_open(io.BytesIO(self.data)))
         return Image.frombytes("RGB", (self.width, self.height), self.data)
 
 
 def unwrapped(image: Any) -> Any:
-    """The image in a dict: the `bytes` or the `path` of `datasets`, or the `url` of the OpenAI protocol."""
+    """Extracts the image from a dict: the `bytes` or `path` of `datasets`, or the `url` of the OpenAI protocol."""
     if not isinstance(image, Mapping):
         return image
     return next((image[key] for key in ("bytes", "path", "url") if image.get(key) is not None), image)
@@ -129,7 +129,7 @@ def _decoding() -> Iterator[None]:
         raise ImageError(
             "has more pixels than Pillow opens; shrink it, or raise max_image_pixels and PIL.Image.MAX_IMAGE_PIXELS"
         ) from error
-    except Exception as error:  # Each of Pillow's decoders raises what it likes.
+    except Exception as error:  # Pillow's decoders can raise any exception.
         raise ImageError(f"is damaged or cut off ({str(error) or type(error).__name__}); give a whole copy") from error
 
 
@@ -184,15 +184,15 @@ def _eight_bits(values: np.ndarray, white: int) -> np.ndarray:
     return np.rint(values * (255 / white)).astype(np.uint8)
 
 
-def _shown(image: "Image") -> "Image":
-    """Upright, in 8-bit RGB, on white. The argument's pixels stay as they are."""
+def _to_rgb(image: "Image") -> "Image":
+    """Applies the EXIF orientation, and converts to 8-bit RGB on white. The argument is not modified."""
     from PIL import Image
 
     image.load()
-    turn = None
-    # A viewer shows a picture whose metadata is broken.
+    transpose = None
+    # Ignore broken metadata, as a viewer does.
     with contextlib.suppress(Exception):
-        turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION_TAG, 1))
+        transpose = _UPRIGHT.get(image.getexif().get(_ORIENTATION_TAG, 1))
     if image.mode[0] in "IF":
         # Pillow's own conversion would clip these at 255.
         values, clear = np.asarray(image), image.info.get("transparency")
@@ -202,4 +202,4 @@ def _shown(image: "Image") -> "Image":
         above = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), above)
     image = image if image.mode == "RGB" else image.convert("RGB")
-    return image if turn is None else image.transpose(Image.Transpose[turn])
+    return image if transpose is None else image.transpose(Image.Transpose[transpose])

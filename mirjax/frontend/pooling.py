@@ -14,12 +14,12 @@ MODE_NAMES = {mode: mode for mode in POOLINGS} | {"cls": "first", "lasttoken": "
 
 
 class ChatFormat(NamedTuple):
-    """A text is a user's message for the chat template, and a prefix is the system's.
+    """How to embed through the chat template: the text is a user message, and the prefix is a system message.
 
     Attributes:
         structured: A message's content is a list of parts, and not a string.
         options: For `apply_chat_template`.
-        keeps_suffix: A text that is cut still ends in the tokens that the template writes after it.
+        keeps_suffix: A truncated text still ends with the tokens that the template writes after it.
     """
 
     structured: bool
@@ -29,15 +29,15 @@ class ChatFormat(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Pooling:
-    """All that `embed` does around the model.
+    """The pre- and post-processing of `embed`.
 
     Attributes:
         truncate: Cuts a text to `max_tokens`, or to the context. Otherwise one that is past the context is refused.
         truncation_side: None for the tokenizer's own.
         image_options: The names of those that the folder sets for its images, which mirjax does not honour.
-        modes: Each pools the hidden states into a vector, and those are joined end to end.
+        modes: Each pools the hidden states into a vector. The vectors are concatenated.
         pools_prefix: Whether the prefix's own tokens are pooled.
-        truncate_dim: Keeps so many values of the last layer's output.
+        truncate_dim: Keeps this many values of the last layer's output.
         normalize: Scales what is kept to length 1.
     """
 
@@ -94,7 +94,7 @@ class Pooling:
         return min(width, self.truncate_dim or width)
 
     def finish(self, pooled: Vector) -> Vector:
-        """Turns the modes' vectors into the embedding."""
+        """Applies the layers, truncation and normalisation to the pooled vector."""
         for layer in self.layers:
             pooled = layer(pooled)
         kept = pooled[: self.truncate_dim]

@@ -1,4 +1,4 @@
-"""Fits a request's steering vectors and the layers that it records to the model."""
+"""Validates a request's `steering` and `hidden_states` against the model."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from mirjax.types.request import Steering
 
 
 def with_probes(source: Input, depth: int | None, width: int, refusal: str | None = None) -> Input:
-    """`depth` is the model's blocks, or None if it is no plain decoder. A negative layer counts from the end."""
+    """Adds the steering vectors and the recorded layers to the request.
+
+    `depth` is the number of blocks, or None if the model is not decoder-only. A negative layer counts from the end.
+    """
     asked, vectors = source.params.hidden_states, source.params.steering or {}
     if source.refusal or not (asked or vectors):
         return source

@@ -1,4 +1,4 @@
-"""Tells one prompt, or one conversation, from a list of them."""
+"""Normalises the `prompts` and `messages` arguments, which may each be one item or a list."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -25,10 +25,10 @@ def prompt_of(prompt: Any) -> Prompt:
 
 
 def prompts_of(prompts: Any) -> list[Prompt]:
-    """A flat list of integers is one prompt, and an empty list is none."""
+    """Returns a list of prompts. A flat list of integers is one prompt, and an empty list is none."""
     if not isinstance(prompts := _listed(prompts), list):
         return [prompt_of(prompts)]
-    return [prompt_of(prompts)] if prompts and is_integer(prompts[0]) else [prompt_of(each) for each in prompts]
+    return [prompt_of(prompts)] if prompts and is_integer(prompts[0]) else [prompt_of(prompt) for prompt in prompts]
 
 
 def pairs_of(contexts: Any, continuations: Any) -> list[tuple[Prompt, Prompt]]:
@@ -47,7 +47,7 @@ def is_conversation(value: object) -> bool:
 
 
 def conversations_of(messages: Any) -> list[Conversation]:
-    """Lists may be arrays, a table's column or any other iterable."""
+    """Returns a list of conversations. Any iterable counts as a list, such as an array or a table's column."""
     messages = _listed(messages)
     many = isinstance(messages, list) and not is_conversation(messages)
     conversations = list(map(_listed, messages)) if many else [messages]
@@ -60,6 +60,6 @@ def conversations_of(messages: Any) -> list[Conversation]:
 
 
 def _listed(value: Any) -> Any:
-    """A list, if the value holds several things."""
+    """Converts an iterable to a list, unless it is a string, bytes or a mapping."""
     value = plain(value)
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else value

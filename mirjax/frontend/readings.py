@@ -1,4 +1,4 @@
-"""Inputs that end in a result read from the prompt: an embedding, or a continuation's score."""
+"""Builds the inputs of `embed` (pooling) and `score` (prompt log-probabilities), which sample no tokens."""
 
 import dataclasses
 from typing import Any
@@ -12,29 +12,31 @@ from mirjax.types.params import SamplingParams
 from mirjax.types.prompt import Prompt
 from mirjax.types.request import Reading
 
-# With a seed of their own they draw none from the engine, so they change no later sample.
-_PLAIN = SamplingParams(seed=0)
+# With a fixed seed these requests draw none from the engine, so they do not affect later samples.
+_NO_SAMPLING = SamplingParams(seed=0)
 
 
-def read_embedding(frontend: Frontend, prompt: Prompt, how: Pooling, context: int) -> Input:
-    """The input whose reading is the prompt's embedding. `context` is the engine's limit."""
-    if prompt.images and how.image_options:
-        message = f"the checkpoint's processing_kwargs set {', '.join(how.image_options)} for images"
-        return Input.refused(prompt, _PLAIN, f"{message}; remove them there, and give them as image_options")
-    limit = min(how.max_tokens or context, context) if how.truncate else None
+def read_embedding(frontend: Frontend, prompt: Prompt, pooling: Pooling, context: int) -> Input:
+    """The input that embeds a prompt. `context` is the engine's maximum length."""
+    if prompt.images and pooling.image_options:
+        message = f"the checkpoint's processing_kwargs set {', '.join(pooling.image_options)} for images"
+        return Input.refused(prompt, _NO_SAMPLING, f"{message}; remove them there, and give them as image_options")
+    limit = min(pooling.max_tokens or context, context) if pooling.truncate else None
     if prompt.text is None:
         given = prompt.token_ids or ()
         tokenized = Tokenized(list(given[:limit]), len(given) - len(given[:limit]))
     else:
-        text = prompt.text if limit is None else shortened(frontend, prompt.text, how, limit)
-        if refused := frontend.refuse_text(prompt, _PLAIN, how.prefix + text, context if limit is None else None):
+        text = prompt.text if limit is None else shortened(frontend, prompt.text, pooling, limit)
+        if refused := frontend.refuse_text(
+            prompt, _NO_SAMPLING, pooling.prefix + text, context if limit is None else None
+        ):
             return refused
         try:
-            tokenized = tokenize(frontend, text, how, limit)
+            tokenized = tokenize(frontend, text, pooling, limit)
         except TemplateError as error:
-            return Input.refused(prompt, _PLAIN, str(error))
+            return Input.refused(prompt, _NO_SAMPLING, str(error))
 
-    source = frontend.read_tokens(prompt, _PLAIN, tokenized.ids)
+    source = frontend.read_tokens(prompt, _NO_SAMPLING, tokenized.ids)
     first, stop = tokenized.skipped, len(source.token_ids)
     if source.refusal is None and stop > context:
         message = f"the text has {stop} tokens, but the model reads {context}; shorten it, or give truncate=True"
@@ -42,31 +44,36 @@ def read_embedding(frontend: Frontend, prompt: Prompt, how: Pooling, context: in
     if source.refusal is None and 0 < stop <= first:
         message = "the model leaves the prefix out of its pooling, and no token follows the prefix; give some text"
         return source.refuse(ErrorCode.INVALID_PROMPT, message)
-    if how.modes == ("first",):
+    if pooling.modes == ("first",):
         stop = first + 1
-    elif how.modes == ("last",):
+    elif pooling.modes == ("last",):
         first = stop - 1
-    reading = Reading(first, stop, pooled=True, modes=how.modes)
+    reading = Reading(first, stop, pooled=True, modes=pooling.modes)
     return source._replace(truncated=tokenized.truncated).with_request(
         causal=frontend.causal, reading=reading, samples=False
     )
 
 
 def read_score(frontend: Frontend, context: Prompt, continuation: Prompt, temperature: float, limit: int) -> Input:
-    """The continuation's last token predicts nothing, so it is not run and needs no room in the engine's `limit`."""
+    """The input that scores a continuation.
+
+    Its last token predicts nothing, so it is not run and does not count towards the engine's `limit`.
+    """
     if continuation.images:
-        return Input.refused(context, _PLAIN, "a continuation cannot have images; give them with the context")
+        return Input.refused(context, _NO_SAMPLING, "a continuation cannot have images; give them with the context")
     for text in (context.text, continuation.text):
-        if text is not None and (refused := frontend.refuse_text(context, _PLAIN, text, limit)):
+        if text is not None and (refused := frontend.refuse_text(context, _NO_SAMPLING, text, limit)):
             return refused
     if frontend.start_token is not None:
-        source, ids = frontend.read(context, _PLAIN), _bare(frontend, continuation)
+        source, ids = frontend.read(context, _NO_SAMPLING), _token_ids(frontend, continuation)
         source = source._replace(prompt=context, decoder_ids=[frontend.start_token, *ids[:-1]])
     else:
         before, ids = _split(frontend, context, continuation)
         if not before:
-            return Input.refused(context, _PLAIN, "the context is empty, and there is no start token; give a context")
-        source = frontend.read_tokens(context, _PLAIN, before + ids[:-1])
+            return Input.refused(
+                context, _NO_SAMPLING, "the context is empty, and there is no start token; give a context"
+            )
+        source = frontend.read_tokens(context, _NO_SAMPLING, before + ids[:-1])
     if problem := outside_vocabulary("the continuation", ids, frontend.vocab_size):
         return source.refuse(ErrorCode.INVALID_PROMPT, problem)
     first = len(source.sequence) - max(len(ids), 1)
@@ -75,14 +82,17 @@ def read_score(frontend: Frontend, context: Prompt, continuation: Prompt, temper
 
 
 def _split(frontend: Frontend, context: Prompt, continuation: Prompt) -> tuple[list[int], list[int]]:
-    """Two texts are tokenized as one. A token that spans their seam belongs to the continuation."""
-    before = _bare(frontend, context)
+    """Tokenizes context and continuation together, then splits them.
+
+    A token across the boundary belongs to the continuation.
+    """
+    before = _token_ids(frontend, context)
     if context.text is None or continuation.text is None:
-        after = _bare(frontend, continuation)
+        after = _token_ids(frontend, continuation)
     else:
-        whole = _bare(frontend, dataclasses.replace(context, text=context.text + continuation.text))
+        whole = _token_ids(frontend, dataclasses.replace(context, text=context.text + continuation.text))
         pairs = enumerate(zip(before, whole, strict=False))
-        before = whole[: next((index for index, (one, other) in pairs if one != other), len(before))]
+        before = whole[: next((index for index, (alone, joined) in pairs if alone != joined), len(before))]
         after = whole[len(before) :]
     tokenizer: Any = frontend.tokenizer
     if (
@@ -90,11 +100,11 @@ def _split(frontend: Frontend, context: Prompt, continuation: Prompt) -> tuple[l
         and (start := tokenizer.encode("a")[: frontend.special_ends[0]]) != before[: len(start)]
     ):
         before = start + before
-    stand_ins = (getattr(tokenizer, name, None) for name in ("bos_token_id", "eos_token_id"))
-    return before or [token for token in stand_ins if token is not None][:1], after
+    start_tokens = (getattr(tokenizer, name, None) for name in ("bos_token_id", "eos_token_id"))
+    return before or [token for token in start_tokens if token is not None][:1], after
 
 
-def _bare(frontend: Frontend, prompt: Prompt) -> list[int]:
+def _token_ids(frontend: Frontend, prompt: Prompt) -> list[int]:
     if prompt.text is None:
         return list(prompt.token_ids or ())
     return frontend.require_tokenizer("a text").encode(prompt.text, add_special_tokens=False, verbose=False)

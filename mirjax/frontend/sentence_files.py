@@ -42,7 +42,7 @@ HARMLESS_KEYS = {
     "Pooling": {"embedding_dimension", "word_embedding_dimension"},
     "Dropout": {"dropout"},
 }
-# The same for config_sentence_transformers.json. The library passes over any other key there.
+# The same for config_sentence_transformers.json. The library ignores any other key there.
 READ_MODEL_KEYS = {"model_type", "prompts", "default_prompt_name", "truncate_dim"}
 HARMLESS_MODEL_KEYS = {"__version__", "similarity_fn_name", "requirements"}
 
@@ -79,7 +79,7 @@ class _Module:
 def read_pooling(files: Files, *, causal: bool) -> Pooling:
     """How the checkpoint's own files say to embed a text.
 
-    With no such files, an encoder's tokens are averaged. Only a decoder's last token has seen the whole text.
+    Without such files, an encoder uses mean pooling. A decoder uses its last token, the only one to see the whole text.
     """
     pooling = Pooling(modes=("last",) if causal else ("mean",))
     listed = files.read_json("modules.json", kind=list)
@@ -144,7 +144,7 @@ def _read_model_config(files: Files) -> dict[str, Any]:
 
 
 def _read_transformer(files: Files) -> dict[str, Any]:
-    """How texts become tokens."""
+    """Reads the Transformer module's tokenization settings."""
     configs = (f"sentence_{name}_config.json" for name in _TRANSFORMER_CONFIGS)
     settings = next(
         (Settings(values, file=file) for file in configs if (values := files.read_json(file))), Settings({})
@@ -208,7 +208,7 @@ def _read_chat_format(files: Files, settings: Settings, template: Settings) -> C
 
 
 def _format_of_template(files: Files) -> str:
-    """The library's guess, for a folder that does not say whether the template reads a message's parts."""
+    """Guesses, as the library does, whether the chat template takes content as a string or as a list of parts."""
     if files.read_json("config.json").get("model_type") == "gpt_oss":
         return "flat"
     if file := files.fetch("chat_template.jinja"):
@@ -219,7 +219,10 @@ def _format_of_template(files: Files) -> str:
 
 
 def _adds_by_default(files: Files, chat: ChatFormat | None) -> bool:
-    """A tokenizer adds no special tokens to a rendered chat, but a multimodal model's processor does."""
+    """The default of `add_special_tokens`.
+
+    A tokenizer adds none to a rendered chat, but a multimodal processor does.
+    """
     return chat is None or any(map(files.fetch, ("processor_config.json", "preprocessor_config.json")))
 
 

@@ -1,4 +1,4 @@
-"""A conversation as text, through a checkpoint's chat template."""
+"""Renders a conversation with a checkpoint's chat template."""
 
 import functools
 import warnings
@@ -12,7 +12,7 @@ _SHOWN_TO_THE_MODEL = ("tools", "documents")
 
 
 def render_chat(tokenizer: Any, messages: list[Message], options: Mapping[str, Any], *, text_only: bool) -> str:
-    """Raises whatever the template raises. `options` go to transformers' `apply_chat_template`."""
+    """Calls `apply_chat_template` with `options`, and raises whatever the template raises."""
     render = functools.partial(tokenizer.apply_chat_template, tokenize=False, **options)
     if text_only:
         messages = for_text_template(messages, render)

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer. transformers takes seconds to import, so what it builds is saved for later processes."""
+"""Loads a checkpoint's tokenizer, and caches it on disk, because transformers takes seconds to import."""
 
 import contextlib
 import dataclasses
@@ -16,20 +16,20 @@ from mirjax.types.errors import CheckpointError
 from mirjax_kernels.files import write_whole
 
 _VERSION = 2
-# A class that has its own version of one of these does more to a text than its backend.
+# A class that overrides one of these does more to a text than its backend does, so it cannot be cached.
 _THROUGH_BACKEND = "encode", "_encode_plus", "_convert_encoding", "decode", "_decode"
 
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """The backend of a transformers tokenizer, with as much of that one's interface as plain text needs."""
+    """A cached `tokenizers` backend, with the part of transformers' interface that plain text needs."""
 
     backend: tokenizers.Tokenizer
     bos_token_id: int | None
     eos_token_id: int | None
 
     def encode(self, text: str, *, add_special_tokens: bool = True, verbose: bool = False) -> list[int]:
-        # Unlike `encode`, it lets other threads run.
+        # `encode_batch` releases the GIL, unlike `encode`.
         return self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, tokens: list[int], *, skip_special_tokens: bool, clean_up_tokenization_spaces: bool) -> str:
@@ -38,7 +38,7 @@ class Saved:
 
 
 class Tokenizer:
-    """Loads on first use. Without a `folder` there is none, and without a `cache` nothing is saved."""
+    """A lazily loaded tokenizer. Without a `folder` there is none, and without a `cache` nothing is saved."""
 
     def __init__(self, folder: Path | None, template: str | None, cache: Path | None) -> None:
         self._folder, self._template, self._cache = folder, template, cache
@@ -56,7 +56,7 @@ class Tokenizer:
 
     @property
     def plain(self) -> Any:
-        """The `Saved` one, if there is one, until the `whole` is loaded: whoever holds that may change it."""
+        """The tokenizer for plain text: any `Saved` one until `whole` is loaded, since a user may modify that."""
         with self._loading:
             if self._whole is None and self._saved is None and (entry := self._entry()) is not None:
                 self._saved = entry.read()
@@ -75,7 +75,7 @@ class Tokenizer:
 
 @dataclasses.dataclass(frozen=True)
 class _Entry:
-    """A file in the cache, which counts only if it was made from this `origin`. Any fault in it is a miss."""
+    """A cache file, valid only if it was made from this `origin`. A damaged file is a miss."""
 
     path: Path
     origin: str
@@ -83,12 +83,12 @@ class _Entry:
     def read(self) -> Saved | None:
         try:
             head, _, body = self.path.read_bytes().partition(b"\n")
-            facts = json.loads(head)
-            if (facts["origin"], facts["digest"]) != (self.origin, _digest(body)):
+            metadata = json.loads(head)
+            if (metadata["origin"], metadata["digest"]) != (self.origin, _digest(body)):
                 return None
             backend = tokenizers.Tokenizer.from_buffer(body)
-            backend.encode_special_tokens = facts["split_special_tokens"]
-            return Saved(backend, facts["bos_token_id"], facts["eos_token_id"])
+            backend.encode_special_tokens = metadata["split_special_tokens"]
+            return Saved(backend, metadata["bos_token_id"], metadata["eos_token_id"])
         except Exception:  # The tokenizers library raises plain `Exception`.
             return None
 
@@ -101,16 +101,16 @@ class _Entry:
             return
         with contextlib.suppress(Exception):  # A backend with parts in Python cannot be saved, nor any on a full disk.
             body = tokenizer.backend_tokenizer.to_str().encode()
-            facts = {
+            metadata = {
                 name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "split_special_tokens")
             }
-            head = json.dumps({"version": _VERSION, "origin": self.origin, "digest": _digest(body), **facts})
+            head = json.dumps({"version": _VERSION, "origin": self.origin, "digest": _digest(body), **metadata})
             self.path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(self.path, head.encode() + b"\n" + body)
 
 
 def cleans_up_spaces(tokenizer: Any) -> bool:
-    """Whether its `decode` takes out spaces before punctuation. transformers spares BPE that, unless it is forced."""
+    """Whether `decode` removes spaces before punctuation. transformers skips that for BPE, unless it is forced."""
     if not getattr(tokenizer, "clean_up_tokenization_spaces", False):
         return False
     backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -119,10 +119,10 @@ def cleans_up_spaces(tokenizer: Any) -> bool:
 
 
 def _origin(folder: Path) -> str:
-    """Changes with anything that decides what transformers builds."""
+    """A hash of everything that decides what transformers builds: library versions and file metadata."""
     versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
     found = {path.name: path.stat() for path in sorted(folder.iterdir()) if path.suffix in (".json", ".txt", ".model")}
-    files = {name: (each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in found.items()}
+    files = {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in found.items()}
     return _digest(repr((_VERSION, versions, files)).encode())
 
 

@@ -101,10 +101,10 @@ def sample(
             return jnp.where(processed[:, None], scaled, logits - peak[:, None] - log_total[:, None])
 
         if exact:
-            every = log_softmax(
+            logprobs = log_softmax(
                 jnp.where(processed[:, None], sampled_from(), logits), jnp.where(processed, temperature, 1)
             )
-            return Sample(token, pick(every, token), finite, *top_logprobs(lambda: every, top))
+            return Sample(token, pick(logprobs, token), finite, *top_logprobs(lambda: logprobs, top))
         reported = jnp.where(processed, logprob, pick(logits, token) - peak - log_total)
         return Sample(token, reported, finite, *top_logprobs(all_logprobs, top))
 
@@ -149,12 +149,12 @@ def _softmax_stats(logits: Logits) -> tuple[Array, Array, Array]:
         best, peak = argmax(blocks := in_blocks(logits))
         return best, peak, block_sums(jnp.exp(blocks - peak[:, None, None])).sum(-1)
 
-    def whole(logits: Logits) -> tuple[Array, Array, Array]:
+    def unblocked(logits: Logits) -> tuple[Array, Array, Array]:
         peak = logits.max(-1)
         return lax.argmax(logits, 1, jnp.int32), peak, jnp.exp(logits - peak[:, None]).sum(-1)
 
     # Blocks would cost a TPU a copy.
-    best, peak, total = lax.platform_dependent(logits, tpu=whole, default=by_blocks)
+    best, peak, total = lax.platform_dependent(logits, tpu=unblocked, default=by_blocks)
     return best, peak, jnp.log(total)
 
 

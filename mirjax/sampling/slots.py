@@ -50,7 +50,7 @@ class Slots(NamedTuple):
 
     def fill(self, slot: Int[Array, ""], contents: "Slots") -> "Slots":
         """Overwrites one slot with what `slot_contents` gave."""
-        return jax.tree.map(lambda whole, row: lax.dynamic_update_slice_in_dim(whole, row, slot, 0), self, contents)
+        return jax.tree.map(lambda array, row: lax.dynamic_update_slice_in_dim(array, row, slot, 0), self, contents)
 
     def append(self, slot: Int[Array, " rows"], position: Int[Array, " rows"], token: Int[Array, " rows"]) -> "Slots":
         """Adds each row's token to its history. A row whose slot is out of range, such as padding, is ignored."""
@@ -59,7 +59,7 @@ class Slots(NamedTuple):
 
 def slot_contents(request: Request, tokens: Tokens, like: Slots, context: int = MAX_INT) -> Slots:
     """Builds one request's slot on the host, shaped `like` the device's. Its rules see the latest `context` tokens."""
-    history, bias, stops, rules = (np.zeros((1, whole.shape[1]), whole.dtype) for whole in like)
+    history, bias, stops, rules = (np.zeros((1, array.shape[1]), array.dtype) for array in like)
     latest = np.arange(max(len(tokens) - history.shape[1], 0), len(tokens))
     history[0, latest % history.shape[1]] = tokens[latest]
     for token, value in (request.params.logit_bias or {}).items():

@@ -1,4 +1,4 @@
-"""The protocol for an attention function of the user's own. `docs/guides/introspection.md` shows how to write one."""
+"""The protocol for a custom attention function. `docs/guides/introspection.md` shows how to write one."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 
 class LayerSpec(NamedTuple):
-    """What `Attention.init` is told. The heads are one device's, and `dtype` is that of Q, K and V."""
+    """The argument of `Attention.init`. Head counts are per device, and `dtype` is that of Q, K and V."""
 
     heads: int
     kv_heads: int
@@ -18,13 +18,13 @@ class LayerSpec(NamedTuple):
 
 
 class AttentionContext(NamedTuple):
-    """What `Attention.attend` is told beside one token's Q, K and V. `scale` and `window` are plain Python values.
+    """The last argument of `Attention.attend`. `scale` and `window` are plain Python values.
 
     Attributes:
-        position: The token's place in its request, from 0.
-        layer: The layer's place in the model, from 0.
+        position: The token's position in its request, from 0.
+        layer: The layer's index in the model, from 0.
         scale: The model multiplies its scores by this before the softmax.
-        window: The model's query sees so many of the latest keys, its own included, or all.
+        window: The sliding window: a query attends to this many of the latest keys, its own included. None means all.
         sinks: If the model has them, a logit for each head, which takes its share of the softmax and has no value.
     """
 

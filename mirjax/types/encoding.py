@@ -1,4 +1,4 @@
-"""A part of a prompt that an encoder reads whole: an image, a tile of one, or an encoder-decoder's source."""
+"""Encoder inputs: an image, a tile of one, or an encoder-decoder's source."""
 
 import hashlib
 import sys
@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 
 class Content(Protocol):
-    """What an encoder reads. It is made on demand, since pixels in patches take far more room than their file.
+    """An encoder's input. Its arrays are made on demand, since pixel patches take far more memory than their file.
 
     An implementation is immutable, and is registered as a static pytree node.
     """
@@ -20,14 +20,14 @@ class Content(Protocol):
 
 
 class Encoding(NamedTuple):
-    """One piece of an encoder's work.
+    """One encoder input, and where its outputs go in the prompt.
 
     Attributes:
-        digest: The SHA-256 of all that decides its outputs, apart from the weights.
+        digest: The SHA-256 of everything that decides its outputs, apart from the weights.
         rows: The patches or tokens that the encoder reads. They count against a step's budget.
-        length: The encoder's outputs.
-        start: The first of the `length` placeholders that they stand in for. None if every position attends to them.
-        grid: Their rows and columns, in a model that rotates an image's tokens by those.
+        length: The number of the encoder's outputs.
+        start: The first of the `length` placeholders that the outputs replace. None if every position attends to them.
+        grid: The outputs' rows and columns, in a model with multimodal RoPE.
     """
 
     content: Content
@@ -48,15 +48,15 @@ class Encoding(NamedTuple):
 
 
 def with_names(token_ids: Sequence[int], encodings: Sequence[Encoding]) -> Int[np.ndarray, " tokens"]:
-    """The tokens, read-only, with a negative name in place of each placeholder.
+    """The token ids, read-only, with each image placeholder replaced by a negative content hash.
 
-    A name is 63 bits of a hash of its image and its place there. So an image's content enters the keys of just the
-    pages that it overlaps, and a match is still exact to the token.
+    The hash has 63 bits, and depends on the image and on the offset in it. So an image's content enters the
+    prefix-cache keys of just the pages that it overlaps, and a match is still exact to the token.
     """
     tokens = np.array(token_ids, np.int64 if encodings else np.int32)
-    for each in encodings:
-        if each.start is not None:
-            bits = np.frombuffer(hashlib.shake_256(each.digest).digest(8 * each.length), "<i8")
-            tokens[each.start : each.start + each.length] = bits | np.int64(-(2**63))
+    for encoding in encodings:
+        if encoding.start is not None:
+            bits = np.frombuffer(hashlib.shake_256(encoding.digest).digest(8 * encoding.length), "<i8")
+            tokens[encoding.start : encoding.start + encoding.length] = bits | np.int64(-(2**63))
     tokens.setflags(write=False)
     return tokens

@@ -8,27 +8,30 @@ from typing import Any
 MOST_ROWS, MOST_CHARACTERS = 50, 2000
 _CELL = "text-align:left;vertical-align:top;padding:2px 8px"
 _TEXT = "margin:0;padding:0;border:0;background:none;color:inherit;font-size:inherit;white-space:pre-wrap"
-# Controls, and the marks that would reverse the text around them.
+# Bidirectional control marks, which would reorder the text around them.
 _UNSEEN = frozenset("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
 def card(title: str, *parts: str) -> str:
-    """`parts` come from the functions below. The classes tell both generations of MathJax to keep out."""
+    """A titled box around `parts`, from the functions below. Its CSS classes turn off both generations of MathJax."""
     heading = f'<div style="font-weight:bold;padding:2px 8px">{_literal(title)}</div>'
     return f'<div class="tex2jax_ignore mathjax_ignore">{heading}{"".join(parts)}</div>'
 
 
 def facts(values: Mapping[str, Any]) -> str:
-    """A row for each that is not None."""
+    """A two-column table, with a row for each value that is not None."""
     return _rows([_cell("th", name), _cell("td", value)] for name, value in values.items() if value is not None)
 
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[Any]], total: int | None = None) -> str:
-    """The first rows of so many in `total`. A column that has only None is left out."""
+    """A table of the first `MOST_ROWS` rows out of `total`. A column that has only None is left out."""
     shown, total = rows[:MOST_ROWS], len(rows) if total is None else total
     used = [index for index in range(len(columns)) if any(row[index] is not None for row in shown)]
     lines = [[_cell("th", columns[index]) for index in used], *([_cell("td", row[i]) for i in used] for row in shown)]
-    return _rows(lines) * bool(shown) + (text(f"and {total - len(shown):,} more") if total > len(shown) else "")
+    body = _rows(lines) if shown else ""
+    if total > len(shown):
+        return body + text(f"and {total - len(shown):,} more")
+    return body
 
 
 def text(value: str, most: int = MOST_CHARACTERS) -> str:
@@ -60,15 +63,20 @@ def _cell(tag: str, value: Any) -> str:
 
 
 def _literal(value: str, most: int = MOST_CHARACTERS) -> str:
-    """MathJax reads the page after entities are decoded, so it takes a `pre` to stop it."""
+    """Truncated, escaped text in a `pre`.
+
+    MathJax reads the page after entities are decoded, so only a `pre` stops it.
+    """
     if len(value) > most:
         value = f"{value[:most]}… ({len(value) - most:,} more characters)"
     # A parser drops a newline that comes first in a `pre`.
-    return f'<pre style="{_TEXT}">{_escaped(value[:1] * value.startswith(chr(10)) + value)}</pre>'
+    if value.startswith("\n"):
+        value = "\n" + value
+    return f'<pre style="{_TEXT}">{_escaped(value)}</pre>'
 
 
 def _escaped(value: str) -> str:
-    """Punctuation and newlines too, since a notebook that is exported puts this HTML into Markdown."""
+    """Escapes text, with its punctuation and newlines, since an exported notebook puts this HTML into Markdown."""
     return "".join(map(_character, value))
 
 

@@ -1,4 +1,4 @@
-"""What a request gives back."""
+"""The results of requests: completions, stream pieces, scores and embeddings."""
 
 import dataclasses
 
@@ -28,7 +28,7 @@ class Completion:
         logprobs: The log-probability of each of `token_ids`.
         finish_reason: `stop`, `length`, `cancelled`, `timeout` or `error`.
         error: The cause and the fix, unless the reason is `stop` or `length`.
-        error_code: The same, for programs.
+        error_code: The kind of error, for programs to test.
         prompt_logprobs: On request, the log-probability of each prompt token; the first has None.
         top_logprobs, prompt_top_logprobs: On request, the likeliest tokens at each of those positions, in order.
         logits: With `return_logits`, the model's logits for each of `token_ids`.
@@ -36,7 +36,7 @@ class Completion:
         weights_version: How many times the engine's weights had been updated when it ended.
         cached_tokens: The prompt tokens that the cache held at first admission.
         cache_source: Where they were: `device`, `host`, `conversation`, or None with no hit.
-        preemptions: How often it lost its place.
+        preemptions: How many times it was preempted.
         shared_steps: Its steps that also held another request's prefill.
         shared_tokens: Its tokens that were computed in those steps.
     """
@@ -102,7 +102,7 @@ class Completions(list[Completion]):
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """A part of a stream. A sample's pieces join to its `Completion`, which its last piece carries."""
+    """One step's delta of a stream. A sample's pieces add up to its `Completion`, which its last piece carries."""
 
     text: str
     token_ids: list[int]
@@ -113,11 +113,11 @@ class Piece:
 
 @dataclasses.dataclass(frozen=True)
 class Score:
-    """How likely a continuation is. One that fails has an `error`, and its `total` is NaN.
+    """The log-probability of a continuation. One that fails has an `error`, and its `total` is NaN.
 
     Attributes:
         total: The sum of `token_logprobs`.
-        is_greedy: Each of its tokens is the likeliest in its place.
+        is_greedy: Whether each of its tokens is the likeliest at its position.
         token_ids: The tokens that were scored.
         cached_tokens: The tokens of its context that the cache held.
     """
@@ -133,7 +133,10 @@ class Score:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Embedding:
-    """A text's `vector`, from so many `tokens`, with `truncated_tokens` more cut off. With an `error`, it is NaN."""
+    """A text's embedding, from `tokens` tokens after `truncated_tokens` were cut off.
+
+    With an `error`, `vector` is NaN.
+    """
 
     vector: Float[np.ndarray, " width"] = dataclasses.field(repr=False)
     tokens: int

@@ -1,4 +1,4 @@
-"""A request as the scheduler takes it, and how it can end."""
+"""`Request`, as the scheduler takes it, and its final `Outcome`."""
 
 import enum
 import hashlib
@@ -17,17 +17,17 @@ Tokens = Int[np.ndarray, " tokens"]
 
 
 def frozen_ints(*parts: Sequence[int] | np.ndarray, dtype: DTypeLike = np.int32) -> np.ndarray:
-    """The parts, end to end, in a new read-only array."""
+    """The parts, concatenated into a new read-only array."""
     array = np.concatenate(parts, dtype=dtype, casting="unsafe")
     array.setflags(write=False)
     return array
 
 
 class Reading(NamedTuple):
-    """A result that is read from a prompt's positions, from `first` to `stop`.
+    """Asks for prompt log-probabilities or a pooled embedding, over the positions from `first` to `stop`.
 
     With `pooled`, their hidden states are pooled by each of the `modes`, and the prefix cache is bypassed. Otherwise
-    it is the log-probability that each gives the next token, at a `temperature`. The tokens `beyond` come after the
+    the result is the log-probability of each position's next token, at `temperature`. The tokens in `beyond` follow the
     prompt's last.
     """
 
@@ -51,7 +51,7 @@ class Steering(NamedTuple):
 
 
 class Role(enum.StrEnum):
-    """What an engine does for a request: all, only its prefill, or what is left once another has done that."""
+    """An engine's part in a request: all of it, or only the prefill or the decode under disaggregated prefill."""
 
     WHOLE = "whole"
     PREFILL = "prefill"
@@ -64,9 +64,9 @@ class Request(NamedTuple):
     Ids rise in the order of arrival, so a lower id is an older request. Snapshots store it by these names.
 
     Attributes:
-        prompt: Where one of the `encodings` stands in for placeholders, it has their names.
+        prompt: The token ids, with content hashes in place of image placeholders; see `with_names`.
         causal: If not, every token sees the whole prompt, which must then be one span.
-        reading: What is read from the prompt as it is computed.
+        reading: The prompt log-probabilities or the pooling that it asks for.
         samples: If not, it ends once the prompt is computed.
         recorded: The layers whose hidden states it reports.
     """
@@ -90,17 +90,17 @@ class Request(NamedTuple):
 
     @staticmethod
     def template(params: SamplingParams) -> "Request":
-        """A request that has yet to get its id, its tokens and its place in the queue."""
+        """A request that has no id, tokens or arrival time yet."""
         return Request(-1, frozen_ints(()), params)
 
     @property
     def returns_activations(self) -> bool:
-        """It returns logits or hidden states, which a step keeps only for its last forward pass."""
+        """Whether it returns logits or hidden states, which a step keeps only for its last forward pass."""
         return self.params.return_logits or bool(self.recorded)
 
     @property
     def returns_details(self) -> bool:
-        """A step gives it more than tokens and their log-probabilities."""
+        """Whether it needs more from a step than tokens and their log-probabilities."""
         return self.returns_activations or bool(self.params.top_logprobs)
 
     @property
@@ -110,17 +110,18 @@ class Request(NamedTuple):
 
     @property
     def salt(self) -> bytes:
-        """All beside its tokens that decides its K/V from position 0 on. It enters the root of its cache keys.
+        """The cache salt: what decides its KV cache from position 0 on, besides its tokens.
 
-        What starts later enters the keys at its own position: an image does so through the names in `prompt`.
+        It is part of the root prefix-cache key. What starts later enters the keys at its own position: an image does
+        so through the hashes in `prompt`.
         """
         sources = b"".join(encoding.digest for encoding in self.encodings if encoding.start is None)
         return sources if self.steering is None else sources + self.steering.digest
 
     @property
     def source_length(self) -> int:
-        """The tokens that an encoder reads in place of the decoder."""
-        return sum(each.length for each in self.encodings if each.start is None)
+        """The length of an encoder-decoder's source; 0 for other models."""
+        return sum(encoding.length for encoding in self.encodings if encoding.start is None)
 
 
 class Outcome(NamedTuple):

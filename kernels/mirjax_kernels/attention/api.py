@@ -1,4 +1,4 @@
-"""The attention ops over pages. They check their arguments, pick a back end and run its one core under `jax.jit`."""
+"""The paged attention ops. They check their arguments, pick a back end and run it under `jax.jit`."""
 
 import dataclasses
 import functools
@@ -46,7 +46,7 @@ def paged_attention(
     Args:
         q, k, v: This step's tokens, prefill chunks and decodes packed together. Query head `h` reads K/V
             head `h // (heads // kv_heads)`.
-        pages: The pool, made with `pages_shape` and `pages_dtype`. It is donated: go on with the one that is returned.
+        pages: The KV cache, made with `pages_shape` and `pages_dtype`. It is donated, so use the one that is returned.
         batch: Which tokens and pages belong to each request.
         scale: Multiplies the scores; `dim ** -0.5` by default.
         bias: `[heads, 2 * R + 1]`. Entry `clip(key - query, -R, R) + R` is added to the scaled score, by `xla` only.
@@ -91,9 +91,9 @@ def sink_attention(
 
     Args:
         sinks: A logit for each head, which takes its share of the softmax and has no value. It is not scaled.
-        window: A query sees so many of the latest keys, its own included.
-        keep_tokens: So many first keys stay in view, whatever `window` and `batch.first_keys` say.
-        kept_q: The queries as the kept keys meet them, such as rotated to another position; `q` by default.
+        window: The sliding window: a query attends to this many of the latest keys, its own included.
+        keep_tokens: This many first keys stay visible, whatever `window` and `batch.first_keys` say.
+        kept_q: The queries to use against the kept keys, such as rotated to another position; `q` by default.
     """
     if (window is not None and window < 1) or keep_tokens < 0:
         raise ValueError(f"window must be at least 1 and keep_tokens at least 0, but they are {window}, {keep_tokens}")
@@ -118,7 +118,7 @@ def cross_attention(
     max_query_len: int | None = None,
     interpret: bool = False,
 ) -> Queries:
-    """Each of a request's queries, however many, attends to all `batch.context_lens` keys of its table.
+    """Cross-attention: each of a request's queries attends to all `batch.context_lens` keys in its block table.
 
     Nothing is written, so requests may share pages; `write_pages` fills them. A request with no keys gives zeros.
     The other arguments are those of `paged_attention`, and the back end is always `xla`.

@@ -1,4 +1,4 @@
-"""Random ragged batches that punish mistakes, for the start-up check of `auto` and for tests."""
+"""Random ragged batches, padded with NaN to expose mistakes, for the start-up check of `auto` and for tests."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def random_case(
     first_keys: Sequence[int] | None = None,
     first_writes: Sequence[int] | None = None,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, RaggedBatch]:
-    """`(q, k, v, pages, batch)` for `spans` of `(queries, context)`, with `gap` spare tokens after each.
+    """Returns `(q, k, v, pages, batch)` for `spans` of `(queries, context)`, with `gap` spare tokens after each.
 
     Tables are shuffled. Every token and slot that must not count holds NaN, and every table entry that must
     not count names a page of NaN.
@@ -30,8 +30,8 @@ def random_case(
     strides = lens + gap * (np.arange(shape.requests) < len(spans))
     starts = (np.cumsum(strides) - strides).astype(np.int32)
     hidden, read_only = (
-        np.array([*(each or ()), *[0] * shape.requests][: shape.requests], np.int32)
-        for each in (first_keys, first_writes)
+        np.array([*(firsts or ()), *[0] * shape.requests][: shape.requests], np.int32)
+        for firsts in (first_keys, first_writes)
     )
     counts = np.where(lens > 0, -(-contexts // size), 0)
     spare, *order = rng.permutation(counts.sum() + 1)

@@ -1,4 +1,4 @@
-"""How a ragged batch and its pages lie in memory, and the K/V write.
+"""The memory layout of a ragged batch and of the paged KV cache, and the write to that cache.
 
 Pages are one array, `[pages, kv_heads, page_size, 2 * dim]`, with a token's K and V side by side on the
 last axis. One copy then moves a page's K and V, and head size 64 fills a TPU's 128 lanes with no padding.
@@ -42,7 +42,7 @@ class RaggedBatch:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sight:
-    """What a query sees, beyond that it is causal. The default is plain attention.
+    """The attention mask and score options, beyond causality. The default is plain causal attention.
 
     The query at `t` sees the key at `p <= t` if `p < keep_tokens`, or if `p > t - window` and `first_keys` allows.
     `kept_q` stands in for the queries against keys before `keep_tokens`. Each head's softmax also counts its
@@ -56,7 +56,10 @@ class Sight:
     bias: RelativeBias | None = None
 
     def window_start(self, positions: Int[Array, "..."], first_keys: Int[Array, "..."] | None) -> Int[Array, "..."]:
-        """The first key past the kept ones that each query sees. It lies after a query that is itself kept."""
+        """The first key after the kept ones that each query attends to.
+
+        For a query that is itself kept, it lies later.
+        """
         start = jnp.full_like(positions, self.keep_tokens)
         start = start if self.window is None else jnp.maximum(start, positions - (self.window - 1))
         return start if first_keys is None else jnp.maximum(start, first_keys)
@@ -64,7 +67,7 @@ class Sight:
 
 @dataclasses.dataclass(frozen=True)
 class AttentionShape:
-    """The static facts that decide whether a back end can run a call."""
+    """The static shapes and options that decide whether a back end can run a call."""
 
     heads: int
     kv_heads: int
@@ -86,7 +89,7 @@ class AttentionShape:
 
     @property
     def beyond_pallas(self) -> str | None:
-        """Why no other back end can run the call, if it needs what only `xla` has."""
+        """If the call needs a feature that only `xla` has, the reason that other back ends cannot run it."""
         needs = {"relative position bias": self.relative_bias, "cross-attention": self.cross_attention}
         return next((f"it has no {name}" for name, needed in needs.items() if needed), None)
 
@@ -97,7 +100,7 @@ def check_bias(bias: RelativeBias | None, heads: int) -> None:
 
 
 def bias_at(bias: RelativeBias, distances: Int[Array, "..."]) -> Float[Array, "heads ..."]:
-    """The bias of keys that lie `distances` after their queries. The table's ends serve all that lie further off."""
+    """The bias of keys that lie `distances` after their queries. Greater distances use the table's ends."""
     return jnp.take(bias.astype(jnp.float32), distances + bias.shape[1] // 2, axis=1, mode="clip")
 
 
@@ -109,8 +112,8 @@ def pages_shape(num_pages: int, page_size: int, kv_heads: int, head_dim: int) ->
 def pages_dtype(dtype: jnp.dtype, implementation: str, platform: str) -> jnp.dtype:
     """The dtype in which to keep pages of `dtype` values.
 
-    To write to a bfloat16 array on a CPU, XLA turns all of it into float32 and back. So the back ends that
-    run there also take the bits.
+    To write to a bfloat16 array on a CPU, XLA converts all of it to float32 and back. So the back ends that run there
+    also accept the bits as uint16.
     """
     bits = dtype == jnp.bfloat16 and platform == "cpu" and implementation in ("xla", "native")
     return jnp.dtype(jnp.uint16 if bits else dtype)
@@ -135,7 +138,7 @@ def starts_of(counts: Int[Array, " owners"]) -> Int[Array, " owners"]:
 
 
 def expand(counts: Int[Array, " owners"], capacity: int) -> tuple[Int[Array, " items"], Int[Array, " items"]]:
-    """The owner of each item in such a list, and which of its items it is. Spare items go on from the last owner's."""
+    """Each item's owner in such a list, and its index among that owner's. Spare items continue the last owner's."""
     starts, index = starts_of(counts), jnp.arange(capacity)
     owner = (index[:, None] >= starts).sum(1) - 1
     return owner, index - starts[owner]

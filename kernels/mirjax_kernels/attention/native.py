@@ -34,11 +34,11 @@ def attend(
     max_query_len: int,
     interpret: bool,
 ) -> tuple[Queries, Pages]:
-    """As in `xla`, all K and V are written before any is read."""
+    """Writes K and V, then attends. As in `xla`, all K and V are written before any is read."""
     sinks = jnp.full(q.shape[1], -jnp.inf) if sight.sinks is None else sight.sinks
-    floats = [each.astype(jnp.float32) for each in (q, q if sight.kept_q is None else sight.kept_q, sinks)]
+    floats = [array.astype(jnp.float32) for array in (q, q if sight.kept_q is None else sight.kept_q, sinks)]
     firsts = (
-        jnp.zeros_like(batch.query_lens) if own is None else own for own in (batch.first_keys, batch.first_writes)
+        jnp.zeros_like(batch.query_lens) if field is None else field for field in (batch.first_keys, batch.first_writes)
     )
     numbers = jnp.stack([page_offset, min(sight.window or _FAR, _FAR), min(sight.keep_tokens, _FAR)])
     ints = batch.query_starts, batch.query_lens, batch.context_lens, batch.block_tables, *firsts, numbers
@@ -46,5 +46,5 @@ def attend(
     call = jax.ffi.ffi_call(
         library().target("attention"), results, vmap_method="sequential", input_output_aliases={5: 1}
     )
-    out, pages = call(*floats, k, v, pages, *(each.astype(jnp.int32) for each in ints), jnp.float32(scale))
+    out, pages = call(*floats, k, v, pages, *(array.astype(jnp.int32) for array in ints), jnp.float32(scale))
     return out.astype(q.dtype), pages

@@ -1,7 +1,7 @@
-"""Attention within each of many packed segments, for encoders: every token sees its whole segment, and nothing is kept.
+"""Bidirectional attention within packed segments, for encoders. It has no KV cache.
 
-A tile of one segment's queries walks that segment's keys a block at a time with an online softmax. The loops take
-their lengths from the segments, so time follows the sum of their squares, and only one block of scores ever exists.
+A tile of one segment's queries visits that segment's keys a block at a time, with an online softmax. The loop lengths
+come from the segments, so time is proportional to the sum of their squares, and only one block of scores ever exists.
 """
 
 import functools
@@ -19,7 +19,7 @@ Softmax = tuple[Float[Array, "heads queries 1"], Float[Array, "heads queries 1"]
 
 
 class Tiling(NamedTuple):
-    """Segments of up to `longest` tokens take so many queries in a tile and keys in a block."""
+    """The queries per tile and keys per block for segments of up to `longest` tokens."""
 
     longest: int
     queries: int
@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
 
 
 _ANY = 2**31 - 1
-# Small tiles waste least on a CPU, but only large ones use several cores. An accelerator wants few trips.
+# Small tiles waste least on a CPU, but only large ones use several cores. An accelerator wants few iterations.
 _CPU = Tiling(32, 32, 32), Tiling(64, 64, 64), Tiling(128, 32, 128), Tiling(256, 64, 256), Tiling(_ANY, 256, 256)
 _ACCELERATOR = Tiling(128, 128, 128), Tiling(_ANY, 512, 512)
 _MASKED = -1e30
@@ -69,8 +69,8 @@ def packed_attention(
         out, served = jnp.zeros_like(q), 0
         for tiling in tilings:
             if served < longest:
-                own = jnp.where((lens > served) & (lens <= tiling.longest), lens, 0)
-                out, served = attend(out, own, Tiling(*(min(size, longest) for size in tiling))), tiling.longest
+                served_lens = jnp.where((lens > served) & (lens <= tiling.longest), lens, 0)
+                out, served = attend(out, served_lens, Tiling(*(min(size, longest) for size in tiling))), tiling.longest
         return out
 
     return lax.platform_dependent(cpu=lambda: run(_CPU), default=lambda: run(_ACCELERATOR))
@@ -106,7 +106,7 @@ def _attend(
 
         def visit(block: int | Int[Array, ""], before: Softmax | None) -> Softmax:
             column, visible = span(first + block * tiling.keys, first + length, tiling.keys)
-            # A row out of view may hold NaN, and neither a weight of zero nor an added mask would hide it.
+            # A masked row may hold NaN, and neither a weight of zero nor an added mask would hide it.
             keys, values = (
                 jnp.where(visible[:, None], lax.dynamic_slice_in_dim(x, column, tiling.keys).swapaxes(0, 1), 0)
                 for x in (k, v)

@@ -1,4 +1,4 @@
-"""Both attention ops for Ampere, Ada and Hopper GPUs: what they support, and the packing around the kernel.
+"""Paged and sink attention for Ampere, Ada and Hopper GPUs: what is supported, and the packing around the kernel.
 
 The query heads that share a K/V head are rows of one matrix, a row for each token and head, so a page is read
 once for all of them. A request's rows are cut into tiles, and a decode is just a tile with few live rows.
@@ -68,7 +68,7 @@ def attend(
     max_query_len: int,
     interpret: bool,
 ) -> tuple[Queries, Pages]:
-    """Either op, with its arguments checked and its defaults filled in."""
+    """Runs paged or sink attention. The caller has checked the arguments and filled in the defaults."""
     gpu = hardware.INTERPRETED if interpret else hardware.target_gpu()
     layout = layout_for(gpu, q, pages, batch, sight, max_query_len)
     plan = plan_tasks(batch, sight, layout)
@@ -109,7 +109,7 @@ def layout_for(
     max_query_len: int,
     device: jax.Device | None = None,
 ) -> Layout:
-    """The static sizes of a call, with the tiles that the table has for `device`."""
+    """The static sizes of a call, with the tuned tile sizes for `device`."""
     shape = AttentionShape.of(q, pages, batch)
 
     def sizes(phase: Phase) -> TileSizes:
@@ -126,7 +126,7 @@ def _merge(
     merge: Merge,
     layout: Layout,
 ) -> Float[Array, "merged_rows kv_heads dim"]:
-    """Weighs each split by its share of the softmax. The softmax is online, so that it is one reduction."""
+    """Merges the splits, each weighted by its share of the softmax. An online softmax makes that one reduction."""
     split = jnp.arange(layout.most_splits)
     exists = split < merge.splits[:, None]
     # A split that does not exist reads the first again, with no weight. So no other request's NaN can get in.
@@ -141,11 +141,11 @@ def _merge(
     mass = masses.ravel().at[index].get(mode="clip", wrap_negative_indices=False)
     lowest = jnp.finfo(jnp.float32).min
 
-    def add(one: tuple[Array, Array], other: tuple[Array, Array]) -> tuple[Array, Array]:
-        """Each is a maximum, and a sum that is relative to it."""
-        decay = jnp.exp2(-jnp.abs(one[0] - other[0]))
-        total = jnp.where(one[0] > other[0], one[1] + decay * other[1], other[1] + decay * one[1])
-        return jnp.maximum(one[0], other[0]), total
+    def add(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Combines two pairs of a maximum and a sum that is relative to it."""
+        decay = jnp.exp2(-jnp.abs(left[0] - right[0]))
+        total = jnp.where(left[0] > right[0], left[1] + decay * right[1], right[1] + decay * left[1])
+        return jnp.maximum(left[0], right[0]), total
 
     terms = jnp.where(exists[..., None, None], mass, lowest), output
     _, sums = lax.reduce(terms, (lowest, np.float32(0)), add, [1])
@@ -155,7 +155,7 @@ def _merge(
 def copies(
     q: Queries, pages: Pages, batch: RaggedBatch, sight: Sight, *, max_query_len: int, device: jax.Device
 ) -> Iterator[Copy]:
-    """What the kernel reads and writes on `device`, block by block. It is XLA that writes the new K and V."""
+    """The kernel's memory traffic on `device`, block by block. It excludes the new K and V, which XLA writes."""
     (tokens, _, dim), kv_heads, itemsize = q.shape, pages.shape[1], jnp.dtype(q.dtype).itemsize
     layout = layout_for(hardware.gpu_of(device), q, pages, batch, sight, min(max_query_len, tokens), device)
     view = Sight(window=sight.window, keep_tokens=sight.keep_tokens)
@@ -198,7 +198,7 @@ def _tasks(batch: RaggedBatch, sight: Sight, layout: Layout) -> Tasks:
 
 @functools.partial(jax.jit, static_argnames="layout")
 def _pieces(tiles: Tiles, steps: Int[Array, " steps"], sight: Sight, layout: Layout) -> tuple[Array, Array, Array]:
-    """For a step of each tile: its pieces' table entries, their places in those pages, and the kept steps left."""
+    """For a step of each tile: its pieces' table entries, their indices in those pages, and the kept steps left."""
     walk = Walk(tiles, sight, layout.sizes.keys, layout.page_size)
     entries, parts = zip(*walk.pieces(steps), strict=True)
     return jnp.stack(entries, axis=1), jnp.stack(parts, axis=1), walk.kept_steps - steps

@@ -31,7 +31,7 @@ Scores = Float[Array, "rows keys"]
 
 
 class Results(NamedTuple):
-    """What the tasks give."""
+    """The kernel's outputs."""
 
     # The packed rows of the tiles that are not split, and then the parts: attention over one split alone.
     # A row is undefined if no task has it as a live one.
@@ -162,7 +162,7 @@ def _block(
         softmax = _empty_softmax(sizes.rows, dim)
         if sight.sinks is not None:
             logits = [sight.sinks[head * group + i] for i in range(group)]
-            softmax = _meet_sinks(softmax, logits, tile.rank, counted=jnp.equal(first, 0))
+            softmax = _add_sinks(softmax, logits, tile.rank, counted=jnp.equal(first, 0))
         generation.wait(q_signal, 0, *ring.copies_after(0))
         # Exactly this block's steps are fetched and awaited, so no copy outlives it.
         softmax = lax.fori_loop(0, steps, attend_step, softmax)
@@ -235,8 +235,11 @@ def _empty_softmax(rows: int, dim: int) -> _Softmax:
     )
 
 
-def _meet_sinks(empty: _Softmax, logits: list[Float[Array, ""]], rank: Scalar, counted: Bool[Array, ""]) -> _Softmax:
-    """A sink is a key that has already been met, with no value. `logits` has one for each head of the group."""
+def _add_sinks(empty: _Softmax, logits: list[Float[Array, ""]], rank: Scalar, counted: Bool[Array, ""]) -> _Softmax:
+    """Starts the softmax from the sinks, each counted as a key with no value.
+
+    `logits` has one for each head of the group.
+    """
     _, heads = divide(rank + hardware.count_along(len(empty.maximum), 0), len(logits))
     maximum = empty.maximum
     for head, logit in enumerate(logits):

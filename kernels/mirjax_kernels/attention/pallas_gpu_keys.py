@@ -1,4 +1,4 @@
-"""Which keys a tile of the Mosaic GPU kernel visits, and the ring of buffers that brings them in."""
+"""Which keys a tile of the Mosaic GPU kernel visits, and the ring of shared-memory buffers that loads them."""
 
 import dataclasses
 import functools
@@ -52,7 +52,7 @@ class Span(NamedTuple):
     window: Scalar | None
 
     def overhangs(self, keys: int) -> Bool[Array, ""]:
-        """Whether a step of so many keys has any that do not count."""
+        """Whether a step of `keys` keys has any that do not count."""
         past_end = self.first + keys > self.end
         return past_end if self.start is None else past_end | (self.first < self.start)
 
@@ -103,8 +103,8 @@ class Ring:
     Steps are counted from the block's first. The compiler then knows that all threads use the same buffer, which
     saves registers.
 
-    A step is copied in equal pieces, each within one page. Its signal is given when all have landed, and is
-    awaited before the buffer's next fetch, so none is skipped.
+    A step is copied in equal pieces, each within one page. Its signal is given when all have arrived, and is awaited
+    before the buffer's next fetch, so none is skipped.
     """
 
     generation: Generation
@@ -132,7 +132,7 @@ class Ring:
             self.generation.fetch(source, self.buffers.at[stage, pl.ds(i * piece, piece)], self.signals, stage)
 
     def wait(self, step: Scalar) -> tuple[Ref, Ref]:
-        """A step's keys and values, once they have landed."""
+        """Waits for a step's keys and values, and returns them."""
         stages, _, width = self.buffers.shape
         _, stage = divide(step, stages)
         self.generation.wait(self.signals, stage, *self.copies_after(step))

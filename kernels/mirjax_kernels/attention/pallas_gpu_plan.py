@@ -1,8 +1,8 @@
 """The work list of the Mosaic GPU kernel: a batch is cut into tiles, and each tile's keys into splits.
 
-A GPU runs so many tasks at once, and a tile gets its share of those as its number of splits. So no task is much longer
-than an even share of the step's work, however unequal the contexts are. The plan is made on the device. It depends on
-no layer's values, so unrolled layers share one.
+A GPU runs a fixed number of tasks at once, and a tile gets its share of those as its number of splits. So no task is
+much longer than an even share of the step's work, however unequal the contexts are. The plan is made on the device. It
+depends on no layer's values, so unrolled layers share one.
 """
 
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from mirjax_kernels.attention.pallas_gpu_keys import Tasks, Tiles, Walk
 from mirjax_kernels.attention.pallas_gpu_sizes import DECODE_ROWS, TileSizes
 from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT
 
-# A tile has no more splits than it has runs of so many keys.
+# A tile gets at most one split for this many keys.
 _KEYS_FOR_A_SPLIT = 128
 # The merge has a static shape, so it costs the same when nothing is split. These bound it to some microseconds:
 # the tokens of a mixed step that may be split, and those tokens' elements times the most splits that one may have.
@@ -72,7 +72,7 @@ class Plan(NamedTuple):
 def lay_out(
     shape: AttentionShape, sight: Sight, tokens: int, max_query_len: int, sizes: TileSizes, blocks: int
 ) -> Layout:
-    """The layout for a GPU that should get so many `blocks` at once. With none, nothing is split."""
+    """The layout for a GPU that should run `blocks` blocks at once. With 0, nothing is split."""
     # The largest tile has no registers for both a split and a change of queries. A window bounds those contexts.
     crowded = sight.kept_q is not None and sizes.rows * shape.head_dim >= 128 * 128 and sizes.rows > DECODE_ROWS
     if crowded and jax.__version_info__ < (0, 12):  # An older compiler spills it even unsplit.

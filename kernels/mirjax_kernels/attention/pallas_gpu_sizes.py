@@ -12,8 +12,8 @@ DECODE_ROWS = 64
 class TileSizes(NamedTuple):
     """Query rows in a tile, keys in a step, buffers in the ring, and the blocks that a core should get.
 
-    Keys are split until there are so many blocks, and so never if that is 0. Only a decode's `blocks` is read: a mixed
-    step splits as far as a decode does.
+    Keys are split until a core has `blocks` blocks, and so never if that is 0. Only a decode's `blocks` is read: a
+    mixed step splits as far as a decode does.
     """
 
     rows: int

@@ -88,7 +88,7 @@ def table_fits(requests: int, max_pages: int) -> bool:
 
 
 def default_tiles(shape: AttentionShape, phase: tuning.Phase) -> Tiles:
-    """The tiles for long requests, where the table has none."""
+    """The tile sizes for long requests, where the tuning table has none."""
     largest, group = DECODE_TILES if phase == "decode" else PREFILL_TILES, shape.heads // shape.kv_heads
     tokens = min(ROWS_PER_KV_HEAD // group, TILE_ELEMENTS // (shape.heads * _width(shape)))
     tokens = min(largest.tokens, _power_of_two_up_to(max(tokens, STRIP)))
@@ -114,7 +114,7 @@ def candidates(shape: AttentionShape, phase: tuning.Phase) -> list[Tiles]:
         )
 
     with_sinks = dataclasses.replace(shape, sink_attention=True)
-    others = dict.fromkeys(tiles for each in factors if (tiles := scaled(*each)) != default)
+    others = dict.fromkeys(tiles for factor in factors if (tiles := scaled(*factor)) != default)
     return [tiles for tiles in others if _vmem_bytes(with_sinks, tiles) <= VMEM_BYTES]
 
 
@@ -152,7 +152,7 @@ def attend(
     max_query_len: int,
     interpret: bool,
 ) -> tuple[Queries, Pages]:
-    """Either op, with its arguments checked and its defaults filled in."""
+    """Runs paged or sink attention. The caller has checked the arguments and filled in the defaults."""
 
     def run(
         q: Queries, new: Array, pages: Pages, batch: RaggedBatch, sight: Sight, longest: int
@@ -173,7 +173,10 @@ def attend(
 
 
 def _chunks_and_decodes(batch: RaggedBatch) -> tuple[RaggedBatch, RaggedBatch]:
-    """A tile of one token is mostly padding, so the decodes are packed anew, with one token for each request."""
+    """Splits the batch into prefill chunks and decodes.
+
+    The decodes are repacked with one token for each request, since a tile that holds one token is mostly padding.
+    """
     decoding = batch.query_lens == 1
     chunks = dataclasses.replace(batch, query_lens=batch.query_lens * ~decoding)
     return chunks, dataclasses.replace(batch, query_starts=jnp.arange(len(decoding)), query_lens=decoding * 1)
@@ -228,7 +231,7 @@ def attend_in_tiles(
 def copies(
     q: Queries, pages: Pages, batch: RaggedBatch, sight: Sight, *, max_query_len: int, device: jax.Device
 ) -> Iterator[Copy]:
-    """What the kernel reads and writes on `device`, task by task, in each of its runs."""
+    """The kernel's memory traffic on `device`, task by task, in each of its runs."""
     shape, longest = _shape_of(q, pages, batch, sight), min(max_query_len, q.shape[0])
     runs = [(batch, q.shape[0], 1)]
     if longest > 1:
@@ -255,7 +258,8 @@ def _copies_of_run(
         yield Copy(("sinks", tiles), 4 * rows * LANES, stored=False)
     # Pallas moves a tile once for all the consecutive tasks that share it. The grid has one task at least.
     for tile in np.unique(tasks.tile[: max(np.count_nonzero(counts), 1)]):
-        for name in ("q",) if sight.kept_q is None else ("q", "kept_q"):
+        names = ("q",) if sight.kept_q is None else ("q", "kept_q")
+        for name in names:
             yield Copy((name, tiles, tile), query_bytes, stored=False)
         yield Copy(("new", tiles, tile), tiles.tokens * key_bytes, stored=False)
         for block in np.flatnonzero(blocks.tile == tile):
@@ -323,7 +327,7 @@ def _round_up(value: int, multiple: int) -> int:
 
 
 def _divisor_up_to(limit: int, value: int) -> int:
-    return max((each for each in range(1, limit + 1) if value % each == 0), default=1)
+    return max((divisor for divisor in range(1, limit + 1) if value % divisor == 0), default=1)
 
 
 def _power_of_two_up_to(limit: int) -> int:

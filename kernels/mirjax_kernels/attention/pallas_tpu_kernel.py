@@ -31,7 +31,7 @@ Ref = Any
 
 
 class Tiles(NamedTuple):
-    """How much the kernel takes at once."""
+    """The kernel's tile sizes."""
 
     tokens: int  # Packed tokens in a tile: 1, or a power of two from STRIP.
     keys: int  # Positions in a block: a multiple of a page and of LANES.
@@ -55,10 +55,9 @@ def run_tasks(
 ) -> tuple[Float[Array, "tiles kv_heads rows width"], Pages]:
     """Runs the first `count` tasks, which an empty one must follow. Outputs of no task are undefined.
 
-    Row `r` of a tile belongs to its token `r % tiles.tokens`. Queries meet the first `width` lanes of a page,
-    and weights the last `width`. At head size 64 both are all 128 lanes, so nothing is shuffled: the second
-    half of a query must then be zero, and only the second half of an output has a meaning.
-    In `sight`, `kept_q` is laid out as `queries` are, and `sinks` is `[kv_heads, rows, LANES]`.
+    Row `r` of a tile belongs to its token `r % tiles.tokens`. Queries multiply the first `width` lanes of a page, and
+    weights the last `width`. At head size 64 both are all 128 lanes, so nothing is shuffled: the second half of a query
+    must then be zero, and only the second half of an output has a meaning.
     """
     _, kv_heads, rows, width = queries.shape
 
@@ -144,7 +143,7 @@ class _Kernel:
         return Walk(task, self.sight.keep_tokens, self.tiles.keys, self.page_size)
 
     def run_block(self, walk: Walk, after_last: Block, index: Array, buffer: Array) -> Array:
-        """Attends to a block that is on its way into `buffer`, and sends for the next one."""
+        """Attends to the block that is being fetched into `buffer`, and prefetches the next one."""
         task, block, last = walk.task, walk.block(index), index + 1 == walk.length()
         next_block = jax.tree.map(functools.partial(lax.select, last), after_last, walk.block(index + 1))
         accumulate = functools.partial(self.accumulate, task, block, buffer)
@@ -158,7 +157,7 @@ class _Kernel:
                 lax.cond(index < walk.kept_length(), lambda: accumulate(kept=True), accumulate)
             else:
                 accumulate()
-            # The writes read this buffer, so they must end before the next block sends for its successor.
+            # The writes read this buffer, so they must end before the next block prefetches its successor.
             _for_pieces(written, STRIP, lambda first: self.strip_copy(block, buffer, first).wait())
             pl.when(rereads)(lambda: self.fetch(next_block, 1 - buffer))
 
@@ -202,7 +201,7 @@ class _Kernel:
             pl.loop(0, stop - first)(start)
 
     def await_pages(self, block: Block, buffer: Array) -> None:
-        """A semaphore counts bytes, so one wait serves all the copies that fill a buffer."""
+        """Waits for a buffer's pages. A semaphore counts bytes, so one wait serves all the copies that fill it."""
         first, stop = covering(block.start, block.stop, self.page_size)
 
         def wait(slots: int) -> None:
@@ -249,7 +248,7 @@ class _Kernel:
     # The online softmax.
 
     def begin_softmax(self) -> None:
-        """A sink counts as a key that has been met, and whose value is zero."""
+        """Initialises the online softmax. A sink counts as an earlier key whose value is zero."""
         maximum, denominator = jnp.float32(_HIDDEN), 0
         if self.sight.sinks is not None:
             maximum, denominator = jnp.maximum(self.sight.sinks[...] * _LOG2_E, _HIDDEN), 1
@@ -285,7 +284,7 @@ class _Kernel:
             self.numerator[heads] = _widen(decay, width) * self.numerator[heads] + weighted
 
     def live_bits(self, task: Task, block: Block, slots: int, kept: bool) -> Array:
-        """Words of ones over the slots that hold a key of `block`.
+        """A bit mask with ones over the slots that hold a key of `block`.
 
         A slot out of view or a stale buffer may hold NaN, which neither a ceiling nor a weight of zero would cancel.
         """
@@ -297,7 +296,7 @@ class _Kernel:
         return _widen(pltpu.bitcast(bits, jnp.int32), self.queries.shape[-1])
 
     def ceiling(self, task: Task, block: Block, slots: int, kept: bool) -> Array:
-        """The most that each row may score against each slot: infinity if it sees that key, or else `_HIDDEN`."""
+        """The mask as an upper bound on each score: infinity where the row attends to that key, or else `_HIDDEN`."""
         shape = 1, max(self.tiles.tokens, SUBLANES), slots  # These rows repeat for each head of a group.
         rows, keys = self.positions_of(task, shape), block.origin + lax.broadcasted_iota(jnp.int32, shape, 2)
         visible = keys <= rows

@@ -1,4 +1,4 @@
-"""How the TPU kernel's work is cut up: a batch into tasks, and the keys that a task sees into blocks."""
+"""How the TPU kernel's work is divided: a batch into tasks, and each task's keys into blocks."""
 
 import dataclasses
 from typing import NamedTuple
@@ -108,9 +108,9 @@ def covering(start: Array | int, stop: Array, size: int) -> tuple[Array | int, A
     return start >> bits, jnp.where(start < stop, (stop + size - 1) >> bits, start >> bits)
 
 
-def share_a_page(one: Block, other: Block, page_size: int) -> Array:
-    (first, stop), (other_first, other_stop) = (covering(each.start, each.stop, page_size) for each in (one, other))
-    return (one.request == other.request) & (jnp.maximum(first, other_first) < jnp.minimum(stop, other_stop))
+def share_a_page(block: Block, other: Block, page_size: int) -> Array:
+    (first, stop), (other_first, other_stop) = (covering(side.start, side.stop, page_size) for side in (block, other))
+    return (block.request == other.request) & (jnp.maximum(first, other_first) < jnp.minimum(stop, other_stop))
 
 
 def _pieces(count: Array, size: int) -> Array:

@@ -42,7 +42,7 @@ class Backend(Protocol):
         max_query_len: int,
         interpret: bool,
     ) -> tuple[Queries, Pages]:
-        """Either op, with its arguments checked and its defaults filled in."""
+        """Runs paged or sink attention. The caller has checked the arguments and filled in the defaults."""
 
 
 def backend(name: str) -> Backend:
@@ -64,7 +64,7 @@ def trials(shape: AttentionShape, *, interpret: bool) -> list[Trial]:
     short = [(1, 1 + 3 * row) for row in range(40)]
     # The long contexts are split on a GPU, each its own number of times, and take several of a TPU's blocks.
     uneven = [(1, 3000), (1, 1100), (0, 0), *short]
-    # So many that they fill a GPU unsplit, and each goes round its ring of buffers.
+    # Enough requests to fill a GPU without splits, each long enough to wrap its ring of buffers.
     even = [(1, 640 + row) for row in range(-(-_BLOCKS_THAT_FILL_A_GPU // shape.kv_heads))]
     # The first chunk has too many tokens to be split whole.
     mixed = [(1, 5000), (300, 700), (0, 0), (19, 2000), (70, 75), *short[::4]]
@@ -112,12 +112,14 @@ def _disagreement(name: str, shape: AttentionShape, device: jax.Device, interpre
         options = {"scale": shape.head_dim**-0.5, "max_query_len": max(map(max, trial.batches))[0]}
         kernel = jax.jit(functools.partial(backend(name).attend, **options, interpret=interpret))
         for *arrays, sight in cases(shape, trial):
-            ours = kernel(*jax.device_put((*arrays, sight), device), page_offset=np.int32(0))
-            theirs = dense_reference(*arrays, **vars(sight))
-            error = np.abs(np.asarray(ours[0], np.float32) - np.asarray(theirs[0], np.float32)).max()
+            actual = kernel(*jax.device_put((*arrays, sight), device), page_offset=np.int32(0))
+            expected = dense_reference(*arrays, **vars(sight))
+            error = np.abs(np.asarray(actual[0], np.float32) - np.asarray(expected[0], np.float32)).max()
             if not error <= tolerance:
                 return f"its output differs from the reference by {error:.3g} on a small case"
-            if not np.array_equal(np.asarray(ours[1], np.float32), np.asarray(theirs[1], np.float32), equal_nan=True):
+            if not np.array_equal(
+                np.asarray(actual[1], np.float32), np.asarray(expected[1], np.float32), equal_nan=True
+            ):
                 return "it writes other K and V than the reference on a small case"
     return None
 

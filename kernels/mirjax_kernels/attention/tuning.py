@@ -1,4 +1,4 @@
-"""Tile sizes as data: a table by device kind, implementation, phase and shape, which `mirjax bench --tune` fills.
+"""Tuned tile sizes: a table by device kind, implementation, phase and shape, which `mirjax bench --tune` fills.
 
 A back end takes part in three steps. One with no tiles does nothing.
 
@@ -39,7 +39,7 @@ Sizes = TypeVar("Sizes", bound=tuple[int, ...])
 
 
 class Key(NamedTuple):
-    """What one choice of tiles is for. The heads are one device's."""
+    """The key of one table entry. Head counts are per device."""
 
     device: str
     implementation: str
@@ -63,10 +63,10 @@ class Table:
     entries: tuple[tuple[Key, tuple[tuple[str, int], ...]], ...] = ()
 
     def get(self, key: Key) -> dict[str, int] | None:
-        return next((dict(sizes) for own, sizes in self.entries if own == key), None)
+        return next((dict(sizes) for entry_key, sizes in self.entries if entry_key == key), None)
 
     def updated(self, changes: Mapping[Key, Mapping[str, int] | None]) -> "Table":
-        """None takes an entry away."""
+        """A copy with these entries changed. None removes an entry."""
         merged = {key: dict(sizes) for key, sizes in self.entries} | dict(changes)
         return Table(tuple(sorted((key, tuple(sorted(sizes.items()))) for key, sizes in merged.items() if sizes)))
 
@@ -88,7 +88,7 @@ def tuned(
     if sizes is None:
         return default
     offered: Sequence[Any] = candidates(shape, phase)
-    if (found := next((each for each in offered if each._asdict() == sizes), None)) is None:
+    if (found := next((candidate for candidate in offered if candidate._asdict() == sizes), None)) is None:
         _warn(f"{implementation} offers no {phase} tiles {sizes} for this shape; run `mirjax bench --tune` again")
     return default if found is None else found
 
@@ -100,12 +100,12 @@ def target() -> Any:
 
 
 def current() -> Table:
-    """The table in force. A cache of traced or lowered programs must have it in its key."""
+    """The active table. A cache of traced or lowered programs must have it in its key."""
     return _from_file() if _IN_FORCE.value is None else _IN_FORCE.value
 
 
 def using(table: Table) -> contextlib.AbstractContextManager[None]:
-    """What this thread traces meanwhile takes its tiles from `table`. `Table()` gives the defaults."""
+    """A context in which this thread's traces take their tiles from `table`. `Table()` gives the defaults."""
     return _IN_FORCE(table)
 
 
@@ -128,7 +128,7 @@ def load(file: Path) -> Table:
 
 
 def store(file: Path, changes: Mapping[Key, Mapping[str, int] | None]) -> None:
-    """Updates the file in one step, and keeps its other entries. A file that `load` refuses is left alone.
+    """Updates the file atomically, and keeps its other entries. A file that `load` refuses is left alone.
 
     If it is the user's, what this process traces from now on follows it.
     """

@@ -26,7 +26,7 @@ from mirjax_kernels.attention.layout import (
 )
 from mirjax_kernels.attention.xla_blocks import Call, Keys, Softmax, TileRows, Tiling, View, cut_tiles, whole_pages
 
-# For decode and for prefill. A CPU wants a block to stay in its cache. An accelerator wants few trips, since each
+# The default tile sizes. A CPU wants a block to stay in its cache. An accelerator wants few loop iterations, since each
 # costs a dozen launches.
 _CPU = {"decode": Tiling(8, 1, 64), "prefill": Tiling(1, 64, 128)}
 _ACCELERATOR = {"decode": Tiling(32, 1, 512), "prefill": Tiling(4, 128, 512)}
@@ -53,8 +53,8 @@ def _neighbours(default: Tiling, shape: AttentionShape, phase: tuning.Phase) -> 
         factors += [(0.5, 1, 2), (0.25, 1, 4), (0.125, 1, 4), (0.125, 1, 8), (2, 1, 0.5)]
     else:
         factors += [(1, 2, 1), (1, 0.5, 1), (1, 2, 2), (0.5, 4, 2), (1, 0.5, 2)]
-    scaled = (Tiling(*(max(int(size * by), 1) for size, by in zip(default, each, strict=True))) for each in factors)
-    return [each for each in dict.fromkeys(scaled) if each != default and each.keys >= shape.page_size]
+    scaled = (Tiling(*(max(int(size * by), 1) for size, by in zip(default, factor, strict=True))) for factor in factors)
+    return [tiling for tiling in dict.fromkeys(scaled) if tiling != default and tiling.keys >= shape.page_size]
 
 
 def attend(
@@ -88,7 +88,10 @@ def attend_across(
     max_query_len: int,
     interpret: bool,
 ) -> Queries:
-    """The queries are placed after their context, so that tiles are cut and ordered as they are for causal ones."""
+    """Cross-attention.
+
+    The queries are placed after their context, so that tiles are cut and ordered as causal ones are.
+    """
     lens = jnp.where(batch.context_lens > 0, batch.query_lens, 0)
     placed = dataclasses.replace(batch, query_lens=lens, context_lens=batch.context_lens + lens)
     return _read(
@@ -117,7 +120,7 @@ def _branches(keys: Keys, tokens: int, page_size: int, decode: Tiling, prefill: 
 def _tilings(
     shape: AttentionShape, sight: Sight, max_query_len: int, defaults: dict[str, Tiling], device: jax.Device | None
 ) -> tuple[Tiling, Tiling | None]:
-    """For decodes, and for prefill chunks if there can be any. They are the table's for `device`, if there is one."""
+    """The tile sizes for decodes, and for prefill chunks if there can be any. With a `device`, tuned sizes apply."""
 
     def tiling(phase: tuning.Phase) -> Tiling:
         sizes = default = defaults[phase]
@@ -131,7 +134,7 @@ def _tilings(
 
 
 def _read(call: Call, max_query_len: int, as_on_a_gpu: bool) -> Queries:
-    """Serves the requests with one query and the longer ones, each with its own tiling."""
+    """Attends for the decodes and then for the prefill chunks, each with its own tiling."""
     batch, target = call.keys.batch, tuning.target()
     tilings = functools.partial(_tilings, AttentionShape.of(call.q, call.pages, batch), call.keys.sight, max_query_len)
 
@@ -153,8 +156,8 @@ def _read(call: Call, max_query_len: int, as_on_a_gpu: bool) -> Queries:
 def _attend_tiles(call: Call, out: Queries, served: Bool[Array, " requests"], tiling: Tiling) -> Queries:
     """Fills `out` for the `served` requests.
 
-    A tile's blocks start at its own first page, and one with no key in view leaves every bit as it was. So the result
-    for a tile of one query does not depend on the others in its group, which exact repeats rely on.
+    A tile's blocks start at its own first page, and a block with no visible key changes no bit. So the result for a
+    tile of one query does not depend on the others in its group, which batch invariance relies on.
     """
     most = len(served) + (len(out) // tiling.queries if tiling.queries > 1 else 0)
     size, page_size = min(tiling.tiles, most), call.pages.shape[2]

@@ -40,7 +40,7 @@ class Tiles(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    """For each query and head: the highest score so far, and the weights and weighted values, summed under it."""
+    """The online softmax of each query and head: the highest score so far, and two sums that are relative to it."""
 
     peak: Float[Array, "tiles kv_heads rows 1"]
     total: Float[Array, "tiles kv_heads rows 1"]
@@ -68,7 +68,7 @@ class Keys:
     key_lens: Int[Array, " requests"] | None
 
     def views(self, tiles: Tiles, queries: int, group: int) -> tuple[View, View]:
-        """The kept keys and the other keys that the tiles see, with `group` rows for each of so many `queries`."""
+        """The kept keys and the other keys that the tiles attend to. Each of a tile's `queries` has `group` rows."""
         positions = jnp.repeat(tiles.position[:, None] + jnp.arange(queries), group, axis=1)
         ends = jnp.minimum(positions + 1, tiles.end[:, None])
         if self.key_lens is not None:
@@ -94,13 +94,13 @@ class Call:
         return self.q.shape[1] // self.pages.shape[1]
 
     def queries(self, tokens: Int[Array, "tiles queries"], *, kept: bool = False) -> TileRows:
-        """The queries of these tokens, as the `kept` keys or the others meet them."""
+        """The queries of these tokens: those for the `kept` keys, or those for the others."""
         kept_q = self.keys.sight.kept_q
         found = (kept_q if kept and kept_q is not None else self.q).at[tokens].get(mode="clip")
         return einops.rearrange(found, "t q (h g) d -> t h (q g) d", g=self.group)
 
     def start(self, tiles: int, queries: int) -> Softmax:
-        """The softmax before any block. A sink is a key that has already been met, with no value."""
+        """The initial online softmax. A sink counts as an earlier key with no value."""
         kv_heads, sinks = self.pages.shape[1], self.keys.sight.sinks
         shape = tiles, kv_heads, queries * self.group
         column, weighted = jnp.zeros((*shape, 1), jnp.float32), jnp.zeros((*shape, self.q.shape[2]), jnp.float32)
@@ -138,7 +138,10 @@ class Call:
         in_view = ((positions >= start) & (positions < end)).reshape(-1, 1, block_pages, page_size, 1)
 
         def gather(channels: slice, *, clean: bool) -> Float[Array, "tiles kv_heads keys channels"]:
-            """A slot out of view may hold NaN, and a weight of zero would not hide it."""
+            """Gathers the block.
+
+            `clean` zeroes masked slots, which may hold NaN that a weight of zero would not hide.
+            """
             found = by_head.at[rows, :, channels].get(mode="clip").view(q.dtype)
             return einops.rearrange(jnp.where(in_view, found, 0) if clean else found, "t h n p d -> t h (n p) d")
 

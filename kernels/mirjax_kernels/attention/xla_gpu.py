@@ -1,9 +1,9 @@
-"""The XLA back end's form for a GPU, where the host waits for the device at every test of a loop of unknown length.
+"""The XLA back end on a GPU, where every test of a loop of unknown length costs a host sync.
 
-A pass, over the decodes or over the prefill chunks, is a list of equal trips. One `lax.switch` picks the shortest of a
-few loops of fixed length that covers the list, and the spare trips do nothing. So a pass costs one host sync, its time
-follows the keys in view, and only one trip's keys are ever gathered. The lists depend on no layer's values, so unrolled
-layers share them.
+A pass, over the decodes or over the prefill chunks, is a list of equal loop iterations, called trips here. One
+`lax.switch` picks the shortest of a few fixed-length loops that covers the list, and the spare trips do nothing. So a
+pass costs one host sync, its time is proportional to the visible keys, and only one trip's keys are ever gathered. The
+lists depend on no layer's values, so unrolled layers share them.
 """
 
 import functools
@@ -20,7 +20,7 @@ from mirjax_kernels.attention.layout import Queries, expand
 from mirjax_kernels.attention.xla_blocks import Call, Keys, Softmax, Tiles, Tiling, View, cut_tiles, whole_pages
 
 DECODE_SCOPE, PREFILL_SCOPE = "attention_decode", "attention_prefill"
-# Each loop is compiled for each layer. So their lengths double only so many times, and then grow fourfold.
+# Each loop is compiled for each layer. So their lengths double only this many times, and then grow fourfold.
 _DOUBLINGS = 4
 
 
@@ -31,14 +31,14 @@ class Trips(NamedTuple):
     # Whether the block is one of the kept keys, and its index among the blocks of its kind.
     kept: Bool[Array, "trips lanes"]
     block: Int[Array, "trips lanes"]
-    # How many blocks the run has that ends with this one, or 0 if none does.
+    # The number of blocks in the run that ends with this one, or 0 if no run ends here.
     run: Int[Array, "trips lanes"]
     # In a prefill, whether a run begins with this block.
     begins: Bool[Array, "trips lanes"] | None
 
 
 class Pass(NamedTuple):
-    """Its trips and their tiling, the lengths of its loops, and which of those it needs."""
+    """The plan of a pass: its trips and their tiling, the lengths of its loops, and the loop that it needs."""
 
     trips: Trips
     tiling: Tiling
@@ -47,7 +47,7 @@ class Pass(NamedTuple):
 
 
 def attend(call: Call, decode: Tiling, prefill: Tiling | None) -> Queries:
-    """Serves the requests with one query and, given a tiling for them, the longer ones."""
+    """Attends for the decodes and, given a `prefill` tiling, for the prefill chunks."""
     out, batch, tokens = jnp.zeros_like(call.q), call.keys.batch, len(call.q)
     passes = plan(call.keys, tokens, call.pages.shape[2], decode, prefill)
 
@@ -71,7 +71,7 @@ def plan(keys: Keys, tokens: int, page_size: int, decode: Tiling, prefill: Tilin
 
 
 def _plan_decodes(keys: Keys, tokens: int, page_size: int, tiling: Tiling) -> Pass:
-    """Deals out all the requests' blocks to the lanes, so that a long context does not hold up short ones.
+    """Distributes all the requests' blocks over the lanes, so that a long context does not hold up short ones.
 
     A request's blocks are cut into runs of as many as there are lanes, counted from its first. A whole run is one trip.
     The shorter last runs follow end to end, and may go on into the next trip. So no trip ends two runs of one request.
@@ -138,7 +138,7 @@ def _plan_prefills(keys: Keys, tokens: int, page_size: int, tiling: Tiling) -> P
 
 
 def _fit(keys: Keys, page_size: int, tiling: Tiling) -> tuple[Tiling, int]:
-    """The tiling with blocks of whole pages that are no longer than a window needs, and the most that a tile has."""
+    """The tiling with blocks of whole pages, no longer than a window needs, and the most blocks that a tile has."""
     sight, size = keys.sight, whole_pages(tiling.keys, page_size)
     span = table = keys.batch.block_tables.shape[1] * page_size
     if sight.window is not None:
@@ -202,8 +202,8 @@ def _decode_trip(
 ) -> tuple[Softmax, Softmax]:
     """Attends to each lane's block alone, and adds each run that ends here to its request's softmax.
 
-    The terms of that sum are ordered by their place in the run, whichever lanes and trips had them, and runs are added
-    in order. So a request's result does not depend on the others in its batch, which exact repeats rely on.
+    The terms of that sum are ordered by their index in the run, whichever lanes and trips had them, and runs are added
+    in order. So a request's result does not depend on the others in its batch, which batch invariance relies on.
     """
     lanes, blocks = tiling.tiles, _visit(call, tiling, trip, None)
     terms = jax.tree.map(

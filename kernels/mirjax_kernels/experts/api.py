@@ -12,7 +12,7 @@ from mirjax_kernels.grouped.api import check_weights, grouped_matmul
 from mirjax_kernels.grouped.rows import count
 from mirjax_kernels.grouped.weights import ExpertWeights
 
-# So many choices are sorted by comparing all pairs, which takes a GPU two launches where a sort takes four or five.
+# Up to this many choices are sorted by comparing all pairs. That takes a GPU two launches, and a sort four or five.
 _MOST_COUNTED = 2048
 
 
@@ -34,8 +34,8 @@ def routed_experts(
 
     Args:
         x: The tokens, in the dtype that the matmuls are to run in.
-        choices: Each token's experts. One out of range is none and costs nothing, which suits padding.
-        shares: The factor on each choice's output.
+        choices: Each token's experts. An index out of range means no expert and costs nothing, which suits padding.
+        shares: The routing weight of each choice.
         up, down: The two projections of every expert.
         activation: Maps rows of float32 to rows, each on its own. It may narrow them, as a gate does.
         among: The number of experts that the tokens chose from, if these are only some of them. It sizes the tiles.
@@ -67,7 +67,7 @@ def routed_experts(
 
 
 def _sort(experts: Int[Array, " choices"]) -> tuple[Int[Array, " choices"], Int[Array, " choices"]]:
-    """A stable sort: the choice that goes to each place, and the place of each choice."""
+    """A stable sort. Returns the choice at each sorted position, and the sorted position of each choice."""
     numbers = jnp.arange(len(experts))
     if len(experts) > _MOST_COUNTED:
         order = jnp.argsort(experts)

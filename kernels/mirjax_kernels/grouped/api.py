@@ -36,7 +36,7 @@ def grouped_matmul(
     Args:
         x: The rows in the order of their groups, in the dtype that the products are to run in. Sums are float32.
         weights: A matrix for each group, in floats, int8 or MXFP4, and perhaps a bias.
-        group_sizes: None is negative, and together they are at most the number of rows.
+        group_sizes: No size is negative, and they add up to at most the number of rows.
         layer: Indexes one more leading axis of the weights. A layer sliced out beforehand would be copied whole.
             As in JAX, a negative one counts from the end, and the nearest stands in for one that is out of range.
         typical_size: The rows that a group is expected to have; by default an even share. It only sizes the tiles.
@@ -89,9 +89,9 @@ _multiply.defvjp(_forward, _backward)
 
 
 def check_weights(name: str, weights: ExpertWeights, dtype: jnp.dtype, *, stacked: bool) -> None:
-    """Raises `ValueError` unless they suit rows of `dtype`."""
+    """Raises `ValueError` unless the weights suit rows of `dtype`."""
     (kernel, scales, bias), leading = weights, weights.kernel.shape[:-2]
-    if len(leading) != 1 + stacked:
+    if len(leading) != (2 if stacked else 1):
         axes = "layers, groups, inputs, outputs" if stacked else "groups, inputs, outputs"
         raise ValueError(f"the kernel of {name} must be [{axes}], but is {kernel.shape}")
     wanted = jnp.dtype({"float": dtype, "int8": jnp.int8, "mxfp4": jnp.uint8}[weights.format])

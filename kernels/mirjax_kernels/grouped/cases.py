@@ -1,4 +1,4 @@
-"""Random groups that punish mistakes, for the start-up check of `auto` and for tests."""
+"""Random groups, padded with NaN to expose mistakes, for the start-up check of `auto` and for tests."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -56,7 +56,7 @@ def multiply(
 def copies(
     x: jax.ShapeDtypeStruct, weights: ExpertWeights, group_sizes: np.ndarray, *, typical_size: float, device: jax.Device
 ) -> Iterator[Copy]:
-    """What each block reads and writes, summed over its steps. A region of weights is a strip with its scales."""
+    """The kernel's memory traffic by block, summed over its steps. A region of weights is a strip with its scales."""
     shape = GroupedShape.of(weights, x.dtype)
     grid = _grid(shape, x.shape[0], typical_size, hardware.gpu_of(device))
     ends = np.cumsum(group_sizes)

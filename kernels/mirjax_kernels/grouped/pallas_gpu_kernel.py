@@ -196,11 +196,11 @@ class _Block:
             products *= lax.broadcast_in_dim(by_channel, products.shape, [1])
         rows = self._rows.start + plgpu.broadcasted_iota(jnp.int32, products.shape, 0, layout=layout)
         # Neighbouring blocks write the rest, so no two write the same entry.
-        mine = (rows >= self.tile.start) & (rows < self.tile.stop)
+        in_tile = (rows >= self.tile.start) & (rows < self.tile.stop)
         if self.shape.outputs % self.grid.sizes.width:
             outputs = self._outputs.start + plgpu.broadcasted_iota(jnp.int32, products.shape, 1, layout=layout)
-            mine &= outputs >= self.tile.column * self.grid.sizes.width
-        self.threads.store(self.out.at[self._rows, self._outputs], products, mine, layout)
+            in_tile &= outputs >= self.tile.column * self.grid.sizes.width
+        self.threads.store(self.out.at[self._rows, self._outputs], products, in_tile, layout)
 
 
 def _add_by_wgmma(total: Total, chunks: range, weights: Callable[..., Any], rows: Callable[[int], Ref]) -> Total:

@@ -1,7 +1,7 @@
 """Runs PTX instructions on the 32-bit words that each thread holds of an array, which Pallas has no ops for.
 
-The interpreter cannot run PTX. There, arrays are dealt out to 128 threads as their layouts say, and each instruction
-is emulated. So it checks the same bit tricks, on the same words, as a GPU runs.
+The interpreter cannot run PTX. There, arrays are distributed over 128 threads as their layouts say, and each
+instruction is emulated. So it checks the same bit tricks, on the same words, as a GPU runs.
 """
 
 import functools

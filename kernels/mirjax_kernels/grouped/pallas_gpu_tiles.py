@@ -19,7 +19,7 @@ from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT
 # A scalar in the kernel, or a NumPy array with an entry for each block. It is never negative.
 Index = Any
 
-# Outputs are addressed in strips of so many, and inputs are multiplied in steps of a multiple of it.
+# Outputs are addressed in strips of this many, and inputs are multiplied in steps of a multiple of it.
 STRIP = 64
 
 # Mosaic rounds each buffer in shared memory up to this.
@@ -47,7 +47,7 @@ class TileSizes(NamedTuple):
 
 
 def choose_sizes(shape: GroupedShape, typical_size: float, shared_bytes: int) -> TileSizes:
-    """The sizes for a decode, a large decode or a prefill, on a GPU that gives a block so much shared memory.
+    """The tile sizes for a decode, a large decode or a prefill, on a GPU that gives a block `shared_bytes`.
 
     They depend on neither the rows nor the groups, so a start-up check of a few groups meets every choice.
     """
@@ -75,7 +75,7 @@ def choose_sizes(shape: GroupedShape, typical_size: float, shared_bytes: int) ->
 
 
 def weight_bytes(shape: GroupedShape, inputs: int, outputs: int) -> int:
-    """The size of such a part of a matrix, without its scales."""
+    """The bytes of an `inputs` by `outputs` part of a matrix, without its scales."""
     return inputs * outputs * {"float": 16, "int8": 8, "mxfp4": 4}[shape.format] // 8
 
 
@@ -95,7 +95,7 @@ class Tile(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """Deals out the tiles. `rows` is a multiple of `ROW_ALIGNMENT`, and no less than a tile has.
+    """Assigns tiles to blocks. `rows` is a multiple of `ROW_ALIGNMENT`, and no less than a tile has.
 
     A group's tiles begin at the band that holds its first row, since a copy moves whole bands. Each group has a run
     of slots, at least one for each tile's worth of its rows, and a slot is as many blocks as span the outputs.
@@ -150,7 +150,10 @@ class Grid:
         return _module(tile.column).minimum(tile.column * (width // STRIP), (self.outputs - width) // STRIP)
 
     def _first_slot(self, group: Index, start: Index) -> Index:
-        """Both terms grow over a group by at least its number of tiles down, and so the lesser does too."""
+        """A group's first slot.
+
+        Both terms grow over a group by at least its number of tiles down, so the lesser does too.
+        """
         return _module(start).minimum(start, group + _divide(start, self.sizes.rows))
 
 
@@ -159,5 +162,5 @@ def _module(index: Index) -> Any:
 
 
 def _divide(index: Index, divisor: Index) -> Index:
-    """In the kernel, `//` would add corrections for signs."""
+    """Floor division for non-negative indices. In the kernel, `//` would add corrections for signs."""
     return index // divisor if _module(index) is np else lax.div(index, jnp.int32(divisor))

@@ -86,7 +86,10 @@ def correction(format: Format, dtype: jnp.dtype) -> float:
 
 
 def _widen_int8(threads: Threads, codes: Words, outputs: int, dtype: jnp.dtype) -> Words:
-    """A code is its low seven bits less its top bit. Each part is put in the fraction of a float whose step is 1."""
+    """Converts int8 codes to floats.
+
+    A code is its low seven bits minus its top bit, and each part is put in the fraction of a float whose step is 1.
+    """
     even, odd, run = codes[:, 0::2], codes[:, 1::2], threads.run
     both = threads.stack([run("prmt.b32", even, odd, _select(i, i, 4 + i, 4 + i)) for i in range(outputs)], 1)
     base = _twice(2.0 ** jnp.finfo(dtype).nmant, dtype)

@@ -23,7 +23,7 @@ __all__ = ["copies", "multiply", "unsupported_device", "unsupported_shape"]
 
 # megablox keeps the compiler's default limit on vector memory, which is 16 MiB on a v5e. The compiler needs the rest.
 VMEM_BYTES = 12 << 20
-# Rows of bfloat16 lie in groups of so many.
+# Rows of bfloat16 are stored in groups of this many.
 _ROW_ALIGNMENT = 16
 # The rows are read again for each tile of outputs. With fewer outputs than this, that takes longer than the matmul.
 _FEWEST_OUTPUTS = 512
@@ -71,7 +71,10 @@ def multiply(
 
 
 def choose_tiles(shape: GroupedShape, rows: int, typical_size: float) -> Tiles:
-    """Keeps the inputs whole if it can, since a group's matrix then stays in vector memory between its visits."""
+    """The tile sizes.
+
+    The inputs stay whole if they can, since a group's matrix then stays in vector memory between its visits.
+    """
     # Every visit multiplies a whole tile of rows, so a tall one pays only for large groups.
     tile_rows = min(256 if typical_size >= 512 else 128, _round_up(rows, _ROW_ALIGNMENT))
     for cuts in itertools.count(1):
@@ -93,7 +96,10 @@ def vmem_bytes(shape: GroupedShape, tiles: Tiles) -> int:
 def copies(
     x: jax.ShapeDtypeStruct, weights: ExpertWeights, group_sizes: np.ndarray, *, typical_size: float, device: jax.Device
 ) -> Iterator[Copy]:
-    """Pallas copies a block only where its index differs from that of the step before. The tables are left out."""
+    """The kernel's memory traffic, without its tables.
+
+    Pallas copies a block only where its index differs from that of the step before.
+    """
     shape = GroupedShape.of(weights, x.dtype)
     tiles, itemsize = choose_tiles(shape, x.shape[0], typical_size), shape.dtype.itemsize
     visits = list_visits(np.asarray(group_sizes), tiles.rows)
@@ -123,7 +129,7 @@ def list_visits(group_sizes: np.ndarray, tile_rows: int) -> list[tuple[int, int]
 
 
 def _cut(length: int, cuts: int) -> int:
-    """The size of so many equal tiles. A tile is a whole axis, such as 2,880, or else a multiple of the lanes."""
+    """The size of each of `cuts` equal tiles: a whole axis, such as 2,880, or else a multiple of the lanes."""
     return min(length, _round_up(pl.cdiv(length, cuts), LANES))
 
 

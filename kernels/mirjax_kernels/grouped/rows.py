@@ -19,5 +19,5 @@ def group_ends(group_sizes: Sizes) -> Sizes:
 
 
 def group_of_rows(group_sizes: Sizes, rows: int) -> Int[Array, " rows"]:
-    """A row past the last group gets the number of groups."""
+    """Each row's group. A row past the last group gets the number of groups."""
     return count(jnp.arange(rows)[:, None] >= group_ends(group_sizes))

@@ -39,7 +39,7 @@ def backend(name: str) -> Backend:
 
 
 def _disagreement(name: str, shape: GroupedShape, device: jax.Device, interpret: bool) -> str | None:
-    """A few matrices of the real size, against the reference."""
+    """Compares the back end with the reference, on a few matrices of the real size."""
     tolerance = max(1e-4, 8 * float(jnp.finfo(shape.dtype).eps))
     for number, sizes in enumerate(_CHECKED_SIZES):
         x, weights, group_sizes = random_case(dataclasses.replace(shape, groups=len(sizes)), sizes, spare_rows=3)

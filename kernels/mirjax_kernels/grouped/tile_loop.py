@@ -1,6 +1,6 @@
 """The grouped matmul and its gradient as loops over tiles of rows, since `lax.ragged_dot` is dense on a CPU.
 
-A loop's length is data, so its work follows the groups that have rows. A GPU would sync with the host on each trip.
+A loop's length is data, so only groups that have rows cost work. A GPU would sync with the host on each iteration.
 """
 
 import math
@@ -20,7 +20,10 @@ Weights = TypeVar("Weights")
 
 
 def tile_rows(typical_size: float, rows: int) -> int:
-    """A little over a typical group: each further tile reads its weights again, and each spare row is work."""
+    """The rows in a tile: a little over a typical group.
+
+    Each further tile reads its weights again, and each spare row is wasted work.
+    """
     return min(rows, 8 * math.ceil((typical_size + 2 * math.sqrt(typical_size)) / 8))
 
 
@@ -47,21 +50,21 @@ def pull_back(
     layer: Layer,
     typical_size: float,
 ) -> tuple[Float[Array, "rows inputs"], ExpertWeights]:
-    """The gradients by `x` and by the floats among the weights."""
+    """The gradients with respect to `x` and to the float weights."""
     size = tile_rows(typical_size, len(x))
-    padded = [jnp.pad(each, [(0, size), (0, 0)]) for each in (x, cotangent)]
+    padded = [jnp.pad(array, [(0, size), (0, 0)]) for array in (x, cotangent)]
 
     def run_tile(start: Array, end: Array, index: Any, sums: tuple[Array, Any]) -> tuple[Array, Any]:
         expert, inside = select(weights, index), (start + jnp.arange(size) < end)[:, None]
-        tile, tile_cotangent = (jnp.where(inside, lax.dynamic_slice_in_dim(each, start, size), 0) for each in padded)
+        tile, tile_cotangent = (jnp.where(inside, lax.dynamic_slice_in_dim(array, start, size), 0) for array in padded)
 
         def product(tile: Array, floats: Any) -> Array:
-            return project(tile, jax.tree.map(lambda codes, each: codes if each is None else each, expert, floats))
+            return project(tile, jax.tree.map(lambda codes, leaf: codes if leaf is None else leaf, expert, floats))
 
         by_tile, by_expert = jax.vjp(product, tile, _floats(expert))[1](tile_cotangent)
         return (
             lax.dynamic_update_slice_in_dim(sums[0], jnp.where(inside, by_tile, 0), start, 0),
-            jax.tree.map(lambda total, each: total.at[index].add(each), sums[1], by_expert),
+            jax.tree.map(lambda total, gradient: total.at[index].add(gradient), sums[1], by_expert),
         )
 
     zeros = jax.tree.map(jnp.zeros_like, (padded[0], _floats(weights)))
@@ -93,8 +96,8 @@ def _fold(
 def select(weights: Weights, index: Any) -> Weights:
     """Indexes each array, inside a loop. Without the barrier, a CPU widens all that are bfloat16 ahead of that loop."""
     weights, index = lax.optimization_barrier((weights, index))
-    return jax.tree.map(lambda each: each[index], weights)
+    return jax.tree.map(lambda array: array[index], weights)
 
 
 def _floats(weights: ExpertWeights) -> Any:
-    return jax.tree.map(lambda each: each if jnp.issubdtype(each.dtype, jnp.floating) else None, weights)
+    return jax.tree.map(lambda array: array if jnp.issubdtype(array.dtype, jnp.floating) else None, weights)

@@ -16,7 +16,9 @@ Halves = Float[Array, "blocks 16 out"]
 
 
 class ExpertWeights(NamedTuple):
-    """A kernel of uint8 is MXFP4: its row `i` has input `2 * i` in the low four bits, and the next above.
+    """One projection of every expert.
+
+    A uint8 kernel is MXFP4: row `i` has input `2 * i` in its low four bits, and the next input in its high four.
 
     Outputs lie last, since a TPU would pad the 16 bytes of a block to its 128 lanes. Spare rows of `scales` are
     ignored: pad them to a multiple of 32, or a TPU stores them in another order and copies them in every call.
@@ -43,7 +45,7 @@ class ExpertWeights(NamedTuple):
 
     @property
     def inputs_per_scale(self) -> int:
-        """Row `i` of `scales` is for so many inputs, from input `i * inputs_per_scale` on."""
+        """Row `i` of `scales` is for this many inputs, from input `i * inputs_per_scale` on."""
         return MXFP4_BLOCK if self.format == "mxfp4" else self.inputs
 
     @property
@@ -53,7 +55,7 @@ class ExpertWeights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class GroupedShape:
-    """The static facts that decide whether a back end can run a call. `dtype` is that of the rows."""
+    """The static shapes and dtypes that decide whether a back end can run a call. `dtype` is that of the rows."""
 
     groups: int
     inputs: int
@@ -82,7 +84,7 @@ def dot(x: Rows, kernel: Float[Array, "in out"]) -> Products:
 
 
 def precision_for(x: Array) -> lax.Precision | None:
-    """An accelerator would otherwise round float32 operands."""
+    """The highest precision for float32 operands, which an accelerator would otherwise round."""
     return lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
 
 
@@ -96,7 +98,7 @@ def _unpack(kernel: Bytes, scales: Bytes) -> tuple[Halves, Halves]:
 
 
 def _values(codes: UInt32[Array, "blocks 16 out"]) -> Halves:
-    """The low four bits are a sign, two of exponent and one of fraction. A table of the 16 would be a gather."""
+    """Decodes the low four bits: a sign, two of exponent and one of fraction. A lookup table would be a gather."""
     size = codes & 7
     # The exponent's bias moves from 1 to 127. The code 1 is subnormal, and stands for a half.
     size = jnp.where(size < 2, size * 252, size + 252)

@@ -1,4 +1,4 @@
-"""The forms that `xla` takes on a GPU. None has a loop or a branch that depends on data, as each is a host sync.
+"""The XLA grouped matmul's forms for a GPU. None has a data-dependent loop or branch, as each costs a host sync.
 
 The shapes alone pick a form, and a form treats all of its rows alike, so a row's bits depend on no other row.
 """
@@ -21,13 +21,13 @@ Rows = Float[Array, "rows inputs"]
 Products = Float32[Array, "rows outputs"]
 Form = Callable[[Rows, ExpertWeights, Sizes, Layer], Products]
 
-# A matmul's time is that of reading its matrix up to about so many rows, by the bytes of an element.
+# Up to about this many rows, by the bytes of an element, a matmul takes only the time of reading its matrix.
 _FREE_ROWS = {2: 128, 4: 32}
 # A reduction reads a matrix for each row, so the loop overtakes it once groups average a few rows. Packed weights keep
 # to it for longer, since the loop may have to write them out.
 _MOST_REDUCED_ROWS = {"float": 4, "int8": 16, "mxfp4": 16}
 _LOOP_TILES = 32, 64, 128, 256, 512
-# A trip's launches, and its read or copy of a matrix, cost about as much as so many rows of its matmul.
+# An iteration's launches, and its read or copy of a matrix, cost about as much as this many rows of its matmul.
 _TRIP_OVERHEAD = 192
 _BLOCK_BYTES = MXFP4_BLOCK // 2
 _FLOAT16_MASK = np.uint16(0b1_00011_1000000000).view(np.int16)
@@ -38,7 +38,7 @@ def multiply(x: Rows, weights: ExpertWeights, group_sizes: Sizes, layer: Layer) 
 
 
 def choose_form(x: Rows, weights: ExpertWeights, *, stacked: bool) -> Form:
-    """Work cannot follow the rows that belong to a group, so this goes by all the rows, and not by a typical size."""
+    """Picks a form by the total rows and not by a typical size, since the work cannot follow the actual group sizes."""
     rows, groups = x.shape[0], weights.groups
     # cuBLAS would need a copy of a stack's layer, or of all the weights unpacked.
     if weights.format == "float" and not stacked and groups <= rows <= _FREE_ROWS.get(x.dtype.itemsize, 0):
@@ -94,7 +94,7 @@ def by_loop(x: Rows, weights: ExpertWeights, group_sizes: Sizes, layer: Layer) -
 
 
 def loop_tile_rows(rows: int, groups: int) -> int:
-    """Larger tiles make fewer trips, and smaller ones waste fewer rows."""
+    """The rows in a tile. Larger tiles make fewer iterations, and smaller ones waste fewer rows."""
     return min(_LOOP_TILES, key=lambda size: _most_tiles(rows, groups, size) * (_TRIP_OVERHEAD + size))
 
 
@@ -112,18 +112,18 @@ def _plan_tiles(group_sizes: Sizes, rows: int, size: int) -> _Tiles:
 
 
 def _most_tiles(rows: int, groups: int, size: int) -> int:
-    """In the worst case, each group's first row takes a tile of its own."""
+    """The worst-case number of tiles, in which each group's first row takes a tile of its own."""
     filled = min(rows, groups)
     return filled + (rows - filled) // size
 
 
 def _flatten(weights: ExpertWeights) -> ExpertWeights:
-    """A stack's layers one after another, since a matmul fuses a slice of only the first axis."""
+    """Merges the axes of layers and groups, since a matmul fuses a slice of only the first axis."""
     return jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), weights)
 
 
 def _flat_index(weights: ExpertWeights, layer: Layer, groups: Int[Array, "*rows"]) -> Int[Array, "*rows"]:
-    """Rows of no group take the last, so that they read one matrix between them."""
+    """Each row's matrix in the flattened stack. Rows of no group take the last, so that they all read one matrix."""
     groups = jnp.minimum(groups, weights.groups - 1)
     return groups if layer is None else layer * weights.groups + groups
 
@@ -158,5 +158,5 @@ def _decode(codes: UInt8[Array, "*shape"]) -> list[Float16[Array, "*shape"]]:
 
 
 def _powers(scales: UInt8[Array, "*shape"]) -> BFloat16[Array, "*shape"]:
-    """A scale is a bare exponent."""
+    """Decodes MXFP4 scales, each of which is a bare exponent."""
     return (scales.astype(jnp.uint16) << 7).view(jnp.bfloat16)

@@ -1,1 +1,1 @@
-"""A matmul, a grouped matmul and paged attention in C++, for CPUs. XLA serves wherever they cannot be built."""
+"""A matmul, a grouped matmul and paged attention in C++, for CPUs. XLA is the fallback where they cannot be built."""

@@ -1,4 +1,4 @@
-"""Compiles the C++ kernels for this processor, once, and gives them to XLA."""
+"""Compiles the C++ kernels for this processor, once, and registers them with XLA's FFI."""
 
 import contextlib
 import ctypes
@@ -39,7 +39,7 @@ class Library(NamedTuple):
 
 
 def library() -> Library:
-    """The first call in a process loads it, and the first on a machine takes a few seconds to compile it."""
+    """The kernel library. The first call in a process loads it, and the first on a machine compiles it, in seconds."""
     with _lock:
         return _default()
 
@@ -52,7 +52,10 @@ def _default() -> Library:
 
 
 def load(flags: Sequence[str]) -> Library:
-    """A build that is missing or damaged is made anew. Where the cache cannot be written, each process makes one."""
+    """Loads the cached build, or compiles one if it is missing or damaged.
+
+    If the cache cannot be written, each process compiles its own.
+    """
     sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir()) if path.suffix in (".cc", ".h")]
     recipe = sources, _FLAGS, flags, os.environ.get("CXX"), jaxlib.__version__, _processor()
     try:
@@ -73,7 +76,7 @@ def folder() -> Path:
 
 
 def _open(path: Path) -> tuple[ctypes.CDLL, str] | None:
-    """A digest lies beside each build, since loading one that was cut short would crash the process."""
+    """Loads a cached build if it matches the digest beside it, since a truncated one would crash the process."""
     try:
         name = _digest(path.read_bytes())
         return (ctypes.CDLL(str(path)), name) if path.with_suffix(".sha256").read_text() == name else None
@@ -119,7 +122,7 @@ def _compiler() -> list[str]:
 
 
 def _processor() -> list[str]:
-    """Machines that share a home folder may differ in their instructions."""
+    """Identifies the CPU, since machines that share a home folder may differ in their instruction sets."""
     try:
         lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
         return [line for line in lines if line.startswith(("flags", "Features", "model name", "CPU part"))]
@@ -128,7 +131,10 @@ def _processor() -> list[str]:
 
 
 def cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """Those that the process may use. `NPROC` limits them, as it does XLA's, and so does a container's quota."""
+    """The number of cores that the process may use.
+
+    `NPROC` limits it, as it does XLA's, and so does a container's quota.
+    """
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     with contextlib.suppress(KeyError, ValueError):
         limits.append(int(os.environ["NPROC"]))

@@ -1,4 +1,4 @@
-"""A matmul whose weight lies as checkpoints store it, with a row for each output."""
+"""A CPU matmul whose weight has a checkpoint's layout, with a row for each output."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Float32, Int, Shaped
 from mirjax_kernels.native.library import library
 
 _NATIVE_DTYPES = "float32", "bfloat16", "float16", "int8"
-# The C++ kernel takes tokens in panels of at most so many, and needs room to rearrange them.
+# The C++ kernel takes tokens in panels of at most this many, and needs scratch memory to rearrange them.
 _PANEL = 32
 
 

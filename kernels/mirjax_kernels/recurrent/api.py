@@ -38,15 +38,15 @@ def gated_delta(
         x: Q, K and V side by side, before the convolution. Value head `h` uses key head
             `h // (value_heads // key_heads)`.
         log_decay: The logarithm of the share of its memory that each head keeps at each token; at most 0.
-        beta: How far each token moves what its key recalls towards its value.
+        beta: The delta rule's step size: how far each token moves what its key recalls towards its value.
         conv_weight: A filter for each channel. The last tap multiplies the current token.
-        state: The pool, made with `delta_state_shapes`. It is donated: go on with the one that is returned.
+        state: The pool of state slots, made with `delta_state_shapes`. It is donated, so use the one that is returned.
         batch: Which tokens belong to each request. Its slot is `block_tables[r, 0]`, and no other request with
             tokens has the same. A span that starts at position 0 starts from zeros, whatever its slot holds.
         slot_offset: Is added to every slot, so that all layers can share one pool and one table.
         max_query_len: A promise that no request has more tokens. With 1, no prefill code is compiled.
         write: If false, the outputs are the same but the state stays as it was.
-        in_turn: Serves one row at a time, in order, and in plain XLA. Rows of one token may then share a slot.
+        in_turn: Runs one row at a time, in order, and in plain XLA. Rows of one token may then share a slot.
         implementation: `auto`, `xla`, `pallas_tpu` or `pallas_gpu`. Only `auto` ever falls back.
         interpret: Runs a Pallas kernel in its interpreter, on any device.
 

@@ -1,4 +1,4 @@
-"""Random batches that punish mistakes, for the start-up check of `auto` and for tests."""
+"""Random batches, padded with NaN to expose mistakes, for the start-up check of `auto` and for tests."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""How the recurrent state lies in memory, and what every back end is given."""
+"""The memory layout of the recurrent state, and the arguments that every back end takes."""
 
 import dataclasses
 from typing import NamedTuple
@@ -13,7 +13,7 @@ Outputs = Float32[Array, "tokens value_heads value_dim"]
 
 
 class DeltaState(NamedTuple):
-    """A pool of slots, each with all that one layer remembers of one request.
+    """A pool of state slots, each with one layer's state for one request.
 
     `conv` holds the last `taps - 1` inputs of the convolution end to end, oldest first. On an axis of their own,
     a TPU would pad so few rows.
@@ -50,13 +50,13 @@ class Spans(NamedTuple):
         return Spans._make(field[rows] for field in self)
 
     def only(self, wanted: Bool[Array, " rows"]) -> "Spans":
-        """With the other rows empty."""
+        """A copy in which the rows that are not `wanted` are empty."""
         return self._replace(length=jnp.where(wanted, self.length, 0))
 
 
 @dataclasses.dataclass(frozen=True)
 class DeltaShape:
-    """The static facts that decide whether a back end can run a call. The heads are those of one device."""
+    """The static shapes that decide whether a back end can run a call. Head counts are per device."""
 
     key_heads: int
     value_heads: int
@@ -66,7 +66,7 @@ class DeltaShape:
 
     @classmethod
     def of(cls, state: DeltaState, channels: int) -> "DeltaShape":
-        """The shape of a pool whose convolution has so many channels."""
+        """The shape of a pool whose convolution has this many channels."""
         _, heads, value_dim, key_dim = state.recurrent.shape
         key_heads = (channels - heads * value_dim) // (2 * key_dim)
         return cls(key_heads, heads, key_dim, value_dim, state.conv.shape[1] // channels + 1)
@@ -104,5 +104,5 @@ def store_slots(
 
 
 def _slots_or_past_the_end(pool: Array, spans: Spans) -> Int[Array, " rows"]:
-    """No two are the same, which spares a GPU atomic stores."""
+    """Each row's slot, or a distinct index past the end for an empty row. Unique indices spare a GPU atomic stores."""
     return jnp.where(spans.length > 0, spans.slot, len(pool) + jnp.arange(len(spans.slot)))

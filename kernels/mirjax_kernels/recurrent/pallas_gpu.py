@@ -145,7 +145,10 @@ def _cut_into_tiles(spans: Spans, tokens: int, max_query_len: int) -> tuple[Span
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _longest_first(spans: Spans, tokens: int, max_query_len: int) -> Spans:
-    """The rule's rows. The first blocks are dealt evenly to the cores, and the short rows then run beside the long."""
+    """Sorts the rows by length.
+
+    The first blocks are spread evenly over the cores, and short rows then run beside long.
+    """
     if max_query_len == 1:
         return spans
     return spans.take(jnp.argsort(-spans.length)[:tokens])

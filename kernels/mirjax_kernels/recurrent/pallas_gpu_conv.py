@@ -1,4 +1,4 @@
-"""The Mosaic GPU kernel of the causal convolution and SiLU, which moves each row's history on in place.
+"""The Mosaic GPU kernel of the causal convolution and SiLU, which updates each row's history in place.
 
 A block takes some channels of a tile of one row's tokens. Only a row's first tile touches its history, and each
 thread writes just the entries that it has read, so there is no race.

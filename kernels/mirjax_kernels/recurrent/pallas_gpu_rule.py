@@ -23,9 +23,9 @@ from mirjax_kernels.mosaic_gpu import Ref
 from mirjax_kernels.recurrent.layout import DeltaShape, Outputs, Spans
 from mirjax_kernels.recurrent.rule import NORM_EPSILON
 
-# A block has so many of a head's values. At Qwen3.5-9B's shape, one row then has a block for each core of an H100.
+# A block has this many of a head's values. At Qwen3.5-9B's shape, one row then has a block for each core of an H100.
 VALUES = 32
-# A row's later tokens come through shared memory, so many at a time.
+# A row's later tokens come through shared memory, this many at a time.
 STAGE_TOKENS = 16
 
 # Eight lanes share a row, each with four neighbours. So they read whole cache lines, and a row's sum takes three
@@ -175,7 +175,7 @@ def _load(source: Ref, layout: Any) -> Array:
 
 
 def _store(place: Ref, x: Array) -> None:
-    """A warp stores 16 bytes of an output at a time, which jax 0.12.1 refuses unless it is told not to optimise."""
+    """Stores to a ref. A warp writes 16 bytes of an output at a time, which jax 0.12.1 allows only if not optimised."""
     if hasattr(plgpu, "store"):
         plgpu.store(place, x, optimized=False)
     else:

@@ -19,7 +19,7 @@ def delta_reference(
 ) -> tuple[np.ndarray, DeltaState]:
     """Takes and returns what `gated_delta` does, in NumPy. The state that it is given stays as it is."""
     inputs, log_decays, betas, weight, conv, recurrent = (
-        np.array(each, np.float64) for each in (x, log_decay, beta, conv_weight, *state)
+        np.array(array, np.float64) for array in (x, log_decay, beta, conv_weight, *state)
     )
     _, heads, value_dim, key_dim = recurrent.shape
     out = np.zeros((len(inputs), heads, value_dim))

@@ -47,7 +47,7 @@ def advance(
 
     # From here on, the heads of all requests lie on one axis.
     qk = unit_length(einops.rearrange(qk, "r c (two h d) -> (r h) (two c) d", two=2, d=key_dim))
-    log_decay, beta = (einops.rearrange(each, "r c h -> (r h) c") for each in (log_decay, beta))
+    log_decay, beta = (einops.rearrange(gate, "r c h -> (r h) c") for gate in (log_decay, beta))
     identity = jnp.broadcast_to(jnp.eye(chunk, dtype=x.dtype), (requests, chunk, chunk))
     v = (_dot("rjv,rji->rvi", v, identity) if all_matmuls else v.mT).reshape(-1, value_dim, chunk)
     # The value heads of a key head share one matmul.
@@ -55,7 +55,7 @@ def advance(
     if all_matmuls or chunk > 1:
         read, recalled = jnp.split(_dot("hvk,hck->hvc", memory, qk).reshape(len(v), value_dim, -1), 2, axis=-1)
     else:
-        read, recalled = ((memory * each).sum(-1).reshape(v.shape) for each in jnp.split(qk, 2, axis=1))
+        read, recalled = ((memory * vector).sum(-1).reshape(v.shape) for vector in jnp.split(qk, 2, axis=1))
     rule = functools.partial(_one_token, all_matmuls=all_matmuls) if chunk == 1 else _chunk
     out, written = rule(read, recalled, qk, v, log_decay, beta)
     out, scale = out.reshape(requests, -1, chunk), key_dim**-0.5
@@ -83,7 +83,7 @@ def convolve(
 
 
 def unit_length(x: Float[Array, "... key_dim"]) -> Float[Array, "... key_dim"]:
-    """The L2 norm of queries and keys."""
+    """Normalises queries and keys to an L2 norm of 1."""
     return x * lax.rsqrt((x * x).sum(-1, keepdims=True) + NORM_EPSILON)
 
 

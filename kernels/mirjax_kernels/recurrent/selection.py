@@ -45,7 +45,10 @@ def backend(name: str) -> Backend:
 
 
 def _disagreement(name: str, shape: DeltaShape, device: jax.Device, interpret: bool) -> str | None:
-    """A few rows with the real heads, against the reference. Slots of no row must keep their NaN."""
+    """Compares the back end with the reference, on a few rows with the real heads.
+
+    Slots of no row must keep their NaN.
+    """
     for lens, dtype, write in _CHECKED:
         case = random_case(shape, lens)
         case = case._replace(x=case.x.astype(dtype))

@@ -12,7 +12,7 @@ from mirjax_kernels.recurrent.layout import DeltaState
 from mirjax_kernels.recurrent.rule import advance
 
 _CHUNK = 64
-# Nothing of a state survives this logarithm of a decay in float32.
+# In float32, this log decay erases the state.
 _FORGET = -200.0
 
 
@@ -38,15 +38,15 @@ def whole_sequences(
     )
     chunk = min(_CHUNK, 2 ** (length - 1).bit_length())
     chunks = tuple(
-        einops.rearrange(jnp.pad(each, [(0, 0), (0, -length % chunk), (0, 0)]), "b (n c) x -> n b c x", c=chunk)
-        for each in (mixed, jnp.where(earlier[..., None] > 0, log_decay, _FORGET), beta)
+        einops.rearrange(jnp.pad(array, [(0, 0), (0, -length % chunk), (0, 0)]), "b (n c) x -> n b c x", c=chunk)
+        for array in (mixed, jnp.where(earlier[..., None] > 0, log_decay, _FORGET), beta)
     )
     # The convolution is done, since it must stop at each sequence's start. One tap of 1 leaves it so.
     rule = functools.partial(advance, jnp.ones((1, x.shape[-1])), counts=jnp.full(batch, chunk), all_matmuls=False)
 
     @jax.checkpoint
-    def run(state: DeltaState, own: tuple[Array, ...]) -> tuple[DeltaState, Array]:
-        out, state = rule(state, *own)
+    def run(state: DeltaState, chunk_inputs: tuple[Array, ...]) -> tuple[DeltaState, Array]:
+        out, state = rule(state, *chunk_inputs)
         return state, out
 
     first = DeltaState(jnp.zeros((batch, 0)), jnp.zeros((batch, beta.shape[-1], value_dim, key_dim)))

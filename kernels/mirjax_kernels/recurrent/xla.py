@@ -1,8 +1,8 @@
 """Walks a ragged batch through the delta rule in plain XLA, a group of rows at a time and a chunk at a time.
 
-Only one group's slots are ever out of the pool. The loops take their length from the batch, so time follows the tokens
-present. But on a GPU the host waits for the device on each trip of such a loop. So there the loops have a fixed length,
-unless that would take much more work than the waits cost.
+Only one group's slots are ever out of the pool. The loop lengths come from the batch, so time is proportional to the
+tokens present. But on a GPU each iteration of such a loop costs a host sync. So there the loops have a fixed length,
+unless that would take much more work than the syncs cost.
 """
 
 import functools
@@ -33,11 +33,11 @@ class Tiling(NamedTuple):
     all_matmuls: bool
 
 
-# A CPU wants a slot to stay in its cache, and an accelerator wants few trips.
+# A CPU wants a slot to stay in its cache, and an accelerator wants few iterations.
 CPU = Tiling(1, 16, 16, all_matmuls=True)
 ACCELERATOR = Tiling(16, 128, 144, all_matmuls=False)
 FIXED = Tiling(64, 128, 1024, all_matmuls=False)
-# Loops of a fixed length pad every row to a chunk. They serve if that makes at most so many tokens.
+# Fixed-length loops pad every row to a chunk. They are used if that makes at most this many tokens.
 _MOST_PADDED_TOKENS = 4096
 
 
@@ -88,7 +88,7 @@ def walk_present_rows(
     write: bool,
     in_turn: bool,
 ) -> Progress:
-    """Serves the rows of one token, then the longer ones, in loops whose lengths follow the batch."""
+    """Runs the rows of one token, then the longer ones, in loops whose lengths depend on the batch."""
     rule = functools.partial(advance, conv_weight, all_matmuls=tiling.all_matmuls)
     progress, size = (_no_outputs(inputs, state), state), 1 if in_turn else tiling.requests
     progress = _serve(inputs, rule, spans.only(spans.length == 1), progress, size, 1, write=write)
@@ -125,7 +125,7 @@ def walk_all_rows(
     write: bool,
     in_turn: bool,
 ) -> Progress:
-    """Serves every row's first chunk in groups, then the later chunks one by one, in loops of a fixed length.
+    """Runs every row's first chunk in groups, then the later chunks one by one, in loops of a fixed length.
 
     It is a row's first chunk that may be short. The later ones are then full, so the packed tokens bound their number.
     """
@@ -139,8 +139,8 @@ def walk_all_rows(
 
     later_chunks = jnp.maximum(spans.length - 1, 0) // chunk
     firsts = spans._replace(length=spans.length - later_chunks * chunk)
-    trips = rows if in_turn else -(-rows // min(tiling.requests, tiling.tokens // chunk))
-    groups = jax.tree.map(lambda field: jnp.pad(field, (0, -rows % trips)).reshape(trips, -1), firsts)
+    iterations = rows if in_turn else -(-rows // min(tiling.requests, tiling.tokens // chunk))
+    groups = jax.tree.map(lambda field: jnp.pad(field, (0, -rows % iterations)).reshape(iterations, -1), firsts)
     progress, _ = lax.scan(serve_group, (_no_outputs(inputs, state), state), groups)
     if max_query_len == chunk:
         return progress
@@ -156,7 +156,7 @@ def walk_all_rows(
 def _serve(
     inputs: Inputs, rule: Rule, spans: Spans, progress: Progress, size: int, chunk: int, *, write: bool
 ) -> Progress:
-    """Fills the outputs and moves the state on for the rows that are not empty, `size` of them at a time."""
+    """Fills the outputs and advances the state for the rows that are not empty, `size` of them at a time."""
     rows, ranks = len(spans.start), jnp.cumsum(spans.length > 0)
     size = min(size, rows)
 

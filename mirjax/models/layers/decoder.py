@@ -191,7 +191,10 @@ class Decoder(Model):
         lens: Segments,
         moe_backend: MoeBackend | None = None,
     ) -> Hidden:
-        """The last hidden states of packed texts with no causal mask. The engine runs a bidirectional config so."""
+        """The last hidden states of packed texts with no causal mask.
+
+        The engine calls it for a bidirectional config.
+        """
         memory: Any = PackedMemory(starts, lens, moe_backend or MoeBackend())
         live = jnp.arange(len(tokens)) < lens.sum()
         return self.norm(self.hidden(tokens, positions, memory, live=live)[0])

@@ -1,4 +1,4 @@
-"""Checks what a request's output is constrained to, and writes it as a grammar for llguidance."""
+"""Validates structured-output constraints, and compiles them to llguidance grammars."""
 
 from mirjax.types.constraints.compiler import KINDS, Source, brief, checked, grammar_of, refusal
 from mirjax.types.constraints.limits import on_large_stack

@@ -27,7 +27,7 @@ _TOO_DEEP = '{"items": ' * (limits.MAX_NESTING + 1)
 def checked(kind: str, value: Any) -> Source:
     """The value in an immutable form: a schema as JSON text, and choices as a tuple.
 
-    One that is over a limit is let through, for `grammar_of` to refuse when its request is read.
+    A value that exceeds a limit is accepted here. `grammar_of` refuses it when its request is read.
     """
     if kind == "json_schema":
         source: Source = _schema_text(value)
@@ -56,7 +56,7 @@ def refusal(kind: str, reason: str) -> InvalidArgumentError:
 
 
 def brief(reason: str) -> str:
-    """One line, without llguidance's listings of the source and of its own state."""
+    """Shortens an error to one line, without llguidance's listings of the source and of its own state."""
     lines = re.split("<state>|<non-verbose/>", reason)[0].splitlines()
     text = " ".join(line.strip() for line in lines if not re.match(r"\s+(\d+ \||\^+$)|    ", line)).strip()
     half = _LONGEST_REASON // 2
@@ -69,7 +69,7 @@ def _wrong(kind: str, wanted: str, value: Any) -> InvalidArgumentError:
 
 @functools.lru_cache(maxsize=64)
 def _compiled(kind: str, source: Source) -> tuple[str, str]:
-    """The grammar, or else which limit it is over. It raises for any other fault."""
+    """Returns (grammar, ""), or ("", the limit that it exceeds). It raises for any other fault."""
     try:
         limits.check_size(len(source) if isinstance(source, str) else sum(map(len, source)))
         "".join(source).encode()
@@ -140,7 +140,7 @@ def _dumped(schema: Any) -> str | None:
 
 
 def _stand_in(schema: Mapping[str, Any]) -> str | None:
-    """For a schema that is too deep or too large to write out, a text that is over the same limit."""
+    """For a schema that is too deep or too large to serialise, a stand-in text that exceeds the same limit."""
     values: list[Any] = [schema]
     size = 0
     for _ in range(limits.MAX_NESTING + 1):

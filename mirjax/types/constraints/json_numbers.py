@@ -1,4 +1,7 @@
-"""Keeps a schema's numbers to those that llguidance holds exactly. It reads each as a float, and not the nearest."""
+"""Restricts a schema's numbers to those that llguidance holds exactly.
+
+It parses each as a float, not always the nearest.
+"""
 
 import decimal
 import functools
@@ -18,7 +21,7 @@ _DIGITS = decimal.Context(prec=15, Emin=-16)
 
 
 def is_exact(number: float) -> bool:
-    """Whether llguidance, asked for this constant, writes it."""
+    """Whether llguidance reproduces this constant exactly."""
     if isinstance(number, int) and abs(number) <= _FLOAT_INTEGERS:
         return True
     return abs(number) < 2**63 and _written(json.dumps(number)) == number

@@ -23,7 +23,10 @@ def needs_u(pattern: str) -> bool:
 
 
 def safe_pattern(pattern: str, *, for_keys: bool) -> str:
-    """`for_keys` keeps what it matches, since a key that does not match is held to another schema."""
+    """Rewrites a pattern for llguidance.
+
+    With `for_keys` it matches the same strings, since a key that does not match falls under another schema.
+    """
     limits.check_pattern(pattern)
     if re.search(r"\(\?[imsuUR]*+x", pattern) and re.search(r"[\t\n\r]", pattern):
         raise ValueError(f"the pattern {pattern!r:.40} is laid out with (?x); write it on one line")

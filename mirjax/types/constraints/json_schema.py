@@ -27,7 +27,7 @@ _BOUNDS = (
     *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
 )
 _SPELLINGS = {key.lower(): key for key in (*_BOUNDS, *_BRANCHES, *_SUBSCHEMAS)}
-# The standard's constraints that llguidance lacks: the type that each bears on, and values that allow anything.
+# The standard's constraints that llguidance lacks: the type that each applies to, and values that allow anything.
 _Keywords = dict[str, tuple[str | None, tuple[Any, ...]]]
 _ANYTHING: tuple[Any, ...] = (True, {})
 _UNSUPPORTED: _Keywords = {
@@ -207,7 +207,7 @@ class _Rewriter:
                 )
 
     def _typed(self, schema: dict[str, Any], types: list[str], place: _Place) -> dict[str, Any]:
-        """The keywords that bear on one of these types. They stay together, or llguidance would read each alone."""
+        """The keywords that apply to one of these types. They stay together, or llguidance would read each alone."""
         result: dict[str, Any] = {}
         if "integer" in types or "number" in types:
             result |= safe_number(schema)
@@ -356,7 +356,7 @@ def _is_open(schema: dict[str, Any]) -> bool:
 
 
 def _is_tag(schema: Any) -> bool:
-    """Whether it is a string out of a few, with nothing more to visit."""
+    """Whether the schema is a small enum of strings, with no subschemas to visit."""
     if not isinstance(schema, dict) or schema.get("type", "string") != "string":
         return False
     values = [schema["const"]] if "const" in schema else schema.get("enum")

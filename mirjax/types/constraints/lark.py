@@ -36,7 +36,10 @@ def from_choices(choices: Sequence[str]) -> str:
 
 
 def from_regex(pattern: str) -> str:
-    """Unlike llguidance's `regex_to_lark`, it leaves line breaks as they are: under `(?x)` they match nothing."""
+    """Wraps a regex in Lark.
+
+    Unlike llguidance's `regex_to_lark`, it keeps line breaks, which match nothing under `(?x)`.
+    """
     limits.check_pattern(pattern)
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
         raise ValueError("it ends with a backslash; write \\\\ to match one")
@@ -49,7 +52,7 @@ def from_grammar(text: str) -> str:
 
 
 def _from_gbnf(text: str) -> str:
-    """Checks the depth first, since the converter takes time with its square."""
+    """Converts GBNF to Lark. It checks the depth first, since the converter's time is quadratic in that."""
     from llguidance.gbnf_to_lark import gbnf_to_lark
 
     references: dict[str, list[tuple[str, int]]] = {}
@@ -122,6 +125,9 @@ def _checked_lark(text: str) -> str:
 
 
 def _json_block(text: str) -> str:
-    """It keeps its own options for whitespace, and its lines, so that errors further down name the right one."""
+    """Rewrites a `%json` block.
+
+    It keeps its whitespace options and its line count, so later errors name the right line.
+    """
     schema = json.loads(text)
     return "\n" * text.count("\n") + enforceable(schema, schema.get("x-guidance", {}))

@@ -99,7 +99,7 @@ def check_chains(references: Mapping[Rule, Sequence[tuple[Rule, int]]], roots: I
 
 
 def on_large_stack(function: Callable[[], Result]) -> Result:
-    """Calls it on a thread of its own, since the caller's stack may be small or nearly full."""
+    """Calls the function on a new thread with a large stack, since the caller's may be small or nearly full."""
     future: concurrent.futures.Future[Result] = concurrent.futures.Future()
 
     def run() -> None:
