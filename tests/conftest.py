@@ -66,6 +66,17 @@ def default_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shared_programs(tmp_path_factory, worker_id):
+    """The workers of a run share JAX's persistent cache, so XLA compiles each program once."""
+    from jax.experimental.compilation_cache import compilation_cache
+
+    run = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
+    compilation_cache.set_cache_dir(str(run / "programs"))
+    compilation_cache.reset_cache()
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny Llama with a tokenizer."""

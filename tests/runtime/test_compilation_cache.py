@@ -27,6 +27,8 @@ def hits(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(compilation_cache, "_latest", None)
     jax.config.update("jax_enable_compilation_cache", True)
+    jax.config.update("jax_compilation_cache_dir", None)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 1.0)
     jax_cache.reset_cache()
     jax.monitoring.register_event_listener(listen)
     yield found
