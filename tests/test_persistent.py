@@ -1,4 +1,5 @@
 import bisect
+import functools
 import random
 
 import jax
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from rpds import HashTrieMap, List
 
 from mirjax import persistent
-from mirjax.persistent import LazySequence, SortedMap
+from mirjax.persistent import LazySequence, PageMap, SortedMap
 
 
 def assert_agrees(mapping, plain, probes):
@@ -40,11 +41,39 @@ def test_every_version_of_a_deep_map_agrees_with_a_dict(edits):
         assert_agrees(mapping, plain, range(-1, 32))
 
 
+@pytest.mark.parametrize("kind", [SortedMap, PageMap])
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.tuples(st.booleans(), st.lists(st.integers(0, 150), unique=True, max_size=60)), min_size=4))
+def test_every_version_of_a_map_that_changes_in_batches_agrees_with_a_dict(kind, edits):
+    versions = [(kind(), {})]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(persistent, "_WIDTH", 3)
+        for value, (remove, keys) in enumerate(edits):
+            mapping, plain = versions[-1]
+            if remove:
+                kept = {key: plain[key] for key in plain if key not in keys}
+                versions.append((mapping.remove_all(key for key in keys if key in plain), kept))
+            else:
+                versions.append((mapping.insert_all((key, value) for key in keys), plain | dict.fromkeys(keys, value)))
+    probes = range(-1, 152)
+    for mapping, plain in versions:
+        if kind is SortedMap:
+            assert_agrees(mapping, plain, probes)
+        else:
+            assert (list(mapping.items()), list(mapping), len(mapping)) == (
+                sorted(plain.items()),
+                sorted(plain),
+                len(plain),
+            )
+            assert mapping.get_all(probes) == list(map(plain.get, probes))
+            assert [key for key in probes if key in mapping] == sorted(plain)
+
+
 @pytest.mark.parametrize("order", [sorted, reversed, lambda keys: random.Random(0).sample(keys, len(keys))])
 def test_a_map_grows_to_three_levels_and_empties_again(order):
     keys = list(order(range(0, 12_000, 2)))
     plain = {key: -key for key in keys}
-    mapping = full = SortedMap.of(plain.items())
+    mapping = full = functools.reduce(lambda grown, item: grown.insert(*item), plain.items(), SortedMap())
     assert full._height == 2
     for count, key in enumerate(keys):
         if count % 1000 == 999:

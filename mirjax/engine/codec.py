@@ -21,7 +21,7 @@ from mirjax.frontend.inputs import SourceTokens
 from mirjax.frontend.patches import Colours, Patches, Tiled, Whole
 from mirjax.frontend.pictures import Picture
 from mirjax.kv_cache.block_table import Windows
-from mirjax.persistent import SortedMap
+from mirjax.persistent import PageMap, SortedMap
 from mirjax.runtime.output import Output, Readout
 from mirjax.types.encoding import Encoding
 from mirjax.types.errors import ErrorCode
@@ -49,7 +49,12 @@ REQUEST_TAGS: dict[str, type] = {
     "Colours": Colours,
 }
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "List": List}
-_MAPS: dict[str, Any] = {"dict": dict, "HashTrieMap": lambda items: HashTrieMap(dict(items)), "SortedMap": SortedMap.of}
+_MAPS: dict[str, Any] = {
+    "dict": dict,
+    "HashTrieMap": lambda items: HashTrieMap(dict(items)),
+    "SortedMap": SortedMap.of,
+    "PageMap": PageMap.of,
+}
 
 
 class Codec:

@@ -80,10 +80,11 @@ class Handle:
 
     def _reader(self) -> Callable[[int, int, int, Completion | None], Piece]:
         """Makes a piece of each mark, in order. Each reader decodes its own text, so no step waits for that."""
-        with self._loop.core.locks.edit():
-            for sample in self.samples:
-                sample.needs_every_step = True
-            self._loop.core.output_processor.flush(self.ids)
+        if not self.done():
+            with self._loop.core.locks.edit():
+                for sample in self.samples:
+                    sample.needs_every_step = True
+                self._loop.core.output_processor.flush(self.ids)
         texts = [self._frontend.detokenizer(self.submission.source) for _ in self.samples]
         return lambda sample, start, stop, end: self.samples[sample].piece(start, stop, end, texts[sample])
 

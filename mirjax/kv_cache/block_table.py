@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from mirjax.kv_cache.pool_spec import PoolSpec
-from mirjax.kv_cache.prefix_index import address_of, key_of
+from mirjax.kv_cache.prefix_index import address_of, hash_chain
 from mirjax.kv_cache.specs import Kind
 from mirjax.types.encoding import Encoding
 from mirjax.types.request import Tokens, frozen_ints
@@ -107,14 +107,10 @@ class BlockTable(NamedTuple):
 
     def hash_pages(self, tokens: Tokens, stop: int, page_size: int) -> tuple[list[bytes], list[bytes]]:
         """The addresses and the keys of the whole pages before position `stop` that have no key yet."""
-        addresses: list[bytes] = []
-        keys: list[bytes] = []
-        if self.keys:
-            key = self.keys[-1]
-            for start in range((len(self.keys) - 1) * page_size, stop - page_size + 1, page_size):
-                addresses.append(address_of(key, tokens[start : start + page_size]))
-                keys.append(key := key_of(addresses[-1]))
-        return addresses, keys
+        start = (len(self.keys) - 1) * page_size
+        if not self.keys or stop < start + page_size:
+            return [], []
+        return hash_chain(self.keys[-1], tokens[start:stop], page_size)
 
     def pages_by_pool(self, pools: Sequence[PoolSpec]) -> list[Any]:
         """A running request's pages in each pool. Image features have none, since tokens name their rows."""

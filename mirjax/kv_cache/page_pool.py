@@ -8,6 +8,9 @@ copied from within one plan, and none needs pinning.
 
 from __future__ import annotations
 
+import collections
+import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -18,7 +21,7 @@ from rpds import HashTrieMap, List
 from mirjax.kv_cache import eviction
 from mirjax.kv_cache.conversations import Conversations
 from mirjax.kv_cache.prefix_index import PrefixIndex
-from mirjax.persistent import SortedMap
+from mirjax.persistent import PageMap, SortedMap
 
 # An evictable page's place in the queue: whether a conversation keeps it, its rank under any eviction order of the
 # user's, and when it was last used, which no two pages share. The least is evicted first.
@@ -69,8 +72,8 @@ class FreeList(NamedTuple):
         pages += range(self.untouched, untouched)
         return FreeList(untouched, self.stop, returned), pages
 
-    def add(self, page: int) -> FreeList:
-        return FreeList(self.untouched, self.stop, self.returned.push_front(page))
+    def add(self, pages: Iterable[int]) -> FreeList:
+        return FreeList(self.untouched, self.stop, functools.reduce(List.push_front, pages, self.returned))
 
 
 class PoolState(NamedTuple):
@@ -87,11 +90,11 @@ class PoolState(NamedTuple):
 
     free: FreeList
     host_free: FreeList
-    ref_counts: HashTrieMap[int, int] = HashTrieMap()
+    ref_counts: PageMap[int] = PageMap()
     num_references: int = 0
     evictable: SortedMap[Age, int] = SortedMap()
     host_evictable: SortedMap[Age, int] = SortedMap()
-    ages: HashTrieMap[int, Age] = HashTrieMap()
+    ages: PageMap[Age] = PageMap()
     prefixes: PrefixIndex = PrefixIndex()
     conversations: Conversations = Conversations()
     sources: HashTrieMap[int, int] = HashTrieMap()
@@ -123,7 +126,8 @@ class PoolState(NamedTuple):
 class PagePool:
     """Builds the next `PoolState`. It only rebinds its attributes, so the state that it starts from never changes.
 
-    At most `max_cached` device pages are evictable. By default all may be.
+    Pages are taken, cached, released and evicted in batches. At most `max_cached` device pages are evictable.
+    By default all may be.
     """
 
     def __init__(self, state: PoolState, options: PoolOptions, max_cached: int | None = None) -> None:
@@ -152,20 +156,18 @@ class PagePool:
 
     def find(self, address: bytes) -> int | None:
         """The cached page with that address, on the device or on the host."""
-        return self.prefixes.pages.get(address)
+        return self.prefixes.find(address)
 
     # Taking and giving back.
 
     def take(self, count: int) -> list[int]:
         """Device pages for the caller alone. It evicts cached pages if too few are free."""
         self.free, pages = self.free.take(count)
-        while len(pages) < count:
-            pages.append(self._evict())
-        for page in pages:
-            self.ref_counts = self.ref_counts.insert(page, 1)
-            if page in self.sources:
-                self.sources = self.sources.remove(page)
+        pages += self._evict(count - len(pages))
+        self.ref_counts = self.ref_counts.insert_all(zip(pages, itertools.repeat(1)))
         self.num_references += count
+        if self.sources:
+            self.sources = functools.reduce(HashTrieMap.discard, pages, self.sources)
         return pages
 
     def take_copy(self, source: int) -> int:
@@ -177,15 +179,17 @@ class PagePool:
     def hold(self, cached: Sequence[int]) -> list[int]:
         """Takes a reference to each cached page. One on the host comes back to the device, under a new number."""
         # Claim all before taking any page, since taking one may evict.
-        offloaded = {}
-        for page in cached:
-            if self.on_host(page):
-                offloaded[page] = self.source_of(page), self.prefixes.addresses[page], self.usage.get(page)
-                self.forget(page)
-            else:
-                self._dequeue(page)
-                self.ref_counts = self.ref_counts.insert(page, self.ref_counts.get(page, 0) + 1)
-                self.num_references += 1
+        offloaded = {
+            page: (self.source_of(page), self.prefixes.addresses[page], self.usage.get(page))
+            for page in cached
+            if page >= self.num_pages
+        }
+        self.forget(list(offloaded))
+        on_device = collections.Counter(page for page in cached if page not in offloaded)
+        self._dequeue(list(on_device))
+        counts = map(operator.add, self.ref_counts.get_all(on_device, 0), on_device.values())
+        self.ref_counts = self.ref_counts.insert_all(zip(on_device, counts, strict=True))
+        self.num_references += on_device.total()
         pages = list(cached)
         for index, page in enumerate(cached):
             if page in offloaded:
@@ -195,40 +199,52 @@ class PagePool:
         self._count_reuses(pages)
         return pages
 
-    def release(self, pages: Iterable[int]) -> None:
+    def release(self, pages: Sequence[int]) -> None:
         """Drops a reference to each. After its last, a cached page is the most recently used, and any other is free."""
-        for page in pages:
-            if others := self.ref_counts[page] - 1:
-                self.ref_counts = self.ref_counts.insert(page, others)
+        counts = dict(zip(pages, self.ref_counts.get_all(pages), strict=True))
+        freed, idle = [], []
+        for tick, (page, address) in enumerate(zip(pages, self.prefixes.addresses.get_all(pages), strict=True)):
+            counts[page] -= 1
+            if counts[page]:
+                continue
+            if address is None:
+                freed.append(page)
             else:
-                self.ref_counts = self.ref_counts.remove(page)
-                if page in self.prefixes.addresses:
-                    self._enqueue(page, self._age(page, self.clock))
-                    self.evict_down_to(self.max_cached)
-                else:
-                    self.free = self.free.add(page)
-            self.num_references -= 1
-            self.clock += 1
+                idle.append((self._age(page, address, self.clock + tick), page))
+        self.ref_counts = self.ref_counts.remove_all(page for page, count in counts.items() if not count)
+        self.ref_counts = self.ref_counts.insert_all(item for item in counts.items() if item[1])
+        self.num_references -= len(pages)
+        self.clock += len(pages)
+        self.free = self.free.add(freed)
+        self._enqueue(idle)
+        self.evict_down_to(self.max_cached)
 
     # The prefix cache.
 
-    def cache(self, addresses: Iterable[bytes], pages: Iterable[int], depth: int) -> None:
+    def cache(self, addresses: Sequence[bytes], pages: Sequence[int], depth: int) -> None:
         """Lists held pages under their addresses. The first has `depth` pages before it.
 
         Of two pages with equal contents, the index names one that is held, since that cannot be evicted.
         """
-        for own_depth, (address, page) in enumerate(zip(addresses, pages, strict=True), depth):
-            twin = self.prefixes.pages.get(address)
-            if twin is not None and twin in self.ref_counts:
+        new_addresses, new_pages, stale = [], [], []
+        listed = self.prefixes.addresses.get_all(pages)
+        for page_depth, (address, page, earlier) in enumerate(zip(addresses, pages, listed, strict=True), depth):
+            if address == earlier or ((twin := self.prefixes.find(address)) is not None and twin in self.ref_counts):
                 continue
-            usage = None
             if self._order is not None:
                 # It takes over the reuses of the page that had its contents, or their start.
-                earlier = page if twin is None and page in self.prefixes.addresses else twin
-                usage = 0 if earlier is None else self.usage[earlier][0], own_depth
+                reused = page if twin is None and earlier is not None else twin
+                self.usage = self.usage.insert(page, (0 if reused is None else self.usage[reused][0], page_depth))
             if twin is not None:
-                self.forget(twin)
-            self._list(address, page, usage)
+                stale.append(twin)
+            if earlier is not None:
+                stale.append(page)
+            new_addresses.append(address)
+            new_pages.append(page)
+        if stale:
+            self.forget(stale)
+        if new_pages:
+            self.prefixes = self.prefixes.add(new_addresses, new_pages)
 
     def reuse(self, page: int) -> None:
         """Counts a hit on a cached page that the request does not go on to hold."""
@@ -237,39 +253,32 @@ class PagePool:
 
     def touch(self, page: int) -> None:
         """Makes a cached page the most recently used."""
-        self._requeue(page, self._age(page, self.clock))
+        self._requeue(page, self._age(page, self.prefixes.addresses[page], self.clock))
         self.clock += 1
 
     def demote(self, page: int) -> None:
         """Puts a cached page ahead of all that were not demoted. It is dropped, not offloaded, when it is evicted."""
-        self._requeue(page, self._age(page, self.clock - _LONG_AGO))
+        self._requeue(page, self._age(page, self.prefixes.addresses[page], self.clock - _LONG_AGO))
         self.clock += 1
 
-    def forget(self, page: int) -> None:
-        """Takes a page out of the index, which frees it if nobody holds it."""
-        self.prefixes = self.prefixes.discard(page)
-        if not self._dequeue(page):
-            return
-        if self.on_host(page):
-            self.host_free = self.host_free.add(page)
-        else:
-            self.free = self.free.add(page)
+    def forget(self, pages: Sequence[int]) -> None:
+        """Takes pages out of the index, which frees those that nobody holds."""
+        self.prefixes = self.prefixes.discard(pages)
+        if idle := self._dequeue(pages):
+            self.free = self.free.add(page for page in idle if page < self.num_pages)
+            self.host_free = self.host_free.add(page for page in idle if page >= self.num_pages)
 
     def forget_addresses(self, addresses: Iterable[bytes]) -> None:
-        for address in addresses:
-            if (page := self.find(address)) is not None:
-                self.forget(page)
+        self.forget([page for page in map(self.find, dict.fromkeys(addresses)) if page is not None])
 
     def forget_all(self) -> None:
         self.conversations = Conversations()
-        for page in self.prefixes.pages.values():
-            self.forget(page)
+        self.forget_addresses(sorted(self.prefixes.addresses.values()))
 
     def evict_down_to(self, count: int) -> None:
         """Evicts device pages until at most `count` are evictable."""
-        while len(self.evictable) > count:
-            page = self._evict()
-            self.free = self.free.add(page)
+        if pages := self._evict(len(self.evictable) - count):
+            self.free = self.free.add(pages)
 
     def drain_moves(self, number: int) -> list[Move]:
         """Hands over the recorded moves. `number` is this pool's among the config's."""
@@ -287,9 +296,12 @@ class PagePool:
         """Makes these the conversation's pages, which are evicted after all others."""
         before = self.conversations
         after = self.conversations = before.keep(context_key, addresses) if addresses else before.release(context_key)
-        for address in (*before.addresses(context_key), *addresses):
+        changed = []
+        for address in dict.fromkeys((*before.addresses(context_key), *addresses)):
             if (page := self.find(address)) is not None and page in self.ages:
-                self._requeue(page, (address in after.keepers, *self.ages[page][1:]))
+                changed.append(((address in after.keepers, *self.ages[page][1:]), page))
+        self._dequeue([page for _, page in changed])
+        self._enqueue(changed)
         if not self._options.enable_prefix_caching:
             # Nothing is shared, so the pages that it has dropped are of no use to anyone.
             self.forget_addresses(address for address in before.addresses(context_key) if address not in after.keepers)
@@ -301,26 +313,35 @@ class PagePool:
         for key in self.conversations.order.values() if context_key is None else [context_key]:
             self.keep_conversation(key, ())
 
-    def _evict(self) -> int:
-        """Empties the device page that is first in the queue. Its contents are offloaded if the host has room."""
-        age, page = self.evictable.first()
-        address = self.prefixes.addresses[page]
-        self._dequeue(page)
-        self.prefixes = self.prefixes.discard(page)
+    def _evict(self, count: int) -> list[int]:
+        """Empties so many device pages from the front of the queue. Their contents go to the host if it has room."""
+        if count <= 0:
+            return []
+        ages, pages = zip(*itertools.islice(self.evictable.items(), count), strict=True)
+        assert len(pages) == count, "the caller checks that enough pages are available"
+        addresses = self.prefixes.addresses.get_all(pages)
+        self.evictable, self.ages = self.evictable.remove_all(ages), self.ages.remove_all(pages)
+        self.prefixes = self.prefixes.discard(pages)
+        if self.host_free.stop > self.num_pages:
+            for page, address, age in zip(pages, addresses, ages, strict=True):
+                self._offload(page, address, age)
+        return list(pages)
+
+    def _offload(self, page: int, address: bytes, age: Age) -> None:
+        """Moves an evicted page's contents to a host page that is free, or that was used less recently."""
         demoted = not age[0] and age[-1] < 0
         if demoted:
-            return page
+            return
         if not self.host_free.size and self.host_evictable and self.host_evictable.first()[0] < age:
-            self.forget(self.host_evictable.first()[1])
+            self.forget([self.host_evictable.first()[1]])
         if self.host_free.size:
             self.host_free, (target,) = self.host_free.take(1)
-            self._enqueue(target, age)
+            self._enqueue([(age, target)])
             self._record_move(self.source_of(page), target)
             self._list(address, target, self.usage.get(page))
-        return page
 
     def _list(self, address: bytes, page: int, usage: tuple[int, int] | None) -> None:
-        self.prefixes = self.prefixes.add(address, page)
+        self.prefixes = self.prefixes.add([address], [page])
         if usage is not None:
             self.usage = self.usage.insert(page, usage)
 
@@ -334,36 +355,39 @@ class PagePool:
     def _record_move(self, source: int, target: int) -> None:
         self.sources = self.sources.discard(target) if source == target else self.sources.insert(target, source)
 
-    def _age(self, page: int, last_used: int) -> Age:
-        kept = self.prefixes.addresses[page] in self.conversations.keepers
+    def _age(self, page: int, address: bytes, last_used: int) -> Age:
+        keepers = self.conversations.keepers
+        kept = bool(keepers) and address in keepers  # Hashing an address reads all its tokens.
         if self._order is None:
             return kept, last_used
         if last_used < 0:
             return kept, -math.inf, last_used
         return kept, eviction.rank(self._order, eviction.PageFacts(last_used, *self.usage[page])), last_used
 
-    def _enqueue(self, page: int, age: Age) -> None:
-        self.ages = self.ages.insert(page, age)
-        if self.on_host(page):
-            self.host_evictable = self.host_evictable.insert(age, page)
-        else:
-            self.evictable = self.evictable.insert(age, page)
+    def _enqueue(self, entries: Sequence[tuple[Age, int]]) -> None:
+        """Makes pages evictable, each with its age."""
+        if entries:
+            self.ages = self.ages.insert_all((page, age) for age, page in entries)
+            self.evictable = self.evictable.insert_all(entry for entry in entries if entry[1] < self.num_pages)
+            self.host_evictable = self.host_evictable.insert_all(
+                entry for entry in entries if entry[1] >= self.num_pages
+            )
 
-    def _dequeue(self, page: int) -> bool:
-        """Returns whether the page was evictable."""
-        if (age := self.ages.get(page)) is None:
-            return False
-        self.ages = self.ages.remove(page)
-        if self.on_host(page):
-            self.host_evictable = self.host_evictable.remove(age)
-        else:
-            self.evictable = self.evictable.remove(age)
-        return True
+    def _dequeue(self, pages: Sequence[int]) -> list[int]:
+        """Returns those of the pages that were evictable."""
+        ages = {page: age for page, age in zip(pages, self.ages.get_all(pages), strict=True) if age is not None}
+        if ages:
+            self.ages = self.ages.remove_all(ages)
+            self.evictable = self.evictable.remove_all(age for page, age in ages.items() if page < self.num_pages)
+            self.host_evictable = self.host_evictable.remove_all(
+                age for page, age in ages.items() if page >= self.num_pages
+            )
+        return list(ages)
 
     def _requeue(self, page: int, age: Age) -> None:
         """A held page is in no queue, and stays so."""
-        if self._dequeue(page):
-            self._enqueue(page, age)
+        if self._dequeue([page]):
+            self._enqueue([(age, page)])
 
 
 _STATE_FIELDS = operator.attrgetter(*PoolState._fields)

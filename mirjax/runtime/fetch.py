@@ -11,7 +11,7 @@ from mirjax.runtime.hooks import Layers, states_of
 from mirjax.runtime.output import Output, Outputs, tops
 from mirjax.runtime.prompt_logprobs import read
 from mirjax.runtime.resident import Resident
-from mirjax.runtime.step import AuxOutputs, Sampled
+from mirjax.runtime.step import AuxOutputs, StepOutputs, unpack_words
 from mirjax.scheduler import Spans
 from mirjax.types.request import Tokens
 
@@ -29,16 +29,16 @@ def fetch_outputs(
     config: ResolvedConfig,
     runner: Resident,
     sent: Sent,
-    sampled: Sampled,
+    sampled: StepOutputs,
     aux: AuxOutputs,
     ids: Callable[[Tokens], Tokens],
 ) -> list[Outputs]:
     """Waits for the step. The large arrays are fetched only if a request asks for them."""
-    fetch, samples = runner.placement.fetch, sampled.samples
+    fetch = runner.placement.fetch
     with TraceAnnotation("device"):
-        tokens, logprobs, counts, finite = fetch((samples.token, samples.logprob, sampled.length, sampled.finite))
+        words = fetch(sampled.words)
     asked = [spans.rows.records[row].request.params for spans, rows in zip(*sent[:2], strict=True) for row in rows]
-    top = fetch((samples.top_tokens, samples.top_logprobs)) if any(params.top_logprobs for params in asked) else ()
+    top = fetch((sampled.top_tokens, sampled.top_logprobs)) if any(params.top_logprobs for params in asked) else ()
     logits = fetch(aux.logits) if any(params.return_logits for params in asked) else ()
     states = fetch(aux.states) if sent.layers.recorded else ()
     readouts = read(config, runner, sent.spans, aux.hidden, ids)
@@ -63,7 +63,7 @@ def fetch_outputs(
     for replica, spans in enumerate(sent.spans):
         rows, details = len(spans), dict[int, Output]()
         drafted = spans.lengths - 1 if sent.checks else np.zeros(rows, np.int64)
-        columns = (field[replica].T[:rows] for field in (tokens, logprobs, counts, finite))
+        columns = (field.T[:rows] for field in unpack_words(words[replica]))
         outputs.append(Outputs(*columns, drafted, details))  # type: ignore[call-arg]
         for row in {*sent.detailed[replica], *readouts[replica]}:
             details[row] = with_details(outputs[-1].output(row), replica, row)

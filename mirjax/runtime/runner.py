@@ -28,7 +28,7 @@ from mirjax.runtime.page_copy import Mover
 from mirjax.runtime.programs import ProgramSpec
 from mirjax.runtime.prompt_logprobs import reading_programs
 from mirjax.runtime.resident import Resident, Weights
-from mirjax.runtime.step import AuxOutputs, DeviceState, Sampled, step_program
+from mirjax.runtime.step import AuxOutputs, DeviceState, StepOutputs, step_program
 from mirjax.sampling import Slots, slot_contents
 from mirjax.scheduler import Plan, RequestState, Spans
 from mirjax.types.request import Request, Tokens
@@ -36,7 +36,7 @@ from mirjax.types.request import Request, Tokens
 # Draft tokens, by the request's id.
 Drafts = Mapping[int, Sequence[int]]
 # Waits until a step has been handed to the devices, and gives its arrays there.
-Launched = Callable[[], tuple[Sampled, AuxOutputs]]
+Launched = Callable[[], tuple[StepOutputs, AuxOutputs]]
 
 
 class Runner(Resident):
@@ -109,9 +109,8 @@ class Runner(Resident):
         checks = any(map(len, drafts.values()))
         spans, guesses = zip(*(_with_drafts(plan, drafts, checks=checks) for plan in plans), strict=True)
 
-        with TraceAnnotation("pack"):
-            flagged = [inputs.update(replica) for inputs, replica in zip(self._inputs, spans, strict=True)]
-            layers, rules = self._needs(spans, flagged)
+        flagged = [inputs.update(replica) for inputs, replica in zip(self._inputs, spans, strict=True)]
+        layers, rules = self._needs(spans, flagged)
         bucket = self._compile(bucket_for(self._buckets, spans, checks=checks), spans, layers, rules)
         batch = self._pack(bucket, spans, guesses, masks, layers)
         launched = self._dispatcher.submit(functools.partial(self._launch, plans, flagged, bucket, batch))
@@ -232,7 +231,7 @@ class Runner(Resident):
             masks = {key: guide.masks() for key, guide in guides.items()}
             allowed = self._masks.pack(self._batch_shapes(bucket).masks, spans, masks, checks=False)
 
-        def resample() -> tuple[Sampled, AuxOutputs]:
+        def resample() -> tuple[StepOutputs, AuxOutputs]:
             unmasked, aux = launched()
             masked = dataclasses.replace(batch, masks=allowed, taps=None)
             self._state, sampled = self.programs.run(resampler, self._state, masked, unmasked, aux.logits)
@@ -246,7 +245,7 @@ class Runner(Resident):
 
     def _launch(
         self, plans: Sequence[Plan], flagged: Sequence[Flagged], bucket: Bucket, batch: Batch
-    ) -> tuple[Sampled, AuxOutputs]:
+    ) -> tuple[StepOutputs, AuxOutputs]:
         self._prepare(plans, flagged)
         with TraceAnnotation("dispatch"):
             self._state, sampled, aux = self.programs.run(bucket, self.weights.arrays, self._state, batch)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
@@ -63,6 +64,29 @@ class Sampled(NamedTuple):
     samples: Sample
     length: Int[Array, " rows"]
     finite: Bool[Array, " rows"]
+
+    def pack(self) -> "StepOutputs":
+        samples = self.samples
+        lines = samples.token, samples.logprob.view(jnp.int32), self.length[None], self.finite[None]
+        return StepOutputs(jnp.concatenate(lines, dtype=jnp.int32), samples.top_tokens, samples.top_logprobs)
+
+
+class StepOutputs(NamedTuple):
+    """`Sampled` as a program returns it. Every array costs a transfer, so all that every step fetches is in `words`."""
+
+    words: Int[Array, "lines rows"]
+    top_tokens: Int[Array, "samples rows most"]
+    top_logprobs: Float[Array, "samples rows most"]
+
+    def unpack(self) -> Sampled:
+        tokens, logprobs, length, finite = unpack_words(self.words)
+        return Sampled(Sample(tokens, logprobs, tokens >= 0, self.top_tokens, self.top_logprobs), length, finite)
+
+
+def unpack_words(words: Any) -> tuple[Any, Any, Any, Any]:
+    """The tokens, log-probabilities, lengths and finiteness in `StepOutputs.words`, on the device or on the host."""
+    samples = len(words) // 2 - 1
+    return words[:samples], words[samples:-2].view(np.float32), words[-2], words[-1] > 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +177,7 @@ class Picks(NamedTuple):
 
 def step(
     program: Program, weights: tuple[Array, ...], state: DeviceState, batch: Batch
-) -> tuple[DeviceState, Sampled, AuxOutputs]:
+) -> tuple[DeviceState, StepOutputs, AuxOutputs]:
     """Runs every span, and then each sampled token in its turn until every row has stopped."""
     inputs, first = _begin(program, state, batch)
 
@@ -172,19 +196,19 @@ def step(
     else:
         with jax.named_scope("decode_loop"):
             last = lax.while_loop(lambda carry: carry.needed, trip, first)
-    return _keep_latest(last.state, last.sampled, inputs.rows, inputs.options), last.sampled, last.aux
+    return _keep_latest(last.state, last.sampled, inputs.rows, inputs.options), last.sampled.pack(), last.aux
 
 
 def resample(
-    program: Program, state: DeviceState, batch: Batch, unmasked: Sampled, logits: Float[Array, "rows vocab"]
-) -> tuple[DeviceState, Sampled]:
+    program: Program, state: DeviceState, batch: Batch, outputs: StepOutputs, logits: Float[Array, "rows vocab"]
+) -> tuple[DeviceState, StepOutputs]:
     """Samples the logits of a step of one trip again, under masks that were not ready when that step began."""
-    _, rows, options = batch.unpack()
+    (_, rows, options), unmasked = batch.unpack(), outputs.unpack()
     arguments = options, state.slots, rows.slot, rows.context, jnp.asarray(batch.masks), None
     new = sample(logits, *arguments, rules=program.rules, avoid_syncs=program.branches_sync)
     samples = jax.tree.map(lambda whole, first: whole.at[0].set(first), unmasked.samples, new)
     sampled = Sampled(samples, unmasked.length * new.finite, unmasked.finite & (new.finite | (unmasked.length == 0)))
-    return _keep_latest(state, sampled, rows, options), sampled
+    return _keep_latest(state, sampled, rows, options), sampled.pack()
 
 
 def _begin(program: Program, state: DeviceState, batch: Batch) -> tuple[StepInputs, LoopCarry]:
@@ -200,7 +224,7 @@ def _begin(program: Program, state: DeviceState, batch: Batch) -> tuple[StepInpu
         tokens=tokens,
         spans=RaggedBatch(rows.start, rows.length, rows.context, tables[0]),
         state=state,
-        sampled=Sampled(no_sample((program.samples, len(rows.start))), rows.start * 0, rows.start >= 0),
+        sampled=_nothing_sampled(program.samples, len(rows.start)),
         aux=AuxOutputs(
             jnp.zeros((len(batch.masks), state.slots.bias.shape[1]), jnp.float32),
             hidden,
@@ -208,6 +232,10 @@ def _begin(program: Program, state: DeviceState, batch: Batch) -> tuple[StepInpu
         ),
     )
     return StepInputs(rows, options, tables, shifts, jnp.asarray(batch.masks), batch.taps), first
+
+
+def _nothing_sampled(samples: int, rows: int) -> Sampled:
+    return Sampled(no_sample((samples, rows)), jnp.zeros(rows, jnp.int32), jnp.ones(rows, jnp.bool_))
 
 
 def _forward(program: Program, model: Any, inputs: StepInputs, carry: LoopCarry) -> Forward:
@@ -355,8 +383,7 @@ def step_program(
 
     def resample_arguments() -> tuple[Any, ...]:
         program, _, device_state, batch = arguments()
-        counts = jax.ShapeDtypeStruct((bucket.rows,), jnp.int32), jax.ShapeDtypeStruct((bucket.rows,), jnp.bool_)
-        unmasked = Sampled(jax.eval_shape(lambda: no_sample((program.samples, bucket.rows))), *counts)  # type: ignore[arg-type]
+        unmasked = jax.eval_shape(lambda: _nothing_sampled(program.samples, bucket.rows).pack())
         logits = jax.ShapeDtypeStruct((bucket.rows, state.slots.bias.shape[1]), jnp.float32)
         return program, device_state, batch, *grid.spread((unmasked, logits))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from mirjax.config import ResolvedConfig
 from mirjax.scheduler.edit import Edit
-from mirjax.scheduler.plan import Decoded, Event, Events, Plan, Result, Results, Spans
+from mirjax.scheduler.plan import Event, Events, Plan, Result, Results, Spans
 from mirjax.scheduler.requests import Phase, RequestState
 from mirjax.scheduler.slots import Flags, Ints, true_rows
 from mirjax.scheduler.state import SchedulerState
@@ -40,8 +40,8 @@ def commit(
     return edit.result(apply_results(edit, spans, results, valid))
 
 
-def apply_results(edit: Edit, spans: Spans, results: Results, valid: Flags) -> Decoded:
-    """The body of `commit`. Returns the decodes that go on, and reports all else to the edit."""
+def apply_results(edit: Edit, spans: Spans, results: Results, valid: Flags) -> tuple[Ints, Ints]:
+    """The body of `commit`. Returns the slots and token counts of the decodes that go on. The edit has the rest."""
     table, slots = edit.slots, spans.slots
     counts, outcomes = _cut_at_stop_tokens(spans, results, np.minimum(results.counts, spans.samples) * valid)
     computed_before = table.num_computed_tokens[slots]
@@ -64,7 +64,7 @@ def apply_results(edit: Edit, spans: Spans, results: Results, valid: Flags) -> D
         if outcome is not None or not goes_on[row]:
             goes_on[row] = False
             _conclude(edit, table.read(slots.item(row)), outcome, counts.item(row), spans.samples.item(row))
-    return Decoded(table, slots[goes_on], counts[goes_on])
+    return slots[goes_on], counts[goes_on]
 
 
 def _cut_at_stop_tokens(spans: Spans, results: Results, counts: Ints) -> tuple[Ints, dict[int, Outcome]]:

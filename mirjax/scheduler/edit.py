@@ -54,8 +54,10 @@ class Edit:
             *(self.deadlines, self.turns, self.passed_over, self.counters, self.step_limit),
         )
 
-    def result(self, *decoded: Decoded) -> tuple[SchedulerState, Events]:
-        return self.state(), Events(tuple(self.events), decoded)
+    def result(self, decoded: tuple[Ints, Ints] | None = None) -> tuple[SchedulerState, Events]:
+        """The new state and its events. `decoded` has the slots of the decodes that go on, and their token counts."""
+        state = self.state()
+        return state, Events(tuple(self.events), (Decoded(state.slots, *decoded),) if decoded else ())
 
     def trial(self) -> "Edit":
         """A copy that can be thrown away, or given to `adopt`."""

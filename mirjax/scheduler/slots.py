@@ -16,18 +16,18 @@ from mirjax.types.request import Tokens, frozen_ints
 
 Ints = Int[np.ndarray, " rows"]
 Flags = Bool[np.ndarray, " rows"]
-_COLUMNS: dict[str, list[str]] = {"ints": [], "flags": []}
+COLUMNS: dict[str, list[str]] = {"ints": [], "flags": []}
 
 
 class _Column:
     """Names one line of a table's `ints` or `flags`. It is read as a view, so writing to it changes the table."""
 
     def __init__(self, block: str) -> None:
-        self._block, self._index = block, len(_COLUMNS[block])
-        _COLUMNS[block].append("")
+        self._block, self._index = block, len(COLUMNS[block])
+        COLUMNS[block].append("")
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self._name = _COLUMNS[self._block][self._index] = name
+        self._name = COLUMNS[self._block][self._index] = name
 
     def __get__(self, table: SlotTable, owner: type) -> np.ndarray:
         view = vars(table)[self._name] = getattr(table, self._block)[self._index]
@@ -96,7 +96,7 @@ class SlotTable:
     @staticmethod
     def empty(rows: int, recent_tokens: int) -> SlotTable:
         """A writable table of free slots, each with room for so many recent tokens."""
-        ints, flags = np.zeros((len(_COLUMNS["ints"]), rows), np.int64), np.zeros((len(_COLUMNS["flags"]), rows), bool)
+        ints, flags = np.zeros((len(COLUMNS["ints"]), rows), np.int64), np.zeros((len(COLUMNS["flags"]), rows), bool)
         return SlotTable([None] * rows, np.zeros((rows, recent_tokens), np.int32), ints, flags)
 
     def copy(self, *, with_tokens: bool = False) -> SlotTable:

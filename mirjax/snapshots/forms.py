@@ -15,7 +15,7 @@ from mirjax.kv_cache.specs import AttentionSpec, CrossSpec, FeatureSpec, Recurre
 from mirjax.scheduler import History, Phase, RequestState, Result, Results, SchedulerState, commands
 from mirjax.scheduler.replicas import Replicas
 from mirjax.scheduler.routing import Load, Routes, Stay
-from mirjax.scheduler.slots import SlotTable
+from mirjax.scheduler.slots import COLUMNS, SlotTable
 from mirjax.scheduler.state import Counters, StepLimit
 from mirjax.snapshots import format_1
 from mirjax.snapshots.requests import Ledger, Sample, Submitted
@@ -92,10 +92,18 @@ def run_codec(*, with_state: bool) -> Codec:
 
 def state_form() -> str:
     """Identifies the release and the schema of the scheduler's state. A stored state is usable only if it matches."""
-    schema = hashlib.sha256(json.dumps(STATE.schema, sort_keys=True).encode()).hexdigest()
-    return f"mirjax {__version__}, state {STATE_VERSION}.{schema[:12]}"
+    return f"mirjax {__version__}, state {_meaning()}.{_digest(STATE.schema)}"
 
 
 def means_the_same(form: object) -> bool:
     """Whether the fields of a state with that `state_form` mean what they do here. Some may have been added since."""
-    return f", state {STATE_VERSION}." in str(form)
+    return f", state {_meaning()}." in str(form)
+
+
+def _meaning() -> str:
+    """The slot table's columns are stored by position, so any change to them changes the meaning."""
+    return f"{STATE_VERSION}-{_digest(COLUMNS)}"
+
+
+def _digest(names: dict[str, list[str]]) -> str:
+    return hashlib.sha256(json.dumps(names, sort_keys=True).encode()).hexdigest()[:12]

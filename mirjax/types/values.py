@@ -47,6 +47,8 @@ def integer_key(key: Any) -> Any:
 
 def is_integer(value: object) -> bool:
     """Whether the value is an integer, or an array scalar that holds one. A bool does not count."""
+    if type(value) is int:  # A trace has millions, and the general test is slow.
+        return True
     value = _scalar(value)
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 

@@ -189,10 +189,10 @@ def test_a_call_can_turn_off_each_ban_and_stop(tiny):
 
 
 def test_the_tokenizers_end_token_counts_where_the_prompt_holds_it_or_no_other_is_named(tiny):
-    assert read({"eos_token_id": 7}, folder=tiny).stop_tokens == (7,)
-    assert read({"eos_token_id": 7}, ids=[1, END, 2], folder=tiny).stop_tokens == (7, END)
-    assert read({"top_k": 1}, config=LLAMA | {"eos_token_id": 8}, folder=tiny).stop_tokens == (8,)
-    assert read({}, config=LLAMA | {"eos_token_id": None}, folder=tiny).stop_tokens == (END,)
+    assert read({"eos_token_id": 7}, folder=tiny).request.stop_tokens == (7,)
+    assert read({"eos_token_id": 7}, ids=[1, END, 2], folder=tiny).request.stop_tokens == (7, END)
+    assert read({"top_k": 1}, config=LLAMA | {"eos_token_id": 8}, folder=tiny).request.stop_tokens == (8,)
+    assert read({}, config=LLAMA | {"eos_token_id": None}, folder=tiny).request.stop_tokens == (END,)
 
 
 def test_max_time_is_the_timeout_of_a_prompt_that_has_none():

@@ -51,17 +51,21 @@ def test_an_image_as_a_table_stores_it_is_the_same_image(folders, tmp_path):
         chat = frontend.read_chat(messages, PARAMS)
         prompt = frontend.read(Prompt(MARKS["qwen3.5"], images=np.array([image], object)), PARAMS)
         assert chat.token_ids == expected.token_ids
-        assert chat.encodings[0].digest == prompt.encodings[0].digest == expected.encodings[0].digest
+        assert (
+            chat.request.encodings[0].digest
+            == prompt.request.encodings[0].digest
+            == expected.request.encodings[0].digest
+        )
 
 
 def refusal(source):
-    assert source.refusal.code == ErrorCode.INVALID_PROMPT and not source.encodings
+    assert source.refusal.code == ErrorCode.INVALID_PROMPT and not source.request.encodings
     return source.refusal.message
 
 
 def summary(source):
     assert source.refusal is None
-    return source.token_ids, [each[1:] for each in source.encodings]
+    return source.token_ids, [each[1:] for each in source.request.encodings]
 
 
 def their_processor(name, folder, options=None):
@@ -103,10 +107,10 @@ def test_tokens_and_patches_equal_those_of_transformers_at_odd_sizes(folders, na
         source = frontend.read(Prompt(text, images=picture(*size)), PARAMS)
         expected = theirs(text=[text], images=[Image.fromarray(picture(*size))])
         assert source.token_ids == list(expected["input_ids"][0])
-        covered = [each.start + offset for each in source.encodings for offset in range(each.length)]
+        covered = [each.start + offset for each in source.request.encodings for offset in range(each.length)]
         assert covered == np.flatnonzero(np.equal(source.token_ids, theirs.image_token_id)).tolist()
-        inputs = [each.content.inputs() for each in source.encodings]
-        for each, (patches, where) in zip(source.encodings, inputs, strict=True):
+        inputs = [each.content.inputs() for each in source.request.encodings]
+        for each, (patches, where) in zip(source.request.encodings, inputs, strict=True):
             assert (patches.dtype, where.dtype) == (np.float32, np.int32)
             assert len(patches) == len(where) == each.rows == 4 * each.length
             most = max(most, each.rows)
@@ -114,14 +118,14 @@ def test_tokens_and_patches_equal_those_of_transformers_at_odd_sizes(folders, na
             np.testing.assert_array_equal([rebuilt_tile(*each) for each in inputs], expected["pixel_values"][0])
         else:
             np.testing.assert_array_equal(inputs[0][0], expected["pixel_values"])
-            assert [1, *np.multiply(source.encodings[0].grid, 2)] == expected["image_grid_thw"][0].tolist()
+            assert [1, *np.multiply(source.request.encodings[0].grid, 2)] == expected["image_grid_thw"][0].tolist()
     assert most <= frontend.most_image_rows <= 1.3 * most
 
 
 @both
 def test_the_patches_of_a_token_are_consecutive(folders, name):
     source = frontend_of(folders[name]).read(Prompt(MARKS[name], images=picture(24, 36)), PARAMS)
-    (first, *_), width = source.encodings, 4 if name == "smolvlm" else 6
+    (first, *_), width = source.request.encodings, 4 if name == "smolvlm" else 6
     assert first.grid == (None if name == "smolvlm" else (2, 3))
     blocks = itertools.product((0, 2), range(0, width, 2), (0, 1), (0, 1))
     assert first.content.inputs()[1].tolist() == [[top + i, left + j, 4, width] for top, left, i, j in blocks]
@@ -161,7 +165,7 @@ def test_expanded_token_ids_make_a_next_turn(folders, name):
 def test_a_digest_follows_the_pixels_the_tile_and_the_settings(folders, name):
     def digests(image, **options):
         source = frontend_of(folders[name], image_options=options).read(Prompt(MARKS[name], images=image), PARAMS)
-        return [each.digest for each in source.encodings]
+        return [each.digest for each in source.request.encodings]
 
     assert digests(A) == digests(file_of(A)) == digests(A, image_std=0.5)
     others = digests(A) + digests(picture(40, 60, seed=1)) + digests(A, resample=0) + digests(A, image_std=0.4)
@@ -176,11 +180,11 @@ def test_a_waiting_request_holds_only_the_file_and_its_tiles_are_cut_once(folder
     source, copied = (frontend.read(Prompt("<image>", images=form), PARAMS) for form in (file, image))
     del image
     assert held() is None and not decoded
-    contents = [each.content for each in source.encodings]
-    assert not jax.tree.leaves(contents) and contents == [each.content for each in copied.encodings]
+    contents = [each.content for each in source.request.encodings]
+    assert not jax.tree.leaves(contents) and contents == [each.content for each in copied.request.encodings]
     with ThreadPoolExecutor(4) as threads:
         assert len(list(threads.map(lambda content: content.inputs(), contents))) == 10
-    assert len(decoded) == 1 and len(pickle.dumps(source.encodings)) < len(file) + 2000
+    assert len(decoded) == 1 and len(pickle.dumps(source.request.encodings)) < len(file) + 2000
 
 
 @both

@@ -64,7 +64,7 @@ def test_a_match_is_exact_to_the_token_before_another_image_and_inside_the_same(
 def test_what_a_request_with_nan_encoded_is_not_kept():
     machine = seeing(max_num_batched_tokens=12)
     machine.complete([*prompt(0, 14), NAN_TOKEN], encodings=(encoding("a", 0, 8, 2),))
-    assert not machine.state.cache.pools[-1].prefixes.pages
+    assert not machine.state.cache.pools[-1].prefixes.addresses
 
 
 def test_equal_decoder_tokens_are_shared_only_under_one_source():

@@ -54,6 +54,17 @@ def test_decoding_supersedes_its_own_checkpoints_before_it_evicts_another():
     assert hit(machine.complete(prompt(1, 9), 1)) == (8, "device")
 
 
+def test_decodes_that_are_planned_ahead_in_a_full_pool_evict_no_other_prompts_checkpoint():
+    machine = hybrid(max_num_seqs=4, state_slots=12, num_pages=128)
+    for name in (1, 2):
+        machine.complete(prompt(name, 9), 1)
+    for name in range(3, 7):
+        machine.submit(prompt(name, 3), 40)
+    machine.drain(overlap=True)
+    assert slots(machine).free.untouched == 12, "the pool was never full"
+    assert [hit(machine.complete(prompt(name, 9), 1)) for name in (2, 1)] == [(8, "device")] * 2
+
+
 @pytest.mark.parametrize("state_slots", [8, 16, 24])
 def test_a_full_batch_that_decodes_does_not_lose_a_shared_prefixs_checkpoint(state_slots):
     machine = hybrid(state_slots=state_slots, max_num_seqs=16, num_pages=256)

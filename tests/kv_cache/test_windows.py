@@ -64,7 +64,7 @@ def test_a_running_request_has_one_checkpoint_that_moves_with_it(layers):
     machine = Machine(layers=layers)
     machine.submit(prompt(0, 10), 60)
     step_until(machine, lambda: len(machine.outputs[0]) == 41)
-    assert len(machine.state.cache.pools[-1].prefixes.pages) == 2 + 2  # And the prompt's.
+    assert len(machine.state.cache.pools[-1].prefixes.addresses) == 2 + 2  # And the prompt's.
     assert hit(machine.complete(prompt(0, 10) + machine.outputs[0])) == (48, "device") and methods(machine) == (1, 0)
 
 
@@ -111,11 +111,11 @@ def test_admission_counts_what_the_window_layers_must_compute():
 def test_nothing_is_published_until_a_replay_ends(layers):
     machine = Machine(layers=layers, max_num_batched_tokens=5)
     machine.complete(prompt(0, 90))
-    before = [len(pool.prefixes.pages) for pool in machine.state.cache.pools]
+    before = [len(pool.prefixes.addresses) for pool in machine.state.cache.pools]
     machine.submit(prompt(0, 40) + prompt(1, 9))
     machine.step(), machine.step()
     machine.cancel()
-    assert methods(machine) == (0, 1) and [len(pool.prefixes.pages) for pool in machine.state.cache.pools] == before
+    assert methods(machine) == (0, 1) and [len(pool.prefixes.addresses) for pool in machine.state.cache.pools] == before
 
 
 def test_a_checkpoint_that_is_only_planned_is_no_hit(layers):
@@ -190,7 +190,7 @@ def test_a_full_window_pool_preempts_and_everyone_finishes():
 def test_a_request_that_overflows_leaves_no_checkpoint(layers):
     machine = Machine(layers=layers)
     assert machine.complete(prompt(0, 21), 30, nan_after=20).outcome.code == "not_finite"
-    assert not machine.state.cache.pools[-1].prefixes.pages and NAN_TOKEN in machine.outputs[0]
+    assert not machine.state.cache.pools[-1].prefixes.addresses and NAN_TOKEN in machine.outputs[0]
 
 
 def test_a_sliding_context_holds_constant_memory_and_ends_at_max_tokens():

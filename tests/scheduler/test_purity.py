@@ -79,5 +79,5 @@ def test_plans_and_prefix_keys_are_the_same_in_another_process():
 
 def history():
     machine = busy_machine()
-    assert machine.state.cache.pools[0].prefixes.pages
+    assert machine.state.cache.pools[0].prefixes.addresses
     return snapshot(machine.state), run_out(machine.config, machine.state)

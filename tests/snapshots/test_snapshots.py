@@ -130,7 +130,7 @@ def test_a_new_process_finishes_a_run_in_each_kind_of_cache_and_a_kill_in_its_sa
         other.tell()
         assert other.process.wait() == -signal.SIGKILL
     assert len(os.listdir(path)) == 3
-    assert results(finish(restore(path))) == expected["results"]
+    assert results(finish(restore(path, overlap=False))) == expected["results"]
     llm.save(path)
     assert len(os.listdir(path)) == 2 and not restore(path).handles()
 
@@ -363,8 +363,8 @@ def test_damage_to_any_file_is_refused_with_the_cause(llm, tmp_path):
             assert path.name in str(caught.value)
         path.write_bytes(whole)
     manifest = tmp_path / folders.MANIFEST
-    manifest.write_text(json.dumps({"version": 2}))
-    with pytest.raises(mirjax.SnapshotError, match=r"version 2.*upgrade"):
+    manifest.write_text(json.dumps({"version": 3}))
+    with pytest.raises(mirjax.SnapshotError, match=r"version 3.*upgrade"):
         restore(tmp_path)
     with pytest.raises(mirjax.SnapshotError, match="there is no folder"):
         restore(tmp_path / "absent")

@@ -338,7 +338,7 @@ class Machine:
 
     def _check_contents(self, spec, pool, memory):
         """Every page in the index holds what its address says, or will once the recorded moves have run."""
-        for address, page in pool.prefixes.pages.items():
+        for page, address in pool.prefixes.addresses.items():
             if spec.kind is Kind.RECURRENT:
                 expected = [self._prefix_at_key[address]]
                 assert expected != [NAN], "values that are not finite are cached"

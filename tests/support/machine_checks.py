@@ -48,8 +48,9 @@ def check_pool(config, spec, pool):
     """Each page is free, held or idle, and just one of them."""
     held = set(pool.ref_counts.keys())
     assert not any(map(pool.on_host, held)), "a request holds a host page"
-    listed = {page: address for address, page in pool.prefixes.pages.items()}
-    assert listed == dict(pool.prefixes.addresses.items()) and len(listed) == len(pool.prefixes.pages)
+    index, listed = pool.prefixes, dict(pool.prefixes.addresses.items())
+    assert list(map(index.find, listed.values())) == list(listed), "a listed page is not found by its address"
+    assert len(listed) == len(index.addresses) == len(index.first_children) + len(index.siblings)
     ages = {}
     for first, free, evictable, in_use in (
         (0, pool.free, pool.evictable, held),

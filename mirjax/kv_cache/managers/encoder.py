@@ -63,7 +63,7 @@ class EncoderCacheManager(Manager):
         return table
 
     def release(self, table: BlockTable, tokens: Tokens, until: int | None) -> BlockTable:
-        self.pool.release(page for encoded in table.encoded for page in encoded.pages.tolist())
+        self.pool.release([page for encoded in table.encoded for page in encoded.pages.tolist()])
         return table._replace(encoded=())
 
     def coming(self, table: BlockTable, tokens: Tokens) -> tuple[bytes, ...]:

@@ -72,25 +72,19 @@ class FullAttentionManager(Manager):
 
     def retract(self, table: BlockTable, tokens: Tokens, trusted: int) -> BlockTable:
         count = max(min(trusted, table.num_computed_tokens), table.read_only) // self.page_size
-        for page in table.pages[count:].tolist():
-            self.pool.forget(page)
+        self.pool.forget(table.pages[count:].tolist())
         return table._replace(num_computed_tokens=count * self.page_size, read_only=0, keys=table.keys[: count + 1])
 
     def release(self, table: BlockTable, tokens: Tokens, until: int | None) -> BlockTable:
         pool, size, pages = self.pool, self.page_size, table.pages.tolist()
         computed = tokens[: max(table.num_computed_tokens, table.read_only)]
-        cached = -(-len(computed) // size) if table.keys else 0
-        addresses = [table.address(computed, index, size) for index in range(cached)]
+        addresses = self._addresses(table, computed)
         if until is None and table.context_key is not None and addresses:
             pool.keep_conversation(table.context_key, tuple(addresses))
-        # The tail goes first, so it is evicted first.
-        while pages and (until is None or pool.available < until):
-            page = pages.pop()
-            if len(pages) < cached:
-                # It is cached again, since the index may have named an equal page that is gone.
-                pool.cache([addresses[len(pages)]], [page], len(pages))
-            pool.release([page])
-        count = len(pages)
+        count = 0 if until is None else self._pages_to_keep(pages, until)
+        # They are cached again, since the index may have named an equal page that is gone.
+        pool.cache(addresses[count:], pages[count : len(addresses)], count)
+        pool.release(pages[count:][::-1])  # The tail goes first, so it is evicted first.
         return table._replace(
             pages=table.pages[:count],
             num_computed_tokens=min(len(computed), count * size),
@@ -110,6 +104,28 @@ class FullAttentionManager(Manager):
 
     def receive(self, table: BlockTable, tokens: Tokens, theirs: Windows) -> BlockTable:
         return self.cache(table, tokens, range(len(tokens)), tail=True)
+
+    def _addresses(self, table: BlockTable, computed: Tokens) -> list[bytes]:
+        """Those of the table's pages that hold these tokens. The index has most of them already."""
+        if not table.keys:
+            return []
+        size = self.page_size
+        addresses = self.pool.prefixes.addresses.get_all(table.pages[: len(computed) // size].tolist())
+        whole = len(table.address(computed, 0, size))
+        for index, address in enumerate(addresses):
+            if address is None or len(address) != whole:
+                addresses[index] = table.address(computed, index, size)
+        if len(computed) % size:
+            addresses.append(table.address(computed, len(addresses), size))
+        return addresses
+
+    def _pages_to_keep(self, pages: list[int], until: int) -> int:
+        """How many of a request's first pages it can keep, if `until` pages are to be available."""
+        count, available = len(pages), self.pool.available
+        while count and available < until:
+            count -= 1
+            available += self.pool.ref_counts[pages[count]] == 1
+        return count
 
     def _hit_source(self, pages: list[int], context_key: str | None) -> str | None:
         if not pages:

@@ -86,6 +86,8 @@ class RecurrentStateManager(Manager):
     def plan_ahead(self, table: BlockTable, position: int) -> BlockTable:
         if table.recurrence.planned or position != self._next_checkpoint(table, table.num_computed_tokens):
             return table
+        if not self.pool.free.size and (earlier := self._superseded(table)) is not None:
+            self.pool.demote(earlier)  # Or the copy would evict another prompt's checkpoint.
         planned = table.recurrence._replace(planned=position, copy=self._copy_state(table, position))
         return table._replace(recurrence=planned)
 
@@ -128,11 +130,11 @@ class RecurrentStateManager(Manager):
             pool.touch(twin)
             self._drop(spare)
             return table._replace(recurrence=recurrence._replace(moving=position, owns_moving=False))
-        if recurrence.owns_moving and (earlier := self._find(table.keys, recurrence.moving)) is not None:
+        if (earlier := self._superseded(table)) is not None:
             if self.shared:
                 pool.demote(earlier)  # It still serves if a preemption takes the pages after it.
             else:
-                pool.forget(earlier)
+                pool.forget([earlier])
         if (copy := copy_state()) is None:
             return table
         depth = position // self.page_size
@@ -142,6 +144,10 @@ class RecurrentStateManager(Manager):
         return table._replace(
             recurrence=recurrence._replace(moving=position, owns_moving=position not in recurrence.due)
         )
+
+    def _superseded(self, table: BlockTable) -> int | None:
+        """The page of the checkpoint that the request took in passing, which its next one replaces."""
+        return self._find(table.keys, table.recurrence.moving) if table.recurrence.owns_moving else None
 
     def _copy_state(self, table: BlockTable, position: int) -> int | None:
         """A held page that the next plan fills with the state. Nothing is preempted for one, so there may be none."""

@@ -66,7 +66,7 @@ class WindowPool:
         for page in gone[max(first_decoded - kept - dropped, 0) :].tolist():
             # Only the moving checkpoint listed it, unless another request has restored that.
             if pool.ref_counts[page] == 1 and pool.prefixes.addresses.get(page) not in pool.conversations.keepers:
-                pool.forget(page)
+                pool.forget([page])
         self.release(gone)
         new = pool.take(max(size - len(pages) + len(gone), 0))
         return frozen_ints(pages[:kept], pages[kept + len(gone) :], new)
