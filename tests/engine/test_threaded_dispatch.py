@@ -65,10 +65,11 @@ def test_masks_are_computed_while_the_step_runs_and_give_the_same_answer(tiny, a
             events.append("resample" if name.resample else "step")
         return run(programs, name, *arguments)
 
-    monkeypatch.setattr(Matcher, "masks", waiting)
     monkeypatch.setattr(Programs, "run", noting)
     with engine(tiny) as llm:
-        completions = llm.generate(prompts, params)
+        handles = list(map(llm.submit, prompts, params))  # Each grammar's first mask is tried here.
+        monkeypatch.setattr(Matcher, "masks", waiting)
+        completions = [handle.result() for handle in handles]
         assert not llm.stats().failed_steps
     assert events[:4] == ["step", "mask", "mask", "resample"]
     assert tokens_of(completions) == tokens_of(expected) and re.fullmatch(options["regex"], completions[0].text)
@@ -89,10 +90,10 @@ ENDS_EARLY = """
 import sys, time, mirjax
 from mirjax.runtime import Placement, Runner
 Placement.dispatch_blocks = True
-def slowly(self, plans, bucket, batch):
+def slowly(*arguments):
     time.sleep(0.05)
     print("step", flush=True)
-    return launch(self, plans, bucket, batch)
+    return launch(*arguments)
 launch, Runner._launch = Runner._launch, slowly
 llm = mirjax.LLM(sys.argv[1], decode_steps=1, max_num_seqs=1, compilation_cache=False, progress=False)
 llm.start()

@@ -11,6 +11,7 @@ from jax.experimental.compilation_cache import compilation_cache as jax_cache
 
 from mirjax.jax_scope import engine_scope
 from mirjax.runtime import Placement, compilation_cache, programs
+from mirjax_kernels.files import cache_home
 
 GIB = 2**30
 
@@ -25,6 +26,7 @@ def hits(tmp_path, monkeypatch):
             found.append(name)
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(compilation_cache, "cache_home", cache_home)  # The real one, which other tests replace.
     monkeypatch.setattr(compilation_cache, "_latest", None)
     jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_compilation_cache_dir", None)
