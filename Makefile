@@ -3,10 +3,8 @@
 PYTHON ?= python3
 PROMPT ?= What is the capital of France, and what is it known for?
 PYTEST_ARGS ?=
-# Options for only one of the two test targets, and a command to run the second under.
-TEST_ARGS ?=
-ACCELERATOR_ARGS ?=
-ACCELERATOR_PREFIX ?=
+# Which tests the targets leave out. `make test-full` leaves out none.
+LEAVE_OUT ?= redundant
 BIN := .venv/bin
 COMMA := ,
 # The compilers for TPU and GPU take 7 GB, so they live outside the checkout and serve every clone.
@@ -27,10 +25,13 @@ TORCH_VENV := $(if $(filter cuda12,$(HARDWARE)),.venv-torch,.venv)
 JUDGE := TORCH_PYTHON=$(CURDIR)/$(TORCH_VENV)/bin/python OMP_NUM_THREADS=1
 SOURCES := $(CURDIR):$(CURDIR)/kernels
 BUILDS := tests/tools/planning/test_costs.py tests/runtime/test_accelerators.py tests/tools/bench/test_accelerator_sizes.py
+WORKERS := $(if $(TPU),,-n 2 --dist loadgroup)
+PYTEST = $(JUDGE) $(BIN)/pytest $(WORKERS)
 ACCELERATOR_PYTEST = JAX_PLATFORMS=$(if $(TPU),tpu$(COMMA),$(if $(HARDWARE),cuda$(COMMA)))cpu $(JUDGE) \
-	$(ACCELERATOR_PREFIX) $(ACCELERATOR_VENV)/bin/python -m pytest $(if $(TPU),,-n 2 --dist loadgroup)
+	$(ACCELERATOR_VENV)/bin/python -m pytest $(WORKERS)
+UNLESS = $(if $(LEAVE_OUT),and not $(LEAVE_OUT))
 
-.PHONY: run test test-full test-full-size test-install lint test-accelerators accelerator-venv
+.PHONY: run test test-slow test-full test-full-size test-install test-peers lint test-accelerators accelerator-venv
 
 run: .venv/.run
 	@$(BIN)/mirjax chat --prompt="$(PROMPT)" --temperature=0 --max_tokens=96
@@ -41,7 +42,14 @@ ifneq ($(TPU),)
 endif
 
 test: .venv/.test
-	$(JUDGE) $(BIN)/pytest $(if $(TPU),,-n 2 --dist loadgroup) -m "not offline_compile" $(TEST_ARGS) $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow and not offline_compile $(UNLESS)" $(PYTEST_ARGS)
+
+test-slow: .venv/.test
+	$(PYTEST) -m "slow and not offline_compile $(UNLESS)" $(PYTEST_ARGS)
+
+test-peers: .venv/.test
+	$(BIN)/pip install -q -e '.[peers]'
+	$(JUDGE) $(BIN)/pytest -m peers tests/test_benchmarks.py $(PYTEST_ARGS)
 
 test-install: .venv/.test
 	$(JUDGE) $(BIN)/pytest -m install tests/test_install.py $(PYTEST_ARGS)
@@ -54,12 +62,13 @@ lint: .venv/.test
 
 # On the newest jax: the kernels, the engine on each of them, and compilation for devices that are not there.
 test-accelerators: .venv/.test accelerator-venv
-	PYTHONPATH=$(SOURCES) $(ACCELERATOR_PYTEST) $(ACCELERATOR_ARGS) $(PYTEST_ARGS) $(BUILDS) \
+	PYTHONPATH=$(SOURCES) $(ACCELERATOR_PYTEST) $(if $(LEAVE_OUT),-m "not $(LEAVE_OUT)") $(PYTEST_ARGS) $(BUILDS) \
 		tests/runtime/test_pallas_engine.py tests/kernels
 	@test -e $(ACCELERATOR_VENV)/.tpu || echo "WARNING: libtpu could not be installed, so nothing was compiled for a TPU" >&2
 
 # All the tests, and whole published models compiled for absent devices: for an H100 on both versions of jax.
-test-full: test test-accelerators test-install test-full-size
+test-full: LEAVE_OUT :=
+test-full: test test-slow test-accelerators test-install test-peers test-full-size
 
 test-full-size: .venv/.test accelerator-venv $(OLDER_JAX_FOLDER)/.ready
 	PYTHONPATH=$(SOURCES) $(ACCELERATOR_PYTEST) -m full_size -rP $(PYTEST_ARGS) $(BUILDS)

@@ -24,7 +24,7 @@ gc.set_threshold(100_000)
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """The tests of a file share their engines' programs, so they go to one process unless they name a group."""
-    for marker in ("install", "full_size"):
+    for marker in ("install", "full_size", "peers"):
         if marker not in config.option.markexpr:
             items[:] = [item for item in items if not item.get_closest_marker(marker)]
     for item in items:
@@ -68,12 +68,15 @@ def default_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_programs(tmp_path_factory, worker_id):
-    """The workers of a run share JAX's persistent cache, so XLA compiles each program once."""
+    """The workers of a run share JAX's persistent cache, so XLA compiles each program once.
+
+    With `JAX_COMPILATION_CACHE_DIR`, several runs do. The processes that tests start do not inherit that.
+    """
     from jax.experimental.compilation_cache import compilation_cache
 
     run = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.0)
-    compilation_cache.set_cache_dir(str(run / "programs"))
+    compilation_cache.set_cache_dir(os.environ.pop("JAX_COMPILATION_CACHE_DIR", str(run / "programs")))
     compilation_cache.reset_cache()
 
 

@@ -9,6 +9,7 @@ import transformers
 
 from support.engines import random_prompts
 
+pytestmark = pytest.mark.slow
 SHARED, *OWN = random_prompts(9, 3, 14, 1, 6, 11, seed=3)
 PROMPTS, LENGTHS = [SHARED + OWN[0], OWN[1], SHARED + OWN[2], SHARED[:5] + OWN[3], OWN[4]], [5, 2, 6, 1, 4]
 
@@ -41,9 +42,9 @@ def test_transformers_batches_give_the_dense_tokens_cold_and_warm(load, source, 
     assert [peer.generate(PROMPTS, LENGTHS) for _ in range(2)] == [wanted, wanted]
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize("unified", [False, True])
 def test_llama_cpp_gives_the_dense_tokens_from_slots_that_it_reuses(load, tiny, wanted, unified, tmp_path):
-    pytest.importorskip("llama_cpp")
     module = load("peers.llama_cpp_peer")
     peer = module.LlamaCppPeer(module.LlamaCppModel(str(tiny), "float32", tmp_path), 2, 32, unified=unified)
     assert [peer.generate(PROMPTS, LENGTHS) for _ in range(2)] == [wanted, wanted]

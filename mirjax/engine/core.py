@@ -193,7 +193,9 @@ class Core:
             if not self.intake.alone:
                 raise  # The other processes would not know to recover.
             cause, out_of_memory = f"{type(error).__name__}: {error}", is_out_of_memory(error)
-            logger.warning("a device step failed, so the caches are rebuilt and its requests run again (%s)", cause)
+            message = "a device step failed, so the caches are rebuilt and its requests run again (%s)"
+            # The traceback shows which line of a custom model or processor raised.
+            logger.warning(message, cause, exc_info=isinstance(error, Exception) and not out_of_memory)
             self.pending.clear()
             for part in self.runner.parts:
                 part.drop_caches()

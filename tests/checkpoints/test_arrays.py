@@ -16,6 +16,7 @@ from support.checkpoints import HYBRID_FAMILIES, make_checkpoint, make_mxfp4_che
 from support.encoder_checkpoints import make_t5_checkpoint
 from support.splits import loaded, mesh_of
 
+pytestmark = pytest.mark.slow
 ONE, NORM, EMBEDDING = Split(), "model.layers.1.input_layernorm.weight", "model.embed_tokens.weight"
 
 

@@ -14,6 +14,7 @@ from mirjax.cli.main import main
 from mirjax.tools.planning.targets import TARGETS
 from support.engines import SMALL, greedy
 
+pytestmark = pytest.mark.slow
 CONFIGS = sorted(path for path in (Path(__file__).parents[2] / "configs").glob("*.py") if "sweep_" not in path.name)
 GREEDY = ["--max_tokens=8", "--temperature=0", "--ignore_eos"]
 

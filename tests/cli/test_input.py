@@ -18,7 +18,7 @@ from support.engines import SMALL, eventually, greedy
 from support.processes import child
 
 # These tests need the programs that those of the other commands compile.
-pytestmark = pytest.mark.xdist_group("cli.test_commands")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cli.test_commands")]
 GREEDY = ["--max_tokens=8", "--temperature=0", "--ignore_eos"]
 MESSAGES = [{"role": "user", "content": "Why?"}]
 

@@ -14,7 +14,7 @@ from support.checkpoints import edit_json
 from support.engines import SMALL, engine, greedy
 from support.fixed_checkpoint import make_fixed_checkpoint
 
-pytestmark = pytest.mark.xdist_group("cli.test_commands")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cli.test_commands")]
 # The first release wrote these. They are never to be rewritten; a new format adds others.
 FORMAT_1 = Path(__file__).parents[1] / "tools" / "batch" / "format_1"
 SAMPLED = ["--max_tokens=6", "--config.seed=3", "--stop=qq", "--logit_bias={7: -1}", f"--input={FORMAT_1}/rows.jsonl"]

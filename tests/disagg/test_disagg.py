@@ -23,7 +23,7 @@ from support.image_oracle import assert_same_answer_with_images
 from support.images import asking, picture
 from support.oracle import assert_same_answer
 
-pytestmark = [pytest.mark.usefixtures("on_cpus"), pytest.mark.xdist_group("handover")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cpus"), pytest.mark.xdist_group("handover")]
 
 
 def on(*ids):
@@ -104,6 +104,7 @@ def test_images_and_sources_are_encoded_on_the_prefill_side_alone(tmp_path):
     assert_same_answer_seq2seq(t5, completions)
 
 
+@pytest.mark.redundant
 def test_replicas_on_both_sides_and_a_draft_models_pages(tiny):
     with paired(tiny, data_parallel_size=2, max_num_seqs=1, speculation=tiny) as (prefiller, decoder):
         completions = decoder.generate(random_prompts(9, 30, 13, 22), greedy(9))

@@ -26,6 +26,7 @@ from support.oracle import assert_same_answer
 from support.schedules import bits_of, repeat
 from support.sliding_oracle import sliding_logprobs
 
+pytestmark = pytest.mark.slow
 # With its output, it spans two blocks of keys.
 (PROMPT,) = random_prompts(54)
 RAW = mirjax.SamplingParams(max_tokens=20, seed=1, ignore_eos=True, top_logprobs=3)
@@ -106,6 +107,7 @@ def test_drafts_change_no_bit(tiny):
     assert_same_answer(tiny, found.completions[0][-1:])
 
 
+@pytest.mark.redundant
 def test_recurrent_layers_and_images(tmp_path):
     model, images = make_vision_checkpoint(tmp_path, "qwen3.5"), [picture(40, 60, 0), picture(60, 28, 2)]
     llm = exact(model, num_pages=40, state_slots=12, encoder_pages=40, max_model_len=128)
@@ -119,6 +121,7 @@ def test_recurrent_layers_and_images(tmp_path):
     assert_same_answer_with_images(model, [beside], [images], greedy=False)
 
 
+@pytest.mark.redundant
 def test_t5(tmp_path):
     model = make_t5_checkpoint(tmp_path, gated=True, tokenizer=False)
     llm, source = exact(model, max_model_len=64, num_pages=12, encoder_pages=40), PROMPT[:11]

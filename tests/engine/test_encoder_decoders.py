@@ -10,7 +10,7 @@ from support.engines import assert_idle, engine, greedy, random_prompts, run_by_
 
 SIZES = {"num_pages": 12, "encoder_pages": 32, "max_num_seqs": 2, "decode_headroom": 0, "admission_reserve": 0}
 SIZES |= {"max_model_len": 64}
-pytestmark = pytest.mark.xdist_group("t5")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("t5")]
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +69,8 @@ def test_what_cannot_run_fails_alone(model, llm):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize(
-    "name", ["google/flan-t5-small", pytest.param("google-t5/t5-small", marks=pytest.mark.redundant)]
-)
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small"])
+@pytest.mark.redundant
 def test_published_checkpoints_alone_batched_and_preempted(name):
     llm = engine(name, **SIZES | {"num_pages": 8}, scan_layers=True)
     texts = ["translate English to German: The house is wonderful.", "translate English to French: How old are you?"]

@@ -53,14 +53,14 @@ def test_processes_with_other_settings_are_refused():
         hosts.require_equal("config", {"page_size": 4})
 
 
-def test_one_who_is_interrupted_while_waiting_for_a_turn_leaves_the_line(monkeypatch):
-    turns = Locks(lambda: None)
+def test_a_thread_that_is_interrupted_while_it_waits_for_the_devices_leaves_the_line(monkeypatch):
+    locks = Locks(lambda: None)
 
     def interrupted(*arguments):
         raise KeyboardInterrupt
 
-    with turns.turn():
+    with locks.use_devices():
         monkeypatch.setattr(threading.Condition, "wait_for", interrupted)
-        with pytest.raises(KeyboardInterrupt), turns.turn():
+        with pytest.raises(KeyboardInterrupt), locks.use_devices():
             pass
-    assert not turns.taken
+    assert not locks.taken

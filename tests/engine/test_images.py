@@ -10,6 +10,7 @@ from support.engines import assert_idle, engine, greedy, random_prompts, run_by_
 from support.image_oracle import REAL_VISION_MODEL, assert_same_answer_with_images
 from support.images import asking, file_of, picture
 
+pytestmark = pytest.mark.slow
 SIZES = {
     "num_pages": 48,
     "state_slots": 16,

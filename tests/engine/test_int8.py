@@ -16,6 +16,7 @@ from support.engines import engine, greedy, random_prompts
 from support.marks import redundant
 from support.oracle import assert_same_answer, dense_logprobs
 
+pytestmark = pytest.mark.slow
 SIZES = {"quantization": "int8", "max_num_seqs": 1}
 PRECISE = re.compile(r"bias|router|mlp\.gate\.|shared_expert_gate|in_proj_ba|conv1d")
 

@@ -10,7 +10,7 @@ from support.checkpoints import WINDOW_FAMILIES, make_checkpoint
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand, tokens_of
 from support.oracle import assert_same_answer, dense_logprobs, steered_pass
 
-pytestmark = pytest.mark.xdist_group("introspection")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("introspection")]
 SIZES = {"num_pages": 20, "max_num_seqs": 2, "decode_headroom": 0, "admission_reserve": 0}
 NORTH, SOUTH = np.random.default_rng(0).normal(size=(2, 48))
 

@@ -13,7 +13,7 @@ from mirjax.runtime import Placement
 from support.engines import SMALL, engine, greedy
 from support.notebooks import run_cell, session
 
-pytestmark = pytest.mark.xdist_group("engine.test_lifecycle")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("engine.test_lifecycle")]
 BUILD = "llm = mirjax.LLM(model, **fields)\nllm.generate('a', params)\nllm"
 
 

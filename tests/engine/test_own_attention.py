@@ -21,6 +21,7 @@ from support.judge import needs_torch
 from support.oracle import assert_same_answer, sequence_logprobs
 from support.snapshots import finish, in_mid_flight, results, totals
 
+pytestmark = pytest.mark.slow
 HeavyHitters = runpy.run_path(str(Path(__file__).parents[2] / "experiments/studies/heavy_hitters.py"))["HeavyHitters"]
 SIZES = {"max_num_seqs": 2, "max_model_len": 96, "scan_layers": True}
 POISONED = 90

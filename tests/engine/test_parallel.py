@@ -22,7 +22,7 @@ from support.images import asking, picture
 from support.marks import redundant
 from support.oracle import assert_same_answer, sequence_logprobs
 
-pytestmark = pytest.mark.usefixtures("on_cpus")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cpus")]
 # One request on each replica at a time, so that an engine compiles only two steps.
 SIZES = {"num_pages": 36, "max_num_seqs": 1, "host_pages": 40, "scan_layers": True}
 EIGHT_EXPERTS = {"num_local_experts": 8, "num_experts": 8}
@@ -48,7 +48,7 @@ def run_every_path(llm):
     return first + again
 
 
-@pytest.mark.parametrize(("tensor", "data"), [(8, 1), (1, 4), (4, 2)])
+@pytest.mark.parametrize(("tensor", "data"), [redundant(8, 1), (1, 4), (4, 2)])
 def test_dense(tmp_path, tensor, data):
     model = make_checkpoint(tmp_path, tokenizer=False, num_attention_heads=8)
     llm = split(model, tensor, data=data)
@@ -70,7 +70,7 @@ def test_experts_windows_and_recurrent_state(tmp_path, family, tensor, experts, 
     assert_same_answer(model, run_every_path(llm))
 
 
-@pytest.mark.parametrize(("family", "tensor", "data"), [("qwen3.5", 4, 1), ("smolvlm", 2, 4)])
+@pytest.mark.parametrize(("family", "tensor", "data"), [redundant("qwen3.5", 4, 1), ("smolvlm", 2, 4)])
 def test_images(tmp_path, family, tensor, data):
     model, images = make_vision_checkpoint(tmp_path, family), [[picture(40, 60, 0)], [picture(60, 28, 2)]]
     llm = split(model, tensor, data=data, num_pages=48, encoder_pages=40)
@@ -79,7 +79,7 @@ def test_images(tmp_path, family, tensor, data):
     assert_idle(llm)
 
 
-@pytest.mark.parametrize(("tensor", "data"), [(4, 1), (2, 4)])
+@pytest.mark.parametrize(("tensor", "data"), [redundant(4, 1), (2, 4)])
 def test_t5(tmp_path, tensor, data):
     model = make_t5_checkpoint(tmp_path, gated=True, tokenizer=False, num_heads=4)
     llm = split(model, tensor, data=data, max_model_len=64, encoder_pages=32)

@@ -12,6 +12,7 @@ from support.engines import assert_idle, engine, eventually, greedy, random_prom
 from support.marks import redundant
 from support.processes import child, completions_of, free_port, join, plain, say
 
+pytestmark = pytest.mark.slow
 # One request on each replica at a time, so that each process compiles only two steps.
 SIZES = {"max_num_seqs": 1, "host_pages": 40}
 TIMEOUT_S = 3
@@ -47,7 +48,7 @@ def one_script(model, port, rank, sizes, folder):
     (kept if rank else dropped).cancel()
     timed = llm.submit(mirjax.Prompt(token_ids=prompts[0], timeout_s=1000), greedy(20))
     llm.step()
-    with pytest.raises(mirjax.SnapshotError, match="no snapshot"):
+    with pytest.raises(mirjax.SnapshotError, match="nothing was saved.*holds config.json"):
         llm.save(model)
     llm.save(folder)
     copies = []

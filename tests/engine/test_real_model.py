@@ -9,7 +9,7 @@ from support.engines import assert_idle, engine, greedy, run_by_hand
 from support.marks import redundant
 from support.oracle import REAL_MODEL, assert_same_answer, sequence_logprobs, sixteen_bit_errors
 
-pytestmark = [pytest.mark.real_model, pytest.mark.xdist_group("real_model")]
+pytestmark = [pytest.mark.slow, pytest.mark.real_model, pytest.mark.xdist_group("real_model")]
 
 STORY = "Once upon a time, in a village by the sea, there lived a keeper of a lighthouse who had never seen a ship. "
 PROMPTS = [STORY + "One night", "def fibonacci(n):", STORY * 2, "The capital of France is"]
@@ -49,6 +49,7 @@ def test_alone_and_in_a_mixed_batch():
     assert_same_answer(REAL_MODEL, [*alone, *together])
 
 
+@pytest.mark.redundant
 def test_in_chunks_of_seven():
     with real(max_num_batched_tokens=7) as llm:
         completions, plans = run_by_hand(llm, PROMPTS, greedy(6))
@@ -56,7 +57,7 @@ def test_in_chunks_of_seven():
     assert_same_answer(REAL_MODEL, completions)
 
 
-@pytest.mark.parametrize("preemption", ["whole", "partial", "off"])
+@pytest.mark.parametrize("preemption", [redundant("whole"), "partial", redundant("off")])
 def test_each_preemption_mode(preemption):
     with real(preemption=preemption, enable_prefix_caching=False) as llm:
         handles, kept, most_running = [llm.submit(STORY + word, greedy(26)) for word in "ABC"], False, 0
@@ -83,7 +84,7 @@ PATHS = {
 }
 
 
-@pytest.mark.parametrize("policy", [name if name in ("balanced", "priority") else redundant(name) for name in PATHS])
+@pytest.mark.parametrize("policy", [name if name == "balanced" else redundant(name) for name in PATHS])
 def test_each_policy(policy):
     texts = [STORY + "One night", "In Python, a list and a tuple differ in that", "Then: " + STORY * 3, "Paris is"]
     with real(policy=policy) as llm:

@@ -10,7 +10,7 @@ from support.engines import assert_idle, engine, greedy, random_prompts
 from support.oracle import assert_same_answer
 from support.sliding_oracle import sliding_logprobs
 
-pytestmark = pytest.mark.xdist_group("sliding")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sliding")]
 SLIDE = {"context_overflow": "slide", "max_model_len": 20, "max_num_seqs": 2}
 
 

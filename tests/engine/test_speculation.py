@@ -15,6 +15,7 @@ from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, edit_json, mak
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand, tokens_of
 from support.oracle import assert_same_answer
 
+pytestmark = pytest.mark.slow
 # The shapes of the families' own tests, whose programs these share.
 SIZES = {"num_pages": 36, "state_slots": 12, "max_num_seqs": 2, "decode_headroom": 0, "admission_reserve": 0}
 FAMILIES = {"full": ("Llama", {}), "mistral": WINDOW_FAMILIES["mistral"], "gpt-oss": WINDOW_FAMILIES["gpt-oss"]}

@@ -10,6 +10,7 @@ from support.checkpoints import WINDOW_FAMILIES, make_checkpoint, make_mxfp4_che
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand
 from support.oracle import assert_same_answer
 
+pytestmark = pytest.mark.slow
 # One set of shapes for every test, so that a family compiles few steps.
 SIZES = {"num_pages": 36, "max_num_seqs": 2, "decode_headroom": 0, "admission_reserve": 0}
 

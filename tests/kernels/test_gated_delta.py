@@ -21,7 +21,7 @@ from mirjax_kernels.recurrent.selection import GATED_DELTA, backend
 from support.devices import needs_interpreter
 from support.marks import redundant
 
-pytestmark = pytest.mark.xdist_group("gated_delta")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gated_delta")]
 
 ODD = DeltaShape(2, 6, 8, 5, 4)
 # Nearly all calls share these sizes, and so one program for each form.

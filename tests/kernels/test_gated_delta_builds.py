@@ -19,6 +19,7 @@ from mirjax_kernels.recurrent.selection import backend
 from support.devices import needs_interpreter
 from support.targets import TPUS, compile_for, in_compiler_process, lower_for_tpu, memory_of
 
+pytestmark = pytest.mark.slow
 QWEN = DeltaShape(key_heads=16, value_heads=32, key_dim=128, value_dim=128, taps=4)
 # More than 2**31 elements, in few enough bytes for the smallest device.
 SLOTS = 5000

@@ -23,6 +23,7 @@ from mirjax_kernels.grouped.reference import dequantize, grouped_reference
 from mirjax_kernels.grouped.weights import ExpertWeights, GroupedShape
 from support.targets import GPUS, compile_for, in_compiler_process, memory_of
 
+pytestmark = pytest.mark.slow
 BFLOAT16, FLOAT16 = jnp.dtype("bfloat16"), jnp.dtype("float16")
 FORMATS = "float", "int8", "mxfp4"
 QWEN3_UP = GroupedShape(128, 2048, 1536, BFLOAT16, "float")

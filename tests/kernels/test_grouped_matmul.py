@@ -23,6 +23,7 @@ from mirjax_kernels.grouped.weights import GroupedShape
 from support.devices import DTYPES, TOLERANCE, needs_interpreter, options_for
 from support.targets import compile_for, in_compiler_process, lower_for_tpu, memory_of
 
+pytestmark = pytest.mark.slow
 GPU_FORMS = {name: jax.jit(getattr(xla_gpu, name)) for name in ("by_reduction", "by_all_groups", "by_loop")}
 BACKENDS = *IMPLEMENTATIONS, *GPU_FORMS
 FORMATS = "float", "int8", "mxfp4"

@@ -132,6 +132,7 @@ def test_a_batch_that_points_outside_its_arrays_harms_no_other_row():
 
 
 @pytest.mark.parametrize("lanes", [4, 16])
+@pytest.mark.slow
 def test_the_code_for_other_processors(lanes, monkeypatch):
     """NEON has 4 lanes and AVX-512 has 16. The compiler builds such vectors from those that there are."""
     built = library.load([f"-DPORTABLE_LANES={lanes}", "-O1"])

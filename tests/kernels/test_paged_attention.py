@@ -11,6 +11,7 @@ from mirjax_kernels import IMPLEMENTATIONS, RaggedBatch, dense_reference, paged_
 from mirjax_kernels.attention.cases import random_case
 from support.devices import TOLERANCE, options_for, shape_for
 
+pytestmark = pytest.mark.slow
 MIXED = [(1, 37), (20, 20), (0, 0), (9, 150), (1, 1), (0, 40), (2, 33)]
 redundant = functools.partial(pytest.param, marks=pytest.mark.redundant)
 

@@ -27,6 +27,7 @@ from support.layers import run_layers
 from support.marks import redundant
 from support.targets import GPUS, compile_for, in_compiler_process, memory_of
 
+pytestmark = pytest.mark.slow
 BFLOAT16 = jnp.dtype("bfloat16")
 LLAMA_8B = AttentionShape(32, 8, 128, page_size=64, dtype=BFLOAT16, requests=256, max_pages=2048)
 SMOLLM2 = dataclasses.replace(LLAMA_8B, heads=9, kv_heads=3, head_dim=64)

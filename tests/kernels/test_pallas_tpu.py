@@ -22,6 +22,7 @@ from mirjax_kernels.attention.pallas_tpu_tasks import Walk, covering, plan_tasks
 from support.layers import run_layers
 from support.targets import compile_for, in_compiler_process, lower_for_tpu, memory_of
 
+pytestmark = pytest.mark.slow
 LLAMA_8B = AttentionShape(32, 8, 128, 128, jnp.dtype("bfloat16"), requests=128, max_pages=1024)
 like_llama = functools.partial(dataclasses.replace, LLAMA_8B)
 FLOAT32 = jnp.dtype("float32")

@@ -11,6 +11,7 @@ from mirjax_kernels import IMPLEMENTATIONS, dense_reference, sink_attention
 from mirjax_kernels.attention.cases import random_case
 from support.devices import TOLERANCE, options_for, shape_for
 
+pytestmark = pytest.mark.slow
 MIXED = [(1, 137), (20, 20), (0, 0), (45, 150), (1, 1), (0, 40), (2, 3)]
 EVERYTHING = {"sinks": True, "window": 24, "keep_tokens": 4, "kept_q": True}
 redundant = functools.partial(pytest.param, marks=pytest.mark.redundant)

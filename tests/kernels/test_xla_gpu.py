@@ -17,6 +17,7 @@ from mirjax_kernels.attention.layout import Sight, pages_shape
 from mirjax_kernels.attention.xla_blocks import Keys
 from support.targets import compile_for, in_compiler_process, memory_of
 
+pytestmark = pytest.mark.slow
 SMALL = AttentionShape(4, 2, 8, 16, jnp.dtype("float32"), requests=8, max_pages=320)
 LLAMA_8B = AttentionShape(32, 8, 128, 64, jnp.dtype("float16"), requests=256, max_pages=2048)
 AS_ON_A_GPU = {"implementation": "xla", "interpret": True}

@@ -15,6 +15,7 @@ from support.checkpoints import GPT_OSS_20B, WINDOW_FAMILIES, edit_json, make_ch
 from support.engines import engine, random_prompts
 from support.oracle import sequence_logprobs
 
+pytestmark = pytest.mark.slow
 (TOKENS,) = random_prompts(40)
 W, F = "sliding_attention", "full_attention"
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 8}

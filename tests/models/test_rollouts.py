@@ -4,11 +4,14 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 from absl import flags
 from flax import nnx
 
 import mirjax
 from support.engines import engine
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_reward_rises_and_the_engine_agrees_with_the_trainer(tiny):

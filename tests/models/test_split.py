@@ -28,6 +28,7 @@ from support.checkpoints import (
 from support.encoder_checkpoints import BERT_SIZES, make_bert_checkpoint, packed
 from support.splits import loaded, mesh_of
 
+pytestmark = pytest.mark.slow
 TOKENS = np.random.default_rng(0).integers(299, size=(2, 12))
 TOKENS[0, :2] = 0, 298
 FOUR = Split(devices=4, tensor=4)

@@ -16,6 +16,7 @@ from mirjax_kernels.recurrent import whole
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, edit_json, make_checkpoint, make_mxfp4_checkpoints
 from support.oracle import logits_and_gradients
 
+pytestmark = pytest.mark.slow
 # Sequences that are shorter than a convolution and longer than a window, an id that comes back, and padding.
 IDS = np.array([np.repeat([0, 1, 0, -1], [19, 2, 11, 5]), np.repeat([-1, 4], [3, 34])])
 SEQUENCES = np.s_[0, :19], np.s_[0, 19:21], np.s_[0, 21:32], np.s_[1, 3:]
@@ -85,6 +86,7 @@ def test_logits_and_gradients_are_those_of_transformers(tmp_path, name):
     assert not assert_as_in_transformers(load(folder), folder)
 
 
+@pytest.mark.redundant
 def test_gpt_oss_trains_in_floats_and_its_mxfp4_experts_are_frozen(tmp_path):
     packed, plain = make_mxfp4_checkpoints(tmp_path, layer_types=["sliding_attention"] * 2)
     assert not assert_as_in_transformers(load(plain), plain)

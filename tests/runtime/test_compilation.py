@@ -18,6 +18,8 @@ from mirjax.runtime.batch import buckets
 from support.engines import engine, eventually, greedy, random_prompts
 from support.oracle import assert_same_answer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def compilations():
@@ -70,6 +72,7 @@ def test_an_accelerator_has_few_decode_buckets():
     assert decode_rows("cpu", dtype="float32") == [1, 2, 4, 8, 16, 32, 64]
 
 
+@pytest.mark.redundant
 def test_a_draining_batch_finds_its_buckets_compiled_and_timing_picks_none(tiny, as_on_a_gpu, monkeypatch):
     held, compiled_by, ran = threading.Event(), {}, []
 

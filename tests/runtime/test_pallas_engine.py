@@ -11,6 +11,7 @@ from support.engines import engine, greedy, random_prompts
 from support.marks import redundant
 from support.oracle import assert_same_answer, dense_logprobs, sixteen_bit_errors
 
+pytestmark = pytest.mark.slow
 # Every token takes every expert, since in 16 bits a near tie in the router would decide the error.
 _GPT_OSS = {"head_dim": 64, "intermediate_size": 64, "num_local_experts": 2}
 _MOE = {"moe_intermediate_size": 64, "num_experts": 2, "num_hidden_layers": 1}

@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 
-from mirjax import SamplingParams
+from mirjax import Prompt, SamplingParams
 from mirjax.frontend.generation_config import GenerationConfig
 from mirjax.frontend.inputs import Input
 from mirjax.sampling import OPTIONS, Options, Slots, options_row, slot_contents
@@ -31,7 +31,7 @@ def adjusted(requests, outputs, logits, context=MAX_INT):
 
 
 def request_of(prompt, params, source=None):
-    encodings = Input(None, params, source).as_source(prompt).encodings if source else ()
+    encodings = Input.of(Prompt(token_ids=source), params, source).as_source(prompt).request.encodings if source else ()
     return Request(0, frozen_ints(prompt), params, (END,), encodings=encodings)
 
 

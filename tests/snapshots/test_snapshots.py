@@ -107,6 +107,7 @@ def workloads(folder):
 @pytest.mark.parametrize(
     ("count", "pools"), [(1, {"full", "window"}), redundant(3, {"full", "window", "recurrent", "features", "cross"})]
 )
+@pytest.mark.slow
 def test_a_new_process_finishes_a_run_in_each_kind_of_cache_and_a_kill_in_its_save_is_harmless(tmp_path, count, pools):
     kinds = set()
     with child(restoring) as other:

@@ -88,7 +88,7 @@ WIDE = {"tiles": 8, "queries": 1, "keys": 256}
 KEY = tuning.Key("cpu", "xla", "decode", *HEADS, 16, "float32")
 # No limit of time is ever near.
 DEVICE = "--device", "--minutes=100", "--config.compilation_cache=False"
-pytestmark = pytest.mark.usefixtures("on_cpus")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cpus")]
 
 
 @pytest.fixture

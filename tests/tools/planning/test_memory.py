@@ -20,7 +20,7 @@ from mirjax_kernels.attention import pallas_tpu
 from support.published import MODELS
 
 GIB = 2**30
-pytestmark = pytest.mark.filterwarnings("ignore:.*falls back")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*falls back")]
 
 
 def plan(target, name, share=0.9, image_rows=0, fixed=(), **fields):
