@@ -91,8 +91,12 @@ class PageMap(Mapping[int, V]):
         return dict(sorted(itertools.chain.from_iterable(map(dict.items, self._shards.values())))).items()
 
     def get_all(self, pages: Iterable[int], default: Any = None) -> list[Any]:
-        shard_of = self._shards.get
-        return [shard_of(page >> _SHARD_BITS, _NO_SHARD).get(page, default) for page in pages]
+        values, number, shard = [], -1, _NO_SHARD
+        for page in pages:
+            if page >> _SHARD_BITS != number:
+                shard = self._shards.get(number := page >> _SHARD_BITS, _NO_SHARD)
+            values.append(shard.get(page, default))
+        return values
 
     def insert_all(self, items: Iterable[tuple[int, V]]) -> PageMap[V]:
         copies = _Copies(self._shards)

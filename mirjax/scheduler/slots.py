@@ -30,8 +30,9 @@ class _Column:
         self._name = COLUMNS[self._block][self._index] = name
 
     def __get__(self, table: SlotTable, owner: type) -> np.ndarray:
-        view = vars(table)[self._name] = getattr(table, self._block)[self._index]
-        return view
+        views = vars(table)  # All of the block's go there at once, and later reads find them without this call.
+        views.update(zip(COLUMNS[self._block], getattr(table, self._block), strict=True))
+        return views[self._name]
 
 
 @jax.tree_util.register_dataclass

@@ -48,7 +48,7 @@ def one_script(model, port, rank, sizes, folder):
     (kept if rank else dropped).cancel()
     timed = llm.submit(mirjax.Prompt(token_ids=prompts[0], timeout_s=1000), greedy(20))
     llm.step()
-    with pytest.raises(mirjax.SnapshotError, match="nothing was saved.*holds config.json"):
+    with pytest.raises(mirjax.SnapshotError, match=r"nothing was saved.*holds config.json"):
         llm.save(model)
     llm.save(folder)
     copies = []
