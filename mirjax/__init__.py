@@ -1,6 +1,6 @@
 """A fast, small and exact LLM inference engine for JAX."""
 
-from mirjax.checkpoints import convert, load_model, tensors_of
+from mirjax.checkpoints import convert, tensors_of
 from mirjax.config import EngineConfig
 from mirjax.engine.handle import Handle
 from mirjax.engine.stats import Stats
@@ -13,6 +13,7 @@ from mirjax.simulation import simulate
 from mirjax.snapshots import Outline, Run, replay
 from mirjax.timeline import Timeline
 from mirjax.tools.sweeps import SweepResults, read_sweep, sweep
+from mirjax.training import LoRA, load_model, lora_tensors, save_lora
 from mirjax.types.attention import Attention, AttentionContext, LayerSpec
 from mirjax.types.errors import (
     CheckpointError,
@@ -44,6 +45,7 @@ __all__ = [
     "Handle",
     "InvalidArgumentError",
     "LayerSpec",
+    "LoRA",
     "LogitsContext",
     "MirjaxError",
     "OutOfMemoryError",
@@ -65,9 +67,11 @@ __all__ = [
     "Timings",
     "convert",
     "load_model",
+    "lora_tensors",
     "read_sweep",
     "register_model",
     "replay",
+    "save_lora",
     "simulate",
     "sweep",
     "tensors_of",

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from mirjax import snapshots
 from mirjax.checkpoints import WeightSource
+from mirjax.checkpoints.lora import LoraSource
 from mirjax.config import EngineConfig, ResolvedConfig, config_of
 from mirjax.disagg import Pairs
 from mirjax.engine import live_engines, training
@@ -38,10 +39,12 @@ from mirjax.frontend import (
     read_pooling,
     read_score,
 )
+from mirjax.frontend.readings import with_lora
 from mirjax.jax_scope import engine_scope, is_forked
 from mirjax.runtime.output import Readout
 from mirjax.scheduler.commands import ClearCache, OffloadCache, ReleaseConversation
 from mirjax.timeline import Recorder, Timeline
+from mirjax.types.checks import boolean
 from mirjax.types.errors import InvalidArgumentError
 from mirjax.types.outputs import Completion, Completions, Piece, Score
 from mirjax.types.params import SamplingParams
@@ -60,6 +63,8 @@ class LLM:
         config: The engine's settings, which may also be a dict or a `ConfigDict`.
         revision: A branch, tag or commit on the hub.
         weights: Weights to load instead of the checkpoint's, from any source that `update_weights` takes.
+        share_weights: Reads the frozen base of `weights`, a model from `load_model(lora=...)`, where it lies, and makes
+            no copy. The model's adapter is left out: give it to `add_lora`.
         mesh: The devices to run on, such as a trainer's. `docs/guides/distributed.md` says how its axes are read.
         **fields: Override fields of `config`.
     """
@@ -72,11 +77,13 @@ class LLM:
         *,
         revision: str | None = None,
         weights: WeightSource | None = None,
+        share_weights: bool = False,
         mesh: Mesh | None = None,
         **fields: Any,
     ) -> None:
+        config, shares = config_of(config).replace(**fields), boolean("share_weights", share_weights)
         with live_engines.naming_other_engines():
-            self._attach(Shell(load(model, config_of(config).replace(**fields), revision, mesh, weights)))
+            self._attach(Shell(load(model, config, revision, mesh, weights, share_weights=shares)))
 
     @classmethod
     @engine_scope()
@@ -119,6 +126,11 @@ class LLM:
     def default_params(self) -> SamplingParams:
         """The sampling parameters from the checkpoint's generation config, used when a call gives no `params`."""
         return self._frontend.default_params
+
+    @property
+    def loras(self) -> dict[str, str]:
+        """The names of the adapters that were added, each with a hash of its contents."""
+        return {name: lora.digest.hex() for name, lora in self._shell.loras.by_name.items()}
 
     @property
     def state(self) -> Any:
@@ -200,6 +212,7 @@ class LLM:
         truncate: bool | int | None = None,
         prefix: str | None = None,
         details: bool = False,
+        lora: str | None = None,
     ) -> Any:
         """Embeds the prompts as an array `[n, width]`.
 
@@ -214,6 +227,7 @@ class LLM:
             truncate: Cuts texts to so many tokens, or with True to the model's limit. With False, longer ones fail.
             prefix: Text to put before each prompt, as some models expect.
             details: Returns an `Embedding` per prompt instead, which reports truncation and errors.
+            lora: The name of an adapter to embed with.
         """
         frontend = self._frontend
         frontend.require_ability("embed")
@@ -223,11 +237,13 @@ class LLM:
         if cut := [index for index, source in enumerate(sources) if source.truncated]:
             length = len(sources[cut[0]].token_ids)
             logger.warning("%d texts were cut to %d tokens, first of them text %d", len(cut), length, cut[0])
-        results = [embedding_of(*read, how, width) for read in self._read(sources, "Embedding")]
+        results = [embedding_of(*read, how, width) for read in self._read(sources, "Embedding", lora)]
         return results if details else np.array([result.vector for result in results], np.float32).reshape(-1, width)
 
-    def score(self, contexts: Prompts, continuations: Prompts, temperature: float = 1.0) -> list[Score]:
-        """The log-probability of each continuation, given its context.
+    def score(
+        self, contexts: Prompts, continuations: Prompts, temperature: float = 1.0, *, lora: str | None = None
+    ) -> list[Score]:
+        """The log-probability of each continuation, given its context, and under the adapter that `lora` names.
 
         A single context is paired with every continuation, and a single continuation with every context.
         """
@@ -236,7 +252,7 @@ class LLM:
             raise InvalidArgumentError(f"temperature must be a finite number above 0, but is {temperature!r:.80}")
         pairs, limit = pairs_of(contexts, continuations), self.config.max_length
         sources = [read_score(self._frontend, *pair, as_float(temperature), limit) for pair in pairs]
-        return [score_of(*result) for result in self._read(sources, "Scoring")]
+        return [score_of(*result) for result in self._read(sources, "Scoring", lora)]
 
     def step(self, *, ahead: bool = False) -> Any:
         """Runs one step and returns its `Plan`, or a tuple with one per replica. An idle replica's plan is empty.
@@ -279,7 +295,8 @@ class LLM:
     def warmup(self, *params: SamplingParams) -> None:
         """Compiles every program that the engine can need, except those for steering, hidden states and sequence bans.
 
-        Those features use separate step programs, which are compiled only for the given `params`.
+        Those features use separate step programs, which are compiled only for the given `params`. So do adapters, whose
+        programs are compiled if `max_loras` is set or an adapter has been added.
         """
         self._core.require_awake()
         parts = self._core.runner.parts
@@ -307,9 +324,27 @@ class LLM:
         Args:
             source: A model from `load_model`, a dict of arrays by checkpoint name, a folder or a hub id.
             in_flight: `finish` first completes the requests in flight on the old weights. With `recompute`, or if the
-                engine is asleep, they keep their tokens and continue on the new weights.
+                engine is asleep, they keep their tokens and are computed again on the new weights. With `keep`, those
+                that are running also keep their KV cache, and just go on.
         """
         training.update_weights(self._shell, source, in_flight)
+
+    @engine_scope()
+    def add_lora(self, name: str, source: LoraSource, *, alpha: float | None = None) -> None:
+        """Adds a LoRA adapter for requests with `SamplingParams(lora=name)`, or replaces the one of that name.
+
+        Requests in flight keep the adapter that they were submitted with. If this raises, nothing has changed.
+
+        Args:
+            source: A PEFT folder, a hub id, a model from `load_model(lora=...)`, or a dict of arrays under PEFT's
+                names. It is copied.
+            alpha: For a dict, PEFT's `lora_alpha`. By default it is the rank, so the scale is 1.
+        """
+        self._shell.loras.add(name, source, alpha)
+
+    def remove_lora(self, name: str) -> None:
+        """Forgets an adapter. Requests in flight keep it until they end."""
+        self._shell.loras.remove(name)
 
     def sleep(self, in_flight: str = "finish") -> None:
         """Frees the KV cache's device memory, as for a training step. The weights stay, and cached prefixes are lost.
@@ -401,7 +436,7 @@ class LLM:
     def _attach(self, shell: Shell) -> Self:
         self._shell, self._core, self._loop = shell, shell.core, shell.loop
         self._source, self._frontend = shell.parts.source, shell.parts.frontend
-        self._pairs, self._started = Pairs(shell.loop), False
+        self._pairs, self._started = Pairs(shell.loop, shell.loras), False
         self._pooling = functools.cache(functools.partial(read_pooling, self._source, causal=self._frontend.causal))
         live_engines.register(self)
         return self
@@ -432,9 +467,11 @@ class LLM:
     def _handle(self, source: Input, index: int = 0, *, keep_pieces: bool = True, seed: int | None = None) -> Handle:
         seed = next((given for given in (source.params.seed, seed) if given is not None), None)
         seed = self._shell.seeds.getrandbits(128) if seed is None else seed
-        return Handle(self._loop, self._frontend, Submission(source, seed, index), keep_pieces=keep_pieces)
+        submission = Submission(self._shell.bind(source), seed, index)
+        return Handle(self._loop, self._frontend, submission, keep_pieces=keep_pieces)
 
     def _submit(self, handles: Sequence[Handle]) -> None:
+        self._core.runner.parts[0].weights.require_alive()
         samples = [sample for handle in handles for sample in handle.samples]
         for sample in samples:
             sample.role = self._pairs.role
@@ -472,7 +509,8 @@ class LLM:
             self._loop.run_until(done)  # One wait for all, since the device goes idle at the end of each wait.
         return handles
 
-    def _read(self, sources: list[Input], label: str) -> Iterator[tuple[Input, Completion, Readout]]:
+    def _read(self, sources: list[Input], label: str, lora: str | None) -> Iterator[tuple[Input, Completion, Readout]]:
+        sources = [with_lora(source, lora) for source in sources]
         for source, handle in zip(sources, self._run(sources, label), strict=True):
             yield source, handle.result(), handle.samples[0].readout
 

@@ -5,10 +5,11 @@ from mirjax_kernels.attention.layout import AttentionShape, RaggedBatch, pages_d
 from mirjax_kernels.attention.packed import packed_attention
 from mirjax_kernels.attention.reference import dense_reference
 from mirjax_kernels.attention.selection import choose_implementation
-from mirjax_kernels.experts.api import routed_experts
+from mirjax_kernels.experts.api import ExpertLoras, routed_experts
 from mirjax_kernels.grouped.api import grouped_matmul
 from mirjax_kernels.grouped.reference import grouped_reference
 from mirjax_kernels.grouped.weights import MXFP4_BLOCK, ExpertWeights
+from mirjax_kernels.lora.api import LoraRows, LoraWeights, add_lora
 from mirjax_kernels.native.library import library as native_library
 from mirjax_kernels.native.linear import native_linear
 from mirjax_kernels.recurrent.api import gated_delta
@@ -22,8 +23,12 @@ __all__ = [
     "AttentionShape",
     "Choice",
     "DeltaState",
+    "ExpertLoras",
     "ExpertWeights",
+    "LoraRows",
+    "LoraWeights",
     "RaggedBatch",
+    "add_lora",
     "choose_implementation",
     "cross_attention",
     "delta_reference",

@@ -6,7 +6,6 @@ from mirjax.checkpoints.export import tensors_of
 from mirjax.checkpoints.load import WeightSource, check_weights, load_weights, open_weights
 from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.tensors import Tensors
-from mirjax.checkpoints.trainable import load_model
 
 __all__ = [
     "Catalogue",
@@ -15,7 +14,6 @@ __all__ = [
     "WeightSource",
     "check_weights",
     "convert",
-    "load_model",
     "load_weights",
     "open_weights",
     "tensors_of",

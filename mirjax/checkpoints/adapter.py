@@ -15,7 +15,7 @@ from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.tensors import Safetensors
 from mirjax.types.errors import CheckpointError
 
-_WEIGHTS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
+ADAPTER_WEIGHTS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 _LORA = re.compile(r"(?P<module>.+)\.lora_(?P<role>[A-Za-z_]+)(\.default)?(\.weight|(?P<bias>\.bias))?")
 _TOKENS = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_delta(\.default)?")
 # peft keeps the base model's own module under one of these, and a trained copy of it under the other.
@@ -59,16 +59,16 @@ class Adapter:
     def __init__(self, source: Source, rename: Rename) -> None:
         self.name, self._rename = f"the adapter {source.name}", rename
         self._config = LoraConfig.read(source.read_json(ADAPTER_CONFIG, required=True))
-        if not source.has(_WEIGHTS):
+        if not source.has(ADAPTER_WEIGHTS):
             if source.has(_PICKLE):
-                refuse_pickles(source, [_PICKLE], _WEIGHTS)
+                refuse_pickles(source, [_PICKLE], ADAPTER_WEIGHTS)
             raise CheckpointError(
-                f"{source.name} has {ADAPTER_CONFIG}, but no {_WEIGHTS}; save the adapter there again, "
+                f"{source.name} has {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS}; save the adapter there again, "
                 f"or move {ADAPTER_CONFIG} away if the model beside it is already merged"
             )
-        self.file = Safetensors(source, [_WEIGHTS])
+        self.file = Safetensors(source, [ADAPTER_WEIGHTS])
         if not self.file.entries:
-            raise CheckpointError(f"{_WEIGHTS} of {source.name} holds no tensor; save the adapter again")
+            raise CheckpointError(f"{ADAPTER_WEIGHTS} of {source.name} holds no tensor; save the adapter again")
         self.deltas: dict[str, LowRank] = {}
         self.biases: dict[str, tuple[Entry, float]] = {}
         self.rows: dict[str, tuple[Entry, list[int]]] = {}

@@ -15,6 +15,7 @@ from mirjax.checkpoints.export import layer_tensors, require_loaded
 from mirjax.checkpoints.forms import Names, layers_of
 from mirjax.checkpoints.names import Rename, is_unloaded, model_name
 from mirjax.checkpoints.placing import gathered, whole_on
+from mirjax.checkpoints.trained_lora import Merger
 from mirjax.models import Model, Weight, weights_of
 from mirjax.types.checks import suggestion
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
@@ -103,13 +104,13 @@ class NamedArrays(Arrays):
 
 
 class OtherModel(Arrays):
-    """Another mirjax model. Its weights are unpacked one layer at a time, to avoid a whole second copy."""
+    """Another mirjax model, with any adapter merged. It is unpacked one layer at a time, to avoid a whole copy."""
 
     name = "the given model"
 
     def __init__(self, model: Model, rename: Rename) -> None:
         require_loaded(model)
-        self.entries, self._model = {}, model
+        self.entries, self._model, self._merge = {}, model, Merger(model)
         self._places: dict[str, tuple[Weight, tuple[int, ...], Names]] = {}
         self.spans_processes = _span_processes(weight.get_raw_value() for weight in weights_of(model))
         for weight in weights_of(model):
@@ -137,7 +138,7 @@ class OtherModel(Arrays):
         found: dict[str, Array] = {}
         for name in names:
             if name not in found:
-                found |= layer_tensors(*self._places[name])
+                found |= self._merge(layer_tensors(*self._places[name]))
         return [found[name] for name in names]
 
 

@@ -13,8 +13,8 @@ from mirjax.checkpoints.arrays import Arrays
 from mirjax.checkpoints.catalogue import EMBEDDING, FLOATS, HEAD, Catalogue
 from mirjax.checkpoints.forms import layers_of
 from mirjax.checkpoints.names import unnested
+from mirjax.checkpoints.placing import default_mesh
 from mirjax.checkpoints.tensors import Stored
-from mirjax.checkpoints.trainable import default_mesh
 from mirjax.checkpoints.writers import checksum_of
 from mirjax.models import Bert, Decoder, Model, Settings, weights_of
 from mirjax.types.errors import CheckpointError, InvalidArgumentError

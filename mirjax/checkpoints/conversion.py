@@ -1,10 +1,8 @@
 """Writes a checkpoint, or weights that were trained from it, as a folder of orbax or safetensors shards."""
 
-import contextlib
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,14 +16,14 @@ from mirjax.checkpoints.arrays import Arrays
 from mirjax.checkpoints.catalogue import HEAD, Catalogue
 from mirjax.checkpoints.contents import Contents, list_contents
 from mirjax.checkpoints.copies import files_to_copy
-from mirjax.checkpoints.load import WeightSource, check_weights, is_headless, settings_for
+from mirjax.checkpoints.folders import require_writable, whole_or_nothing
+from mirjax.checkpoints.load import WeightSource, build_for, check_weights, is_headless, read_dtype, settings_for
 from mirjax.checkpoints.replacement import find_weights, is_adapter_on, open_for, open_replaced
-from mirjax.checkpoints.source import INDEX, MANIFEST, Source
-from mirjax.checkpoints.trainable import build_for, read_dtype
+from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.writers import WRITERS, Shard
 from mirjax.jax_scope import engine_scope
 from mirjax.models import Settings, family_of
-from mirjax.output_guard import local_path, output_folder
+from mirjax.output_guard import local_path
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
 FORMATS = tuple(WRITERS)
@@ -51,8 +49,8 @@ def convert(
             mirjax does not run, such as an encoder's head, unless `weights` have their own.
         output: A new or empty folder.
         weights: A trained model or a dict, to replace the checkpoint's weights. If they span processes, every process
-            calls this, and the first one writes. A lone LoRA adapter is merged into the checkpoint's weights, and
-            brings any tokenizer that it has.
+            calls this, and the first one writes. A model's adapter is merged into it. A lone LoRA adapter is merged
+            into the checkpoint's weights, and brings any tokenizer that it has.
         format: `orbax`, or `safetensors`, which transformers loads too.
         dtype: The dtype to store the weights in. By default each keeps its own.
     """
@@ -61,7 +59,7 @@ def convert(
     cast = None if dtype is None else read_dtype(dtype)
     folder = local_path("output", output).resolve()
     if jax.process_count() == 1:
-        _require_writable(output)  # Before any download. Processes learn only later which of them writes.
+        require_writable(output)  # Before any download. Processes learn only later which of them writes.
 
     source = Source.find(model, revision)
     settings = Settings(source.read_json("config.json", required=True))
@@ -78,7 +76,7 @@ def convert(
     if shared:
         _require_free_on_first_process(output)
     else:
-        _require_writable(output)
+        require_writable(output)
 
     contents = list_contents(built, opened, original, settings, cast, for_transformers=format == "safetensors")
     total = len(contents.stored_names)
@@ -87,7 +85,7 @@ def convert(
         for _ in tensors:  # Keep reading, since the first process needs this one's shards.
             pass
     else:
-        with _whole_or_nothing(folder) as scratch:
+        with whole_or_nothing(folder) as scratch:
             _write_settings(source, _stored_config(settings, opened, contents), scratch)
             WRITERS[format](_in_shards(tensors), scratch)
     if shared:
@@ -95,21 +93,11 @@ def convert(
     return folder
 
 
-def _require_writable(output: str | os.PathLike[str]) -> None:
-    """Raises unless the output is an empty folder that may be filled, or a new one that may be made."""
-    folder = output_folder("output", output).resolve()
-    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not nearest.is_dir():
-        raise InvalidArgumentError(f"output cannot be {output}, since {nearest} is not a folder; give another path")
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InvalidArgumentError(f"output cannot be {output}, since {nearest} is not writable; give another path")
-
-
 def _require_free_on_first_process(output: str | os.PathLike[str]) -> None:
     """Raises in every process if the one that writes cannot use the output, so that none waits for the others."""
     refusal = None
     try:
-        _require_writable(output)
+        require_writable(output)
     except InvalidArgumentError as error:
         refusal = error
     if multihost_utils.broadcast_one_to_all(refusal is not None):
@@ -159,43 +147,3 @@ def _in_shards(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[Shard]:
         shard[name] = tensor
         size += tensor.nbytes
     yield shard
-
-
-@contextlib.contextmanager
-def _whole_or_nothing(folder: Path) -> Iterator[Path]:
-    """Yields a hidden scratch folder, whose files become the output once they are all synced to disk.
-
-    An existing output folder is filled and not replaced, since it may be a mount point or a working directory.
-    """
-    exists = folder.is_dir()
-    scratch = (folder if exists else folder.parent) / f".{folder.name:.40}.{uuid.uuid4().hex[:8]}.partial"
-    try:
-        scratch.mkdir(parents=True)
-    except OSError as error:
-        raise InvalidArgumentError(f"output {folder} cannot be written ({error.strerror}); give another") from error
-    try:
-        yield scratch
-        for path in filter(Path.is_file, scratch.rglob("*")):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        if exists:
-            _move_up(scratch)
-        else:
-            scratch.rename(folder)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _move_up(scratch: Path) -> None:
-    """Moves the files to the parent folder. The index of weights goes last, so nothing loads until all are there."""
-    folder = scratch.parent
-    if other := min(set(os.listdir(folder)) - {scratch.name}, default=None):
-        raise InvalidArgumentError(f"{other} appeared in {folder} during the conversion; give a new or empty folder")
-    names = sorted(os.listdir(scratch), key=lambda name: name in (INDEX, MANIFEST))
-    try:
-        for name in names:
-            (scratch / name).rename(folder / name)
-    except BaseException:
-        for name in set(names) - set(os.listdir(scratch)):
-            (folder / name).rename(scratch / name)
-        raise

@@ -10,21 +10,25 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from mirjax.checkpoints.forms import Form, Names, layers_of
+from mirjax.checkpoints.fingerprint import fingerprint
+from mirjax.checkpoints.forms import Form, Names, checksums, layers_of
 from mirjax.checkpoints.placing import in_turn, on_auto_axes, whole_on
+from mirjax.checkpoints.trained_lora import Merger
 from mirjax.jax_scope import engine_scope
 from mirjax.models import Model, Weight, weights_of
 from mirjax.models.int8 import Int8
+from mirjax.models.layers.lora import refuse_foreign_lora
 from mirjax.types.errors import InvalidArgumentError
 
 
 @engine_scope()
 def tensors_of(model: Model, mesh: Mesh | None = None) -> dict[str, Array]:
-    """Returns the weights as new arrays, with the checkpoint's names and layout.
+    """Returns the weights as new arrays, with the checkpoint's names and layout. Any adapter is merged in.
 
     Every process that holds the model calls this. The arrays are on the weights' devices, and those of a sharded model
     stay sharded. With a `mesh`, each is replicated on that mesh instead.
@@ -35,14 +39,24 @@ def tensors_of(model: Model, mesh: Mesh | None = None) -> dict[str, Array]:
 def each_tensor(model: Model) -> Iterator[tuple[str, Array]]:
     """Yields the checkpoint's tensors lazily, one layer of one weight at a time."""
     require_loaded(model)
+    merge = Merger(model)
     for weight in weights_of(model):
         for index, names in layers_of(weight.layout):
-            yield from (
-                (model.public_name(name), tensor) for name, tensor in layer_tensors(weight, index, names).items()
-            )
+            tensors = merge(layer_tensors(weight, index, names))
+            yield from ((model.public_name(name), tensor) for name, tensor in tensors.items())
+
+
+def fingerprint_of(model: Model) -> bytes:
+    """What `load_weights` returns for the values that an unsharded model holds now."""
+    sums: dict[str, Array] = {}
+    for weight in weights_of(model):
+        for index, names in layers_of(weight.layout):
+            sums |= {name: _checksum(tensor) for name, tensor in layer_tensors(weight, index, names).items()}
+    return fingerprint(model, {name: np.asarray(lanes.addressable_data(0)) for name, lanes in sums.items()})
 
 
 def require_loaded(model: Model) -> None:
+    refuse_foreign_lora(model)
     for weight in weights_of(model):
         value, name = weight.get_raw_value(), model.public_name(next(iter(weight.layout.tensors())))
         value = value.codes if isinstance(value, Int8) else value
@@ -83,6 +97,11 @@ def _unjoined(value: Any, index: tuple[int, ...], form: Form, sharding: NamedSha
 
     shards = jax.tree.map(layer, value).astype(value.dtype)
     return [[_spread(tensor, sharding) for tensor in part] for part in form.whole(shards)]
+
+
+@jax.jit
+def _checksum(tensor: Array) -> Array:
+    return checksums(tensor[None])[0]
 
 
 def _spread(tensor: Array, sharding: NamedSharding | None) -> Array:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from mirjax.checkpoints.adapter import Adapter
@@ -20,6 +22,7 @@ from mirjax.checkpoints.merged import Merged
 from mirjax.checkpoints.placing import Place
 from mirjax.checkpoints.source import MANIFEST, Source
 from mirjax.checkpoints.tensors import Stored, Tensors
+from mirjax.config.engine import DTYPES
 from mirjax.jax_scope import engine_scope
 from mirjax.models import Family, Model, ModelConfig, Settings, T5Config, family_of, model_config
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
@@ -69,6 +72,25 @@ def is_headless(settings: Settings, weights: Catalogue) -> bool:
     config = model_config(settings)
     untied = isinstance(config, ModelConfig) and not config.tied_head
     return untied and HEAD not in weights.entries and EMBEDDING in weights.entries
+
+
+def build_for(settings: Settings, weights: WeightSource, dtype: np.dtype, scan_layers: bool) -> tuple[Model, Catalogue]:
+    """Returns an unloaded model that fits the weights, and the opened weights."""
+    family = family_of(settings)
+    family.read(settings)  # An error in the config is raised before any in the weights.
+    opened = open_weights(weights, family)
+    # Comparing a stored head with the embedding downloads them, so the names are checked before that.
+    opened.check_names(
+        family.build(family.read(settings_for(settings, opened, download=False)), dtype, scan_layers=True)
+    )
+    return family.build(family.read(settings_for(settings, opened)), dtype, scan_layers=scan_layers), opened
+
+
+def read_dtype(dtype: Any) -> np.dtype:
+    name = dtype if isinstance(dtype, str) else getattr(dtype, "__name__", getattr(dtype, "name", None))
+    if name not in DTYPES:
+        raise InvalidArgumentError(f"dtype must be one of {', '.join(DTYPES)}, but is {dtype!r}")
+    return jnp.dtype(name)
 
 
 @engine_scope()

@@ -1,4 +1,4 @@
-"""Moves arrays between devices, never through the host."""
+"""Moves arrays between devices without passing through the host, and small ones to the host."""
 
 import functools
 from collections.abc import Callable
@@ -10,11 +10,18 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from mirjax.config.parallel import AXES
 from mirjax.models import Weight
 from mirjax.models.int8 import Channels, Int8
+from mirjax.types.errors import InvalidArgumentError
 
 Result = TypeVar("Result")
 Place = Callable[[Array], Array]
+
+
+def default_mesh() -> Mesh:
+    """The default device, as an engine's mesh."""
+    return Mesh(np.full((1,) * len(AXES), jnp.zeros(()).device), AXES)
 
 
 def blank(weight: Weight, sharding: NamedSharding) -> Any:
@@ -66,6 +73,18 @@ def gathered(array: Array) -> Array:
         return array
     assert isinstance(array.sharding, NamedSharding)
     return in_turn(array, _identity(NamedSharding(array.sharding.mesh, PartitionSpec()))(array))
+
+
+def on_host(name: str, array: Any) -> np.ndarray:
+    """The whole array in NumPy. If it spans processes, all of them must call this."""
+    if isinstance(array, np.ndarray):
+        return array
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer) or array.is_deleted():
+        raise InvalidArgumentError(
+            f"{name} is traced, or has been deleted by a step that it was donated to; "
+            "use what the step returned, outside jit"
+        )
+    return np.asarray(array if array.is_fully_addressable else gathered(array).addressable_data(0))
 
 
 def in_turn(given: Array, result: Result) -> Result:

@@ -60,6 +60,11 @@ class Source:
             return source
         return dataclasses.replace(source, base=_find_base(source))
 
+    @staticmethod
+    def locate(adapter: str | os.PathLike[str]) -> "Source":
+        """Finds an adapter's own files, and not the base model that it names."""
+        return _locate(adapter, None)
+
     def find_replacement(self, weights: str | os.PathLike[str]) -> "Source":
         """Finds the checkpoint that replaces this one's weights.
 

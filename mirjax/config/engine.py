@@ -15,7 +15,7 @@ import numpy as np
 from mirjax.config.declaration import OnChange, SettingDeclaration, Trait, setting
 from mirjax.kv_cache.pool_spec import MOST_POSITIONS, PoolSpec, group_layers, size_fields
 from mirjax.kv_cache.sizing import Load, Sizes, size_pools
-from mirjax.kv_cache.specs import AttentionSpec, CacheSpec
+from mirjax.kv_cache.specs import AttentionSpec, CacheSpec, Kind, RoutesSpec
 from mirjax.types.attention import is_attention
 from mirjax.types.checks import Choice, Integer, Number, Satisfies, boolean, require
 from mirjax.types.errors import InvalidArgumentError
@@ -33,6 +33,7 @@ _POLICY_MEMBERS = ("overtakes", "rank", "order_admission", "order_victims", "spl
 # fit in scalar memory.
 _PLATFORM_DEFAULTS = {"cpu": (16, 64, 512), "gpu": (64, 256, 2048), "tpu": (128, 128, 2048)}
 _FEWEST_CHECK_TOKENS = 32
+_DEFAULT_LORAS = 4
 
 # What the default size of a pool depends on, and what the default sharding does. `mesh` is an argument of `LLM`.
 _POOL_INPUTS = (
@@ -278,6 +279,22 @@ class EngineConfig(NamedFields):
         OnChange.CARRY_WITHOUT_WINDOWS,
     )
 
+    # LoRA adapters.
+    max_loras: int | None = setting(
+        None,
+        Integer(1),
+        "The most adapters that a replica runs at once. Setting it reserves their memory. By default there is room for "
+        f"{_DEFAULT_LORAS}, which the first `add_lora` takes.",
+        OnChange.RECOMPUTE,
+    )
+    max_lora_rank: int = setting(16, Integer(1), "The highest rank of an adapter.", OnChange.CARRY)
+    lora_experts: bool | None = setting(
+        None,
+        boolean,
+        "Keeps room for adapters of the routed experts. By default it does if that takes at most 256 MiB.",
+        OnChange.CARRY,
+    )
+
     # Several devices.
     tensor_parallel_size: int | None = setting(
         None,
@@ -419,6 +436,7 @@ class EngineConfig(NamedFields):
         specs: Sequence[CacheSpec] = (),
         draft_bytes: int = 0,
         whole_spans: bool = False,
+        routes: RoutesSpec | None = None,
     ) -> "ResolvedConfig":
         """Fills in every size for a platform and a model, and divides the KV cache into pools.
 
@@ -430,6 +448,7 @@ class EngineConfig(NamedFields):
             specs: What the model's layers cache. By default all have full attention.
             draft_bytes: The same as `token_bytes` for a draft model, which shares the first pool's page numbers.
             whole_spans: The model is an encoder, so its prefill cannot be chunked.
+            routes: What a mixture of experts keeps of its routing, if its first pool holds every token.
         """
         page_size, max_num_seqs, budget = _PLATFORM_DEFAULTS.get(platform, _PLATFORM_DEFAULTS["cpu"])
         page_size, max_num_seqs = self.page_size or page_size, self.max_num_seqs or max_num_seqs
@@ -447,8 +466,10 @@ class EngineConfig(NamedFields):
         budget = self.max_num_batched_tokens or (budget if self.enable_chunked_prefill else max_model_len)
         specs, keep = specs or [AttentionSpec(1, 1, 1, 1)], self.keep_tokens if slides else None
         first, *others = group_layers(specs, page_size, token_bytes, max_model_len, keep)
+        routes = routes if first.kind is Kind.FULL else None
+        beside = page_size * draft_bytes + (routes.page_bytes(page_size) if routes else 0)
         pools = size_pools(
-            [dataclasses.replace(first, page_bytes=first.page_bytes + page_size * draft_bytes), *others],
+            [dataclasses.replace(first, page_bytes=first.page_bytes + beside), *others],
             Load(max_num_seqs, MOST_POSITIONS if slides else max_model_len, budget),
             Sizes(spare_bytes=spare_bytes, **{n: getattr(self, n) for n in Sizes._fields if n != "spare_bytes"}),
         )
@@ -467,6 +488,7 @@ class EngineConfig(NamedFields):
             "max_num_batched_tokens": budget,
             "pools": pools,
             "platform": platform,
+            "routes": routes,
             "tensor_parallel_size": self.tensor_parallel_size or 1,
             "expert_parallel_size": self.expert_parallel_size or 1,
             "data_parallel_size": self.data_parallel_size or 1,
@@ -500,6 +522,7 @@ class ResolvedConfig(EngineConfig):
     data_parallel_size: int
     pools: tuple[PoolSpec, ...] = dataclasses.field(repr=False)
     platform: str = dataclasses.field(default="cpu", repr=False, compare=False)
+    routes: RoutesSpec | None = dataclasses.field(default=None, repr=False, compare=False)
 
     # The other pools' sizes may have been derived from the old size.
     _CLEARED_BY_RESIZE = Trait.CACHE_SIZE | Trait.POOL_PAGES
@@ -535,6 +558,24 @@ class ResolvedConfig(EngineConfig):
     def pool_bytes(self) -> int:
         """The bytes of all the pools on one device."""
         return sum(pool.pages * pool.page_bytes for pool in self.pools)
+
+    @functools.cached_property
+    def lora_slots(self) -> int:
+        """The most adapters that a replica runs at once."""
+        return self.max_loras or _DEFAULT_LORAS
+
+    @functools.cached_property
+    def stores(self) -> tuple[tuple[int, PoolSpec], ...]:
+        """Each paged array on the device, with the number of the pool whose pages it has.
+
+        Those are the pools themselves, and then any routes, which have the first pool's pages and count in its bytes.
+        """
+        if self.routes is None:
+            return tuple(enumerate(self.pools))
+        routes = dataclasses.replace(
+            self.pools[0], specs=(self.routes,), page_bytes=self.routes.page_bytes(self.page_size)
+        )
+        return *enumerate(self.pools), (0, routes)
 
     def pools_of(self, *spec_types: type) -> tuple[PoolSpec, ...]:
         """The pools for layers with these types of spec, in the order of `pools`."""

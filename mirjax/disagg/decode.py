@@ -38,7 +38,10 @@ class DecodeSide:
     def fetch(self, state: RequestState) -> None:
         """Starts a request's hand-over. Call it inside `locks.edit()`."""
         matcher, self.replies[state.id] = self._core.clients[state.id].matcher, queue.SimpleQueue()
-        self.link.send(kind="prefill", id=state.id, request=state.request, mask=matcher and matcher.masks())
+        request, lora = state.request, state.request.lora
+        # The other engine finds the adapter among its own.
+        request = request._replace(lora=lora and lora._replace(tensors=None))
+        self.link.send(kind="prefill", id=state.id, request=request, mask=matcher and matcher.masks())
         self.link.spawn(self._fetch, state)
 
     def _handle(self, message: dict[str, Any]) -> None:

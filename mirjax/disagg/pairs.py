@@ -15,6 +15,7 @@ from mirjax.disagg.decode import DecodeSide
 from mirjax.disagg.link import Link
 from mirjax.disagg.prefill import PrefillSide
 from mirjax.engine.loop import Loop
+from mirjax.engine.loras import Loras
 from mirjax.fingerprint import fingerprint_code
 from mirjax.runtime import kv_transfer
 from mirjax.scheduler import Phase
@@ -25,7 +26,7 @@ from mirjax.types.request import Role
 from mirjax.types.values import is_integer
 
 logger = logging.getLogger("mirjax")
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 _GREETING_S, _RETRY_S = 30.0, 0.5
 _MOST_UNAUTHENTICATED = 64
 _HOST = r"[\w.:%-]*"
@@ -48,7 +49,8 @@ class Pairs:
         role: The role of new requests: `DECODE` while another engine can prefill them.
     """
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, loras: Loras) -> None:
+        self._loras = loras
         self._loop, self._core = loop, loop.core
         self._prefillers: list[DecodeSide] = []
         self._links: list[Link] = []
@@ -118,7 +120,7 @@ class Pairs:
                 "the two engines share devices, where their collectives could deadlock; give each a mesh of its own"
             )
         (ours, theirs), carrier = socket.socketpair(), Direct()
-        PrefillSide(other._loop, other._link(theirs), carrier)
+        PrefillSide(other._loop, other._loras, other._link(theirs), carrier)
         return self._link(ours), carrier, other._facts()
 
     def _dial(self, address: Any) -> tuple[Link, Carrier, dict[str, Any]]:
@@ -179,7 +181,7 @@ class Pairs:
                 ours["carrier"] = carrier.address
             finally:
                 link.greet(ours)
-            PrefillSide(self._loop, link, carrier)
+            PrefillSide(self._loop, self._loras, link, carrier)
         except Exception as error:
             logger.warning("a connection was refused: %s", error)
             link.end(str(error))

@@ -9,6 +9,7 @@ from mirjax.disagg.carriers import Carrier
 from mirjax.disagg.link import Link
 from mirjax.engine.core import Core
 from mirjax.engine.loop import Loop
+from mirjax.engine.loras import Loras
 from mirjax.runtime import Output, kv_transfer
 from mirjax.scheduler import Event, Phase, Result
 from mirjax.scheduler.commands import Cancel
@@ -22,8 +23,8 @@ _DROPPED = Outcome.failure(ErrorCode.CANCELLED, "the decode side no longer wants
 class PrefillSide:
     """Serves one decode side. Messages use the decode side's request ids, and the scheduler uses this engine's."""
 
-    def __init__(self, loop: Loop, link: Link, carrier: Carrier) -> None:
-        self.link, self._loop, self._core, self._carrier = link, loop, loop.core, carrier
+    def __init__(self, loop: Loop, loras: Loras, link: Link, carrier: Carrier) -> None:
+        self.link, self._loop, self._core, self._loras, self._carrier = link, loop, loop.core, loras, carrier
         self._remotes: dict[int, _RemoteRequest] = {}
         link.start(self._handle, self._drop_all)
 
@@ -41,6 +42,11 @@ class PrefillSide:
             self._release([key], _PULLED if message["pulled"] else _DROPPED)
 
     def _prefill(self, key: int, request: Request, mask: np.ndarray | None) -> None:
+        if request.lora is not None:
+            if (lora := self._loras.with_digest(request.lora.digest)) is None:
+                self.link.send(id=key, failure="the prefill side lacks this adapter; call add_lora on both engines")
+                return
+            request = request._replace(lora=lora)
         remote = self._remotes[key] = _RemoteRequest(self.link, self._core, key, request, mask)
         try:
             self._core.submit([remote])

@@ -15,7 +15,7 @@ from mirjax.engine.backends import Backends, choose_backends
 from mirjax.engine.deterministic import restrict
 from mirjax.engine.memory_plan import MemoryPlan, is_cramped, most_encoder_rows, plan_memory
 from mirjax.engine.own_attention import with_own_attention
-from mirjax.kv_cache.specs import AttentionSpec, RecurrentSpec
+from mirjax.kv_cache.specs import AttentionSpec, RecurrentSpec, RoutesSpec
 from mirjax.models import (
     Model,
     Settings,
@@ -23,6 +23,7 @@ from mirjax.models import (
     family_of,
     model_config,
 )
+from mirjax.models.layers.sites import routing_shape
 from mirjax.models.weight import Matmul, quantize, use_matmul
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import history_length, max_positions
@@ -123,7 +124,9 @@ def _fit(
         config = config.replace(num_pages=None, max_num_batched_tokens=_encoder_step_tokens(config, model, budget))
     elif config.context_overflow == "slide" and model.abilities.absolute_positions:
         raise InvalidArgumentError("a model with absolute positions cannot slide; set context_overflow='error'")
-    specs = model.cache_specs
+    if config.max_loras is not None and not model.abilities.decoder_only:
+        raise InvalidArgumentError("only a causal decoder keeps adapters apart; leave out max_loras")
+    specs, routing = model.cache_specs, routing_shape(shape) if model.abilities.generate else None
     if not isinstance(config.attention, str):
         config, specs = with_own_attention(config, model, dtype)
     if config.deterministic:
@@ -140,6 +143,7 @@ def _fit(
             specs=specs,
             draft_bytes=sum(_token_bytes(drafter, dtype) for drafter in models[1:]),
             whole_spans=model.abilities.encoder_only,
+            routes=routing and RoutesSpec(*routing),
         )
 
     resolved, memory = plan_memory(config, resolve, models, placement, budget, image_rows)
@@ -183,7 +187,8 @@ def _draft_model(settings: Settings, target: Model, dtype: np.dtype, scan_layers
 def _draft_config(config: ResolvedConfig, drafter: Model) -> ResolvedConfig:
     """The draft model's config. Its one pool mirrors the target's first, and one step decodes all draft tokens."""
     pool = dataclasses.replace(config.pools[0], specs=drafter.cache_specs)
-    config = dataclasses.replace(config, deterministic=False)  # Draft tokens cannot change the output.
+    # Draft tokens cannot change the output.
+    config = dataclasses.replace(config, deterministic=False, max_loras=None, routes=None)
     return dataclasses.replace(config, pools=(pool,), speculation=None, decode_steps=config.lookahead)
 
 

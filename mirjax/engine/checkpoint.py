@@ -53,8 +53,10 @@ class LoadedWeights(Weights):
     `replaced` is False if they came from that checkpoint, with or without an adapter.
     """
 
-    def __init__(self, model: Model, source: Source, settings: Settings, *, replaced: bool) -> None:
-        super().__init__(model)
+    def __init__(
+        self, model: Model, source: Source, settings: Settings, *, replaced: bool, borrowed: bool = False
+    ) -> None:
+        super().__init__(model, borrowed=borrowed)
         self.source, self.settings, self.replaced = source, settings, replaced
 
 

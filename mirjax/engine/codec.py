@@ -25,6 +25,7 @@ from mirjax.persistent import PageMap, SortedMap
 from mirjax.runtime.output import Output, Readout
 from mirjax.types.encoding import Encoding
 from mirjax.types.errors import ErrorCode
+from mirjax.types.lora import Lora, LoraTensors
 from mirjax.types.params import SamplingParams
 from mirjax.types.request import Outcome, Reading, Request, Role, Steering
 
@@ -33,6 +34,8 @@ REQUEST_TAGS: dict[str, type] = {
     "Request": Request,
     "Role": Role,
     "Steering": Steering,
+    "Lora": Lora,
+    "LoraTensors": LoraTensors,
     "Reading": Reading,
     "SamplingParams": SamplingParams,
     "Outcome": Outcome,

@@ -91,16 +91,18 @@ def require_exact_repeats(runner: Runner) -> None:
     assert rows is not None
     length = min(rows + 4, max_positions(config))
     findings: Findings = collections.defaultdict(set)
-    (sequence,) = _run(runner, [_request(config, 0, [0], length)], (), findings)
+    (sequence,) = run_alone(runner, [probe_request(config, 0, [0], length)], (), findings)
     if len(sequence) < length:
         raise InvalidArgumentError(
             "the check of exact repeats could not run, as its request met NaN or infinity; check the weights, and that "
             f"any logits_processor is finite when its args are all 1, {_OFF}"
         )
     # The first outlasts the others, since a full batch gets no drafts.
-    requests = [_request(config, n, sequence[:n], n + 2 if n > 1 else length) for n in range(1, len(sequence) - 1)]
-    scored = _request(config, length, sequence, length)._replace(reading=Reading(0, len(sequence) - 1), samples=False)
-    _run(runner, [*requests, scored], sequence, findings)
+    requests = [probe_request(config, n, sequence[:n], n + 2 if n > 1 else length) for n in range(1, len(sequence) - 1)]
+    scored = probe_request(config, length, sequence, length)._replace(
+        reading=Reading(0, len(sequence) - 1), samples=False
+    )
+    run_alone(runner, [*requests, scored], sequence, findings)
     runner.drop_caches()
     for tokens, found in findings.items():
         if len(found) > 1:
@@ -111,14 +113,16 @@ def require_exact_repeats(runner: Runner) -> None:
             )
 
 
-def _request(config: ResolvedConfig, number: int, prompt: Sequence[int], length: int) -> Request:
+def probe_request(config: ResolvedConfig, number: int, prompt: Sequence[int], length: int) -> Request:
     source = SourceTokens(np.arange(2, dtype="<i4").tobytes())
     encodings = (Encoding(source, hashlib.sha256(source.data).digest(), 2, 2),) if config.pools_of(CrossSpec) else ()
     params = SamplingParams(max_tokens=max(length - len(prompt), 1), processor_args=(1,) * MAX_PROCESSOR_ARGS)
     return Request(number, frozen_ints(prompt), params, encodings=encodings)
 
 
-def _run(runner: Runner, requests: Sequence[Request], answer: Sequence[int], findings: Findings) -> list[list[int]]:
+def run_alone(
+    runner: Runner, requests: Sequence[Request], answer: Sequence[int], findings: Findings
+) -> list[list[int]]:
     """Runs the requests on every replica under a temporary scheduler, and returns each request's final tokens."""
     plain = {"policy": "balanced", "preemption": "whole", "enable_chunked_prefill": True, "max_waiting": None}
     config = dataclasses.replace(runner.config, enable_prefix_caching=False, **plain)  # type: ignore[arg-type]

@@ -19,6 +19,7 @@ from mirjax.engine.deterministic import arithmetic, require_exact_repeats
 from mirjax.engine.hosts import Hosts
 from mirjax.engine.live_engines import make_room
 from mirjax.engine.placing import divide, place
+from mirjax.engine.shared_weights import borrow, config_for, frozen_base
 from mirjax.frontend import Frontend
 from mirjax.models import empty_model
 from mirjax.runtime import (
@@ -67,10 +68,16 @@ def load(
     mesh: Mesh | None,
     weights: WeightSource | None = None,
     fixed: Collection[str] = (),
+    share_weights: bool = False,
 ) -> Parts:
     """Loads an engine's parts. `fixed` lists the fields that the user cannot change, so that no error suggests them."""
+    base = frozen_base(weights) if share_weights else None
+    if base is not None:
+        weights, config, fixed = base, config_for(base, config), ("dtype", "quantization", *fixed)
     checkpoints, frontend = read_checkpoints(model, config, revision, weights)
     placement = place(config, [empty_model(checkpoint.settings) for checkpoint in checkpoints], mesh)
+    if base is not None:
+        checkpoints[0] = borrow(checkpoints[0], base, placement)
     kernels = run_in_thread(lambda: placement.native)
     if futures.wait([kernels], _KERNELS_LOAD_S).not_done:
         # The C++ kernels are compiling, and the weight layout depends on them. Load the tokenizer meanwhile.

@@ -16,6 +16,7 @@ from mirjax.models.weight import Matmul, array_bytes
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets, history_length, max_positions
 from mirjax.runtime.device import free_host_bytes
+from mirjax.runtime.lora_layout import LoraLayout
 from mirjax.sampling import Slots
 from mirjax_kernels.attention.selection import ATTENTION
 
@@ -34,7 +35,7 @@ class MemoryPlan(NamedTuple):
     """The bytes on one device, including the draft model's. The rest of the `budget` allows for fragmentation.
 
     Attributes:
-        slots: The sampler's history and bias for each running request.
+        slots: The sampler's history and bias for each running request, and with `max_loras` the adapters.
         step: The temporaries and results of the largest step.
         autotuning: While XLA compiles for a GPU, it times each matmul on a copy of its operands.
     """
@@ -67,7 +68,10 @@ def plan_memory(
         ample = resolve(config, budget)
         rows = most_encoder_rows(ample, models[0], image_rows)
         slots = sum(slots_bytes(ample, model) for model in models)
-        plan = MemoryPlan(budget, weights, slots, sum(_step_bytes(ample, model, rows) for model in models), autotuning)
+        loras = LoraLayout.of(ample, models[0]).bytes if config.max_loras else 0
+        plan = MemoryPlan(
+            budget, weights, slots + loras, sum(_step_bytes(ample, model, rows) for model in models), autotuning
+        )
         seqs = ample.max_num_seqs
         if not default_pool:
             wanted = ample.pool_bytes

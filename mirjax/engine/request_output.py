@@ -4,7 +4,7 @@ import copy
 import hashlib
 import itertools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,7 @@ class Progress(NamedTuple):
     logits: list[np.ndarray]
     states: list[tuple[int, np.ndarray]]
     completion: Completion | None
+    experts: Sequence[tuple[int, np.ndarray]] = ()
 
 
 # One piece of a sample: its index, where its tokens start and stop, and the completion if they are the last.
@@ -110,6 +111,7 @@ class RequestOutputState:
         self._readouts: list[Readout] = []
         self._logits: list[np.ndarray] = []
         self._states: list[tuple[int, np.ndarray]] = []
+        self._experts: list[tuple[int, np.ndarray]] = []
         # Where the last published piece ends among the tokens, and then where each later one does.
         self._piece_ends = [0]
         self._arrival = 0.0
@@ -124,12 +126,13 @@ class RequestOutputState:
         """A copy, but for arrays that nothing changes."""
         made = [*self._tokens], [*self._logprobs], [*map(dict, self._top)], [*self._readouts], [*self._logits]
         ended = copy.deepcopy(self._completion)
-        return Progress(self.id, self._arrival, self._first_token_at, *made, [*self._states], ended)
+        return Progress(self.id, self._arrival, self._first_token_at, *made, [*self._states], ended, [*self._experts])
 
     def resume(self, progress: Progress) -> None:
         """For a new state, which takes the progress as its own. All of that becomes its first piece."""
         self.id, self._arrival, self._first_token_at = progress.id, progress.arrival, progress.first_token_at
         self._readouts, self._logits, self._states = progress.readouts, progress.logits, progress.states
+        self._experts = list(progress.experts)
         if (ended := progress.completion) is not None:
             self._tokens, self._logprobs, self._completion = progress.tokens, progress.logprobs, ended
             self.handle = None
@@ -167,6 +170,8 @@ class RequestOutputState:
             while self._states and self._states[-1][0] >= output.states[0]:
                 self._states.pop()
             self._states.append(output.states)
+        if output.experts is not None:
+            self._experts.append(output.experts)
         if output.logits is not None:
             self._logits.append(output.logits)
         return Result(tokens, output.finite, stopped, output.drafted, failure)
@@ -256,7 +261,10 @@ class RequestOutputState:
             sample_index=self._sample_index,
             logits=np.stack(self._logits[:count]) if self._logits and count else None,
             hidden_states=self._hidden_states(count),
+            routed_experts=self._routed_experts(count),
             weights_version=history.weights_version,
+            token_versions=history.token_versions(count),
+            recomputed_at=list(history.recomputed_at),
             cached_tokens=history.cached_tokens,
             cache_source=history.cache_source,
             preemptions=history.preemptions,
@@ -264,6 +272,16 @@ class RequestOutputState:
             shared_tokens=history.shared_tokens,
             timings=Timings(admitted, first, now - self._arrival),
         )
+
+    def _routed_experts(self, count: int) -> np.ndarray | None:
+        """A later step's values replace an earlier one's, which may have been past its last token."""
+        if not self._experts or not count:
+            return None
+        length = len(self._source.sequence) + count - 1
+        experts = np.full((length, *self._experts[0][1].shape[1:]), -1, np.int32)
+        for first, part in self._experts:
+            experts[first : first + len(part)] = part[: max(length - first, 0)]
+        return experts
 
     def _hidden_states(self, count: int) -> dict[int, np.ndarray] | None:
         """By the layer numbers that the request gave."""

@@ -9,7 +9,7 @@ from mirjax.engine.core import Core
 from mirjax.engine.loop import Loop
 from mirjax.engine.shell import Shell
 from mirjax.runtime.resident import model_signature, with_weights
-from mirjax.scheduler.commands import Restart
+from mirjax.scheduler.commands import Restart, Reweight
 from mirjax.types.errors import InvalidArgumentError
 
 # Loading needs memory for the new weights, plus a tensor or two in transit.
@@ -26,6 +26,7 @@ def update_weights(shell: Shell, source: WeightSource, in_flight: str) -> None:
     """Swaps in new weights. They load fully before the old ones are freed, so a failure leaves the engine usable."""
     core, runner = shell.core, shell.core.runner.parts[0]
     core.require_open()
+    _require_choice(in_flight, ("finish", "recompute", "keep"))
     placement, model = runner.placement, with_weights(*model_signature(runner.weights.model, runner.placement))
     old = runner.weights
     assert isinstance(old, LoadedWeights)
@@ -38,19 +39,23 @@ def update_weights(shell: Shell, source: WeightSource, in_flight: str) -> None:
     opened = check_weights(model, open_for(old.source, old.settings, found))
     _finish_in_flight(shell.loop, in_flight)
     with core.paused("update_weights"):
-        if min(shell.hosts.share(placement.free_bytes())) < _LOAD_MEMORY_FACTOR * model.weight_bytes:
+        free, keeps = min(shell.hosts.share(placement.free_bytes())), in_flight == "keep" and bool(core.replicas.busy)
+        if free < _LOAD_MEMORY_FACTOR * model.weight_bytes and not keeps:
             _drop_caches(core)  # They are about to be stale.
-        with placement.allocating("the new weights beside the old", "free some, or build a new engine"):
+        fix = "lower cache_bytes, or use in_flight='recompute'" if keeps else "free some, or build a new engine"
+        with placement.allocating("the new weights beside the old", fix):
             fingerprint = load_weights(model, opened, placement.mesh, progress=core.config.progress)
         shell.hosts.require_equal("new weights", fingerprint.hex())
         runner.swap(LoadedWeights(model, old.source, old.settings, replaced=replaces(old.source, found)))
         with core.locks.edit():
             # Keep the rest of the fingerprint, which covers the draft model and the settings.
-            core.apply(Restart(fingerprint + core.replicas.fingerprint[len(fingerprint) :]))
+            fingerprint += core.replicas.fingerprint[len(fingerprint) :]
+            core.apply(Reweight(fingerprint) if keeps else Restart(fingerprint))
 
 
 def sleep(loop: Loop, in_flight: str) -> None:
     core = loop.core
+    _require_choice(in_flight, ("finish", "recompute"))
     _finish_in_flight(loop, in_flight)
     with core.paused("sleep"):
         _drop_caches(core)
@@ -72,10 +77,13 @@ def wake(core: Core) -> None:
             core.set_asleep(False)
 
 
+def _require_choice(in_flight: object, choices: tuple[str, ...]) -> None:
+    if in_flight not in choices:
+        raise InvalidArgumentError(f"in_flight must be {' or '.join(map(repr, choices))}, but is {in_flight!r:.80}")
+
+
 def _finish_in_flight(loop: Loop, in_flight: str) -> None:
     """With `finish`, waits for the requests in flight. Later ones do not count, so other threads cannot stall it."""
-    if in_flight not in ("finish", "recompute"):
-        raise InvalidArgumentError(f"in_flight must be 'finish' or 'recompute', but is {in_flight!r:.80}")
     core = loop.core
     with core.locks.changed:
         first_later = core.next_id

@@ -81,6 +81,11 @@ def read_score(frontend: Frontend, context: Prompt, continuation: Prompt, temper
     return source.with_request(reading=reading, samples=False)
 
 
+def with_lora(source: Input, lora: str | None) -> Input:
+    """The input of a score or an embedding, under the adapter of that name."""
+    return source if lora is None else source.with_request(params=dataclasses.replace(source.params, lora=lora))
+
+
 def _split(frontend: Frontend, context: Prompt, continuation: Prompt) -> tuple[list[int], list[int]]:
     """Tokenizes context and continuation together, then splits them.
 

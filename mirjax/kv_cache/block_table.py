@@ -128,6 +128,11 @@ class BlockTable(NamedTuple):
         same_kinds = self.windows is earlier.windows and self.recurrence is earlier.recurrence
         return self.pages is earlier.pages and self.encoded is earlier.encoded and same_kinds
 
+    def unshared(self) -> "BlockTable":
+        """The same pages with no keys and no checkpoints to come, so that nothing of them enters the prefix cache."""
+        recurrence = self.recurrence._replace(due=(), restored=0, moving=0, owns_moving=False)
+        return self._replace(keys=(), windows=self.windows._replace(due=()), recurrence=recurrence)
+
     def first_pool_alone(self, pool: PoolSpec) -> "BlockTable":
         """The table for a draft model, whose one `pool` has the page numbers of this table's first."""
         windows = self.windows._replace(pages=() if pool.kind is Kind.FULL else self.windows.pages[:1])

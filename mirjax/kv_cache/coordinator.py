@@ -67,7 +67,7 @@ class KVCacheCoordinator:
     """
 
     def __init__(self, config: CacheConfig, state: KVCacheState) -> None:
-        self._initial, self.managers = state, _managers(config, state)
+        self._config, self._initial, self.managers = config, state, _managers(config, state)
         self._all_pools = [pool for manager in self.managers for pool in manager.pools]
         self._pools = self._all_pools[-len(state.pools) :]
 
@@ -79,6 +79,9 @@ class KVCacheCoordinator:
     @property
     def rewinds(self) -> bool:
         return all(manager.rewinds for manager in self.managers)
+
+    def new_table(self, request: Request) -> BlockTable:
+        return self._initial.new_table(self._config, request)
 
     def match(self, lookup: Lookup) -> Match:
         """The longest prefix that a waiting request can skip. Looking changes nothing."""

@@ -30,6 +30,7 @@ class Kind(enum.StrEnum):
     RECURRENT = "recurrent"
     FEATURES = "features"
     CROSS = "cross"
+    ROUTES = "routes"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +126,27 @@ class CrossSpec:
 
     def page_shapes(self, pages: int, page_size: int, dtype: Any) -> Any:
         return jax.ShapeDtypeStruct(pages_shape(pages, page_size, self.kv_heads, self.head_dim), dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class RoutesSpec:
+    """The `chosen` experts of each token in every layer with experts. It follows the first pool's pages."""
+
+    expert_layers: int
+    chosen: int
+
+    kind = Kind.ROUTES
+    sharded_by_head = False
+
+    @property
+    def layers(self) -> int:
+        return 1
+
+    def page_bytes(self, page_size: int) -> int:
+        return 2 * page_size * self.expert_layers * self.chosen
+
+    def page_shapes(self, pages: int, page_size: int, dtype: Any) -> Any:
+        return jax.ShapeDtypeStruct((pages, page_size, self.expert_layers * self.chosen), jnp.int16)
 
 
 @dataclasses.dataclass(frozen=True)

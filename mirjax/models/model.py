@@ -80,7 +80,7 @@ class Model(nnx.Module):
 
     def __init__(self, config: Any, dtype: np.dtype, *, scan_layers: bool, split: Split = UNSPLIT) -> None:
         """With `scan_layers`, repeating layers run under one `lax.scan`, and so compile once."""
-        self.config, self.split = config, split
+        self.config, self.split, self.scan_layers = config, split, scan_layers
 
     @classmethod
     def abilities_for(cls, config: Any) -> Abilities:

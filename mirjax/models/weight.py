@@ -127,7 +127,7 @@ class Weight(nnx.Variable):
 
 
 class Trainable(Weight, nnx.Param):
-    """A weight that is an `nnx.Param`. All are, except packed ones, whose bytes have no gradient."""
+    """A weight that is an `nnx.Param`. All are, except frozen ones, and packed ones, whose bytes have no gradient."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,7 +188,7 @@ def weights_of(model: nnx.Module | list[Weight]) -> list[Weight]:
 def use_matmul(model: nnx.Module, matmul: Matmul) -> None:
     """Lays the projected weights out for another matmul. Call it before quantising or loading.
 
-    The native and integer matmuls both take `[outputs, inputs]`, and have no gradient.
+    The native and integer matmuls both take `[outputs, inputs]`, and give the weight no gradient.
     """
     for weight in weights_of(model):
         if weight.layout.projected:
@@ -203,6 +203,15 @@ def quantize(model: nnx.Module) -> None:
     for weight in weights_of(model):
         if (channels := weight.layout.channels) is not None:
             weight.set_raw_value(Int8.shapes(weight.get_raw_value(), channels))
+
+
+def freeze(model: nnx.Module) -> None:
+    """Makes every weight one that is no `nnx.Param`, so that `nnx.grad` and optimisers leave it alone."""
+    for _, module in list(nnx.iter_modules(model)):
+        for name, value in list(vars(module).items()):
+            if isinstance(value, Trainable):
+                delattr(module, name)
+                setattr(module, name, Weight(value.get_raw_value(), layout=value.layout))
 
 
 def partition_specs(model: nnx.Module) -> list[PartitionSpec]:

@@ -28,6 +28,7 @@ class Rows(NamedTuple):
 
     The token of one that `follows` is still on the device, where the step before sampled it.
     `computed`, `first_key` and `read_only` are those of its block table. `source` counts its cross K and V.
+    `lora` is one more than its adapter's slot, or 0.
     """
 
     start: Int[Array, " rows"]
@@ -40,6 +41,7 @@ class Rows(NamedTuple):
     first_key: Int[Array, " rows"]
     read_only: Int[Array, " rows"]
     source: Int[Array, " rows"]
+    lora: Int[Array, " rows"]
 
 
 RECORD = np.dtype([*((name, np.int32) for name in Rows._fields), *OPTIONS.descr])
@@ -49,8 +51,9 @@ class Bucket(NamedTuple):
     """The shapes of one compiled step. No span is longer than `longest`. With `checks`, spans end in drafts.
 
     `probes` counts the layers that can be steered, and those that can be recorded. `rules` adds the sampler's
-    bans by position and sequence, which take long to compile and which few requests use. With `resample`, the
-    program is only the sampler, which runs again on that bucket's logits under a grammar's masks.
+    bans by position and sequence, which take long to compile and which few requests use. `lora` adds the
+    adapters. With `resample`, the program is only the sampler, which runs again on that bucket's logits under a
+    grammar's masks.
     """
 
     tokens: int
@@ -60,6 +63,7 @@ class Bucket(NamedTuple):
     probes: tuple[int, int] = (0, 0)
     rules: bool = False
     resample: bool = False
+    lora: bool = False
 
     @property
     def decode(self) -> bool:
@@ -119,8 +123,8 @@ def buckets(config: ResolvedConfig) -> list[Bucket]:
     mixed = [Bucket(size, min(size, rows), size) for size in _doublings(_FEWEST_TOKENS, max(budget, 2))]
     if config.deterministic:
         # Its steps skip their padding, so prefill and decode can be the very same code.
-        # For the same reason it has no other steps for rules.
-        return [bucket._replace(rules=True) for bucket in checks[-1:] + mixed[-1:]]
+        # For the same reason it has no other steps for rules, or for the adapters that it was built for.
+        return [bucket._replace(rules=True, lora=config.max_loras is not None) for bucket in checks[-1:] + mixed[-1:]]
     return decode + checks + mixed
 
 

@@ -80,7 +80,8 @@ class Tiles(NamedTuple):
 
     def hidden(
         self,
-        model: Any,
+        layers: Callable[..., tuple[Hidden, PagedMemory]],
+        width: int,
         tokens: Int[Array, " tokens"],
         positions: Int[Array, "*axes tokens"],
         memory: PagedMemory,
@@ -89,16 +90,17 @@ class Tiles(NamedTuple):
         live: Bool[Array, " tokens"],
         **by_token: Any,
     ) -> tuple[Hidden, PagedMemory]:
-        """`model.hidden`, a tile at a time through all the layers. Padding gives zeros."""
+        """Calls `layers`, which is like a model's `hidden`, on one tile at a time. Padding gives zeros."""
 
-        def run_tile(memory: PagedMemory, rows: Array, live: Array) -> tuple[PagedMemory, Hidden]:
+        def run_tile(memory: PagedMemory, rows: Array, live: Array) -> tuple[PagedMemory, Any]:
             tile_inputs = jax.tree.map(lambda whole: whole[rows], (tokens, kept_positions, by_token))
             (ids, kept, others), tile_positions = lax.optimization_barrier((tile_inputs, positions[..., rows]))
             with tuning.using(tuning.Table()):  # Tuned kernel tiles would round differently.
-                hidden, after = model.hidden(
+                hidden, after = layers(
                     ids, tile_positions, memory.token_by_token(rows, live), kept, live=live, **others
                 )
-            return dataclasses.replace(memory, pages=after.pages), fusion_barrier(hidden)
+            return dataclasses.replace(memory, pages=after.pages), (fusion_barrier(hidden), after.routing)
 
-        memory, hidden = self.run(run_tile, live, memory, jnp.zeros((len(tokens), model.config.width), jnp.float32))
-        return hidden, memory
+        nothing = jnp.zeros((len(tokens), width), jnp.float32), memory.routing
+        memory, (hidden, routing) = self.run(run_tile, live, memory, nothing)
+        return hidden, dataclasses.replace(memory, routing=routing)

@@ -11,18 +11,23 @@ from mirjax.runtime.hooks import Layers, states_of
 from mirjax.runtime.output import Output, Outputs, tops
 from mirjax.runtime.prompt_logprobs import read
 from mirjax.runtime.resident import Resident
+from mirjax.runtime.routes import Found
 from mirjax.runtime.step import AuxOutputs, StepOutputs, unpack_words
 from mirjax.scheduler import Spans
 from mirjax.types.request import Tokens
 
 
 class Sent(NamedTuple):
-    """What a step was asked: each replica's `spans`, and those of their rows that return details."""
+    """What a step was asked: each replica's `spans`, and those of their rows that return details.
+
+    `experts` waits for the routed experts of the rows that return them, if any does.
+    """
 
     spans: Sequence[Spans]
     detailed: Sequence[Sequence[int]]
     layers: Layers
     checks: bool
+    experts: Callable[[], Found] | None
 
 
 def fetch_outputs(
@@ -41,6 +46,7 @@ def fetch_outputs(
     top = fetch((sampled.top_tokens, sampled.top_logprobs)) if any(params.top_logprobs for params in asked) else ()
     logits = fetch(aux.logits) if any(params.return_logits for params in asked) else ()
     states = fetch(aux.states) if sent.layers.recorded else ()
+    experts = sent.experts and sent.experts()
     readouts = read(config, runner, sent.spans, aux.hidden, ids)
 
     def with_details(output: Output, replica: int, row: int) -> Output:
@@ -54,6 +60,8 @@ def fetch_outputs(
         if request.recorded and output.finite:
             offset = spans.lengths[:row].sum()
             output = output._replace(states=states_of(spans.span(row), offset, sent.layers, states[replica]))
+        if experts and row in experts[replica]:
+            output = output._replace(experts=experts[replica][row])
         if (readout := readouts[replica].get(row)) is not None and output.finite:
             # The step saw only the hidden states, and the head may yet overflow.
             output = output._replace(readout=readout) if readout.valid else Output(finite=False)

@@ -17,22 +17,25 @@ from mirjax.scheduler import RequestState, Spans
 from mirjax.scheduler.slots import true_rows
 from mirjax.types.request import Request
 
-_FIRST_KEY, _READ_ONLY, _SOURCE = map(Rows._fields.index, ("first_key", "read_only", "source"))
+_FIRST_KEY, _READ_ONLY, _SOURCE, _LORA = map(Rows._fields.index, ("first_key", "read_only", "source", "lora"))
 
 
 class Flagged(NamedTuple):
     """The rows of a step whose requests need more than the ordinary program gives.
 
     Attributes:
-        rules, hooks: They need a variant of the step with bans, or with steering and hidden states.
+        rules, hooks, lora: They need a variant of the step with bans, steering and hidden states, or adapters.
         details: They return more than tokens and their log-probabilities.
         history: They need their tokens and their bias in a slot on the device.
+        routes: They return their routed experts.
     """
 
     rules: Sequence[int] = ()
     hooks: Sequence[int] = ()
     details: Sequence[int] = ()
     history: Sequence[int] = ()
+    lora: Sequence[int] = ()
+    routes: Sequence[int] = ()
 
 
 _NONE_FLAGGED = Flagged()
@@ -73,8 +76,10 @@ class InputBatch:
             return _NONE_FLAGGED
         return Flagged._make(rows[flags == flag].tolist() for flag in range(len(Flagged._fields)))
 
-    def pack(self, shapes: Batch, spans: Spans, drafts: Mapping[int, Sequence[int]]) -> Int[np.ndarray, " words"]:
-        """After `update`. `drafts` go by row. The array is new each time, since a CPU device reads it in place."""
+    def pack(
+        self, shapes: Batch, spans: Spans, drafts: Mapping[int, Sequence[int]], lora_slots: Mapping[int, int] = {}
+    ) -> Int[np.ndarray, " words"]:
+        """After `update`. The mappings go by row. The array is new each time, since a CPU device reads it in place."""
         words = np.zeros(shapes.words.shape, np.int32)
         tokens, records, shifts, tables = shapes.sections.of(words)
         slots, rows, count = spans.slots, spans.rows, len(spans)
@@ -84,6 +89,8 @@ class InputBatch:
         self._records.take(slots, 0, records[:count], "clip")
         columns = offsets, spans.lengths, spans.starts + spans.lengths, spans.samples, slots, follows
         records.T[: len(columns) + 1, :count] = (*columns, rows.num_computed_tokens)
+        if lora_slots:
+            records[list(lora_slots), _LORA] = np.fromiter(lora_slots.values(), np.int32) + 1
         if count < len(records):
             # Rows of padding start after the last token, and have none.
             padding = np.arange(len(records) - count) + (ends[-1] if count else 0)
@@ -117,6 +124,8 @@ class InputBatch:
             request.steering is not None or bool(request.recorded),
             request.returns_details,
             needs_slot(request) or config.logits_processor is not None,
+            request.lora is not None,
+            params.return_routed_experts and config.routes is not None,
         )
 
     def _set_table(self, slot: int, table: BlockTable) -> None:

@@ -1,6 +1,6 @@
 """Exports and imports KV-cache pages, for a hand-over, a snapshot or a fork.
 
-A `Parcel` has a list of batches of pages for each pool of each model. Its arrays are on one replica's devices, or on
+A `Parcel` has a list of batches of pages for each store of each model. Its arrays are on one replica's devices, or on
 the host. Their shapes cover all of a replica's heads, so an engine that shards heads differently can import them.
 """
 
@@ -27,13 +27,13 @@ def export(runners: Sequence[Runner], replica: int, pages: Pages, *, to_host: bo
     With `to_host`, the result is in NumPy arrays, and every process gets all of it.
     """
     parcel = []
-    for runner, pool in _pools(runners):
+    for runner, store, pool in _stores(runners):
         grid = runner.placement
-        batches = runner.movers[pool].export(runner.programs, runner.allocate().pages[pool], replica, pages[pool])
+        batches = runner.movers[store].export(runner.programs, runner.allocate().pages[store], replica, pages[pool])
         if to_host:
             parcel.append([jax.tree.map(lambda array: array[replica].copy(), grid.fetch(batch)) for batch in batches])
         else:
-            pairs = zip(batches, _shapes(runner, pool, replica, len(pages[pool])), strict=True)
+            pairs = zip(batches, _shapes(runner, store, replica, len(pages[pool])), strict=True)
             parcel.append(
                 [jax.tree.map(lambda *leaves, grid=grid: _narrow(grid, replica, *leaves), *pair) for pair in pairs]
             )
@@ -42,21 +42,21 @@ def export(runners: Sequence[Runner], replica: int, pages: Pages, *, to_host: bo
 
 def insert(runners: Sequence[Runner], replica: int, pages: Pages, parcel: Parcel) -> None:
     """Writes a parcel to these pages. If it raises, the KV cache's contents are lost."""
-    for (runner, pool), batches in zip(_pools(runners), parcel, strict=True):
-        grid, mover, state = runner.placement, runner.movers[pool], runner.allocate()
+    for (runner, store, pool), batches in zip(_stores(runners), parcel, strict=True):
+        grid, mover, state = runner.placement, runner.movers[store], runner.allocate()
         pairs = zip(batches, map(mover.shapes, mover.batches(len(pages[pool]))), strict=True)
         contents = (jax.tree.map(lambda *leaves, grid=grid: _widen(grid, replica, *leaves), *pair) for pair in pairs)
-        runner.replace_pool(pool, mover.insert(runner.programs, state.pages[pool], replica, pages[pool], contents))
+        runner.replace_store(store, mover.insert(runner.programs, state.pages[store], replica, pages[pool], contents))
 
 
 def copy(sources: Sequence[Runner], targets: Sequence[Runner], replica: int, pages: Pages) -> None:
     """Copies pages to the same page ids in an engine on the same mesh. Only one batch at a time is staged."""
-    for (source, pool), (target, _) in zip(_pools(sources), _pools(targets), strict=True):
-        contents = source.movers[pool].export(source.programs, source.allocate().pages[pool], replica, pages[pool])
-        filled = target.movers[pool].insert(
-            target.programs, target.allocate().pages[pool], replica, pages[pool], contents
+    for (source, store, pool), (target, *_) in zip(_stores(sources), _stores(targets), strict=True):
+        contents = source.movers[store].export(source.programs, source.allocate().pages[store], replica, pages[pool])
+        filled = target.movers[store].insert(
+            target.programs, target.allocate().pages[store], replica, pages[pool], contents
         )
-        target.replace_pool(pool, filled)
+        target.replace_store(store, filled)
 
 
 def in_parts(pools: Sequence[PoolSpec], pages: Sequence[Numbers], most_bytes: int) -> Iterator[list[Numbers]]:
@@ -68,15 +68,15 @@ def in_parts(pools: Sequence[PoolSpec], pages: Sequence[Numbers], most_bytes: in
 
 def shapes(runners: Sequence[Runner], replica: int, counts: Sequence[int]) -> Parcel:
     """The shapes of a parcel with `counts` pages per pool, on the replica's devices."""
-    return [_shapes(runner, pool, replica, counts[pool]) for runner, pool in _pools(runners)]
+    return [_shapes(runner, store, replica, counts[pool]) for runner, store, pool in _stores(runners)]
 
 
 def layout(runners: Sequence[Runner]) -> list[str]:
-    """Describes the page format of each pool. Two engines can exchange pages if their layouts are equal."""
+    """Describes the page format of each store. Two engines can exchange pages if their layouts are equal."""
     described = []
-    for runner, number in _pools(runners):
-        pool, grid = runner.config.pools[number], runner.placement
-        arrays = jax.tree.leaves(runner.movers[number].shapes(1, grid.replica(0)))
+    for runner, store, _ in _stores(runners):
+        (_, pool), grid = runner.config.stores[store], runner.placement
+        arrays = jax.tree.leaves(runner.movers[store].shapes(1, grid.replica(0)))
         facts = [f"{pool.kind} pages of {pool.page_size} tokens", *(f"{a.dtype}{list(a.shape[1:])}" for a in arrays)]
         if pool.window:
             facts.append(f"a window of {pool.window} beside {pool.keep_tokens} kept tokens")
@@ -87,13 +87,15 @@ def layout(runners: Sequence[Runner]) -> list[str]:
     return described
 
 
-def _pools(runners: Sequence[Runner]) -> Iterator[tuple[Runner, int]]:
-    """Yields each runner with each of its pool indices. A draft model's one pool uses the target's first page ids."""
-    return ((runner, pool) for runner in runners for pool in range(len(runner.movers)))
+def _stores(runners: Sequence[Runner]) -> Iterator[tuple[Runner, int, int]]:
+    """Yields each runner with the number of each store and of its pool. A draft model's has the target's first pool."""
+    for runner in runners:
+        for store in range(len(runner.movers)):
+            yield runner, store, runner.config.stores[store][0]
 
 
-def _shapes(runner: Runner, pool: int, replica: int, count: int) -> list[Any]:
-    mover, grid = runner.movers[pool], runner.placement.replica(replica)
+def _shapes(runner: Runner, store: int, replica: int, count: int) -> list[Any]:
+    mover, grid = runner.movers[store], runner.placement.replica(replica)
     return [mover.shapes(size, grid) for size in mover.batches(count)]
 
 

@@ -14,6 +14,7 @@ from mirjax.fusion_barrier import fusion_barrier
 from mirjax.kv_cache.pool_spec import PoolSpec, pool_of
 from mirjax.kv_cache.specs import CrossSpec, FeatureSpec, OwnSpec, RecurrentSpec
 from mirjax.models.layers.core import Heads, Hidden, LayerIndex, MoeBackend
+from mirjax.models.layers.sites import Routing
 from mirjax.runtime.hooks import Probe
 from mirjax.runtime.own_attention import own_attention
 from mirjax_kernels import (
@@ -53,6 +54,7 @@ class PagedMemory:
     kernels: Kernels = dataclasses.field(metadata={"static": True})
     notes: tuple[Array, ...] = ()
     probe: Probe | None = None
+    routing: Routing | None = None
     tiled: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
@@ -172,7 +174,8 @@ class PagedMemory:
             spans = {"query_starts": jnp.arange(len(tokens)), "query_lens": live.astype(lens.dtype)}
             batches.append(dataclasses.replace(per_token, context_lens=ends, **spans))
         apart, kernels = lax.optimization_barrier(tuple(batches)), self.kernels._replace(max_query_len=1)
-        return dataclasses.replace(self, batches=apart, kernels=kernels, tiled=True)
+        routing = jax.tree.map(lambda experts: experts[tokens], self.routing)
+        return dataclasses.replace(self, batches=apart, kernels=kernels, routing=routing, tiled=True)
 
     def features(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens width"] | None:
         """Gathers image features: a negative token `~row` selects that row of the feature pool."""

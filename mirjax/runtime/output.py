@@ -49,6 +49,7 @@ class Output(NamedTuple):
     Attributes:
         finite: False if the model then gave NaN or infinity.
         states: A first position, and the recorded hidden states from there on.
+        experts: The same for routed experts. Positions past the span's last token hold anything.
     """
 
     tokens: Sequence[int] = ()
@@ -59,6 +60,7 @@ class Output(NamedTuple):
     drafted: int = 0
     readout: Readout | None = None
     states: tuple[int, Float[np.ndarray, "layers tokens width"]] | None = None
+    experts: tuple[int, Int[np.ndarray, "tokens layers chosen"]] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -13,14 +13,27 @@ from mirjax.models import Model, partition_specs
 from mirjax.runtime.device import Placement, delete
 from mirjax.runtime.mesh import Grid
 from mirjax.runtime.programs import Programs, ProgramSpec
+from mirjax.types.errors import InvalidArgumentError
 
 
 class Weights:
-    """A loaded model that engines may share. The last `release` frees its arrays, even if references to them remain."""
+    """A loaded model that engines may share. The last `release` frees its arrays, even if references to them remain.
 
-    def __init__(self, model: Model) -> None:
+    Arrays that are `borrowed` from a trainer are never freed here.
+    """
+
+    def __init__(self, model: Model, *, borrowed: bool = False) -> None:
+        self.borrowed = borrowed
         self.model, self.arrays = model, tuple(jax.tree.leaves(nnx.state(model)))
         self._holders, self._lock = 0, threading.RLock()  # The garbage collector may release them at any point.
+
+    def require_alive(self) -> None:
+        """Raises if a trainer has donated the arrays that it lent. A step donates all of its model, or none."""
+        if self.borrowed and self.arrays[0].is_deleted():
+            raise InvalidArgumentError(
+                "the shared base has been deleted, as by a training step that it was donated to; donate only the "
+                "adapter and the optimiser's state, and build the engine again"
+            )
 
     def hold(self) -> "Weights":
         with self._lock:
@@ -30,7 +43,7 @@ class Weights:
     def release(self) -> None:
         with self._lock:
             self._holders -= 1
-            if not self._holders:
+            if not self._holders and not self.borrowed:
                 delete(self.arrays)
 
 

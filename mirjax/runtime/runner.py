@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from mirjax.runtime.encoder import Encoder
 from mirjax.runtime.fetch import Sent, fetch_outputs
 from mirjax.runtime.hooks import Layers
 from mirjax.runtime.input_batch import Flagged, InputBatch
+from mirjax.runtime.lora_bank import Loads, LoraBank
+from mirjax.runtime.lora_layout import LoraLayout
 from mirjax.runtime.masks import Guide, MaskPacker, Masks
 from mirjax.runtime.mesh import BY_REPLICA
 from mirjax.runtime.output import Outputs, Started
@@ -28,6 +30,7 @@ from mirjax.runtime.page_copy import Mover
 from mirjax.runtime.programs import ProgramSpec
 from mirjax.runtime.prompt_logprobs import reading_programs
 from mirjax.runtime.resident import Resident, Weights
+from mirjax.runtime.routes import Found, read_routes, routes_programs
 from mirjax.runtime.step import AuxOutputs, DeviceState, StepOutputs, step_program
 from mirjax.sampling import Slots, slot_contents
 from mirjax.scheduler import Plan, RequestState, Spans
@@ -37,6 +40,14 @@ from mirjax.types.request import Request, Tokens
 Drafts = Mapping[int, Sequence[int]]
 # Waits until a step has been handed to the devices, and gives its arrays there.
 Launched = Callable[[], tuple[StepOutputs, AuxOutputs]]
+
+
+class Variant(NamedTuple):
+    """What a step needs beyond the ordinary program: the layers that it steers or records, rules, and adapters."""
+
+    layers: Layers
+    rules: bool = False
+    lora: bool = False
 
 
 class Runner(Resident):
@@ -67,8 +78,14 @@ class Runner(Resident):
         ]
 
         shapes = self._blocks = DeviceState.shapes(config, model, placement.platform)
-        self.movers = tuple(Mover(*pool, placement) for pool in zip(config.pools, shapes.pages, strict=True))
-        self._encoder = Encoder(config, model, placement, shapes.pages[-1], most_rows) if most_rows else None
+        stores = zip(config.stores, shapes.pages, strict=True)
+        self.movers = tuple(Mover(pool, pages, placement) for (_, pool), pages in stores)
+        self._last_pool = len(config.pools) - 1
+        self._encoder = (
+            Encoder(config, model, placement, shapes.pages[self._last_pool], most_rows) if most_rows else None
+        )
+        self.loras = LoraBank(LoraLayout.of(config, model), placement)
+        self._expects_loras = False
         row = jax.tree.map(lambda whole: jax.ShapeDtypeStruct((1, whole.shape[1]), whole.dtype), shapes.slots)
         one = jax.ShapeDtypeStruct((1,), np.int32)
         self._no_tenant = jax.tree.map(lambda each: np.full(each.shape, -1).astype(each.dtype), (one, row))
@@ -78,14 +95,31 @@ class Runner(Resident):
             **reading_programs(config, model, placement),
             **{name: program_spec for mover in self.movers for name, program_spec in mover.program_specs().items()},
             **(self._encoder.program_specs() if self._encoder else {}),
+            **(routes_programs(shapes.pages[-1], placement) if config.routes else {}),
             **{bucket: step_program(config, model, placement, shapes, bucket) for bucket in self._buckets + resamplers},
         }
         super().__init__(weights, placement, program_specs, progress=config.progress)
+        if config.max_loras is not None:
+            self.expect_loras()
 
     def allocate(self) -> DeviceState:
         """The caches, which are made on first use and after a failure."""
-        self._dispatcher.drain()
+        self.allocate_loras()
         return self._caches()
+
+    def expect_loras(self) -> None:
+        """From now on the adapters have their memory, and their programs are among those that a warm-up compiles."""
+        if not self._expects_loras:
+            self._expects_loras = True
+            for name, program_spec in self.loras.program_specs().items():
+                self.programs.add(name, program_spec)
+            for bucket in self._buckets:
+                self._variant(bucket, Variant(Layers.of([]), lora=True))
+
+    def allocate_loras(self) -> None:
+        self._dispatcher.drain()
+        if self._expects_loras:
+            self.loras.load(self.programs)
 
     def run(
         self, plans: Sequence[Plan], guides: Mapping[int, Guide] = {}, drafts: Mapping[int, Sequence[int]] = {}
@@ -110,20 +144,23 @@ class Runner(Resident):
         spans, guesses = zip(*(_with_drafts(plan, drafts, checks=checks) for plan in plans), strict=True)
 
         flagged = [inputs.update(replica) for inputs, replica in zip(self._inputs, spans, strict=True)]
-        layers, rules = self._needs(spans, flagged)
-        bucket = self._compile(bucket_for(self._buckets, spans, checks=checks), spans, layers, rules)
-        batch = self._pack(bucket, spans, guesses, masks, layers)
-        launched = self._dispatcher.submit(functools.partial(self._launch, plans, flagged, bucket, batch))
+        variant = self._needs(spans, flagged)
+        bucket = self._compile(bucket_for(self._buckets, spans, checks=checks), spans, variant)
+        loads, lora_slots = self._assign_loras(spans, flagged)
+        batch = self._pack(bucket, spans, guesses, masks, variant.layers, lora_slots)
+        launched = self._dispatcher.submit(functools.partial(self._launch, plans, flagged, loads, bucket, batch))
         if late and guides:
             launched = self._sample_under_grammars(bucket, batch, spans, guides, launched)
-        sent = Sent(spans, [rows.details for rows in flagged], layers, checks)
+        sent = Sent(
+            spans, [rows.details for rows in flagged], variant.layers, checks, self._read_routes(spans, flagged)
+        )
         # A grammar's next mask needs these tokens on the host.
         return Started(lambda: fetch_outputs(self.config, self, sent, *launched(), self.ids), leads=not guides)
 
     def compile_for(self, request: Request) -> None:
-        """Compiles the steps that steer and record as many layers as it does, and that apply its rules."""
-        layers, rules = Layers.of([request]), request.params.has_rules
-        variants = [self._variant(bucket, layers, rules) for bucket in self._buckets]
+        """Compiles the steps that steer and record as many layers as it does, and that apply its rules and adapter."""
+        variant = Variant(Layers.of([request]), request.params.has_rules, request.lora is not None)
+        variants = [self._variant(bucket, variant) for bucket in self._buckets]
         resamplers = [self._resampler(bucket) for bucket in variants if self._masks_late and not bucket.checks]
         self.programs.prepare(variants + resamplers)
 
@@ -143,7 +180,7 @@ class Runner(Resident):
         super().swap(weights)
         self._tenants.fill(-1)
 
-    def replace_pool(self, number: int, arrays: Any) -> None:
+    def replace_store(self, number: int, arrays: Any) -> None:
         state = self.allocate()
         self._state = state._replace(pages=(*state.pages[:number], arrays, *state.pages[number + 1 :]))
 
@@ -152,6 +189,7 @@ class Runner(Resident):
         self.programs.stop_background()  # The caller may be about to lend the memory out.
         delete(self._state)
         self._state = None
+        self.loras.drop()
 
     def close(self) -> None:
         super().close()
@@ -168,36 +206,54 @@ class Runner(Resident):
                 self._tenants.fill(-1)
         return self._state
 
-    def _needs(self, spans: Sequence[Spans], flagged: Sequence[Flagged]) -> tuple[Layers, bool]:
-        """The layers that the step's requests steer or record, and whether any of them has rules."""
+    def _needs(self, spans: Sequence[Spans], flagged: Sequence[Flagged]) -> Variant:
         pairs = zip(spans, flagged, strict=True)
         layers = Layers.of([replica.rows.records[row].request for replica, rows in pairs for row in rows.hooks])
-        return layers, self.applies_rules and any(rows.rules for rows in flagged)
+        rules = self.applies_rules and any(rows.rules for rows in flagged)
+        return Variant(layers, rules, any(rows.lora for rows in flagged))
 
-    def _compile(self, bucket: Bucket, spans: Sequence[Spans], layers: Layers, rules: bool) -> Bucket:
+    def _assign_loras(self, spans: Sequence[Spans], flagged: Sequence[Flagged]) -> tuple[Loads, list[dict[int, int]]]:
+        """The adapters to load before the step, and for each replica the slot of every row's adapter."""
+        pairs = zip(spans, flagged, strict=True)
+        by_row = [{row: replica.rows.records[row].request.lora for row in rows.lora} for replica, rows in pairs]
+        loads = self.loras.assign(lora for replica in by_row for lora in replica.values())
+        return loads, [{row: self.loras.slot_of(lora) for row, lora in replica.items()} for replica in by_row]
+
+    def _read_routes(self, spans: Sequence[Spans], flagged: Sequence[Flagged]) -> Callable[[], Found] | None:
+        """Must follow the step at once, since the next may give its pages to other requests."""
+        if self.config.routes is None or not any(rows := [replica.routes for replica in flagged]):
+            return None
+        chosen = self.config.routes.chosen
+        reading = self._dispatcher.submit(
+            lambda: read_routes(self.programs, self.placement, self._caches().pages[-1], chosen, spans, rows)
+        )
+        return lambda: reading()()
+
+    def _compile(self, bucket: Bucket, spans: Sequence[Spans], variant: Variant) -> Bucket:
         """Compiles and returns the variant that this step needs, and gets ready those that are likely to follow it."""
-        needed, requests = [self._variant(bucket, layers, rules)], sum(map(len, spans))
+        needed, requests = [self._variant(bucket, variant)], sum(map(len, spans))
         if requests == 1 and (only := max(spans, key=len).rows).length[0] + 1 < only.limit[0]:
             # Compile the decode program now, so that streaming does not pause after the first token.
-            needed.append(self._variant(self._buckets[0], layers, rules))
+            needed.append(self._variant(self._buckets[0], variant))
         self.programs.prepare(dict.fromkeys(needed))
         # A CPU needs its cores for the steps, and a lone request has no use for larger buckets.
-        if self.config.platform != "cpu" and requests > 1 and bucket in self._decodes and not any(layers):
+        if self.config.platform != "cpu" and requests > 1 and bucket in self._decodes and not any(variant.layers):
             index = self._decodes.index(bucket)
             likely = [*reversed(self._decodes[:index]), *self._decodes[index:]]
-            self.programs.prepare_in_background([self._variant(other, layers, rules) for other in likely])
+            self.programs.prepare_in_background([self._variant(other, variant) for other in likely])
         return needed[0]
 
-    def _variant(self, bucket: Bucket, layers: Layers, rules: bool) -> Bucket:
-        """The bucket with hooks or rules, whose program is compiled only once a request asks for it."""
+    def _variant(self, bucket: Bucket, variant: Variant) -> Bucket:
+        """The bucket with hooks, rules or adapters, whose program is compiled only once a request asks for it."""
+        layers, rules, lora = variant
         if any(layers):
             bucket = bucket._replace(probes=layers.sizes(len(self._shape.layers)))
-        if any(layers) or rules:
-            bucket = self._add_program(bucket._replace(rules=bucket.rules or rules))
+        if any(layers) or rules or lora:
+            bucket = self._add_program(bucket._replace(rules=bucket.rules or rules, lora=bucket.lora or lora))
         return bucket
 
     def _resampler(self, bucket: Bucket) -> Bucket:
-        return self._add_program(bucket._replace(probes=(0, 0), resample=True))
+        return self._add_program(bucket._replace(probes=(0, 0), lora=False, resample=True))
 
     def _add_program(self, bucket: Bucket) -> Bucket:
         model: Any = self.weights.model
@@ -212,10 +268,11 @@ class Runner(Resident):
         guesses: Sequence[Mapping[int, Sequence[int]]],
         masks: Mapping[int, Masks],
         layers: Layers,
+        lora_slots: Sequence[Mapping[int, int]],
     ) -> Batch:
         shapes, join = self._batch_shapes(bucket), self.placement.join
-        by_replica = zip(self._inputs, spans, guesses, strict=True)
-        words = join([inputs.pack(shapes, replica, drafts) for inputs, replica, drafts in by_replica])
+        by_replica = zip(self._inputs, spans, guesses, lora_slots, strict=True)
+        words = join([inputs.pack(shapes, replica, drafts, slots) for inputs, replica, drafts, slots in by_replica])
         if self._dispatcher.threaded:
             # Sent now, so that the thread has only the call left to make when the step before ends.
             words = jax.device_put(words, self.placement.sharding.update(spec=BY_REPLICA))
@@ -244,23 +301,24 @@ class Runner(Resident):
         return [Outputs.unsampled() for _ in plans]
 
     def _launch(
-        self, plans: Sequence[Plan], flagged: Sequence[Flagged], bucket: Bucket, batch: Batch
+        self, plans: Sequence[Plan], flagged: Sequence[Flagged], loads: Loads, bucket: Bucket, batch: Batch
     ) -> tuple[StepOutputs, AuxOutputs]:
         self._prepare(plans, flagged)
+        weights = self.weights.arrays + (self.loras.load(self.programs, loads) if bucket.lora else ())
         with TraceAnnotation("dispatch"):
-            self._state, sampled, aux = self.programs.run(bucket, self.weights.arrays, self._state, batch)
+            self._state, sampled, aux = self.programs.run(bucket, weights, self._state, batch)
         return sampled, aux
 
     @functools.partial(annotate_function, name="prepare")
     def _prepare(self, plans: Sequence[Plan], flagged: Sequence[Flagged]) -> None:
         """All that comes before the step: page copies, the encoder, and the device's slots for new requests."""
         (*pages,), slots, latest = self._caches()
-        for number in sorted({move.pool for plan in plans for move in plan.moves}):
-            moves = [[move for move in plan.moves if move.pool == number] for plan in plans]
-            pages[number] = self.movers[number].run(self.programs, pages[number], moves)
+        for store, (pool, _) in enumerate(self.config.stores):
+            if any(moves := [[move for move in plan.moves if move.pool == pool] for plan in plans]):
+                pages[store] = self.movers[store].run(self.programs, pages[store], moves)
         if any(work := [list(itertools.chain(*plan.spans.encodes.values())) for plan in plans]):
             assert self._encoder is not None
-            pages[-1] = self._encoder.run(self.programs, self.weights.arrays, pages[-1], work)
+            pages[self._last_pool] = self._encoder.run(self.programs, self.weights.arrays, pages[self._last_pool], work)
         new = (self._move_in(replica, plans[replica].spans, rows.history) for replica, rows in enumerate(flagged))
         for states in itertools.zip_longest(*new):
             contents = self.placement.join([self._tenant(state, slots) for state in states])

@@ -138,9 +138,9 @@ class DraftModelProposer:
         return [whole._replace(start=at, length=min(budget, stop - at), samples=0) for at in range(start, stop, budget)]
 
     def _for_draft_model(self, span: Span, new: Sequence[int] = ()) -> Span:
-        """The span with only the first pool's pages, and with no images, scores or hooks."""
+        """The span with only the first pool's pages, and with no images, scores, hooks or adapter."""
         state = span.state
-        request = state.request._replace(encodings=(), reading=None, steering=None, recorded=())
+        request = state.request._replace(encodings=(), reading=None, steering=None, recorded=(), lora=None)
         tokens = frozen_ints(self._target.ids(state.tokens), new)
         table = state.table.first_pool_alone(self._draft.config.pools[0])
         return Span(state._replace(request=request, tokens=tokens, table=table), span.start, span.length, span.samples)

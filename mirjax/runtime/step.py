@@ -16,21 +16,26 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from mirjax.config import ResolvedConfig
 from mirjax.config.parallel import REPLICA_AXES
 from mirjax.kv_cache.pool_spec import PoolSpec, kernel_batches
+from mirjax.kv_cache.specs import RoutesSpec
 from mirjax.models import Generator
+from mirjax.models.layers.core import Hidden
+from mirjax.models.layers.sites import Routing
 from mirjax.runtime.batch import Batch, Bucket, Rows, batch_shapes, history_length, max_positions
 from mirjax.runtime.batch_invariant import Tiles, logits_apart, tile_rows
 from mirjax.runtime.hooks import HookInputs, Probe
+from mirjax.runtime.lora_layout import LoraLayout
 from mirjax.runtime.memory import Kernels, PagedMemory, pool_sharding
 from mirjax.runtime.mesh import BY_REPLICA, Grid
 from mirjax.runtime.programs import ProgramSpec
 from mirjax.runtime.resident import model_signature, with_weights
+from mirjax.runtime.routes import store_routes
 from mirjax.sampling import Options, Processor, Sample, Slots, no_sample, sample
 from mirjax_kernels import RaggedBatch, pages_dtype
 from mirjax_kernels.attention.layout import locate_tokens
 
 
 class DeviceState(NamedTuple):
-    """All that steps change, in place: the arrays of each pool, and the slots.
+    """All that steps change, in place: the pages of each of the config's `stores`, and the slots.
 
     `latest` has the token with which each slot's request goes on, or -1 if its last step stopped it.
     """
@@ -45,11 +50,11 @@ class DeviceState(NamedTuple):
         slots = Slots.shapes(config.max_num_seqs, history_length(config), model.config.vocab_size)
         dtype = pages_dtype(jnp.dtype(config.dtype), config.attention, platform)
         latest = jax.ShapeDtypeStruct((config.max_num_seqs,), jnp.int32)
-        return DeviceState._make((tuple(pool.shapes(dtype) for pool in config.pools), slots, latest))
+        return DeviceState._make((tuple(pool.shapes(dtype) for _, pool in config.stores), slots, latest))
 
     @staticmethod
     def specs(config: ResolvedConfig) -> "DeviceState":
-        return DeviceState._make((tuple(map(pool_sharding, config.pools)), BY_REPLICA, BY_REPLICA))
+        return DeviceState._make((tuple(pool_sharding(pool) for _, pool in config.stores), BY_REPLICA, BY_REPLICA))
 
     def spread(self, config: ResolvedConfig, grid: Grid) -> "DeviceState":
         return jax.tree.map(lambda spec, blocks: grid.spread(blocks, spec), DeviceState.specs(config), self)
@@ -102,6 +107,8 @@ class Program:
         branches_sync: The host waits for the device at every branch and every test of a loop, as on a GPU.
         tile: In a deterministic engine, the rows that are run or sampled at a time.
         rules: The sampler applies the slots' rules.
+        lora: Set if it applies adapters. Their arrays then follow the model's among the step's weights.
+        routes: Set if it keeps each token's experts.
     """
 
     model: Any
@@ -116,6 +123,8 @@ class Program:
     branches_sync: bool
     tile: int | None = None
     rules: bool = False
+    lora: LoraLayout | None = None
+    routes: RoutesSpec | None = None
 
     @property
     def tiles(self) -> Tiles | None:
@@ -123,6 +132,21 @@ class Program:
 
     def anyone(self, rows: Array) -> Bool[Array, ""]:
         return lax.pmax(rows.any().astype(jnp.int32), REPLICA_AXES) > 0 if self.together else rows.any()
+
+    def model_with(self, weights: tuple[Array, ...]) -> Any:
+        return with_weights(self.model, weights[: -self.lora.num_arrays] if self.lora else weights)
+
+    def hidden(self, weights: tuple[Array, ...], *inputs: Any, **by_token: Any) -> tuple[Hidden, PagedMemory]:
+        """The model's `hidden`, which here also takes the slots of the tokens' `adapters`."""
+
+        def layers(*inputs: Any, live: Array, adapters: Array, **others: Any) -> tuple[Hidden, PagedMemory]:
+            model = self.model_with(weights)
+            if self.lora is not None:
+                self.lora.bind(model, weights[-self.lora.num_arrays :], jnp.where(live, adapters, -1))
+            return model.hidden(*inputs, live=live, **others)
+
+        run = layers if self.tiles is None else functools.partial(self.tiles.hidden, layers, self.width)
+        return run(*inputs, **by_token)
 
 
 class AuxOutputs(NamedTuple):
@@ -157,11 +181,15 @@ class LoopCarry(NamedTuple):
 
 
 class Forward(NamedTuple):
-    """A forward pass's results, with each packed token's row and position, and whether it is `live` or padding."""
+    """A forward pass's results, with each packed token's row and position, and whether it is `live` or padding.
+
+    `routes` has the one store that is no pool, if the model has it.
+    """
 
     hidden: Float[Array, "tokens width"]
     states: Float[Array, "recorded tokens width"] | None
     memory: PagedMemory
+    routes: tuple[Array, ...]
     owners: Int[Array, " tokens"]
     positions: Int[Array, " tokens"]
     live: Bool[Array, " tokens"]
@@ -182,8 +210,8 @@ def step(
     inputs, first = _begin(program, state, batch)
 
     def trip(carry: LoopCarry) -> LoopCarry:
-        model = with_weights(program.model, weights)
-        forward = _forward(program, model, inputs, carry)
+        model = program.model_with(weights)
+        forward = _forward(program, weights, inputs, carry)
         picks = _picks(program, inputs, carry, forward)
         slots, new, logits = _sample(program, model, inputs, carry, forward, picks)
         carry = carry._replace(
@@ -238,20 +266,28 @@ def _nothing_sampled(samples: int, rows: int) -> Sampled:
     return Sampled(no_sample((samples, rows)), jnp.zeros(rows, jnp.int32), jnp.ones(rows, jnp.bool_))
 
 
-def _forward(program: Program, model: Any, inputs: StepInputs, carry: LoopCarry) -> Forward:
+def _forward(program: Program, weights: tuple[Array, ...], inputs: StepInputs, carry: LoopCarry) -> Forward:
     """The model's layers over the packed tokens, which write their K and V into the pages."""
-    owners, positions, live = locate_tokens(carry.spans, len(carry.tokens))
+    count, pools = len(carry.tokens), len(program.pools)
+    pages, routes = carry.state.pages[:pools], carry.state.pages[pools:]
+    owners, positions, live = locate_tokens(carry.spans, count)
     batches = kernel_batches(program.pools, carry.spans, inputs.rows, inputs.tables)
     probe = inputs.hooks and Probe(inputs.hooks, owners, carry.aux.states)
-    memory = PagedMemory(carry.state.pages, batches, program.pools, program.kernels, probe=probe)
+    routing = Routing.empty(count, (program.routes.expert_layers, program.routes.chosen)) if program.routes else None
+    memory = PagedMemory(pages, batches, program.pools, program.kernels, probe=probe, routing=routing)
     if program.checks:
-        memory = memory.tentative(len(carry.tokens))
+        memory = memory.tentative(count)
     kept = None if program.last_position is None else jnp.minimum(positions, program.last_position)
     rotary = positions + inputs.shifts if len(inputs.shifts) else positions
-    layers = model.hidden if program.tiles is None else functools.partial(program.tiles.hidden, model)
-    hidden, memory = layers(carry.tokens, rotary, memory, kept, live=live, features=memory.features(carry.tokens))
-    states = memory.probe and memory.probe.record(len(model.config.layers), model.norm(hidden)).states
-    return Forward(hidden, states, memory, owners, positions, live)
+    by_token = {"live": live, "features": memory.features(carry.tokens), "adapters": inputs.rows.lora[owners] - 1}
+    hidden, memory = program.hidden(weights, carry.tokens, rotary, memory, kept, **by_token)
+    if memory.routing is not None:
+        routes = (store_routes(routes[0], memory.routing.experts, batches[0], owners, positions, live),)
+    states = None
+    if memory.probe is not None:
+        model = program.model_with(weights)
+        states = memory.probe.record(len(model.config.layers), model.norm(hidden)).states
+    return Forward(hidden, states, memory, routes, owners, positions, live)
 
 
 def _picks(program: Program, inputs: StepInputs, carry: LoopCarry, forward: Forward) -> Picks:
@@ -317,7 +353,7 @@ def _advance(
         needed=program.anyone(going),
         tokens=carry.tokens.at[places].set(new.token, mode="drop"),
         spans=dataclasses.replace(spans, query_lens=going, context_lens=spans.context_lens + going),
-        state=carry.state._replace(pages=memory.pages),
+        state=carry.state._replace(pages=memory.pages + forward.routes),
         sampled=sampled,
     )
 
@@ -355,30 +391,36 @@ def _stops(tokens: Int[Array, "*samples rows"], options: Options) -> Bool[Array,
     return (tokens[..., None] == options.stop_tokens).any(-1)
 
 
+def program_for(config: ResolvedConfig, model: Generator, grid: Grid, bucket: Bucket) -> Program:
+    trips = min(config.decode_steps, max_positions(config)) if bucket.decode or config.deterministic else 1
+    return Program(
+        model_signature(model, grid)[0],
+        model.config.width,
+        tuple(dataclasses.replace(pool, host_pages=0, page_bytes=0) for pool in config.pools),
+        last_position=config.max_model_len - 1 if config.context_overflow == "slide" else None,
+        samples=bucket.longest if bucket.checks else trips,
+        checks=bucket.checks,
+        kernels=Kernels(
+            bucket.longest, config.attention, config.moe_backend, config.recurrent_backend, config.interpret
+        ),
+        together=grid.split.replicas > 1,
+        processor=config.logits_processor,
+        branches_sync=config.platform == "gpu",
+        tile=tile_rows(config, grid),
+        rules=bucket.rules,
+        lora=LoraLayout.of(config, model) if bucket.lora else None,
+        routes=config.routes,
+    )
+
+
 def step_program(
     config: ResolvedConfig, model: Generator, grid: Grid, state: DeviceState, bucket: Bucket
 ) -> ProgramSpec:
     """`state` has the shapes of one device's blocks. The model's weights need not be loaded."""
 
     def arguments() -> tuple[Program, Any, DeviceState, Batch]:
-        definition, weights = model_signature(model, grid)
-        trips = min(config.decode_steps, max_positions(config)) if bucket.decode or config.deterministic else 1
-        program = Program(
-            definition,
-            model.config.width,
-            tuple(dataclasses.replace(pool, host_pages=0, page_bytes=0) for pool in config.pools),
-            last_position=config.max_model_len - 1 if config.context_overflow == "slide" else None,
-            samples=bucket.longest if bucket.checks else trips,
-            checks=bucket.checks,
-            kernels=Kernels(
-                bucket.longest, config.attention, config.moe_backend, config.recurrent_backend, config.interpret
-            ),
-            together=grid.split.replicas > 1,
-            processor=config.logits_processor,
-            branches_sync=config.platform == "gpu",
-            tile=tile_rows(config, grid),
-            rules=bucket.rules,
-        )
+        program = program_for(config, model, grid, bucket)
+        weights = model_signature(model, grid)[1] + (program.lora.shapes(grid) if program.lora else ())
         return program, weights, state.spread(config, grid), grid.spread(batch_shapes(config, model.config, bucket))
 
     def resample_arguments() -> tuple[Any, ...]:

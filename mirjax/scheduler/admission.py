@@ -5,6 +5,7 @@ import itertools
 from mirjax.kv_cache.block_table import Match
 from mirjax.kv_cache.coordinator import Need
 from mirjax.scheduler.edit import Edit
+from mirjax.scheduler.loras import LorasInUse, make_room_for_lora
 from mirjax.scheduler.preemption import Victims
 from mirjax.scheduler.requests import Phase, RequestState
 from mirjax.types.request import Role
@@ -43,14 +44,15 @@ def _admit_in_order(edit: Edit, now: float) -> None:
     free_slots = config.max_num_seqs - len(edit.order)
     if not free_slots or (budget := _spare_prefill_budget(edit)) <= 0:
         return
-    coming, overtakes = _coming_addresses(edit), edit.policy.overtakes
+    coming, loras, overtakes = _coming_addresses(edit), LorasInUse(edit), edit.policy.overtakes
     front = map(edit.waiting.__getitem__, itertools.islice(edit.queue.values(), free_slots + _WINDOW))
 
     def prefill_tokens(state: RequestState) -> int:
         return len(state.tokens) - cache.match(state.lookup).tokens
 
     for offered in edit.policy.order_admission(front, prefill_tokens):
-        if (state := edit.waiting.get(offered.id)) is None:
+        # A request that waits for its adapter's turn holds up no other. The starvation limit bounds its wait.
+        if (state := edit.waiting.get(offered.id)) is None or not loras.fit(state):
             continue
         match, receives = _match(edit, state)
         reserve = config.admission_reserve if state.phase is Phase.WAITING and edit.slot_of else 0
@@ -58,6 +60,7 @@ def _admit_in_order(edit: Edit, now: float) -> None:
             free_slots -= 1  # Another request is computing its prefix. It keeps its place, and waits for the hit.
         elif cache.fits(_need(edit, state, match), reserve):
             state = _admit(edit, state, match, now, receives=receives)
+            loras.add(state)
             coming.update(cache.coming(state.table, state.tokens))
             free_slots -= 1
             budget -= 0 if receives else state.work
@@ -87,6 +90,8 @@ def _coming_addresses(edit: Edit) -> set[bytes]:
 def _admit_by_force(edit: Edit, state: RequestState, now: float) -> None:
     """Takes pages and a slot from later arrivals, or from any waiter if nothing runs, but only if that is enough."""
     trial = edit.trial()
+    if not make_room_for_lora(trial, state):
+        return
     victims = Victims(trial, after=state.id if edit.slot_of else -1)
     while True:
         match, receives = _match(trial, state)

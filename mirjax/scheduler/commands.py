@@ -14,7 +14,7 @@ from mirjax.scheduler.commit import commit
 from mirjax.scheduler.disagg import receive, recompute
 from mirjax.scheduler.intake import CANCELLED, cancel, submit
 from mirjax.scheduler.plan import Event, Events, Plan, Result, Results
-from mirjax.scheduler.recovery import recover, restart
+from mirjax.scheduler.recovery import recover, restart, reweight
 from mirjax.scheduler.replicas import Replicas, Transition
 from mirjax.scheduler.routing import route
 from mirjax.scheduler.schedule import schedule_together
@@ -103,6 +103,16 @@ class Restart:
 
 
 @dataclasses.dataclass(frozen=True)
+class Reweight:
+    """The weights are new, and running requests keep their KV cache."""
+
+    fingerprint: bytes
+
+    def apply(self, config: ResolvedConfig, replicas: Replicas) -> Transition:
+        return _on_each(config, replicas, lambda _, state: reweight(config, state, self.fingerprint))
+
+
+@dataclasses.dataclass(frozen=True)
 class Reset:
     """Keeps only the counters, with so many more requests `failed`. It trusts nothing else, and tells no request."""
 
@@ -165,7 +175,9 @@ class ReleaseConversation:
 
 
 CacheCommand = OffloadCache | ClearCache | ReleaseConversation
-Command = Submit | Cancel | Schedule | Commit | Recover | Restart | Reset | Receive | Recompute | CacheCommand
+Command = (
+    Submit | Cancel | Schedule | Commit | Recover | Restart | Reweight | Reset | Receive | Recompute | CacheCommand
+)
 
 
 def _on_each(

@@ -170,9 +170,14 @@ class Edit:
         self.requeue(state._replace(table=table))
 
     def requeue(self, state: RequestState) -> None:
-        """Puts a request that has run back in the queue, with whatever its table still holds."""
+        """Puts a request that has run back in the queue, with what its table holds of the current weights."""
         self._dequeue(state)
         self._vacate(state)
+        if state.history.stale:
+            # What is left of its pages is from older weights, and its table has no keys to find newer ones by.
+            self.cache.release(state.table, state.tokens)
+            history = state.history.recomputed(state.output_length)
+            state = state._replace(table=self.cache.new_table(state.request), history=history)
         unscheduled = {"num_scheduled_tokens": 0, "num_pending_tokens": 0, "in_flight": 0, "checking_drafts": False}
         self._enqueue(state._replace(phase=Phase.PREEMPTED, slot=-1, lease=None, **unscheduled))  # type: ignore[arg-type]
 

@@ -1,17 +1,20 @@
-"""The scheduler's answer when the KV cache is lost: `recover` after a step that threw, and `restart` on purpose.
+"""The scheduler's answer when the KV cache is lost or outdated. Every request keeps its tokens.
 
-Every request keeps its tokens, and waits to be recomputed.
+After `recover` from a step that threw, and after a `restart`, all wait to be recomputed. After `reweight`, those that
+were generating go on.
 """
+
+import dataclasses
 
 from mirjax.config import ResolvedConfig
 from mirjax.kv_cache.coordinator import KVCacheCoordinator, KVCacheState
 from mirjax.scheduler.budget import FAILURES_BEFORE_ISOLATION
 from mirjax.scheduler.edit import Edit
 from mirjax.scheduler.plan import Events, Plan
-from mirjax.scheduler.requests import Phase
+from mirjax.scheduler.requests import History, Phase, RequestState
 from mirjax.scheduler.state import SchedulerState, StepLimit
 from mirjax.types.errors import ErrorCode
-from mirjax.types.request import Outcome
+from mirjax.types.request import Outcome, Role
 
 
 def recover(
@@ -36,17 +39,52 @@ def restart(
 ) -> tuple[SchedulerState, Events]:
     """The state with an empty KV cache, between steps.
 
-    With a `fingerprint`, the weights are new. A request that has no output yet then scores its prompt anew.
+    With a `fingerprint`, the weights are new. A request that has no output yet then reads its prompt anew.
     """
     edit, empty = Edit(config, state), KVCacheState.empty(config, fingerprint or state.cache.fingerprint)
     _lose_cache(edit, state, empty, "the engine dropped its caches", blamed=set())
     edit.step_limit = None
-    edit.count(weights_version=fingerprint is not None)
-    for waiter in edit.waiting.values():
-        scores_anew = fingerprint is not None and len(waiter.tokens) == len(waiter.request.prompt)
-        table = empty.new_table(config, waiter.request)
-        edit.store(waiter._replace(table=table, scored=0 if scores_anew else waiter.scored))
+    if fingerprint is not None:
+        _start_on_new_weights(edit)
+    else:
+        for waiter in edit.waiting.values():
+            edit.store(waiter._replace(table=edit.cache.new_table(waiter.request)))
     return edit.result()
+
+
+def reweight(config: ResolvedConfig, state: SchedulerState, fingerprint: bytes) -> tuple[SchedulerState, Events]:
+    """The state for new weights, between steps. Running requests keep their K and V, which no other will ever read."""
+    edit = Edit(config, dataclasses.replace(state, cache=state.cache._replace(fingerprint=fingerprint)))
+    for request_id in state.running + state.holding:
+        old = edit.get(request_id)
+        stale = old._replace(table=old.table.unshared(), history=old.history._replace(stale=True))
+        if old.phase is Phase.PREEMPTED or (old.phase is Phase.RUNNING and _needs_one_version(old)):
+            edit.requeue(stale)
+        else:
+            edit.store(stale._replace(history=_updated(stale)))
+    edit.cache.clear()
+    _start_on_new_weights(edit)
+    return edit.result()
+
+
+def _needs_one_version(state: RequestState) -> bool:
+    """A score or an embedding of mixed weights would be of no use. Another engine would cache a prefill's pages."""
+    request = state.request
+    return request.role is Role.PREFILL or (request.reading is not None and not state.output_length)
+
+
+def _start_on_new_weights(edit: Edit) -> None:
+    """Gives the waiting requests, which hold no pages, the new weights' keys."""
+    edit.count(weights_version=1)
+    for waiter in edit.waiting.values():
+        history = _updated(waiter).recomputed(waiter.output_length)
+        scored = waiter.scored if waiter.output_length else 0
+        edit.store(waiter._replace(table=edit.cache.new_table(waiter.request), history=history, scored=scored))
+
+
+def _updated(state: RequestState) -> History:
+    noted = (state.output_length,) if state.output_length else ()
+    return state.history._replace(stale=True, updated_at=state.history.updated_at + noted)
 
 
 def _lose_cache(edit: Edit, before: SchedulerState, empty: KVCacheState, cause: str, blamed: set[int]) -> None:

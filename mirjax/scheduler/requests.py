@@ -1,5 +1,6 @@
 """How far one request has come: its phase, its tokens and its pages."""
 
+import bisect
 import enum
 from typing import NamedTuple
 
@@ -25,7 +26,13 @@ class Phase(enum.StrEnum):
 
 
 class History(NamedTuple):
-    """The facts that a request's `Completion` reports."""
+    """The facts that a request's `Completion` reports.
+
+    Attributes:
+        updated_at: The length of its output at each update of the weights, since it has had one.
+        stale: Some of its K and V are from older weights.
+        recomputed_at: The lengths of its output at which it lost such K and V.
+    """
 
     admitted_at: float | None = None
     cached_tokens: int = 0
@@ -34,6 +41,19 @@ class History(NamedTuple):
     shared_steps: int = 0
     shared_tokens: int = 0
     weights_version: int = 0
+    updated_at: tuple[int, ...] = ()
+    stale: bool = False
+    recomputed_at: tuple[int, ...] = ()
+
+    def recomputed(self, output_length: int) -> "History":
+        """For a request that has lost its KV cache, and will compute it again on the current weights."""
+        noted = (output_length,) if self.stale and output_length not in (0, *self.recomputed_at) else ()
+        return self._replace(stale=False, recomputed_at=self.recomputed_at + noted)
+
+    def token_versions(self, output_length: int) -> list[int]:
+        """For a request that has ended, the `weights_version` when each of its tokens was sampled."""
+        first = self.weights_version - len(self.updated_at)
+        return [first + bisect.bisect_right(self.updated_at, index) for index in range(output_length)]
 
 
 class RequestState(NamedTuple):
@@ -91,6 +111,10 @@ class RequestState(NamedTuple):
     def length(self) -> int:
         """Its tokens, with those that are still on the device."""
         return len(self.tokens) + self.num_pending_tokens
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
 
     @property
     def uncomputed(self) -> int:

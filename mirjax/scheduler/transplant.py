@@ -48,7 +48,7 @@ def resume(
         return submitted
     state, tokens = found[1], frozen_ints(request.prompt, output, dtype=request.prompt.dtype)
     phase = Phase.PREEMPTED if state.phase is Phase.WAITING and history.admitted_at is not None else state.phase
-    state = state._replace(tokens=tokens, scored=scored, history=history, phase=phase)
+    state = state._replace(tokens=tokens, scored=scored, history=history.recomputed(len(output)), phase=phase)
     replicas = _with(config, submitted.replicas, state)
     if len(tokens) >= state.limit:
         return Cancel([state.id], Outcome("length")).apply(config, replicas)

@@ -50,6 +50,7 @@ _RUN_TAGS: dict[str, type] = REQUEST_TAGS | {
     "Commit": commands.Commit,
     "Recover": commands.Recover,
     "Restart": commands.Restart,
+    "Reweight": commands.Reweight,
     "Reset": commands.Reset,
     "Receive": commands.Receive,
     "Recompute": commands.Recompute,
@@ -85,8 +86,8 @@ STATE = Codec(REQUEST_TAGS | _STATE_TAGS)
 
 
 def run_codec(*, with_state: bool) -> Codec:
-    """The codec for a run record. It skips image pixels and encoder tokens, which the scheduler never reads."""
-    skipped = ["Patches", "SourceTokens"] if with_state else ["Patches", "SourceTokens", "Replicas"]
+    """The codec for a run record. It skips pixels, encoder tokens and adapters, which the scheduler never reads."""
+    skipped = ["Patches", "SourceTokens", "LoraTensors", *([] if with_state else ["Replicas"])]
     return Codec(_RUN_TAGS | _STATE_TAGS, format_1.MIGRATIONS, skipped)
 
 

@@ -3,6 +3,7 @@
 It is all that a new engine needs to recompute them.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mirjax.engine.deterministic import NO_PROBES
@@ -12,6 +13,7 @@ from mirjax.engine.shell import Shell
 from mirjax.frontend import Input
 from mirjax.scheduler.replicas import Replicas
 from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.lora import Lora
 from mirjax.types.prompt import Prompt
 from mirjax.types.request import Request
 
@@ -40,13 +42,14 @@ class Submitted(NamedTuple):
 
 
 class Ledger(NamedTuple):
-    """The unfinished prompts, the clock, the seed generator's state, and each replica's counters by name."""
+    """The unfinished prompts, the clock, the seed generator's state, each replica's counters, and the adapters."""
 
     submitted: list[Submitted]
     next_id: int
     now: float
     seeds: tuple[Any, ...]
     counters: list[dict[str, Any]]
+    loras: Mapping[str, Lora] = {}
 
 
 _OF_PROMPT = ("context_key", "priority", "timeout_s")
@@ -60,7 +63,9 @@ def ledger_of(shell: Shell, state: Replicas) -> Ledger:
     handles = [handle for handle in shell.in_flight() if any(map(state.find, handle.ids))]
     counters = [replica_counters._asdict() for replica_counters in state.counters]
     core, submitted = shell.core, [_submitted(handle, state) for handle in handles]
-    return Ledger(submitted, core.next_id, core.clock.now(), shell.seeds.getstate(), counters)
+    return Ledger(
+        submitted, core.next_id, core.clock.now(), shell.seeds.getstate(), counters, dict(shell.loras.by_name)
+    )
 
 
 def handle_for(shell: Shell, submitted: Submitted) -> Handle:

@@ -66,6 +66,8 @@ def start_from(shell: Shell, ledger: Ledger, state: Replicas | None, *, reseeded
     recomputed.
     """
     core = shell.core
+    carried = (submitted.request.lora for submitted in ledger.submitted)
+    shell.loras.inherit(ledger.loras, [lora for lora in carried if lora is not None])
     shell.inherited = [handle_for(shell, submitted) for submitted in ledger.submitted]
     outputs = (output for handle in shell.inherited for output in handle.samples)
     samples = (sample for submitted in ledger.submitted for sample in submitted.samples)

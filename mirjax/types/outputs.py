@@ -3,7 +3,7 @@
 import dataclasses
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from mirjax.types import html
 from mirjax.types.errors import ErrorCode
@@ -33,7 +33,10 @@ class Completion:
         top_logprobs, prompt_top_logprobs: On request, the likeliest tokens at each of those positions, in order.
         logits: With `return_logits`, the model's logits for each of `token_ids`.
         hidden_states: On request, by layer: those of the prompt's tokens, and of all of `token_ids` but the last.
+        routed_experts: On request, for those same tokens: their experts in each layer that has experts.
         weights_version: How many times the engine's weights had been updated when it ended.
+        token_versions: The same when each of `token_ids` was sampled.
+        recomputed_at: The lengths of the output at which its KV cache was computed again on newer weights.
         cached_tokens: The prompt tokens that the cache held at first admission.
         cache_source: Where they were: `device`, `host`, `conversation`, or None with no hit.
         preemptions: How many times it was preempted.
@@ -57,13 +60,22 @@ class Completion:
     hidden_states: dict[int, Float[np.ndarray, "tokens width"]] | None = dataclasses.field(
         default=None, repr=False, compare=False
     )
+    routed_experts: Int[np.ndarray, "tokens layers chosen"] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
     weights_version: int = 0
+    token_versions: list[int] = dataclasses.field(default_factory=list, repr=False)
+    recomputed_at: list[int] = dataclasses.field(default_factory=list, repr=False)
     cached_tokens: int = 0
     cache_source: str | None = None
     preemptions: int = 0
     shared_steps: int = 0
     shared_tokens: int = 0
     timings: Timings
+
+    def __post_init__(self) -> None:
+        if not self.token_versions:  # As in one that an earlier release stored.
+            object.__setattr__(self, "token_versions", [self.weights_version] * len(self.token_ids))
 
     def _repr_html_(self) -> str:
         prompt = f"{len(self.prompt_token_ids):,} tokens"

@@ -100,6 +100,11 @@ def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
     return strings
 
 
+def _name(name: str, value: Any) -> str:
+    require(name, value, isinstance(value, str) and value != "", "a name that is not empty")
+    return str(value)
+
+
 def _logit_bias(name: str, value: Any) -> dict[int, float]:
     """Of two keys that name one token, such as 5 and "5", the later counts."""
     wanted = "a dict from token ids to finite numbers or -inf"
@@ -305,8 +310,12 @@ class SamplingParams(NamedFields):
         "is the embeddings and the last is after the final norm, as in transformers. A step then decodes one token.",
         Flag.NONE,
     )
+    return_routed_experts: bool = _param(
+        False, boolean, "Returns the experts that each token was routed to, in a mixture of experts.", Flag.NONE
+    )
 
     # Interventions.
+    lora: str | None = _param(None, _name, "The name of a LoRA adapter that `add_lora` was given.", Flag.NONE)
     steering: Mapping[int, Any] | None = _param(
         None,
         _steering,

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from mirjax.types.encoding import Encoding
 from mirjax.types.errors import ErrorCode
+from mirjax.types.lora import Lora
 from mirjax.types.params import SamplingParams
 
 Tokens = Int[np.ndarray, " tokens"]
@@ -69,6 +70,7 @@ class Request(NamedTuple):
         reading: The prompt log-probabilities or the pooling that it asks for.
         samples: If not, it ends once the prompt is computed.
         recorded: The layers whose hidden states it reports.
+        lora: The adapter that `params.lora` named when it was submitted.
     """
 
     id: int
@@ -87,6 +89,7 @@ class Request(NamedTuple):
     role: Role = Role.WHOLE
     steering: Steering | None = None
     recorded: tuple[int, ...] = ()
+    lora: Lora | None = None
 
     @staticmethod
     def template(params: SamplingParams) -> "Request":
@@ -101,7 +104,7 @@ class Request(NamedTuple):
     @property
     def returns_details(self) -> bool:
         """Whether it needs more from a step than tokens and their log-probabilities."""
-        return self.returns_activations or bool(self.params.top_logprobs)
+        return self.returns_activations or bool(self.params.top_logprobs) or self.params.return_routed_experts
 
     @property
     def cacheable(self) -> bool:
@@ -116,7 +119,8 @@ class Request(NamedTuple):
         so through the hashes in `prompt`.
         """
         sources = b"".join(encoding.digest for encoding in self.encodings if encoding.start is None)
-        return sources if self.steering is None else sources + self.steering.digest
+        steering = b"" if self.steering is None else self.steering.digest
+        return sources + steering + (b"" if self.lora is None else b"lora" + self.lora.digest)
 
     @property
     def source_length(self) -> int:

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 
 import mirjax
 from mirjax.checkpoints import Source, check_weights, open_weights
-from mirjax.checkpoints.trainable import build_for
+from mirjax.checkpoints.load import build_for
 from mirjax.config.parallel import Split
 from mirjax.models import Settings, family_of
 from support.adapters import TOKENS, beside, lora_fields, make_adapter, transformers_outputs

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 import mirjax
 from mirjax.checkpoints import Source, check_weights, conversion, load_weights
 from mirjax.checkpoints.converted import MANIFEST
-from mirjax.checkpoints.trainable import build_for
+from mirjax.checkpoints.load import build_for
 from mirjax.cli.main import main
 from mirjax.config.parallel import Split
 from mirjax.models import Decoder, Settings, model_config, weights_of

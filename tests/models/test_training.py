@@ -9,9 +9,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import mirjax
 from mirjax.checkpoints import load_weights
-from mirjax.checkpoints.trainable import default_mesh
+from mirjax.checkpoints.placing import default_mesh
 from mirjax.models import weights_of
-from mirjax.models.layers import training
+from mirjax.models.layers import dense_memory
 from mirjax_kernels.recurrent import whole
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, edit_json, make_checkpoint, make_mxfp4_checkpoints
 from support.oracle import logits_and_gradients
@@ -36,7 +36,7 @@ FAMILIES = {
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """Rows span several blocks of queries and several chunks, and fill neither."""
-    monkeypatch.setattr(training, "_QUERIES", 16)
+    monkeypatch.setattr(dense_memory, "_QUERIES", 16)
     monkeypatch.setattr(whole, "_CHUNK", 8)
 
 

@@ -17,6 +17,7 @@ from mirjax.kv_cache.managers.window import SlidingWindowManager
 from mirjax.kv_cache.pool_spec import MOST_POSITIONS
 from mirjax.kv_cache.prefix_index import PrefixIndex
 from mirjax.scheduler.edit import Edit
+from mirjax.scheduler.loras import LorasInUse
 from mirjax.types.request import Request
 from support import machine_actions as actions
 
@@ -59,6 +60,10 @@ def explore(seed, paths, fixed, **settings):
         @stateful.rule(arguments=one_of_each(actions.ACTIONS[actions.edit_cache]))
         def edit_cache(self, arguments):
             actions.edit_cache(self.machine, **arguments)
+
+        @stateful.rule()
+        def reweight(self):
+            actions.reweight(self.machine)
 
         def teardown(self):
             # Hypothesis calls this after a failure too, when a second error would hide the first.
@@ -247,6 +252,18 @@ def leave_the_source_out_of_the_keys(patch):
     patch.setattr(Request, "salt", b"")
 
 
+def leave_the_adapter_out_of_the_keys(patch):
+    patch.setattr(Request, "salt", b"")
+
+
+def admit_an_adapter_too_many(patch):
+    patch.setattr(LorasInUse, "add", lambda loras, state: None)
+
+
+def publish_pages_of_older_weights(patch):
+    patch.setattr(BlockTable, "unshared", lambda table: table)
+
+
 def expect_a_page_that_matches_in_part(patch):
     match = FullAttentionManager.match
     patch.setattr(
@@ -289,6 +306,9 @@ FAULTS_OF_OTHER_KINDS = {
     go_on_with_a_state_that_ran_ahead: ("recurrent", "has a wrong state"),
     take_an_encoding_as_done_before_it_ran: ("images", "read a wrong encoding|a published page does not hold"),
     leave_the_source_out_of_the_keys: ("encoder-decoder", "does not hold its"),
+    leave_the_adapter_out_of_the_keys: ("full", "does not hold its"),
+    admit_an_adapter_too_many: ("full", "too many adapters|more adapters than"),
+    publish_pages_of_older_weights: ("full", "a published page is from older weights"),
 }
 FAULTS = {
     share_a_partial_page_without_copying: "a shared page is written|a published slot is written",

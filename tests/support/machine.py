@@ -11,8 +11,10 @@ from mirjax.kv_cache.prefix_index import address_of, key_of, tokens_at
 from mirjax.kv_cache.specs import AttentionSpec, Kind
 from mirjax.scheduler import Phase, Plan, Result
 from mirjax.scheduler.budget import smaller_step
+from mirjax.scheduler.recovery import reweight
 from mirjax.types.encoding import with_names
 from mirjax.types.errors import ErrorCode
+from mirjax.types.lora import Lora
 from mirjax.types.params import SamplingParams
 from mirjax.types.request import Outcome, Reading, Request, Role, frozen_ints
 from support import machine_checks as checks
@@ -72,12 +74,15 @@ class Machine:
         self.short_of_memory = False
         self._pulled, self._lost, self._results, self._remote_since = set(), set(), {}, {}
         self._prefix_at_key, self._contents = {}, {}
+        self._token_versions = collections.defaultdict(list)
         self._earlier = self.state, checks.snapshot(self.state)
 
     def submit(self, prompt, max_tokens=4, *, seed=0, nan_after=None, timeout=None, stop_string=None, **fields):
         """`stop_string` is a pair of tokens, and the output's token `nan_after` makes the model overflow."""
         if fields.pop("prompt_logprobs", False):
             fields.setdefault("reading", Reading(0, len(prompt) - 1))
+        if (lora := fields.pop("lora", None)) is not None:
+            fields["lora"] = Lora(lora.encode() * 32)
         request = Request(
             id=len(self.requests),
             prompt=with_names(list(prompt), fields.get("encodings", ())),
@@ -142,6 +147,19 @@ class Machine:
         getattr(cache := self.cache, method)(*args)
         self._take(dataclasses.replace(self.state, cache=cache.state()), ())
 
+    def reweight(self):
+        """New weights, under which running requests keep their pages. Every other update brings the first ones back."""
+        while self.flights:
+            self.commit()
+        self.device.version += 1
+        state, events = reweight(self.config, self.state, b"other" * (self.device.version % 2))
+        self.paths["kept_through_an_update"] += len(state.running)
+        before, self.state = self.state, state
+        for each in state.requests.values():
+            self._learn_keys(each.request)
+        self.state = before
+        self._take(state, events)
+
     def schedule(self, fail=False, most=None):
         """Plans a step and runs it. The device throws with `fail`, and gives each span at `most` so many tokens."""
         if len(self.flights) == 2:
@@ -164,7 +182,7 @@ class Machine:
         plan, results = self.flights.popleft()
         if results is None:
             self.flights.clear()
-            self.device = Device(self.config, self.device.read)
+            self.device = Device(self.config, self.device.read, self.device.version)
             limit = smaller_step(self.config, [self.state], [plan]) if self.short_of_memory else None
             if limit is None:
                 self._failures.update(span.state.id for span in plan.spans)
@@ -242,11 +260,13 @@ class Machine:
             request_id = event.state.id
             assert request_id not in self.ended, f"request {request_id} has an event after its final status"
             self.outputs[request_id] += event.tokens
+            self._token_versions[request_id] += [self.device.version] * len(event.tokens)
             if event.state.phase is Phase.RECEIVING:
                 self.asking.append(request_id)
             elif event.state.phase is Phase.REMOTE:
                 self.prefilled[request_id], self._remote_since[request_id] = self._results[request_id], self.now
                 self.outputs[request_id] += self._results[request_id].tokens
+                self._token_versions[request_id] += [self.device.version] * len(self._results[request_id].tokens)
             tokens = self.requests[request_id].prompt.tolist() + self.outputs[request_id]
             assert tokens == event.state.tokens.tolist() == self._cold[request_id][: len(tokens)], "not the cold answer"
             if event.state.outcome is not None:
@@ -268,6 +288,8 @@ class Machine:
         self.paths["reading"] += not request.samples and outcome.code is None
         assert outcome.code or self.device.has_read(request), "a position was not read"
         self.paths[str(outcome.code or outcome.finish_reason)] += 1
+        assert state.history.token_versions(state.output_length) == self._token_versions[request.id]
+        self.paths["recomputed_on_new_weights"] += bool(state.history.recomputed_at)
         assert (outcome.code is None) == (outcome.message is None)
         if request.id in self.prefilled:
             self._check_remote_outcome(state)
@@ -349,6 +371,8 @@ class Machine:
                 assert NAN not in expected, "values that are not finite are cached"
             found = memory[pool.source_of(page)][: len(expected)]
             assert found == expected, "a published page does not hold its tokens"
+            versions = {getattr(slot, "version", self.device.version) for slot in found}
+            assert versions <= {self.device.version}, "a published page is from older weights"
 
     def _note_paths(self, before, after, plan):
         paths = self.paths
@@ -358,6 +382,9 @@ class Machine:
         if after.slots is before.slots and all(each.phase is Phase.RUNNING for each in seated):
             most, room = after.cache.max_tokens, after.slots.room
             paths["preemption_put_off"] += any(room[s.slot] < s.length <= min(s.limit - 1, most) for s in seated)
+        in_use = {each.request.lora for each in seated} - {None}
+        if len(in_use) == self.config.lora_slots:
+            paths["waits_for_a_lora"] += any(e.request.lora not in {None, *in_use} for e in after.waiting.values())
         paths["blocked_turn"] += any(len(turns) > 1 for turns in after.turns.values())
         paths["state_" * bool(self.config.state_slots) + "checkpoint"] += (
             after.counters.restored_checkpoints - before.counters.restored_checkpoints
@@ -388,6 +415,9 @@ class Machine:
             if old.phase is Phase.RECEIVING:
                 paths["gave_up_receiving"] += new.phase is Phase.RUNNING
             elif old.phase is not Phase.RUNNING and new.phase is Phase.RUNNING:
+                had = {before.requests[each].request.lora for each in before.running} - {None}
+                took = len(had) == self.config.lora_slots and new.request.lora not in {None, *had}
+                paths["preempted_for_a_lora"] += took and after.counters.preemptions > before.counters.preemptions
                 paths["forced_admission"] += new.starved and not old.starved
                 paths[f"{self.config.pools[-1].kind}_hit"] += any(each.ready for each in new.table.encoded)
                 paths["resume_from_kept_pages"] += old.table.num_computed_tokens > 0

@@ -91,6 +91,7 @@ CONFIG = {
     "encoder_pages": [12, 2, 4, 6],
     "speculation": [None, None, "ngram"],
     "draft_tokens": [3, 1, 9],
+    "max_loras": [1, 2],
 }
 
 
@@ -162,6 +163,10 @@ def edit_cache(machine, call):
     machine.edit_cache(*call)
 
 
+def reweight(machine):
+    machine.reweight()
+
+
 def arrive_to_hand_over(pair, **fields):
     arrive(pair.decode, role=Role.DECODE, **fields)
 
@@ -198,6 +203,7 @@ ACTIONS = {
         "nan_after": [None] * 16 + [0, 3],
         "return_logits": [False] * 7 + [True],
         "prompt_logprobs": [False] * 7 + [True],
+        "lora": [None] * 5 + ["x", "y", "z"],
     },
     step: {"count": [1, 2, 4, 8], "overlap": [False, True]},
     falter: {"count": [1, 1, 3], "fail": [False, False, True], "most": [1, 0, 2]},
@@ -205,6 +211,7 @@ ACTIONS = {
     edit_cache: {
         "call": [("offload",), ("offload",), ("clear",), ("release_conversation", "a"), ("release_conversation",)]
     },
+    reweight: {},
 }
 
 PAIR_ACTIONS = {
@@ -225,6 +232,7 @@ PATHS = (
     *("jump", "state_checkpoint", "recurrent_to_host", "recurrent_from_host", "lost_state"),
     "past_a_planned_checkpoint",
     *("encoding", "chunk_in_an_image", "features_hit", "cross_hit", "accepted_draft", "rejected_draft", "reading"),
+    *("waits_for_a_lora", "preempted_for_a_lora", "kept_through_an_update", "recomputed_on_new_weights"),
 )
 PAIR_PATHS = (
     *("handover", "skipped_pages", "handover_after_replay", "half_copied", "severed", "failed_step_in_handover"),
@@ -232,7 +240,7 @@ PAIR_PATHS = (
     *("remote_pulled", "remote_cancelled", "remote_timed_out", "remote_device_failure"),
 )
 
-_WEIGHTS = {arrive: 6, step: 12, falter: 1, cancel: 1, edit_cache: 1}
+_WEIGHTS = {arrive: 6, step: 12, falter: 1, cancel: 1, edit_cache: 1, reweight: 0.5}
 _PAIR_WEIGHTS = {arrive_to_hand_over: 10, step_both: 24, Pair.relay: 3, Pair.sever: 1}
 _PAIR_WEIGHTS |= {arrive: 3, step: 4, falter: 3, cancel: 3, edit_cache: 2}
 

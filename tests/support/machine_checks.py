@@ -85,6 +85,7 @@ def check_queues(config, state, plans):
     assert sorted(state.running) == [each.id for each in seated]
     slots = {each.slot for each in seated}
     assert len(slots) == len(seated) and slots <= set(range(config.max_num_seqs)), "slots clash or pass the limit"
+    assert len({each.request.lora for each in seated} - {None}) <= config.lora_slots, "too many adapters are in use"
     assert list(state.queue.values()) == [each.id for each in sorted(queued, key=lambda each: each.rank)]
     assert list(state.arrivals.values()) == [each.id for each in queued]
     assert sorted(state.holding) == [each.id for each in queued if len(each.table.pages)]

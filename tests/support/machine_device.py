@@ -17,6 +17,15 @@ class DeviceError(Exception):
     pass
 
 
+class Stamped(int):
+    """A slot's value, with the `version` of the oldest weights that went into it."""
+
+    def __new__(cls, value, version):
+        stamped = super().__new__(cls, value)
+        stamped.version = version
+        return stamped
+
+
 def absorb(prefix, token):
     """The hash of a prefix that is one token longer."""
     return NAN if prefix == NAN or token == NAN_TOKEN else (prefix * 1_000_003 + token + 1) % (2**61 - 1)
@@ -31,8 +40,9 @@ def outputs_of(encoding):
 
 
 def root_of(request):
-    """The hash before the first token, which an encoder-decoder's source decides."""
-    return sum(int.from_bytes(each.digest[:6]) for each in request.encodings if each.start is None)
+    """The hash before the first token, which an adapter and an encoder-decoder's source decide."""
+    digests = [each.digest for each in request.encodings if each.start is None]
+    return sum(int.from_bytes(digest[:6]) for digest in digests + ([request.lora.digest] if request.lora else []))
 
 
 def sample(request, prefix, position):
@@ -57,7 +67,8 @@ class Device:
     After a replay's start, a window pool's slots are INEXACT for as long as its layers' would be if they came last.
     """
 
-    def __init__(self, config, read=None):
+    def __init__(self, config, read=None, version=0):
+        self.version, self._oldest_read, self._lora_slots = version, version, config.lora_slots
         self.read = collections.defaultdict(set) if read is None else read
         self.pools, self.page_size, self.last_token = config.pools, config.page_size, {}
         self.memories = [
@@ -67,6 +78,8 @@ class Device:
 
     def run(self, plan, expected, void=(), most=None):
         """`expected` has each request's cold hashes. Spans of `void` requests follow a step that ended early."""
+        adapters = {span.state.request.lora for span in plan.spans} - {None}
+        assert len(adapters) <= self._lora_slots, "a step has more adapters than the device has room for"
         contents = [list(self.memories[move.pool][move.source]) for move in plan.moves]
         for move, content in zip(plan.moves, contents, strict=True):
             self.memories[move.pool][move.target] = content
@@ -96,7 +109,9 @@ class Device:
         state, position = span.state, span.start
         inputs = state.tokens[position : position + span.length].tolist() or [self.last_token[state.slot]]
         assert len(inputs) == span.length, f"request {state.id} runs a token that does not exist yet"
+        self._oldest_read = self.version
         self._check_reads(state, position, position + span.length, expected)
+        assert self._oldest_read == self.version or state.history.stale, f"request {state.id} read older weights' K/V"
         if wanted := state.unscored:
             assert position <= wanted.start or state.in_flight, f"request {state.id} skips a token that it must score"
             assert self._exact(state.table, wanted.start), f"request {state.id} scores a token during its replay"
@@ -108,7 +123,7 @@ class Device:
         while True:
             for token in inputs:
                 prefix = absorb(prefix, token)
-                self._write(state.table, position, prefix)
+                self._write(state.table, position, Stamped(prefix, self._oldest_read))
                 position += 1
             if prefix == NAN or not samples:
                 return Result(tuple(tokens), finite=prefix != NAN)
@@ -123,6 +138,7 @@ class Device:
         for pool, memory, pages in zip(self.pools, self.memories, pages_by_pool(self.pools, table), strict=True):
             if pool.kind is Kind.RECURRENT:
                 assert not start or memory[pages[0]][0] == expected[start - 1], f"request {state.id} has a wrong state"
+                self._note_versions(memory[pages[0]][: bool(start)])
                 continue
             if pool.kind in (Kind.FEATURES, Kind.CROSS):
                 self._check_encoded(state, start, end)
@@ -135,6 +151,10 @@ class Device:
             read = [memory[pages[each // size]][each % size] for each in seen]
             wanted = [expected[each] if not pool.window or self._exact(table, each, pool) else INEXACT for each in seen]
             assert read == wanted, f"request {state.id} read a slot that does not hold its prefix"
+            self._note_versions(read)
+
+    def _note_versions(self, slots):
+        self._oldest_read = min([self._oldest_read, *(slot.version for slot in slots if isinstance(slot, Stamped))])
 
     def _check_encoded(self, state, start, end):
         held = {each.encoding: each.pages for each in state.table.encoded}

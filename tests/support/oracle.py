@@ -116,3 +116,15 @@ def logits_and_gradients(model, sequences, cotangents):
     logits = [judge(torch.tensor(tokens)[None], use_cache=False).logits[0] for tokens in sequences]
     sum((each * torch.tensor(own)).sum() for each, own in zip(logits, cotangents, strict=True)).backward()
     return [each.detach().numpy() for each in logits], {name: p.grad.numpy() for name, p in judge.named_parameters()}
+
+
+@needs_torch
+def logprobs_over_kept_cache(old, new, tokens, computed):
+    """Each later token's log-probability, if one model runs the first `computed` tokens and another takes its cache."""
+    import torch
+
+    ids = torch.tensor([tokens])
+    with torch.no_grad():
+        first = reference(old)(ids[:, :computed], use_cache=True)
+        rest = reference(new)(ids[:, computed:-1], past_key_values=first.past_key_values)
+    return torch.cat([first.logits, rest.logits], 1)[0].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].numpy()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,17 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mirjax_kernels.grouped.api import check_weights, grouped_matmul
-from mirjax_kernels.grouped.rows import count
+from mirjax_kernels.grouped.rows import count, sort_by_group
 from mirjax_kernels.grouped.weights import ExpertWeights
+from mirjax_kernels.lora.api import LoraRows, LoraWeights, add_lora
 
-# Up to this many choices are sorted by comparing all pairs. That takes a GPU two launches, and a sort four or five.
-_MOST_COUNTED = 2048
+
+class ExpertLoras(NamedTuple):
+    """Each token's adapter, or -1, and the two projections' adapters. Those have an axis of experts before theirs."""
+
+    adapters: Int[Array, " tokens"]
+    up: LoraWeights | None
+    down: LoraWeights | None
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "among", "implementation", "interpret"))
@@ -27,6 +34,7 @@ def routed_experts(
     activation: Callable[[Array], Array],
     layer: int | Int[Array, ""] | None = None,
     among: int | None = None,
+    loras: ExpertLoras | None = None,
     implementation: str = "auto",
     interpret: bool = False,
 ) -> Float[Array, "tokens width"]:
@@ -39,6 +47,7 @@ def routed_experts(
         up, down: The two projections of every expert.
         activation: Maps rows of float32 to rows, each on its own. It may narrow them, as a gate does.
         among: The number of experts that the tokens chose from, if these are only some of them. It sizes the tiles.
+        loras: LoRA adapters of the experts.
         layer, implementation, interpret: As for `grouped_matmul`.
 
     Returns:
@@ -49,7 +58,7 @@ def routed_experts(
     routed = (choices >= 0) & (choices < up.groups)
     # Without the barrier, a GPU repeats this in a launch before each of the counts that follow.
     experts = lax.optimization_barrier(jnp.where(routed, choices.astype(jnp.int32), up.groups).ravel())
-    order, places = _sort(experts)
+    order, places = sort_by_group(experts)
     multiply = functools.partial(
         grouped_matmul,
         group_sizes=count(experts == jnp.arange(up.groups)[:, None]),
@@ -58,23 +67,33 @@ def routed_experts(
         implementation=implementation,
         interpret=interpret,
     )
-    inner = activation(multiply(x[order // choices.shape[1]], up))
-    outputs = multiply(inner.astype(x.dtype), down)
+    tokens, loras = order // choices.shape[1], loras or ExpertLoras(jnp.zeros(len(x), jnp.int32), None, None)
+    adapt = functools.partial(
+        _add_loras,
+        adapters=loras.adapters[tokens],
+        experts=experts[order],
+        layer=layer,
+        implementation="native" if implementation == "native" else "xla",
+    )
+    rows = x[tokens]
+    inner = activation(adapt(multiply(rows, up), rows, loras.up)).astype(x.dtype)
+    outputs = adapt(multiply(inner, down), inner, loras.down)
     # The rows of choices that are none hold zeros. The sum is spelled out, so that its order is the same for any shape.
     places, shares = places.reshape(choices.shape), jnp.where(routed, shares, 0)
     terms = [outputs[places[:, rank]] * shares[:, rank, None] for rank in range(choices.shape[1])]
     return functools.reduce(jnp.add, terms)
 
 
-def _sort(experts: Int[Array, " choices"]) -> tuple[Int[Array, " choices"], Int[Array, " choices"]]:
-    """A stable sort. Returns the choice at each sorted position, and the sorted position of each choice."""
-    numbers = jnp.arange(len(experts))
-    if len(experts) > _MOST_COUNTED:
-        order = jnp.argsort(experts)
-        return order, jnp.zeros_like(order).at[order].set(numbers, unique_indices=True)
-    keys = experts * len(experts) + numbers
-    places = count(keys < keys[:, None])
-    return jnp.where(places == numbers[:, None], numbers, 0).sum(1), places
+def _add_loras(
+    y: Array, x: Array, weights: LoraWeights | None, adapters: Array, experts: Array, **options: Any
+) -> Array:
+    """Adds each row's adapter to the output of its expert. Every pair of an expert and an adapter is one group."""
+    if weights is None:
+        return y
+    count, room = weights.a.shape[-4:-2]
+    groups = jnp.where((adapters >= 0) & (adapters < room), experts * room + adapters, -1)
+    flat = jax.tree.map(lambda array: array.reshape(*array.shape[:-4], count * room, *array.shape[-2:]), weights)
+    return add_lora(y, x, flat, LoraRows.of(groups, count * room), **options)
 
 
 def _check(x: Array, choices: Array, shares: Array, up: ExpertWeights, down: ExpertWeights, *, stacked: bool) -> None:

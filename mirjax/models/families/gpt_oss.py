@@ -80,25 +80,26 @@ class ClampedExperts(Mixture):
         assert experts.clamp is not None
         stacked, count, unit = scope / "experts", Axis("experts", experts.count), MXFP4_BLOCK if experts.mxfp4 else 1
 
-        def projection(name: str, input_units: Dimension, outputs: Dimension, biased: Dimension) -> Projection:
-            bias = stacked.weight({f"{name}_bias": (count, biased)})
+        def projection(
+            name: str, sizes: tuple[Dimension, Dimension], input_units: Dimension, biased: Dimension
+        ) -> Projection:
+            bias, outputs = stacked.weight({f"{name}_bias": (count, biased)}), sizes[1]
             if not experts.mxfp4:
-                return Projection(
-                    stacked.weight({name: (count, input_units, outputs)}, summed=(-2, input_units)), bias=bias
-                )
+                kernel = stacked.weight({name: (count, input_units, outputs)}, summed=(-2, input_units))
+                return Projection(stacked.prefix + name, sizes, kernel, bias=bias)
             blocks, spare = (count, outputs, input_units), -local_length(input_units, scope.split) % TILE_BYTE_ROWS
             codes = {f"{name}_blocks": (*blocks, MXFP4_BLOCK // 2)}
             kernel = stacked.weight(codes, "e o block byte -> e (block byte) o", packed=True)
             scales = stacked.weight(
                 {f"{name}_scales": blocks}, "e o block -> e block o", packed=True, padding=(spare, 0)
             )
-            return Projection(kernel, scales, bias)
+            return Projection(stacked.prefix + name, sizes, kernel, scales, bias)
 
         inner = Axis("expert_mlp", experts.width // unit, unit)
         pairs = Fused((inner, inner), groups=experts.width)
-        up = projection("gate_up_proj", width // unit, pairs, pairs)
+        up = projection("gate_up_proj", (width, pairs), width // unit, pairs)
         # An expert's shards are summed, so its bias is one unit: the first shard has it, and the others have zeros.
-        down = projection("down_proj", Axis("expert_mlp", inner.count), width, Axis("expert_mlp", 1, width))
+        down = projection("down_proj", (inner, width), Axis("expert_mlp", inner.count), Axis("expert_mlp", 1, width))
         router = Linear(scope, width, {"router": experts.count}, bias=True, precise=True)
         super().__init__(scope.split, experts, router, up, down, experts.clamp)
 

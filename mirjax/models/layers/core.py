@@ -20,6 +20,8 @@ from mirjax.models.config import ModelConfig
 from mirjax.models.int8 import Int8
 from mirjax.models.layers.rope import Rotation, rotate
 from mirjax.models.layers.scan import LayerOf
+from mirjax.models.layers.sites import no_sites
+from mirjax.models.lora_sites import LoraSite
 from mirjax.models.weight import TRANSPOSED, Layout, Matmul, Scope
 from mirjax_kernels import native_linear
 
@@ -101,6 +103,7 @@ class Place(NamedTuple):
         cache_index: The layer's index among those with the same cache spec.
         repeat: The iteration of the `lax.scan` over layers. It indexes the weights that the scan leaves stacked.
         training: The block is rematerialised in the backward pass, and no weight is left stacked.
+        sites: A layer passes a value through this under a name, so that it can be read or replaced.
     """
 
     rotation: Rotation | None
@@ -110,6 +113,7 @@ class Place(NamedTuple):
     repeat: Int[Array, ""] | None = None
     training: bool = False
     moe_backend: MoeBackend = MoeBackend()
+    sites: Callable[[str, Array], Array] = no_sites
 
 
 def matmul(x: Float[Array, "tokens in"], weight: Array | Int8, *, axis: int = 0) -> Float[Array, "tokens out"]:
@@ -154,7 +158,12 @@ class Linear(nnx.Module):
         outputs: Each projection's name and output size. An `Axis` makes it column-parallel. The results are
             concatenated in this order.
         precise: It is never quantised, as suits a router.
+
+    Attributes:
+        lora: Set by a trainer or a step that has adapters. Its `add` puts their output on the projection's.
     """
+
+    lora: Any = None
 
     def __init__(
         self,
@@ -174,8 +183,18 @@ class Linear(nnx.Module):
         )
         self.bias = scope.weight({f"{name}.bias": (size,) for name, size in outputs.items()}) if bias else None
 
+    @property
+    def lora_sites(self) -> tuple[LoraSite, ...]:
+        layout = self.kernel.layout
+        if any(isinstance(axis, Axis) for axis in layout.stack):
+            return ()
+        parts = tuple((name.removesuffix(".weight"), outputs) for name, (outputs, _) in layout.parts)
+        return (LoraSite(layout.parts[0][1][1], parts, layout),)
+
     def __call__(self, x: Hidden) -> Hidden:
         y = project(x, self.kernel.get_value(), self.kernel.layout)
+        if self.lora is not None:
+            y = self.lora.add(y, x, self.kernel.dtype)
         if self.row_parallel:
             y = lax.psum(y, TENSOR_AXIS)
         return y if self.bias is None else y + self.bias[...]

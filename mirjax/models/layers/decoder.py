@@ -25,6 +25,7 @@ from mirjax.models.layers.core import (
     Attention,
     GatedMLP,
     Hidden,
+    LayerIndex,
     Linear,
     Memory,
     MoeBackend,
@@ -39,7 +40,7 @@ from mirjax.models.layers.core import (
 from mirjax.models.layers.delta_net import local_state_spec
 from mirjax.models.layers.rope import rotation
 from mirjax.models.layers.scan import over_layers
-from mirjax.models.layers.training import forward
+from mirjax.models.layers.training import Sequences, logits_of, logprobs_of, routing_of, states_of
 from mirjax.models.model import Abilities, Model
 from mirjax.models.weight import TILE_COLUMNS, Scope
 
@@ -84,6 +85,9 @@ class Decoder(Model):
     norm: Any
     # The image encoder, which a multimodal family builds in `setup`.
     encoder: Any = None
+    # Set by `load_model`: the checkpoint that it read, and with `deterministic` the engine's own forward pass.
+    origin: Any = None
+    exact: Any = None
 
     def __init__(self, config: ModelConfig, dtype: np.dtype, *, scan_layers: bool, split: Split = UNSPLIT) -> None:
         super().__init__(config, dtype, scan_layers=scan_layers, split=split)
@@ -166,7 +170,12 @@ class Decoder(Model):
         return gather_logits(local, self.config.vocab_size, self.split)
 
     def __call__(
-        self, tokens: ArrayLike, positions: ArrayLike | None = None, segment_ids: ArrayLike | None = None
+        self,
+        tokens: ArrayLike,
+        positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        *,
+        routed_experts: ArrayLike | None = None,
     ) -> Float[Array, "*batch length vocab"]:
         """The float32 logits for `[batch, length]` or `[length]` tokens. It uses no KV cache, and has a gradient.
 
@@ -174,14 +183,47 @@ class Decoder(Model):
             positions: By default they count from 0 in each segment.
             segment_ids: Packs several sequences into one row. Tokens attend only within their segment, which is a
                 run of equal ids. Give padding a negative id, and it is routed to no expert.
+            routed_experts: Sends each token to these experts, as `Completion.routed_experts` lists them, in place of
+                the router's choice. The router still weights them. -1 leaves a token to the router.
         """
-        return forward(self, type(self).logits, tokens, positions, segment_ids)
+        return logits_of(self, Sequences.checked(self, tokens, positions, segment_ids, routed_experts))
+
+    def logprobs(
+        self,
+        tokens: ArrayLike,
+        positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        temperature: ArrayLike = 1.0,
+        *,
+        routed_experts: ArrayLike | None = None,
+    ) -> Float[Array, "*batch length"]:
+        """Each token's log-probability given those before it, at a temperature. A sequence's first has 0.
+
+        The logits are computed a few columns at a time, and again in the backward pass, so neither holds them all.
+        """
+        return logprobs_of(self, Sequences.checked(self, tokens, positions, segment_ids, routed_experts), temperature)
 
     def states(
-        self, tokens: ArrayLike, positions: ArrayLike | None = None, segment_ids: ArrayLike | None = None
+        self,
+        tokens: ArrayLike,
+        positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        *,
+        routed_experts: ArrayLike | None = None,
     ) -> Float[Array, "*batch length width"]:
         """Like calling the model, but stops before the final norm. Give `logits` only the rows that a loss needs."""
-        return forward(self, lambda _, hidden: hidden, tokens, positions, segment_ids)
+        return states_of(self, Sequences.checked(self, tokens, positions, segment_ids, routed_experts))
+
+    def routing(
+        self,
+        tokens: ArrayLike,
+        positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        *,
+        routed_experts: ArrayLike | None = None,
+    ) -> Int[Array, "*batch length layers chosen"]:
+        """The experts that each token is sent to by a call with these arguments, in each layer that has experts."""
+        return routing_of(self, Sequences.checked(self, tokens, positions, segment_ids, routed_experts))
 
     def encode(
         self,
@@ -262,6 +304,9 @@ class Stack(nnx.Module):
         self.cache_indices = tuple(
             (specs[:n].count(specs[n]), specs[start : start + period].count(specs[n])) for n in numbers
         )
+        # The same for its index among the layers with experts.
+        routed = [layer.experts is not None for layer in config.layers]
+        self.expert_indices = tuple((sum(routed[:n]), sum(routed[start : start + period])) for n in numbers)
         scopes = [scope / (range(n, n + period * repeats, period) if repeats > 1 else n) for n in numbers]
         self.blocks = nnx.List(
             [block(nested, config, layer) for nested, layer in zip(scopes, self.layers, strict=True)]
@@ -283,18 +328,29 @@ class Stack(nnx.Module):
         self, x: Hidden, places: Mapping[Layer, Place], memory: Memory, repeat: Array | None
     ) -> tuple[Hidden, Memory]:
         for offset, (block, layer) in enumerate(zip(self.blocks, self.layers, strict=True)):
-            first, stride = self.cache_indices[offset]
-            cache_index = first if repeat is None else first + stride * repeat
-            x, memory = _run_block(block, x, places[layer]._replace(cache_index=cache_index, repeat=repeat), memory)
-            earlier_repeats = 0 if repeat is None else len(self.layers) * repeat
-            x, memory = observe(memory, self.start + offset + 1 + earlier_repeats, x)
+            earlier = 0 if repeat is None else repeat
+            cache_index, expert_index = (
+                first + stride * earlier for first, stride in (self.cache_indices[offset], self.expert_indices[offset])
+            )
+            place = places[layer]._replace(cache_index=cache_index, repeat=repeat)
+            x, memory = _run_block(block, x, place, memory, expert_index if layer.experts else None)
+            x, memory = observe(memory, self.start + offset + 1 + len(self.layers) * earlier, x)
         return x, memory
 
 
-def _run_block(block: Block, x: Hidden, place: Place, memory: Memory) -> tuple[Hidden, Memory]:
+def _run_block(
+    block: Block, x: Hidden, place: Place, memory: Any, expert_index: LayerIndex | None
+) -> tuple[Hidden, Memory]:
+    def run(x: Hidden, memory: Any, place: Place) -> tuple[Hidden, Memory]:
+        if expert_index is None or (routing := getattr(memory, "routing", None)) is None:
+            return block(x, place, memory)
+        sites = routing.sites(expert_index)
+        x, memory = block(x, place._replace(sites=sites), memory)
+        return x, dataclasses.replace(memory, routing=routing.after(expert_index, sites))
+
     if not place.training:
-        return block(x, place, memory)
-    return jax.checkpoint(lambda x, memory: block(x, place._replace(repeat=None), memory))(x, memory)
+        return run(x, memory, place)
+    return jax.checkpoint(lambda x, memory: run(x, memory, place._replace(repeat=None)))(x, memory)
 
 
 def repeating_runs(layers: Sequence[Layer]) -> Iterator[tuple[int, int, int]]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,12 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from mirjax.config.parallel import EXPERT_AXES, Split
-from mirjax.models.axes import BY_GROUP, Axis
+from mirjax.models.axes import BY_GROUP, Axis, Dimension, Fused
 from mirjax.models.config import Experts, ModelConfig
 from mirjax.models.int8 import Int8
 from mirjax.models.layers.core import GatedMLP, Hidden, Linear, Place, swiglu
+from mirjax.models.layers.sites import ROUTED_EXPERTS
+from mirjax.models.lora_sites import LoraSite
 from mirjax.models.weight import TRANSPOSED, Scope, Weight
 from mirjax_kernels import ExpertWeights, routed_experts
 from mirjax_kernels.grouped.weights import GroupedShape
@@ -23,10 +25,27 @@ _PEER, _IN_REPLICA = EXPERT_AXES[0], EXPERT_AXES[1:]
 
 
 class Projection(nnx.Module):
-    """One projection of all the experts, stacked on a leading axis."""
+    """One projection of all the experts, stacked on a leading axis.
 
-    def __init__(self, kernel: Weight, scales: Weight | None = None, bias: Weight | None = None) -> None:
-        self.kernel, self.scales, self.bias = kernel, scales, bias
+    Args:
+        name: That of transformers' parameter for all the experts, by which an adapter knows it.
+        dimensions: The inputs and the outputs of one expert's matrix in that parameter.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        dimensions: tuple[Dimension, Dimension],
+        kernel: Weight,
+        scales: Weight | None = None,
+        bias: Weight | None = None,
+    ) -> None:
+        self.name, self.dimensions, self.kernel, self.scales, self.bias = name, dimensions, kernel, scales, bias
+
+    def lora_site(self, experts: Experts) -> LoraSite:
+        inputs, outputs = self.dimensions
+        fused = len(outputs.axes) if isinstance(outputs, Fused) else 1
+        return LoraSite(inputs, ((self.name, outputs),), self.kernel.layout, Axis("experts", experts.count), fused)
 
     @property
     def arrays(self) -> ExpertWeights:
@@ -42,9 +61,13 @@ class Mixture(nnx.Module):
     """Routed experts, in place of a block's MLP. A subclass declares the weights, and may override `route`.
 
     A device runs its experts, or its shard of them, on the tokens of all the replicas that share those experts.
+
+    Attributes:
+        lora: As in `Linear`. Its `for_experts` gives the experts' adapters.
     """
 
     profile_name: ClassVar[str] = "experts"
+    lora: Any = None
 
     def __init__(
         self,
@@ -63,24 +86,32 @@ class Mixture(nnx.Module):
         shapes = (GroupedShape.of(projection.arrays, self.router.kernel.dtype) for projection in self.projections)
         return tuple(dataclasses.replace(shape, groups=self.experts.count // self.split.experts) for shape in shapes)
 
-    def route(self, x: Hidden) -> tuple[Int[Array, "tokens chosen"], Float[Array, "tokens chosen"]]:
+    @property
+    def lora_sites(self) -> tuple[LoraSite, ...]:
+        return tuple(projection.lora_site(self.experts) for projection in self.projections)
+
+    def route(self, x: Hidden, place: Place) -> tuple[Int[Array, "tokens chosen"], Float[Array, "tokens chosen"]]:
         """Every token's experts and their routing weights: the top-k of a softmax over the router's logits."""
         logits = self.router(x)
         best, choices = lax.top_k(logits, self.experts.chosen)
+        if (replayed := place.sites(ROUTED_EXPERTS, choices)) is not choices:
+            best, choices = jnp.take_along_axis(logits, replayed, -1), replayed
         total = jax.nn.logsumexp(best if self.experts.renormalize else logits, -1, keepdims=True)
         return choices, jnp.exp(best - total)
 
     def __call__(self, x: Hidden, place: Place) -> Hidden:
-        choices, weights = self.route(x)
+        choices, weights = self.route(x, place)
         if place.live is not None:
             choices = jnp.where(place.live[:, None], choices, -1)
         split, x = self.split, x.astype(self.router.kernel.dtype)
+        loras = None if self.lora is None else self.lora.for_experts(len(x), x.dtype)
         if split.peers > 1:
             x, choices, weights = lax.all_gather((x, choices, weights), _PEER, tiled=True)
+            loras = loras and loras._replace(adapters=lax.all_gather(loras.adapters, _PEER, tiled=True))
         if split.experts > 1:
             choices -= BY_GROUP.piece(split, lax.axis_index(EXPERT_AXES)) * (self.experts.count // split.experts)
         up, down = (projection.arrays for projection in self.projections)
-        options = {"layer": place.repeat, "among": self.experts.count, **place.moe_backend._asdict()}
+        options = {"layer": place.repeat, "among": self.experts.count, "loras": loras, **place.moe_backend._asdict()}
         y = routed_experts(x, choices, weights, up, down, activation=self.activation, **options)
         y = lax.psum_scatter(y, _PEER, tiled=True) if split.peers > 1 else y
         return lax.psum(y, _IN_REPLICA) if split.devices > 1 else y
@@ -96,7 +127,9 @@ class GatedExperts(Mixture):
         )
         down = expert.weight({"down_proj.weight": (width, inner)}, TRANSPOSED, summed=(-2, inner))
         router = Linear(scope, width, {"gate": experts.count}, precise=True)
-        super().__init__(scope.split, experts, router, Projection(up), Projection(down), swiglu)
+        first = Projection(f"{scope.prefix}experts.gate_up_proj", (width, Fused((inner, inner))), up)
+        second = Projection(f"{scope.prefix}experts.down_proj", (inner, width), down)
+        super().__init__(scope.split, experts, router, first, second, swiglu)
 
 
 class SharedExperts(nnx.Module):

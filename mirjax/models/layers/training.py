@@ -1,9 +1,12 @@
-"""A decoder's differentiable forward pass over a batch of whole sequences, with no KV cache."""
+"""A decoder's differentiable forward pass over a batch of whole sequences: logits, log-probabilities and routing.
 
-import dataclasses
-import functools
+A model may have an `exact` forward pass, which is a deterministic engine's. That then gives the values, and the pass
+here gives only their gradient.
+"""
+
+import math
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 import einops
 import jax
@@ -12,156 +15,186 @@ import numpy as np
 from flax import nnx
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from mirjax.config.parallel import Split
-from mirjax.kv_cache.specs import RecurrentSpec
-from mirjax.models.config import ModelConfig
-from mirjax.models.layers.core import Heads, Hidden, LayerIndex, Memory
+from mirjax.models.layers.dense_memory import DenseMemory
+from mirjax.models.layers.lora import refuse_foreign_lora
+from mirjax.models.layers.sites import Routing, routing_shape
 from mirjax.types.errors import InvalidArgumentError
-from mirjax_kernels.recurrent.whole import whole_sequences
 
-# Attention takes this many queries at a time, and the backward pass recomputes their scores.
-_QUERIES = 512
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class DenseMemory:
-    """A `Memory` that caches nothing. Its tokens are the rows of a `[batch, length]` array, flattened.
-
-    Attributes:
-        starts: For every token, the column of its segment's first token.
-        recurrence: The sizes of the recurrent layers, if there are any.
-        lasts: In a bidirectional model, the column of its segment's last token.
-    """
-
-    starts: Int[Array, "batch length"]
-    recurrence: RecurrentSpec | None = dataclasses.field(metadata={"static": True})
-    lasts: Int[Array, "batch length"] | None = None
-
-    def attend(
-        self,
-        layer: LayerIndex,
-        q: Heads,
-        k: Heads,
-        v: Heads,
-        *,
-        scale: float,
-        window: int | None = None,
-        sinks: Float[Array, " heads"] | None = None,
-        kept_q: Heads | None = None,
-    ) -> tuple[Heads, "DenseMemory"]:
-        (batch, length), kv_heads = self.starts.shape, k.shape[1]
-        blocks = -(-length // _QUERIES)
-        size = -(-length // blocks)
-        # How many keys a query sees before itself and after.
-        if self.lasts is None:
-            before, after = (window or length) - 1, 0
-        else:
-            before = after = length if window is None else window
-        seen = min(length, before + size + after)
-        k, v = (array.reshape(batch, length, kv_heads, -1) for array in (k, v))
-        precision = lax.Precision.HIGHEST if q.dtype == jnp.float32 else None
-        dot = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
-
-        def in_blocks(array: Array) -> Array:
-            """Pads the last block with copies of the last token, so that every query has a key to attend to."""
-            padded = jnp.pad(array, [(0, 0), (0, blocks * size - length), *[(0, 0)] * (array.ndim - 2)], mode="edge")
-            return einops.rearrange(padded, "b (block q) ... -> block b q ...", q=size)
-
-        def run(block: tuple[Array, ...]) -> Array:
-            queries, columns, oldest, newest = block
-            first = jnp.clip(columns[0, -1] + after + 1 - seen, 0, length - seen)
-            keys, values = (lax.dynamic_slice_in_dim(array, first, seen, 1) for array in (k, v))
-            key_columns = first + jnp.arange(seen)
-            visible = ((key_columns >= oldest[..., None]) & (key_columns <= newest[..., None]))[:, None, None]
-            scores = jnp.where(visible, dot("bqhgd,bkhd->bhgqk", queries, keys) * scale, -jnp.inf)
-            total = jax.nn.logsumexp(scores, -1, keepdims=True)
-            total = total if sinks is None else jnp.logaddexp(total, sinks.reshape(kv_heads, -1, 1, 1))
-            return dot("bhgqk,bkhd->bqhgd", jnp.exp(scores - total).astype(v.dtype), values).astype(q.dtype)
-
-        columns = jnp.arange(length)[None]
-        newest = columns if self.lasts is None else jnp.minimum(self.lasts, columns + after)
-        queries = q.reshape(batch, length, kv_heads, -1, q.shape[-1])
-        inputs = queries, columns, jnp.maximum(self.starts, columns - before), newest
-        out = lax.map(jax.checkpoint(run) if blocks > 1 else run, tuple(map(in_blocks, inputs)))
-        return einops.rearrange(out, "block b q ... -> b (block q) ...")[:, :length].reshape(q.shape), self
-
-    def recur(
-        self,
-        layer: LayerIndex,
-        x: Float[Array, "tokens channels"],
-        log_decay: Float[Array, "tokens heads"],
-        beta: Float[Array, "tokens heads"],
-        conv_weight: Float[Array, "taps channels"],
-    ) -> tuple[Heads, "DenseMemory"]:
-        spec, inputs = self.recurrence, (array.reshape(*self.starts.shape, -1) for array in (x, log_decay, beta))
-        assert spec is not None
-        earlier = jnp.arange(self.starts.shape[1]) - self.starts
-        out = whole_sequences(tuple(inputs), conv_weight, earlier, key_dim=spec.key_dim, value_dim=spec.value_dim)
-        return out.reshape(len(x), *out.shape[2:]), self
+States = Float[Array, "batch length width"]
+# The logits of a batch are computed in at least so many chunks, and none has more than about so many tokens.
+_FEWEST_CHUNKS, _MOST_CHUNK_TOKENS = 16, 1024
 
 
-class Trainable(Protocol):
-    """What `forward` needs of a decoder."""
+class Sequences(NamedTuple):
+    """The arguments of a forward pass. They have the caller's shape until `_in_rows` gives them a batch axis."""
 
-    config: ModelConfig
-    split: Split
+    tokens: Int[Array, "*batch length"]
+    positions: Int[Array, "*batch length"] | None
+    segment_ids: Int[Array, "*batch length"] | None
+    experts: Int[Array, "*batch length layers chosen"] | None
 
-    def hidden(
-        self, tokens: Array, positions: Array, memory: Memory, *, live: Array | None, training: bool
-    ) -> tuple[Hidden, Memory]: ...
+    @staticmethod
+    def checked(model: Any, tokens: Any, positions: Any, segment_ids: Any, routed_experts: Any) -> "Sequences":
+        if model.split.size > 1:
+            raise InvalidArgumentError("this model is split for an engine; train one from load_model")
+        refuse_foreign_lora(model)
+        tokens = _integers("tokens", tokens)
+        if tokens.ndim not in (1, 2) or 0 in tokens.shape:
+            raise InvalidArgumentError(
+                f"tokens must be [batch, length] or [length] and not empty, but are {tokens.shape}"
+            )
+        if isinstance(tokens, np.ndarray) and tokens.max() >= (size := model.config.vocab_size):
+            raise InvalidArgumentError(f"token {tokens.max()} is outside the vocabulary of {size}")
+        return Sequences(
+            jnp.asarray(tokens),
+            _like_tokens("positions", positions, tokens.shape),
+            _like_tokens("segment_ids", segment_ids, tokens.shape),
+            None if routed_experts is None else _routed_experts(model, routed_experts, tokens.shape),
+        )
+
+    @property
+    def ids(self) -> Int[Array, "batch length"]:
+        return jnp.zeros(self.tokens.shape, jnp.int32) if self.segment_ids is None else self.segment_ids
+
+    @property
+    def live(self) -> Bool[Array, "batch length"]:
+        return self.ids >= 0
+
+    @property
+    def starts(self) -> Int[Array, "batch length"]:
+        """For every token, the column of its segment's first token."""
+        ids = self.ids
+        return lax.cummax(jnp.where(ids != jnp.roll(ids, 1, axis=1), jnp.arange(ids.shape[1]), 0), axis=1)
+
+    @property
+    def offsets(self) -> Int[Array, "batch length"]:
+        """For every token, how many tokens of its segment come before it."""
+        return jnp.arange(self.tokens.shape[1]) - self.starts
+
+    @property
+    def rotary(self) -> Int[Array, "batch length"]:
+        return self.offsets if self.positions is None else self.positions
 
 
-Module = TypeVar("Module", bound=Trainable)
+def logits_of(model: Any, given: Sequences) -> Float[Array, "*batch length vocab"]:
+    def run(model: Any, rows: Sequences) -> Array:
+        exact, rows = _exactly(model, rows, "logits")
+        states = _blocks(model, rows)[0]
+        return _with_gradient(exact, model.logits(states.reshape(rows.tokens.size, -1)).reshape(*states.shape[:2], -1))
+
+    return _in_rows(run, model, given)
 
 
-def forward(
-    model: Module, head: Callable[[Module, Hidden], Array], tokens: Any, positions: Any, segment_ids: Any
-) -> Float[Array, "*batch length outputs"]:
-    """Checks the inputs, runs the blocks, and applies `head` to the last block's output."""
-    if model.split.size > 1:
-        raise InvalidArgumentError("this model is split for an engine; train one from load_model")
-    inputs = _checked(model.config.vocab_size, tokens=tokens, positions=positions, segment_ids=segment_ids)
+def states_of(model: Any, given: Sequences) -> Float[Array, "*batch length width"]:
+    def run(model: Any, rows: Sequences) -> Array:
+        exact, rows = _exactly(model, rows, "states")
+        return _with_gradient(exact, _blocks(model, rows)[0])
+
+    return _in_rows(run, model, given)
+
+
+def routing_of(model: Any, given: Sequences) -> Int[Array, "*batch length layers chosen"]:
+    def run(model: Any, rows: Sequences) -> Array:
+        rows = _exactly(model, rows, "states")[1]
+        experts: Any = _blocks(model, rows, routes=True)[1] if model.exact is None else rows.experts
+        return jnp.where(rows.live[..., None, None], experts, -1)
+
+    _require_routing(model)
+    return _in_rows(run, model, given)
+
+
+def logprobs_of(model: Any, given: Sequences, temperature: Any) -> Float[Array, "*batch length"]:
+    def run(model: Any, rows: Sequences, temperatures: Array) -> Array:
+        # Column `n` predicts the token of column `n + 1`.
+        targets, temperatures = jnp.roll(rows.tokens, -1, axis=1), jnp.roll(temperatures, -1, axis=1)
+        exact, rows = _exactly(model, rows, "logprobs", targets, temperatures)
+        logprobs = _with_gradient(exact, _in_chunks(model, _blocks(model, rows)[0], targets, temperatures))
+        return jnp.where(rows.live & (rows.offsets > 0), jnp.roll(logprobs, 1, axis=1), 0)
+
+    if not model.config.causal:
+        raise InvalidArgumentError("this model attends in both directions, so it has no log-probabilities; use states")
+    return _in_rows(run, model, given, _temperatures(temperature, given.tokens.shape))
+
+
+def _in_rows(run: Callable[..., Array], model: Any, given: Sequences, *by_token: Array) -> Array:
+    """Calls `run` on inputs that have a batch axis, with every axis of a mesh left to the compiler."""
     graph, state = nnx.split(model)
 
-    def run(state: nnx.State, inputs: list[Any]) -> Array:
-        model = nnx.merge(graph, state)
-        return head(model, _hidden(model, *inputs)).reshape(*jnp.shape(inputs[0]), -1)
+    def with_batch(state: nnx.State, inputs: tuple[Any, ...]) -> Array:
+        if given.tokens.ndim == 2:
+            return run(nnx.merge(graph, state), *inputs)
+        return run(nnx.merge(graph, state), *jax.tree.map(lambda array: array[None], inputs))[0]
 
+    inputs = given, *by_token
     types = map(jax.typeof, jax.tree.leaves((state, inputs)))
     if mesh := next((leaf.sharding.mesh for leaf in types if leaf.sharding.mesh.explicit_axes), None):
         # Explicit axes would need a rule at every gather and reshape. The result is sharded as the tokens are.
-        spec = PartitionSpec(*jax.typeof(inputs[0]).sharding.spec)
-        run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=NamedSharding(mesh, spec))
-    return run(state, inputs)
+        sharding = NamedSharding(mesh, PartitionSpec(*jax.typeof(given.tokens).sharding.spec))
+        return jax.sharding.auto_axes(with_batch, axes=mesh.explicit_axes, out_sharding=sharding)(state, inputs)
+    return with_batch(state, inputs)
 
 
-def _hidden(model: Trainable, tokens: Any, positions: Array | None, segment_ids: Array | None) -> Hidden:
-    ids = jnp.atleast_2d(jnp.zeros(tokens.shape, int) if segment_ids is None else segment_ids)
-    columns = jnp.arange(ids.shape[1])
-    starts = lax.cummax(jnp.where(ids != jnp.roll(ids, 1, axis=1), columns, 0), axis=1)
-    positions = columns - starts if positions is None else positions
-    lasts = None
+def _blocks(model: Any, rows: Sequences, *, routes: bool = False) -> tuple[States, Any]:
+    """The last block's output, and with `routes` each token's experts."""
+    ids, shape = rows.ids, rows.tokens.shape
+    lasts = routing = None
     if not model.config.causal:
+        columns = jnp.arange(shape[1])
         lasts = lax.cummin(jnp.where(ids != jnp.roll(ids, -1, axis=1), columns, columns[-1]), axis=1, reverse=True)
+    if rows.experts is not None:
+        routing = Routing(rows.experts.reshape(-1, *rows.experts.shape[2:]), replays=True)
+    elif routes:
+        routing = Routing.empty(rows.tokens.size, _require_routing(model))
     recurrence = next((layer.recurrence.spec for layer in model.config.layers if layer.recurrence), None)
-    memory = DenseMemory(starts, recurrence, lasts)
-    return model.hidden(tokens.ravel(), positions.ravel(), memory, live=ids.ravel() >= 0, training=True)[0]
+    memory = DenseMemory(rows.starts, recurrence, lasts, routing)
+    flat = rows.tokens.ravel(), rows.rotary.ravel()
+    states, memory = model.hidden(*flat, memory, live=rows.live.ravel(), training=True)
+    experts = memory.routing.experts.reshape(*shape, *memory.routing.experts.shape[1:]) if routes else None
+    return states.reshape(*shape, -1), experts
 
 
-def _checked(vocab_size: int, **given: Any) -> list[Array | None]:
-    arrays: dict[str, Any] = {name: None if array is None else _integers(name, array) for name, array in given.items()}
-    shape = np.shape(arrays["tokens"])
-    if len(shape) not in (1, 2) or 0 in shape:
-        raise InvalidArgumentError(f"tokens must be [batch, length] or [length] and not empty, but are {shape}")
-    for name, array in arrays.items():
-        if array is not None and array.shape != shape:
-            raise InvalidArgumentError(f"{name} must have the shape of the tokens, {shape}, but have {array.shape}")
-    if isinstance(tokens := arrays["tokens"], np.ndarray) and tokens.max() >= vocab_size:
-        raise InvalidArgumentError(f"token {tokens.max()} is outside the vocabulary of {vocab_size}")
-    return [None if array is None else jnp.asarray(array) for array in arrays.values()]
+def _in_chunks(model: Any, states: States, targets: Array, temperatures: Array) -> Float[Array, "batch length"]:
+    """The targets' log-probabilities. A chunk has some columns of every row, so a sharded batch stays sharded."""
+    batch, length = targets.shape
+    columns = max(min(math.ceil(length / _FEWEST_CHUNKS), _MOST_CHUNK_TOKENS // batch), 1)
+    graph, state = nnx.split(model)
+
+    def chunks(array: Array) -> Array:
+        padded = jnp.pad(array, [(0, 0), (0, -length % columns), *[(0, 0)] * (array.ndim - 2)], mode="edge")
+        return einops.rearrange(padded, "b (chunk c) ... -> chunk (b c) ...", c=columns)
+
+    @jax.checkpoint
+    def of_chunk(chunk: tuple[Array, Array, Array]) -> Array:
+        rows, tokens, divisors = chunk
+        logits = nnx.merge(graph, state).logits(rows) / divisors[:, None]
+        picked = jnp.where(tokens[:, None] == jnp.arange(logits.shape[1]), logits, 0).sum(1)
+        return picked - jax.nn.logsumexp(logits, axis=1)
+
+    logprobs = lax.map(of_chunk, (chunks(states), chunks(targets), chunks(temperatures)))
+    return einops.rearrange(logprobs, "chunk (b c) -> b (chunk c)", c=columns)[:, :length]
+
+
+def _exactly(model: Any, rows: Sequences, head: str, *by_token: Array) -> tuple[Array | None, Sequences]:
+    """The exact values, if the model has such a pass, and the inputs on which the usual pass takes the same experts."""
+    if model.exact is None:
+        return None, rows
+    values, experts = model.exact(model, rows, head, *by_token)
+    return values, rows._replace(experts=experts)
+
+
+def _with_gradient(exact: Array | None, usual: Array) -> Array:
+    return usual if exact is None else _value_and_gradient(exact, usual)
+
+
+@jax.custom_jvp
+def _value_and_gradient(exact: Array, usual: Array) -> Array:
+    """The value of `exact` with the gradient of `usual`. If no gradient is taken, the compiler drops `usual`."""
+    return exact
+
+
+_value_and_gradient.defjvp(lambda values, tangents: (_value_and_gradient(*values), tangents[1]))
 
 
 def _integers(name: str, value: Any) -> Any:
@@ -172,3 +205,45 @@ def _integers(name: str, value: Any) -> Any:
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise InvalidArgumentError(f"{name} must be integers, but are {array.dtype}")
     return array
+
+
+def _like_tokens(name: str, value: Any, shape: tuple[int, ...]) -> Array | None:
+    if value is None:
+        return None
+    if (array := _integers(name, value)).shape != shape:
+        raise InvalidArgumentError(f"{name} must have the shape of the tokens, {shape}, but have {array.shape}")
+    return jnp.asarray(array)
+
+
+def _require_routing(model: Any) -> tuple[int, int]:
+    if (shape := routing_shape(model.config)) is None:
+        raise InvalidArgumentError("this model has no routed experts, so it has no routing to give or to replay")
+    return shape
+
+
+def _routed_experts(model: Any, value: Any, shape: tuple[int, ...]) -> Array:
+    """A completion has none for its last token, which the engine never ran. So they may be one column short."""
+    experts, wanted = _integers("routed_experts", value), (*shape, *_require_routing(model))
+    if experts.shape not in (wanted, (*shape[:-1], shape[-1] - 1, *wanted[-2:])):
+        raise InvalidArgumentError(
+            f"routed_experts must have the shape {wanted}, or one token fewer, but have {experts.shape}; pad with -1"
+        )
+    count = min(layer.experts.count for layer in model.config.layers if layer.experts)
+    if isinstance(experts, np.ndarray) and experts.max(initial=0) >= count:
+        raise InvalidArgumentError(f"routed_experts name the expert {experts.max()}, but the model has {count}")
+    padding = [(0, full - given) for full, given in zip(wanted, experts.shape, strict=True)]
+    return jnp.pad(jnp.asarray(experts, jnp.int32), padding, constant_values=-1)
+
+
+def _temperatures(value: Any, shape: tuple[int, ...]) -> Array:
+    """A traced temperature can be checked only for its shape."""
+    try:
+        array = value if isinstance(value, jax.Array) else np.asarray(value, np.float32)
+        temperatures = jnp.broadcast_to(array, shape).astype(jnp.float32)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"temperature must be a number, or broadcast to the tokens' shape {shape}, but is {value!r:.80}"
+        ) from error
+    if isinstance(array, np.ndarray) and not ((array > 0) & np.isfinite(array)).all():
+        raise InvalidArgumentError(f"temperature must be finite and above 0, but is {value!r:.80}")
+    return temperatures

@@ -9,11 +9,11 @@ import numpy as np
 from flax import nnx
 from scipy.special import log_softmax
 
-from mirjax.checkpoints import load_model
 from mirjax.tools.bench.engine import EngineRun, model_folder
 from mirjax.tools.bench.report import Row
 from mirjax.tools.bench.trial import Outcome
 from mirjax.tools.bench.worker import Worker
+from mirjax.training import load_model
 
 # `forward(tokens, count)` returns the logits at the last `count` positions.
 Forward = Callable[[np.ndarray, int], np.ndarray]

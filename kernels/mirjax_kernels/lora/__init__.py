@@ -1,0 +1,1 @@
+"""Low-rank adapters (LoRA), with one for each row of a batch."""
