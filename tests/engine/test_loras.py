@@ -13,7 +13,6 @@ from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoin
 from support.encoder_checkpoints import make_t5_checkpoint
 from support.engines import assert_idle, engine, greedy, random_prompts, tokens_of
 from support.loras import assert_as_with_peft, peft_logprobs
-from support.marks import redundant
 
 KINDS = {
     "narrow": {},
@@ -199,7 +198,7 @@ def test_a_hand_over_needs_the_adapter_on_both_engines(tiny, adapters):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("speculation", ["draft", pytest.param("ngram", marks=redundant)])
+@pytest.mark.parametrize("speculation", ["draft", pytest.param("ngram", marks=pytest.mark.redundant)])
 def test_speculation_changes_no_adapters_answer(tiny, adapters, speculation):
     with with_adapters(tiny, adapters, speculation=str(tiny) if speculation == "draft" else "ngram") as llm:
         mixed(llm, tiny, adapters, ["narrow", None], tokens=40)
@@ -244,9 +243,9 @@ FAMILIES = {
     [
         ("qwen3-next", {"tensor_parallel_size": 2}),
         ("gpt-oss", {"data_parallel_size": 2, "expert_parallel_size": 2}),
-        pytest.param("llama", {"tensor_parallel_size": 4}, marks=redundant),
-        pytest.param("qwen3-moe", {"tensor_parallel_size": 4, "expert_parallel_size": 2}, marks=redundant),
-        *(pytest.param(name, {"scan_layers": False}, marks=redundant) for name in FAMILIES),
+        pytest.param("llama", {"tensor_parallel_size": 4}, marks=pytest.mark.redundant),
+        pytest.param("qwen3-moe", {"tensor_parallel_size": 4, "expert_parallel_size": 2}, marks=pytest.mark.redundant),
+        *(pytest.param(name, {"scan_layers": False}, marks=pytest.mark.redundant) for name in FAMILIES),
     ],
     ids=str,
 )
@@ -262,7 +261,7 @@ def test_every_family_and_every_sharding(tmp_path, family, sizes):
 
 
 @pytest.mark.slow
-@redundant
+@pytest.mark.redundant
 def test_an_adapter_on_experts_in_mxfp4(tmp_path):
     packed, plain = make_mxfp4_checkpoints(tmp_path)
     make_adapter(tmp_path / "a", plain, **FAMILIES["gpt-oss"][2])

@@ -49,7 +49,7 @@ def assert_as_with_peft(base, adapter, completion, tolerance=1e-4):
 
 @needs_torch
 def peft_gradients(base, adapter, sequences, cotangents, temperature):
-    """Each sequence's log-probabilities, and the gradient of their weighted sum under the names in the adapter's file."""
+    """Each sequence's log-probabilities, and their weighted sum's gradient by the adapter's names."""
     import torch
 
     model, found = _with_peft(base, adapter), []

@@ -11,7 +11,6 @@ from mirjax.training import exact
 from mirjax.training.exact_check import require_equal_bits
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint
 from support.engines import SMALL, engine, random_prompts
-from support.marks import redundant
 
 pytestmark = [pytest.mark.slow, pytest.mark.usual_code, pytest.mark.usefixtures("on_cpus")]
 PROMPTS, NEW, TEMPERATURE = random_prompts(21, 3, 10), 12, 0.8
@@ -95,7 +94,7 @@ def test_a_model_with_windows_and_experts(tmp_path):
     assert_on_policy(make_checkpoint(tmp_path, family, tokenizer=False, **settings), {})
 
 
-@redundant
+@pytest.mark.redundant
 @pytest.mark.parametrize("name", ["gemma3", "qwen3-moe", "qwen3-next"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_other_families_and_float32_master_weights(tmp_path, name, dtype):
@@ -104,14 +103,14 @@ def test_other_families_and_float32_master_weights(tmp_path, name, dtype):
     assert_on_policy(folder, {"dtype": dtype}, gradient=(name, dtype) == ("qwen3-moe", "float32"))
 
 
-@redundant
+@pytest.mark.redundant
 def test_with_the_matmuls_that_accelerators_run(tiny, without_cpp):
     assert_on_policy(tiny, {"max_loras": 2})
     with engine(tiny, deterministic=True) as llm, pytest.raises(mirjax.InvalidArgumentError, match="max_loras=1"):
         llm.add_lora("policy", {})
 
 
-@redundant
+@pytest.mark.redundant
 @pytest.mark.parametrize(("kind", "size"), [(AxisType.Auto, 2), (AxisType.Explicit, 1)])
 def test_a_sharded_trainer_and_a_sharded_engine(tiny, kind, size):
     mesh = jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu")[:4])

@@ -15,7 +15,6 @@ from support.adapters import make_adapter
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint, make_vision_checkpoint
 from support.engines import engine, greedy, random_prompts
 from support.loras import assert_as_with_peft, peft_gradients, peft_logprobs
-from support.marks import redundant
 from support.oracle import sequence_logprobs
 
 IDS = np.array([np.repeat([0, 1, -1], [19, 7, 3]), np.repeat([-1, 4], [3, 26])])
@@ -62,10 +61,12 @@ def assert_as_in_peft(model, base, adapter, tokens=TOKENS):
     [
         (("Llama", {}), ["k_proj", "o_proj", "up_proj"]),
         (("Qwen3Next", HYBRID_FAMILIES["qwen3-next"][1] | _TWO_LAYERS), "all-linear"),
-        pytest.param(WINDOW_FAMILIES["gemma3"], "all-linear", marks=redundant),
-        pytest.param(WINDOW_FAMILIES["qwen3-moe"], ["gate", "down_proj", "q_proj"], marks=redundant),
+        pytest.param(WINDOW_FAMILIES["gemma3"], "all-linear", marks=pytest.mark.redundant),
+        pytest.param(WINDOW_FAMILIES["qwen3-moe"], ["gate", "down_proj", "q_proj"], marks=pytest.mark.redundant),
         pytest.param(
-            WINDOW_FAMILIES["gpt-oss"], ["v_proj", "experts.gate_up_proj", "experts.down_proj"], marks=redundant
+            WINDOW_FAMILIES["gpt-oss"],
+            ["v_proj", "experts.gate_up_proj", "experts.down_proj"],
+            marks=pytest.mark.redundant,
         ),
     ],
     ids=["llama", "qwen3-next", "gemma3", "qwen3-moe", "gpt-oss"],
@@ -91,7 +92,7 @@ def test_training_goes_on_from_an_adapter_that_differs_by_layer(tiny, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=redundant)])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.redundant)])
 def test_the_base_and_the_batch_may_be_sharded(tiny, tmp_path, kind):
     make_adapter(tmp_path, tiny)
     mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[2:4])
@@ -101,7 +102,7 @@ def test_the_base_and_the_batch_may_be_sharded(tiny, tmp_path, kind):
         assert_as_in_peft(model, tiny, tmp_path, jax.device_put(TOKENS, PartitionSpec("x")))
 
 
-@redundant
+@pytest.mark.redundant
 @pytest.mark.slow
 def test_the_adapter_of_a_multimodal_model_has_the_names_that_transformers_has(tmp_path):
     base = make_vision_checkpoint(tmp_path / "base", "smolvlm")
@@ -139,7 +140,7 @@ def test_convert_and_the_engine_merge_a_live_model_or_take_its_adapter(tiny, tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("quantization", [None, pytest.param("int8", marks=redundant)])
+@pytest.mark.parametrize("quantization", [None, pytest.param("int8", marks=pytest.mark.redundant)])
 def test_a_shared_base_is_not_copied_and_outlives_the_engine(tiny, quantization):
     model = trained(load(tiny, lora=mirjax.LoRA(4), quantization=quantization))
 

@@ -9,7 +9,6 @@ import mirjax
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint
 from support.engines import engine, greedy, random_prompts
 from support.loras import transformers_routing
-from support.marks import redundant
 
 pytestmark = pytest.mark.slow
 ROUTED = {"return_routed_experts": True}
@@ -54,7 +53,7 @@ def test_preempted_and_stopped_requests_have_one_row_for_each_token_that_ran(moe
     assert_transformers_routing(moe, completions + stopped)
 
 
-@redundant
+@pytest.mark.redundant
 @pytest.mark.usefixtures("on_cpus")
 @pytest.mark.parametrize(
     ("family", "fields"),
