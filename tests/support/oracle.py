@@ -126,5 +126,5 @@ def logprobs_over_kept_cache(old, new, tokens, computed):
     ids = torch.tensor([tokens])
     with torch.no_grad():
         first = reference(old)(ids[:, :computed], use_cache=True)
-        rest = reference(new)(ids[:, computed:-1], past_key_values=first.past_key_values)
+        rest = reference(new)(ids[:, computed:-1], cache=first.cache)
     return torch.cat([first.logits, rest.logits], 1)[0].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].numpy()
