@@ -1,6 +1,7 @@
 """Random runs of the scheduler, with every invariant checked after every call. See `support/machine.py`."""
 
 import collections
+import itertools
 import sys
 
 import hypothesis
@@ -82,12 +83,21 @@ def explore(seed, paths, fixed, **settings):
     stateful.run_state_machine_as_test(Scheduler, settings=settings)
 
 
+def walk_until_taken(paths, wanted, run=actions.run_episode, models=(None,), **fixed):
+    """Runs seeded episodes until they have taken every wanted path, so that no check passes for want of a case."""
+    for seed, model in zip(range(1000, 1300), itertools.cycle(models)):
+        if all(paths[path] for path in wanted):
+            return
+        run(seed, 60, paths, **fixed, **({"model": model} if model else {}))
+    assert [path for path in wanted if not paths[path]] == []
+
+
 @pytest.mark.parametrize("preemption", ["whole", "partial", "off"])
 @pytest.mark.parametrize("policy", actions.ALL_POLICIES, ids=str)
 def test_every_request_gets_its_cold_answer_or_a_true_error(policy, preemption):
     paths = collections.Counter()
     explore(f"{policy} {preemption}", paths, {"policy": policy, "preemption": preemption}, max_examples=10)
-    assert paths["length"] and paths["overlap"] and paths["device_hit"]
+    walk_until_taken(paths, ("length", "overlap", "device_hit"), policy=policy, preemption=preemption)
 
 
 @pytest.mark.parametrize("model", list(actions.MODELS)[1:])
@@ -95,7 +105,7 @@ def test_the_other_kinds_of_cache_give_the_cold_answer_too(model):
     paths, others = collections.Counter(), actions.MODELS[model].get("others", ())
     explore(model, paths, {"model": model}, max_examples=10)
     own = ["state_checkpoint" if each is actions.STATE else "encoding" for each in others] or ["checkpoint"]
-    assert [path for path in ("length", *own) if not paths[path]] == []
+    walk_until_taken(paths, ("length", *own), model=model)
 
 
 def test_window_and_recurrent_layers_in_one_model_start_at_the_same_position():
@@ -116,10 +126,7 @@ def test_seeded_walks_take_every_path():
     paths = collections.Counter()
     for seed in range(40):
         actions.run_episode(seed, 60, paths)
-    for seed in range(12):
-        actions.run_episode(seed, 60, paths, model="recurrent with images", host_pages=16)
-        actions.run_episode(seed, 60, paths, model="sliding with images")
-    assert [path for path in actions.PATHS if not paths[path]] == []
+    walk_until_taken(paths, actions.PATHS, models=("recurrent with images", "sliding with images", None), host_pages=16)
 
 
 @pytest.mark.parametrize("model", actions.MODELS)
@@ -135,7 +142,7 @@ def test_seeded_walks_of_a_pair_take_every_path():
     paths = collections.Counter()
     for seed in range(20):
         actions.run_pair_episode(seed, 60, paths)
-    assert [path for path in actions.PAIR_PATHS if not paths[path]] == []
+    walk_until_taken(paths, actions.PAIR_PATHS, actions.run_pair_episode)
 
 
 def share_a_partial_page_without_copying(patch):
@@ -304,7 +311,7 @@ FAULTS_OF_OTHER_KINDS = {
     run_past_a_checkpoint_that_is_due: ("recurrent", "a published page does not hold its tokens"),
     copy_the_state_a_step_late: ("recurrent", "a published page does not hold its tokens"),
     go_on_with_a_state_that_ran_ahead: ("recurrent", "has a wrong state"),
-    take_an_encoding_as_done_before_it_ran: ("images", "read a wrong encoding|a published page does not hold"),
+    take_an_encoding_as_done_before_it_ran: ("images", "read a wrong encoding|does not hold|column is stale"),
     leave_the_source_out_of_the_keys: ("encoder-decoder", "does not hold its"),
     leave_the_adapter_out_of_the_keys: ("full", "does not hold its"),
     admit_an_adapter_too_many: ("full", "too many adapters|more adapters than"),

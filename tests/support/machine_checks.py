@@ -38,7 +38,8 @@ def check_slots(config, state):
     for slot in state.order.tolist():
         each = state.requests[slots.request_id[slot].item()]
         assert (slots.room[slot], slots.horizon[slot]) == cache.bounds(each.table), "a slot's bounds are stale"
-        assert (each.slot, each.tokens[-1], each.decoding) == (slot, slots.last_token[slot], decoding[slot])
+        columns = slot, slots.last_token[slot], decoding[slot]
+        assert (each.slot, each.tokens[-1], each.decoding) == columns, "a column is stale"
         assert (slots.running[slot], slots.ended[slot]) == (each.phase is Phase.RUNNING, each.phase is Phase.ENDED)
         pages = each.table.num_computed_tokens // config.page_size
         assert slots.records[slot].table.num_computed_tokens // config.page_size == pages, "a boundary was missed"
