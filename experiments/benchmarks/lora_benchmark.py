@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 from flax import nnx
 from timing import summary, take_turns
 
@@ -54,6 +54,7 @@ def generate(llm: mirjax.LLM, names: Sequence[str | None], prompt_tokens: int, o
 def main(argv: Sequence[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError(f"unexpected arguments: {argv[1:]}")
+    logging.set_verbosity(logging.WARNING)
     model = mirjax.load_model(_MODEL.value, lora=mirjax.LoRA(_RANK.value), progress=False)
     sizes = {"max_loras": _ADAPTERS.value, "max_lora_rank": _RANK.value, "max_num_seqs": _BATCH.value}
     llm = mirjax.LLM(_MODEL.value, dtype=_DTYPE.value, progress=False, **sizes)

@@ -57,7 +57,8 @@ class LoraLayout:
         implementation = "native" if model.embedding.layout.native else "xla"
         if config.platform != "cpu" and slots * rank <= _MOST_DENSE_RANKS and not config.deterministic:
             implementation = "dense"
-        whole = LoraLayout(sites, slots, rank, jnp.dtype(config.dtype), implementation, config.deterministic)
+        fenced = config.deterministic and implementation != "native"  # Nothing fuses with a C++ kernel anyway.
+        whole = LoraLayout(sites, slots, rank, jnp.dtype(config.dtype), implementation, fenced)
         without_experts = dataclasses.replace(whole, sites=tuple(site for site in sites if site.experts is None))
         if config.lora_experts is None:
             return whole if whole.bytes - without_experts.bytes <= _MOST_EXPERT_BYTES else without_experts

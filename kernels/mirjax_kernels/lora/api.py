@@ -10,8 +10,10 @@ from jaxtyping import Array, Float, Float32, Int
 from mirjax_kernels.grouped.api import grouped_matmul
 from mirjax_kernels.grouped.rows import count, sort_by_group
 from mirjax_kernels.grouped.weights import ExpertWeights, precision_for
+from mirjax_kernels.native.library import library
 
 IMPLEMENTATIONS = ("xla", "native", "dense")
+_DTYPES = "float32", "bfloat16", "float16"
 
 
 class LoraWeights(NamedTuple):
@@ -56,18 +58,30 @@ def add_lora(
     Args:
         y: The projection of `x`, with the parts' outputs side by side.
         layer: Indexes one more leading axis of the weights.
-        implementation: `xla` and `native` are grouped matmuls, which read only the adapters that some row has.
+        implementation: `xla` is two grouped matmuls, which read only the adapters that some row has. `native` does
+            the same on a CPU in one call of the C++ kernels, in float32, and has no gradient.
             `dense` multiplies every row by all adapters and masks the rest. That takes an accelerator fewer launches,
             and no more time while the adapters' ranks add up to little. It needs every `B` to be finite.
     """
     _check(y, x, weights, rows, implementation, stacked=layer is not None)
+    if implementation == "native":
+        return _native(y, x, weights, rows, layer)
     x = x.astype(weights.a.dtype)
     if implementation == "dense":
         return y + _dense(x, weights if layer is None else jax.tree.map(lambda stack: stack[layer], weights), rows)
-    multiply = functools.partial(grouped_matmul, group_sizes=rows.sizes, layer=layer, implementation=implementation)
+    multiply = functools.partial(grouped_matmul, group_sizes=rows.sizes, layer=layer, implementation="xla")
     inner = multiply(x[rows.order], ExpertWeights(weights.a)).astype(x.dtype)
     parts = zip(jnp.split(inner, len(weights.b), axis=1), weights.b, strict=True)
     return y + jnp.concatenate([multiply(part, ExpertWeights(b)) for part, b in parts], axis=1)[rows.places]
+
+
+def _native(y: Array, x: Array, weights: LoraWeights, rows: LoraRows, layer: Array | None) -> Array:
+    if (problem := library().problem) is not None:
+        raise ValueError(f"the native kernels cannot run here: {problem}")
+    result = jax.ShapeDtypeStruct(y.shape, jnp.float32)
+    call = jax.ffi.ffi_call(library().target("add_lora"), result, vmap_method="sequential", input_output_aliases={0: 0})
+    ints = (jnp.asarray(array, jnp.int32) for array in (rows.order, rows.sizes, 0 if layer is None else layer))
+    return call(y.astype(jnp.float32), x.astype(jnp.float32), *ints, weights.a, *weights.b)
 
 
 def _dense(x: Array, weights: LoraWeights, rows: LoraRows) -> Array:
@@ -84,6 +98,8 @@ def _check(y: Array, x: Array, weights: LoraWeights, rows: LoraRows, implementat
     if x.ndim != 2 or y.ndim != 2 or not len(x) == len(y) == len(rows.adapters):
         raise ValueError(f"x and y must each have the {len(rows.adapters)} rows, but are {x.shape} and {y.shape}")
     a, b = weights
+    if a.dtype.name not in _DTYPES:
+        raise ValueError(f"the weights must be one of {', '.join(_DTYPES)}, but are {a.dtype}")
     leading, rank = (*a.shape[: int(stacked)], len(rows.sizes)), a.shape[-1] // len(b)
     fits = a.shape == (*leading, x.shape[1], len(b) * rank) and sum(part.shape[-1] for part in b) == y.shape[1]
     if not fits or any(part.shape[:-1] != (*leading, rank) or part.dtype != a.dtype for part in b):

@@ -21,7 +21,7 @@ import jaxlib
 from mirjax_kernels.files import cache_home
 
 _SOURCES = Path(__file__).parent
-_CALLS = "linear", "grouped_matmul", "attention"
+_CALLS = "linear", "grouped_matmul", "add_lora", "attention"
 _FLAGS = "-std=c++17", "-O2", "-ffp-contract=fast", "-fvisibility=hidden", "-shared", "-fPIC", "-pthread", "-w"
 _COMPILE_TIMEOUT_S = 300
 _lock = threading.Lock()
