@@ -111,7 +111,7 @@ def _show_engine(name: str, design: Blueprint, placement: Placement) -> None:
             _row("pool", f"{pool.capacity}, {pool.pages * pool.page_bytes / GIB:.2f} GiB, for {pool.purpose}")
     _row("step", f"{config.max_num_seqs} requests and {config.max_num_batched_tokens} tokens at most")
     parts = {"weights": memory.weights, "pools": memory.pools, "step": memory.step, "sampler slots": memory.slots}
-    parts |= {"autotuning": memory.autotuning, "spare": memory.spare - memory.pools}
+    parts |= {"adapters": memory.loras, "autotuning": memory.autotuning, "spare": memory.spare - memory.pools}
     shares = ", ".join(f"{part} {size / GIB:.2f}" for part, size in parts.items() if size)
     _row("memory", f"{memory.budget / GIB:.2f} GiB: {shares}")
     for field, choice in design.backends.items():

@@ -35,9 +35,10 @@ class MemoryPlan(NamedTuple):
     """The bytes on one device, including the draft model's. The rest of the `budget` allows for fragmentation.
 
     Attributes:
-        slots: The sampler's history and bias for each running request, and with `max_loras` the adapters.
+        slots: The sampler's history and bias for each running request.
         step: The temporaries and results of the largest step.
         autotuning: While XLA compiles for a GPU, it times each matmul on a copy of its operands.
+        loras: The adapters' slots, if `max_loras` reserves them.
     """
 
     budget: int
@@ -45,12 +46,13 @@ class MemoryPlan(NamedTuple):
     slots: int
     step: int
     autotuning: int
+    loras: int = 0
     pools: int = 0
 
     @property
     def spare(self) -> int:
         """The bytes left for the KV cache's pools."""
-        return self.budget - self.weights - self.slots - self.step - self.autotuning
+        return self.budget - self.weights - self.slots - self.step - self.autotuning - self.loras
 
 
 def plan_memory(
@@ -69,9 +71,8 @@ def plan_memory(
         rows = most_encoder_rows(ample, models[0], image_rows)
         slots = sum(slots_bytes(ample, model) for model in models)
         loras = LoraLayout.of(ample, models[0]).bytes if config.max_loras else 0
-        plan = MemoryPlan(
-            budget, weights, slots + loras, sum(_step_bytes(ample, model, rows) for model in models), autotuning
-        )
+        step = sum(_step_bytes(ample, model, rows) for model in models)
+        plan = MemoryPlan(budget, weights, slots, step, autotuning, loras)
         seqs = ample.max_num_seqs
         if not default_pool:
             wanted = ample.pool_bytes

@@ -151,10 +151,7 @@ def _put(values: np.ndarray, sharding: Sharding) -> Array:
 
 
 def _origin(source: WeightSource, settings: Settings, model: Decoder) -> Origin:
-    """transformers nests a multimodal checkpoint's text model, even where mirjax loads no tower."""
-    layers = model.public_name("model.layers.")
-    if layers == "model.layers." and settings.get("vision_config"):
-        layers = "model.language_model.layers."
+    nested = bool(settings.get("vision_config")) and model.config.vision is None
     if not isinstance(source, Source):
-        return Origin(None, None, layers)
-    return Origin(source.name if source.commit else str(source.folder), source.commit, layers)
+        return Origin(None, None, nested)
+    return Origin(source.name if source.commit else str(source.folder), source.commit, nested)

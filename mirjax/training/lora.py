@@ -32,11 +32,14 @@ ALL_LINEAR = "all-linear"
 
 
 class Origin(NamedTuple):
-    """The checkpoint that a model's weights came from, if any. `layers` is the prefix of its blocks in transformers."""
+    """The checkpoint that a model's weights came from, if any.
+
+    `nested` says that transformers has the text model beside a tower, which mirjax does not load.
+    """
 
     name: str | None
     revision: str | None
-    layers: str
+    nested: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,7 +172,8 @@ def _require_adapter(model: Decoder) -> dict[str, ModuleLora]:
 
 
 def _peft_name(model: Decoder, module: str) -> str:
-    return module.replace("model.layers.", model.origin.layers, 1)
+    name = model.public_name(f"{module}.weight").removesuffix(".weight")
+    return name.replace("model.", "model.language_model.", 1) if model.origin.nested else name
 
 
 def _peft_names(model: Decoder, module: str, site: LoraSite) -> list[str]:

@@ -22,7 +22,9 @@ from mirjax_kernels.attention.layout import Sight
 from mirjax_kernels.grouped import cases as grouped_cases
 from mirjax_kernels.grouped import native as grouped_native
 from mirjax_kernels.grouped.weights import GroupedShape
+from mirjax_kernels.lora import api as lora
 from mirjax_kernels.native import library, linear
+from support import lora_cases
 from support.devices import TOLERANCE, shape_for
 
 pytestmark = pytest.mark.usefixtures("on_cpus")
@@ -144,6 +146,10 @@ def test_the_code_for_other_processors(lanes, monkeypatch):
         check_groups(format, dtype)
     for dtype in ("float16", "int8"):
         check_products(native_linear.__wrapped__, dtype)
+    monkeypatch.setattr(lora, "library", lambda: built)
+    adapted, rows = lora_cases.case(), lora.LoraRows.of(lora_cases.ADAPTERS, 3)
+    found = lora.add_lora.__wrapped__(*adapted, rows, layer=np.int32(1), implementation="native")
+    np.testing.assert_allclose(found, lora_cases.formula(*adapted, 1), atol=1e-5)
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)[:, None]
     np.testing.assert_array_equal(native_linear.__wrapped__(np.ones((1, 1), np.float32), halves), halves.T)
     case = random_case(shape_for("native", SPANS, head_dim=72, dtype="bfloat16"), SPANS)

@@ -9,7 +9,7 @@ import pytest
 
 from mirjax_kernels import IMPLEMENTATIONS, RaggedBatch, dense_reference, paged_attention
 from mirjax_kernels.attention.cases import random_case
-from support.devices import TOLERANCE, options_for, shape_for
+from support.devices import TOLERANCE, options_for, refused_unless_supported, shape_for
 
 pytestmark = pytest.mark.slow
 MIXED = [(1, 37), (20, 20), (0, 0), (9, 150), (1, 1), (0, 40), (2, 33)]
@@ -50,7 +50,8 @@ def check(implementation, spans, *, gap=1, page_offset=0, scale=None, max_query_
     ],
 )
 def test_a_mixed_batch_equals_dense_attention(implementation, head_dim, dtype):
-    check(implementation, MIXED, head_dim=head_dim, dtype=dtype)
+    with refused_unless_supported(implementation, dtype):
+        check(implementation, MIXED, head_dim=head_dim, dtype=dtype)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [redundant(2, 2), (9, 3), redundant(7, 1), redundant(16, 1)])

@@ -9,7 +9,7 @@ import pytest
 
 from mirjax_kernels import IMPLEMENTATIONS, dense_reference, sink_attention
 from mirjax_kernels.attention.cases import random_case
-from support.devices import TOLERANCE, options_for, shape_for
+from support.devices import TOLERANCE, options_for, refused_unless_supported, shape_for
 
 pytestmark = pytest.mark.slow
 MIXED = [(1, 137), (20, 20), (0, 0), (45, 150), (1, 1), (0, 40), (2, 3)]
@@ -58,7 +58,8 @@ def test_every_combination_equals_dense_attention(implementation, sinks, window,
 
 @pytest.mark.parametrize(("head_dim", "dtype"), [redundant(64, "float16"), (128, "bfloat16"), redundant(256, None)])
 def test_all_options_at_every_head_size(implementation, head_dim, dtype):
-    check(implementation, MIXED, head_dim=head_dim, dtype=dtype, heads=6, page_offset=3, **EVERYTHING)
+    with refused_unless_supported(implementation, dtype):
+        check(implementation, MIXED, head_dim=head_dim, dtype=dtype, heads=6, page_offset=3, **EVERYTHING)
 
 
 @pytest.mark.parametrize(("window", "page_size"), [redundant(1, 16), (128, 128), redundant(200, 16)])

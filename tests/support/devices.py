@@ -1,5 +1,7 @@
 """Runs each kernel on the real device where there is one, and in its interpreter elsewhere."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -9,7 +11,7 @@ from mirjax_kernels.attention.selection import backend
 
 # The error allowed against float64, for values of unit scale: a few roundings of the output's dtype.
 TOLERANCE = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 2.5e-3}
-# What a kernel must support. Only the rest may be skipped, so that a kernel cannot opt out of the suite.
+# What a kernel must support. It must refuse the rest, so that a kernel cannot opt out of the suite.
 DTYPES = {
     "xla": {"float32", "bfloat16", "float16"},
     "native": {"float32", "bfloat16", "float16"},
@@ -33,7 +35,11 @@ def needs_interpreter(implementation):
     return interpret
 
 
+def refused_unless_supported(implementation, dtype):
+    if dtype is None or dtype in DTYPES.get(implementation, DTYPES["xla"]):
+        return contextlib.nullcontext()
+    return pytest.raises(ValueError, match=dtype)
+
+
 def options_for(implementation, shape):
-    if shape.dtype.name not in DTYPES[implementation]:
-        pytest.skip(f"{implementation} has no {shape.dtype.name}")
     return {"implementation": implementation, "interpret": needs_interpreter(implementation)}

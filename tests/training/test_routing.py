@@ -84,7 +84,7 @@ def test_in_bfloat16_replay_gives_every_token_the_samplers_experts(moe):
     tokens = np.array([each.prompt_token_ids + each.token_ids for each in completions])
     sampled = np.stack([each.routed_experts for each in completions])
     model = mirjax.load_model(moe, dtype="bfloat16", progress=False)
-    routing = nnx.jit(lambda model, given: model.routing(tokens, routed_experts=given)[:, :-1])
+    routing = nnx.jit(lambda model, given: model.routed_experts(tokens, routed_experts=given)[:, :-1])
     own, replayed = (np.sort(routing(model, given), -1) for given in (np.full_like(sampled, -1), sampled))
     assert (own != np.sort(sampled, -1)).any()
     np.testing.assert_array_equal(replayed, np.sort(sampled, -1))

@@ -13,25 +13,34 @@ namespace lora {
 // The sums of so many rows and vectors fit in registers. A task's rows stay in a core's own cache.
 constexpr int kRows = 4, kVectors = kRoomy ? 4 : 2, kTaskRows = 16;
 
+struct Bytes {
+  const char *at, *end;
+};
+
 template <class T>
 struct Matrix {
   const T* values;
   Index depth, width;
 
-  const char* begin() const { return reinterpret_cast<const char*>(values); }
-  const char* end() const { return reinterpret_cast<const char*>(values + depth * width); }
+  Bytes bytes() const {
+    return {reinterpret_cast<const char*>(values), reinterpret_cast<const char*>(values + depth * width)};
+  }
 };
 
-// The matrices are small, so the processor's own prefetching would start too late. This reads one in the order that it
-// lies in, ahead of the loops.
+// The matrices are small, so the processor's own prefetching would start too late. This fetches those that come next,
+// in the order that they lie in, as fast as the loops read.
 struct Ahead {
-  const char *at, *end;
+  Bytes now;
+  const Bytes *next, *last;
 
   template <int kBytes>
   INLINE void advance() {
-    if (at >= end) return;
-    UNROLLED for (int line = 0; line < kBytes; line += kLine) __builtin_prefetch(at + line, 0, 2);
-    at += divide_up(kBytes, kLine) * kLine;
+    if (now.at >= now.end) {
+      if (next == last) return;
+      now = *next++;
+    }
+    UNROLLED for (int line = 0; line < kBytes; line += kLine) __builtin_prefetch(now.at + line, 0, 2);
+    now.at += divide_up(kBytes, kLine) * kLine;
   }
 };
 
@@ -49,8 +58,8 @@ INLINE void add_tile(float* const* out, const float* const* in, Matrix<T> matrix
     }
   };
   // A vector may run on into the next row, as those lanes are never written, but not past the end of the matrix.
-  Index size = matrix.depth * matrix.width, k = 0;
-  for (; k < matrix.depth && k * matrix.width + column + kWidth * kLanes <= size; k++) {
+  Index size = matrix.depth * matrix.width, over = column + kWidth * kLanes - matrix.width, k = 0;
+  for (Index whole = matrix.depth - (over > 0 ? divide_up(over, matrix.width) : 0); k < whole; k++) {
     ahead.advance<kWidth * kLanes * sizeof(T)>();
     add(k, [&](Index at) { return load(matrix.values + at); });
   }
@@ -71,13 +80,17 @@ INLINE void add_tile(float* const* out, const float* const* in, Matrix<T> matrix
 }
 
 template <class T>
-void add_product(float* const* out, const float* const* in, Index rows, Matrix<T> matrix, Ahead ahead) {
+void add_product(float* const* out, const float* const* in, Index rows, Matrix<T> matrix, Ahead& ahead) {
   in_parts<kRows>(rows, [&](auto height, Index row) __attribute__((always_inline)) {
     in_parts<kVectors>(divide_up(matrix.width, kLanes), [&](auto width, Index vector) __attribute__((always_inline)) {
       add_tile<height, width>(out + row, in + row, matrix, vector * kLanes, ahead);
     });
   });
 }
+
+struct Task {
+  Index adapter, first, rows;
+};
 
 template <class T>
 struct Adapters {
@@ -89,9 +102,6 @@ struct Adapters {
   std::vector<Matrix<T>> b;  // The same for each part.
 
   void run() const {
-    struct Task {
-      Index adapter, first, rows;
-    };
     std::vector<Task> tasks;
     Index start = 0;
     for (Index adapter = 0, size; adapter < adapters; adapter++, start += size) {
@@ -101,7 +111,9 @@ struct Adapters {
       }
     }
     Index work = start * (a.depth * a.width + b[0].depth * outputs);
-    Team::get().run(tasks.size(), work, [&](Index n) { add(tasks[n].adapter, tasks[n].first, tasks[n].rows); });
+    Team::get().run(tasks.size(), work, [&](size_t n) {
+      add(tasks[n], tasks[std::min(n + Team::get().size, tasks.size() - 1)].adapter);
+    });
   }
 
  private:
@@ -109,7 +121,9 @@ struct Adapters {
     return {first.values + adapter * first.depth * first.width, first.depth, first.width};
   }
 
-  void add(Index adapter, Index first, Index count) const {
+  // `likely` is the adapter that this thread will probably take next.
+  void add(const Task& task, Index likely) const {
+    auto [adapter, first, count] = task;
     float *inner = scratch(count * a.width), *to[kTaskRows], *out[kTaskRows];
     const float* from[kTaskRows];
     std::fill(inner, inner + count * a.width, 0.f);
@@ -117,13 +131,13 @@ struct Adapters {
       Index row = std::clamp<Index>(order[first + i], 0, rows - 1);
       from[i] = x + row * a.depth, to[i] = inner + i * a.width, out[i] = y + row * outputs;
     }
-    // While a matrix is multiplied, the next is fetched.
-    auto fetch = [&](size_t part) {
-      return part < b.size() ? Ahead{of(b[part], adapter).begin(), of(b[part], adapter).end()} : Ahead{};
-    };
-    add_product(to, from, count, of(a, adapter), fetch(0));
+    std::vector<Bytes> coming;
+    for (Matrix<T> part : b) coming.push_back(of(part, adapter).bytes());
+    if (likely != adapter) coming.push_back(of(a, likely).bytes());
+    Ahead ahead{{}, coming.data(), coming.data() + coming.size()};
+    add_product(to, from, count, of(a, adapter), ahead);
     for (size_t part = 0; part < b.size(); part++) {
-      add_product(out, to, count, of(b[part], adapter), fetch(part + 1));
+      add_product(out, to, count, of(b[part], adapter), ahead);
       for (Index i = 0; i < count; i++) to[i] += b[part].depth, out[i] += b[part].width;
     }
   }

@@ -214,7 +214,7 @@ class Decoder(Model):
         """Like calling the model, but stops before the final norm. Give `logits` only the rows that a loss needs."""
         return states_of(self, Sequences.checked(self, tokens, positions, segment_ids, routed_experts))
 
-    def routing(
+    def routed_experts(
         self,
         tokens: ArrayLike,
         positions: ArrayLike | None = None,

@@ -12,7 +12,7 @@ from typing import IO, Any
 import jax
 
 from mirjax.engine.build import Blueprint
-from mirjax.runtime.batch import buckets, max_positions
+from mirjax.runtime.batch import Bucket, buckets, max_positions
 from mirjax.runtime.programs import lower
 from mirjax.runtime.step import DeviceState, step_program
 from mirjax.tools.planning import hlo
@@ -123,7 +123,7 @@ def decode(design: Blueprint, requests: int, context: int) -> Workload:
             f"a batch of {requests} is more than this engine's {buckets(config)[-1].rows} rows; "
             "lower --batch_sizes, or raise --config.max_num_seqs"
         )
-    return Workload(config, design.model, choices[0], requests, 1, min(context, max_positions(config)))  # type: ignore[arg-type]
+    return _workload(design, choices[0], requests, 1, min(context, max_positions(config)))
 
 
 def prefill(design: Blueprint, tokens: int) -> Workload:
@@ -131,7 +131,14 @@ def prefill(design: Blueprint, tokens: int) -> Workload:
     config = design.config
     tokens = min(tokens, buckets(config)[-1].tokens, max_positions(config))
     bucket = next(size for size in buckets(config) if not size.checks and not size.decode and size.tokens >= tokens)
-    return Workload(config, design.model, bucket, 1, tokens, tokens)  # type: ignore[arg-type]
+    return _workload(design, bucket, 1, tokens, tokens)
+
+
+def _workload(design: Blueprint, bucket: Bucket, requests: int, queries: int, context: int) -> Workload:
+    """An engine that is built for adapters is costed with them."""
+    model: Any = design.model
+    bucket = bucket._replace(lora=design.config.max_loras is not None)
+    return Workload(design.config, model, bucket, requests, queries, context)
 
 
 def cost_of(work: Workload, placement: AbsentPlacement) -> StepCost:

@@ -87,6 +87,25 @@ def test_a_shallow_model_on_an_h100(name, batches):
     assert_near_the_roofline("h100", name, 4, batches)
 
 
+@pytest.mark.parametrize(
+    ("name", "layers", "batches", "fields"),
+    [
+        ("llama-8b", 1, [32], {}),
+        pytest.param("llama-8b", None, [32, PREFILL], {}, marks=pytest.mark.full_size),
+        pytest.param("qwen3-30b", 2, [32, PREFILL], {"lora_experts": True}, marks=pytest.mark.full_size),
+        pytest.param("llama-8b", 2, [32], {"max_lora_rank": 128}, marks=pytest.mark.full_size),
+    ],
+    ids=["one layer", "whole", "experts", "grouped"],
+)
+def test_adapters_add_no_host_sync_on_an_h100(name, layers, batches, fields):
+    found, _ = in_compiler_process("h100", compile_steps, name, layers, batches, {"max_loras": 8, **fields})
+    print(f"\n{name} with adapters on h100\n{found['table']}")
+    for work, step in found["steps"].items():
+        assert step["layer_syncs"] == 0 and step["syncs"][0] <= 2 and step["syncs"][1] <= 5, work
+        assert not step["unknown_loops"] and step["step"] <= 1, work
+        assert step["moved"] > 1.005, work  # The adapters are read.
+
+
 @pytest.mark.full_size
 @pytest.mark.parametrize("target", ["a100", "l4", "b200"])
 @pytest.mark.parametrize("name", ["gpt-oss-20b", "qwen3.5-9b"])
