@@ -6,14 +6,18 @@ from collections.abc import Callable
 
 from absl import flags
 
-from mirjax.cli.config_flags import read_config
+from mirjax.cli.config_flags import read_settings
 from mirjax.cli.files import input_files
+from mirjax.cli.lora_flags import read_loras
+from mirjax.config import EngineConfig
 from mirjax.formats.lines import MOST_CHARS, decode
 from mirjax.llm import LLM
 from mirjax.tools.batch import FORMATS, Columns, Job, Output, format_1, read_rows, run_rows
-from mirjax.tools.batch.rows import Rows
+from mirjax.tools.batch.rows import Row, Rows
+from mirjax.tools.loras import engine_with_loras
 from mirjax.types.errors import InvalidArgumentError
 
+logger = logging.getLogger("mirjax")
 _NEED_INPUT = ("input_format", "input_encoding", "max_row_chars", "resume")
 
 
@@ -53,19 +57,30 @@ def run_batch(values: flags.FlagValues, columns: Columns, job_for: Callable[[LLM
     """Runs a job over the rows of `--input`, and returns the exit status. Files are checked before the model loads."""
     source, target = (None if path == "-" else path for path in (values.input, values.output))
     # The job bounds the queue itself, and `max_waiting` would fail valid rows.
-    config = read_config(values).replace(max_waiting=None)
+    settings, loras = read_settings(values) | {"max_waiting": None}, read_loras(values)
     rows = read_rows(source, columns, values.input_format, values.input_encoding, values.max_row_chars)
+    picked = {loras.default}
+
+    def note_lora(row: Row) -> Row:
+        picked.add(row.fields.get("lora"))
+        return row
+
+    rows = rows._replace(iterator=map(note_lora, rows.iterator))
     with Output(target, resume=values.resume, overwrite=values.overwrite, inputs=input_files(values)) as output:
         if values.overwrite and rows.pipe and target is not None:
             _refuse_piped_output(rows, target, values.input_encoding)
         if output.began_in_format_1:
-            config = format_1.engine_config(config, values.model, values.revision)
-        with LLM(values.model, config, revision=values.revision) as llm:
+            config = format_1.engine_config(EngineConfig(**settings), values.model, values.revision)
+            settings["max_model_len"] = config.max_model_len
+        with engine_with_loras(values.model, values.revision, loras.locations, **settings) as llm:
             if output.began_in_format_1:
                 format_1.use_generation_config(llm)
             run_rows(rows, job_for(llm), output)
+    if unused := [name for name in loras.locations if name not in picked]:
+        advice = "name it in a row's `lora`, or give --lora=FOLDER with no name to apply it to every row"
+        logger.warning("no row used the adapter %s; %s", " or ".join(map(repr, unused)), advice)
     if output.failed:
-        logging.getLogger("mirjax").warning("%d of %d rows failed; see `error` in each", output.failed, output.rows)
+        logger.warning("%d of %d rows failed; see `error` in each", output.failed, output.rows)
     return int(output.failed > 0)
 
 

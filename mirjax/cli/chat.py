@@ -9,6 +9,7 @@ from absl import flags
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, load_engine
 from mirjax.cli.generate import show
+from mirjax.cli.lora_flags import define_lora
 from mirjax.cli.sampling_flags import check_sampling, define_sampling, sampling_for
 from mirjax.tools.batch import Chat, user_turn
 from mirjax.types.errors import InvalidArgumentError
@@ -21,6 +22,7 @@ def define(values: flags.FlagValues) -> None:
     define_batch(values)
     define_sampling(values)
     values["n"].help = "The number of independent samples for each row of --input."
+    define_lora(values)
     define_model(values)
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 from absl import flags
 
+from mirjax.cli.lora_flags import read_loras
 from mirjax.config import CONFIG_FIELDS, EngineConfig, config_of
 from mirjax.config.files import read_config_file
 from mirjax.llm import LLM
+from mirjax.tools.loras import engine_with_loras
 from mirjax.types.errors import InvalidArgumentError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,13 +36,26 @@ def define_config(values: flags.FlagValues) -> None:
 
 
 def load_engine(values: flags.FlagValues) -> LLM:
-    return LLM(values.model, read_config(values), revision=values.revision)
+    """The engine that the flags describe, with any adapters of `--lora`."""
+    return engine_with_loras(values.model, values.revision, read_loras(values).locations, **read_settings(values))
 
 
 def read_config(values: flags.FlagValues) -> EngineConfig:
     """The settings of the `--config` file, overridden by the `--config.FIELD` flags."""
-    config = EngineConfig() if values.config is None else config_of(read_config_file(values.config))
-    return config.replace(**config_overrides(values))
+    return EngineConfig(**read_settings(values))
+
+
+def read_settings(values: flags.FlagValues) -> dict[str, Any]:
+    """Those fields of `read_config` that the user set. In a file's `EngineConfig`, a default counts as not set."""
+    in_file = {} if values.config is None else read_config_file(values.config)
+    overrides = config_overrides(values)
+    settings = config_of(in_file).replace(**overrides).to_dict()
+    named = set(overrides)
+    if not isinstance(in_file, EngineConfig):
+        named.update(in_file.to_dict() if hasattr(in_file, "to_dict") else in_file)
+    return {
+        name: value for name, value in settings.items() if name in named or value is not CONFIG_FIELDS[name].default
+    }
 
 
 def config_overrides(values: flags.FlagValues) -> dict[str, Any]:

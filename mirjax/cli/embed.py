@@ -8,6 +8,7 @@ from absl import flags
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, literal, load_engine
 from mirjax.cli.files import input_files, json_line, require_writable, stdin_lines
+from mirjax.cli.lora_flags import define_lora, read_loras
 from mirjax.frontend.pooling import MODE_NAMES
 from mirjax.output_guard import output_file
 from mirjax.tools.batch import Embeddings
@@ -23,18 +24,20 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_string("truncate", None, "A limit in tokens, or true or false.", flag_values=values)
     flags.DEFINE_string("prefix", None, "A text to put before each input.", flag_values=values)
     define_batch(values, output="A .npy file for the vectors, or with --input a file of JSON Lines. Else stdout.")
+    define_lora(values)
     define_model(values, DEFAULT_MODEL)
 
 
 def run(values: flags.FlagValues) -> int:
     options = {name: values[name].value for name in ("pooling", "normalize", "prefix")}
     options["truncate"] = literal(values.truncate)
+    lora = read_loras(values).default
     if is_batch(values, "prompt", standalone_output=True):
-        return run_batch(values, Embeddings.COLUMNS, lambda llm: Embeddings(llm, options))
+        return run_batch(values, Embeddings.COLUMNS, lambda llm: Embeddings(llm, options, lora))
     file = None if values.output is None else _array_file(values)
     texts = values.prompt or stdin_lines("--prompt")
     with load_engine(values) as llm:
-        results = llm.embed(texts, details=True, **options)
+        results = llm.embed(texts, details=True, lora=lora, **options)
     if file is not None:
         np.save(file, np.array([result.vector for result in results]))
     else:

@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from absl import flags
+from huggingface_hub import constants as hub_constants
 
+from mirjax.cli.lora_flags import read_loras
 from mirjax.formats import json_lines
 from mirjax.formats.lines import decode
 from mirjax.output_guard import descriptors
 from mirjax.types.errors import InvalidArgumentError
 
 _INPUT_FLAGS = ("input", "config", "trace", "fit", "image", "json_schema", "grammar", "model", "config.speculation")
+_MODEL_FILES = ("*config.json", "token*", "*.jinja", "*.safetensors*", "adapter_model.*")
 
 
 def stdin_text() -> str:
@@ -36,7 +39,7 @@ def json_line(**fields: Any) -> str:
 
 
 def input_files(values: flags.FlagValues) -> list[str | int]:
-    """What a command reads, and so must not overwrite: stdin, the files that flags name, and a model's files."""
+    """What a command reads, and so must not overwrite: stdin, files that flags name, and models and adapters."""
     files: list[str | int] = [*descriptors(sys.stdin)]
     for name in _INPUT_FLAGS:
         given = values[name].value if name in values else None
@@ -44,10 +47,18 @@ def input_files(values: flags.FlagValues) -> list[str | int]:
             # A config file's name may be followed by `:TEXT`.
             files += [path, path.partition(":")[0]]
             if name in ("model", "config.speculation"):
-                folder = glob.escape(os.path.expanduser(path))
-                for pattern in ("*config.json", "token*", "*.jinja", "*.safetensors*"):
-                    files += glob.glob(os.path.join(folder, pattern))
+                files += _model_files(path)
+    for location in read_loras(values).locations.values():
+        files += _model_files(location)
     return files
+
+
+def _model_files(location: str) -> list[str]:
+    """The files of a model or an adapter, in its folder or in the hub's cache."""
+    cached = os.path.join(hub_constants.HF_HUB_CACHE, f"models--{location.replace('/', '--')}", "snapshots")
+    folders = glob.escape(os.path.expanduser(location)), os.path.join(glob.escape(cached), "*")
+    patterns = (os.path.join(folder, pattern) for folder in folders for pattern in _MODEL_FILES)
+    return [file for pattern in patterns for file in glob.glob(pattern)]
 
 
 def require_writable(files: Mapping[str, Path]) -> None:

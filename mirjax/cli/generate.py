@@ -8,6 +8,7 @@ from absl import flags
 from mirjax.cli.batch_flags import define_batch, is_batch, run_batch
 from mirjax.cli.config_flags import define_model, load_engine
 from mirjax.cli.files import stdin_text
+from mirjax.cli.lora_flags import define_lora
 from mirjax.cli.sampling_flags import check_sampling, define_sampling, sampling_for
 from mirjax.tools.batch import Generation, user_turn, wants_template
 from mirjax.types.errors import InvalidArgumentError
@@ -20,6 +21,7 @@ def define(values: flags.FlagValues) -> None:
     flags.DEFINE_multi_string("image", [], "An image file for every prompt; may be repeated.", flag_values=values)
     define_batch(values)
     define_sampling(values)
+    define_lora(values)
     define_model(values)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from absl import flags
 
 from mirjax.cli.config_flags import literal
+from mirjax.cli.lora_flags import read_loras
 from mirjax.llm import LLM
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
 from mirjax.types.params import PARAM_FIELDS, Flag, SamplingParams
@@ -56,7 +57,7 @@ def sampling_for(values: flags.FlagValues, llm: LLM) -> SamplingParams:
         if not values["temperature"].present:
             raise
         defaults = SamplingParams()
-    return read_sampling(values, defaults)
+    return dataclasses.replace(read_sampling(values, defaults), lora=read_loras(values).default)
 
 
 def read_sampling(values: flags.FlagValues, defaults: SamplingParams) -> SamplingParams:

@@ -20,13 +20,19 @@ class Generation(NamedTuple):
     params: SamplingParams
 
 
-def read_generation(llm: LLM, prompt: list[int], kwargs: dict[str, Any], context: int, *, causal: bool) -> Generation:
+def read_generation(
+    llm: LLM, prompt: list[int], kwargs: dict[str, Any], context: int, *, causal: bool, lora: str | None
+) -> Generation:
     """Builds a request from a task's kwargs.
 
     The prompt is truncated from the left, so that the output fits in `context`.
     """
     given = normalize_gen_kwargs(kwargs)
     until, max_tokens, do_sample = given.pop("until"), given.pop("max_gen_toks"), given.pop("do_sample")
+    if given.get("lora") is not None:
+        raise InvalidArgumentError(
+            "a task cannot pick an adapter, as its scores would not name it; use the model's lora"
+        )
     room = context - max_tokens if causal else context
     if room < 1:
         raise InvalidArgumentError(
@@ -62,6 +68,7 @@ def read_generation(llm: LLM, prompt: list[int], kwargs: dict[str, Any], context
         "seed": random.getrandbits(64) ^ (llm.config.seed or 0) if do_sample else 0,
         "stop": [stop for stop in until if stop],
         "skip_special_tokens": False,  # A special token may be a stop string.
+        "lora": lora,
     }
     fields |= {_RENAMED.get(name, name): value for name, value in given.items() if value is not None}
     return Generation(prompt, SamplingParams(**fields))

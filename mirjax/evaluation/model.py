@@ -1,5 +1,6 @@
 """The engine as an lm-evaluation-harness model. It truncates and tokenizes as the harness's transformers model does."""
 
+import functools
 import hashlib
 import itertools
 import logging
@@ -19,7 +20,10 @@ from mirjax.evaluation.generation import answer_of, read_generation
 from mirjax.evaluation.responses import claim
 from mirjax.kv_cache.specs import CrossSpec
 from mirjax.llm import LLM
+from mirjax.tools.loras import engine_with_loras
+from mirjax.types.checks import suggestion
 from mirjax.types.errors import InvalidArgumentError, MirjaxError
+from mirjax.types.lora import Lora
 from mirjax.types.outputs import Completion, Score
 
 logger = logging.getLogger("mirjax")
@@ -40,6 +44,7 @@ class MirjaxLM(TemplateLM):
 
     Args:
         pretrained: A hub id, a folder, or a live `LLM`, which stays as it is and open.
+        lora: An adapter's folder or hub id. With a live `LLM`, it is a name that `add_lora` was given.
         max_length: Longer inputs are truncated from the left. By default it is the engine's `max_model_len`.
         add_bos_token: Whether texts get a start token. By default the tokenizer decides.
         prefix_token_id: Stands for an empty context. By default it is the start token, or else the end token.
@@ -52,6 +57,7 @@ class MirjaxLM(TemplateLM):
         self,
         pretrained: str | os.PathLike[str] | LLM,
         *,
+        lora: str | os.PathLike[str] | None = None,
         max_length: int | None = None,
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
@@ -63,7 +69,11 @@ class MirjaxLM(TemplateLM):
         super().__init__()
         if enable_thinking and think_end_token is None:
             raise InvalidArgumentError("enable_thinking needs think_end_token, to find the answer; give it")
-        self.llm = _engine(pretrained, {name: value for name, value in fields.items() if name not in _UNUSED})
+        if "peft" in fields:
+            raise InvalidArgumentError("peft is an argument of the hf model; give the adapter as lora")
+        self.lora = None if lora is None else str(lora)  # The harness reads a name of digits alone as a number.
+        fields = {name: value for name, value in fields.items() if name not in _UNUSED}
+        self.llm = _engine(pretrained, self.lora, fields)
         self.tokenizer = _tokenizer(self.llm, add_bos_token)
         self.backend = "seq2seq" if self.llm.config.pools_of(CrossSpec) else "causal"
         self.max_length = self.llm.config.max_model_len if max_length is None else max_length
@@ -91,7 +101,9 @@ class MirjaxLM(TemplateLM):
     def __getattribute__(self, name: str) -> Any:
         # The harness's cache fetches the method before it looks for responses, and on a hit never calls it.
         if name in _CALLS and (responses := self.cache_hook.dbdict) is not None:
-            claim(responses, (self._fingerprint, self.max_length, self._add_bos, self._prefix, self._think_end))
+            maker = self._fingerprint, self.max_length, self._add_bos, self._prefix, self._think_end
+            adapter = self._adapter()
+            claim(responses, maker if adapter is None else (*maker, adapter.digest.hex()))
         return super().__getattribute__(name)
 
     @property
@@ -112,12 +124,15 @@ class MirjaxLM(TemplateLM):
 
     def get_model_info(self) -> dict[str, Any]:
         """Entries for the `config` of the harness's results."""
-        return {
+        info = {
             "mirjax_version": mirjax.__version__,
             "model_dtype": self.llm.config.dtype,
             "weights_version": self.llm.stats().weights_version,
             "weights_fingerprint": self._fingerprint,
         }
+        if (adapter := self._adapter()) is not None:
+            info |= {"lora": self.lora, "lora_fingerprint": adapter.digest.hex()}
+        return info
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         tokenizer = self.llm.tokenizer
@@ -155,7 +170,7 @@ class MirjaxLM(TemplateLM):
         causal = self.backend == "causal"
         prompts = [self._encode(r.args[0], self.tokenizer.bos_token) or [self.prefix_token_id] for r in requests]
         generations = [
-            read_generation(self.llm, prompt, request.args[1], self.max_length, causal=causal)
+            read_generation(self.llm, prompt, request.args[1], self.max_length, causal=causal, lora=self.lora)
             for prompt, request in zip(prompts, requests, strict=True)
         ]
         self._report_cuts(
@@ -182,6 +197,14 @@ class MirjaxLM(TemplateLM):
         state = self.llm.state
         return hashlib.sha256((state if hasattr(state, "cache") else state[0]).cache.fingerprint).hexdigest()
 
+    def _adapter(self) -> Lora | None:
+        """The adapter that `lora` stands for now. Each `add_lora` makes a new object, even of the same contents."""
+        if self.lora is None:
+            return None
+        if (adapter := self.llm._shell.loras.by_name.get(self.lora)) is None:
+            raise EvaluationError(f"the adapter {self.lora!r} was removed; call remove_lora after the evaluation")
+        return adapter
+
     def _encode(self, text: str, start: str | None) -> list[int]:
         """Tokenizes a text. If a chat template already began it with the `start` token, it gets no second one."""
         started = start is not None and text.startswith(start)
@@ -194,17 +217,22 @@ class MirjaxLM(TemplateLM):
 
         asked = [fitted(*pair) for pair in pairs]
         self._report_cuts(sum(len(new[0]) < len(old[0]) for new, old in zip(asked, pairs, strict=True)))
-        return self._run(self.llm.score, asked)
+        return self._run(functools.partial(self.llm.score, lora=self.lora), asked)
 
     def _run(self, call: Callable[..., list[Result]], asked: Sequence[tuple[list[int], Any]]) -> list[Result]:
         """Runs the requests in batches as large as the queue takes.
 
         They are sorted, so that a shared prefix is reused before a small pool evicts it.
         """
-        order, weights = sorted(range(len(asked)), key=lambda index: asked[index][0]), self.llm.stats().weights_version
+        order = sorted(range(len(asked)), key=lambda index: asked[index][0])
+        weights, adapter = self.llm.stats().weights_version, self._adapter()
         size, results = self.llm.config.max_waiting or len(order) or 1, dict[int, Result]()
         for part in (order[start : start + size] for start in range(0, len(order), size)):
             results.update(zip(part, call([asked[i][0] for i in part], [asked[i][1] for i in part]), strict=True))
+        if self._adapter() is not adapter:
+            raise EvaluationError(
+                f"the adapter {self.lora!r} was replaced while requests ran; call add_lora between evaluations"
+            )
         if failed := sorted(index for index, result in results.items() if result.error is not None):
             text = self.tokenizer.decode(asked[failed[0]][0])[-60:]
             raise EvaluationError(
@@ -220,13 +248,17 @@ class MirjaxLM(TemplateLM):
             logger.warning("%d contexts lost their start, to fit max_length (%d)", count, self.max_length)
 
 
-def _engine(pretrained: str | os.PathLike[str] | LLM, fields: dict[str, Any]) -> LLM:
+def _engine(pretrained: str | os.PathLike[str] | LLM, lora: str | None, fields: dict[str, Any]) -> LLM:
     if isinstance(pretrained, LLM):
         if fields:
             raise InvalidArgumentError(f"a live LLM keeps its settings, so leave out {', '.join(fields)}")
+        if lora is not None and lora not in (known := pretrained.loras):
+            fix = suggestion(lora, known) if known else "call its add_lora first, and give that name"
+            raise InvalidArgumentError(f"the live LLM has no adapter {lora!r:.80}; {fix}")
         return pretrained
     revision = fields.pop("revision", None)  # The harness reads one of digits alone as a number.
-    return LLM(pretrained, revision=None if revision is None else str(revision), **fields)
+    loras = {} if lora is None else {lora: lora}
+    return engine_with_loras(pretrained, None if revision is None else str(revision), loras, **fields)
 
 
 def _tokenizer(llm: LLM, add_bos_token: bool | None) -> Any:

@@ -18,6 +18,7 @@ from mirjax.checkpoints import Source
 from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG
 from mirjax.checkpoints.fingerprint import FINGERPRINT_BYTES, TENSOR_BYTES
 from mirjax.checkpoints.source import MANIFEST
+from mirjax.config import CONFIG_FIELDS
 from mirjax.fingerprint import describe, digest, opaque_contents
 from mirjax.llm import LLM
 from mirjax.types.errors import MirjaxError
@@ -32,6 +33,8 @@ _NOTES = ("transformers_version", "_name_or_path", "name_or_path", "__version__"
 _MOST_PARSED_BYTES = 1 << 20
 # Timestamps are coarse: a file this young may change again and keep them, so its digest is not cached.
 _SETTLED_NS = 3 * 10**9
+# Config fields that are newer than some stored results. At its default, such a field leaves an engine's digest alone.
+_LATER_FIELDS = ("max_loras", "max_lora_rank", "lora_experts")
 
 
 class Dependencies(NamedTuple):
@@ -104,18 +107,25 @@ def checkpoint_digest(source: Source) -> str:
 
 
 def engine_digest(llm: LLM) -> str:
-    """The digest of an engine's current weights, in their dtype, and of its checkpoints' configs and tokenizers."""
+    """The digest of an engine's current weights in their dtype, its adapters, and its checkpoints' settings."""
     checkpoints, fingerprint = llm._shell.parts.checkpoints, llm._shell.core.replicas.fingerprint
     # Skip the second half of each model's fingerprint. It hashes the parsed config, to which a release may add fields.
     end = len(checkpoints) * FINGERPRINT_BYTES
     tensors = [fingerprint[start:][:TENSOR_BYTES].hex() for start in range(0, end, FINGERPRINT_BYTES)]
-    return digest([tensors, fingerprint[end:].hex(), [_settings_digests(model.source) for model in checkpoints]])
+    parts: list[Any] = [tensors, fingerprint[end:].hex(), [_settings_digests(model.source) for model in checkpoints]]
+    if loras := llm.loras:
+        parts.append(loras)
+    return digest(parts)
 
 
 @opaque_contents.register
 def _engine_contents(llm: LLM, describe: Callable[[Any], Any]) -> list[Any]:
     """An engine that a user's code reads counts by its weights and config, and not by its requests or its KV cache."""
-    return [engine_digest(llm), {name: describe(value) for name, value in llm.config.to_dict().items()}]
+    fields = llm.config.to_dict()
+    for name in _LATER_FIELDS:
+        if fields[name] == CONFIG_FIELDS[name].default:
+            del fields[name]
+    return [engine_digest(llm), {name: describe(value) for name, value in fields.items()}]
 
 
 def _input_digest(given: Any) -> str | None:

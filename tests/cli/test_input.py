@@ -67,7 +67,9 @@ def test_each_row_runs_with_its_own_parameters_over_the_flags(run, llm):
     for name in ("text", "token_ids", "prompt_token_ids", "finish_reason", "sample_index"):
         assert column(records, name) == [getattr(each, name) for each in expected]
     assert (column(records, "id"), column(records, "prompt_index")) == (["a", 7, None, None], [0, 1, 2, 2])
-    assert records[0].keys() > {field.name for field in dataclasses.fields(mirjax.Completion)}
+    fields = {field.name for field in dataclasses.fields(mirjax.Completion)}
+    assert fields - records[0].keys() == {"token_versions", "recomputed_at", "routed_experts"}
+    assert "lora" not in records[0]
 
 
 def test_a_bad_row_gets_a_record_and_a_message_and_the_rest_run(run, llm):

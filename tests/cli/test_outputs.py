@@ -13,6 +13,7 @@ from mirjax.simulation import Step, read_steps, write_steps
 
 ROWS = "Hi\nThere\n"
 TRACE = '{"timestamp": 0, "input_length": 9, "output_length": 2, "hash_ids": [0]}\n'
+CACHED = "hub/models--owner--adapter/snapshots/0a/adapter_model.safetensors"
 BATCH = ["generate", "--model=./absent", "--overwrite"]
 
 
@@ -26,6 +27,11 @@ def files(tmp_path, monkeypatch):
     Path("mine.png").write_bytes(b"\x89PNG of the user's")
     Path("model").mkdir()
     Path("model/config.json").write_text("{}")
+    for folder in ("adapter", "hub/models--owner--adapter/snapshots/0a"):
+        Path(folder).mkdir(parents=True)
+        Path(folder, "adapter_config.json").write_text("{}")
+        Path(folder, "adapter_model.safetensors").write_text("weights")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     os.link("rows.txt", "hard.txt")
     os.symlink("rows.txt", "soft.txt")
 
@@ -61,7 +67,11 @@ def test_the_output_is_not_the_file_that_a_pipe_brings(piped, monkeypatch, capsy
 
 @pytest.mark.parametrize(
     ("arguments", "name"),
-    [([*BATCH, "--input=soft.txt"], "rows.txt"), (["simulate", "--trace=trace.jsonl"], "trace.jsonl")],
+    [
+        ([*BATCH, "--input=soft.txt"], "rows.txt"),
+        (["simulate", "--trace=trace.jsonl"], "trace.jsonl"),
+        (["score", "--model=./absent", "--lora=adapter"], "adapter/adapter_config.json"),
+    ],
 )
 def test_stdout_is_not_appended_to_an_input(arguments, name, monkeypatch, capsys):
     with open(name, "a") as stdout, monkeypatch.context() as patch:
@@ -76,6 +86,12 @@ def test_stdout_is_not_appended_to_an_input(arguments, name, monkeypatch, capsys
         ([*BATCH, "--input=rows.txt", "--config=settings.py:a", "--output=settings.py"], "is the input"),
         ([*BATCH, "--input=rows.txt", "--image=mine.png", "--output=mine.png"], "is the input"),
         ([*BATCH, "--input=rows.txt", "--model=model", "--output=model/config.json"], "is the input"),
+        ([*BATCH, "--input=rows.txt", "--lora=adapter", "--output=adapter/adapter_config.json"], "is the input"),
+        (
+            [*BATCH, "--input=rows.txt", "--lora=a=adapter", "--output=adapter/adapter_model.safetensors"],
+            "is the input",
+        ),
+        ([*BATCH, "--input=rows.txt", "--lora=a=owner/adapter", f"--output={CACHED}"], "is the input"),
         ([*BATCH, "--input=rows.txt", "--output=model"], "is a folder"),
         (["simulate", "--trace=trace.jsonl", "--output=trace.jsonl"], "no simulation's report"),
         (["simulate", "--trace=trace.jsonl", "--perfetto=trace.jsonl"], "no timeline's trace"),

@@ -17,6 +17,7 @@ from support.fixed_checkpoint import make_fixed_checkpoint
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cli.test_commands")]
 # The first release wrote these. They are never to be rewritten; a new format adds others.
 FORMAT_1 = Path(__file__).parents[1] / "tools" / "batch" / "format_1"
+FORMAT_2 = FORMAT_1.with_name("format_2")
 SAMPLED = ["--max_tokens=6", "--config.seed=3", "--stop=qq", "--logit_bias={7: -1}", f"--input={FORMAT_1}/rows.jsonl"]
 SCHEMA = '--json_schema={"type":"object","properties":{"a":{"type":"integer"}}}'
 
@@ -135,6 +136,22 @@ def test_output_in_format_1_resumes_to_the_results_of_an_unbroken_run(fixed, tmp
     for resumed, unbroken in zip(records_in(output), records_in(old), strict=True):
         assert resumed[result] == pytest.approx(unbroken[result], abs=1e-4)
     assert records_in(output)[-1]["batch_format"] == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("generate", SAMPLED),
+        ("score", [f"--input={FORMAT_1}/rows.csv"]),
+        ("embed", [f"--input={FORMAT_1}/rows.csv", "--pooling=mean"]),
+    ],
+)
+def test_output_in_format_2_from_before_adapters_resumes_with_the_same_fields(fixed, tmp_path, command, flags):
+    old, output = FORMAT_2 / f"{command}.jsonl", tmp_path / "out.jsonl"
+    output.write_bytes(old.read_bytes().splitlines(keepends=True)[0])
+    assert run(command, fixed, output, *flags) == (command == "generate")
+    for resumed, unbroken in zip(records_in(output), records_in(old), strict=True):
+        assert list(resumed) == list(unbroken) and resumed.get("token_ids") == unbroken.get("token_ids")
 
 
 def test_output_in_format_1_with_a_schema_is_accepted(fixed, tmp_path):

@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import mirjax
+from support.adapters import make_adapter
 from support.checkpoints import TEMPLATE, edit_json, make_checkpoint
 from support.encoder_checkpoints import make_t5_checkpoint
 from support.engines import SMALL, engine
@@ -218,9 +219,70 @@ def test_a_request_that_fails_raises(evaluation, tiny, llm, monkeypatch):
             evaluation.MirjaxLM(llm, **{name: value})
 
     score = llm.score
-    monkeypatch.setattr(llm, "score", lambda *pairs: llm.update_weights(tiny) or score(*pairs))
+    monkeypatch.setattr(llm, "score", lambda *pairs, **how: llm.update_weights(tiny) or score(*pairs, **how))
     with pytest.raises(evaluation.EvaluationError, match="weights changed"):
         ask(evaluation.MirjaxLM(llm), "loglikelihood", [("ab", "c")])
+
+
+REQUESTS = {
+    "loglikelihood": [("the owl", " is red"), ("", "ab")],
+    "loglikelihood_rolling": [(" ".join(WORDS),)],
+    "generate_until": [("the owl", GREEDY)],
+}
+
+
+@pytest.fixture(scope="module")
+def adapters(tiny, tmp_path_factory):
+    """Their rank is above the engine's default."""
+    folders = [tmp_path_factory.mktemp("adapter") for _ in range(2)]
+    for seed, folder in enumerate(folders):
+        make_adapter(folder, tiny, seed=seed, r=20, lora_alpha=30)
+    return folders
+
+
+@pytest.mark.slow
+def test_an_adapter_answers_as_with_peft(evaluation, tiny, adapters):
+    arguments = ",".join(f"{name}={value}" for name, value in (SMALL | {"pretrained": tiny, "max_length": 16}).items())
+    model = evaluation.MirjaxLM.create_from_arg_string(f"{arguments},lora={adapters[0]}")
+    wanted = assert_answers_as_transformers(model, tiny, {"peft": str(adapters[0]), "max_length": 16}, REQUESTS)
+    base = ask_transformers(tiny, {"max_length": 16}, REQUESTS)
+    assert all(base[kind] != wanted[kind] for kind in REQUESTS)
+
+
+@pytest.mark.slow
+def test_a_live_engines_adapter_counts_by_its_contents(evaluation, tiny, adapters, tmp_path, monkeypatch):
+    from lm_eval.api.model import CachingLM
+
+    llm, pairs = engine(tiny, max_loras=1, max_lora_rank=20), REQUESTS["loglikelihood"]
+    with pytest.raises(mirjax.InvalidArgumentError, match="no adapter 'policy'; call its add_lora"):
+        evaluation.MirjaxLM(llm, lora="policy")
+    with pytest.raises(mirjax.InvalidArgumentError, match="give the adapter as lora"):
+        evaluation.MirjaxLM(tiny, peft=adapters[0])
+    llm.add_lora("policy", adapters[0])
+    model, file = evaluation.MirjaxLM(llm, lora="policy"), str(tmp_path / "responses.db")
+    base, cached = ask(CachingLM(evaluation.MirjaxLM(llm), file), "loglikelihood", pairs), CachingLM(model, file)
+    first, info, computed = ask(cached, "loglikelihood", pairs), model.get_model_info(), llm.stats().computed_tokens
+    assert ask(cached, "loglikelihood", pairs) == first != base and llm.stats().computed_tokens == computed
+    assert (info["lora"], info["lora_fingerprint"]) == ("policy", llm.loras["policy"])
+
+    llm.add_lora("policy", adapters[1])
+    assert_answers_as_transformers(cached, tiny, {"peft": str(adapters[1])}, {"loglikelihood": pairs})
+    assert model.get_model_info()["lora_fingerprint"] != info["lora_fingerprint"]
+    with pytest.raises(mirjax.InvalidArgumentError, match="a task cannot pick an adapter"):
+        ask(model, "generate_until", [("ab", GREEDY | {"lora": "policy"})])
+
+    def score_after_a_swap(*pairs, score=llm.score, **how):
+        llm.add_lora("policy", adapters[0])
+        scores = score(*pairs, **how)
+        llm.add_lora("policy", adapters[1])
+        return scores
+
+    monkeypatch.setattr(llm, "score", score_after_a_swap)
+    with pytest.raises(evaluation.EvaluationError, match="replaced while requests ran"):
+        ask(model, "loglikelihood", pairs)
+    llm.remove_lora("policy")
+    with pytest.raises(evaluation.EvaluationError, match="was removed"):
+        ask(cached, "loglikelihood", pairs)
 
 
 @pytest.mark.xdist_group("t5")

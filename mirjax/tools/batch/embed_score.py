@@ -1,6 +1,7 @@
 """The batch jobs of `mirjax embed` and `mirjax score`."""
 
 import abc
+import collections
 import dataclasses
 import logging
 import math
@@ -17,10 +18,10 @@ logger = logging.getLogger("mirjax")
 
 
 class _Grouped(Job):
-    """A job that generates nothing, and so runs all the rows that it holds in one blocking call."""
+    """A job that generates nothing, and so runs all the rows that it holds in one blocking call for each adapter."""
 
-    def __init__(self, llm: LLM, options: Mapping[str, Any]) -> None:
-        super().__init__(llm, options)
+    def __init__(self, llm: LLM, options: Mapping[str, Any], lora: str | None = None) -> None:
+        super().__init__(llm, options, lora)
         self._group: list[Row] = []
 
     @property
@@ -33,9 +34,14 @@ class _Grouped(Job):
         self._group.append(row)
 
     def advance(self) -> list[tuple[Row, Records]]:
-        rows, self._group = self._group, []
+        by_lora = collections.defaultdict(list)
+        for row in self._group:
+            by_lora[self.lora_of(row)].append(row)
+        self._group = []
         return [
-            (row, [{"prompt_index": row.index} | result]) for row, result in zip(rows, self._run(rows), strict=True)
+            (row, [{"prompt_index": row.index} | result])
+            for lora, rows in by_lora.items()
+            for row, result in zip(rows, self._run(rows, lora), strict=True)
         ]
 
     def error_record(self, row: Row, message: str) -> dict[str, Any]:
@@ -46,8 +52,8 @@ class _Grouped(Job):
         )
 
     @abc.abstractmethod
-    def _run(self, rows: list[Row]) -> Records:
-        """Runs the rows, and returns one record for each."""
+    def _run(self, rows: list[Row], lora: str | None) -> Records:
+        """Runs the rows under one adapter, and returns one record for each."""
 
     @abc.abstractmethod
     def _empty_result(self) -> dict[str, Any]:
@@ -57,13 +63,13 @@ class _Grouped(Job):
 class Embeddings(_Grouped):
     """Embeds each row. The options are those of `LLM.embed`."""
 
-    COLUMNS = Columns(("prompt", "token_ids"), ())
+    COLUMNS = Columns(("prompt", "token_ids"), ("lora",))
     _warned = False
 
-    def _run(self, rows: list[Row]) -> Records:
+    def _run(self, rows: list[Row], lora: str | None) -> Records:
         prompts = [row.fields["prompt" if "prompt" in row.fields else "token_ids"] for row in rows]
-        records = []
-        for row, embedding in zip(rows, self.llm.embed(prompts, details=True, **self._options), strict=True):
+        embeddings, records = self.llm.embed(prompts, details=True, lora=lora, **self._options), []
+        for row, embedding in zip(rows, embeddings, strict=True):
             if embedding.truncated_tokens and not self._warned:
                 logger.warning(
                     "line %d was cut to %d tokens; `truncated_tokens` shows any others", row.line, embedding.tokens
@@ -80,14 +86,15 @@ class Embeddings(_Grouped):
 class Scores(_Grouped):
     """Scores each row's continuation. `context` is the prompt of any row that has none."""
 
-    COLUMNS = Columns(("continuation",), ("prompt",))
+    COLUMNS = Columns(("continuation",), ("prompt", "lora"))
 
-    def __init__(self, llm: LLM, context: str, temperature: float) -> None:
-        super().__init__(llm, {"context": context, "temperature": temperature})
+    def __init__(self, llm: LLM, context: str, temperature: float, lora: str | None = None) -> None:
+        super().__init__(llm, {"context": context, "temperature": temperature}, lora)
 
-    def _run(self, rows: list[Row]) -> Records:
+    def _run(self, rows: list[Row], lora: str | None) -> Records:
         contexts = [row.fields.get("prompt", self._options["context"]) for row in rows]
-        scores = self.llm.score(contexts, [row.fields["continuation"] for row in rows], self._options["temperature"])
+        continuations = [row.fields["continuation"] for row in rows]
+        scores = self.llm.score(contexts, continuations, self._options["temperature"], lora=lora)
         return list(map(dataclasses.asdict, scores))
 
     def _empty_result(self) -> dict[str, Any]:

@@ -23,6 +23,8 @@ MOST_SAMPLES = 4096
 _PARAMS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 _QUEUEING = ("context_key", "priority", "timeout_s")
 _TEMPLATE = ("tools", "chat_template_kwargs", "continue_final_message")
+# A job's weights never change, so these fields of a `Completion` would say nothing.
+_UNWRITTEN = ("token_versions", "recomputed_at")
 
 
 def user_turn(text: str, images: Sequence[str]) -> dict[str, Any]:
@@ -46,7 +48,7 @@ class Generation(Job):
         # Only parameters that differ from their defaults are hashed, so output still resumes after a release adds one.
         defaults = SamplingParams()
         changed = {name: getattr(params, name) for name in _PARAMS if getattr(params, name) != getattr(defaults, name)}
-        super().__init__(llm, changed | {"images": list(images)} | options)
+        super().__init__(llm, changed | {"images": list(images)} | options, params.lora)
         self._params, self._images = params, images
         self._seed = secrets.randbits(128) if llm.config.seed is None else llm.config.seed
         self._running: list[tuple[Row, int | None, Handle]] = []
@@ -155,5 +157,8 @@ class Chat(Generation):
 
 
 def _record(row: Row, seed: int | None, completion: Completion) -> dict[str, Any]:
-    fields = {field.name: getattr(completion, field.name) for field in dataclasses.fields(completion)}
+    names = (field.name for field in dataclasses.fields(completion))
+    fields = {name: getattr(completion, name) for name in names if name not in _UNWRITTEN}
+    if completion.routed_experts is None:
+        del fields["routed_experts"]
     return fields | {"prompt_index": row.index, "seed": seed}

@@ -17,6 +17,7 @@ from mirjax.tools.batch import format_1
 from mirjax.tools.batch.output import Output
 from mirjax.tools.batch.rows import Columns, Records, Row, Rows
 from mirjax.tools.provenance import dependencies
+from mirjax.types.checks import suggestion
 from mirjax.types.errors import InvalidArgumentError
 
 # The config fields that affect results. Sizes, policies and kernels may change between a run and its resumption.
@@ -34,12 +35,15 @@ class Job(abc.ABC):
     """What a batch command does with rows: `add` submits one, and `advance` returns those that have finished.
 
     A subclass's name is part of `settings_digest`, so renaming one stops its stored output from resuming.
+
+    A row's `lora` names one of the engine's adapters. The argument `lora` is for the rows that name none.
     """
 
     COLUMNS: ClassVar[Columns]
 
-    def __init__(self, llm: LLM, options: Mapping[str, Any]) -> None:
-        self.llm, self._options = llm, options
+    def __init__(self, llm: LLM, options: Mapping[str, Any], lora: str | None = None) -> None:
+        self.llm, self._options, self._lora = llm, options, lora
+        self.lora_names = list(llm.loras)
         self.max_running = llm.config.max_num_seqs * llm.config.data_parallel_size
 
     def settings_digest(self) -> str:
@@ -49,14 +53,22 @@ class Job(abc.ABC):
         for name in ("logits_processor", "attention"):
             if not isinstance(code := getattr(config, name), str | None):
                 settings[name] = fingerprint_code(code).as_json()
+        if self.lora_names and config.deterministic:
+            settings["max_lora_rank"] = config.max_lora_rank  # Adapters are padded to it, which may reorder a sum.
         # An option that is not given counts as absent, so that a release may add one.
-        options = {name: value for name, value in self._options.items() if value is not None}
+        options = {name: value for name, value in {**self._options, "lora": self._lora}.items() if value is not None}
         images = {str(index): path for index, path in enumerate(options.pop("images", ()))}
         return "h" + digest(dependencies([type(self).__name__, options, settings], {"engine": self.llm, **images}))
 
     def format_1_digests(self) -> set[str]:
-        """The values of `settings_digest` that output in format 1 may have."""
+        """The values of `settings_digest` that output in format 1 may have. No such output had adapters."""
+        if self.lora_names:
+            return set()
         return format_1.settings_digests(type(self).__name__, self._options, self.llm)
+
+    def lora_of(self, row: Row) -> str | None:
+        """The name of the row's adapter, or None for the base model."""
+        return None if row.error else row.fields.get("lora", self._lora)
 
     @property
     @abc.abstractmethod
@@ -88,6 +100,8 @@ def run_rows(rows: Rows, job: Job, output: Output) -> None:
     def put(row: Row, records: Records) -> None:
         if error := next((record["error"] for record in records if record["error"]), None):
             logger.warning("%s, line %d: %s", rows.name, row.line, error)
+        if job.lora_names:
+            records = [record | {"lora": job.lora_of(row)} for record in records]
         output.put(row, records)
         bar.update()
 
@@ -111,6 +125,9 @@ def run_rows(rows: Rows, job: Job, output: Output) -> None:
 
 def _try_add(job: Job, row: Row) -> str | None:
     """Adds the row to the job, or returns why it cannot run."""
+    if (lora := job.lora_of(row)) is not None and lora not in job.lora_names:
+        fix = suggestion(lora, job.lora_names) if job.lora_names else "give it as --lora=NAME=FOLDER"
+        return f"there is no adapter {lora!r:.80}; {fix}"
     try:
         job.add(row)
     except InvalidArgumentError as error:

@@ -129,8 +129,8 @@ class Output:
             raise self._foreign(f"is not the output of a batch, or is damaged at line {number};")
         if record["settings_digest"] not in list(self._accepted[record["batch_format"]]):
             what = (
-                "another command, model, tokenizer, chat template, generation config, dtype, seed, context length, "
-                "logits processor, image, sampling flag, or arithmetic of a deterministic engine"
+                "another command, model, adapter, tokenizer, chat template, generation config, dtype, seed, "
+                "context length, logits processor, image, sampling flag, or arithmetic of a deterministic engine"
             )
             raise self._foreign(f"was made with other settings ({what}); repeat those, or")
         return record

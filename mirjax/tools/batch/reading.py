@@ -146,6 +146,8 @@ class _Reader:
         if not error and (entry.decoded or (in_cells and self._fields_decoded(entry))):
             try:
                 fields = {key: value_of(key, value, in_cell=in_cells) for key, value in given.items()}
+                if fields.get("lora") == "":  # As blank as an empty cell.
+                    del fields["lora"]
                 self._require_content(fields)
                 digest = digest_of([label, sorted(fields.items())])
             except InvalidArgumentError as problem:

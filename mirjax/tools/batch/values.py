@@ -56,6 +56,15 @@ def _truth(name: str, value: Any) -> bool:
     return truth
 
 
+def _name(name: str, value: Any) -> str:
+    """A name may be a number, such as a training step, which a JSON writer leaves without quotes."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise _wrong(name, value, "an adapter's name")
+    return str(value).strip()
+
+
 def _structure(name: str, cell: str) -> Any:
     """Parses a cell as JSON, or as a Python literal, which is how pandas writes a list or a dict."""
     for parse in (json.loads, ast.literal_eval):
@@ -114,7 +123,7 @@ _SCALARS = {
     field.name: _BY_TYPE[field.type]
     for field in (*dataclasses.fields(SamplingParams), *dataclasses.fields(Prompt))
     if field.type in _BY_TYPE
-} | {"continue_final_message": _truth}
+} | {"continue_final_message": _truth, "lora": _name}
 _STRUCTURES: dict[str, Callable[[str, Any], Any]] = {
     "messages": _messages,
     "token_ids": _integers,

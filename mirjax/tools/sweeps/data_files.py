@@ -83,7 +83,7 @@ class DataFiles:
         written = self._written | set(map(os.path.abspath, opened.changed()))
         paths = read | {path for path in self._read if not _is_under(path, foreign)}
         # The run's id covers these already.
-        in_id = {_absolute(run.stored["config"][field]) for field in run.stored["files"]}
+        in_id = {_absolute(_value_at(run.stored["config"], field)) for field in run.stored["files"]}
         logs = {path for path in paths if os.path.abspath(path) in written or self._store.holds(path)}
         self._read |= read - logs
         inputs = (path for path in sorted(paths - logs) if not _is_under(path, in_id))
@@ -141,6 +141,13 @@ def _is_data(given: str) -> bool:
 def _paths_in(run: Run) -> set[Path]:
     texts = (value for value in run.fields.values() if isinstance(value, str))
     return {_absolute(text) for text in texts if text in run.paths or os.path.exists(os.path.expanduser(text))}
+
+
+def _value_at(config: Any, name: str) -> Any:
+    """The value of a field, whose name has a dot if it is inside another."""
+    for key in name.split("."):
+        config = config[key]
+    return config
 
 
 def _is_under(path: str, places: set[Path]) -> bool:

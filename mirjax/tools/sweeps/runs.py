@@ -38,13 +38,13 @@ def runs_of(study: Study, target: Target, store: Store | None = None) -> list[Ru
     code = None if isinstance(study.target, str) else fingerprint_code(study.target)
     program = study.target if code is None else code.as_json()
     paths_in_code = possible_paths(code.strings) if code and store else set()
-    points, find_model = list(study.expand()), functools.cache(_find_model)
+    points, find_source = list(study.expand()), functools.cache(_find_source)
     for given, _ in points:
         target.check({**target.shown, **given})
     for given, swept in points:
         config = {**target.shown, **given}
         described = describe(config)
-        inputs = {} if store is None else _inputs(target, described, find_model)
+        inputs = {} if store is None else _inputs(target, described, find_source)
         depends = dependencies(target.result_fields(config), inputs)
         name, paths = _run_id(program, *depends), set[str]()
         if code is not None:
@@ -105,20 +105,22 @@ def _run_id(*parts: Any) -> str:
     return "r" + digest(parts)
 
 
-def _inputs(target: Target, config: Mapping[str, Any], find_model: Callable[..., Source | None]) -> dict[str, Any]:
-    """The files and the checkpoints that the config names."""
+def _inputs(target: Target, config: Mapping[str, Any], find_source: Callable[..., Source | None]) -> dict[str, Any]:
+    """The files, the checkpoints and the adapter that the config names."""
     inputs = {name: config.get(name) for name in target.files}
     for name in target.models:
         if isinstance(model := config.get(name), str) and model != "ngram":
             revision = config.get("revision") if name == "model" else None
-            inputs[name] = find_model(model, revision if isinstance(revision, str) else None)
+            inputs[name] = find_source(Source.find, model, revision if isinstance(revision, str) else None)
+    if (lora := target.lora_of(config)) is not None:
+        inputs["sampling.lora"] = find_source(Source.locate, lora)
     return inputs
 
 
-def _find_model(model: str, revision: str | None) -> Source | None:
-    """The checkpoint, or None if it cannot be read. Its runs then fail with the reason, and others go on."""
+def _find_source(find: Callable[..., Source], *arguments: str | None) -> Source | None:
+    """The checkpoint or adapter, or None if it cannot be read. Its runs then fail with the reason, and others go on."""
     try:
-        source = Source.find(model, revision)
+        source = find(*arguments)
         if source.commit is None:
             source.fetch_settings()
     except MirjaxError:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import os
 import time
 import types
 from collections.abc import Callable, Collection, Mapping
@@ -12,6 +13,7 @@ from mirjax.llm import LLM
 from mirjax.simulation import Imbalance, Report, Synthetic, simulate
 from mirjax.simulation.api import requests_of
 from mirjax.simulation.usage import ratio
+from mirjax.tools.loras import ROOM_FIELDS, room_for
 from mirjax.tools.sweeps.engines import MODEL_FIELDS, Engines
 from mirjax.tools.sweeps.metrics import HEADLINES, metrics_of
 from mirjax.tools.sweeps.workloads import send_prompts, send_trace, trace_of
@@ -63,6 +65,10 @@ class Target:
 
         return {name: value for name, value in config.items() if name not in _NO_EFFECT and not at_default(name, value)}
 
+    def lora_of(self, config: Config) -> str | None:
+        """The folder or hub id of the adapter that the target loads. Its contents count as part of the config."""
+        return None
+
     def run(self, config: Config, engines: Engines) -> Result:
         raise NotImplementedError
 
@@ -86,7 +92,7 @@ class Simulator(Target):
 
 
 class Engine(Target):
-    """Runs prompts or a trace on a real engine, after a warm-up."""
+    """Runs prompts or a trace on a real engine, after a warm-up. `sampling.lora` is a folder or a hub id."""
 
     defaults = _ENGINE_DEFAULTS | dict.fromkeys((*MODEL_FIELDS, "prompts", "sampling", "trace", "limit"))
     defaults |= {"time_scale": 1.0}
@@ -100,18 +106,37 @@ class Engine(Target):
         if config.get("prompts") is not None and config.get("limit") is not None:
             raise InvalidArgumentError("limit goes with a trace; give fewer prompts")
 
+    def lora_of(self, config: Config) -> str | None:
+        sampling = config.get("sampling")
+        lora = sampling.get("lora") if isinstance(sampling, Mapping) else getattr(sampling, "lora", None)
+        return str(lora) if isinstance(lora, str | os.PathLike) else None
+
+    def result_fields(self, config: Config) -> dict[str, Any]:
+        fields = super().result_fields(config)
+        if self.lora_of(config) is not None:
+            # Left out, these follow the adapter, so writing out a default does change the run.
+            fields |= {name: config[name] for name in ROOM_FIELDS if name in config}
+        return fields
+
     def run(self, config: Config, engines: Engines) -> Result:
         given = types.SimpleNamespace(**{**self.defaults, **config})
         Checks(given).integer("limit", 1, optional=True)
         Checks(given).number("time_scale", 0)
         Checks(given).require("sampling", isinstance(given.sampling, Mapping | SamplingParams | None), "a dict")
+        lora = self.lora_of(config)
         if not isinstance(given.sampling, SamplingParams):
-            given.sampling = SamplingParams(**{"temperature": 0, **(given.sampling or {})})
+            fields = {"temperature": 0, **(given.sampling or {})}
+            if lora is not None:
+                fields["lora"] = lora  # It may have been a `Path`.
+            given.sampling = SamplingParams(**fields)
         given.trace = trace_of(given.trace, given.seed)
         requests = None if given.trace is None else requests_of(given.trace, given.limit, given.seed)
 
         started = time.perf_counter()
-        with engines.fork(config) as llm:
+        room = {} if lora is None else room_for(given.model, given.revision, [lora])
+        with engines.fork({**room, **config}) as llm:
+            if lora is not None:
+                llm.add_lora(lora, lora)
             llm.warmup(given.sampling)
             setup_s, compiled = time.perf_counter() - started, llm.stats().compilations
             if requests is None:

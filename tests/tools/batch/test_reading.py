@@ -41,6 +41,14 @@ def content(rows):
     return [(row.id, row.error or row.fields) for row in rows]
 
 
+def test_an_adapters_name_reads_alike_from_a_table_and_from_json(read):
+    table = read(["prompt,LoRA", "Hi, Sql ", "Hi,", "Hi, ", "Hi,500", "Hi,500"], "rows.csv")
+    objects = read([json.dumps({"prompt": "Hi", "lora": name}) for name in ("Sql", None, "", 500, 500.0, ["a"])])
+    assert [row.fields.get("lora") for row in table] == ["Sql", None, None, "500", "500"]
+    assert [row.digest for row in table] == [row.digest for row in objects[:-1]]
+    assert "write an adapter's name" in objects[-1].error
+
+
 def resaved(change=lambda cells: cells, **dialect):
     text = io.StringIO()
     csv.writer(text, lineterminator="\n", **dialect).writerows(map(change, csv.reader(TABLE)))

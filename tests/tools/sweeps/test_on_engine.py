@@ -1,12 +1,15 @@
 """Sweeps on a real engine."""
 
+import numpy as np
 import pytest
 
 import mirjax
 from mirjax.engine import load
 from mirjax.simulation import Synthetic
 from mirjax.tools.sweeps.engines import by_weights
+from support.adapters import make_adapter
 from support.engines import SMALL, engine, greedy, random_prompts
+from support.loras import peft_logprobs
 
 # One slot leaves the fewest programs to compile.
 NARROW = SMALL | {"max_num_seqs": 1}
@@ -66,6 +69,43 @@ def test_a_function_gets_an_engine_on_the_shared_weights(tiny, loads):
         for row in results:
             assert row["token"] == last_token(llm, row["length"])["token"]
             assert (row["cached"], row["used"]) == (0, row["policy"])
+
+
+@pytest.mark.slow
+def test_a_workload_runs_under_the_adapter_that_it_names(tiny, loads, tmp_path):
+    """The adapter's first token is a stop token, so the length of the output shows which model ran."""
+    make_adapter(adapter := tmp_path / "adapter", tiny, r=20, lora_alpha=40)
+    (prompt,) = random_prompts(9)
+    with engine(tiny, **NARROW, max_loras=1, max_lora_rank=20) as llm:
+        llm.add_lora("a", adapter)
+        stop = llm.generate(prompt, greedy(1, lora="a"))[0].token_ids
+    picked, best = peft_logprobs(tiny, adapter, prompt + stop)
+    assert picked[-1] == best[-1]
+
+    named = {"sampling.lora": adapter}
+    runs = [named, {}, named | {"max_lora_rank": 16}, {"sampling.lora": str(tmp_path / "absent")}]
+    fields = {"model": tiny, "prompts": [prompt], "sampling": {"max_tokens": 2, "stop_token_ids": stop}, **NARROW}
+    loads.clear()
+    results = mirjax.sweep("engine", tmp_path / "out", runs=runs, **fields)
+    assert [(row["output_tokens"], row["timed_compilations"]) for row in results[:2]] == [(1, 0), (2, 0)]
+    assert "max_lora_rank is 16" in results[2]["error"] and "there is no folder" in results[3]["error"]
+    assert len(loads) == 1
+    assert mirjax.sweep("engine", tmp_path / "out", runs=runs, **fields).reused == 4
+    make_adapter(adapter, tiny, r=20, seed=1)
+    assert mirjax.sweep("engine", tmp_path / "out", runs=runs[:2], **fields).reused == 1
+
+
+def test_an_adapter_that_a_function_adds_is_gone_in_the_next_run(tiny):
+    module = "model.layers.0.self_attn.q_proj"
+
+    def add(llm, name):
+        llm.add_lora(name, {f"{module}.lora_A.weight": np.ones((1, 48)), f"{module}.lora_B.weight": np.ones((48, 1))})
+        return {"names": list(llm.loras)}
+
+    assert [row["names"] for row in mirjax.sweep(add, model=tiny, grid={"name": ["a", "b"]}, **NARROW)] == [
+        ["a"],
+        ["b"],
+    ]
 
 
 def test_runs_that_share_weights_go_together():

@@ -9,6 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from absl import flags
@@ -16,12 +17,13 @@ from safetensors.numpy import load_file, save_file
 
 import mirjax
 from mirjax.checkpoints import Source
+from mirjax.fingerprint import describe
 from mirjax.tools.sweeps.runs import runs_of
 from mirjax.tools.sweeps.store import Store
 from mirjax.tools.sweeps.study import Study
 from mirjax.tools.sweeps.targets import target_of
 from support.checkpoints import edit_json
-from support.engines import SMALL
+from support.engines import SMALL, engine
 from support.fixed_checkpoint import make_fixed_checkpoint
 
 HERE = Path(__file__).parent
@@ -258,6 +260,36 @@ def test_an_adapter_alone_goes_by_its_base_too():
     before = name_of_a_run("engine", model="adapter", prompts=["a"])
     flip_the_last_weight(base)
     assert name_of_a_run("engine", model="adapter", prompts=["a"]) != before
+
+
+@pytest.mark.parametrize("kind", [dict, mirjax.SamplingParams])
+def test_a_workloads_adapter_goes_by_its_contents(kind):
+    make_fixed_checkpoint(Path("model"), tokenizer=False)
+    Path("adapter").mkdir()
+    names = []
+    for alpha, weights in [(1, "a"), (2, "a"), (1, "b"), (1, "a")]:
+        Path("adapter/adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "lora_alpha": alpha}))
+        Path("adapter/adapter_model.safetensors").write_text(weights)
+        names.append(name_of_a_run("engine", model="model", prompts=["a"], sampling=kind(lora="adapter")))
+    assert len(set(names)) == 3 and names[0] == names[-1]
+
+
+def test_runs_from_before_adapters_keep_their_names():
+    model = make_fixed_checkpoint(Path("model"), tokenizer=False)
+    fields = {"model": "model", "prompts": [[5, 6, 7]], "sampling": mirjax.SamplingParams(max_tokens=2)}
+    assert name_of_a_run("engine", **fields, **SMALL | {"max_num_seqs": 1}) == "rc464a5c8978c0d2e"
+    with jax.default_device(jax.devices("cpu")[0]), engine(model, attention="xla") as llm:
+        assert describe(llm)["hash"] == "1750179d4b9b2c6e"
+
+
+def test_an_engine_that_a_function_reads_goes_by_its_adapters():
+    module, names = "model.layers.0.self_attn.q_proj", []
+    with engine(make_fixed_checkpoint(Path("model"), tokenizer=False)) as shared:
+        for scale in (1.0, 2.0, 1.0):
+            factors = {f"{module}.lora_A.weight": np.ones((1, 48)), f"{module}.lora_B.weight": np.full((48, 1), scale)}
+            shared.add_lora("a", factors)
+            names.append(name_of_a_run(lambda: shared.score([1], [2], lora="a")[0].total))
+    assert names[0] == names[2] != names[1]
 
 
 def test_a_model_on_the_hub_goes_by_its_commit(monkeypatch):
