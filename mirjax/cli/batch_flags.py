@@ -56,8 +56,8 @@ def is_batch(values: flags.FlagValues, inline_flag: str, *, standalone_output: b
 def run_batch(values: flags.FlagValues, columns: Columns, job_for: Callable[[LLM], Job]) -> int:
     """Runs a job over the rows of `--input`, and returns the exit status. Files are checked before the model loads."""
     source, target = (None if path == "-" else path for path in (values.input, values.output))
-    # The job bounds the queue itself, and `max_waiting` would fail valid rows.
-    settings, loras = read_settings(values) | {"max_waiting": None}, read_loras(values)
+    settings, loras = read_settings(values), read_loras(values)
+    settings["max_waiting"] = None  # The job bounds the queue itself, and a limit would fail valid rows.
     rows = read_rows(source, columns, values.input_format, values.input_encoding, values.max_row_chars)
     picked = {loras.default}
 

@@ -130,6 +130,13 @@ def test_a_job_resumes_only_under_adapters_with_the_same_contents(run, adapters,
     assert output.read_bytes().startswith(first) and len(parsed(output.read_text())) == 2
 
 
+@pytest.mark.redundant
+def test_a_deterministic_job_is_tied_to_the_rank_that_its_adapters_are_padded_to(run, adapters):
+    flags = ["--output=out.jsonl", "--resume", "--config.deterministic", f"--lora={adapters['low']}"]
+    codes = [run("score", *flags, f"--config.max_lora_rank={rank}", rows="ab\n")[0] for rank in (16, 8, 16)]
+    assert codes == [0, 2, 0]
+
+
 def test_output_in_format_1_does_not_resume_under_an_adapter(run, adapters, tmp_path):
     model, output = make_fixed_checkpoint(tmp_path / "fixed"), shutil.copy(FORMAT_1 / "score.jsonl", tmp_path)
     flags = [f"--model={model}", f"--input={FORMAT_1}/rows.csv", f"--output={output}", "--resume"]

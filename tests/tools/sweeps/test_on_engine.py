@@ -74,13 +74,14 @@ def test_a_function_gets_an_engine_on_the_shared_weights(tiny, loads):
 @pytest.mark.slow
 def test_a_workload_runs_under_the_adapter_that_it_names(tiny, loads, tmp_path):
     """The adapter's first token is a stop token, so the length of the output shows which model ran."""
-    make_adapter(adapter := tmp_path / "adapter", tiny, r=20, lora_alpha=40)
+    make_adapter(adapter := tmp_path / "adapter", tiny, r=20, lora_alpha=40, target_modules="all-linear")
     (prompt,) = random_prompts(9)
     with engine(tiny, **NARROW, max_loras=1, max_lora_rank=20) as llm:
         llm.add_lora("a", adapter)
         stop = llm.generate(prompt, greedy(1, lora="a"))[0].token_ids
-    picked, best = peft_logprobs(tiny, adapter, prompt + stop)
-    assert picked[-1] == best[-1]
+    for folder in (adapter, None):
+        picked, best = peft_logprobs(tiny, folder, prompt + stop)
+        assert (picked[-1] == best[-1]) == (folder is not None)
 
     named = {"sampling.lora": adapter}
     runs = [named, {}, named | {"max_lora_rank": 16}, {"sampling.lora": str(tmp_path / "absent")}]
