@@ -74,6 +74,7 @@ def _from_files(source: Source, model: Model) -> dict[str, ModuleLora]:
                 f"({entries[0].name}); {_MERGE}"
             )
     adapter.file.download()
+    source.advance_ref()
     modules = {}
     for name, delta in adapter.deltas.items():
         if is_unloaded(name) and not model.abilities.images:

@@ -45,6 +45,8 @@ class Trait(enum.Flag):
     CACHE_SIZE = enum.auto()
     # It is the number of pages in one pool.
     POOL_PAGES = enum.auto()
+    # It is newer than some stored results. At its default it stays out of an engine's digest, so those keep their ids.
+    ADDED = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)

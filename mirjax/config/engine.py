@@ -286,13 +286,15 @@ class EngineConfig(NamedFields):
         "The most adapters that a replica runs at once. Setting it reserves their memory. By default there is room for "
         f"{_DEFAULT_LORAS}, which the first `add_lora` takes.",
         OnChange.RECOMPUTE,
+        Trait.ADDED,
     )
-    max_lora_rank: int = setting(16, Integer(1), "The highest rank of an adapter.", OnChange.CARRY)
+    max_lora_rank: int = setting(16, Integer(1), "The highest rank of an adapter.", OnChange.CARRY, Trait.ADDED)
     lora_experts: bool | None = setting(
         None,
         boolean,
         "Keeps room for adapters of the routed experts. By default it does if that takes at most 256 MiB.",
         OnChange.CARRY,
+        Trait.ADDED,
     )
 
     # Several devices.

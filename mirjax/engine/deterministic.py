@@ -69,7 +69,7 @@ def arithmetic(config: ResolvedConfig, placement: Placement, most_rows: int) -> 
     """Everything but the weights that affects the KV cache's exact bits. It is appended to the fingerprint."""
     split = placement.split
     machine = jax.__version__, placement.devices[0].device_kind, split.devices, split.tensor, split.experts
-    code = (
+    code: tuple[object, ...] = (
         tile_rows(config, placement),
         config.page_size,
         config.scan_layers,
@@ -77,6 +77,8 @@ def arithmetic(config: ResolvedConfig, placement: Placement, most_rows: int) -> 
         config.attention,
         config.moe_backend,
     )
+    if config.max_loras is not None and not placement.native:
+        code += (config.max_loras, config.max_lora_rank, config.lora_experts)  # XLA's sums follow the slots' shapes.
     return f"deterministic {_VERSION} {machine} {placement.native} {code}".encode()
 
 

@@ -18,7 +18,7 @@ from mirjax.checkpoints import Source
 from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG
 from mirjax.checkpoints.fingerprint import FINGERPRINT_BYTES, TENSOR_BYTES
 from mirjax.checkpoints.source import MANIFEST
-from mirjax.config import CONFIG_FIELDS
+from mirjax.config import CONFIG_FIELDS, Trait, fields_with
 from mirjax.fingerprint import describe, digest, opaque_contents
 from mirjax.llm import LLM
 from mirjax.types.errors import MirjaxError
@@ -33,8 +33,6 @@ _NOTES = ("transformers_version", "_name_or_path", "name_or_path", "__version__"
 _MOST_PARSED_BYTES = 1 << 20
 # Timestamps are coarse: a file this young may change again and keep them, so its digest is not cached.
 _SETTLED_NS = 3 * 10**9
-# Config fields that are newer than some stored results. At its default, such a field leaves an engine's digest alone.
-_LATER_FIELDS = ("max_loras", "max_lora_rank", "lora_experts")
 
 
 class Dependencies(NamedTuple):
@@ -122,7 +120,7 @@ def engine_digest(llm: LLM) -> str:
 def _engine_contents(llm: LLM, describe: Callable[[Any], Any]) -> list[Any]:
     """An engine that a user's code reads counts by its weights and config, and not by its requests or its KV cache."""
     fields = llm.config.to_dict()
-    for name in _LATER_FIELDS:
+    for name in fields_with(Trait.ADDED):
         if fields[name] == CONFIG_FIELDS[name].default:
             del fields[name]
     return [engine_digest(llm), {name: describe(value) for name, value in fields.items()}]

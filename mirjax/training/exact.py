@@ -13,10 +13,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Int
 
 from mirjax.checkpoints.forms import Form
 from mirjax.config import EngineConfig, ResolvedConfig
+from mirjax.config.parallel import REPLICA_AXES
 from mirjax.engine.build import Blueprint, blueprint
 from mirjax.engine.placing import divide
 from mirjax.kv_cache.pool_spec import PoolSpec, kernel_batches
@@ -175,10 +177,14 @@ def _run(exact: ExactForward, graph: Any, head: str, state: Any, rows: Sequences
     inputs = jax.tree.map(padded, rows)._replace(segment_ids=padded(rows.ids, -1)), jax.tree.map(padded, by_token)
     shapes = model_signature(exact.engine, grid)[1] + (exact.program.lora.shapes(grid) if exact.program.lora else ())
     specs = tuple(like.sharding.spec for like in jax.tree.leaves(shapes)), BY_REPLICA, BY_REPLICA
+
+    def gathered(*arguments: Any) -> Any:
+        """Every device gets all rows, since the trainer's mesh may have no name for the engine's replicas."""
+        return lax.all_gather(run(*arguments), REPLICA_AXES, tiled=True)
+
     with jax.sharding.use_abstract_mesh(grid.mesh.abstract_mesh):
-        outputs = jax.shard_map(run, mesh=grid.mesh, in_specs=specs, out_specs=BY_REPLICA, check_vma=False)(
-            weights, *inputs
-        )
+        on_mesh = jax.shard_map(gathered, mesh=grid.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
+        outputs = on_mesh(weights, *inputs)
     return jax.tree.map(lambda array: array[:batch], outputs)
 
 
