@@ -184,7 +184,8 @@ def _run(exact: ExactForward, graph: Any, head: str, state: Any, rows: Sequences
 
     with jax.sharding.use_abstract_mesh(grid.mesh.abstract_mesh):
         on_mesh = jax.shard_map(gathered, mesh=grid.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
-        outputs = on_mesh(weights, *inputs)
+        # Without the constraint, the compiler would spread the engine's sharding of the rows to the trainer's pass.
+        outputs = on_mesh(weights, *lax.with_sharding_constraint(inputs, grid.sharding))
     return jax.tree.map(lambda array: array[:batch], outputs)
 
 

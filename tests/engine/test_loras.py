@@ -198,11 +198,10 @@ def test_a_hand_over_needs_the_adapter_on_both_engines(tiny, adapters):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("speculation", ["draft", pytest.param("ngram", marks=pytest.mark.redundant)])
-def test_speculation_changes_no_adapters_answer(tiny, adapters, speculation):
-    with with_adapters(tiny, adapters, speculation=str(tiny) if speculation == "draft" else "ngram") as llm:
+def test_speculation_changes_no_adapters_answer(tiny, adapters):
+    with with_adapters(tiny, adapters, speculation=str(tiny)) as llm:
         mixed(llm, tiny, adapters, ["narrow", None], tokens=40)
-        assert llm.stats().accepted_drafts
+        assert 0 < llm.stats().accepted_drafts < llm.stats().drafts
 
 
 @pytest.mark.slow
