@@ -12,6 +12,9 @@ ACCELERATOR_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/mirjax/accelerator-ve
 # The oldest jax on which all the Hopper kernels run. It is laid over that environment.
 OLDER_JAX := 0.11.2
 OLDER_JAX_FOLDER := $(ACCELERATOR_VENV)/jax-$(OLDER_JAX)
+# tunix pins an older safetensors than mirjax needs, so it too gets an environment outside the checkout.
+TUNIX_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/mirjax/tunix-venv
+TUNIX := google-tunix==0.1.7
 NEWEST_PYTHON ?= $(firstword $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null) \
 	$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python) $(PYTHON))
 
@@ -31,7 +34,7 @@ ACCELERATOR_PYTEST = JAX_PLATFORMS=$(if $(TPU),tpu$(COMMA),$(if $(HARDWARE),cuda
 	$(ACCELERATOR_VENV)/bin/python -m pytest $(WORKERS)
 UNLESS = $(if $(LEAVE_OUT),and not $(LEAVE_OUT))
 
-.PHONY: run test test-slow test-full test-full-size test-install test-peers lint test-accelerators accelerator-venv
+.PHONY: run test test-slow test-full test-full-size test-install test-peers test-tunix lint test-accelerators accelerator-venv
 
 run: .venv/.run
 	@$(BIN)/mirjax chat --prompt="$(PROMPT)" --temperature=0 --max_tokens=96
@@ -51,6 +54,9 @@ test-peers: .venv/.test
 	$(BIN)/pip install -q -e '.[peers]'
 	$(JUDGE) $(BIN)/pytest -m peers tests/test_benchmarks.py $(PYTEST_ARGS)
 
+test-tunix: $(TUNIX_VENV)/.ready
+	PYTHONPATH=$(SOURCES) OMP_NUM_THREADS=1 $(TUNIX_VENV)/bin/python -m pytest $(WORKERS) tests/tunix $(PYTEST_ARGS)
+
 test-install: .venv/.test
 	$(JUDGE) $(BIN)/pytest -m install tests/test_install.py $(PYTEST_ARGS)
 
@@ -68,7 +74,7 @@ test-accelerators: .venv/.test accelerator-venv
 
 # All the tests, and whole published models compiled for absent devices: for an H100 on both versions of jax.
 test-full: LEAVE_OUT :=
-test-full: test test-slow test-accelerators test-install test-peers test-full-size
+test-full: test test-slow test-accelerators test-install test-peers test-tunix test-full-size
 
 test-full-size: .venv/.test accelerator-venv $(OLDER_JAX_FOLDER)/.ready
 	PYTHONPATH=$(SOURCES) $(ACCELERATOR_PYTEST) -m full_size -rP $(PYTEST_ARGS) $(BUILDS)
@@ -95,6 +101,15 @@ $(ACCELERATOR_VENV)/.ready: setup.py
 	mkdir -p $(ACCELERATOR_VENV)/source && cp -R setup.py pyproject.toml README.md mirjax kernels $(ACCELERATOR_VENV)/source
 	$(ACCELERATOR_VENV)/bin/pip install -q --upgrade '$(ACCELERATOR_VENV)/source[runner,cuda12]'
 	$(ACCELERATOR_VENV)/bin/pip uninstall -q -y mirjax
+	@touch $@
+
+# The install of docs/guides/tunix.md: tunix first, and then mirjax, which upgrades what tunix has pinned.
+$(TUNIX_VENV)/.ready: setup.py
+	$(PYTHON) -m venv $(TUNIX_VENV)
+	$(TUNIX_VENV)/bin/pip install -q $(TUNIX)
+	mkdir -p $(TUNIX_VENV)/source && cp -R setup.py pyproject.toml README.md mirjax kernels $(TUNIX_VENV)/source
+	$(TUNIX_VENV)/bin/pip install -q '$(TUNIX_VENV)/source[runner]'
+	$(TUNIX_VENV)/bin/pip uninstall -q -y mirjax
 	@touch $@
 
 $(OLDER_JAX_FOLDER)/.ready: $(ACCELERATOR_VENV)/.ready

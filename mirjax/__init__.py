@@ -1,5 +1,6 @@
 """A fast, small and exact LLM inference engine for JAX."""
 
+from mirjax import tunix as tunix
 from mirjax.checkpoints import convert, tensors_of
 from mirjax.config import EngineConfig
 from mirjax.engine.handle import Handle

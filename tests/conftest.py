@@ -1,5 +1,6 @@
 import functools
 import gc
+import importlib.metadata
 import os
 import signal
 
@@ -19,6 +20,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest.register_assert_rewrite("support")
 # Tracing makes millions of objects, and at the usual threshold a tenth of the time goes to looking for cycles.
 gc.set_threshold(100_000)
+# `make test-tunix` runs these, in an environment of their own.
+collect_ignore = [] if any(importlib.metadata.distributions(name="google-tunix")) else ["tunix"]
 
 
 @pytest.hookimpl(tryfirst=True)
