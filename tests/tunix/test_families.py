@@ -89,7 +89,9 @@ def test_the_engine_takes_the_actors_dtype():
     actor = make_actor()
     nnx.update(actor, nnx.map_state(lambda _, variable: variable[...].astype(jnp.bfloat16), nnx.state(actor)))
     for config, wanted in [(rollout_config(), "bfloat16"), (rollout_config(data_type=jnp.float32), "float32")]:
-        rollout = mirjax.tunix.Rollout(rollout_actor=actor, tokenizer=make_tokenizer(), mesh=None, rollout_config=config)
+        rollout = mirjax.tunix.Rollout(
+            rollout_actor=actor, tokenizer=make_tokenizer(), mesh=None, rollout_config=config
+        )
         with rollout.llm:
             assert rollout.llm.config.dtype == wanted
 

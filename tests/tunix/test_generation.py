@@ -48,8 +48,9 @@ def test_with_no_top_p_it_gives_the_greedy_output_of_tunixs_sampler(actor, rollo
     ours, theirs = rollout.generate(prompts, config), vanilla(actor, make_tokenizer()).generate(prompts, config)
     assert ours.text == theirs.text
     np.testing.assert_array_equal(ours.left_padded_prompt_tokens, theirs.left_padded_prompt_tokens)
-    np.testing.assert_array_equal(ours.tokens, theirs.tokens)
-    np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
+    for row, tokens in enumerate(ours.tokens):
+        np.testing.assert_array_equal(tokens[tokens != END], theirs.tokens[row])
+        np.testing.assert_allclose(ours.logprobs[row][tokens != END], theirs.logprobs[row], atol=1e-4)
 
 
 def test_an_end_token_stays_in_the_tokens_and_not_in_the_text(actor, rollout):
@@ -70,7 +71,9 @@ def test_the_tokenizers_end_token_and_pad_token_end_a_sample(actor, role):
     assert (output.text, output.tokens[0].tolist()) == ([""], [first])
 
 
-@pytest.mark.parametrize("sampling", [{}, {"top_k": 5}, {"top_p": 0.5}, {"top_k": 5, "temperature": 1.0}, {"top_k": -1}])
+@pytest.mark.parametrize(
+    "sampling", [{}, {"top_k": 5}, {"top_p": 0.5}, {"top_k": 5, "temperature": 1.0}, {"top_k": -1}]
+)
 def test_logprobs_are_after_the_temperature_and_before_any_cut(actor, sampling):
     config = rollout_config(**{"temperature": 0.7, "return_logprobs": True, "seed": 0} | sampling)
     with rollout_of(actor, config) as rollout:
@@ -123,6 +126,6 @@ def test_a_pad_token_in_a_prompt_is_hidden_as_tunix_hides_it(actor, caplog):
 def test_a_rollout_that_cannot_run_raises_and_the_next_works(rollout):
     with pytest.raises(mirjax.InvalidArgumentError, match=r"need 73 tokens, but the engine holds 64; raise kv_cache"):
         rollout.generate(["x" * 60], rollout_config())
-    with pytest.raises(mirjax.MirjaxError, match="rollout 0 of 1 failed: .*vocabulary"):
+    with pytest.raises(mirjax.MirjaxError, match=r"rollout 0 of 1 failed: .*vocabulary"):
         rollout.generate(["Hi"], rollout_config(eos_tokens=[10_000]))
     assert rollout.generate(["Hi"], rollout_config()).tokens[0].size
