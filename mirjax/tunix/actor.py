@@ -28,7 +28,7 @@ def base_arrays(actor: nnx.Module) -> dict[str, Array]:
     arrays = arrays_in(nnx.state(actor), _BASE)
     for path in [path.removesuffix(_QUANTISED) for path in arrays if path.endswith(_QUANTISED)]:
         arrays = {other: array for other, array in arrays.items() if not other.startswith(f"{path}.")}
-        boxed = functools.reduce(_child, path.split("."), actor)
+        boxed: Any = functools.reduce(_child, path.split("."), actor)
         arrays[path] = qwix.dequantize(jax.tree.map(_on_device, boxed.value.array))
     return arrays
 

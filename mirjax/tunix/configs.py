@@ -18,7 +18,7 @@ Config = dict[str, Any]
 
 def config_json(actor: Any) -> Config:
     """Everything in the config but the context length, which a tunix model does not have."""
-    config = getattr(actor, "config", None)
+    config: Any = getattr(actor, "config", None)
     if (describe := _FAMILIES.get(type(config).__module__)) is None:
         raise InvalidArgumentError(
             f"the actor is a {type(actor).__name__} with a config from {type(config).__module__}, which mirjax cannot "

@@ -85,7 +85,7 @@ _PROJECTION = re.compile(r"model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj\.weight
 
 def checkpoint_tensors(arrays: Mapping[str, Array]) -> dict[str, Array]:
     """The weights, as `LLM.update_weights` takes them."""
-    tensors = {}
+    tensors: dict[str, Array] = {}
     for path, rule in _with_rules(arrays):
         for name, tensor in zip(rule.names, rule.split(arrays[path]), strict=True):
             if _EXPERT in name:
