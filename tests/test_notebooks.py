@@ -27,7 +27,7 @@ from support.notebooks import NOTEBOOKS, ROOT, code_cells, run_cell, session
 pytestmark = pytest.mark.slow
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 # How many results are shown as tables, and as pictures.
-SHOWN = {"quick_start": (5, 0), "scheduler": (5, 3), "attention_sinks": (0, 2), "sweep": (3, 0)}
+SHOWN = {"quick_start": (5, 0), "scheduler": (5, 3), "attention_sinks": (0, 2), "sweep": (3, 0), "grpo": (0, 1)}
 
 
 @pytest.fixture(scope="module")
