@@ -6,6 +6,8 @@ import pytest
 from flax import nnx
 
 import mirjax
+from mirjax.models import GatedExperts
+from mirjax.models.families import qwen3_moe
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint
 from support.engines import engine, greedy, random_prompts
 from support.loras import transformers_routing
@@ -100,3 +102,18 @@ def test_replayed_experts_decide_the_output_and_the_router_keeps_its_gradient(mo
     assert abs(mirjax.tensors_of(nnx.merge(nnx.graphdef(model), other[1]))["model.layers.1.mlp.gate.weight"]).max() > 0
     with pytest.raises(mirjax.InvalidArgumentError, match=r"must have the shape \(12, 2, 2\)"):
         model(tokens, routed_experts=theirs[:5])
+
+
+def test_a_familys_own_choice_of_experts_is_reported_and_replayed(moe, monkeypatch):
+    class Contrary(GatedExperts):
+        def choose(self, logits):
+            return super().choose(-logits)
+
+    (tokens,) = random_prompts(12)
+    usual, logprobs = transformers_routing(moe, tokens), nnx.jit(lambda model, **given: model.logprobs(tokens, **given))
+    expected = logprobs(mirjax.load_model(moe, progress=False))
+    monkeypatch.setattr(qwen3_moe, "GatedExperts", Contrary)
+    model = mirjax.load_model(moe, progress=False)
+    own = np.asarray(nnx.jit(lambda model: model.routed_experts(tokens))(model))
+    assert own.min() >= 0 and not (own[:, 0, :, None] == usual[:, 0, None, :]).any()
+    np.testing.assert_allclose(logprobs(model, routed_experts=usual), expected, atol=1e-4)

@@ -90,17 +90,21 @@ class Mixture(nnx.Module):
     def lora_sites(self) -> tuple[LoraSite, ...]:
         return tuple(projection.lora_site(self.experts) for projection in self.projections)
 
-    def route(self, x: Hidden, place: Place) -> tuple[Int[Array, "tokens chosen"], Float[Array, "tokens chosen"]]:
-        """Every token's experts and their routing weights: the top-k of a softmax over the router's logits."""
-        logits = self.router(x)
-        best, choices = lax.top_k(logits, self.experts.chosen)
-        if (replayed := place.sites(ROUTED_EXPERTS, choices)) is not choices:
-            best, choices = jnp.take_along_axis(logits, replayed, -1), replayed
-        total = jax.nn.logsumexp(best if self.experts.renormalize else logits, -1, keepdims=True)
-        return choices, jnp.exp(best - total)
+    def choose(self, logits: Float[Array, "tokens experts"]) -> Int[Array, "tokens chosen"]:
+        """Every token's experts: those with the highest of the router's logits."""
+        return lax.top_k(logits, self.experts.chosen)[1]
+
+    def weigh(
+        self, logits: Float[Array, "tokens experts"], choices: Int[Array, "tokens chosen"]
+    ) -> Float[Array, "tokens chosen"]:
+        """Their routing weights, from a softmax. Under replay, `choices` are not those that `choose` returned."""
+        chosen = jnp.take_along_axis(logits, choices, -1)
+        return jnp.exp(chosen - jax.nn.logsumexp(chosen if self.experts.renormalize else logits, -1, keepdims=True))
 
     def __call__(self, x: Hidden, place: Place) -> Hidden:
-        choices, weights = self.route(x, place)
+        logits = self.router(x)
+        choices = place.sites(ROUTED_EXPERTS, self.choose(logits))
+        weights = self.weigh(logits, choices)
         if place.live is not None:
             choices = jnp.where(place.live[:, None], choices, -1)
         split, x = self.split, x.astype(self.router.kernel.dtype)
