@@ -93,6 +93,7 @@ class LLM:
         *,
         model: str | os.PathLike[str] | None = None,
         weights: WeightSource | None = None,
+        share_weights: bool = False,
         mesh: Mesh | None = None,
         **fields: Any,
     ) -> Self:
@@ -101,11 +102,14 @@ class LLM:
         Args:
             model: Where the checkpoint is now, if it has moved.
             weights: The saved engine's weights, if they were not its checkpoint's.
+            share_weights: As in `LLM`.
             mesh: The devices to run on.
             **fields: Change the config as in `fork`, and give again any policy or function of your own.
         """
+        shares = boolean("share_weights", share_weights)
         with live_engines.naming_other_engines():
-            return cls.__new__(cls)._attach(snapshots.restore(folder, model, weights, mesh, fields))
+            shell = snapshots.restore(folder, model, weights, mesh, fields, share_weights=shares)
+            return cls.__new__(cls)._attach(shell)
 
     @property
     def config(self) -> ResolvedConfig:

@@ -65,7 +65,7 @@ def _from_files(source: Source, model: Model) -> dict[str, ModuleLora]:
         "lora_bias": [entry for entry, _ in adapter.biases.values()],
         "trainable_token_indices": [entry for entry, _ in adapter.rows.values()],
         "modules_to_save": list(adapter.copies.values()),
-        "bias, or with its embeddings saved": list(adapter.originals.values()),
+        "bias, or with the embedding or the head among its targets": list(adapter.originals.values()),
     }
     for option, entries in beyond_lora.items():
         if entries:
@@ -97,12 +97,42 @@ def _from_arrays(arrays: Mapping[str, Any], model: Model, alpha: float | None) -
         if match["role"] in pairs[module]:
             raise InvalidArgumentError(f"the dict has lora_{match['role']} of {module} under two names; give one")
         pairs[module][match["role"]] = _as_floats(key, array)
-    modules = {}
-    for module, pair in pairs.items():
+    modules, targets = {}, lora_targets(model)
+    for given, pair in pairs.items():
         if len(pair) < 2:
-            raise InvalidArgumentError(f"the dict has only lora_{min(pair)} for {module}; give lora_A and lora_B")
-        modules[module] = ModuleLora(pair["A"], pair["B"], np.float32(1 if alpha is None else alpha / _rank(pair["A"])))
+            raise InvalidArgumentError(f"the dict has only lora_{min(pair)} for {given}; give lora_A and lora_B")
+        module, a, b = _unflattened(given, pair["A"], pair["B"], targets)
+        if module in modules:
+            raise InvalidArgumentError(f"the dict has the adapter of {module} under two names; give one")
+        modules[module] = ModuleLora(a, b, np.float32(1 if alpha is None else alpha / _rank(a)))
+    ranks = {module: _rank(lora.a) for module, lora in modules.items()}
+    fused = {rank for module, rank in ranks.items() if module.endswith(".experts.gate_up_proj")}
+    if alpha is not None and fused & {2 * rank for rank in ranks.values()}:
+        raise InvalidArgumentError(
+            "the experts' gate_up_proj has twice the rank of another module, where PEFT may or may not have doubled "
+            "alpha too; give the adapter's folder, or multiply each lora_B by its scale and leave out alpha"
+        )
     return modules
+
+
+def _unflattened(
+    module: str, a: np.ndarray, b: np.ndarray, targets: Mapping[str, Any]
+) -> tuple[str, np.ndarray, np.ndarray]:
+    """PEFT joins all the experts' factors in two matrices, and does not name their parameter. The shapes tell it."""
+    experts = module.removesuffix(".base_layer")
+    for parameter in (f"{experts}.gate_up_proj", f"{experts}.down_proj"):
+        if experts.endswith(".experts") and parameter in targets:
+            site, outputs = targets[parameter]
+            count = site.experts.count
+            a_shape, (_, width, rank) = site.shapes(outputs, len(a) // count)
+            if (a.shape, b.shape) == ((count * rank, a_shape[-1]), (width, count * rank)):
+                return parameter, a.reshape(a_shape), b.reshape(width, rank, count).transpose(2, 0, 1)
+    if experts.endswith(".experts"):
+        raise CheckpointError(
+            f"the dict has an A of {a.shape} and a B of {b.shape} for {module}, which fit no parameter of the experts; "
+            "check that it is for this base model"
+        )
+    return module, a, b
 
 
 def _as_floats(key: str, array: Any) -> np.ndarray:

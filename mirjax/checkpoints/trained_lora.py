@@ -23,6 +23,11 @@ def adapter_of(model: Model) -> dict[str, ModuleLora]:
     return modules
 
 
+def has_trained_adapter(source: object) -> bool:
+    """Whether it is a model whose adapter changes something. A new adapter does not, since its B is zero."""
+    return isinstance(source, Model) and any(lora.b.any() for lora in adapter_of(source).values())
+
+
 class Merger:
     """Adds a model's adapter to the tensors of its base, which go by their names in the checkpoint."""
 

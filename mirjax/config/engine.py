@@ -283,8 +283,8 @@ class EngineConfig(NamedFields):
     max_loras: int | None = setting(
         None,
         Integer(1),
-        "The most adapters that a replica runs at once. Setting it reserves their memory. By default there is room for "
-        f"{_DEFAULT_LORAS}, which the first `add_lora` takes.",
+        "The most adapters that a replica runs at once. Setting it reserves their memory. By default it is "
+        f"{_DEFAULT_LORAS}, and the first `add_lora` takes the memory.",
         OnChange.RECOMPUTE,
         Trait.ADDED,
     )
@@ -292,7 +292,7 @@ class EngineConfig(NamedFields):
     lora_experts: bool | None = setting(
         None,
         boolean,
-        "Keeps room for adapters of the routed experts. By default it does if that takes at most 256 MiB.",
+        "Allows adapters of the routed experts. By default it does if they take at most 256 MiB.",
         OnChange.CARRY,
         Trait.ADDED,
     )

@@ -12,6 +12,7 @@ from mirjax.checkpoints.files import NoWeightsError
 from mirjax.checkpoints.hub import HubUnreachableError
 from mirjax.checkpoints.load import is_headless, settings_for
 from mirjax.checkpoints.replacement import find_weights, open_for
+from mirjax.checkpoints.trained_lora import has_trained_adapter
 from mirjax.config import EngineConfig
 from mirjax.engine.deterministic import NO_PROBES
 from mirjax.frontend import Frontend
@@ -31,6 +32,7 @@ class Checkpoint(NamedTuple):
         missing: Why there are no `tensors`. An engine can be planned without them, so this is raised only to load.
         weights: Weights shared with another engine, whose hash is `fingerprint`.
         replaced: Other weights were given, and not just an adapter for the checkpoint's.
+        adapted: They come from a trainer's model, whose adapter is merged in.
     """
 
     source: Source
@@ -41,6 +43,7 @@ class Checkpoint(NamedTuple):
     weights: Weights | None = None
     fingerprint: bytes = b""
     replaced: bool = False
+    adapted: bool = False
 
     @staticmethod
     def at(source: Source) -> "Checkpoint":
@@ -50,14 +53,21 @@ class Checkpoint(NamedTuple):
 class LoadedWeights(Weights):
     """Weights together with their base checkpoint, which `update_weights` reads to merge an adapter.
 
-    `replaced` is False if they came from that checkpoint, with or without an adapter.
+    `replaced` is False if they came from that checkpoint, with or without an adapter. `adapted` is as in `Checkpoint`.
     """
 
     def __init__(
-        self, model: Model, source: Source, settings: Settings, *, replaced: bool, borrowed: bool = False
+        self,
+        model: Model,
+        source: Source,
+        settings: Settings,
+        *,
+        replaced: bool,
+        adapted: bool = False,
+        borrowed: bool = False,
     ) -> None:
         super().__init__(model, borrowed=borrowed)
-        self.source, self.settings, self.replaced = source, settings, replaced
+        self.source, self.settings, self.replaced, self.adapted = source, settings, replaced, adapted
 
 
 def replaces(model: Source, weights: WeightSource) -> bool:
@@ -129,7 +139,10 @@ def _with_tensors(checkpoint: Checkpoint, weights: WeightSource | None, *, text_
         shape = dataclasses.replace(shape, vision=None)
     tensors.check_names(family.build(shape, np.dtype(np.float32), scan_layers=True))
     headless, replaced = is_headless(checkpoint.settings, tensors), replaces(checkpoint.source, found)
-    return checkpoint._replace(settings=settings, headless=headless, tensors=tensors, replaced=replaced)
+    adapted = has_trained_adapter(found)
+    return checkpoint._replace(
+        settings=settings, headless=headless, tensors=tensors, replaced=replaced, adapted=adapted
+    )
 
 
 def _vocabulary(source: Source) -> Any:

@@ -73,7 +73,7 @@ def load(
     """Loads an engine's parts. `fixed` lists the fields that the user cannot change, so that no error suggests them."""
     base = frozen_base(weights) if share_weights else None
     if base is not None:
-        weights, config, fixed = base, config_for(base, config), ("dtype", "quantization", *fixed)
+        weights, config, fixed = base, config_for(weights, config), ("dtype", "quantization", *fixed)
     checkpoints, frontend = read_checkpoints(model, config, revision, weights)
     placement = place(config, [empty_model(checkpoint.settings) for checkpoint in checkpoints], mesh)
     if base is not None:
@@ -147,9 +147,9 @@ def _assemble(
                 fingerprint += checkpoint.fingerprint
             else:
                 fingerprint += load_weights(part.model, checkpoint.tensors, placement.mesh, progress=config.progress)
+            origin = {"replaced": checkpoint.replaced, "adapted": checkpoint.adapted}
             loaded.append(
-                checkpoint.weights
-                or LoadedWeights(part.model, checkpoint.source, checkpoint.settings, replaced=checkpoint.replaced)
+                checkpoint.weights or LoadedWeights(part.model, checkpoint.source, checkpoint.settings, **origin)
             )
     hosts.require_equal("models", fingerprint.hex())
     fingerprint += (config.quantization or "").encode()

@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 
 from mirjax.checkpoints.lora import LoraSource, read_lora
+from mirjax.engine.checkpoint import LoadedWeights
 from mirjax.engine.core import Core
 from mirjax.engine.hosts import Hosts
+from mirjax.engine.shared_weights import follow
 from mirjax.frontend import Input
+from mirjax.models import Model
 from mirjax.models.layers.lora import ModuleLora
 from mirjax.runtime import Runner
 from mirjax.types.checks import Number, suggestion
@@ -19,6 +22,8 @@ class Loras:
     def __init__(self, core: Core, hosts: Hosts) -> None:
         self._core, self._hosts = core, hosts
         self.by_name: Mapping[str, Lora] = {}
+        # The digests of the adapters that were taken from a trainer's model.
+        self._from_models: frozenset[bytes] = frozenset()
 
     def add(self, name: str, source: LoraSource, alpha: float | None) -> None:
         """Steps go on while the adapter is read. If anything is wrong with it, nothing changes."""
@@ -26,15 +31,32 @@ class Loras:
         if not isinstance(name, str) or not name:
             raise InvalidArgumentError(f"an adapter's name must be a string that is not empty, but is {name!r:.80}")
         runner, alpha = self._runner(), None if alpha is None else Number(0, above=True)("alpha", alpha)
+        if isinstance(source, Model) and isinstance(runner.weights, LoadedWeights) and runner.weights.adapted:
+            raise InvalidArgumentError(
+                "the engine's weights came from a model whose adapter is merged into them, so a model's adapter would "
+                "be applied twice; build the engine on the base alone, with share_weights=True or with no weights. To "
+                "stack a second adapter on the first, give weights=mirjax.tensors_of(model)"
+            )
         factors = _scaled(read_lora(source, runner.weights.model, alpha))
-        runner.loras.layout.require_room(factors)
+        runner.loras.layout.require_fit(factors)
         lora = Lora.of(factors)
         with self._core.paused("add_lora"):
             self._hosts.require_equal("adapters", [name, lora.digest.hex()])
+            follow(self._core, source)
             runner.expect_loras()
             if not self._core.asleep:
                 runner.allocate_loras()
             self.by_name = {**self.by_name, name: lora}
+            taken = self._from_models | ({lora.digest} if isinstance(source, Model) else set())
+            self._from_models = taken & {each.digest for each in self.by_name.values()}
+
+    def require_none_from_a_model(self) -> None:
+        """Raises if merging a model's adapter into the weights would make some requests apply it twice."""
+        if names := [name for name, lora in self.by_name.items() if lora.digest in self._from_models]:
+            raise InvalidArgumentError(
+                f"this would merge the model's adapter into the weights, and requests for {names[0]!r} would apply it "
+                f"again; to update the adapter, call add_lora({names[0]!r}, model), or else remove_lora it first"
+            )
 
     def remove(self, name: str) -> None:
         with self._core.locks.edit():
@@ -47,7 +69,7 @@ class Loras:
         """Takes over from the engine of a snapshot or a fork, whose requests may have adapters that lost their name."""
         for lora in {lora.digest: lora for lora in (*by_name.values(), *in_flight)}.values():
             runner = self._runner()
-            runner.loras.layout.require_room(lora.by_module())
+            runner.loras.layout.require_fit(lora.by_module())
             runner.expect_loras()
         self.by_name = dict(by_name)
 

@@ -263,6 +263,7 @@ class RequestOutputState:
             hidden_states=self._hidden_states(count),
             routed_experts=self._routed_experts(count),
             weights_version=history.weights_version,
+            prompt_version=history.prompt_version,
             token_versions=history.token_versions(count),
             recomputed_at=list(history.recomputed_at),
             cached_tokens=history.cached_tokens,

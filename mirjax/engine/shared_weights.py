@@ -1,5 +1,6 @@
 """`share_weights=True`: an engine that reads a trainer's frozen base where it lies."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -9,18 +10,20 @@ from jaxtyping import Array
 from mirjax.checkpoints.export import fingerprint_of, require_loaded
 from mirjax.config import EngineConfig
 from mirjax.engine.checkpoint import Checkpoint, LoadedWeights
+from mirjax.engine.core import Core
 from mirjax.models import Decoder, weights_of
 from mirjax.models.int8 import Int8
 from mirjax.models.lora_sites import adaptable_modules
 from mirjax.runtime import Placement
+from mirjax.runtime.resident import model_signature
 from mirjax.types.errors import InvalidArgumentError
 
-_OR_COPY = "or leave out share_weights, and the engine makes a copy"
+_OR_COPY = "or leave out both weights and share_weights, and the engine loads its own copy of the base"
 
 
 def frozen_base(model: Any) -> Decoder:
     """The model without its adapter. It has new variables, which hold the same arrays."""
-    if not isinstance(model, Decoder) or any(isinstance(weight, nnx.Param) for weight in weights_of(model)):
+    if not _is_frozen(model):
         raise InvalidArgumentError(
             f"share_weights needs a frozen base; give weights=load_model(id, lora=...), {_OR_COPY}"
         )
@@ -33,14 +36,16 @@ def frozen_base(model: Any) -> Decoder:
     return base
 
 
-def config_for(base: Decoder, config: EngineConfig) -> EngineConfig:
-    """The config, with the fields that the base's arrays decide."""
-    quantized = any(isinstance(weight.get_raw_value(), Int8) for weight in weights_of(base))
-    fields = {
-        "dtype": base.embedding.dtype.name,
-        "quantization": "int8" if quantized else None,
-        "scan_layers": base.scan_layers,
-    }
+def config_for(model: Any, config: EngineConfig) -> EngineConfig:
+    """The config, with the fields that the shared model's arrays decide."""
+    quantized = any(isinstance(weight.get_raw_value(), Int8) for weight in weights_of(model))
+    dtype = model.embedding.dtype.name
+    fields = {"dtype": dtype, "quantization": "int8" if quantized else None, "scan_layers": model.scan_layers}
+    if config.deterministic and model.exact is not None and (matched := model.exact.config.dtype) != dtype:
+        raise InvalidArgumentError(
+            f"the shared model repeats the bits of an engine in {matched}, but its base is in {dtype}, which this "
+            f"engine would run in; give load_model dtype={matched!r} or config={{'dtype': {dtype!r}}}"
+        )
     for name, value in fields.items():
         if (asked := getattr(config, name)) not in (None, "auto", value):
             raise InvalidArgumentError(
@@ -53,19 +58,59 @@ def borrow(checkpoint: Checkpoint, base: Decoder, placement: Placement) -> Check
     """The checkpoint, with the base as weights that are loaded already."""
     if placement.split.devices > 1 or placement.split.experts > 1:
         raise InvalidArgumentError(f"a sharded engine lays its weights out anew; use only replicas, {_OR_COPY}")
+    if not _is_whole_on(placement, base):
+        raise InvalidArgumentError(
+            f"the shared model must be whole on each of the engine's devices; give LLM its mesh, {_OR_COPY}"
+        )
+    model = _on_mesh(placement, base)
+    weights = LoadedWeights(model, checkpoint.source, checkpoint.settings, replaced=True, borrowed=True)
+    return checkpoint._replace(tensors=None, weights=weights, fingerprint=fingerprint_of(model))
 
-    def on_mesh(array: Array) -> Array:
-        if not array.is_fully_replicated or not array.sharding.device_set.issuperset(placement.devices):
-            raise InvalidArgumentError(
-                f"the shared model must be whole on each of the engine's devices; give LLM its mesh, {_OR_COPY}"
-            )
+
+def follow(core: Core, model: Any) -> None:
+    """Makes a paused engine that shares a base read it where the model has it now, so that the old copy is freed.
+
+    `nnx.jit` gives a model new buffers for all its weights, even the frozen ones. Another base is left alone.
+    """
+    runner = core.runner.parts[0]
+    old, placement = runner.weights, runner.placement
+    if not (isinstance(old, LoadedWeights) and old.borrowed and _is_frozen(model)):
+        return
+    if not old.arrays[0].is_deleted() and _buffers(old.arrays[:1]) <= _buffers(jax.tree.leaves(weights_of(model))):
+        return
+    if not _is_whole_on(placement, base := frozen_base(model)):
+        return
+    moved = _on_mesh(placement, base)
+    alike = model_signature(moved, placement) == model_signature(old.model, placement)
+    if alike and core.replicas.fingerprint.startswith(fingerprint_of(moved)):
+        runner.swap(LoadedWeights(moved, old.source, old.settings, replaced=True, borrowed=True))
+
+
+def _is_frozen(model: Any) -> bool:
+    return isinstance(model, Decoder) and not any(isinstance(weight, nnx.Param) for weight in weights_of(model))
+
+
+def _buffers(arrays: Iterable[Array]) -> set[int]:
+    return {shard.data.unsafe_buffer_pointer() for array in arrays for shard in array.addressable_shards}
+
+
+def _is_whole_on(placement: Placement, base: Decoder) -> bool:
+    arrays = jax.tree.leaves(nnx.state(base))
+    return all(
+        array.is_fully_replicated and array.sharding.device_set.issuperset(placement.devices) for array in arrays
+    )
+
+
+def _on_mesh(placement: Placement, base: Decoder) -> Decoder:
+    """The same buffers, as arrays on the engine's mesh."""
+
+    def rewrapped(array: Array) -> Array:
         copies = {shard.device: shard.data for shard in array.addressable_shards}
         return jax.make_array_from_single_device_arrays(
             array.shape, placement.sharding, [copies[device] for device in placement.local]
         )
 
     graph, state = nnx.split(base)
-    model = nnx.merge(graph, jax.tree.map(on_mesh, state))
+    model = nnx.merge(graph, jax.tree.map(rewrapped, state))
     model.split = placement.split
-    weights = LoadedWeights(model, checkpoint.source, checkpoint.settings, replaced=True, borrowed=True)
-    return checkpoint._replace(tensors=None, weights=weights, fingerprint=fingerprint_of(model))
+    return model

@@ -4,6 +4,7 @@ from jaxtyping import Array
 
 from mirjax.checkpoints import WeightSource, check_weights, load_weights, tensors_of
 from mirjax.checkpoints.replacement import find_weights, is_adapter_on, open_for
+from mirjax.checkpoints.trained_lora import has_trained_adapter
 from mirjax.engine.checkpoint import LoadedWeights, replaces
 from mirjax.engine.core import Core
 from mirjax.engine.loop import Loop
@@ -36,6 +37,8 @@ def update_weights(shell: Shell, source: WeightSource, in_flight: str) -> None:
             f"{source} is an adapter, but the engine was given other weights than those of {old.source.name}, so it "
             "is unclear which it is for; give load_model(ITS_BASE, weights=ADAPTER), or a folder that convert merged"
         )
+    if adapted := has_trained_adapter(found):
+        shell.loras.require_none_from_a_model()
     opened = check_weights(model, open_for(old.source, old.settings, found))
     _finish_in_flight(shell.loop, in_flight)
     with core.paused("update_weights"):
@@ -46,7 +49,8 @@ def update_weights(shell: Shell, source: WeightSource, in_flight: str) -> None:
         with placement.allocating("the new weights beside the old", fix):
             fingerprint = load_weights(model, opened, placement.mesh, progress=core.config.progress)
         shell.hosts.require_equal("new weights", fingerprint.hex())
-        runner.swap(LoadedWeights(model, old.source, old.settings, replaced=replaces(old.source, found)))
+        replaced = replaces(old.source, found)
+        runner.swap(LoadedWeights(model, old.source, old.settings, replaced=replaced, adapted=adapted))
         with core.locks.edit():
             # Keep the rest of the fingerprint, which covers the draft model and the settings.
             fingerprint += core.replicas.fingerprint[len(fingerprint) :]

@@ -51,9 +51,10 @@ class LoraBank:
             self._slots.move_to_end(digest)
         for digest, lora in wanted.items():
             if digest not in self._slots:
-                full = len(self._slots) == self.layout.slots
-                self._slots[digest] = self._slots.popitem(last=False)[1] if full else len(self._slots)
-                loads.append((self._slots[digest], lora))
+                if (slot := len(self._slots)) == self.layout.slots:
+                    _, slot = self._slots.popitem(last=False)  # The least recently used.
+                self._slots[digest] = slot
+                loads.append((slot, lora))
         return loads
 
     def load(self, programs: Programs, loads: Loads = ()) -> tuple[Array, ...]:

@@ -28,7 +28,7 @@ from mirjax.types.errors import InvalidArgumentError
 from mirjax.types.lora import Factors
 from mirjax_kernels import ExpertLoras, LoraRows, LoraWeights, add_lora
 
-# By default, the routed experts have room for adapters if that takes at most so much of a device.
+# By default, the routed experts can have adapters if that takes at most so much of a device.
 _MOST_EXPERT_BYTES = 2**28
 # Up to this sum of all the slots' ranks, an accelerator multiplies by every slot sooner than it sorts rows into groups.
 _MOST_DENSE_RANKS = 512
@@ -95,12 +95,12 @@ class LoraLayout:
             for block in jax.tree.leaves(self.blocks(site, slots or self.slots))
         )
 
-    def require_room(self, modules: Mapping[str, Factors]) -> None:
+    def require_fit(self, modules: Mapping[str, Factors]) -> None:
         """Raises unless a slot can hold an adapter that fits the model."""
         sites = {name: site for site in self.sites for part, _ in site.parts for name in site.modules(part)}
         if outside := modules.keys() - sites.keys():
             raise InvalidArgumentError(
-                f"the adapter changes the routed experts {min(outside)}, for which this engine keeps no room; "
+                f"the adapter changes the routed experts {min(outside)}, for which this engine reserves no memory; "
                 "build it with lora_experts=True"
             )
         if (rank := max(-(-a.shape[-2] // sites[name].fused) for name, (a, _) in modules.items())) > self.rank:
@@ -158,10 +158,8 @@ class LoraLayout:
     def bind(self, model: Model, arrays: Sequence[Array], adapters: Int[Array, " tokens"]) -> None:
         """Makes the model's layers apply to each token the adapter in its slot, or with -1 none."""
         structure: Any = jax.tree.structure([self.blocks(site, self.slots) for site in self.sites])
-        weights, rows = (
-            dict(zip(self.sites, structure.unflatten(arrays), strict=True)),
-            LoraRows.of(adapters, self.slots),
-        )
+        weights = dict(zip(self.sites, structure.unflatten(arrays), strict=True))
+        rows = LoraRows.of(adapters, self.slots)
         for module, (site, *others) in list(adaptable_modules(model)):
             if site.experts is None:
                 add = functools.partial(add_lora, weights=weights[site], rows=rows, implementation=self.implementation)

@@ -32,7 +32,7 @@ class Weights:
         if self.borrowed and self.arrays[0].is_deleted():
             raise InvalidArgumentError(
                 "the shared base has been deleted, as by a training step that it was donated to; donate only the "
-                "adapter and the optimiser's state, and build the engine again"
+                "adapter and the optimiser's state, and give add_lora the model that the step returned"
             )
 
     def hold(self) -> "Weights":

@@ -1,5 +1,6 @@
 """Each token's routed experts. They are stored in pages beside its K and V, so a cached prefix has them too."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -48,38 +49,40 @@ def read_routes(
 
     A row may stop early or reject drafts. The positions past its last token are then read again by its next step.
     """
+    size = routes.shape[1]
     wanted = [
-        {row: _places(replica, row, routes.shape[1]) for row in own} for replica, own in zip(spans, rows, strict=True)
+        {row: _places(replica, row, size) for row in its_rows} for replica, its_rows in zip(spans, rows, strict=True)
     ]
-    joined = [np.concatenate([np.zeros((0, 2), np.int32), *(at for _, at in own.values())]) for own in wanted]
-    total = -(-max(map(len, joined)) // _READ_AT_ONCE) * _READ_AT_ONCE
-    places = np.stack([np.pad(own, ((0, total - len(own)), (0, 0))) for own in joined])
+    nowhere = np.zeros((0, 2), np.int32)
+    joined = [np.concatenate([nowhere, *(places for _, places in by_row.values())]) for by_row in wanted]
+    total = max(math.ceil(max(map(len, joined)) / _READ_AT_ONCE), 1) * _READ_AT_ONCE
+    padded = np.stack([np.pad(places, ((0, total - len(places)), (0, 0))) for places in joined])
     starts = range(0, total, _READ_AT_ONCE)
-    parts = [programs.run("routes", routes, places[:, at : at + _READ_AT_ONCE].reshape(-1, 2)) for at in starts]
+    parts = [programs.run("routes", routes, padded[:, at : at + _READ_AT_ONCE].reshape(-1, 2)) for at in starts]
 
     def wait() -> Found:
         found: Found = [{} for _ in spans]
-        for own, values, by_row in zip(found, np.concatenate(grid.fetch(parts), 1), wanted, strict=True):
-            start = 0
-            for row, (first, at) in by_row.items():
-                own[row] = (
-                    first,
-                    values[start : start + len(at)].reshape(len(at), values.shape[1] // chosen, chosen).copy(),
-                )
-                start += len(at)
+        for replica, values in enumerate(np.concatenate(grid.fetch(parts), 1)):
+            experts, start = values.reshape(total, -1, chosen), 0
+            for row, (first, places) in wanted[replica].items():
+                found[replica][row] = first, experts[start : start + len(places)].copy()
+                start += len(places)
         return found
 
     return wait
 
 
 def _places(spans: Spans, row: int, page_size: int) -> tuple[int, Int[np.ndarray, "tokens 2"]]:
-    """A request's first position that no committed step has covered, and the page and offset of each from there on."""
+    """A request's first position that no committed step has covered, and the page and offset of each from there on.
+
+    A step that only recomputes has none, so a request keeps the experts that its tokens were sampled with.
+    """
     span = spans.span(row)
     pages, written = span.state.table.pages, span.start + span.length + max(span.samples - 1, 0)
     # A window replay may skip some of the cached prefix.
     stop = min(max(written, span.state.table.read_only), len(pages) * page_size)
-    positions = np.arange(first := min(span.state.scored, stop - 1), stop, dtype=np.int32)
-    return first, np.stack([pages[positions // page_size], positions % page_size], 1)
+    positions = np.arange(span.state.scored, stop, dtype=np.int32)
+    return span.state.scored, np.stack([pages[positions // page_size], positions % page_size], 1)
 
 
 def _read(routes: Routes, places: Int[Array, "tokens 2"]) -> Int[Array, "tokens layers*chosen"]:

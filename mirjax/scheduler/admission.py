@@ -5,13 +5,15 @@ import itertools
 from mirjax.kv_cache.block_table import Match
 from mirjax.kv_cache.coordinator import Need
 from mirjax.scheduler.edit import Edit
-from mirjax.scheduler.loras import LorasInUse, make_room_for_lora
+from mirjax.scheduler.loras import LorasInUse, preempt_for_lora
 from mirjax.scheduler.preemption import Victims
 from mirjax.scheduler.requests import Phase, RequestState
 from mirjax.types.request import Role
 
 # The policy sees this many waiters more than there are free slots, so a step's cost does not follow the queue.
 _WINDOW = 64
+# To fill that window, admission looks past this many requests whose adapter cannot be loaded yet.
+_MOST_SKIPPED = 2048
 
 
 def admit_waiting(edit: Edit, now: float) -> None:
@@ -45,13 +47,14 @@ def _admit_in_order(edit: Edit, now: float) -> None:
     if not free_slots or (budget := _spare_prefill_budget(edit)) <= 0:
         return
     coming, loras, overtakes = _coming_addresses(edit), LorasInUse(edit), edit.policy.overtakes
-    front = map(edit.waiting.__getitem__, itertools.islice(edit.queue.values(), free_slots + _WINDOW))
+    reached = map(edit.waiting.__getitem__, itertools.islice(edit.queue.values(), free_slots + _WINDOW + _MOST_SKIPPED))
+    front = itertools.islice(filter(loras.fit, reached), free_slots + _WINDOW)
 
     def prefill_tokens(state: RequestState) -> int:
         return len(state.tokens) - cache.match(state.lookup).tokens
 
     for offered in edit.policy.order_admission(front, prefill_tokens):
-        # A request that waits for its adapter's turn holds up no other. The starvation limit bounds its wait.
+        # Others overtake a request that waits for its adapter. The starvation limit bounds its wait.
         if (state := edit.waiting.get(offered.id)) is None or not loras.fit(state):
             continue
         match, receives = _match(edit, state)
@@ -90,7 +93,7 @@ def _coming_addresses(edit: Edit) -> set[bytes]:
 def _admit_by_force(edit: Edit, state: RequestState, now: float) -> None:
     """Takes pages and a slot from later arrivals, or from any waiter if nothing runs, but only if that is enough."""
     trial = edit.trial()
-    if not make_room_for_lora(trial, state):
+    if not preempt_for_lora(trial, state):
         return
     victims = Victims(trial, after=state.id if edit.slot_of else -1)
     while True:

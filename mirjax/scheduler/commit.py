@@ -15,7 +15,7 @@ from mirjax.scheduler.requests import Phase, RequestState
 from mirjax.scheduler.slots import Flags, Ints, true_rows
 from mirjax.scheduler.state import SchedulerState
 from mirjax.types.errors import ErrorCode
-from mirjax.types.request import Outcome, Role
+from mirjax.types.request import Outcome, Request, Role
 
 _STOP, _LENGTH = Outcome("stop"), Outcome("length")
 _LONGEST_DRAFT_PAUSE = 64
@@ -50,7 +50,7 @@ def apply_results(edit: Edit, spans: Spans, results: Results, valid: Flags) -> t
     if edit.config.most_drafts:
         _pace_drafts(edit, slots, results.drafted * valid, counts)
     for row in true_rows(~results.finite):
-        outcomes.setdefault(row, _not_finite(edit.config))
+        outcomes.setdefault(row, _not_finite(edit.config, table.read(slots.item(row)).request))
 
     goes_on = spans.decoding & (counts > 0)
     has_event = ~goes_on | (counts < spans.samples) | (table.num_computed_tokens[slots] >= table.next_event[slots])
@@ -178,8 +178,10 @@ def _rewind(edit: Edit, state: RequestState) -> None:
         edit.preempt(state)
 
 
-def _not_finite(config: ResolvedConfig) -> Outcome:
+def _not_finite(config: ResolvedConfig, request: Request) -> Outcome:
     fix = "try dtype='bfloat16' or 'float32'" if config.dtype == "float16" else "check the weights"
+    if request.lora is not None:
+        fix += f", and whether the adapter {request.params.lora!r} has diverged"
     if config.logits_processor is not None:
         fix += ", and what logits_processor returns"
     message = f"the model gave values that are not finite (NaN or infinity) in {config.dtype}; {fix}"

@@ -1,4 +1,4 @@
-"""The limit on adapters: the requests that have a slot use at most `lora_slots` different ones between them."""
+"""The limit on adapters: the running batch uses at most `lora_slots` different ones."""
 
 import collections
 
@@ -7,14 +7,14 @@ from mirjax.scheduler.requests import Phase, RequestState
 
 
 class LorasInUse:
-    """The adapters of the requests that have a slot, while no request loses its slot."""
+    """The adapters of the running batch. It stays right only while no request leaves the batch."""
 
     def __init__(self, edit: Edit) -> None:
         self._edit = edit
         self._digests: set[bytes] | None = None
 
     def fit(self, state: RequestState) -> bool:
-        """Whether the request has no adapter, one that is in use, or one that there is room for."""
+        """Whether the request can join the batch without going over the limit on adapters."""
         if (lora := state.request.lora) is None:
             return True
         if self._digests is None:
@@ -27,8 +27,8 @@ class LorasInUse:
             self._digests.add(state.request.lora.digest)
 
 
-def make_room_for_lora(edit: Edit, state: RequestState) -> bool:
-    """Preempts the users of one adapter if the request needs its place, and if all of them arrived later."""
+def preempt_for_lora(edit: Edit, state: RequestState) -> bool:
+    """Whether the request's adapter can be loaded. For that it preempts another's users, if all arrived later."""
     if LorasInUse(edit).fit(state):
         return True
     later = [

@@ -83,8 +83,7 @@ def _start_on_new_weights(edit: Edit) -> None:
 
 
 def _updated(state: RequestState) -> History:
-    noted = (state.output_length,) if state.output_length else ()
-    return state.history._replace(stale=True, updated_at=state.history.updated_at + noted)
+    return state.history._replace(stale=True, updated_at=(*state.history.updated_at, state.output_length))
 
 
 def _lose_cache(edit: Edit, before: SchedulerState, empty: KVCacheState, cause: str, blamed: set[int]) -> None:

@@ -29,7 +29,7 @@ class History(NamedTuple):
     """The facts that a request's `Completion` reports.
 
     Attributes:
-        updated_at: The length of its output at each update of the weights, since it has had one.
+        updated_at: The length of its output at each update of the weights that its K and V or its tokens outlived.
         stale: Some of its K and V are from older weights.
         recomputed_at: The lengths of its output at which it lost such K and V.
     """
@@ -47,13 +47,19 @@ class History(NamedTuple):
 
     def recomputed(self, output_length: int) -> "History":
         """For a request that has lost its KV cache, and will compute it again on the current weights."""
-        noted = (output_length,) if self.stale and output_length not in (0, *self.recomputed_at) else ()
+        if not output_length:
+            return self._replace(stale=False, updated_at=())
+        noted = (output_length,) if self.stale and output_length not in self.recomputed_at else ()
         return self._replace(stale=False, recomputed_at=self.recomputed_at + noted)
+
+    @property
+    def prompt_version(self) -> int:
+        """For a request that has ended, the `weights_version` that began to read its prompt."""
+        return self.weights_version - len(self.updated_at)
 
     def token_versions(self, output_length: int) -> list[int]:
         """For a request that has ended, the `weights_version` when each of its tokens was sampled."""
-        first = self.weights_version - len(self.updated_at)
-        return [first + bisect.bisect_right(self.updated_at, index) for index in range(output_length)]
+        return [self.prompt_version + bisect.bisect_right(self.updated_at, index) for index in range(output_length)]
 
 
 class RequestState(NamedTuple):

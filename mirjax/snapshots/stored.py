@@ -19,6 +19,7 @@ from jax.sharding import Mesh
 
 from mirjax.checkpoints import Source, WeightSource
 from mirjax.checkpoints.fingerprint import TENSOR_BYTES
+from mirjax.engine.checkpoint import LoadedWeights
 from mirjax.engine.hosts import Hosts
 from mirjax.engine.load import closing_on_failure, load
 from mirjax.engine.shell import Shell
@@ -74,6 +75,8 @@ def restore(
     weights: WeightSource | None,
     mesh: Mesh | None,
     fields: Mapping[str, Any],
+    *,
+    share_weights: bool = False,
 ) -> Shell:
     with reading(local_path("a snapshot's folder", path)) as reader:
         facts, values = reader.facts, reader.read("values")
@@ -87,7 +90,7 @@ def restore(
         _require_images_within(asked.max_image_pixels, lasting["ledger"])
         config = with_sizes(asked, before, _changed_by_caller(before, fields, mesh))
         name, revision = _find(facts, model)
-        parts = load(name, config, revision, mesh, weights, fixed=["dtype"])._replace(asked=asked)
+        parts = load(name, config, revision, mesh, weights, ["dtype"], share_weights)._replace(asked=asked)
         with closing_on_failure(parts.runner):
             shell = Shell(parts)
             parts.hosts.require_equal("snapshots", facts["subfolder"])
@@ -158,6 +161,8 @@ def _require_weights(shell: Shell, facts: Mapping[str, Any], *, given: bool) -> 
     whose = "the given weights" if given else f"those of {shell.parts.source.name}"
     history = f"after {facts['weights_version']} updates" if facts["weights_version"] else "as it was built"
     note = ", as they were before they were quantised" if shell.core.config.quantization else ""
+    if isinstance(weights := shell.core.runner.parts[0].weights, LoadedWeights) and weights.adapted:
+        note += ", and share_weights=True if the engine had that, so that the model's adapter is not merged in"
     raise SnapshotError(
         f"the snapshot needs other weights: it has the fingerprint {facts['weights']}, from an engine of "
         f"{facts['model']} {history}, but {whose} have {ours}; give the engine's own with weights= or model={note}"

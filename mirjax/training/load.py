@@ -20,7 +20,7 @@ from mirjax.checkpoints.replacement import find_weights, open_for
 from mirjax.config import EngineConfig, config_of
 from mirjax.jax_scope import engine_scope
 from mirjax.models import Decoder, Settings, family_of, weights_of
-from mirjax.models.layers.lora import attach_lora, lora_pairs
+from mirjax.models.layers.lora import ModuleLora, attach_lora, lora_pairs
 from mirjax.models.weight import Matmul, freeze, quantize, use_matmul
 from mirjax.runtime import Placement
 from mirjax.training.exact import ExactForward, plan_engine
@@ -40,7 +40,7 @@ def load_model(
     scan_layers: bool | None = None,
     weights: WeightSource | None = None,
     sharding: Shardings = None,
-    lora: LoRA | LoraSource | None = None,
+    lora: LoRA | str | os.PathLike[str] | Decoder | None = None,
     quantization: str | None = None,
     deterministic: bool = False,
     config: EngineConfig | Mapping[str, Any] | None = None,
@@ -58,8 +58,8 @@ def load_model(
             adapter is merged into the checkpoint's weights.
         sharding: The sharding of every weight, or a function that gives it from a weight's shape and dtype. Each weight
             passes through the default device, and without this it stays there. An adapter is replicated.
-        lora: A new adapter, or one to go on from, such as a PEFT folder. Its float32 weights are `nnx.LoRAParam`s, and
-            the base is frozen.
+        lora: A new adapter, or one to go on from: a PEFT folder, a hub id or another model. Its float32 weights are
+            `nnx.LoRAParam`s, and the base is frozen.
         quantization: `int8` quantises the base as the engine does. It is then frozen.
         deterministic: Gives the very bits of a deterministic engine, with the usual gradient.
         config: That engine's settings, if they are not the defaults.
@@ -84,7 +84,7 @@ def load_model(
         built, _ = build_for(settings, opened, dtype, bool(plan[0].config.scan_layers))
     assert isinstance(built, Decoder)
     built.origin = _origin(found, settings, built)
-    adapter = None if lora is None else lora.initial(built) if isinstance(lora, LoRA) else read_lora(lora, built)
+    adapter = None if lora is None else _first_adapter(lora, built)
     if adapter or quantization:
         freeze(built)
         if Placement(devices[:1]).native:
@@ -109,6 +109,14 @@ def load_model(
         if plan[1].platform != "cpu":
             require_equal_bits(built)
     return built
+
+
+def _first_adapter(lora: LoRA | LoraSource, model: Decoder) -> dict[str, ModuleLora]:
+    if isinstance(lora, Mapping):
+        raise InvalidArgumentError(
+            "lora is a dict, which does not say the adapter's alpha; give mirjax.LoRA(...), a PEFT folder or a model"
+        )
+    return lora.initial(model) if isinstance(lora, LoRA) else read_lora(lora, model)
 
 
 def _read_settings(source: Source) -> Settings:

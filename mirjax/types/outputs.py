@@ -35,6 +35,7 @@ class Completion:
         hidden_states: On request, by layer: those of the prompt's tokens, and of all of `token_ids` but the last.
         routed_experts: On request, for those same tokens: their experts in each layer that has experts.
         weights_version: How many times the engine's weights had been updated when it ended.
+        prompt_version: The same when its prefill began. No older weights had any part in it.
         token_versions: The same when each of `token_ids` was sampled.
         recomputed_at: The lengths of the output at which its KV cache was computed again on newer weights.
         cached_tokens: The prompt tokens that the cache held at first admission.
@@ -64,6 +65,7 @@ class Completion:
         default=None, repr=False, compare=False
     )
     weights_version: int = 0
+    prompt_version: int = dataclasses.field(default=-1, repr=False)
     token_versions: list[int] = dataclasses.field(default_factory=list, repr=False)
     recomputed_at: list[int] = dataclasses.field(default_factory=list, repr=False)
     cached_tokens: int = 0
@@ -74,7 +76,10 @@ class Completion:
     timings: Timings
 
     def __post_init__(self) -> None:
-        if not self.token_versions:  # As in one that an earlier release stored.
+        # One that an earlier release stored has neither.
+        if self.prompt_version < 0:
+            object.__setattr__(self, "prompt_version", self.weights_version)
+        if not self.token_versions:
             object.__setattr__(self, "token_versions", [self.weights_version] * len(self.token_ids))
 
     def _repr_html_(self) -> str:

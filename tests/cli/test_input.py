@@ -68,7 +68,7 @@ def test_each_row_runs_with_its_own_parameters_over_the_flags(run, llm):
         assert column(records, name) == [getattr(each, name) for each in expected]
     assert (column(records, "id"), column(records, "prompt_index")) == (["a", 7, None, None], [0, 1, 2, 2])
     fields = {field.name for field in dataclasses.fields(mirjax.Completion)}
-    assert fields - records[0].keys() == {"token_versions", "recomputed_at", "routed_experts"}
+    assert fields - records[0].keys() == {"prompt_version", "token_versions", "recomputed_at", "routed_experts"}
     assert "lora" not in records[0]
 
 

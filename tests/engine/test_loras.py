@@ -5,9 +5,11 @@ import logging
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file
 
 import mirjax
+from mirjax.checkpoints.lora import read_lora
 from support.adapters import make_adapter
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint, make_mxfp4_checkpoints
 from support.encoder_checkpoints import make_t5_checkpoint
@@ -278,15 +280,35 @@ def test_an_older_adapter_with_a_module_for_each_expert_is_stacked(tmp_path):
         "down_proj.lora_B": (48, 3),
     }
     tensors = {f"{expert}.{name}.weight": generator.normal(size=shape) for name, shape in shapes.items()}
-    before = load_file(base / "model.safetensors")
-    merged = mirjax.tensors_of(mirjax.load_model(base, lora=tensors, progress=False))
-    for name in ("up_proj", "down_proj"):
-        a, b = (tensors[f"{expert}.{name}.lora_{role}.weight"] for role in "AB")
-        before[f"{expert}.{name}.weight"] = before[f"{expert}.{name}.weight"] + b @ a
-    for name, tensor in before.items():
-        np.testing.assert_allclose(merged[name], tensor, atol=1e-5, err_msg=name)
+    stacked = read_lora(tensors, mirjax.load_model(base, progress=False))
+    for name, fused, rows in (("up_proj", "gate_up_proj", np.s_[24:]), ("down_proj", "down_proj", np.s_[:])):
+        a, b, scale = stacked[f"model.layers.1.mlp.experts.{fused}"]
+        expected = np.zeros((6, b.shape[1], a.shape[2]))
+        expected[4, rows] = tensors[f"{expert}.{name}.lora_B.weight"] @ tensors[f"{expert}.{name}.lora_A.weight"]
+        np.testing.assert_allclose(scale * b @ a, expected, atol=1e-5)
     with engine(base, lora_experts=False) as llm, pytest.raises(mirjax.InvalidArgumentError, match="lora_experts=True"):
         llm.add_lora("a", tensors)
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["experts.gate_up_proj"], ["experts.down_proj"]])
+def test_a_dict_in_the_layout_of_pefts_file_is_the_same_adapter(tmp_path, targets):
+    base = make_checkpoint(tmp_path, "Qwen3Moe", tokenizer=False, **WINDOW_FAMILIES["qwen3-moe"][1])
+    model = mirjax.load_model(base, lora=mirjax.LoRA(2, 6, targets), progress=False)
+    generator = np.random.default_rng(0)
+    nnx.update(model, jax.tree.map(lambda p: generator.random(p.shape, np.float32), nnx.state(model, nnx.LoRAParam)))
+    tensors = mirjax.lora_tensors(model)
+    jax.tree.map(np.testing.assert_array_equal, read_lora(tensors, model, alpha=6), read_lora(model, model))
+    with pytest.raises(mirjax.CheckpointError, match="fit no parameter of the experts"):
+        read_lora({name: tensor[:, 1:] for name, tensor in tensors.items()}, model)
+    with pytest.raises(mirjax.InvalidArgumentError, match="does not say the adapter's alpha"):
+        mirjax.load_model(base, lora=tensors, progress=False)
+
+
+def test_a_dict_whose_scale_peft_may_have_changed_is_refused(tmp_path):
+    base = make_checkpoint(tmp_path / "base", "Qwen3Moe", tokenizer=False, **WINDOW_FAMILIES["qwen3-moe"][1])
+    make_adapter(tmp_path / "a", base, target_modules=["q_proj", "gate_proj", "up_proj"])
+    with pytest.raises(mirjax.InvalidArgumentError, match="give the adapter's folder"):
+        read_lora(load_file(tmp_path / "a/adapter_model.safetensors"), mirjax.load_model(base, progress=False), alpha=8)
 
 
 def test_an_encoder_decoder_says_to_merge(tmp_path, adapters):

@@ -64,7 +64,17 @@ def test_a_prompt_that_is_being_scored_is_read_again_on_the_new_weights(llm, new
     completion = handle.result()
     expected = sequence_logprobs(newer, prompt[:-1])[np.arange(69), prompt[1:]]
     np.testing.assert_allclose(completion.prompt_logprobs[1:], expected, atol=1e-4)
-    assert (completion.token_versions, completion.recomputed_at) == ([1, 1], [])
+    assert (completion.prompt_version, completion.token_versions, completion.recomputed_at) == (1, [1, 1], [])
+
+
+def test_a_prompt_that_was_half_read_by_older_weights_says_so(llm, newer):
+    begun, waiting = llm.submit(random_prompts(70)[0], greedy(2)), llm.submit(random_prompts(9)[0], greedy(2))
+    llm.step()
+    llm.update_weights(newer, in_flight="keep")
+    assert [(each.result().prompt_version, each.result().token_versions) for each in (begun, waiting)] == [
+        (0, [1, 1]),
+        (1, [1, 1]),
+    ]
 
 
 def test_recompute_gives_each_token_its_version_too(llm, newer):

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 import mirjax
 from mirjax.engine.build import blueprint
 from mirjax.models import Settings
-from mirjax.models.layers import training
+from mirjax.models.layers import dense_memory
 from mirjax.runtime import Placement
 from support.checkpoints import WINDOW_FAMILIES, edit_json, make_checkpoint
 from support.encoder_checkpoints import encoder_hidden, rename_tensors
@@ -78,7 +78,7 @@ def test_an_engine_takes_new_weights_from_a_trainers_model(qwen2, tmp_path):
 
 
 def test_a_trainers_model_attends_in_both_directions_within_each_segment(qwen2, monkeypatch):
-    monkeypatch.setattr(training, "_QUERIES", 12)
+    monkeypatch.setattr(dense_memory, "_QUERIES", 12)
     tokens, segments = np.concatenate(PROMPTS), np.repeat(np.arange(4), list(map(len, PROMPTS)))
     logits = nnx.jit(lambda model: model(tokens, segment_ids=segments))(mirjax.load_model(qwen2, progress=False))
     expected = np.concatenate([sequence_logprobs(qwen2, prompt) for prompt in PROMPTS])

@@ -14,6 +14,17 @@ def test_a_request_that_waits_for_its_adapter_holds_up_no_other():
     assert start_order(machine) == [0, 2, 3, 1]
 
 
+def test_admission_looks_past_more_requests_that_wait_for_an_adapter_than_its_window_holds():
+    machine = Machine(max_loras=1)
+    machine.submit(prompt(0, 4), 20, lora="x")
+    machine.step()
+    for _ in range(100):
+        machine.submit(prompt(1, 4), 1, lora="y")
+    base = machine.submit(prompt(2, 4), 5)
+    machine.step()
+    assert base in machine.state.running
+
+
 @pytest.mark.parametrize("preemption", ["whole", "off"])
 def test_an_endless_stream_for_one_adapter_starves_no_other(preemption):
     machine = Machine(max_loras=1, starvation_limit=3, preemption=preemption)

@@ -42,6 +42,13 @@ def test_neither_pass_holds_tokens_by_vocabulary(tmp_path):
     assert memory.temp_size_in_bytes < 4 * np.prod(shape) * vocab / 3
 
 
+def test_negative_tokens_are_padding(tiny):
+    model, rows = mirjax.load_model(tiny, progress=False), np.array([[5, 6, 7, -100, -1], [-1, -100, 5, 6, 7]])
+    logprobs = jax.jit(lambda tokens: model.logprobs(tokens))
+    expected = logprobs(np.array([[5, 6, 7, 8, 9]] * 2))[0, :3]
+    np.testing.assert_allclose(logprobs(rows), [np.pad(expected, (0, 2)), np.pad(expected, (2, 0))], atol=1e-5)
+
+
 @pytest.mark.parametrize("temperature", [0, -1.0, np.inf, "hot", [1.0, 1.0]])
 def test_a_bad_temperature_is_refused(tiny, temperature):
     with pytest.raises(mirjax.InvalidArgumentError, match="temperature must be"):

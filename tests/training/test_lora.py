@@ -36,6 +36,10 @@ def trained(model, seed=0):
     return model
 
 
+def addresses(arrays):
+    return {array.unsafe_buffer_pointer() for array in jax.tree.leaves(arrays)}
+
+
 def assert_as_in_peft(model, base, adapter, tokens=TOKENS):
     graph, params, frozen = nnx.split(model, nnx.Param, ...)
 
@@ -133,7 +137,13 @@ def test_convert_and_the_engine_merge_a_live_model_or_take_its_adapter(tiny, tmp
         llm.add_lora("live", model)
         llm.add_lora("saved", adapter)
         assert llm.loras["live"] == llm.loras["saved"]
+        with pytest.raises(mirjax.InvalidArgumentError, match="requests for 'live' would apply it again"):
+            llm.update_weights(model)
+        llm.remove_lora("live")
+        llm.remove_lora("saved")
         llm.update_weights(model)
+        with pytest.raises(mirjax.InvalidArgumentError, match="applied twice"):
+            llm.add_lora("live", model)
         assert_as_with_peft(tiny, adapter, llm.generate(random_prompts(9), greedy())[0])
     with pytest.raises(mirjax.InvalidArgumentError, match="exists and holds"):
         mirjax.save_lora(model, adapter)
@@ -143,10 +153,6 @@ def test_convert_and_the_engine_merge_a_live_model_or_take_its_adapter(tiny, tmp
 @pytest.mark.parametrize("quantization", [None, pytest.param("int8", marks=pytest.mark.redundant)])
 def test_a_shared_base_is_not_copied_and_outlives_the_engine(tiny, quantization):
     model = trained(load(tiny, lora=mirjax.LoRA(4), quantization=quantization))
-
-    def addresses(arrays):
-        return {array.unsafe_buffer_pointer() for array in jax.tree.leaves(arrays)}
-
     with engine(tiny, weights=model, share_weights=True) as llm:
         assert addresses(llm._core.runner.weights.arrays) == addresses(weights_of(model))
         assert llm.config.quantization == quantization
@@ -158,6 +164,45 @@ def test_a_shared_base_is_not_copied_and_outlives_the_engine(tiny, quantization)
                 assert llm.state.cache.fingerprint == copied.state.cache.fingerprint
     logprobs = model.logprobs(completion.prompt_token_ids + completion.token_ids)
     np.testing.assert_allclose(logprobs[9:], completion.logprobs, atol=1e-4)
+
+
+def test_the_engine_follows_a_base_that_a_step_has_moved_and_no_other(tiny, tmp_path):
+    model, other = (trained(load(tiny, lora=mirjax.LoRA(4))) for _ in range(2))
+    nnx.update(other, jax.tree.map(jnp.negative, nnx.state(other)))
+    with engine(tiny, weights=model, share_weights=True) as llm:
+
+        def shares():
+            return addresses(llm._core.runner.weights.arrays) == addresses(weights_of(model))
+
+        nnx.jit(lambda model: None, graph_updates=False)(model)
+        assert shares()
+        nnx.jit(lambda model: None)(model)
+        llm.add_lora("other", other)
+        assert not shares() and addresses(llm._core.runner.weights.arrays).isdisjoint(addresses(weights_of(other)))
+        handle = llm.submit(random_prompts(9)[0], greedy(20))
+        llm.step()
+        llm.add_lora("policy", model)
+        assert shares() and not handle.done()
+        assert_as_with_peft(tiny, None, handle.result())
+        llm.save(tmp_path)
+    with pytest.raises(mirjax.SnapshotError, match="share_weights=True"):
+        mirjax.LLM.restore(tmp_path, weights=model)
+    with mirjax.LLM.restore(tmp_path, weights=model, share_weights=True) as llm:
+        assert shares() and llm.loras.keys() == {"other", "policy"}
+
+
+def test_a_model_whose_adapter_is_merged_cannot_be_added_too_unless_that_was_new(tiny):
+    model = load(tiny, lora=mirjax.LoRA(4))
+    with engine(tiny, weights=model) as llm:
+        llm.add_lora("policy", trained(model))
+    with engine(tiny, weights=model) as llm, pytest.raises(mirjax.InvalidArgumentError, match="applied twice"):
+        llm.add_lora("policy", model)
+
+
+def test_a_deterministic_engine_does_not_share_a_base_in_another_dtype_than_the_trainer_repeats(tiny):
+    model = load(tiny, lora=mirjax.LoRA(2), deterministic=True, config={"dtype": "bfloat16"})
+    with pytest.raises(mirjax.InvalidArgumentError, match="an engine in bfloat16, but its base is in float32"):
+        engine(tiny, weights=model, share_weights=True, deterministic=True)
 
 
 def test_sharing_refuses_what_it_cannot_read_in_place(tiny):

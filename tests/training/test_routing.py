@@ -55,6 +55,19 @@ def test_preempted_and_stopped_requests_have_one_row_for_each_token_that_ran(moe
     assert_transformers_routing(moe, completions + stopped)
 
 
+def test_tokens_that_are_recomputed_on_new_weights_keep_the_experts_that_sampled_them(moe, tmp_path):
+    newer = make_checkpoint(tmp_path, "Qwen3Moe", seed=1, **_QWEN)
+    with engine(moe, host_pages=32) as llm:
+        handle = llm.submit(random_prompts(90)[0], greedy(30, **ROUTED))
+        while llm.state.requests[handle.ids[0]].output_length < 9:
+            llm.step()
+        llm.update_weights(newer, in_flight="recompute")
+        completion = handle.result()
+    tokens, (old,) = completion.prompt_token_ids + completion.token_ids[:-1], completion.recomputed_at
+    expected = transformers_routing(moe, tokens)[: 89 + old], transformers_routing(newer, tokens)[89 + old :]
+    np.testing.assert_array_equal(np.sort(completion.routed_experts, -1), np.concatenate(expected))
+
+
 @pytest.mark.redundant
 @pytest.mark.usefixtures("on_cpus")
 @pytest.mark.parametrize(

@@ -68,6 +68,7 @@ def test_numpy_values_from_a_sweep_become_plain_ones():
 
 
 PLAIN = {
+    "return_routed_experts": True,
     **{"max_tokens": 9, "min_tokens": 1, "max_length": 20, "min_length": 3, "seed": 7, "n": 2, "top_logprobs": 3},
     **{"temperature": 0.5, "top_k": 4, "top_p": 0.5, "min_p": 0.25, "penalty_window": 8},
     **{"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.5},
@@ -79,7 +80,7 @@ PLAIN = {
 
 @pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
 def test_every_field_takes_an_array_and_keeps_plain_values(array):
-    texts = {"stop": ["a", "b"], "logprobs_mode": "processed", "choices": ["c"]}
+    texts = {"stop": ["a", "b"], "logprobs_mode": "processed", "choices": ["c"], "lora": "d"}
     given = {name: array(value) for name, value in PLAIN.items()} | {name: np.array(v) for name, v in texts.items()}
     given["logit_bias"] = {"5": array(1.0), np.int8(6): array(-math.inf)}
     given["sequence_bias"] = [(array([1, 2]), array(0.5))]

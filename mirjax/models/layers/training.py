@@ -56,7 +56,8 @@ class Sequences(NamedTuple):
 
     @property
     def ids(self) -> Int[Array, "batch length"]:
-        return jnp.zeros(self.tokens.shape, jnp.int32) if self.segment_ids is None else self.segment_ids
+        """Each token's segment. That of padding is negative, as it is for a negative token."""
+        return jnp.where(self.tokens < 0, -1, 0 if self.segment_ids is None else self.segment_ids.astype(jnp.int32))
 
     @property
     def live(self) -> Bool[Array, "batch length"]:

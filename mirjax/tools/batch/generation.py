@@ -24,7 +24,7 @@ _PARAMS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 _QUEUEING = ("context_key", "priority", "timeout_s")
 _TEMPLATE = ("tools", "chat_template_kwargs", "continue_final_message")
 # A job's weights never change, so these fields of a `Completion` would say nothing.
-_UNWRITTEN = ("token_versions", "recomputed_at")
+_UNWRITTEN = ("prompt_version", "token_versions", "recomputed_at")
 
 
 def user_turn(text: str, images: Sequence[str]) -> dict[str, Any]:
