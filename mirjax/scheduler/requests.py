@@ -1,6 +1,5 @@
 """How far one request has come: its phase, its tokens and its pages."""
 
-import bisect
 import enum
 from typing import NamedTuple
 
@@ -59,7 +58,10 @@ class History(NamedTuple):
 
     def token_versions(self, output_length: int) -> list[int]:
         """For a request that has ended, the `weights_version` when each of its tokens was sampled."""
-        return [self.prompt_version + bisect.bisect_right(self.updated_at, index) for index in range(output_length)]
+        versions: list[int] = []
+        for version, end in enumerate((*self.updated_at, output_length), self.prompt_version):
+            versions += [version] * (end - len(versions))
+        return versions[:output_length]
 
 
 class RequestState(NamedTuple):
