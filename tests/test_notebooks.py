@@ -28,6 +28,8 @@ pytestmark = pytest.mark.slow
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 # How many results are shown as tables, and as pictures.
 SHOWN = {"quick_start": (5, 0), "scheduler": (5, 3), "attention_sinks": (0, 2), "sweep": (3, 0), "grpo": (0, 1)}
+# The sweep's notebook extends a study, and is told what it did not run again.
+WARNINGS = {"sweep": ["reused 6 of 8 runs"]}
 
 
 @pytest.fixture(scope="module")
@@ -37,16 +39,18 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def sandbox(model, tmp_path, monkeypatch, caplog):
-    """Nothing is written outside it, and no request may fail."""
+    """Nothing is written outside it, and no request may fail. It gives a list for the warnings that are expected."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MIRJAX_MODEL", str(model))
     monkeypatch.setenv("MIRJAX_TOKENS", "300")
     monkeypatch.setattr("mirjax.engine.load.use_persistent_cache", lambda setting: None)
     monkeypatch.setattr(subprocess, "run", None)
     matplotlib.use("agg")
-    yield
+    expected = []
+    yield expected
     plt.close("all")
-    assert not [each.getMessage() for each in caplog.get_records("call") if each.name == "mirjax"]
+    warnings = [each.getMessage() for each in caplog.get_records("call") if each.name == "mirjax"]
+    assert len(warnings) == len(expected) and all(map(str.startswith, warnings, expected)), warnings
 
 
 @pytest.mark.parametrize(
@@ -55,6 +59,7 @@ def sandbox(model, tmp_path, monkeypatch, caplog):
     ids=lambda path: path.stem,
 )
 def test_a_notebook_runs(path, sandbox, tmp_path, monkeypatch):
+    sandbox += WARNINGS.get(path.stem, [])
     with session(tmp_path) as shell:
         monkeypatch.setattr(plt, "show", lambda: shell.shown.append({"image/png": plt.gcf().canvas.draw()}))
         monkeypatch.setattr(plt, "install_repl_displayhook", lambda: None)
