@@ -18,10 +18,11 @@ from mirjax.scheduler.routing import Load, Routes, Stay
 from mirjax.scheduler.slots import COLUMNS, SlotTable
 from mirjax.scheduler.state import Counters, StepLimit
 from mirjax.snapshots import format_1
-from mirjax.snapshots.requests import Ledger, Sample, Submitted
+from mirjax.snapshots.requests import Ledger, Sample, Submitted, stored_params
 from mirjax.types.outputs import Completion, Timings
 from mirjax.version import __version__
 
+_MIGRATIONS = format_1.MIGRATIONS | {"SamplingParams": stored_params}
 # A snapshot's requests. Like those of a run, these types may gain a field that has a default, and change no further.
 LASTING = Codec(
     REQUEST_TAGS
@@ -33,7 +34,7 @@ LASTING = Codec(
         "Completion": Completion,
         "Timings": Timings,
     },
-    format_1.MIGRATIONS,
+    _MIGRATIONS,
 )
 # A recorded run's config and inputs.
 _RUN_TAGS: dict[str, type] = REQUEST_TAGS | {
@@ -82,13 +83,13 @@ _STATE_TAGS: dict[str, type] = {
 }
 # Raise it when a field of the scheduler's state, or a page's contents, come to mean something else.
 STATE_VERSION = 2
-STATE = Codec(REQUEST_TAGS | _STATE_TAGS)
+STATE = Codec(REQUEST_TAGS | _STATE_TAGS, _MIGRATIONS)
 
 
 def run_codec(*, with_state: bool) -> Codec:
     """The codec for a run record. It skips pixels, encoder tokens and adapters, which the scheduler never reads."""
     skipped = ["Patches", "SourceTokens", "LoraTensors", *([] if with_state else ["Replicas"])]
-    return Codec(_RUN_TAGS | _STATE_TAGS, format_1.MIGRATIONS, skipped)
+    return Codec(_RUN_TAGS | _STATE_TAGS, _MIGRATIONS, skipped)
 
 
 def state_form() -> str:

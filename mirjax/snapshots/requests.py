@@ -12,10 +12,12 @@ from mirjax.engine.request_output import Progress
 from mirjax.engine.shell import Shell
 from mirjax.frontend import Input
 from mirjax.scheduler.replicas import Replicas
-from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.constraints import KINDS, grammar_of
+from mirjax.types.errors import ErrorCode, InvalidArgumentError
 from mirjax.types.lora import Lora
+from mirjax.types.params import SamplingParams
 from mirjax.types.prompt import Prompt
-from mirjax.types.request import Request
+from mirjax.types.request import Outcome, Request
 
 
 class Sample(NamedTuple):
@@ -56,6 +58,26 @@ _OF_PROMPT = ("context_key", "priority", "timeout_s")
 _OF_INPUT = ("request", "token_ids", "decoder_ids", "truncated")
 
 
+def stored_params(**fields: Any) -> SamplingParams:
+    """Rebuilds `SamplingParams` without checking its constraint, which only an earlier release may have accepted."""
+    constraints = {kind: fields.pop(kind) for kind in KINDS}
+    params = SamplingParams(**fields)
+    for kind, source in constraints.items():
+        object.__setattr__(params, kind, source)
+    return params
+
+
+def constraint_failure(params: SamplingParams) -> Outcome | None:
+    """How a stored request ends, if this release cannot enforce its constraint."""
+    try:
+        for kind in KINDS:
+            if (source := getattr(params, kind)) is not None:
+                grammar_of(kind, source)
+    except InvalidArgumentError as error:
+        return Outcome.failure(ErrorCode.INVALID_PARAMS, str(error))
+    return None
+
+
 def ledger_of(shell: Shell, state: Replicas) -> Ledger:
     """Captures the requests in flight, sharing nothing mutable with the engine. Call it between steps, locked."""
     shell.core.output_processor.flush()
@@ -77,7 +99,7 @@ def handle_for(shell: Shell, submitted: Submitted) -> Handle:
         raise InvalidArgumentError(f"a request in flight cannot go on: {NO_PROBES}")
     if source.params.stop:
         frontend.require_tokenizer("a request with a stop string")
-    if source.params.constrained:
+    if source.params.constrained and constraint_failure(source.params) is None:
         source = source._replace(
             constraint=frontend.grammars.compile(source.params, source.request.stop_tokens, source.sequence)
         )

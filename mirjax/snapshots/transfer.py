@@ -8,10 +8,11 @@ from mirjax.engine.shell import Shell
 from mirjax.kv_cache.page_pool import PoolState
 from mirjax.runtime import kv_transfer
 from mirjax.scheduler import Event, Events, History, transplant
+from mirjax.scheduler.commands import Cancel
 from mirjax.scheduler.policies import policy_of
 from mirjax.scheduler.replicas import Replicas, Transition
 from mirjax.scheduler.state import Counters
-from mirjax.snapshots.requests import Ledger, handle_for, ledger_of
+from mirjax.snapshots.requests import Ledger, constraint_failure, handle_for, ledger_of
 
 # Some of a replica's pages in each pool, all on the device or all in the host tier.
 Part = tuple[int, list[list[int]]]
@@ -80,6 +81,11 @@ def start_from(shell: Shell, ledger: Ledger, state: Replicas | None, *, reseeded
         for output, (progress, scored, history) in unfinished:
             request, known = output.request(progress.arrival), History(**_known(History, history))
             state, events, _ = transplant.resume(core.config, state, request, progress.tokens, scored, known)
+            ended += events.milestones
+    for submitted in ledger.submitted:
+        if (failure := constraint_failure(submitted.request.params)) is not None:
+            ids = [sample.progress.id for sample in submitted.samples]
+            state, events, _ = Cancel(ids, failure).apply(core.config, state)
             ended += events.milestones
     with core.locks.edit():
         core.clock.set(ledger.now)

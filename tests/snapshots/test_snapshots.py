@@ -575,6 +575,33 @@ def test_a_snapshot_of_another_schedulers_state_recomputes(tiny, tmp_path, monke
     assert_alike(finish(later), finish(llm))
 
 
+@pytest.mark.parametrize("release", ["the same", "another"])
+def test_a_stored_constraint_that_is_now_refused_fails_its_request_alone(tmp_path, monkeypatch, release):
+    from support.checkpoints import make_checkpoint
+
+    llm, schema = engine(make_checkpoint(tmp_path / "model")), '{"const": 9007199254740993}'
+    with pytest.raises(mirjax.InvalidArgumentError, match="json_schema cannot be enforced"):
+        mirjax.SamplingParams(json_schema=schema)
+    with llm.record() as run:
+        bound = llm.submit("a", mirjax.SamplingParams(json_schema={"const": "a long text" * 9}, max_tokens=99, n=2))
+        free = llm.submit("b", greedy(40))
+        llm.step()
+    object.__setattr__(bound.submission.source.params, "json_schema", schema)  # As an earlier release accepted it.
+    llm.save(tmp_path / "snapshot")
+    run.save(tmp_path / "run")
+    assert schema in [
+        command.requests[0].params.json_schema for command in mirjax.Run.load(tmp_path / "run").inputs[:2]
+    ]
+    if release == "another":
+        monkeypatch.setattr(forms, "STATE_VERSION", forms.STATE_VERSION + 1)
+    later = restore(tmp_path / "snapshot")
+    *failed, other = finish(later)
+    assert [each.error_code for each in failed] == ["invalid_params"] * 2 and "json_schema" in failed[0].error
+    assert failed[0].token_ids and failed[0].token_ids == bound.completions()[0].token_ids[: len(failed[0].token_ids)]
+    assert_alike([other], [free.result()])
+    assert_idle(later)
+
+
 def test_a_snapshot_of_the_first_version_opens(tmp_path, caplog):
     model = lasting_model(tmp_path)
     llm = restore(KEPT, model=model)
