@@ -67,17 +67,6 @@ def stored_params(**fields: Any) -> SamplingParams:
     return params
 
 
-def constraint_failure(params: SamplingParams) -> Outcome | None:
-    """How a stored request ends, if this release cannot enforce its constraint."""
-    try:
-        for kind in KINDS:
-            if (source := getattr(params, kind)) is not None:
-                grammar_of(kind, source)
-    except InvalidArgumentError as error:
-        return Outcome.failure(ErrorCode.INVALID_PARAMS, str(error))
-    return None
-
-
 def ledger_of(shell: Shell, state: Replicas) -> Ledger:
     """Captures the requests in flight, sharing nothing mutable with the engine. Call it between steps, locked."""
     shell.core.output_processor.flush()
@@ -90,8 +79,11 @@ def ledger_of(shell: Shell, state: Replicas) -> Ledger:
     )
 
 
-def handle_for(shell: Shell, submitted: Submitted) -> Handle:
-    """Rebuilds a handle with its output so far. The request is not yet submitted to the scheduler."""
+def handle_for(shell: Shell, submitted: Submitted) -> tuple[Handle, Outcome | None]:
+    """Rebuilds a handle with its output so far, and gives its failure if it cannot go on.
+
+    The request is not yet submitted to the scheduler.
+    """
     frontend, values = shell.parts.frontend, submitted._asdict()
     prompt = Prompt(token_ids=submitted.token_ids, **{name: values[name] for name in _OF_PROMPT})
     source = Input(prompt, **{name: values[name] for name in _OF_INPUT})
@@ -99,14 +91,26 @@ def handle_for(shell: Shell, submitted: Submitted) -> Handle:
         raise InvalidArgumentError(f"a request in flight cannot go on: {NO_PROBES}")
     if source.params.stop:
         frontend.require_tokenizer("a request with a stop string")
-    if source.params.constrained and constraint_failure(source.params) is None:
+    failure = _constraint_failure(source.params)
+    if source.params.constrained and failure is None:
         source = source._replace(
             constraint=frontend.grammars.compile(source.params, source.request.stop_tokens, source.sequence)
         )
     handle = Handle(shell.loop, frontend, Submission(source, submitted.seed, submitted.prompt_index))
     for output, sample in zip(handle.samples, submitted.samples, strict=True):
         output.resume(sample.progress)
-    return handle
+    return handle, failure
+
+
+def _constraint_failure(params: SamplingParams) -> Outcome | None:
+    """How a stored request ends, if this release cannot enforce its constraint."""
+    try:
+        for kind in KINDS:
+            if (source := getattr(params, kind)) is not None:
+                grammar_of(kind, source)
+    except InvalidArgumentError as error:
+        return Outcome.failure(ErrorCode.INVALID_PARAMS, str(error))
+    return None
 
 
 def _submitted(handle: Handle, state: Replicas) -> Submitted:

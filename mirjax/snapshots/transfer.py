@@ -12,7 +12,7 @@ from mirjax.scheduler.commands import Cancel
 from mirjax.scheduler.policies import policy_of
 from mirjax.scheduler.replicas import Replicas, Transition
 from mirjax.scheduler.state import Counters
-from mirjax.snapshots.requests import Ledger, constraint_failure, handle_for, ledger_of
+from mirjax.snapshots.requests import Ledger, handle_for, ledger_of
 
 # Some of a replica's pages in each pool, all on the device or all in the host tier.
 Part = tuple[int, list[list[int]]]
@@ -69,7 +69,8 @@ def start_from(shell: Shell, ledger: Ledger, state: Replicas | None, *, reseeded
     core = shell.core
     carried = (submitted.request.lora for submitted in ledger.submitted)
     shell.loras.inherit(ledger.loras, [lora for lora in carried if lora is not None])
-    shell.inherited = [handle_for(shell, submitted) for submitted in ledger.submitted]
+    rebuilt = [handle_for(shell, submitted) for submitted in ledger.submitted]
+    shell.inherited = [handle for handle, _ in rebuilt]
     outputs = (output for handle in shell.inherited for output in handle.samples)
     samples = (sample for submitted in ledger.submitted for sample in submitted.samples)
     unfinished = [pair for pair in zip(outputs, samples, strict=True) if pair[1].progress.completion is None]
@@ -82,10 +83,9 @@ def start_from(shell: Shell, ledger: Ledger, state: Replicas | None, *, reseeded
             request, known = output.request(progress.arrival), History(**_known(History, history))
             state, events, _ = transplant.resume(core.config, state, request, progress.tokens, scored, known)
             ended += events.milestones
-    for submitted in ledger.submitted:
-        if (failure := constraint_failure(submitted.request.params)) is not None:
-            ids = [sample.progress.id for sample in submitted.samples]
-            state, events, _ = Cancel(ids, failure).apply(core.config, state)
+    for handle, failure in rebuilt:
+        if failure is not None:
+            state, events, _ = Cancel(handle.ids, failure).apply(core.config, state)
             ended += events.milestones
     with core.locks.edit():
         core.clock.set(ledger.now)
