@@ -50,7 +50,7 @@ def apply_results(edit: Edit, spans: Spans, results: Results, valid: Flags) -> t
     if edit.config.most_drafts:
         _pace_drafts(edit, slots, results.drafted * valid, counts)
     for row in true_rows(~results.finite):
-        outcomes.setdefault(row, _not_finite(edit.config, table.read(slots.item(row)).request))
+        outcomes.setdefault(row, _not_finite(edit.config, spans.rows.records[row].request))
 
     goes_on = spans.decoding & (counts > 0)
     has_event = ~goes_on | (counts < spans.samples) | (table.num_computed_tokens[slots] >= table.next_event[slots])

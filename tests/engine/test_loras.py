@@ -133,6 +133,14 @@ def test_a_dict_takes_its_scale_from_alpha(tiny, adapters):
         assert llm.loras["plain"] != llm.loras["scaled"] == llm.loras["narrow"]
 
 
+def test_an_adapter_that_overflows_is_named_and_fails_its_request_alone(tiny, adapters):
+    with with_adapters(tiny, adapters) as llm:
+        llm.add_lora("huge", pair(fill=3e38))
+        good, bad = llm.generate(random_prompts(9, 9), [greedy(lora="wide"), greedy(lora="huge")])
+        assert bad.error_code == mirjax.ErrorCode.NOT_FINITE and "the adapter 'huge' has diverged" in bad.error
+        assert_as_with_peft(tiny, adapters["wide"], good)
+
+
 def pair(a=(2, 48), b=(48, 2), module=PROJECTION, fill=1.0):
     return {f"{module}.lora_A.weight": np.full(a, fill, np.float32), f"{module}.lora_B.weight": np.ones(b, np.float32)}
 
