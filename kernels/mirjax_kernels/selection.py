@@ -77,6 +77,8 @@ def _automatic(op: Op, shape: Hashable, device: jax.Device, interpret: bool) -> 
         if reason := op.unsupported("native", shape, device, interpret=False):
             return Choice("xla", f"native is not usable: {reason}")
         return Choice("native", "its C++ was compiled for this processor")
+    if name not in op.implementations:
+        return Choice("xla", f"{op.name} has no Pallas kernel for a {device.platform.upper()}")
     try:
         reason = op.unsupported(name, shape, device, interpret=interpret)
     except Exception as error:  # Pallas is experimental, so another jax may fail even to import it.

@@ -54,7 +54,7 @@ def run(kernel: str, device: jax.Device, check: Callable[[], str | None]) -> str
             reason = outcome.result()
         if problem := probe(device):
             mark.stays = True
-            then = "set attention, moe_backend and recurrent_backend to 'xla'"
+            then = "set attention, matmul_backend, moe_backend and recurrent_backend to 'xla'"
             then = then if mark.file is None else "it will avoid that kernel"
             raise DeviceLostError(
                 f"{device.device_kind} runs nothing since the check of {kernel} ({reason or problem}); "

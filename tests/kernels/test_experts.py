@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mirjax.tools.planning import hlo
-from mirjax_kernels import ExpertWeights, grouped_matmul, routed_experts
+from mirjax_kernels import ExpertWeights, Quantized, grouped_matmul, routed_experts
 from mirjax_kernels.grouped import tile_loop
 from support.targets import compile_for, in_compiler_process, memory_of
 
@@ -24,11 +24,11 @@ def gated(x):
 
 
 def unpacked(weights):
-    if weights.scales is None:
+    if weights.packing is None:
         return weights.kernel
-    codes = np.stack([weights.kernel & 15, weights.kernel >> 4], -2)
+    codes = np.stack([weights.kernel.codes & 15, weights.kernel.codes >> 4], -2)
     values = FP4[codes].reshape(*codes.shape[:-3], -1, codes.shape[-1])
-    return values * np.repeat(2.0 ** (weights.scales.astype(int) - 127), 32, axis=-2)
+    return values * np.repeat(2.0 ** (weights.kernel.scales.astype(int) - 127), 32, axis=-2)
 
 
 def make_case(tokens, *, packed=False, leading=(EXPERTS,)):
@@ -41,7 +41,9 @@ def make_case(tokens, *, packed=False, leading=(EXPERTS,)):
         if not packed:
             return ExpertWeights(normal(*leading, inputs, outputs) / inputs**0.5, bias=normal(*leading, outputs))
         codes = generator.integers(256, size=(*leading, inputs // 2, outputs), dtype=np.uint8)
-        return ExpertWeights(codes, generator.integers(120, 124, (*leading, inputs // 32, outputs), np.uint8))
+        return ExpertWeights(
+            Quantized(codes, generator.integers(120, 124, (*leading, inputs // 32, outputs), np.uint8))
+        )
 
     choices = generator.random((tokens, EXPERTS)).argsort()[:, :2].astype(np.int32)
     return normal(tokens, WIDTH), choices, normal(tokens, 2), weights(WIDTH, 2 * INNER), weights(INNER, WIDTH)
@@ -163,9 +165,13 @@ def test_the_gradient_equals_that_of_running_every_expert():
     [
         (0, lambda x: x[:, :5], "up must take 5 inputs"),
         (0, lambda x: x[:2], r"choices and shares \[tokens, chosen\]"),
-        (3, lambda up: up._replace(scales=None), "up must take 32 inputs"),
-        (4, lambda down: down._replace(scales=None), "kernel of down must be float32"),
-        (4, lambda down: down._replace(scales=down.scales[:, :1]), "down must have a uint8 scale for each 32"),
+        (3, lambda up: ExpertWeights(up.kernel.codes), "up must take 32 inputs"),
+        (4, lambda down: ExpertWeights(down.kernel.codes), "kernel of down must be float32"),
+        (
+            4,
+            lambda down: ExpertWeights(Quantized(down.kernel.codes, down.kernel.scales[:, :1])),
+            "down must have a uint8 scale for each 32",
+        ),
         (4, lambda down: down._replace(bias=np.ones(WIDTH)), "bias of down"),
     ],
 )
@@ -185,7 +191,7 @@ def real_case(tokens, packed):
         if not packed:
             return ExpertWeights(shape((12, experts, inputs, outputs), jnp.bfloat16))
         codes, scales = (shape((12, experts, rows, outputs), jnp.uint8) for rows in (inputs // 2, 96))
-        return ExpertWeights(codes, scales, shape((12, experts, outputs), jnp.bfloat16))
+        return ExpertWeights(Quantized(codes, scales), shape((12, experts, outputs), jnp.bfloat16))
 
     routing = shape((tokens, chosen), jnp.int32), shape((tokens, chosen), jnp.float32)
     return shape((tokens, width), jnp.bfloat16), *routing, weights(width, 2 * inner), weights(inner, width)

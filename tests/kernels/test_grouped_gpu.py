@@ -21,28 +21,35 @@ from mirjax_kernels.grouped.pallas_gpu_registers import deal
 from mirjax_kernels.grouped.pallas_gpu_tiles import STRIP, choose_sizes
 from mirjax_kernels.grouped.reference import dequantize, grouped_reference
 from mirjax_kernels.grouped.weights import ExpertWeights, GroupedShape
+from mirjax_kernels.quantized.cases import quantized_shapes, random_quantized
+from mirjax_kernels.quantized.weight import INT8, MXFP4, Packing, Quantized
+from support.marks import redundant
+from support.packings import PACKINGS
 from support.targets import GPUS, compile_for, in_compiler_process, memory_of
 
 pytestmark = pytest.mark.slow
 BFLOAT16, FLOAT16 = jnp.dtype("bfloat16"), jnp.dtype("float16")
 FORMATS = "float", "int8", "mxfp4"
-QWEN3_UP = GroupedShape(128, 2048, 1536, BFLOAT16, "float")
-QWEN3_DOWN = GroupedShape(128, 768, 2048, BFLOAT16, "float")
-GPT_OSS_UP = GroupedShape(32, 2880, 5760, BFLOAT16, "mxfp4")
-GPT_OSS_DOWN = GroupedShape(32, 2880, 2880, BFLOAT16, "mxfp4")
+QWEN3_UP = GroupedShape(128, 2048, 1536, BFLOAT16)
+QWEN3_DOWN = GroupedShape(128, 768, 2048, BFLOAT16)
+GPT_OSS_UP = GroupedShape(32, 2880, 5760, BFLOAT16, MXFP4)
+GPT_OSS_DOWN = GroupedShape(32, 2880, 2880, BFLOAT16, MXFP4)
 # Each with the experts that a token chooses.
 MODELS = {
     "qwen3 up": (QWEN3_UP, 8),
     "qwen3 down": (QWEN3_DOWN, 8),
-    "qwen3 int8": (dataclasses.replace(QWEN3_UP, format="int8"), 8),
-    "qwen3 int8 float16 in four shards": (GroupedShape(128, 192, 2048, FLOAT16, "int8"), 8),
-    "qwen3-next": (GroupedShape(512, 2048, 1024, BFLOAT16, "float"), 10),
+    "qwen3 int8": (dataclasses.replace(QWEN3_UP, packing=INT8), 8),
+    "qwen3 int8 float16 in four shards": (GroupedShape(128, 192, 2048, FLOAT16, INT8), 8),
+    "qwen3 fp8": (dataclasses.replace(QWEN3_UP, packing=PACKINGS["fp8 by block"]), 8),
+    "qwen3 awq": (dataclasses.replace(QWEN3_DOWN, packing=PACKINGS["awq"]), 8),
+    "qwen3 int4 float16": (GroupedShape(128, 2048, 1536, FLOAT16, PACKINGS["int4"]), 8),
+    "qwen3-next": (GroupedShape(512, 2048, 1024, BFLOAT16), 10),
     "gpt-oss up": (GPT_OSS_UP, 4),
     "gpt-oss down": (GPT_OSS_DOWN, 4),
     "gpt-oss float16": (dataclasses.replace(GPT_OSS_DOWN, dtype=FLOAT16), 4),
-    "gpt-oss bfloat16": (dataclasses.replace(GPT_OSS_DOWN, format="float"), 4),
-    "longest mxfp4": (GroupedShape(32, 12288, 128, BFLOAT16, "mxfp4"), 4),
-    **{f"tiny {format}": (GroupedShape(32, 64, 64, BFLOAT16, format), 4) for format in FORMATS},
+    "gpt-oss bfloat16": (dataclasses.replace(GPT_OSS_DOWN, packing=None), 4),
+    "long mxfp4": (GroupedShape(32, 28672, 128, BFLOAT16, MXFP4), 4),
+    **{f"tiny {format}": (GroupedShape(32, 64, 64, BFLOAT16, PACKINGS[format]), 4) for format in FORMATS},
 }
 # Every size of tile and every format, with the builds that have the fewest registers to spare.
 TIGHTEST = [("gpt-oss down", 1), ("qwen3 int8", 256), ("qwen3 up", 2048), ("gpt-oss float16", 2048)]
@@ -54,16 +61,10 @@ needs_interpreter = pytest.mark.skipif(bool(hardware.missing_interpreter()), rea
 
 
 def shapes_of(shape, *leading):
-    """Weights with no values. MXFP4's scales are padded as the loader pads them."""
-
-    def array(rows, dtype):
-        return jax.ShapeDtypeStruct((*leading, shape.groups, rows, shape.outputs), dtype)
-
-    if shape.format == "float":
-        return ExpertWeights(array(shape.inputs, shape.dtype))
-    if shape.format == "int8":
-        return ExpertWeights(array(shape.inputs, jnp.int8), array(1, jnp.float32))
-    return ExpertWeights(array(shape.inputs // 2, jnp.uint8), array(32 * math.ceil(shape.inputs / 1024), jnp.uint8))
+    matrices = *leading, shape.groups, shape.inputs, shape.outputs
+    if shape.packing is None:
+        return ExpertWeights(jax.ShapeDtypeStruct(matrices, shape.dtype))
+    return ExpertWeights(quantized_shapes(shape.packing, matrices, shape.dtype))
 
 
 def compile_all(target, builds):
@@ -130,12 +131,30 @@ def test_every_code_and_scale_is_unpacked_exactly(format, dtype, exponents):
     rng, outputs = np.random.default_rng(0), 128
     codes = rng.permutation(np.arange(64 * outputs).astype(np.uint8)).reshape(1, 64, outputs)
     if format == "int8":
-        weights = ExpertWeights(codes.view(np.int8), np.ones((1, 1, outputs), np.float32))
+        weights = ExpertWeights(Quantized(codes.view(np.int8), np.ones((1, 1, outputs), np.float32)))
     else:
-        weights = ExpertWeights(codes[:, :32], np.resize(np.array(exponents) + 127, (1, 2, outputs)).astype(np.uint8))
-        assert len(np.unique(weights.kernel)) == 256
+        scales = np.resize(np.array(exponents) + 127, (1, 2, outputs)).astype(np.uint8)
+        weights = ExpertWeights(Quantized(codes[:, :32], scales))
+        assert len(np.unique(weights.kernel.codes)) == 256
     found = run((np.eye(64, dtype=dtype), weights, np.array([64], np.int32)), DECODE)
     np.testing.assert_array_equal(found, dequantize(weights, 0))
+
+
+@needs_interpreter
+@pytest.mark.parametrize("dtype", [BFLOAT16, pytest.param(FLOAT16, marks=pytest.mark.redundant)], ids=str)
+@pytest.mark.parametrize(
+    "packing",
+    [Packing("fp8", 32), redundant(Packing("fp8")), Packing("int4", 32, True), redundant(Packing("int8", 32, True))],
+    ids=str,
+)
+def test_every_fp8_code_and_zero_point_is_unpacked_exactly(packing, dtype):
+    """The scales are powers of 2, so nothing may be rounded."""
+    rng = np.random.default_rng(0)
+    weight = random_quantized(rng, packing, (1, 64, 128), dtype)
+    assert len(np.unique(weight.codes.view(np.uint8))) >= 254
+    weight.scales[...] = 2.0 ** rng.integers(-12, 3, weight.scales.shape)
+    found = run((np.eye(64, dtype=dtype), ExpertWeights(weight), np.array([64], np.int32)), DECODE)
+    np.testing.assert_array_equal(found, dequantize(ExpertWeights(weight), 0))
 
 
 def test_the_emulated_threads_hold_what_the_ptx_manual_says():
@@ -150,7 +169,7 @@ def test_the_tiles_write_each_product_once_and_keep_their_copies_in_bounds():
     for trial in range(300):
         groups, typical_size = int(rng.integers(1, 40)), rng.choice([DECODE, LARGE_DECODE, PREFILL])
         sizes = rng.integers(0, rng.choice([2, 10, 40, 300]), groups) * (rng.random(groups) < rng.random())
-        shape = GroupedShape(groups, 64, int(rng.choice([64, 128, 320])), BFLOAT16, "int8")
+        shape = GroupedShape(groups, 64, int(rng.choice([64, 128, 320])), BFLOAT16, INT8)
         grid = pallas_gpu._grid(shape, int(sizes.sum() + rng.choice([0, 1, 200])), typical_size, hardware.H100)
         tiles = grid.tile(np.arange(grid.blocks), np.cumsum(sizes).__getitem__)
         heights = np.array(grid.sizes.heights)[grid.height_index(tiles)]
@@ -167,7 +186,7 @@ def test_the_tiles_write_each_product_once_and_keep_their_copies_in_bounds():
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_start_up_check_meets_every_height_of_every_tile(format):
-    shape, met = dataclasses.replace(GPT_OSS_DOWN, format=format), set()
+    shape, met = dataclasses.replace(GPT_OSS_DOWN, packing=PACKINGS[format]), set()
     for sizes in selection._CHECKED_SIZES:
         few = dataclasses.replace(shape, groups=len(sizes))
         grid = pallas_gpu._grid(few, sum(sizes) + 3, sum(sizes) / len(sizes), hardware.H100)
@@ -188,10 +207,10 @@ def test_a_ring_has_a_stage_to_fill_while_another_is_read(target):
 @pytest.mark.parametrize(
     ("shape", "sizes", "typical_size"),
     [
-        (GroupedShape(3, 576, 64, BFLOAT16, "float"), (3, 0, 20), DECODE),
-        (GroupedShape(3, 320, 192, FLOAT16, "int8"), (5, 0, 140), PREFILL),
-        # Its scales come in two parts, and a step is three chunks.
-        (GroupedShape(2, 3264, 128, BFLOAT16, "mxfp4"), (0, 2), DECODE),
+        (GroupedShape(3, 576, 64, BFLOAT16), (3, 0, 20), DECODE),
+        (GroupedShape(3, 320, 192, FLOAT16, INT8), (5, 0, 140), PREFILL),
+        # Its scales come in three windows, and a step is three chunks.
+        (GroupedShape(2, 3264, 128, BFLOAT16, MXFP4), (0, 2), DECODE),
     ],
     ids=FORMATS,
 )
@@ -218,7 +237,9 @@ def test_the_ring_goes_round_with_no_race_and_copies_counts_what_it_fetches(monk
     copies = list(pallas_gpu.copies(x, weights, group_sizes, typical_size=typical_size, device=jax.devices("cpu")[0]))
     # Scales come by plain loads: four bytes for each output, or one for each 16 bytes of codes.
     scales = {"float": 0, "int8": 4 * fetched[3] // shape.inputs, "mxfp4": fetched[3] // 16}[shape.format]
-    assert sum(copy.bytes for copy in copies if copy.stored) == fetched[3] * weights.kernel.itemsize + scales
+    assert (
+        sum(copy.bytes for copy in copies if copy.stored) == fetched[3] * jax.tree.leaves(weights)[0].itemsize + scales
+    )
     rows = sum(copy.bytes for copy in copies if copy.region is not None and not copy.stored)
     assert rows == 2 * fetched[2] + group_sizes.nbytes
 
@@ -264,7 +285,7 @@ def test_on_ampere_the_operands_suit_mma_and_a_wait_covers_its_own_copies(monkey
     monkeypatch.setattr(plgpu, "wait_gmem_to_smem", lambda latest: note(functools.partial(all_land_but, latest)))
     monkeypatch.setattr(plgpu, "mma", lambda total, a, b: total + jnp.dot(a, b, preferred_element_type=jnp.float32))
     monkeypatch.setattr(hardware, "INTERPRETED", hardware.H100._replace(generation=Recorded()))
-    shape = GroupedShape(2, inputs, 128, BFLOAT16, format)
+    shape = GroupedShape(2, inputs, 128, BFLOAT16, PACKINGS[format])
     check(shape, (0, 5), DECODE)
     jax.effects_barrier()
     own, others = zip(*left, strict=True)
@@ -284,7 +305,7 @@ def test_no_buffer_is_left_for_mosaic_to_lay_out(monkeypatch):
 
     monkeypatch.setattr(plgpu, "SMEM", watched)
     multiply = functools.partial(pallas_gpu.multiply, layer=None, typical_size=DECODE, interpret=False)
-    jax.eval_shape(multiply, *random_case(GroupedShape(1, 64, 64, BFLOAT16, "mxfp4"), [1]))
+    jax.eval_shape(multiply, *random_case(GroupedShape(1, 64, 64, BFLOAT16, MXFP4), [1]))
     assert len(given) == 3 and all(given)
 
 
@@ -294,7 +315,7 @@ def test_no_buffer_is_left_for_mosaic_to_lay_out(monkeypatch):
         ({"dtype": jnp.dtype("float32")}, "needs bfloat16 or float16, but the dtype is float32"),
         ({"inputs": 1440}, "multiples of 64, but has 1440 and 2880"),
         ({"outputs": 96}, "multiples of 64, but has 2880 and 96"),
-        ({"inputs": 12352}, "at most 12288 inputs in MXFP4, but has 12352"),
+        ({"packing": Packing("int4", 96)}, "16 or 32 inputs, or for a multiple of 64, but has one for 96"),
     ],
 )
 def test_a_shape_that_is_not_supported_is_named(change, reason):

@@ -3,6 +3,7 @@
 The forms that `xla` takes on a GPU count as back ends here, so that they run on whatever device there is.
 """
 
+import dataclasses
 import functools
 import math
 import re
@@ -14,13 +15,16 @@ import pytest
 from jax.experimental.pallas.ops.tpu.megablox.gmm import make_group_metadata
 
 from mirjax.tools.planning import hlo
-from mirjax_kernels import IMPLEMENTATIONS, ExpertWeights, grouped_matmul, grouped_reference, traffic
+from mirjax_kernels import IMPLEMENTATIONS, ExpertWeights, Quantized, grouped_matmul, grouped_reference, traffic
 from mirjax_kernels.grouped import pallas_tpu, xla_gpu
 from mirjax_kernels.grouped.cases import random_case
 from mirjax_kernels.grouped.reference import dequantize
 from mirjax_kernels.grouped.selection import GROUPED_MATMUL
 from mirjax_kernels.grouped.weights import GroupedShape
+from mirjax_kernels.quantized.cases import quantized_shapes
 from support.devices import DTYPES, TOLERANCE, needs_interpreter, options_for
+from support.marks import redundant
+from support.packings import COMMON, PACKINGS, is_exact
 from support.targets import compile_for, in_compiler_process, lower_for_tpu, memory_of
 
 pytestmark = pytest.mark.slow
@@ -28,7 +32,7 @@ GPU_FORMS = {name: jax.jit(getattr(xla_gpu, name)) for name in ("by_reduction", 
 BACKENDS = *IMPLEMENTATIONS, *GPU_FORMS
 FORMATS = "float", "int8", "mxfp4"
 # These take only floats. All the others must take every format, so that none can opt out of the suite.
-FLOATS_ONLY = "pallas_tpu", "by_all_groups"
+FLOATS_ONLY = ("by_all_groups",)
 GROUPS, ROWS = 5, 270
 # Every case has the same rows, and so the same program. Tiles here have 8, 16, 32, 64, 72 or 128 rows.
 SIZES = {
@@ -44,12 +48,14 @@ MODELS = {"gpt-oss-20b": (32, 4, [(2880, 5760), (2880, 2880)]), "Qwen3-30B-A3B":
 
 
 def formats_of(backend):
-    return ("float",) if backend in FLOATS_ONLY else FORMATS
+    if backend == "native":
+        return FORMATS
+    return ("float",) if backend in FLOATS_ONLY else tuple(PACKINGS)
 
 
 def shape_for(backend, format="float", dtype=None, inputs=128, outputs=64):
     dtype = jnp.dtype(dtype or ("bfloat16" if backend == "pallas_gpu" else "float32"))
-    return GroupedShape(GROUPS, inputs, outputs, dtype, format)
+    return GroupedShape(GROUPS, inputs, outputs, dtype, PACKINGS[format])
 
 
 def case_of(shape, sizes, rows=ROWS, seed=0):
@@ -63,14 +69,18 @@ def run(backend, x, weights, group_sizes, layer=None):
     return np.where(np.arange(len(x))[:, None] < group_sizes.sum(), out, 0)
 
 
-def assert_close(found, expected):
-    """Each weight is exact in the dtype of the rows, and sums are float32, so that is the tolerance for every dtype."""
+def assert_close(found, expected, rounded_to="float32"):
+    """Sums are float32, so that is the tolerance unless the weights are rounded to the dtype of the rows."""
     assert found.dtype == np.float32
-    np.testing.assert_allclose(found, expected, rtol=0, atol=TOLERANCE["float32"])
+    np.testing.assert_allclose(found, expected, rtol=0, atol=TOLERANCE[rounded_to])
+
+
+def rounding_of(x, weights):
+    return "float32" if is_exact(weights.packing, x.dtype) else x.dtype.name
 
 
 def assert_agrees(backend, *case):
-    assert_close(run(backend, *case), grouped_reference(*case))
+    assert_close(run(backend, *case), grouped_reference(*case), rounding_of(*case[:2]))
 
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
@@ -87,18 +97,25 @@ def dtype_cases():
     for backend in BACKENDS:
         for format in formats_of(backend):
             for dtype in sorted(DTYPES.get(backend, DTYPES["xla"])):
-                marks = [] if dtype == "bfloat16" or backend == "native" else [pytest.mark.redundant]
+                in_ci = backend == "native" or (dtype == "bfloat16" and format in (*FORMATS, "awq"))
+                marks = [] if in_ci else [pytest.mark.redundant]
                 yield pytest.param(backend, format, dtype, marks=marks)
 
 
 @pytest.mark.parametrize(("backend", "format", "dtype"), list(dtype_cases()))
 def test_every_format_and_dtype_in_a_decode(backend, format, dtype):
-    assert_agrees(backend, *case_of(shape_for(backend, format, dtype, outputs=128), (1, 0, 3, 1, 0), rows=7))
+    assert_agrees(backend, *case_of(shape_for(backend, format, dtype, 256, 128), (1, 0, 3, 1, 0), rows=7))
 
 
 @pytest.mark.parametrize(
     ("backend", "format"),
-    [(name, format) for name in BACKENDS if name != "by_all_groups" for format in formats_of(name)],
+    [
+        (name, format)
+        for name in BACKENDS
+        if name != "by_all_groups"
+        for format in formats_of(name)
+        if format in FORMATS
+    ],
 )
 def test_a_layer_of_a_stack(backend, format):
     shape, sizes = shape_for(backend, format), (2, 0, 37, 1, 0)
@@ -109,7 +126,7 @@ def test_a_layer_of_a_stack(backend, format):
     indices = {0: 0, 2: 2} if backend in GPU_FORMS else {-2: 1, 2**30: 2, -9: 0}
     for asked, layer in indices.items():
         found = run(backend, x, stack, group_sizes, np.int32(asked))
-        assert_close(found, grouped_reference(x, layers[layer], group_sizes))
+        assert_close(found, grouped_reference(x, layers[layer], group_sizes), rounding_of(x, stack))
 
 
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "pallas_gpu"])
@@ -136,12 +153,12 @@ def test_a_rows_bits_depend_on_no_other_row(backend):
     np.testing.assert_array_equal(alone[0], together[140])
 
 
-@pytest.mark.parametrize("backend", ["xla", "native", "by_reduction", "by_loop"])
+@pytest.mark.parametrize("backend", ["xla", "native", "pallas_tpu", "by_reduction", "by_loop"])
 @pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.redundant), "bfloat16"])
 def test_every_byte_of_mxfp4_unpacks_exactly(backend, dtype):
     codes = np.tile(np.arange(256, dtype=np.uint8), (1, 32, 1))
     scales = np.random.default_rng(0).integers(2, 253, (1, 2, 256), np.uint8)
-    weights = ExpertWeights(codes, np.pad(scales, [(0, 0), (0, 3), (0, 0)], constant_values=255))
+    weights = ExpertWeights(Quantized(codes, np.pad(scales, [(0, 0), (0, 3), (0, 0)], constant_values=255)))
     found = run(backend, np.eye(64, dtype=jnp.dtype(dtype)), weights, np.array([64], np.int32))
     np.testing.assert_array_equal(found, dequantize(weights, 0))
 
@@ -172,6 +189,8 @@ def test_a_bias_is_added_to_the_rows_of_its_group(backend):
     ("backend", "format"),
     [
         *(("native", format) for format in FORMATS),
+        ("xla", "awq"),
+        pytest.param("xla", "fp8", marks=pytest.mark.redundant),
         *(pytest.param(name, "float", marks=pytest.mark.redundant) for name in IMPLEMENTATIONS if name != "native"),
     ],
 )
@@ -195,13 +214,17 @@ def test_the_gradient_equals_the_dense_formula(backend, format):
     pairs = [(by_x, expected_x), (by_stack.bias, expected_bias)]
     if format == "float":
         pairs.append((by_stack.kernel, expected_kernel))
-    elif format == "int8":
-        pairs.append((by_stack.scales, (expected_kernel * stack.kernel).sum(2, keepdims=True)))
+    elif format != "mxfp4":
+        assert not by_stack.kernel.scales.any()
     for found, expected in pairs:
         scale = np.abs(expected).max()
         np.testing.assert_allclose(
             np.asarray(found, np.float64), expected, rtol=0, atol=TOLERANCE[x.dtype.name] * scale
         )
+
+
+def changed(weights, **arrays):
+    return ExpertWeights(dataclasses.replace(weights.kernel, **arrays))
 
 
 @pytest.mark.parametrize(
@@ -213,8 +236,15 @@ def test_the_gradient_equals_the_dense_formula(backend, format):
         ("float", lambda x, w, sizes: (x.astype("float16"), w, sizes), "must be float16, but is float32"),
         ("float", lambda x, w, sizes: (x, ExpertWeights(w.kernel[None]), sizes), r"\[groups, inputs, outputs\]"),
         ("float", lambda x, w, sizes: (x, w._replace(bias=np.ones(64)), sizes), r"bias of weights must be \(5, 64\)"),
-        ("int8", lambda x, w, sizes: (x, w._replace(scales=w.scales[..., :3]), sizes), "a float32 scale for all"),
-        ("mxfp4", lambda x, w, sizes: (x, w._replace(scales=w.scales[:, :3]), sizes), "a uint8 scale for each 32"),
+        ("int8", lambda x, w, sizes: (x, changed(w, scales=w.kernel.scales[..., :3]), sizes), "scale for all"),
+        ("int4", lambda x, w, sizes: (x, changed(w, scales=w.kernel.scales[:, :3]), sizes), "each equal group"),
+        ("int8", lambda x, w, sizes: (x, changed(w, codes=w.kernel.codes.astype("int16")), sizes), "but are int16"),
+        ("fp8", lambda x, w, sizes: (x, changed(w, zeros=np.zeros((5, 1, 64), "int8")), sizes), "only integer codes"),
+        (
+            "mxfp4",
+            lambda x, w, sizes: (x, changed(w, scales=w.kernel.scales[:, :3]), sizes),
+            "a uint8 scale for each 32",
+        ),
     ],
 )
 def test_arguments_that_do_not_fit_are_named(format, change, message):
@@ -226,8 +256,6 @@ def test_arguments_that_do_not_fit_are_named(format, change, message):
     ("backend", "format", "dtype", "message"),
     [
         ("triton", "float", "float32", "unknown grouped_matmul implementation 'triton'"),
-        ("pallas_tpu", "mxfp4", "bfloat16", "only weights in floats, not mxfp4"),
-        ("pallas_tpu", "int8", "bfloat16", "only weights in floats, not int8"),
         ("pallas_tpu", "float", "float16", "not float16"),
     ],
 )
@@ -256,13 +284,10 @@ def real_arguments(model, format, tokens, dtype, *, layers=None, projection=0):
     """Shapes for `x`, `weights`, `group_sizes` and `layer`."""
     array, (groups, chosen, projections) = jax.ShapeDtypeStruct, MODELS[model]
     (inputs, outputs), leading = projections[projection], (groups,) if layers is None else (layers, groups)
-    if format == "float":
-        arrays = [(inputs, dtype)]
-    elif format == "int8":
-        arrays = [(inputs, jnp.int8), (1, jnp.float32)]
-    else:
-        arrays = [(inputs // 2, jnp.uint8), (32 * math.ceil(inputs / 32 / 32), jnp.uint8)]
-    weights = ExpertWeights(*(array((*leading, rows, outputs), dtype) for rows, dtype in arrays))
+    shape = *leading, inputs, outputs
+    weights = ExpertWeights(
+        array(shape, dtype) if format == "float" else quantized_shapes(PACKINGS[format], shape, dtype)
+    )
     layer = None if layers is None else array((), jnp.int32)
     return array((tokens * chosen, inputs), dtype), weights, array((groups,), jnp.int32), layer
 
@@ -272,7 +297,8 @@ def calling(implementation):
 
 
 def layer_bytes(weights):
-    return weights.groups * math.prod(weights.kernel.shape[-2:]) * weights.kernel.dtype.itemsize
+    codes = jax.tree.leaves(weights)[0]
+    return math.prod(codes.shape[-3:]) * codes.dtype.itemsize
 
 
 def test_tpu_tiles_that_cut_the_inputs_and_the_outputs_unevenly(monkeypatch):
@@ -297,6 +323,26 @@ def test_megablox_is_lowered_at_real_shapes_and_takes_the_whole_stack(target, mo
     (call,) = re.findall(r"@tpu_custom_call.*", lower_for_tpu(target, calling("pallas_tpu"), *args))
     groups, inputs, outputs = args[1].kernel.shape[1:]
     assert f"tensor<{12 * groups}x{inputs}x{outputs}x" in call and f"tensor<{groups + 1}xi32>" in call
+
+
+@pytest.mark.parametrize(
+    ("target", "model", "format", "tokens"),
+    [
+        ("v5e", "gpt-oss-20b", "mxfp4", 1),
+        redundant("v6e", "gpt-oss-20b", "mxfp4", 8192),
+        *(redundant(target, "Qwen3-30B-A3B", format, 32) for target in ("v5e", "v6e") for format in COMMON),
+    ],
+)
+def test_the_tpus_quantised_kernel_is_lowered_at_real_shapes_and_takes_the_whole_stack(target, model, format, tokens):
+    args = real_arguments(model, format, tokens, "bfloat16", layers=12)
+    (call,) = re.findall(r"@tpu_custom_call.*", lower_for_tpu(target, calling("pallas_tpu"), *args))
+    groups, rows, outputs = args[1].kernel.codes.shape[1:]
+    assert f"tensor<{12 * groups}x{rows}x{outputs}x" in call
+
+
+@pytest.mark.parametrize("sizes", ["large tile edges", redundant("no rows"), redundant("one group")])
+def test_the_tpus_quantised_kernel_keeps_the_rows_of_other_groups(sizes):
+    assert_agrees("pallas_tpu", *case_of(shape_for("pallas_tpu", "awq", inputs=256), SIZES[sizes]))
 
 
 @pytest.mark.parametrize(("dtype", "precise"), [("float32", True), ("bfloat16", False)])
@@ -379,7 +425,8 @@ def inspect_gpu_builds(target, builds):
         # A matrix is whole, in halves or in blocks. No build has so many rows that its products look like one.
         matrix_shapes = [(*rows, weights.outputs) for rows in [(weights.inputs,), (weights.inputs // 2,), (16,)]]
         # The layout of a gather is the order in which a reduction reads the weights.
-        gathers = re.findall(rf"\[\d+,1,{weights.kernel.shape[-2]},{weights.outputs}\](\S+) gather", compiled.as_text())
+        code_rows = jax.tree.leaves(weights)[0].shape[-2]
+        gathers = re.findall(rf"\[\d+,1,{code_rows},{weights.outputs}\](\S+) gather", compiled.as_text())
         report = {
             "syncs": sum(step.opcode == "conditional" for step in steps)
             + sum("known_trip_count" not in loop.attributes for loop in loops),
@@ -425,6 +472,9 @@ def test_every_form_of_xla_on_a_gpu(target):
         ("Qwen3-30B-A3B", "int8", 1, 4, {}, 0),
         ("Qwen3-30B-A3B", "int8", 240, 4, {}, 0),
         ("Qwen3-30B-A3B", "int8", 1024, 4, {}, in_loop),
+        ("Qwen3-30B-A3B", "awq", 32, 4, {}, 0),
+        ("Qwen3-30B-A3B", "int4", 1, 4, {}, 0),
+        ("Qwen3-30B-A3B", "fp8 by block", 32, 4, {}, 0),
         ("Qwen3-30B-A3B", "float", 32, 4, {}, 0),
         ("Qwen3-30B-A3B", "float", 512, 4, {}, in_loop),
     ]

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from mirjax_kernels import (
+    RaggedBatch,
     dense_reference,
     grouped_matmul,
     grouped_reference,
@@ -26,12 +28,14 @@ from mirjax_kernels.lora import api as lora
 from mirjax_kernels.native import library, linear
 from support import lora_cases
 from support.devices import TOLERANCE, shape_for
+from support.marks import redundant
+from support.packings import PACKINGS
 
 pytestmark = pytest.mark.usefixtures("on_cpus")
 SPANS = [(1, 37), (20, 20), (0, 0), (70, 150), (1, 1)]
 # Few tokens and many, on both sides of a vector's and a task's edges.
 SHAPES = [(1, 5, 7), (1, 96, 1001), (2, 77, 13), (7, 64, 700), (16, 33, 50), (70, 576, 301)]
-GROUPED_FORMATS = [("float", "float32"), ("float", "float16"), ("int8", "float32"), ("mxfp4", "float32")]
+GROUPED_FORMATS = [("float", "float32"), ("float", "float16"), ("mxfp4", "float32")]
 # Groups that go straight to registers, that fill a panel's rows or leave some over, and that take two tasks.
 GROUP_SIZES = 1, 2, 0, 3, 4, 5, 6, 7, 193
 
@@ -100,7 +104,7 @@ def multiply_groups(x, weights, group_sizes):
 
 def check_groups(format, dtype):
     """The products are right, and each row has the bits that it would have alone."""
-    shape = GroupedShape(len(GROUP_SIZES), 96 if format == "mxfp4" else 77, 1101, jnp.dtype(dtype), format)
+    shape = GroupedShape(len(GROUP_SIZES), 96 if format == "mxfp4" else 77, 1101, jnp.dtype(dtype), PACKINGS[format])
     x, weights, group_sizes = grouped_cases.random_case(shape, GROUP_SIZES)
     together = multiply_groups(x, weights, group_sizes)
     np.testing.assert_allclose(together, grouped_reference(x, weights, group_sizes), rtol=0, atol=TOLERANCE["float32"])
@@ -116,7 +120,7 @@ def test_a_rows_bits_do_not_depend_on_the_size_of_its_group(format, dtype):
 
 
 def test_group_sizes_that_point_outside_the_rows_harm_no_other_group():
-    x, weights, _ = grouped_cases.random_case(GroupedShape(4, 32, 8, jnp.dtype("float32"), "float"), [2, 1, 3, 1])
+    x, weights, _ = grouped_cases.random_case(GroupedShape(4, 32, 8, jnp.dtype("float32")), [2, 1, 3, 1])
     found = grouped_matmul(x, weights, np.array([2, -1, 2**30, 9], np.int32), implementation="native")
     np.testing.assert_allclose(found, grouped_reference(x, weights, [2, 0, 5, 0]), rtol=0, atol=TOLERANCE["float32"])
 
@@ -133,20 +137,37 @@ def test_a_batch_that_points_outside_its_arrays_harms_no_other_row():
     np.testing.assert_allclose(out[first], expected[first], atol=TOLERANCE["float32"])
 
 
-@pytest.mark.parametrize("lanes", [4, 16])
+def check_soft_cap():
+    """Each head has one key, whose value is 1, and a sink at the right capped score. So its output must be a half."""
+    ratios = np.concatenate([np.geomspace(1e-7, 100, 300), np.linspace(0.2, 0.3, 50), [0]])
+    scores = np.float32(50 * np.concatenate([ratios, -ratios]))
+    capped = np.float32(50 * np.tanh(scores.astype(np.float64) / 50))
+    options = {"page_offset": 0, "scale": 1.0, "max_query_len": 2, "interpret": False}
+    # A decode, and a chunk whose first token is as that decode.
+    batch = RaggedBatch(*np.int32([[0, 1], [1, 2], [1, 2]]), np.int32([[0], [1]]))
+    q, ones, pages = np.tile(scores[:, None], (3, 1, 1)), np.ones((3, 1, 1), np.float32), jnp.zeros((2, 1, 2, 2))
+    out, _ = native.attend(q, ones, ones, pages, batch, Sight(capped, soft_cap=50.0), **options)
+    # The output moves by a quarter of the score's error, and has a rounding of its own.
+    errors = 4 * np.abs(np.asarray(out, np.float64)[:2, :, 0] - 0.5)
+    np.testing.assert_array_less(errors, np.broadcast_to(4e-7 * (np.abs(capped) + 1), errors.shape))
+
+
+def test_the_soft_cap_is_right_to_a_few_roundings_at_every_size_of_score():
+    check_soft_cap()
+
+
+@pytest.mark.parametrize("lanes", [4, redundant(16)])
 @pytest.mark.slow
 def test_the_code_for_other_processors(lanes, monkeypatch):
     """NEON has 4 lanes and AVX-512 has 16. The compiler builds such vectors from those that there are."""
-    built = library.load([f"-DPORTABLE_LANES={lanes}", "-O1"])
-    assert built.problem is None and built != native_library()
-    monkeypatch.setattr(linear, "library", lambda: built)
-    monkeypatch.setattr(native, "library", lambda: built)
-    monkeypatch.setattr(grouped_native, "library", lambda: built)
+    built = functools.cache(functools.partial(library.load, [f"-DPORTABLE_LANES={lanes}", "-O1"]))
+    assert built("linear").problem is None and built("linear") != native_library()
+    for module in (linear, native, grouped_native, lora):
+        monkeypatch.setattr(module, "library", built)
     for format, dtype in GROUPED_FORMATS:
         check_groups(format, dtype)
     for dtype in ("float16", "int8"):
         check_products(native_linear.__wrapped__, dtype)
-    monkeypatch.setattr(lora, "library", lambda: built)
     adapted, rows = lora_cases.case(), lora.LoraRows.of(lora_cases.ADAPTERS, 3)
     found = lora.add_lora.__wrapped__(*adapted, rows, layer=np.int32(1), implementation="native")
     np.testing.assert_allclose(found, lora_cases.formula(*adapted, 1), atol=1e-5)
@@ -156,6 +177,7 @@ def test_the_code_for_other_processors(lanes, monkeypatch):
     options = {"page_offset": 0, "scale": 72**-0.5, "max_query_len": 70, "interpret": False}
     out, _ = native.attend(*jax.device_put(case), Sight(), **options)
     np.testing.assert_allclose(np.asarray(out, np.float32), dense_reference(*case)[0], atol=TOLERANCE["bfloat16"])
+    check_soft_cap()
 
 
 @pytest.mark.redundant
@@ -163,9 +185,9 @@ def test_the_grouped_matmul_for_avx2_where_the_processor_has_more(monkeypatch):
     """It has a table of MXFP4 and tiles of its own."""
     if not any("avx512f" in line for line in library._processor()):
         pytest.skip("the usual build is the only one that this processor runs")
-    built = library.load(["-march=native", "-mno-avx512f"])
-    assert built.problem is None and built != native_library()
-    monkeypatch.setattr(grouped_native, "library", lambda: built)
+    built = library.load(["-march=native", "-mno-avx512f"], "grouped")
+    assert built.problem is None and built != native_library("grouped")
+    monkeypatch.setattr(grouped_native, "library", lambda kernel: built)
     for format, dtype in GROUPED_FORMATS:
         check_groups(format, dtype)
 
@@ -173,8 +195,8 @@ def test_the_grouped_matmul_for_avx2_where_the_processor_has_more(monkeypatch):
 @pytest.fixture
 def compiler(tmp_path, monkeypatch):
     """One that copies the real build, and counts its runs in a file."""
-    name = native_library().name
-    real = next(each for each in library.folder().glob("*.sha256") if each.read_text() == name).with_suffix(".so")
+    assert native_library().name
+    real = library._cached_path(library._THIS_PROCESSOR, "linear")
     script = tmp_path / "compiler"
     script.write_text(f'#!/bin/sh\necho >> "{tmp_path}/runs"\nfor last; do :; done\ncp "{real}" "$last"\n')
     script.chmod(0o755)

@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from mirjax_kernels.attention.packed import packed_attention
+from mirjax_kernels import native_packed_attention, packed_attention
+from mirjax_kernels.native import library, packed
 
 
 def dense(q, k, v, starts, lens, scale, bias=None):
@@ -55,6 +56,41 @@ def test_nan_in_one_segment_stays_there():
     others = np.r_[:7, 10:19]
     expected = dense(q, k, v, starts[::2], lens[::2], 8**-0.5)
     np.testing.assert_allclose(np.asarray(out, float)[others], expected[others], rtol=0, atol=2e-2, equal_nan=False)
+
+
+def check_native(attend):
+    bias = np.random.default_rng(1).normal(size=(2, 41)).astype(np.float32)
+    for dim, table in [(72, None), (5, bias)]:
+        q, k, v, starts, lens = case(EDGES, dim, gap=2)
+        out = attend(np.stack([q, k, v], axis=1), starts, lens, bias=table)
+        np.testing.assert_allclose(out, dense(q, k, v, starts, lens, dim**-0.5, table), rtol=0, atol=1e-5)
+
+
+@pytest.mark.usefixtures("on_cpus")
+def test_the_cpp_kernel_matches_the_formula():
+    check_native(native_packed_attention)
+
+
+@pytest.mark.usefixtures("on_cpus")
+@pytest.mark.redundant
+@pytest.mark.parametrize("lanes", [4, 16])
+def test_the_cpp_kernel_for_other_processors(lanes, monkeypatch):
+    built = library.load([f"-DPORTABLE_LANES={lanes}", "-O1"], "packed")
+    monkeypatch.setattr(packed, "library", lambda kernel: built)
+    check_native(native_packed_attention.__wrapped__)
+
+
+@pytest.mark.usefixtures("on_cpus")
+def test_a_segments_bits_depend_on_no_other_segment_in_the_cpp_kernel():
+    """The first segment is NaN, and the last two lie outside the array."""
+    *parts, starts, lens = case([70, 50, 9], 8, gap=0)
+    qkv = np.stack(parts, axis=1)
+    alone = native_packed_attention(qkv[70:120], np.array([0]), np.array([50]))
+    qkv[5] = np.nan
+    out = np.asarray(native_packed_attention(qkv, np.r_[starts[:2], 120, -1], np.r_[lens[:2], 10, 3]))
+    assert np.isnan(out[:70]).all() and np.array_equal(out[70:120], alone) and not out[120:].any()
+    with pytest.raises(ValueError, match="qkv must be"):
+        native_packed_attention(qkv[:, :2], starts, lens)
 
 
 def test_memory_follows_the_tokens_and_not_their_square():

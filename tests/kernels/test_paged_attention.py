@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -33,11 +34,12 @@ def run(implementation, shape, case, **options):
     return np.asarray(out, np.float32), np.asarray(pages, np.float32)
 
 
-def check(implementation, spans, *, gap=1, page_offset=0, scale=None, max_query_len=None, **fields):
+def check(implementation, spans, *, gap=1, page_offset=0, scale=None, soft_cap=None, max_query_len=None, **fields):
     shape = shape_for(implementation, spans, **fields)
     case = random_case(shape, spans, gap=gap, page_offset=page_offset)
-    expected, written = dense_reference(*case, scale=scale, page_offset=page_offset)
-    out, pages = run(implementation, shape, case, scale=scale, page_offset=page_offset, max_query_len=max_query_len)
+    options = {"scale": scale, "soft_cap": soft_cap, "page_offset": page_offset}
+    expected, written = dense_reference(*case, **options)
+    out, pages = run(implementation, shape, case, **options, max_query_len=max_query_len)
     np.testing.assert_allclose(out, expected, rtol=0, atol=TOLERANCE[shape.dtype.name], equal_nan=False)
     np.testing.assert_array_equal(pages, written.astype(np.float32))
 
@@ -89,6 +91,34 @@ def test_scale_and_page_offset_are_applied(implementation):
     check(implementation, MIXED, scale=0.05, page_offset=5)
 
 
+@pytest.mark.redundant
+@pytest.mark.parametrize(
+    ("soft_cap", "scale"),
+    # Under the largest cap, a tanh whose error near 0 is that of a float32 near 1 would move the scores by 0.006.
+    [(1.5, None), (50.0, 0.5), (1e5, None), (0.5, 1.0)],
+    ids=["bent", "gemma 2", "near zero", "saturated"],
+)
+def test_a_soft_cap_bounds_the_scaled_scores(implementation, soft_cap, scale):
+    check(implementation, MIXED, soft_cap=soft_cap, scale=scale)
+
+
+@pytest.mark.redundant
+@pytest.mark.parametrize(("heads", "kv_heads", "max_query_len"), [(8, 2, None), (16, 1, 1)])
+def test_head_size_512_equals_dense_attention(implementation, heads, kv_heads, max_query_len):
+    spans = [(1, 31), (1, 32), (1, 33), (0, 9), (1, 300)] if max_query_len == 1 else [(1, 150), (20, 33), (2, 2)]
+    check(implementation, spans, heads=heads, kv_heads=kv_heads, head_dim=512, max_query_len=max_query_len)
+
+
+@pytest.mark.redundant
+@pytest.mark.parametrize("head_dim", [80, 96])
+def test_head_sizes_80_and_96_run_or_are_refused_by_pallas_with_the_reason(implementation, head_dim):
+    if implementation.startswith("pallas"):
+        with pytest.raises(ValueError, match=f"cannot run here: .*head size.* {head_dim}"):
+            check(implementation, MIXED, head_dim=head_dim)
+    else:
+        check(implementation, MIXED, head_dim=head_dim)
+
+
 def test_requests_can_read_the_same_pages(implementation):
     spans = [(1, 40), (5, 45)]
     shape = shape_for(implementation, spans)
@@ -96,6 +126,22 @@ def test_requests_can_read_the_same_pages(implementation):
     batch.block_tables[1, :2] = batch.block_tables[0, :2]
     out, _ = run(implementation, shape, (*arrays, batch))
     np.testing.assert_allclose(out, dense_reference(*arrays, batch)[0], rtol=0, atol=TOLERANCE[shape.dtype.name])
+
+
+@pytest.mark.parametrize("form", ["xla", "native"])
+def test_with_no_k_and_v_the_same_pages_come_back_with_no_copy(form):
+    shape = shape_for(form, MIXED, dtype="bfloat16")
+    q, k, v, pages, batch = random_case(shape, MIXED)
+    expected, written = dense_reference(q, k, v, pages, batch)
+    np.testing.assert_array_equal(dense_reference(q, None, None, written, batch)[0], expected)
+    pool = jnp.array(np.pad(written.view(np.uint16), [(0, 2000), (0, 0), (0, 0), (0, 0)]))
+    bits, address = np.array(pool), pool.unsafe_buffer_pointer()
+    compiled = paged_attention.lower(q, None, None, pool, batch, **options_of(form, shape)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < pool.nbytes / 4
+    out, pool = compiled(q, None, None, pool, batch)
+    assert pool.unsafe_buffer_pointer() == address
+    np.testing.assert_array_equal(pool, bits)
+    np.testing.assert_allclose(np.float32(out), expected, rtol=0, atol=TOLERANCE["bfloat16"], equal_nan=False)
 
 
 @pytest.mark.parametrize("spoilt", [0, redundant(1), 3])
@@ -137,15 +183,33 @@ def test_the_reference_equals_jax_own_attention():
     np.testing.assert_allclose(dense_reference(q, k, v, pages, batch)[0], expected, atol=1e-5)
 
 
+def test_the_references_soft_cap_equals_that_of_jax_own_paged_attention():
+    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ref_ragged_paged_attention
+
+    q, k, v, pages, batch = random_case(shape_for("xla", [(5, 24)]), [(5, 24)])
+    out, written = dense_reference(q, k, v, pages, batch, scale=0.3, soft_cap=2.0)
+    # Its pages are `[pages, page_size, 2 * kv_heads, dim]`, with each head's K before its V.
+    theirs = np.nan_to_num(written).swapaxes(1, 2).reshape(len(pages), 16, 4, 64)
+    spans = batch.context_lens, batch.block_tables, np.int32([0, 5, 5]), np.int32([1])
+    with jax.default_matmul_precision("highest"):
+        expected = ref_ragged_paged_attention(*jax.device_put((q, theirs, *spans)), sm_scale=0.3, soft_cap=2.0)
+    np.testing.assert_allclose(out, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"pages": np.zeros((4, 2, 16, 64), np.float32)}, "needs 128"),
         ({"k": np.zeros((3, 1, 64), np.float32)}, "k and v must be"),
+        ({"k": None}, "only k is None; give both"),
+        ({"v": None}, "only v is None; give both"),
         ({"q": np.zeros((3, 5, 64), np.float32)}, "5 query heads do not divide"),
         ({"q": np.zeros((3, 4, 64), np.float16)}, "share a dtype"),
         ({"batch": RaggedBatch(*[np.zeros(3, int)] * 3, np.zeros((2, 2), int))}, "must each have 2"),
         ({"implementation": "flash"}, "unknown attention implementation 'flash'"),
+        ({"soft_cap": 0.0}, "soft_cap must be positive and finite, but it is 0.0"),
+        ({"soft_cap": float("inf")}, "soft_cap must be positive and finite, but it is inf"),
+        ({"soft_cap": float("nan")}, "soft_cap must be positive and finite, but it is nan"),
     ],
 )
 def test_arguments_that_do_not_fit_are_named(change, message):

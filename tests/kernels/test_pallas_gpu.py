@@ -19,10 +19,10 @@ from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, sink_at
 from mirjax_kernels import mosaic_gpu as hardware
 from mirjax_kernels.attention import pallas_gpu, selection, tuning
 from mirjax_kernels.attention.cases import random_case
-from mirjax_kernels.attention.layout import Sight, pages_shape
+from mirjax_kernels.attention.layout import Sight, pages_dtype, pages_shape
 from mirjax_kernels.attention.pallas_gpu_plan import plan_tasks
-from mirjax_kernels.attention.pallas_gpu_sizes import default_sizes
-from support.devices import needs_interpreter, options_for
+from mirjax_kernels.attention.pallas_gpu_sizes import TileSizes, default_sizes
+from support.devices import GEMMA4_LAYERS, needs_interpreter, options_for
 from support.layers import run_layers
 from support.marks import redundant
 from support.targets import GPUS, compile_for, in_compiler_process, memory_of
@@ -34,6 +34,8 @@ SMOLLM2 = dataclasses.replace(LLAMA_8B, heads=9, kv_heads=3, head_dim=64)
 QWEN2_7B = dataclasses.replace(LLAMA_8B, heads=28, kv_heads=4)
 GEMMA3_4B = dataclasses.replace(LLAMA_8B, heads=8, kv_heads=4, head_dim=256)
 GEMMA3_27B = dataclasses.replace(LLAMA_8B, kv_heads=16)
+GEMMA2_9B = dataclasses.replace(LLAMA_8B, heads=16, head_dim=256)
+WIDE = dataclasses.replace(LLAMA_8B, heads=8, kv_heads=1, head_dim=512)
 GPT_OSS_20B = dataclasses.replace(LLAMA_8B, heads=64, head_dim=64)
 SMALL = AttentionShape(4, 2, 64, page_size=16, dtype=BFLOAT16, requests=3, max_pages=40)
 LAYERS = 32
@@ -50,6 +52,8 @@ class Build(NamedTuple):
     window: int | None = None
     keep_tokens: int = 0
     arrays: tuple[str, ...] = ()
+    soft_cap: float | None = None
+    read_only: bool = False
 
 
 COMPILED = {
@@ -72,10 +76,36 @@ COMPILED = {
     "llama sliding": Build(LLAMA_8B, 2048, 2048, **EVERY_OPTION),
     "qwen2 one sliding decode": Build(dataclasses.replace(QWEN2_7B, page_size=16), 1, 1, **EVERY_OPTION),
     "gemma sliding": Build(dataclasses.replace(GEMMA3_4B, page_size=16), 512, 512, **EVERY_OPTION),
+    "gemma 2 decode": Build(GEMMA2_9B, 64, 1, soft_cap=50.0),
+    "gemma 2 window": Build(GEMMA2_9B, 512, 512, window=4096, arrays=("firsts",), soft_cap=50.0),
+    "large gemma 2 mixed": Build(GEMMA3_27B, 512, 512, arrays=("firsts",), soft_cap=50.0),
+    "large gemma 2 window": Build(GEMMA3_27B, 512, 512, window=4096, arrays=("firsts",), soft_cap=50.0),
+    "wide small pages": Build(dataclasses.replace(WIDE, page_size=16), 512, 512, arrays=("firsts",)),
+    "wide sliding": Build(dataclasses.replace(WIDE, heads=32, kv_heads=2), 512, 512, **EVERY_OPTION),
+    "wide read-only decode": Build(WIDE, 64, 1, read_only=True),
+    "read-only window": Build(dataclasses.replace(WIDE, head_dim=256), 512, 512, window=512, read_only=True),
+}
+COMPILED |= {
+    f"gemma 4 {heads} on {kv_heads} of {head_dim} {step}": Build(
+        dataclasses.replace(LLAMA_8B, heads=heads, kv_heads=kv_heads, head_dim=head_dim), *sizes, window, 0, ("firsts",)
+    )
+    for heads, kv_heads, head_dim, window in GEMMA4_LAYERS
+    for step, sizes in {"decode": (256, 1), "mixed": (2048, 2048)}.items()
+}
+IN_8_BITS = {
+    "int8": ["llama decode", "llama small pages", "smollm2 mixed", "gpt-oss decode", "gemma sliding", "gemma 2 decode"],
+    "fp8": ["llama float16", "llama sliding", "qwen2 large pages", "smollm2 decode", "gpt-oss mixed", "gemma mixed"],
+}
+IN_8_BITS["int8"] += ["qwen2 one sliding decode", "wide read-only decode"]
+IN_8_BITS["fp8"] += ["large gemma 2 window", "wide small pages"]
+QUANTISED = {
+    f"{name} {kind}": COMPILED[name]._replace(shape=dataclasses.replace(COMPILED[name].shape, kv_cache_dtype=kind))
+    for kind, names in IN_8_BITS.items()
+    for name in names
 }
 # The builds with the fewest registers to spare, and a split one. Whole engines put others through the H100's compiler.
 TIGHTEST = {
-    "h100": ["qwen2 one sliding decode", "llama sliding", "llama small pages"],
+    "h100": ["qwen2 one sliding decode", "llama sliding", "llama small pages", "wide small pages"],
     "a100": ["llama mixed"],
     "l4": ["gemma sliding", "smollm2 decode"],
     "b200": ["llama mixed"],
@@ -86,19 +116,21 @@ def compile_all(target, names):
     array = jax.ShapeDtypeStruct
     memory = {}
     for name in names:
-        shape, tokens, max_query_len, window, keep_tokens, given = COMPILED[name]
-        page = pages_shape(1, shape.page_size, shape.kv_heads, shape.head_dim)
-        pool = array((POOL_BYTES // (2 * math.prod(page)), *page[1:]), shape.dtype)
+        shape, tokens, max_query_len, window, keep_tokens, given, soft_cap, read_only = (COMPILED | QUANTISED)[name]
+        page = pages_shape(1, shape.page_size, shape.kv_heads, shape.head_dim, shape.kv_cache_dtype)
+        stored = pages_dtype(shape.dtype, "pallas_gpu", "gpu", shape.kv_cache_dtype)
+        pool = array((POOL_BYTES // (stored.itemsize * math.prod(page)), *page[1:]), stored)
         q, kv = (array((tokens, n, shape.head_dim), shape.dtype) for n in (shape.heads, shape.kv_heads))
+        kv = None if read_only else kv
         lens = array((shape.requests,), jnp.int32)
         firsts = (lens, lens) if "firsts" in given else ()
         batch = RaggedBatch(lens, lens, lens, array((shape.requests, shape.max_pages), jnp.int32), *firsts)
         arrays = {"sinks": array((shape.heads,), jnp.float32), "kept_q": q}
         arrays = {option: value for option, value in arrays.items() if option in given}
-        options = {"max_query_len": max_query_len, "window": window, "keep_tokens": keep_tokens}
+        options = {"max_query_len": max_query_len, "window": window, "keep_tokens": keep_tokens, "soft_cap": soft_cap}
         step = functools.partial(run_layers, layers=LAYERS, implementation="pallas_gpu", **options)
         compiled = compile_for(target, step, q, kv, kv, pool, batch, array((), jnp.int32), arrays, donate_argnums=3)
-        memory[name] = memory_of(compiled) | {"pool": 2 * pool.size, "queries": 2 * q.size}
+        memory[name] = memory_of(compiled) | {"pool": stored.itemsize * pool.size, "queries": 2 * q.size}
     return memory
 
 
@@ -109,6 +141,22 @@ def test_no_kernel_spills_registers_or_copies_a_pool_that_is_carried_through_loo
     if target != "h100" and jax.__version_info__ < (0, 12, 1):
         pytest.skip("`mma` needs jax 0.12.1")
     names = [name for name in COMPILED if (name in TIGHTEST[target]) == tightest]
+    check_builds(target, names)
+
+
+@pytest.mark.offline_compile
+@pytest.mark.parametrize(
+    ("target", "names"),
+    [("h100", ["llama small pages int8"]), *(redundant(target, list(QUANTISED)) for target in TIGHTEST)],
+    ids=["one", *TIGHTEST],
+)
+def test_no_kernel_for_8_bit_pages_spills_registers_or_copies_the_pool(target, names):
+    if jax.__version_info__ < (0, 12, 1):
+        pytest.skip("8-bit pages need jax 0.12.1")
+    check_builds(target, [name for name in names if not (target == "l4" and name.startswith("wide"))])
+
+
+def check_builds(target, names):
     memories, spills = in_compiler_process(target, compile_all, names)
     assert len(spills) >= len(names), "ptxas did not report on every kernel"
     assert not any(spills), (names, spills)
@@ -173,6 +221,40 @@ def test_the_interpreter_finds_no_race_between_copies_and_stores(monkeypatch, si
     check(dataclasses.replace(SMALL, heads=3, kv_heads=1), [(1, 300), (50, 329), (3, 3)], **sight)
 
 
+@pytest.mark.redundant
+@pytest.mark.parametrize(("kv_cache_dtype", "head_dim", "cores"), [("int8", 128, 4), ("fp8", 512, 8)])
+def test_8_bit_pages_are_widened_with_no_race_in_any_split(monkeypatch, splits, kv_cache_dtype, head_dim, cores):
+    if not needs_interpreter("pallas_gpu"):
+        pytest.skip("only the interpreter detects races")
+    watchful = dataclasses.replace(hardware.interpreter(), detect_races=True, on_race="raise")
+    monkeypatch.setattr(hardware, "interpreter", lambda: watchful)
+    monkeypatch.setattr(hardware, "INTERPRETED", hardware.H100._replace(cores=cores))
+    shape = dataclasses.replace(
+        SMALL,
+        heads=3,
+        kv_heads=1,
+        head_dim=head_dim,
+        page_size=32,
+        requests=2,
+        max_pages=30,
+        kv_cache_dtype=kv_cache_dtype,
+    )
+    sight = {"window": 700, "keep_tokens": 40}
+    batch = check(shape, [(3, 900), (1, 20)], max_query_len=3, sinks=np.float32([1, 3, 5]), **sight)
+    assert splits[0] > 1
+
+    # Both caches have the same steps here, so the traffic differs by the bytes of a key alone.
+    def stored_bytes(shape):
+        q, pool, _ = arguments_for(shape, [(6, 6)])
+        device = gpu("NVIDIA", "9.0", core_count=cores)
+        listed = pallas_gpu.copies(q, pool, batch, Sight(**sight), max_query_len=3, device=device)
+        return sum(copy.bytes for copy in listed if copy.stored)
+
+    width = head_dim + min(head_dim, 256)
+    in_floats = stored_bytes(dataclasses.replace(shape, kv_cache_dtype=None))
+    assert stored_bytes(shape) * 2 * width == in_floats * (width + 8)
+
+
 def splits_of(tasks):
     """How many tasks each tile has, in the order of the packed rows."""
     steps = tasks.stop_step - (0 if tasks.first_step is None else tasks.first_step)
@@ -217,6 +299,23 @@ def test_splits_count_a_sink_once_and_may_part_among_the_kept_keys(splits):
     assert splits == [3, 2]
 
 
+@pytest.mark.redundant
+@pytest.mark.parametrize("stages", [1, 3])
+def test_the_blocks_that_share_a_wide_head_neither_race_nor_differ_in_their_splits(splits, monkeypatch, stages):
+    if not needs_interpreter("pallas_gpu"):
+        pytest.skip("only the interpreter detects races")
+    watchful = dataclasses.replace(hardware.interpreter(), detect_races=True, on_race="raise")
+    monkeypatch.setattr(hardware, "interpreter", lambda: watchful)
+    # Ada's shared memory holds one buffer.
+    room = TileSizes(64, 32, stages).shared_bytes(512) + 1
+    monkeypatch.setattr(hardware, "INTERPRETED", hardware.H100._replace(cores=16, shared_bytes=room))
+    # No other test has these shapes, so each is traced afresh.
+    shape = dataclasses.replace(SMALL, heads=8, kv_heads=2, head_dim=512, requests=2, max_pages=30 + stages)
+    sight = {"window": 400, "keep_tokens": 40, "sinks": np.arange(8, dtype=np.float32)}
+    check(shape, [(3, 470), (1, 20)], max_query_len=3, **sight)
+    assert splits == [3, 1]
+
+
 def test_a_request_of_nan_reaches_no_other_through_the_merge(splits):
     shape = dataclasses.replace(SMALL, heads=3, kv_heads=1, requests=4, max_pages=60)
     q, k, v, pages, batch = random_case(shape, [(1, 3), (0, 9), (3, 257), (1, 600)], gap=1)
@@ -233,7 +332,10 @@ def arguments_for(shape, spans):
     """The shapes of the queries and the pool, and a batch with no gaps."""
     lens, contexts = np.int32(spans).T
     q = jax.ShapeDtypeStruct((int(lens.sum()), shape.heads, shape.head_dim), shape.dtype)
-    pool = jax.ShapeDtypeStruct(pages_shape(8, shape.page_size, shape.kv_heads, shape.head_dim), shape.dtype)
+    pool = jax.ShapeDtypeStruct(
+        pages_shape(8, shape.page_size, shape.kv_heads, shape.head_dim, shape.kv_cache_dtype),
+        pages_dtype(shape.dtype, "pallas_gpu", "gpu", shape.kv_cache_dtype),
+    )
     return q, pool, RaggedBatch(np.cumsum(lens) - lens, lens, contexts, np.zeros((len(spans), shape.max_pages), int))
 
 
@@ -297,8 +399,9 @@ def test_a_stored_table_says_how_far_to_split_and_its_prefill_tiles_still_split(
         dataclasses.replace(GPT_OSS_20B, sink_attention=True),
         pytest.param(LLAMA_8B, marks=pytest.mark.redundant),
         pytest.param(dataclasses.replace(GEMMA3_4B, kv_heads=1), marks=pytest.mark.redundant),
+        pytest.param(WIDE, marks=pytest.mark.redundant),
     ],
-    ids=["gpt-oss", "llama", "one K/V head"],
+    ids=["gpt-oss", "llama", "one K/V head", "head size 512"],
 )
 def test_the_start_up_check_has_uneven_splits_and_whole_tiles_that_go_round_the_ring(shape):
     for trial in selection.trials(shape, interpret=False)[:2]:
@@ -313,7 +416,10 @@ def test_the_start_up_check_has_uneven_splits_and_whole_tiles_that_go_round_the_
         assert 1 in counts and len(counts) >= 3 and longest_whole > layout.sizes.stages
 
 
-def test_on_ampere_a_wait_covers_its_own_copies_and_leaves_the_later_ones_in_flight(monkeypatch, splits):
+@pytest.mark.parametrize(("head_dim", "cores"), [(128, 2), redundant(512, 8)])
+def test_on_ampere_a_wait_covers_its_own_copies_and_leaves_the_later_ones_in_flight(
+    monkeypatch, splits, head_dim, cores
+):
     """The interpreter has no `cp.async`, so Hopper's instructions do the work while Ampere's waits are recorded."""
     if not needs_interpreter("pallas_gpu"):
         pytest.skip("only the interpreter shows its copies")
@@ -336,13 +442,13 @@ def test_on_ampere_a_wait_covers_its_own_copies_and_leaves_the_later_ones_in_fli
             super().wait(signals, index)
 
     monkeypatch.setattr(plgpu, "wait_gmem_to_smem", lambda latest: note(functools.partial(all_land_but, latest)))
-    monkeypatch.setattr(hardware, "INTERPRETED", hardware.H100._replace(generation=Recorded(), cores=2))
+    monkeypatch.setattr(hardware, "INTERPRETED", hardware.H100._replace(generation=Recorded(), cores=cores))
     # No other test has this shape, so it is traced afresh.
-    shape = dataclasses.replace(SMALL, heads=1, kv_heads=1, head_dim=128, requests=2)
+    shape = dataclasses.replace(SMALL, heads=1, kv_heads=1, head_dim=head_dim, requests=2)
     check(shape, [(1, 500), (1, 3)], max_query_len=1, window=400, keep_tokens=4)
     jax.effects_barrier()
     own, others = zip(*left, strict=True)
-    # Two buffers of four pages fill while the third is read.
+    # Two buffers fill while the third is read. Each takes four pages, or the keys and the values of two.
     assert splits == [3, 1] and not any(own) and 8 in others and not flying
 
 
@@ -372,7 +478,8 @@ def test_only_pages_in_view_are_fetched_however_long_the_context(monkeypatch):
     assert [sum(page in pages for page in fetched) / 4 for pages in in_view] == [2, 2, 3, 2, 1]
 
 
-def test_copies_lists_the_bytes_that_the_kernel_moves(monkeypatch, splits):
+@pytest.mark.parametrize(("head_dim", "cores"), [(128, 4), redundant(512, 16)])
+def test_copies_lists_the_bytes_that_the_kernel_moves(monkeypatch, splits, head_dim, cores):
     if not needs_interpreter("pallas_gpu"):
         pytest.skip("only the interpreter shows its copies")
     pieces, bands = [], []
@@ -382,30 +489,30 @@ def test_copies_lists_the_bytes_that_the_kernel_moves(monkeypatch, splits):
 
     class Counted(hardware.Hopper):
         def fetch(self, source, buffer, signals, index):
-            note(pieces if buffer.shape[1] == 2 * 128 else bands, 2 * math.prod(buffer.shape))
+            note(pieces if buffer.shape[0] == SMALL.page_size else bands, 2 * math.prod(buffer.shape))
             super().fetch(source, buffer, signals, index)
 
-    monkeypatch.setattr(hardware, "INTERPRETED", hardware.H100._replace(generation=Counted(), cores=4))
+    monkeypatch.setattr(hardware, "INTERPRETED", hardware.H100._replace(generation=Counted(), cores=cores))
     # No other test has this shape, so it is traced afresh.
-    shape = dataclasses.replace(SMALL, heads=6, kv_heads=2, head_dim=128, requests=2)
+    shape = dataclasses.replace(SMALL, heads=6, kv_heads=2, head_dim=head_dim, requests=2)
     sight = {"window": 260, "keep_tokens": 260}
     batch = check(shape, [(3, 600), (2, 20)], max_query_len=3, **sight)
     jax.effects_barrier()
     q, pool, _ = arguments_for(shape, [(4, 4), (3, 3)])
-    device = gpu("NVIDIA", "9.0", core_count=4)
+    device = gpu("NVIDIA", "9.0", core_count=cores)
     listed = list(pallas_gpu.copies(q, pool, batch, Sight(kept_q=q, **sight), max_query_len=3, device=device))
     assert splits == [3, 1]
     assert [copy.bytes for copy in listed if copy.stored] == pieces
     assert sum(copy.bytes for copy in listed if copy.region and copy.region[0] in ("q", "kept_q")) == sum(bands)
     # For each K/V head: three parts of two bands with their masses, and one band.
-    assert sum(copy.bytes for copy in listed if copy.region is None) == 2 * (7 * 8 * 128 * 2 + 3 * 64 * 4)
+    assert sum(copy.bytes for copy in listed if copy.region is None) == 2 * (7 * 8 * head_dim * 2 + 3 * 64 * 4)
 
 
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         ({"dtype": jnp.dtype("float32")}, "needs bfloat16 or float16, but the dtype is float32"),
-        ({"head_dim": 80}, "needs a head size of 64, 128 or 256, but the model's is 80"),
+        ({"head_dim": 80}, "needs a head size of 64, 128, 256 or 512, but the model's is 80"),
         ({"page_size": 24}, "a multiple of 16, such as 64, but it is 24"),
     ],
 )
@@ -417,6 +524,17 @@ def test_only_the_interpreter_needs_a_new_jax(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     assert pallas_gpu.unsupported_shape(LLAMA_8B, interpret=False) is None
     assert "needs jax 0.12" in pallas_gpu.unsupported_shape(LLAMA_8B, interpret=True)
+
+
+def test_8_bit_pages_need_a_new_jax_and_room_to_widen_a_step(monkeypatch):
+    shape = dataclasses.replace(WIDE, kv_cache_dtype="fp8")
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    assert "8-bit KV cache it needs jax 0.12.1" in pallas_gpu.unsupported_shape(shape, interpret=False)
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
+    assert pallas_gpu.unsupported_shape(shape, interpret=False) is None
+    l4 = gpu("L4", "8.9", core_count=58, shared_memory_per_block_optin=GPUS["l4"].most_shared_bytes)
+    monkeypatch.setattr(hardware, "get_default_device", lambda: l4)
+    assert "too little shared memory" in pallas_gpu.unsupported_shape(shape, interpret=False)
 
 
 def gpu(kind, capability, **facts):
@@ -440,11 +558,12 @@ def test_every_tile_size_fits_in_the_shared_memory_of_its_gpu(monkeypatch, targe
     kind, cores, limit = target, GPUS[target].cores, GPUS[target].most_shared_bytes
     device = gpu(kind, capability, core_count=cores, shared_memory_per_block_optin=limit)
     monkeypatch.setattr(hardware, "get_default_device", lambda: device)
-    for shape, phase in itertools.product([SMOLLM2, LLAMA_8B, GEMMA3_4B], tuning.PHASES):
+    for shape, phase in itertools.product([SMOLLM2, LLAMA_8B, GEMMA3_4B, WIDE], tuning.PHASES):
         offered = pallas_gpu.candidates(shape, phase)
         assert offered[0] == default_sizes(hardware.target_gpu(), shape.head_dim, phase)
-        # The queries, and the K and V of each buffer, in 16 bits.
-        assert all(2 * shape.head_dim * (each.rows + 2 * each.stages * each.keys) < limit for each in offered)
+        # The queries, and each buffer's K and up to 256 columns of V, in 16 bits.
+        width = shape.head_dim + min(shape.head_dim, 256)
+        assert all(2 * (shape.head_dim * each.rows + width * each.stages * each.keys) < limit for each in offered)
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,11 @@ from jax.experimental.pallas import tpu as pltpu
 from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference
 from mirjax_kernels.attention import pallas_tpu, tuning
 from mirjax_kernels.attention.cases import random_case
-from mirjax_kernels.attention.layout import Sight, pages_shape
-from mirjax_kernels.attention.pallas_tpu_kernel import LANES, STRIP, Tiles
-from mirjax_kernels.attention.pallas_tpu_tasks import Walk, covering, plan_tasks
+from mirjax_kernels.attention.layout import Sight, pages_dtype, pages_shape
+from mirjax_kernels.attention.pallas_tpu_kernel import STRIP, Tiles
+from mirjax_kernels.attention.pallas_tpu_tasks import LANES, Walk, covering, plan_tasks
+from mirjax_kernels.attention.quantized import kv_cache_dtype_of, page_size_of
+from support.devices import GEMMA4_LAYERS
 from support.layers import run_layers
 from support.targets import compile_for, in_compiler_process, lower_for_tpu, memory_of
 
@@ -48,6 +50,26 @@ PROGRAMS = {
     "gemma-3-4b": (GEMMA_4B, 512, 512, {"window": 1024}),
     "gemma-3-27b": (GEMMA_27B, 512, 512, {"window": 1024, "first_keys": True, "first_writes": True}),
     "llama-8b sliding": (LLAMA_8B, 1024, 1024, {"window": 8188, "keep_tokens": 4, "kept_q": True}),
+    "gemma-2-9b": (like_llama(heads=16, head_dim=256), 512, 512, {"window": 4096, "soft_cap": 50.0}),
+    "head size 512 float32": (like_llama(kv_heads=2, head_dim=512, page_size=256, dtype=FLOAT32), 512, 512, {}),
+    "head size 512 read-only": (like_llama(heads=8, kv_heads=1, head_dim=512), 512, 512, {"read_only": True}),
+}
+PROGRAMS |= {
+    f"gemma-4 {heads} on {kv_heads} of {head_dim}": (
+        like_llama(heads=heads, kv_heads=kv_heads, head_dim=head_dim),
+        512,
+        512,
+        {"window": window, "first_writes": True},
+    )
+    for heads, kv_heads, head_dim, window in GEMMA4_LAYERS
+}
+PROGRAMS |= {
+    f"{name} {kind}": (dataclasses.replace(PROGRAMS[name][0], kv_cache_dtype=kind), *PROGRAMS[name][1:])
+    for kind, names in {
+        "int8": ["llama-8b mixed", "gpt-oss-20b full", "head size 256", "head size 512 read-only"],
+        "fp8": ["llama-8b sliding", "gpt-oss-20b window", "gemma-2-9b", "head size 512 float32"],
+    }.items()
+    for name in names
 }
 # The others put the same head sizes and vector code through the v5e's compiler.
 ONLY_V6E = {"llama-8b decode", "llama-8b mixed", "gpt-oss-20b full", "gemma-3-4b", "gemma-3-27b"}
@@ -62,14 +84,16 @@ def program(shape, tokens, max_query_len, options):
     def ints(*dims):
         return jax.ShapeDtypeStruct(dims, np.int32)
 
-    _, *page = pages_shape(1, shape.page_size, shape.kv_heads, shape.head_dim)
-    page_bytes = int(np.prod(page)) * shape.dtype.itemsize
-    pages = floats(POOL_BYTES // page_bytes, *page)
+    _, *page = pages_shape(1, shape.page_size, shape.kv_heads, shape.head_dim, shape.kv_cache_dtype)
+    stored = pages_dtype(shape.dtype, "pallas_tpu", "tpu", shape.kv_cache_dtype)
+    pages = jax.ShapeDtypeStruct((POOL_BYTES // (int(np.prod(page)) * stored.itemsize), *page), stored)
     q, k = (floats(tokens, heads, shape.head_dim) for heads in (shape.heads, shape.kv_heads))
     firsts = {name: ints(shape.requests) for name in ("first_keys", "first_writes") if name in options}
     batch = RaggedBatch(*[ints(shape.requests)] * 3, ints(shape.requests, shape.max_pages), **firsts)
     arrays = {name: array for name, array in [("sinks", floats(shape.heads)), ("kept_q", q)] if name in options}
     static = {name: options[name] for name in options.keys() - firsts - arrays.keys()}
+    if static.pop("read_only", False):
+        k = None
     function = functools.partial(steps_of_layers, max_query_len=max_query_len, **static)
     return function, q, k, k, pages, batch, ints(), arrays
 
@@ -174,10 +198,12 @@ def check_copies(request, monkeypatch, race_detectors, fetched_pages):
             out, pages = jax.jit(attend)(q, k, v, pages, batch, Sight(**options), page_offset=np.int32(0))
         np.testing.assert_allclose(out, expected, rtol=0, atol=2e-5, equal_nan=False)
         np.testing.assert_array_equal(pages, written)
+        # An 8-bit page takes one copy for its scales and one for its codes.
+        fetched = fetched_pages[:: 2 if kv_cache_dtype_of(pages) else 1]
         assert [detector.races_found for detector in race_detectors] == [False, False]
-        assert sorted(fetched_pages) == sorted(pages_in_view(batch, TINY.page_size, tile_tokens=16, **options))
+        assert sorted(fetched) == sorted(pages_in_view(batch, page_size_of(pages), tile_tokens=16, **options))
         listed = list(pallas_tpu.copies(q, pages, batch, Sight(**options), max_query_len=40, device=jax.devices()[0]))
-        assert [copy.region[1] for copy in listed if copy.stored and copy.region] == fetched_pages
+        assert [copy.region[1] for copy in listed if copy.stored and copy.region] == fetched
         assert sum(copy.stored and copy.region is None for copy in listed) == fetched_pages.strips_written
 
     return check
@@ -187,6 +213,14 @@ def test_copies_neither_race_nor_leave_their_context(check_copies):
     # Tiles that reread the block before, a chunk across two blocks, a shared tile, and odd and even blocks.
     spans = [(1, 129), (40, 43), (0, 9), (20, 263), (3, 130), (1, 300), (1, 128)]
     check_copies(*random_case(TINY, spans, gap=1))
+
+
+@pytest.mark.redundant
+def test_copies_of_codes_and_of_scales_do_not_race(check_copies):
+    # Tiles that reread the scales that the last one wrote, a chunk across two pages, and kept keys that are written.
+    shape, sight = dataclasses.replace(TINY, page_size=128, kv_cache_dtype="int8"), {"window": 200, "keep_tokens": 4}
+    spans = [(1, 129), (40, 43), (0, 9), (20, 263), (3, 130), (1, 500)]
+    check_copies(*random_case(shape, spans, gap=1, first_writes=[0, 0, 0, 250], **sight), **sight)
 
 
 def test_copies_neither_race_nor_touch_a_page_out_of_view(check_copies):
@@ -240,6 +274,14 @@ def test_tiles_come_from_the_table_and_are_then_fitted_to_the_batch(phase):
         assert pallas_tpu.tiles_for(like_llama(max_pages=2), min(longest, 5)) == (min(longest, STRIP), 256, 8)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "window"), GEMMA4_LAYERS)
+def test_gemma_4s_tiles_fit_in_vector_memory_at_every_page_size(heads, kv_heads, head_dim, window):
+    for page_size, longest in itertools.product(pallas_tpu.PAGE_SIZES, (1, 5, 2048)):
+        shape = like_llama(heads=heads, kv_heads=kv_heads, head_dim=head_dim, page_size=page_size, sink_attention=True)
+        assert pallas_tpu.unsupported_shape(shape, interpret=False) is None
+        assert pallas_tpu._vmem_bytes(shape, pallas_tpu.tiles_for(shape, longest, window)) <= pallas_tpu.VMEM_BYTES
+
+
 def test_every_candidate_keeps_the_rules_of_tiles():
     for (shape, *_), phase in itertools.product(PROGRAMS.values(), tuning.PHASES):
         offered = pallas_tpu.candidates(shape, phase)
@@ -282,6 +324,7 @@ def test_a_request_has_a_task_in_each_tile_that_it_touches():
         ({"head_dim": 80}, "head size 80"),
         ({"page_size": 8}, "page size 8"),
         ({"page_size": 48}, "page size 48"),
+        ({"page_size": 64, "kv_cache_dtype": "int8"}, "8-bit KV cache needs a page size of 128 or 256, not 64"),
         ({"max_pages": 8192}, "KiB of scalar memory, but there are 960; raise the page size"),
         ({"heads": 64, "kv_heads": 64, "head_dim": 256, "page_size": 256}, "MiB of vector memory"),
     ],

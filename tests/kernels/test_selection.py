@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
+from jax import lax
 
 from mirjax_kernels import AttentionShape, choose_implementation, selection
 from mirjax_kernels.attention.selection import ATTENTION
@@ -39,9 +40,28 @@ def test_a_kernel_that_agrees_with_the_reference_is_chosen(kernel):
     assert auto().name == "pallas_tpu"
 
 
-def test_a_shape_that_it_cannot_run_falls_back_with_the_reason(kernel):
-    with pytest.warns(RuntimeWarning, match="head size 72"):
-        assert auto(dataclasses.replace(SHAPE, head_dim=72)).name == "xla"
+@pytest.mark.parametrize("head_dim", [80, 96])
+@pytest.mark.parametrize("name", ["pallas_tpu", "pallas_gpu"])
+def test_a_shape_that_it_cannot_run_falls_back_with_the_reason(kernel, monkeypatch, name, head_dim):
+    monkeypatch.setitem(selection.PALLAS_FOR_PLATFORM, "cpu", name)
+    with pytest.warns(RuntimeWarning, match=f"from {name} to xla: .*head size.* {head_dim}"):
+        assert auto(dataclasses.replace(SHAPE, head_dim=head_dim, dtype=jnp.dtype("bfloat16"))).name == "xla"
+
+
+@pytest.mark.parametrize(
+    ("tanh", "chosen"),
+    [
+        pytest.param(jnp.tanh, "pallas_tpu", id="right", marks=pytest.mark.redundant),
+        pytest.param(lambda x: x, "xla", id="left out"),
+        pytest.param(lambda x: jnp.round(lax.tanh(x) * 2**15) / 2**15, "xla", id="coarse", marks=pytest.mark.redundant),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:attention falls back")
+def test_the_check_covers_the_soft_cap(kernel, monkeypatch, tanh, chosen):
+    monkeypatch.setattr(kernel, "attend", ATTENTION.backend("xla").attend)
+    monkeypatch.setattr(jnp, "tanh", tanh)
+    choice = auto(dataclasses.replace(SHAPE, soft_cap=True))
+    assert choice.name == chosen and ("differs from the reference" in choice.reason) == (chosen == "xla")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +89,7 @@ def test_a_grouped_matmul_that_is_wrong_only_in_large_batches_is_caught(kernel, 
         return GROUPED_MATMUL.backend("xla").multiply(x, *rest, **options) + (len(x) > 256)
 
     monkeypatch.setattr(GROUPED_MATMUL.backend("pallas_tpu"), "multiply", multiply)
-    shape = GroupedShape(8, 128, 128, jnp.dtype("float32"), "float")
+    shape = GroupedShape(8, 128, 128, jnp.dtype("float32"))
     with pytest.warns(RuntimeWarning, match=r"grouped_matmul falls back .* groups of \(257"):
         assert GROUPED_MATMUL.choose("auto", shape, device=jax.devices("cpu")[0], interpret=True).name == "xla"
 

@@ -9,10 +9,11 @@ import pytest
 
 from mirjax_kernels import IMPLEMENTATIONS, dense_reference, sink_attention
 from mirjax_kernels.attention.cases import random_case
-from support.devices import TOLERANCE, options_for, refused_unless_supported, shape_for
+from support.devices import GEMMA4_LAYERS, TOLERANCE, options_for, refused_unless_supported, shape_for
 
 pytestmark = pytest.mark.slow
 MIXED = [(1, 137), (20, 20), (0, 0), (45, 150), (1, 1), (0, 40), (2, 3)]
+DECODES = [(1, 137), (1, 1), (0, 40), (1, 16), (1, 17), (1, 300)]
 EVERYTHING = {"sinks": True, "window": 24, "keep_tokens": 4, "kept_q": True}
 redundant = functools.partial(pytest.param, marks=pytest.mark.redundant)
 
@@ -28,21 +29,32 @@ def options_of(implementation, shape):
     return options_for(implementation, shape)
 
 
-def check(implementation, spans, *, sinks=False, kept_q=False, max_query_len=None, page_offset=0, **fields):
-    """Every slot out of view holds NaN, and every table entry out of view names a page of NaN."""
+def check(
+    implementation, spans, *, sinks=False, kept_q=False, read_only=False, max_query_len=None, page_offset=0, **fields
+):
+    """Every slot out of view holds NaN, and every table entry out of view names a page of NaN.
+
+    With `read_only`, the kernel gets no K and V, and the pages as the reference has written them.
+    """
+    scoring = {name: fields.pop(name) for name in ("scale", "soft_cap") if name in fields}
     options = {name: fields.pop(name) for name in ("window", "keep_tokens") if name in fields}
     firsts = {name: fields.pop(name) for name in ("first_keys", "first_writes") if name in fields}
     shape, rng = shape_for(implementation, spans, **fields), np.random.default_rng(1)
     case = random_case(shape, spans, gap=1, page_offset=page_offset, **options, **firsts)
+    options |= scoring
     if sinks is not False:
         options["sinks"] = np.float32(rng.uniform(0, 5, shape.heads) if sinks is True else sinks)
     if kept_q:
         options["kept_q"] = (case[0].astype(np.float32) * 0 + rng.standard_normal(case[0].shape)).astype(shape.dtype)
     expected, written = dense_reference(*case, page_offset=page_offset, **options)
     options |= options_of(implementation, shape) | {"max_query_len": max_query_len, "page_offset": page_offset}
-    out, pages = (np.asarray(each, np.float32) for each in sink_attention(*jax.device_put(case), **options))
-    np.testing.assert_allclose(out, expected, rtol=0, atol=TOLERANCE[shape.dtype.name], equal_nan=False)
-    np.testing.assert_array_equal(pages, written.astype(np.float32))
+    if read_only:
+        case = case[0], None, None, written.copy(), case[-1]
+    out, pages = jax.device_get(sink_attention(*jax.device_put(case), **options))
+    np.testing.assert_allclose(np.float32(out), expected, rtol=0, atol=TOLERANCE[shape.dtype.name], equal_nan=False)
+    np.testing.assert_array_equal(np.float32(pages), np.float32(written))
+    if read_only:
+        np.testing.assert_array_equal(pages.view(np.uint8), written.view(np.uint8))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +68,10 @@ def test_every_combination_equals_dense_attention(implementation, sinks, window,
     check(implementation, MIXED, sinks=sinks, window=window, keep_tokens=keep_tokens, kept_q=window is None)
 
 
-@pytest.mark.parametrize(("head_dim", "dtype"), [redundant(64, "float16"), (128, "bfloat16"), redundant(256, None)])
+@pytest.mark.parametrize(
+    ("head_dim", "dtype"),
+    [redundant(64, "float16"), (128, "bfloat16"), redundant(256, None), redundant(512, "bfloat16")],
+)
 def test_all_options_at_every_head_size(implementation, head_dim, dtype):
     with refused_unless_supported(implementation, dtype):
         check(implementation, MIXED, head_dim=head_dim, dtype=dtype, heads=6, page_offset=3, **EVERYTHING)
@@ -88,6 +103,36 @@ def test_keys_before_the_first_are_hidden_unless_they_are_kept(implementation):
 def test_read_only_positions_come_from_the_pages_and_are_not_written(implementation):
     spans = [(40, 100), (1, 70), (20, 36), (1, 33), (18, 18)]
     check(implementation, spans, first_writes=[85, 70, 500, 32, 0])
+
+
+@pytest.mark.parametrize(
+    ("spans", "fields"),
+    [
+        pytest.param(
+            MIXED,
+            EVERYTHING | {"head_dim": 512, "first_keys": [130, 0, 0, 100], "first_writes": [0, 0, 0, 120]},
+            id="mixed",
+        ),
+        redundant(MIXED, {"dtype": "bfloat16", "page_offset": 2}, id="mixed, no window"),
+        redundant(DECODES, {"head_dim": 256, "window": 24, "max_query_len": 1}, id="decodes"),
+        redundant(DECODES, {"head_dim": 512, "max_query_len": 1}, id="decodes, no window"),
+    ],
+)
+def test_with_no_k_and_v_it_reads_what_an_earlier_layer_wrote_and_changes_no_bit(implementation, spans, fields):
+    check(implementation, spans, read_only=True, **fields)
+
+
+@pytest.mark.redundant
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim", "window"), GEMMA4_LAYERS)
+def test_gemma_4s_layers_equal_dense_attention(implementation, heads, kv_heads, head_dim, window):
+    # Its scale of 1 makes these scores large: their standard deviation is 16 or 23.
+    fields = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim, "window": window, "page_size": 64}
+    check(implementation, [(1, (window or 200) + 70), (19, 70)], dtype="bfloat16", scale=1.0, **fields)
+
+
+def test_a_soft_cap_comes_before_the_mask_and_leaves_the_sinks_alone(implementation):
+    # A capped mask would give a hidden key the score -1.5, and a capped sink of 4 would be less than 1.5.
+    check(implementation, MIXED, soft_cap=1.5, **EVERYTHING | {"sinks": [4, -3, 0, 2.5]})
 
 
 def test_extreme_sinks_give_no_nan(implementation):

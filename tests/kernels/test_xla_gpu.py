@@ -13,7 +13,7 @@ import pytest
 from mirjax_kernels import AttentionShape, RaggedBatch, dense_reference, paged_attention, sink_attention
 from mirjax_kernels.attention import xla, xla_gpu
 from mirjax_kernels.attention.cases import random_case
-from mirjax_kernels.attention.layout import Sight, pages_shape
+from mirjax_kernels.attention.layout import Sight, pages_dtype, pages_shape
 from mirjax_kernels.attention.xla_blocks import Keys
 from support.targets import compile_for, in_compiler_process, memory_of
 
@@ -84,16 +84,19 @@ def test_the_work_follows_the_keys_in_view(spans, window, decode_blocks, prefill
     assert told == {scope: branch for scope, (_, branch) in found.items()}
 
 
-def arguments(tokens):
+def arguments(tokens, kv_cache_dtype=None):
     array, shape = jax.ShapeDtypeStruct, LLAMA_8B
     q, kv = (array((tokens, heads, shape.head_dim), shape.dtype) for heads in (shape.heads, shape.kv_heads))
-    pool = array(pages_shape(20_000, shape.page_size, shape.kv_heads, shape.head_dim), shape.dtype)
+    stored = pages_dtype(shape.dtype, "xla", "gpu", kv_cache_dtype)
+    pool = array(
+        pages_shape(40_000 // stored.itemsize, shape.page_size, shape.kv_heads, shape.head_dim, kv_cache_dtype), stored
+    )
     lens = array((shape.requests,), jnp.int32)
     batch = RaggedBatch(lens, lens, lens, array((shape.requests, shape.max_pages), jnp.int32), lens, lens)
     return q, kv, kv, pool, batch, array((shape.heads,), jnp.float32)
 
 
-def compile_layers(target, tokens, max_query_len, layers, window):
+def compile_layers(target, tokens, max_query_len, layers, window, kv_cache_dtype=None):
     def step(q, k, v, pages, batch, sinks):
         for layer in range(layers):
             options = {"sinks": sinks, "window": window, "keep_tokens": 4, "kept_q": -q, "page_offset": 100 * layer}
@@ -102,7 +105,7 @@ def compile_layers(target, tokens, max_query_len, layers, window):
             )
         return q, pages
 
-    compiled = compile_for(target, step, *arguments(tokens), donate_argnums=3)
+    compiled = compile_for(target, step, *arguments(tokens, kv_cache_dtype), donate_argnums=3)
     lines = compiled.as_text().splitlines()
     return memory_of(compiled) | {
         "switches": [re.search(r"attention_(decode|prefill)", line)[1] for line in lines if " conditional(" in line],
@@ -122,5 +125,14 @@ def compile_layers(target, tokens, max_query_len, layers, window):
 def test_on_a_t4_a_pass_is_one_switch_over_loops_of_known_length(tokens, max_query_len, layers, window):
     found, _ = in_compiler_process("t4", compile_layers, tokens, max_query_len, layers, window)
     assert found["switches"] == (["decode"] if max_query_len == 1 else ["decode", "prefill"]) * layers
+    assert found["unknown loops"] == 0
+    assert found["aliased"] > 5 * 10**9 and found["temporary"] < 200 << 20
+
+
+@pytest.mark.offline_compile
+@pytest.mark.redundant
+@pytest.mark.parametrize(("tokens", "max_query_len", "kv_cache_dtype"), [(256, 1, "fp8"), (512, 512, "int8")])
+def test_on_a_t4_an_8_bit_pool_is_updated_in_place_and_widened_a_block_at_a_time(tokens, max_query_len, kv_cache_dtype):
+    found, _ = in_compiler_process("t4", compile_layers, tokens, max_query_len, 1, 128, kv_cache_dtype)
     assert found["unknown loops"] == 0
     assert found["aliased"] > 5 * 10**9 and found["temporary"] < 200 << 20

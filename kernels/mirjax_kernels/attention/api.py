@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -19,22 +20,24 @@ from mirjax_kernels.attention.layout import (
     check_bias,
     pages_dtype,
 )
+from mirjax_kernels.attention.quantized import kv_cache_dtype_of
 from mirjax_kernels.attention.selection import backend, choose_implementation
 
 
 @functools.partial(
     jax.jit,
-    static_argnames=("scale", "max_query_len", "implementation", "interpret"),
+    static_argnames=("scale", "soft_cap", "max_query_len", "implementation", "interpret"),
     donate_argnames="pages",
 )
 def paged_attention(
     q: Queries,
-    k: KeysOrValues,
-    v: KeysOrValues,
+    k: KeysOrValues | None,
+    v: KeysOrValues | None,
     pages: Pages,
     batch: RaggedBatch,
     *,
     scale: float | None = None,
+    soft_cap: float | None = None,
     bias: RelativeBias | None = None,
     page_offset: int | Int[Array, ""] = 0,
     max_query_len: int | None = None,
@@ -45,10 +48,13 @@ def paged_attention(
 
     Args:
         q, k, v: This step's tokens, prefill chunks and decodes packed together. Query head `h` reads K/V
-            head `h // (heads // kv_heads)`.
+            head `h // (heads // kv_heads)`. If `k` and `v` are None, nothing is written and the pages are returned as
+            they are. They must then already hold this step's tokens, as when a layer shares an earlier one's KV cache.
         pages: The KV cache, made with `pages_shape` and `pages_dtype`. It is donated, so use the one that is returned.
+            If it is in 8 bits, `k` and `v` are rounded as they are written, and this step too attends to them so.
         batch: Which tokens and pages belong to each request.
         scale: Multiplies the scores; `dim ** -0.5` by default.
+        soft_cap: Replaces each scaled score `s` with `soft_cap * tanh(s / soft_cap)`, before the bias and the mask.
         bias: `[heads, 2 * R + 1]`. Entry `clip(key - query, -R, R) + R` is added to the scaled score, by `xla` only.
         page_offset: Is added to every table entry, so that all layers can share one array and one table.
         max_query_len: A promise that no request has more queries. With 1, no prefill code is compiled.
@@ -59,19 +65,19 @@ def paged_attention(
         The output, which is zero for tokens of no request, and the updated pages. Whatever lies outside a
         request's own tokens and context, NaN included, has no effect on that request.
     """
-    sight = Sight(bias=bias)
+    sight = Sight(bias=bias, soft_cap=soft_cap)
     return _attend(q, k, v, pages, batch, sight, scale, page_offset, max_query_len, implementation, interpret)
 
 
 @functools.partial(
     jax.jit,
-    static_argnames=("window", "keep_tokens", "scale", "max_query_len", "implementation", "interpret"),
+    static_argnames=("window", "keep_tokens", "scale", "soft_cap", "max_query_len", "implementation", "interpret"),
     donate_argnames="pages",
 )
 def sink_attention(
     q: Queries,
-    k: KeysOrValues,
-    v: KeysOrValues,
+    k: KeysOrValues | None,
+    v: KeysOrValues | None,
     pages: Pages,
     batch: RaggedBatch,
     *,
@@ -80,6 +86,7 @@ def sink_attention(
     keep_tokens: int = 0,
     kept_q: Queries | None = None,
     scale: float | None = None,
+    soft_cap: float | None = None,
     page_offset: int | Int[Array, ""] = 0,
     max_query_len: int | None = None,
     implementation: str = "auto",
@@ -90,7 +97,7 @@ def sink_attention(
     A page that none of a request's queries can see is never fetched, so its table entry may name any page.
 
     Args:
-        sinks: A logit for each head, which takes its share of the softmax and has no value. It is not scaled.
+        sinks: A logit for each head, which takes its share of the softmax and has no value. It is not scaled or capped.
         window: The sliding window: a query attends to this many of the latest keys, its own included.
         keep_tokens: This many first keys stay visible, whatever `window` and `batch.first_keys` say.
         kept_q: The queries to use against the kept keys, such as rotated to another position; `q` by default.
@@ -101,9 +108,8 @@ def sink_attention(
         raise ValueError(f"sinks must have a logit for each head, {q.shape[1:2]}, but its shape is {sinks.shape}")
     if kept_q is not None and (kept_q.shape, kept_q.dtype) != (q.shape, q.dtype):
         raise ValueError(f"kept_q must be like q, {q.dtype}{list(q.shape)}, but is {kept_q.dtype}{list(kept_q.shape)}")
-    sight = Sight(
-        None if sinks is None else sinks.astype(jnp.float32), kept_q if keep_tokens else None, window, keep_tokens
-    )
+    sinks = None if sinks is None else sinks.astype(jnp.float32)
+    sight = Sight(sinks, kept_q if keep_tokens else None, window, keep_tokens, soft_cap=soft_cap)
     return _attend(q, k, v, pages, batch, sight, scale, page_offset, max_query_len, implementation, interpret)
 
 
@@ -139,8 +145,8 @@ def cross_attention(
 
 def _attend(
     q: Queries,
-    k: KeysOrValues,
-    v: KeysOrValues,
+    k: KeysOrValues | None,
+    v: KeysOrValues | None,
     pages: Pages,
     batch: RaggedBatch,
     sight: Sight,
@@ -151,17 +157,17 @@ def _attend(
     interpret: bool,
 ) -> tuple[Queries, Pages]:
     options = sight.sinks, sight.window, sight.keep_tokens or None, batch.first_keys, batch.first_writes
-    plain = all(option is None for option in options)
+    plain = k is not None and all(option is None for option in options)
     shape = _shape_of(q, pages, batch)
-    wanted = len(q), shape.kv_heads, shape.head_dim
-    if not k.shape == v.shape == wanted:
-        raise ValueError(f"k and v must be {wanted}, but they are {k.shape} and {v.shape}")
-    if not q.dtype == k.dtype == v.dtype:
-        raise ValueError(f"q, k and v must share a dtype, but have {q.dtype}, {k.dtype} and {v.dtype}")
+    _check_keys_and_values(q, k, v, shape)
     check_bias(sight.bias, shape.heads)
-    shape = dataclasses.replace(shape, sink_attention=not plain, relative_bias=sight.bias is not None)
+    if sight.soft_cap is not None and not 0 < sight.soft_cap < math.inf:
+        raise ValueError(f"soft_cap must be positive and finite, but it is {sight.soft_cap}; use None for no cap")
+    shape = dataclasses.replace(
+        shape, sink_attention=not plain, relative_bias=sight.bias is not None, soft_cap=sight.soft_cap is not None
+    )
     choice = choose_implementation(implementation, shape, interpret=interpret)
-    if pages.dtype not in (q.dtype, pages_dtype(q.dtype, choice.name, "cpu")):
+    if pages.dtype not in (q.dtype, pages_dtype(q.dtype, choice.name, "cpu", shape.kv_cache_dtype)):
         raise ValueError(f"{choice.name} needs pages in {q.dtype}, but they are {pages.dtype}; use pages_dtype")
     return backend(choice.name).attend(
         q,
@@ -177,6 +183,18 @@ def _attend(
     )
 
 
+def _check_keys_and_values(q: Queries, k: KeysOrValues | None, v: KeysOrValues | None, shape: AttentionShape) -> None:
+    if k is None and v is None:
+        return
+    if k is None or v is None:
+        raise ValueError(f"only {'k' if k is None else 'v'} is None; give both k and v, or neither to write nothing")
+    wanted = len(q), shape.kv_heads, shape.head_dim
+    if not k.shape == v.shape == wanted:
+        raise ValueError(f"k and v must be {wanted}, but they are {k.shape} and {v.shape}")
+    if not q.dtype == k.dtype == v.dtype:
+        raise ValueError(f"q, k and v must share a dtype, but have {q.dtype}, {k.dtype} and {v.dtype}")
+
+
 def _shape_of(q: Queries, pages: Pages, batch: RaggedBatch) -> AttentionShape:
     if q.ndim != 3 or pages.ndim != 4 or batch.block_tables.ndim != 2:
         raise ValueError(
@@ -190,8 +208,8 @@ def _shape_of(q: Queries, pages: Pages, batch: RaggedBatch) -> AttentionShape:
         raise ValueError(f"pages are {width} wide, but head size {dim} needs {2 * dim}; use pages_shape")
     if heads % kv_heads:
         raise ValueError(f"{heads} query heads do not divide among {kv_heads} K/V heads")
-    if pages.dtype not in (q.dtype, pages_dtype(q.dtype, "xla", "cpu")):
-        raise ValueError(f"q and pages must share a dtype, but have {q.dtype} and {pages.dtype}")
+    if pages.dtype not in (q.dtype, pages_dtype(q.dtype, "xla", "cpu", kv_cache_dtype_of(pages))):
+        raise ValueError(f"q and pages must share a dtype, but have {q.dtype} and {pages.dtype}; use pages_dtype")
     by_request = batch.query_starts, batch.query_lens, batch.context_lens, batch.first_keys, batch.first_writes
     if any(field is not None and field.shape != (requests,) for field in by_request):
         raise ValueError(f"beside its block_tables, the fields of the batch must each have {requests} entries")

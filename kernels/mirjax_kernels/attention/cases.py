@@ -5,6 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from mirjax_kernels.attention.layout import AttentionShape, RaggedBatch, pages_shape
+from mirjax_kernels.attention.quantized import quantize_pages
+
+# As a code, this is NaN in fp8, and the largest number in int8.
+_GARBAGE = 0x7F
 
 
 def random_case(
@@ -51,4 +55,13 @@ def random_case(
     q, k, v = np.split(qkv.astype(shape.dtype), [shape.heads, shape.heads + shape.kv_heads], axis=1)
     optional = None if first_keys is None else hidden, None if first_writes is None else read_only
     batch = RaggedBatch(starts, lens, contexts, tables, *optional)  # type: ignore[arg-type]
-    return q, k, v, pages.astype(shape.dtype), batch
+    return q, k, v, stored_pages(pages.astype(shape.dtype), shape.kv_cache_dtype), batch
+
+
+def stored_pages(pages: np.ndarray, kv_cache_dtype: str | None, split: int | None = None) -> np.ndarray:
+    """Pages of floats as a pool of `kv_cache_dtype` holds them. NaN becomes a garbage code with an infinite scale."""
+    if kv_cache_dtype is None:
+        return pages
+    packed = quantize_pages(pages, kv_cache_dtype, split)
+    packed[..., : pages.shape[-2], :][np.isnan(pages)] = _GARBAGE
+    return packed

@@ -2,17 +2,29 @@
 
 Pages are one array, `[pages, kv_heads, page_size, 2 * dim]`, with a token's K and V side by side on the
 last axis. One copy then moves a page's K and V, and head size 64 fills a TPU's 128 lanes with no padding.
+An 8-bit page has further rows for its scales, which `quantized.py` describes.
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from mirjax_kernels.attention.quantized import (
+    format_named,
+    kv_cache_dtype_of,
+    page_rows,
+    page_size_of,
+    plane_places,
+    quantize_rows,
+)
 
 Queries = Float[Array, "tokens heads dim"]
 KeysOrValues = Float[Array, "tokens kv_heads dim"]
-Pages = Shaped[Array, "pages kv_heads page_size two_dim"]
+Pages = Shaped[Array, "pages kv_heads rows two_dim"]
 RelativeBias = Float[Array, "heads distances"]
 
 
@@ -46,7 +58,8 @@ class Sight:
 
     The query at `t` sees the key at `p <= t` if `p < keep_tokens`, or if `p > t - window` and `first_keys` allows.
     `kept_q` stands in for the queries against keys before `keep_tokens`. Each head's softmax also counts its
-    logit in `sinks`, which has no value. `bias` is added to the scaled scores, as `bias_at` reads it.
+    logit in `sinks`, which has no value. `soft_cap` bounds the scaled scores, but not the sinks. `bias` is added after
+    that, as `bias_at` reads it.
     """
 
     sinks: Float[Array, " heads"] | None = None
@@ -54,6 +67,16 @@ class Sight:
     window: int | None = dataclasses.field(default=None, metadata={"static": True})
     keep_tokens: int = dataclasses.field(default=0, metadata={"static": True})
     bias: RelativeBias | None = None
+    soft_cap: float | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def scores(self, products: Float[Array, "..."], scale: float, unit: float = 1.0) -> Float[Array, "..."]:
+        """Scales the products of queries and keys, and applies the soft cap (Gemma 2, arXiv 2408.00118).
+
+        The result is multiplied by `unit`, which is `log2(e)` for a softmax in base 2.
+        """
+        if self.soft_cap is None:
+            return products * (scale * unit)
+        return jnp.tanh(products * (scale / self.soft_cap)) * (self.soft_cap * unit)
 
     def window_start(self, positions: Int[Array, "..."], first_keys: Int[Array, "..."] | None) -> Int[Array, "..."]:
         """The first key after the kept ones that each query attends to.
@@ -79,13 +102,16 @@ class AttentionShape:
     sink_attention: bool = False
     relative_bias: bool = False
     cross_attention: bool = False
+    soft_cap: bool = False
+    kv_cache_dtype: str | None = None
 
     @staticmethod
     def of(q: Queries, pages: Pages, batch: RaggedBatch) -> "AttentionShape":
-        """The shape of a plain call. Only the shapes of the arrays are read."""
-        (_, heads, dim), (_, kv_heads, page_size, _) = q.shape, pages.shape
+        """The shape of a plain call. Only the arrays' shapes and dtypes are read."""
+        (_, heads, dim), kv_heads = q.shape, pages.shape[1]
         requests, max_pages = batch.block_tables.shape
-        return AttentionShape(heads, kv_heads, dim, page_size, q.dtype, requests, max_pages)
+        sizes = heads, kv_heads, dim, page_size_of(pages)
+        return AttentionShape(*sizes, q.dtype, requests, max_pages, kv_cache_dtype=kv_cache_dtype_of(pages))
 
     @property
     def beyond_pallas(self) -> str | None:
@@ -104,17 +130,21 @@ def bias_at(bias: RelativeBias, distances: Int[Array, "..."]) -> Float[Array, "h
     return jnp.take(bias.astype(jnp.float32), distances + bias.shape[1] // 2, axis=1, mode="clip")
 
 
-def pages_shape(num_pages: int, page_size: int, kv_heads: int, head_dim: int) -> tuple[int, int, int, int]:
-    """The shape of the array that holds `num_pages` pages."""
-    return num_pages, kv_heads, page_size, 2 * head_dim
+def pages_shape(
+    num_pages: int, page_size: int, kv_heads: int, head_dim: int, kv_cache_dtype: str | None = None
+) -> tuple[int, int, int, int]:
+    """The shape of the array that holds `num_pages` pages: of floats, or of `int8` or `fp8` with their scales."""
+    return num_pages, kv_heads, page_rows(page_size, 2 * head_dim, kv_cache_dtype), 2 * head_dim
 
 
-def pages_dtype(dtype: jnp.dtype, implementation: str, platform: str) -> jnp.dtype:
-    """The dtype in which to keep pages of `dtype` values.
+def pages_dtype(dtype: jnp.dtype, implementation: str, platform: str, kv_cache_dtype: str | None = None) -> jnp.dtype:
+    """The dtype in which to keep pages of `dtype` values, rounded to `kv_cache_dtype` if that is given.
 
     To write to a bfloat16 array on a CPU, XLA converts all of it to float32 and back. So the back ends that run there
     also accept the bits as uint16.
     """
+    if kv_cache_dtype is not None:
+        return format_named(kv_cache_dtype).stored
     bits = dtype == jnp.bfloat16 and platform == "cpu" and implementation in ("xla", "native")
     return jnp.dtype(jnp.uint16 if bits else dtype)
 
@@ -148,12 +178,31 @@ def write_pages(
     k: KeysOrValues, v: KeysOrValues, pages: Pages, batch: RaggedBatch, page_offset: Int[Array, ""]
 ) -> Pages:
     """Stores each token's K and V in its slot. Tokens of no request are dropped, and so are read-only ones."""
-    num_pages, kv_heads, page_size, width = pages.shape
+    (num_pages, kv_heads, height, width), page_size = pages.shape, page_size_of(pages)
+    if len(k) == kv_heads == 1:
+        # XLA turns a scatter of one row into an update that copies the pool on a CPU. The added token has no request.
+        k, v = (jnp.pad(array, [(0, 1), (0, 0), (0, 0)]) for array in (k, v))
     rows, positions, live = locate_tokens(batch, len(k))
     if batch.first_writes is not None:
         live &= positions >= batch.first_writes[rows]
     page = jnp.where(live, batch.block_tables[rows, positions // page_size] + page_offset, num_pages)
     # Whole rows of a 2-D view: with any other scatter, XLA transposes the pool and so copies it.
-    slots = (page[:, None] * kv_heads + jnp.arange(kv_heads)) * page_size + (positions % page_size)[:, None]
-    new = jnp.concatenate([k, v], axis=-1).reshape(-1, width).view(pages.dtype)
-    return pages.reshape(-1, width).at[slots.reshape(-1)].set(new, mode="drop").reshape(pages.shape)
+    first_rows = ((page[:, None] * kv_heads + jnp.arange(kv_heads)) * height).reshape(-1)
+    slots = (positions % page_size).repeat(kv_heads)
+    flat, new = pages.reshape(-1, width), jnp.concatenate([k, v], axis=-1).reshape(-1, width)
+    if (kv_cache_dtype := kv_cache_dtype_of(pages)) is not None:
+        new, planes = quantize_rows(new, kv_cache_dtype, split=k.shape[-1])
+        plane_rows, columns = plane_places(slots, page_size, width)
+        flat = flat.at[first_rows[:, None] + plane_rows, columns].set(planes, mode="drop")
+    written = flat.at[first_rows + slots].set(new.view(pages.dtype), mode="drop").reshape(pages.shape)
+    if kv_heads > 1:
+        return written
+    # A CPU would lay the axis of one head outermost, and then copy the pool to move it back.
+    in_order = functools.partial(with_layout_constraint, layouts=Layout(major_to_minor=(0, 1, 2, 3)))
+    return jax.lax.platform_dependent(written, cpu=in_order, default=lambda same: same)
+
+
+def without_writes(q: Queries, pages: Pages, batch: RaggedBatch) -> tuple[KeysOrValues, KeysOrValues, RaggedBatch]:
+    """Placeholders for K and V, and the batch with every position read-only, for a kernel whose write is fused in."""
+    unused = jnp.zeros((len(q), pages.shape[1], q.shape[2]), q.dtype)
+    return unused, unused, dataclasses.replace(batch, first_writes=batch.context_lens)

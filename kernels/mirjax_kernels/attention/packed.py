@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from mirjax_kernels.attention.layout import Queries, RelativeBias, bias_at, check_bias
+from mirjax_kernels.attention.layout import Queries, RelativeBias, Sight, bias_at, check_bias
 
 Segments = Int[Array, " segments"]
 Softmax = tuple[Float[Array, "heads queries 1"], Float[Array, "heads queries 1"], Float[Array, "heads queries dim"]]
@@ -33,7 +33,7 @@ _ACCELERATOR = Tiling(128, 128, 128), Tiling(_ANY, 512, 512)
 _MASKED = -1e30
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "max_len"))
+@functools.partial(jax.jit, static_argnames=("scale", "soft_cap", "max_len"))
 def packed_attention(
     q: Queries,
     k: Queries,
@@ -42,6 +42,7 @@ def packed_attention(
     lens: Segments,
     *,
     scale: float | None = None,
+    soft_cap: float | None = None,
     max_len: int | None = None,
     bias: RelativeBias | None = None,
 ) -> Queries:
@@ -50,6 +51,7 @@ def packed_attention(
     Args:
         starts, lens: The segments are in order and do not overlap, but may be empty or leave gaps.
         scale: Multiplies the scores; `dim ** -0.5` by default.
+        soft_cap: Replaces each scaled score `s` with `soft_cap * tanh(s / soft_cap)`, before the bias.
         max_len: A promise that no segment is longer. No code is compiled for longer ones.
         bias: `[heads, 2 * R + 1]`. Entry `clip(key - query, -R, R) + R` is added to the scaled score.
 
@@ -63,7 +65,8 @@ def packed_attention(
         raise ValueError(f"starts and lens must both be [segments], but they are {starts.shape} and {lens.shape}")
     check_bias(bias, q.shape[1])
     longest = min(max_len or len(q), len(q))
-    attend = functools.partial(_attend, q, k, v, starts, bias, q.shape[-1] ** -0.5 if scale is None else scale)
+    sight = Sight(bias=bias, soft_cap=soft_cap)
+    attend = functools.partial(_attend, q, k, v, starts, sight, q.shape[-1] ** -0.5 if scale is None else scale)
 
     def run(tilings: tuple[Tiling, ...]) -> Queries:
         out, served = jnp.zeros_like(q), 0
@@ -81,7 +84,7 @@ def _attend(
     k: Queries,
     v: Queries,
     starts: Segments,
-    bias: RelativeBias | None,
+    sight: Sight,
     scale: float,
     out: Queries,
     lens: Segments,
@@ -111,8 +114,8 @@ def _attend(
                 jnp.where(visible[:, None], lax.dynamic_slice_in_dim(x, column, tiling.keys).swapaxes(0, 1), 0)
                 for x in (k, v)
             )
-            scores = dot("hqd,hkd->hqk", queries, keys) * scale + jnp.where(visible, 0, _MASKED)
-            if bias is not None:
+            scores = sight.scores(dot("hqd,hkd->hqk", queries, keys), scale) + jnp.where(visible, 0, _MASKED)
+            if (bias := sight.bias) is not None:
                 scores += bias_at(bias, column - row + jnp.arange(tiling.keys) - jnp.arange(tiling.queries)[:, None])
             peak = scores.max(-1, keepdims=True)
             peak = peak if before is None else jnp.maximum(peak, before[0])

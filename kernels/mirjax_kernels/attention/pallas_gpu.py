@@ -29,7 +29,15 @@ from mirjax_kernels.attention.layout import (
 from mirjax_kernels.attention.pallas_gpu_kernel import Rows, attend_tiles
 from mirjax_kernels.attention.pallas_gpu_keys import Tasks, Tiles, Walk
 from mirjax_kernels.attention.pallas_gpu_plan import Layout, Merge, lay_out, plan_tasks
-from mirjax_kernels.attention.pallas_gpu_sizes import DECODE_ROWS, HEAD_SIZES, TileSizes, default_sizes, sizes_to_try
+from mirjax_kernels.attention.pallas_gpu_sizes import (
+    DECODE_ROWS,
+    HEAD_SIZES,
+    TileSizes,
+    default_sizes,
+    sizes_to_try,
+    value_slices,
+)
+from mirjax_kernels.attention.quantized import SCALE_PLANES, kv_cache_dtype_of
 from mirjax_kernels.attention.tuning import Phase, tuned
 from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT, Gpu
 from mirjax_kernels.traffic import Copy
@@ -44,21 +52,26 @@ def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
     if shape.dtype not in (jnp.bfloat16, jnp.float16):
         return f"it needs bfloat16 or float16, but the dtype is {jnp.dtype(shape.dtype).name}"
     if shape.head_dim not in HEAD_SIZES:
-        return f"it needs a head size of 64, 128 or 256, but the model's is {shape.head_dim}"
+        return f"it needs a head size of 64, 128, 256 or 512, but the model's is {shape.head_dim}"
     if shape.page_size % 16:
         return f"it needs a page_size that is a multiple of 16, such as 64, but it is {shape.page_size}"
+    if shape.kv_cache_dtype is not None:
+        if jax.__version_info__ < (0, 12, 1):
+            return f"for an 8-bit KV cache it needs jax 0.12.1, but this is {jax.__version__} (upgrade, on Python 3.12)"
+        if not candidates(shape, "decode"):
+            return f"this GPU has too little shared memory to widen an 8-bit KV cache of head size {shape.head_dim}"
     return hardware.missing_interpreter() if interpret else None
 
 
 def candidates(shape: AttentionShape, phase: Phase) -> list[TileSizes]:
     """The tile sizes that are worth timing on the GPU that is being compiled for."""
-    return sizes_to_try(hardware.target_gpu(), shape.head_dim, phase)
+    return sizes_to_try(hardware.target_gpu(), shape.head_dim, phase, shape.kv_cache_dtype is not None)
 
 
 def attend(
     q: Queries,
-    k: KeysOrValues,
-    v: KeysOrValues,
+    k: KeysOrValues | None,
+    v: KeysOrValues | None,
     pages: Pages,
     batch: RaggedBatch,
     sight: Sight,
@@ -73,7 +86,8 @@ def attend(
     layout = layout_for(gpu, q, pages, batch, sight, max_query_len)
     plan = plan_tasks(batch, sight, layout)
     (tokens, _, dim), kv_heads, group = q.shape, pages.shape[1], layout.group
-    pages = write_pages(k, v, pages, batch, page_offset)
+    if k is not None and v is not None:
+        pages = write_pages(k, v, pages, batch, page_offset)
 
     def pack(queries: Queries) -> Rows:
         by_head = queries.reshape(tokens, kv_heads, group, dim)
@@ -95,7 +109,7 @@ def attend(
     outputs = outputs.reshape(-1, kv_heads, dim)
     out = outputs.at[plan.places].get(mode="fill", fill_value=0)
     if plan.merge is not None and masses is not None:
-        merged = _merge(outputs, masses, plan.merge, layout).at[plan.merge.places].get(mode="clip")
+        merged = merge_splits(outputs, masses, plan.merge, layout).at[plan.merge.places].get(mode="clip")
         out = jnp.where(plan.merge.places[..., None, None] >= 0, merged, out)
     return out.swapaxes(1, 2).reshape(q.shape), pages
 
@@ -113,14 +127,14 @@ def layout_for(
     shape = AttentionShape.of(q, pages, batch)
 
     def sizes(phase: Phase) -> TileSizes:
-        default = default_sizes(gpu, shape.head_dim, phase)
-        return tuned("pallas_gpu", shape, phase, default, lambda *_: sizes_to_try(gpu, shape.head_dim, phase), device)
+        wanted = gpu, shape.head_dim, phase, shape.kv_cache_dtype is not None
+        return tuned("pallas_gpu", shape, phase, default_sizes(*wanted), lambda *_: sizes_to_try(*wanted), device)
 
     phase: Phase = "decode" if max_query_len * (shape.heads // shape.kv_heads) <= DECODE_ROWS else "prefill"
     return lay_out(shape, sight, q.shape[0], max_query_len, sizes(phase), sizes("decode").blocks * gpu.cores)
 
 
-def _merge(
+def merge_splits(
     outputs: Float[Array, "rows kv_heads dim"],
     masses: Float[Array, "parts kv_heads tile_rows"],
     merge: Merge,
@@ -159,7 +173,7 @@ def copies(
     (tokens, _, dim), kv_heads, itemsize = q.shape, pages.shape[1], jnp.dtype(q.dtype).itemsize
     layout = layout_for(hardware.gpu_of(device), q, pages, batch, sight, min(max_query_len, tokens), device)
     view = Sight(window=sight.window, keep_tokens=sight.keep_tokens)
-    tasks = jax.device_get(_tasks(batch, view, layout))
+    tasks = jax.device_get(planned_tasks(batch, view, layout))
     first_steps = np.zeros_like(tasks.stop_step) if tasks.first_step is None else tasks.first_step
     counts = tasks.stop_step - first_steps
     starts = np.cumsum(counts) - counts
@@ -168,9 +182,11 @@ def copies(
     owner = np.repeat(np.arange(len(counts)), counts)
     tiles = jax.tree.map(lambda field: field[owner], tasks.tile)
     steps = first_steps[owner] + np.arange(len(owner)) - starts[owner]
-    entries, parts, kept_left = jax.device_get(_pieces(tiles, steps, view, layout))
+    entries, parts, kept_left = jax.device_get(step_pieces(tiles, steps, view, layout))
     pieces = np.stack([np.asarray(batch.block_tables)[tiles.request[:, None], entries], parts], axis=-1)
-    band_bytes, piece_bytes = ROW_ALIGNMENT * dim * itemsize, layout.sizes.keys // pieces.shape[1] * 2 * dim * itemsize
+    piece = layout.sizes.keys // pieces.shape[1]
+    band_bytes, key_bytes = ROW_ALIGNMENT * dim * itemsize, piece * dim * jnp.dtype(pages.dtype).itemsize
+    slices = value_slices(dim)
 
     for task in np.flatnonzero(counts):
         fetched = pieces[starts[task] : starts[task] + counts[task]].reshape(-1, 2).tolist()
@@ -179,25 +195,31 @@ def copies(
             # `q` follows the tile's last step over kept keys, even if the task ends there.
             queries = ["kept_q", "q"] if kept_left[starts[task]] <= counts[task] else ["kept_q"]
         bands = (tasks.tile.first_band[task] + np.arange(layout.sizes.rows // ROW_ALIGNMENT)).tolist()
-        for head in range(kv_heads):
+        for head, value_slice in itertools.product(range(kv_heads), range(slices)):
             yield Copy(("task", task), 4 * (len(jax.tree.leaves(tasks)) + len(fetched)), stored=False)
             # Band by band, since a tile is loaded whole and so overlaps the next ones.
             for name, band in itertools.product(queries, bands):
                 yield Copy((name, band, head), band_bytes, stored=False)
             for page, part in fetched:
-                yield Copy(("pages", page, part, head), piece_bytes, stored=True)
-            if tasks.part is not None and tasks.part[task] >= 0:
+                if slices == 1:
+                    yield Copy(("pages", page, part, head), 2 * key_bytes, stored=True)
+                else:
+                    yield Copy(("keys", page, part, head), key_bytes, stored=True)
+                    yield Copy(("values", page, part, head, value_slice), key_bytes // slices, stored=True)
+                if kv_cache_dtype_of(pages) is not None:
+                    yield Copy(("scales", page, part, head), SCALE_PLANES * piece, stored=True)
+            if tasks.part is not None and tasks.part[task] >= 0 and value_slice == 0:
                 yield Copy(None, 4 * layout.sizes.rows, stored=False)
-            yield Copy(None, int(tasks.tile.bands[task]) * band_bytes, stored=False)
+            yield Copy(None, int(tasks.tile.bands[task]) * band_bytes // slices, stored=False)
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def _tasks(batch: RaggedBatch, sight: Sight, layout: Layout) -> Tasks:
+def planned_tasks(batch: RaggedBatch, sight: Sight, layout: Layout) -> Tasks:
     return plan_tasks(batch, sight, layout).tasks
 
 
 @functools.partial(jax.jit, static_argnames="layout")
-def _pieces(tiles: Tiles, steps: Int[Array, " steps"], sight: Sight, layout: Layout) -> tuple[Array, Array, Array]:
+def step_pieces(tiles: Tiles, steps: Int[Array, " steps"], sight: Sight, layout: Layout) -> tuple[Array, Array, Array]:
     """For a step of each tile: its pieces' table entries, their indices in those pages, and the kept steps left."""
     walk = Walk(tiles, sight, layout.sizes.keys, layout.page_size)
     entries, parts = zip(*walk.pieces(steps), strict=True)

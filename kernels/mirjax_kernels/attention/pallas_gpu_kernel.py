@@ -1,6 +1,7 @@
 """The Mosaic GPU kernel: flash attention (arXiv 2205.14135) of one tile of rows over one K/V head's pages.
 
-A block is one warpgroup. It walks its split of the visible keys in steps, while copies fill a ring ahead of it.
+A block is one warpgroup. It walks its split of the visible keys in steps, while copies fill a ring ahead of it. If a
+head's output is too wide for its registers, several blocks compute the same scores, and each takes a slice of V.
 
 Its four warps drift apart between barriers. Pallas joins them before every copy into shared memory and around
 every store to it, and the comments on synchronisation rely on that: never set `unsafe_no_auto_barriers`.
@@ -8,7 +9,7 @@ every store to it, and the comments on synchronisation rely on that: never set `
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,10 @@ from mirjax_kernels import mosaic_gpu as hardware
 from mirjax_kernels.attention.layout import Pages, Sight
 from mirjax_kernels.attention.pallas_gpu_keys import Ring, Scalar, Span, Tasks, Tiles, Walk, divide
 from mirjax_kernels.attention.pallas_gpu_plan import Layout
-from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT, SWIZZLE_COLUMNS, Generation, Ref
+from mirjax_kernels.attention.pallas_gpu_quantized import QuantizedRing, code_buffer
+from mirjax_kernels.attention.pallas_gpu_sizes import value_slices
+from mirjax_kernels.attention.quantized import SCALE_PLANES, kv_cache_dtype_of
+from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT, SWIZZLE_COLUMNS, Generation, Hopper, Ref
 
 _TO_BASE_2 = math.log2(math.e)
 
@@ -61,10 +65,34 @@ def attend_tiles(
     scale: float,
     interpret: bool,
 ) -> Results:
-    """Runs a block for each task and K/V head. `sight.kept_q` is laid out as `q` is."""
-    _, kv_heads, page_size, width = pages.shape
-    swizzled = plgpu.TilingTransform((ROW_ALIGNMENT, SWIZZLE_COLUMNS)), plgpu.SwizzleTransform(128)
-    sizes = layout.sizes
+    """Runs a block for each task, K/V head and slice of V. `sight.kept_q` is laid out as `q` is."""
+    _, kv_heads, page_rows, width = pages.shape
+    sizes, page_size, dim = layout.sizes, layout.page_size, width // 2
+    slices = value_slices(dim)
+
+    def buffer(*shape: int, swizzle: int = SWIZZLE_COLUMNS) -> Ref:
+        transforms = plgpu.TilingTransform((ROW_ALIGNMENT, swizzle)), plgpu.SwizzleTransform(2 * swizzle)
+        return plgpu.SMEM(shape, q.dtype, transforms=transforms)
+
+    # The last axis varies fastest, so tasks start in order. With one axis, its division would hold registers.
+    grid = {"task": len(tasks.stop_step), "head": kv_heads}
+    # The columns and the swizzle of each buffer that a step's K and V take.
+    parts = [(width, SWIZZLE_COLUMNS)]
+    if slices > 1:
+        # A head's blocks start together, so one finds in L2 the keys that another has read.
+        grid["slice"] = slices
+        parts = [(dim, SWIZZLE_COLUMNS), (dim // slices, _value_swizzle(generation, sizes.keys))]
+    if kv_cache_dtype_of(pages) is None:
+        kv_buffers = [buffer(sizes.stages, sizes.keys, columns, swizzle=swizzle) for columns, swizzle in parts]
+        planes, widening = None, dict[str, Any]()
+    else:
+        kv_buffers = [code_buffer(generation, (sizes.stages, sizes.keys, columns), pages.dtype) for columns, _ in parts]
+        planes = pages.reshape(-1, page_rows * width // page_size, page_size)
+        widening = {
+            "plane_buffers": plgpu.SMEM((sizes.stages, SCALE_PLANES, sizes.keys), pages.dtype),
+            "widened": [buffer(1, sizes.keys, columns, swizzle=swizzle) for columns, swizzle in parts],
+        }
+    pieces = sizes.keys // math.gcd(sizes.keys, page_size)
     # Only live bands are stored, so the result needs no room for a whole tile past the last.
     outputs = [jax.ShapeDtypeStruct((layout.result_rows, q.shape[1]), q.dtype)]
     if layout.parts:
@@ -73,14 +101,14 @@ def attend_tiles(
         functools.partial(_block, generation=generation, layout=layout, scale=scale),
         out_type=outputs,
         scratch_types={
-            "q_buffer": plgpu.SMEM((sizes.rows, width // 2), q.dtype, transforms=swizzled),
-            "kv_buffers": plgpu.SMEM((sizes.stages, sizes.keys, width), q.dtype, transforms=swizzled),
+            "q_buffer": buffer(sizes.rows, dim),
+            "kv_buffers": kv_buffers,
             "q_signal": generation.signals(1, copies=1),
-            "kv_signals": generation.signals(sizes.stages, copies=sizes.keys // math.gcd(sizes.keys, page_size)),
+            "kv_signals": generation.signals(sizes.stages, copies=pieces * len(kv_buffers)),
+            **widening,
         },
-        # The last axis varies fastest, so tasks start in order. With one axis, its division would hold registers.
-        grid=(len(tasks.stop_step), kv_heads),
-        grid_names=("task", "head"),
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
         kernel_name="paged_attention",
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
@@ -91,14 +119,15 @@ def attend_tiles(
         interpret=hardware.interpreter() if interpret else None,
     )
     # A TMA descriptor has five axes at most, and tiling adds two. Its strides are 64-bit, so any pool fits.
-    by_head = pages.reshape(-1, page_size, width)
-    out, *masses = kernel(q, by_head, block_tables.astype(jnp.int32), page_offset[None], tasks, sight)
+    by_head = pages.reshape(-1, page_rows, width)
+    out, *masses = kernel(q, by_head, planes, block_tables.astype(jnp.int32), page_offset[None], tasks, sight)
     return Results(out, masses[0].reshape(-1, kv_heads, sizes.rows) if masses else None)
 
 
 def _block(
     q: Ref,
     pages: Ref,
+    planes: Ref | None,
     block_tables: Ref,
     page_offset: Ref,
     tasks: Tasks,
@@ -107,12 +136,13 @@ def _block(
     masses: Ref | None = None,
     *,
     q_buffer: Ref,
-    kv_buffers: Ref,
+    kv_buffers: list[Ref],
     q_signal: Ref,
     kv_signals: Ref,
     generation: Generation,
     layout: Layout,
     scale: float,
+    **widening: Ref,
 ) -> None:
     sizes, group, dim = layout.sizes, layout.group, q_buffer.shape[1]
     kv_heads = q.shape[1] // dim
@@ -122,10 +152,20 @@ def _block(
     steps = tasks.stop_step[task] - first
     walk = Walk(tile, sight, sizes.keys, layout.page_size)
     origin = page_offset[0] * kv_heads + head
-    ring = Ring(generation, pages, block_tables, kv_buffers, kv_signals, walk, first, steps, origin, kv_heads)
+    out_dim = dim // value_slices(dim)
+    sliced = out_dim < dim
+    first_column = lax.axis_index("slice") * out_dim if sliced else 0
+    columns = [pl.ds(0, dim), pl.ds(dim + first_column, out_dim)] if sliced else [slice(None)]
+    stream = generation, pages, block_tables, kv_buffers, columns, kv_signals, walk, first, steps, origin, kv_heads
+    ring = Ring(*stream) if planes is None else QuantizedRing(*stream, planes, **widening)
 
     def rows_from(band: Scalar, count: int) -> tuple[pl.Slice | slice, ...]:
         return pl.ds(band * ROW_ALIGNMENT, count), pl.ds(head * dim, dim)
+
+    def result_at(band: Scalar) -> Ref:
+        if not sliced:
+            return out.at[rows_from(band, ROW_ALIGNMENT)]
+        return out.at[pl.ds(band * ROW_ALIGNMENT, ROW_ALIGNMENT), pl.ds(head * dim + first_column, out_dim)]
 
     def fetch_queries(source: Ref) -> None:
         generation.fetch(source.at[rows_from(tasks.tile.first_band[task], sizes.rows)], q_buffer, q_signal, 0)
@@ -137,8 +177,9 @@ def _block(
         # The table is read a step's work before the copy that needs it, which hides the latency.
         refill = ring.locate(step + sizes.stages)
         keys, values = ring.wait(step)
-        pl.when(span.overhangs(sizes.keys))(lambda: _clear_outside(generation, values, span))
-        scores = generation.scores(q_buffer, keys) * (scale * _TO_BASE_2)
+        if planes is None:
+            pl.when(span.overhangs(sizes.keys))(lambda: _clear_outside(generation, values, span))
+        scores = sight.scores(generation.scores(q_buffer, keys), scale, _TO_BASE_2)
         # Each warp is done with `kept_q`, and the warps join before the copy. So the buffer has no reader, and every
         # warp has seen the first signal before the second can be given.
         when_queries_change(lambda: fetch_queries(q))
@@ -159,7 +200,7 @@ def _block(
             pl.when(among_kept)(lambda: fetch_queries(sight.kept_q))
             pl.when(masses is not None and ~among_kept)(lambda: fetch_queries(q))
         pl.loop(0, jnp.minimum(sizes.stages, steps))(lambda step: ring.fetch(step, ring.locate(step)))
-        softmax = _empty_softmax(sizes.rows, dim)
+        softmax = _empty_softmax(sizes.rows, out_dim)
         if sight.sinks is not None:
             logits = [sight.sinks[head * group + i] for i in range(group)]
             softmax = _add_sinks(softmax, logits, tile.rank, counted=jnp.equal(first, 0))
@@ -174,12 +215,20 @@ def _block(
             part = tasks.part[task]
             mass = softmax.maximum + jnp.log2(denominator)
             # No two tasks have the same part, and a tile's own rows are written only if it has one task.
-            pl.when(part >= 0)(lambda: _store_row(masses.at[part * kv_heads + head], mass))
+            # A head's slices all have the same mass, so the first stores it.
+            stores = (part >= 0) & (first_column == 0) if sliced else part >= 0
+            pl.when(stores)(lambda: _store_row(masses.at[part * kv_heads + head], mass))
             first_band = jnp.where(part >= 0, layout.bands + part * layout.bands_per_part, first_band)
         # The result leaves by way of the queries' buffer, which no warp reads any more.
-        q_buffer[...] = (softmax.numerator * _along_rows(1 / denominator, dim)).astype(q_buffer.dtype)
+        result = q_buffer.at[:, :out_dim] if sliced else q_buffer
+        result[...] = (softmax.numerator * _along_rows(1 / denominator, out_dim)).astype(q_buffer.dtype)
         generation.publish()
-        generation.store_bands(q_buffer, bands, lambda band: out.at[rows_from(first_band + band, ROW_ALIGNMENT)])
+        generation.store_bands(result, bands, lambda band: result_at(first_band + band))
+
+
+def _value_swizzle(generation: Generation, keys: int) -> int:
+    """The columns in a swizzled piece of the values. `wgmma` sums over a multiple of that many keys."""
+    return min(keys, SWIZZLE_COLUMNS) if isinstance(generation, Hopper) else SWIZZLE_COLUMNS
 
 
 def _store_row(place: Ref, x: Float[Array, " rows"]) -> None:
@@ -189,16 +238,22 @@ def _store_row(place: Ref, x: Float[Array, " rows"]) -> None:
 def _clear_outside(generation: Generation, values: Ref, span: Span) -> None:
     """Zeroes the values that do not count. They may be NaN, which a weight of zero would not hide."""
     keys, dim = values.shape
-    slots = generation.slots(keys)
-    live = slots < span.end - span.first
-    if span.start is not None:
-        live &= slots >= span.start - span.first
+    columns = _value_swizzle(generation, keys)
+    slots = generation.slots(keys) if columns == SWIZZLE_COLUMNS else _narrow_slots(keys, columns)
+    live = span.counts(slots)
     # A strip at a time, since the numerator leaves few registers.
-    for column in range(0, dim, SWIZZLE_COLUMNS):
-        strip = slice(column, column + SWIZZLE_COLUMNS)
+    for column in range(0, dim, columns):
+        strip = slice(column, column + columns)
         values[:, strip] = jnp.where(live, values[:, strip], 0)
     # Before the matmul's reads, and before the copy that refills the buffer.
     generation.publish()
+
+
+def _narrow_slots(keys: int, columns: int) -> Int[Array, "keys columns"]:
+    """`Generation.slots` for a narrower swizzle. A warp has two rows of each band, and 16 threads share a row."""
+    tiling = plgpu.Tiling(((ROW_ALIGNMENT, columns), (2, columns), (columns // 16,)))
+    layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+    return plgpu.broadcasted_iota(jnp.int32, (keys, columns), 0, layout=layout)
 
 
 def _mask(scores: Scores, span: Span, tile: Tiles, group: int) -> Scores:

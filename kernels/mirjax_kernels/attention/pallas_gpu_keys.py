@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -56,6 +57,11 @@ class Span(NamedTuple):
         past_end = self.first + keys > self.end
         return past_end if self.start is None else past_end | (self.first < self.start)
 
+    def counts(self, slots: Int[Array, "..."]) -> Bool[Array, "..."]:
+        """Whether the key in each of these slots of the step counts."""
+        before_end = slots < self.end - self.first
+        return before_end if self.start is None else before_end & (slots >= self.start - self.first)
+
 
 class Walk:
     """A tile's steps of `keys` keys: those over the kept keys, then those from `key_start` on.
@@ -105,12 +111,16 @@ class Ring:
 
     A step is copied in equal pieces, each within one page. Its signal is given when all have arrived, and is awaited
     before the buffer's next fetch, so none is skipped.
+
+    `buffers` is one array for K and V side by side, or one for K and one for a slice of V. `columns` has the columns of
+    a page that each takes.
     """
 
     generation: Generation
     pages: Ref
     block_tables: Ref
-    buffers: Ref
+    buffers: Sequence[Ref]
+    columns: Sequence[pl.Slice | slice]
     signals: Ref
     walk: Walk
     first_step: Scalar | int
@@ -119,29 +129,41 @@ class Ring:
     origin: Scalar
     kv_heads: int
 
+    @property
+    def stages(self) -> int:
+        return self.buffers[0].shape[0]
+
     def locate(self, step: Scalar) -> list[tuple[Scalar, Scalar]]:
         """The page of each of a step's pieces, and which piece of that page it is."""
         pieces = self.walk.pieces(self.first_step + step)
         return [(self.block_tables[self.walk.tile.request, entry], part) for entry, part in pieces]
 
     def fetch(self, step: Scalar, pieces: list[tuple[Scalar, Scalar]]) -> None:
-        _, stage = divide(step, self.buffers.shape[0])
+        _, stage = divide(step, self.stages)
         piece = self.walk.piece
         for i, (page, part) in enumerate(pieces):
-            source = self.pages.at[self.origin + page * self.kv_heads, pl.ds(part * piece, piece)]
-            self.generation.fetch(source, self.buffers.at[stage, pl.ds(i * piece, piece)], self.signals, stage)
+            slots = self.origin + page * self.kv_heads, pl.ds(part * piece, piece)
+            for buffers, columns in zip(self.buffers, self.columns, strict=True):
+                target = buffers.at[stage, pl.ds(i * piece, piece)]
+                self.generation.fetch(self.pages.at[*slots, columns], target, self.signals, stage)
 
     def wait(self, step: Scalar) -> tuple[Ref, Ref]:
         """Waits for a step's keys and values, and returns them."""
-        stages, _, width = self.buffers.shape
-        _, stage = divide(step, stages)
+        _, stage = divide(step, self.stages)
         self.generation.wait(self.signals, stage, *self.copies_after(step))
-        return self.buffers.at[stage, :, : width // 2], self.buffers.at[stage, :, width // 2 :]
+        return self.keys_and_values([buffers.at[stage] for buffers in self.buffers])
+
+    def keys_and_values(self, buffers: Sequence[Ref]) -> tuple[Ref, Ref]:
+        """The keys and the values in one step's buffers."""
+        if len(buffers) == 2:
+            return buffers[0], buffers[1]
+        dim = self.pages.shape[-1] // 2
+        return buffers[0].at[:, :dim], buffers[0].at[:, dim:]
 
     def copies_after(self, step: Scalar | int) -> tuple[int, Bool[Array, ""]]:
         """How many copies fill the other buffers while a step is awaited, and whether there are steps for them all."""
-        stages, keys, _ = self.buffers.shape
-        return (stages - 1) * (keys // self.walk.piece), step + stages <= self.steps
+        copies = self.walk.keys // self.walk.piece * len(self.buffers)
+        return (self.stages - 1) * copies, step + self.stages <= self.steps
 
 
 def divide(x: Scalar, divisor: int) -> tuple[Scalar, Scalar]:

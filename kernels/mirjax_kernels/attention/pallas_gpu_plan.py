@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 
 from mirjax_kernels.attention.layout import AttentionShape, RaggedBatch, Sight, expand, locate_tokens, starts_of
 from mirjax_kernels.attention.pallas_gpu_keys import Tasks, Tiles, Walk
-from mirjax_kernels.attention.pallas_gpu_sizes import DECODE_ROWS, TileSizes
+from mirjax_kernels.attention.pallas_gpu_sizes import DECODE_ROWS, TileSizes, value_slices
 from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT
 
 # A tile gets at most one split for this many keys.
@@ -87,7 +87,8 @@ def lay_out(
     in_view = shape.max_pages * shape.page_size
     if sight.window is not None:
         in_view = min(in_view, sight.keep_tokens + sight.window)
-    parts, tile_rows = blocks // shape.kv_heads, min(max_query_len * group, sizes.rows)
+    parts = blocks // (shape.kv_heads * value_slices(shape.head_dim))
+    tile_rows = min(max_query_len * group, sizes.rows)
     # A tile that is split has two parts at least.
     merged_rows = min(tokens * group, parts // 2 * tile_rows, max(parts // 2, _MERGED_TOKENS) * group)
     affordable = _MERGED_ELEMENTS // max(merged_rows * shape.kv_heads * shape.head_dim, 1)

@@ -2,11 +2,19 @@
 
 from typing import NamedTuple
 
+from mirjax_kernels.attention.quantized import SCALE_PLANES
 from mirjax_kernels.attention.tuning import Phase
 from mirjax_kernels.mosaic_gpu import Blackwell, Gpu, Hopper
 
-HEAD_SIZES = 64, 128, 256
+HEAD_SIZES = 64, 128, 256, 512
 DECODE_ROWS = 64
+# A block sums its output in float32, and 64 rows of this width take half of its registers.
+_WIDEST_OUTPUT = 256
+
+
+def value_slices(head_dim: int) -> int:
+    """How many blocks share a head. Each computes all the scores, and one slice of the output's columns."""
+    return -(-head_dim // _WIDEST_OUTPUT)
 
 
 class TileSizes(NamedTuple):
@@ -21,8 +29,14 @@ class TileSizes(NamedTuple):
     stages: int
     blocks: int = 0
 
-    def shared_bytes(self, head_dim: int) -> int:
-        return 2 * head_dim * (self.rows + 2 * self.stages * self.keys)
+    def shared_bytes(self, head_dim: int, quantised: bool = False) -> int:
+        """The queries and the ring, which holds whole keys and one slice of the values.
+
+        A ring of 8-bit codes also has their scales, and one step that is widened to 16 bits.
+        """
+        width = head_dim + head_dim // value_slices(head_dim)
+        key_bytes = self.stages * (width + SCALE_PLANES) + 2 * width if quantised else self.stages * 2 * width
+        return 2 * self.rows * head_dim + self.keys * key_bytes
 
 
 # By head size. Up to 128, two blocks fit in a core's shared memory and registers, so that one's softmax can
@@ -45,7 +59,13 @@ _SMALL_AMPERE = {
 _LARGE_BLACKWELL = _LARGE_AMPERE | {"prefill": _LARGE_AMPERE["prefill"] | {128: TileSizes(64, 64, 2)}}
 
 
-def default_sizes(gpu: Gpu, head_dim: int, phase: Phase) -> TileSizes:
+def default_sizes(gpu: Gpu, head_dim: int, phase: Phase, quantised: bool = False) -> TileSizes:
+    if value_slices(head_dim) > 1:
+        # The queries alone take 64 KiB, so a core holds one block, with short steps and as many buffers as fit.
+        sizes = TileSizes(64, _fewest_keys(gpu, head_dim), stages=3, blocks=1 if phase == "decode" else 0)
+        while sizes.stages > 1 and sizes.shared_bytes(head_dim, quantised) >= gpu.shared_bytes:
+            sizes = sizes._replace(stages=sizes.stages - 1)
+        return sizes
     if isinstance(gpu.generation, Hopper):
         return _HOPPER[phase][head_dim]
     if gpu.shared_bytes < 160 << 10:
@@ -53,11 +73,10 @@ def default_sizes(gpu: Gpu, head_dim: int, phase: Phase) -> TileSizes:
     return (_LARGE_BLACKWELL if isinstance(gpu.generation, Blackwell) else _LARGE_AMPERE)[phase][head_dim]
 
 
-def sizes_to_try(gpu: Gpu, head_dim: int, phase: Phase) -> list[TileSizes]:
+def sizes_to_try(gpu: Gpu, head_dim: int, phase: Phase, quantised: bool = False) -> list[TileSizes]:
     """The default, then those of its neighbours that fit in shared memory."""
-    first = default_sizes(gpu, head_dim, phase)
-    # `wgmma` takes keys by 64, and `mma` by 16.
-    fewest_keys = 64 if isinstance(gpu.generation, Hopper) else 16
+    first = default_sizes(gpu, head_dim, phase, quantised)
+    fewest_keys = _fewest_keys(gpu, head_dim)
     steps = [keys for keys in (first.keys, first.keys // 2, first.keys * 2) if fewest_keys <= keys <= 128]
     rings = [{"keys": keys, "stages": stages} for keys in steps for stages in (2, 3, 4)]
     if phase == "decode":
@@ -66,4 +85,11 @@ def sizes_to_try(gpu: Gpu, head_dim: int, phase: Phase) -> list[TileSizes]:
         other_rows = [{"rows": rows} for rows in (64, 128) if rows != first.rows and rows * head_dim <= 128 * 128]
         changes = other_rows + rings + [rows | ring for rows in other_rows for ring in rings]
     near = dict.fromkeys([first, *(first._replace(**change) for change in changes)])
-    return [sizes for sizes in near if sizes.shared_bytes(head_dim) < gpu.shared_bytes][:12]
+    return [sizes for sizes in near if sizes.shared_bytes(head_dim, quantised) < gpu.shared_bytes][:12]
+
+
+def _fewest_keys(gpu: Gpu, head_dim: int) -> int:
+    """`mma` takes keys by 16. `wgmma` takes them by 64, or by 32 if the values have a buffer of their own."""
+    if not isinstance(gpu.generation, Hopper):
+        return 16
+    return 32 if value_slices(head_dim) > 1 else 64

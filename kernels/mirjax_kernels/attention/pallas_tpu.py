@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
-from mirjax_kernels.attention import tuning
+from mirjax_kernels.attention import pallas_tpu_quantized, tuning
 from mirjax_kernels.attention.layout import (
     AttentionShape,
     KeysOrValues,
@@ -23,13 +23,15 @@ from mirjax_kernels.attention.layout import (
     RaggedBatch,
     Sight,
     locate_tokens,
+    without_writes,
 )
-from mirjax_kernels.attention.pallas_tpu_kernel import LANES, STRIP, SUBLANES, Tiles, run_tasks
-from mirjax_kernels.attention.pallas_tpu_tasks import Task, Walk, covering, plan_tasks
+from mirjax_kernels.attention.pallas_tpu_kernel import CODE_STRIP, STRIP, Tiles, run_tasks
+from mirjax_kernels.attention.pallas_tpu_tasks import LANES, SUBLANES, Task, Walk, covering, plan_tasks
+from mirjax_kernels.attention.quantized import page_rows, quantize_rows
 from mirjax_kernels.traffic import Copy
 
 DTYPES = ("float32", "bfloat16")
-HEAD_DIMS = (64, 128, 256)
+HEAD_DIMS = (64, 128, 256, 512)
 PAGE_SIZES = (16, 32, 64, 128, 256)
 
 # The largest default tiles. `default_tiles` shrinks them until they fit the four bounds below.
@@ -65,6 +67,8 @@ def unsupported_shape(shape: AttentionShape, *, interpret: bool) -> str | None:
         return f"head size {shape.head_dim} is not one of {HEAD_DIMS}"
     if shape.page_size not in PAGE_SIZES:
         return f"page size {shape.page_size} is not one of {PAGE_SIZES}"
+    if shape.kv_cache_dtype is not None and shape.page_size not in pallas_tpu_quantized.PAGE_SIZES:
+        return f"an 8-bit KV cache needs a page size of 128 or 256, not {shape.page_size}"
     if not table_fits(shape.requests, shape.max_pages):
         smem = _smem_bytes(shape.requests, shape.max_pages)
         return (
@@ -115,7 +119,9 @@ def candidates(shape: AttentionShape, phase: tuning.Phase) -> list[Tiles]:
 
     with_sinks = dataclasses.replace(shape, sink_attention=True)
     others = dict.fromkeys(tiles for factor in factors if (tiles := scaled(*factor)) != default)
-    return [tiles for tiles in others if _vmem_bytes(with_sinks, tiles) <= VMEM_BYTES]
+    fitting = [tiles for tiles in others if _vmem_bytes(with_sinks, tiles) <= VMEM_BYTES]
+    # A tile's new scales must fit in one run of lanes.
+    return [tiles for tiles in fitting if shape.kv_cache_dtype is None or tiles.tokens <= LANES]
 
 
 def tiles_for(
@@ -141,8 +147,8 @@ def _fit(tiles: Tiles, shape: AttentionShape, max_query_len: int, window: int | 
 
 def attend(
     q: Queries,
-    k: KeysOrValues,
-    v: KeysOrValues,
+    k: KeysOrValues | None,
+    v: KeysOrValues | None,
     pages: Pages,
     batch: RaggedBatch,
     sight: Sight,
@@ -160,6 +166,8 @@ def attend(
         tiles = tiles_for(_shape_of(q, pages, batch, sight), longest, sight.window)
         return attend_in_tiles(q, new, pages, batch, sight, page_offset, tiles=tiles, scale=scale, interpret=interpret)
 
+    if k is None or v is None:
+        k, v, batch = without_writes(q, pages, batch)
     new = jnp.concatenate([k, v], axis=-1)
     if max_query_len == 1:
         return run(q, new, pages, batch, sight, 1)
@@ -210,12 +218,18 @@ def attend_in_tiles(
         return jnp.broadcast_to(by_row[..., None], (*by_row.shape, LANES))
 
     sinks, kept_q = jax.tree.map(tile_sinks, sight.sinks), jax.tree.map(tile_queries, sight.kept_q)
+    new, new_scales = _cut_into_tiles(new, tiles.tokens), None
+    if shape.kv_cache_dtype is not None:
+        codes, planes = quantize_rows(new, shape.kv_cache_dtype)
+        new = codes.view(jnp.int8).astype(jnp.bfloat16)
+        new_scales = pallas_tpu_quantized.as_scale_rows(planes, shape.page_size, 2 * dim)
     out, pages = run_tasks(
         *plan_tasks(batch, sight, tokens, tiles.tokens),
         batch.block_tables,
         page_offset,
         tile_queries(q),
-        _cut_into_tiles(new, tiles.tokens),
+        new,
+        new_scales,
         dataclasses.replace(sight, sinks=sinks, kept_q=kept_q),
         pages,
         tiles=tiles,
@@ -249,10 +263,19 @@ def _copies_of_run(
     owner = np.repeat(np.arange(len(counts)), counts)
     blocks = jax.tree.map(lambda field: field[owner], tasks)
     index = np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]
-    first_pages, stop_pages, strips = jax.device_get(_moves(blocks, index, view, tiles, shape.page_size))
+    strip = STRIP if shape.kv_cache_dtype is None else CODE_STRIP
+    moves = jax.device_get(_moves(blocks, index, view, tiles, shape.page_size, strip))
+    first_pages, stop_pages, strips, written_pages = moves
 
     rows = shape.kv_heads * _round_up(shape.heads // shape.kv_heads * tiles.tokens, SUBLANES)
     query_bytes, key_bytes = rows * _width(shape) * jnp.dtype(shape.dtype).itemsize, _bytes_per_key(shape)
+    new_bytes, scale_bytes = tiles.tokens * key_bytes, 0
+    if shape.kv_cache_dtype is not None:
+        key_bytes = shape.kv_heads * 2 * shape.head_dim
+        scale_bytes = (
+            page_rows(shape.page_size, 2 * shape.head_dim, shape.kv_cache_dtype) - shape.page_size
+        ) * key_bytes
+        new_bytes = 2 * tiles.tokens * key_bytes + scale_bytes
     yield Copy(("scalars", tiles), sum(4 * array.size for array in jax.tree.leaves((tasks, batch.block_tables))), False)
     if sight.sinks is not None:
         yield Copy(("sinks", tiles), 4 * rows * LANES, stored=False)
@@ -261,11 +284,13 @@ def _copies_of_run(
         names = ("q",) if sight.kept_q is None else ("q", "kept_q")
         for name in names:
             yield Copy((name, tiles, tile), query_bytes, stored=False)
-        yield Copy(("new", tiles, tile), tiles.tokens * key_bytes, stored=False)
+        yield Copy(("new", tiles, tile), new_bytes, stored=False)
         for block in np.flatnonzero(blocks.tile == tile):
             for page in batch.block_tables[blocks.request[block], first_pages[block] : stop_pages[block]].tolist():
-                yield Copy(("pages", page), shape.page_size * key_bytes, stored=True)
-            yield from [Copy(None, STRIP * key_bytes, stored=True)] * strips[block]
+                yield Copy(("pages", page), shape.page_size * key_bytes + scale_bytes, stored=True)
+            yield from [Copy(None, strip * key_bytes, stored=True)] * strips[block]
+            if scale_bytes:
+                yield from [Copy(None, scale_bytes, stored=True)] * written_pages[block]
         yield Copy(None, query_bytes, stored=False)
 
 
@@ -275,14 +300,16 @@ def _count_blocks(batch: RaggedBatch, sight: Sight, tokens: int, tiles: Tiles, p
     return tasks, Walk(tasks, sight.keep_tokens, tiles.keys, page_size).length()
 
 
-@functools.partial(jax.jit, static_argnames=("tiles", "page_size"))
-def _moves(tasks: Task, index: Array, sight: Sight, tiles: Tiles, page_size: int) -> tuple[Array | int, Array, Array]:
-    """For a block of each task: the range of table entries that it fetches, and how many strips it writes."""
+@functools.partial(jax.jit, static_argnames=("tiles", "page_size", "strip"))
+def _moves(
+    tasks: Task, index: Array, sight: Sight, tiles: Tiles, page_size: int, strip: int
+) -> tuple[Array | int, ...]:
+    """For a block of each task: the range of table entries that it fetches, and the strips and pages it writes to."""
     walk = Walk(tasks, sight.keep_tokens, tiles.keys, page_size)
     block = walk.block(index)
     written = walk.written_in(block)
-    first_strip, stop_strip = covering(written.start, written.stop, STRIP)
-    return *covering(block.start, block.stop, page_size), stop_strip - first_strip
+    ranges = (covering(written.start, written.stop, size) for size in (strip, page_size))
+    return *covering(block.start, block.stop, page_size), *(stop - first for first, stop in ranges)
 
 
 def _shape_of(q: Queries, pages: Pages, batch: RaggedBatch, sight: Sight) -> AttentionShape:
@@ -302,7 +329,10 @@ def _smem_bytes(requests: int, max_pages: int) -> int:
 
 
 def _vmem_bytes(shape: AttentionShape, tiles: Tiles) -> int:
-    """Two buffers each of queries, outputs, K/V blocks and new K/V, and the running softmax in float32."""
+    """Two buffers each of queries, outputs, K/V blocks and new K/V, and the running softmax in float32.
+
+    An 8-bit cache needs less, and has the tiles of one in floats, since each block is widened.
+    """
     rows = shape.kv_heads * _round_up(shape.heads // shape.kv_heads * tiles.tokens, STRIP)
     row_bytes = 4 * _width(shape) * jnp.dtype(shape.dtype).itemsize + 4 * (_width(shape) + 2 * LANES)
     if shape.sink_attention:  # Two buffers of kept queries, and the sinks.

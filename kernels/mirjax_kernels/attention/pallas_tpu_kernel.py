@@ -15,13 +15,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
+from mirjax_kernels.attention import pallas_tpu_quantized as quantized
 from mirjax_kernels.attention.layout import Pages, Sight
-from mirjax_kernels.attention.pallas_tpu_tasks import Block, Task, Walk, covering, share_a_page
+from mirjax_kernels.attention.pallas_tpu_tasks import LANES, SUBLANES, Block, Task, Walk, covering, share_a_page
+from mirjax_kernels.attention.quantized import page_size_of
 
-SUBLANES, LANES = 8, 128
 STRIP = 16  # The fewest slots of a page that can be written alone: a register holds 16 rows of bfloat16.
+CODE_STRIP = 32  # The same for 8-bit pages.
 
 _HIDDEN = -1e30  # The score of a masked key. It is finite, so that a row with no visible key gives no NaN.
 _LOG2_E = math.log2(math.e)
@@ -45,6 +47,7 @@ def run_tasks(
     page_offset: Int[Array, ""],
     queries: Float[Array, "tiles kv_heads rows width"],
     new: Float[Array, "tiles kv_heads tile_tokens two_dim"],
+    new_scales: Shaped[Array, "tiles kv_heads scale_rows two_dim"] | None,
     sight: Sight,
     pages: Pages,
     *,
@@ -58,14 +61,18 @@ def run_tasks(
     Row `r` of a tile belongs to its token `r % tiles.tokens`. Queries multiply the first `width` lanes of a page, and
     weights the last `width`. At head size 64 both are all 128 lanes, so nothing is shuffled: the second half of a query
     must then be zero, and only the second half of an output has a meaning.
+
+    For 8-bit pages, `new` holds the bytes of the codes as signed numbers, and `new_scales` is from `as_scale_rows`.
     """
-    _, kv_heads, rows, width = queries.shape
+    (_, kv_heads, rows, width), scale_buffers = queries.shape, None
+    if new_scales is not None:
+        scale_buffers = pltpu.VMEM((2, tiles.keys // page_size_of(pages), *new_scales.shape[1:]), pages.dtype)
 
     def tile_of(array: Array) -> pl.BlockSpec:
         return pl.BlockSpec((None, *array.shape[1:]), lambda index, tasks, *_: (tasks.tile[index], 0, 0, 0))
 
     scalars = tasks, block_tables, page_offset[None]
-    inputs = queries, new, sight, pages
+    inputs = queries, new, new_scales, sight, pages
     in_place = pl.BlockSpec(memory_space=pl.ANY)
     sight_specs = dataclasses.replace(
         sight,
@@ -78,10 +85,11 @@ def run_tasks(
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(scalars),
             grid=(jnp.maximum(count, 1),),
-            in_specs=(tile_of(queries), tile_of(new), sight_specs, in_place),
+            in_specs=(tile_of(queries), tile_of(new), jax.tree.map(tile_of, new_scales), sight_specs, in_place),
             out_specs=(tile_of(queries), in_place),
             scratch_shapes=(
                 pltpu.VMEM((2, kv_heads, tiles.keys, pages.shape[-1]), pages.dtype),
+                scale_buffers,
                 pltpu.SMEM((1,), jnp.int32),
                 pltpu.SemaphoreType.DMA((2,)),
                 pltpu.SemaphoreType.DMA(()),
@@ -111,6 +119,7 @@ class _Kernel:
     page_offset: Ref
     queries: Ref
     new: Ref
+    new_scales: Ref  # This and `scale_buffers` are None unless the pages are in 8 bits.
     sight: Sight
     aliased_pages: Ref  # The same memory as `pages`, through which all reads and writes go.
 
@@ -118,6 +127,7 @@ class _Kernel:
     pages: Ref
 
     buffers: Ref
+    scale_buffers: Ref  # The rows of scales of each page in each buffer.
     first_buffer: Ref  # Which buffer the next task's first block arrives in.
     fetched: Ref
     written: Ref
@@ -152,13 +162,17 @@ class _Kernel:
         rereads = share_a_page(written, next_block, self.page_size)
 
         def write_and_attend() -> None:
-            _for_pieces(written, STRIP, functools.partial(self.write_strip, task, written, buffer))
+            _for_pieces(written, self.strip, functools.partial(self.write_strip, task, written, buffer))
+            if self.is_quantized:
+                _for_pieces(written, self.page_size, functools.partial(self.write_scales, task, written, buffer))
             if self.sight.keep_tokens:
                 lax.cond(index < walk.kept_length(), lambda: accumulate(kept=True), accumulate)
             else:
                 accumulate()
             # The writes read this buffer, so they must end before the next block prefetches its successor.
-            _for_pieces(written, STRIP, lambda first: self.strip_copy(block, buffer, first).wait())
+            _for_pieces(written, self.strip, lambda first: self.strip_copy(block, buffer, first).wait())
+            if self.is_quantized:
+                _for_pieces(written, self.page_size, lambda first: self.scales_copy(block, buffer, first).wait())
             pl.when(rereads)(lambda: self.fetch(next_block, 1 - buffer))
 
         pl.when(~rereads)(lambda: self.fetch(next_block, 1 - buffer, unroll=True))
@@ -180,7 +194,15 @@ class _Kernel:
 
     @property
     def page_size(self) -> int:
-        return self.pages.shape[2]
+        return page_size_of(self.pages)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scale_buffers is not None
+
+    @property
+    def strip(self) -> int:
+        return CODE_STRIP if self.is_quantized else STRIP
 
     def fetch(self, block: Block, buffer: Array | int, *, unroll: bool = False) -> None:
         """Starts the copy of each page that holds a key of `block`.
@@ -192,7 +214,11 @@ class _Kernel:
 
         def start(nth: Array) -> None:
             target = self.buffers.at[buffer, :, _aligned(nth * self.page_size, self.page_size)]
-            pltpu.make_async_copy(self.page_at(block, first + nth), target, self.fetched.at[buffer]).start()
+            page, fetched = self.page_at(block, first + nth), self.fetched.at[buffer]
+            if self.is_quantized:
+                page, scales = page.at[:, : self.page_size], page.at[:, self.page_size :]
+                pltpu.make_async_copy(scales, self.scale_buffers.at[buffer, nth], fetched).start()
+            pltpu.make_async_copy(page, target, fetched).start()
 
         if unroll:
             whole = stop - first == most
@@ -207,6 +233,9 @@ class _Kernel:
         def wait(slots: int) -> None:
             part = self.buffers.at[buffer, :, :slots]
             pltpu.make_async_copy(part, part, self.fetched.at[buffer]).wait()
+            if self.is_quantized:
+                part = self.scale_buffers.at[buffer, : slots // self.page_size]
+                pltpu.make_async_copy(part, part, self.fetched.at[buffer]).wait()
 
         lax.cond(
             (stop - first) * self.page_size == self.tiles.keys,
@@ -216,12 +245,24 @@ class _Kernel:
 
     def write_strip(self, task: Task, written: Block, buffer: Array, first: Array) -> None:
         """Merges new K/V into the buffered strip at position `first`, and starts its copy to the page."""
-        strip = buffer, slice(None), _aligned(first - written.origin, STRIP)
+        strip = buffer, slice(None), _aligned(first - written.origin, self.strip)
         old = self.buffers[strip]
         positions = first + lax.broadcasted_iota(jnp.int32, old.shape, 1)
         is_new = (positions >= written.start) & (positions < written.stop)
-        self.buffers[strip] = jnp.where(is_new, self.new_strip(first - task.origin), old)
+        if self.is_quantized:
+            halves = [self.new_strip(first - task.origin + row).astype(jnp.float32) for row in (0, STRIP)]
+            new = jnp.concatenate(halves, axis=1).astype(jnp.int32)
+            self.buffers[strip] = quantized.as_bytes(jnp.where(is_new, new, quantized.as_words(old)), old.dtype)
+        else:
+            self.buffers[strip] = jnp.where(is_new, self.new_strip(first - task.origin), old)
         self.strip_copy(written, buffer, first).start()
+
+    def write_scales(self, task: Task, written: Block, buffer: Array, first: Array) -> None:
+        """Merges new scales into those of the buffered page at position `first`, and starts their copy to the page."""
+        scales = self.scale_buffers.at[buffer, self.pages_in(first - written.origin)]
+        slots = (position - first for position in (task.origin, written.start, written.stop))
+        scales[...] = quantized.merge_scales(scales[...], self.new_scales[...], self.page_size, *slots)
+        self.scales_copy(written, buffer, first).start()
 
     def new_strip(self, token: Array) -> Array:
         """The new K/V of STRIP tokens from `token`, which may be negative. Any outside the tile are junk."""
@@ -237,10 +278,18 @@ class _Kernel:
         return pltpu.roll(rotated, -token & (STRIP - 1), axis=1).astype(self.new.dtype)
 
     def strip_copy(self, block: Block, buffer: Array, first: Array) -> Any:
-        source = self.buffers.at[buffer, :, _aligned(first - block.origin, STRIP)]
-        page = self.page_at(block, first >> (self.page_size.bit_length() - 1))
-        target = page.at[:, _aligned(first & (self.page_size - 1), STRIP)]
+        source = self.buffers.at[buffer, :, _aligned(first - block.origin, self.strip)]
+        page = self.page_at(block, self.pages_in(first))
+        target = page.at[:, _aligned(first & (self.page_size - 1), self.strip)]
         return pltpu.make_async_copy(source, target, self.written)
+
+    def scales_copy(self, block: Block, buffer: Array, first: Array) -> Any:
+        source = self.scale_buffers.at[buffer, self.pages_in(first - block.origin)]
+        target = self.page_at(block, self.pages_in(first)).at[:, self.page_size :]
+        return pltpu.make_async_copy(source, target, self.written)
+
+    def pages_in(self, slots: Array) -> Array:
+        return slots >> (self.page_size.bit_length() - 1)
 
     def page_at(self, block: Block, entry: Array) -> Ref:
         return self.pages.at[self.block_tables[block.request, entry] + self.page_offset[0]]
@@ -270,7 +319,13 @@ class _Kernel:
             values = self.buffers[buffer, heads, :slots, self.buffers.shape[-1] - width :]
             if masked:
                 keys, values = _keep_bits(keys, live), _keep_bits(values, live)
-            scores = _matmul("hrd,hkd->hrk", queries[heads], keys) * (self.scale * _LOG2_E)
+            if self.is_quantized:
+                keys, values = (quantized.widen_codes(codes, queries.dtype) for codes in (keys, values))
+                key_scales, value_scales = self.scales(block, buffer, heads, slots)
+                products = _matmul("hrd,hkd->hrk", queries[heads], keys) * key_scales
+            else:
+                products = _matmul("hrd,hkd->hrk", queries[heads], keys)
+            scores = self.sight.scores(products, self.scale, _LOG2_E)
             if masked:
                 scores = jnp.minimum(scores, ceiling)
 
@@ -278,10 +333,18 @@ class _Kernel:
             maximum = jnp.maximum(previous, scores.max(-1, keepdims=True))
             weights = jnp.exp2(scores - _widen(maximum, slots))
             decay = jnp.exp2(previous - maximum)
-            weighted = _matmul("hrk,hkd->hrd", weights.astype(values.dtype), values)
+            factors = weights * value_scales if self.is_quantized else weights
+            weighted = _matmul("hrk,hkd->hrd", factors.astype(values.dtype), values)
             self.maximum[heads] = maximum
             self.denominator[heads] = decay * self.denominator[heads] + weights.sum(-1, keepdims=True)
             self.numerator[heads] = _widen(decay, width) * self.numerator[heads] + weighted
+
+    def scales(self, block: Block, buffer: Array, heads: Any, slots: int) -> list[Array]:
+        """The scales of K and of V, shaped `[heads, 1, slots]`. They are zero in a slot with no key of `block`."""
+        pages = [self.scale_buffers[buffer, nth, heads] for nth in range(pl.cdiv(slots, self.page_size))]
+        keys = block.origin + lax.broadcasted_iota(jnp.int32, (1, 1, slots), 2)
+        live = (keys >= block.start) & (keys < block.stop)
+        return [jnp.where(live, scales, 0) for scales in quantized.read_scales(pages, self.page_size, slots)]
 
     def live_bits(self, task: Task, block: Block, slots: int, kept: bool) -> Array:
         """A bit mask with ones over the slots that hold a key of `block`.

@@ -11,6 +11,8 @@ from jaxtyping import Array, Int
 
 from mirjax_kernels.attention.layout import RaggedBatch, Sight
 
+SUBLANES, LANES = 8, 128
+
 
 class Task(NamedTuple):
     """The tokens of one request in one tile. They have the positions `start:stop`."""

@@ -9,14 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from mirjax_kernels.attention.cases import random_case
+from mirjax_kernels.attention.cases import random_case, stored_pages
 from mirjax_kernels.attention.layout import AttentionShape, KeysOrValues, Pages, Queries, RaggedBatch, Sight
-from mirjax_kernels.attention.reference import dense_reference
+from mirjax_kernels.attention.reference import dense_reference, same_pages
 from mirjax_kernels.selection import IMPLEMENTATIONS, Op
 
 # More than half of what the largest GPU is given at once, so that no tile's share is two splits.
 _BLOCKS_THAT_FILL_A_GPU = 160
 _KEPT_TOKENS = 4
+# The low soft cap bends scores of unit scale, so it shows if it is left out. Mixed steps, which run all the code, get
+# that one. Decodes get Gemma 2's, which magnifies the error of the device's tanh near 0.
+_LOW_CAP, _HIGH_CAP = 2.0, 50.0
 
 
 class Backend(Protocol):
@@ -31,8 +34,8 @@ class Backend(Protocol):
     def attend(
         self,
         q: Queries,
-        k: KeysOrValues,
-        v: KeysOrValues,
+        k: KeysOrValues | None,
+        v: KeysOrValues | None,
         pages: Pages,
         batch: RaggedBatch,
         sight: Sight,
@@ -42,7 +45,10 @@ class Backend(Protocol):
         max_query_len: int,
         interpret: bool,
     ) -> tuple[Queries, Pages]:
-        """Runs paged or sink attention. The caller has checked the arguments and filled in the defaults."""
+        """Runs paged or sink attention. The caller has checked the arguments and filled in the defaults.
+
+        `k` and `v` are both None if nothing is to be written.
+        """
 
 
 def backend(name: str) -> Backend:
@@ -55,6 +61,10 @@ class Trial(NamedTuple):
     batches: list[list[tuple[int, int]]]
     window: int
     has_kept_q: bool = True
+
+    @property
+    def max_query_len(self) -> int:
+        return max(queries for spans in self.batches for queries, _ in spans)
 
 
 def trials(shape: AttentionShape, *, interpret: bool) -> list[Trial]:
@@ -79,8 +89,10 @@ def trials(shape: AttentionShape, *, interpret: bool) -> list[Trial]:
 def cases(shape: AttentionShape, trial: Trial) -> list[tuple[Any, ...]]:
     """The arrays, batch and sight of each batch, padded to one shape. For `sink_attention`, the options are set."""
     contexts = [context for spans in trial.batches for _, context in spans]
-    requests = max(map(len, trial.batches))
-    shape = dataclasses.replace(shape, requests=requests, max_pages=-(-max(contexts) // shape.page_size))
+    requests, max_pages = max(map(len, trial.batches)), -(-max(contexts) // shape.page_size)
+    # The pages are drawn and padded as floats, and rounded afterwards.
+    kv_cache_dtype = shape.kv_cache_dtype
+    shape = dataclasses.replace(shape, requests=requests, max_pages=max_pages, kv_cache_dtype=None)
 
     def draw(spans: list[tuple[int, int]]) -> tuple[Any, ...]:
         if not shape.sink_attention:
@@ -97,10 +109,13 @@ def cases(shape: AttentionShape, trial: Trial) -> list[tuple[Any, ...]]:
             np.concatenate([array, np.full((length - len(array), *array.shape[1:]), np.nan, array.dtype)])
             for array, length in zip(arrays, lengths, strict=True)
         )
+        pages = stored_pages(pages, kv_cache_dtype)
         sight = Sight()
         if shape.sink_attention:
             kept_q = -jnp.asarray(q) if trial.has_kept_q else None
             sight = Sight(jnp.linspace(-2, 4, shape.heads), kept_q, trial.window, _KEPT_TOKENS)
+        if shape.soft_cap:
+            sight = dataclasses.replace(sight, soft_cap=_LOW_CAP if trial.max_query_len > 1 else _HIGH_CAP)
         found.append((q, k, v, pages, batch, sight))
     return found
 
@@ -109,17 +124,20 @@ def _disagreement(name: str, shape: AttentionShape, device: jax.Device, interpre
     """Runs the trials through `name`, and says how it differs from the dense formula."""
     tolerance = max(1e-4, 8 * float(jnp.finfo(shape.dtype).eps))
     for trial in trials(shape, interpret=interpret):
-        options = {"scale": shape.head_dim**-0.5, "max_query_len": max(map(max, trial.batches))[0]}
+        options = {"scale": shape.head_dim**-0.5, "max_query_len": trial.max_query_len}
         kernel = jax.jit(functools.partial(backend(name).attend, **options, interpret=interpret))
         for *arrays, sight in cases(shape, trial):
-            actual = kernel(*jax.device_put((*arrays, sight), device), page_offset=np.int32(0))
-            expected = dense_reference(*arrays, **vars(sight))
-            error = np.abs(np.asarray(actual[0], np.float32) - np.asarray(expected[0], np.float32)).max()
+            out, pages = jax.device_get(kernel(*jax.device_put((*arrays, sight), device), page_offset=np.int32(0)))
+            expected, written = dense_reference(*arrays, **vars(sight))
+            writes_agree = same_pages(pages, written)
+            if writes_agree and shape.kv_cache_dtype and not np.array_equal(pages, written):
+                # The device broke some ties the other way, so its output is judged on its own codes.
+                q, *_, batch = arrays
+                expected, _ = dense_reference(q, None, None, pages, batch, **vars(sight))
+            error = np.abs(out.astype(np.float32) - expected.astype(np.float32)).max()
             if not error <= tolerance:
                 return f"its output differs from the reference by {error:.3g} on a small case"
-            if not np.array_equal(
-                np.asarray(actual[1], np.float32), np.asarray(expected[1], np.float32), equal_nan=True
-            ):
+            if not writes_agree:
                 return "it writes other K and V than the reference on a small case"
     return None
 

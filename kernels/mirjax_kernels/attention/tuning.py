@@ -39,7 +39,7 @@ Sizes = TypeVar("Sizes", bound=tuple[int, ...])
 
 
 class Key(NamedTuple):
-    """The key of one table entry. Head counts are per device."""
+    """The key of one table entry. Head counts are per device. An 8-bit cache has a `dtype` like `bfloat16/int8`."""
 
     device: str
     implementation: str
@@ -53,7 +53,8 @@ class Key(NamedTuple):
     @staticmethod
     def of(device_kind: str, implementation: str, shape: AttentionShape, phase: Phase) -> "Key":
         sizes = shape.heads, shape.kv_heads, shape.head_dim, shape.page_size
-        return Key(device_kind, implementation, phase, *sizes, jnp.dtype(shape.dtype).name)
+        dtype = "/".join(filter(None, [jnp.dtype(shape.dtype).name, shape.kv_cache_dtype]))
+        return Key(device_kind, implementation, phase, *sizes, dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -59,8 +59,8 @@ def _neighbours(default: Tiling, shape: AttentionShape, phase: tuning.Phase) -> 
 
 def attend(
     q: Queries,
-    k: KeysOrValues,
-    v: KeysOrValues,
+    k: KeysOrValues | None,
+    v: KeysOrValues | None,
     pages: Pages,
     batch: RaggedBatch,
     sight: Sight,
@@ -74,7 +74,8 @@ def attend(
 
     With `interpret`, any device runs the GPU's form.
     """
-    pages = write_pages(k, v, pages, batch, page_offset)
+    if k is not None and v is not None:
+        pages = write_pages(k, v, pages, batch, page_offset)
     return _read(Call(q, pages, Keys(batch, sight, None), page_offset, scale), max_query_len, interpret), pages
 
 
@@ -139,8 +140,8 @@ def _read(call: Call, max_query_len: int, as_on_a_gpu: bool) -> Queries:
     tilings = functools.partial(_tilings, AttentionShape.of(call.q, call.pages, batch), call.keys.sight, max_query_len)
 
     def in_loops(decode: Tiling, prefill: Tiling | None) -> Queries:
-        out = _attend_tiles(call, jnp.zeros_like(call.q), batch.query_lens == 1, decode)
-        return out if prefill is None else _attend_tiles(call, out, batch.query_lens > 1, prefill)
+        out = attend_tiles(call, jnp.zeros_like(call.q), batch.query_lens == 1, decode)
+        return out if prefill is None else attend_tiles(call, out, batch.query_lens > 1, prefill)
 
     def on_a_cpu() -> Queries:
         return in_loops(*tilings(_CPU, target if target.platform == "cpu" else None))
@@ -153,14 +154,14 @@ def _read(call: Call, max_query_len: int, as_on_a_gpu: bool) -> Queries:
     return on_an_accelerator() if as_on_a_gpu else lax.platform_dependent(cpu=on_a_cpu, default=on_an_accelerator)
 
 
-def _attend_tiles(call: Call, out: Queries, served: Bool[Array, " requests"], tiling: Tiling) -> Queries:
+def attend_tiles(call: Call, out: Queries, served: Bool[Array, " requests"], tiling: Tiling) -> Queries:
     """Fills `out` for the `served` requests.
 
     A tile's blocks start at its own first page, and a block with no visible key changes no bit. So the result for a
     tile of one query does not depend on the others in its group, which batch invariance relies on.
     """
     most = len(served) + (len(out) // tiling.queries if tiling.queries > 1 else 0)
-    size, page_size = min(tiling.tiles, most), call.pages.shape[2]
+    size, page_size = min(tiling.tiles, most), call.page_size
     tiles, count = cut_tiles(call.keys.batch, served, tiling.queries, -(-most // size) * size)
 
     def attend_group(index: Int[Array, ""], out: Queries) -> Queries:

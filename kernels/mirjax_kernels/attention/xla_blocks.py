@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax_kernels.attention.layout import Pages, Queries, RaggedBatch, Sight, bias_at, expand
+from mirjax_kernels.attention.quantized import kv_cache_dtype_of, page_size_of, widen_pages
 
 MASKED = -1e30
 
@@ -93,6 +94,10 @@ class Call:
     def group(self) -> int:
         return self.q.shape[1] // self.pages.shape[1]
 
+    @property
+    def page_size(self) -> int:
+        return page_size_of(self.pages)
+
     def queries(self, tokens: Int[Array, "tiles queries"], *, kept: bool = False) -> TileRows:
         """The queries of these tokens: those for the `kept` keys, or those for the others."""
         kept_q = self.keys.sight.kept_q
@@ -124,9 +129,9 @@ class Call:
         For tiles of one query, both matmuls take K and V side by side, and zeros in the queries cancel V. That doubles
         their work, but reads each page once and in order, which is all that counts in a decode.
         """
-        _, kv_heads, page_size, _ = self.pages.shape
+        kv_heads, page_size = self.pages.shape[1], self.page_size
         dim, block_pages = q.shape[-1], keys // page_size
-        by_head = self.pages.reshape(-1, page_size, 2 * dim)
+        by_head = self.pages.reshape(-1, *self.pages.shape[2:])
         start, end = view.starts[:, :1], view.ends[:, -1:]
         first_page, last_page = start // page_size, jnp.maximum(end - 1, 0) // page_size
         dot = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
@@ -142,7 +147,10 @@ class Call:
 
             `clean` zeroes masked slots, which may hold NaN that a weight of zero would not hide.
             """
-            found = by_head.at[rows, :, channels].get(mode="clip").view(q.dtype)
+            if kv_cache_dtype_of(by_head) is None:
+                found = by_head.at[rows, :, channels].get(mode="clip").view(q.dtype)
+            else:
+                found = widen_pages(by_head.at[rows].get(mode="clip"))[..., channels].astype(q.dtype)
             return einops.rearrange(jnp.where(in_view, found, 0) if clean else found, "t h n p d -> t h (n p) d")
 
         if q.shape[2] == self.group:
@@ -151,7 +159,7 @@ class Call:
         else:
             k, values = gather(slice(dim), clean=False), gather(slice(dim, None), clean=True)
         visible = (positions[:, None] >= view.starts[..., None]) & (positions[:, None] < view.ends[..., None])
-        scores = dot("thqd,thkd->thqk", q, k) * self.scale
+        scores = self.keys.sight.scores(dot("thqd,thkd->thqk", q, k), self.scale)
         if (bias := self.keys.sight.bias) is not None:
             queries = tiles.position[:, None] + jnp.arange(q.shape[2] // self.group)
             found = bias_at(bias, positions[:, None, :] - queries[..., None])

@@ -49,7 +49,7 @@ class Pass(NamedTuple):
 def attend(call: Call, decode: Tiling, prefill: Tiling | None) -> Queries:
     """Attends for the decodes and, given a `prefill` tiling, for the prefill chunks."""
     out, batch, tokens = jnp.zeros_like(call.q), call.keys.batch, len(call.q)
-    passes = plan(call.keys, tokens, call.pages.shape[2], decode, prefill)
+    passes = plan(call.keys, tokens, call.page_size, decode, prefill)
 
     work = passes[DECODE_SCOPE]
     # The first trip reads none of the blocks before it, so any values serve.

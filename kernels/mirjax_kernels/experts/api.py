@@ -102,7 +102,7 @@ def _check(x: Array, choices: Array, shares: Array, up: ExpertWeights, down: Exp
             "x must be [tokens, width], and choices and shares [tokens, chosen] and not empty, "
             f"but they are {x.shape}, {choices.shape} and {shares.shape}"
         )
-    if up.kernel.ndim < 2 or down.kernel.shape[:-2] != up.kernel.shape[:-2] or up.inputs != x.shape[1]:
+    if len(up.kernel.shape) < 2 or down.kernel.shape[:-2] != up.kernel.shape[:-2] or up.inputs != x.shape[1]:
         raise ValueError(
             f"the kernels must have the same experts, and up must take {x.shape[1]} inputs, "
             f"but they are {up.kernel.shape} and {down.kernel.shape}"

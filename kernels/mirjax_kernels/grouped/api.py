@@ -11,7 +11,9 @@ from jaxtyping import Array, Float, Float32, Int
 from mirjax_kernels.grouped import tile_loop
 from mirjax_kernels.grouped.rows import group_ends, group_of_rows
 from mirjax_kernels.grouped.selection import GROUPED_MATMUL, backend
-from mirjax_kernels.grouped.weights import MXFP4_BLOCK, ExpertWeights, GroupedShape
+from mirjax_kernels.grouped.weights import ExpertWeights, GroupedShape
+from mirjax_kernels.quantized.checks import check_quantized
+from mirjax_kernels.quantized.weight import Quantized
 
 
 class _Options(NamedTuple):
@@ -35,7 +37,7 @@ def grouped_matmul(
 
     Args:
         x: The rows in the order of their groups, in the dtype that the products are to run in. Sums are float32.
-        weights: A matrix for each group, in floats, int8 or MXFP4, and perhaps a bias.
+        weights: A matrix for each group, in floats or `Quantized`, and perhaps a bias.
         group_sizes: No size is negative, and they add up to at most the number of rows.
         layer: Indexes one more leading axis of the weights. A layer sliced out beforehand would be copied whole.
             As in JAX, a negative one counts from the end, and the nearest stands in for one that is out of range.
@@ -45,8 +47,8 @@ def grouped_matmul(
 
     Returns:
         The products, which are zero for rows past the last group. No row has any effect on another, even if it is
-        NaN, and neither has the matrix of an empty group. The gradient is for reverse mode only, and packed codes
-        get none.
+        NaN, and neither has the matrix of an empty group. The gradient is for reverse mode only, and quantised
+        weights get none.
     """
     check_weights("weights", weights, x.dtype, stacked=layer is not None)
     if x.ndim != 2 or not len(x) or x.shape[1] != weights.inputs or group_sizes.shape != (weights.groups,):
@@ -90,27 +92,14 @@ _multiply.defvjp(_forward, _backward)
 
 def check_weights(name: str, weights: ExpertWeights, dtype: jnp.dtype, *, stacked: bool) -> None:
     """Raises `ValueError` unless the weights suit rows of `dtype`."""
-    (kernel, scales, bias), leading = weights, weights.kernel.shape[:-2]
+    (kernel, bias), leading = weights, weights.kernel.shape[:-2]
     if len(leading) != (2 if stacked else 1):
         axes = "layers, groups, inputs, outputs" if stacked else "groups, inputs, outputs"
         raise ValueError(f"the kernel of {name} must be [{axes}], but is {kernel.shape}")
-    wanted = jnp.dtype({"float": dtype, "int8": jnp.int8, "mxfp4": jnp.uint8}[weights.format])
-    if kernel.dtype != wanted:
-        raise ValueError(f"the kernel of {name} must be {wanted}, but is {kernel.dtype}")
-    if scales is not None and not _scales_fit(weights, scales):
-        which = f"a uint8 scale for each {MXFP4_BLOCK}" if weights.format == "mxfp4" else "a float32 scale for all"
-        raise ValueError(
-            f"{name} must have {which} of its {weights.inputs} inputs and each output, "
-            f"but has {scales.dtype}{list(scales.shape)}"
-        )
+    if isinstance(kernel, Quantized):
+        check_quantized(name, kernel)
+    elif kernel.dtype != dtype:
+        codes = "; give codes as Quantized(codes, scales)" if kernel.dtype.itemsize == 1 else ""
+        raise ValueError(f"the kernel of {name} must be {jnp.dtype(dtype)}, but is {kernel.dtype}{codes}")
     if bias is not None and bias.shape != (*leading, weights.outputs):
         raise ValueError(f"the bias of {name} must be {(*leading, weights.outputs)}, but is {bias.shape}")
-
-
-def _scales_fit(weights: ExpertWeights, scales: Array) -> bool:
-    if scales.shape[:-2] + scales.shape[-1:] != (*weights.kernel.shape[:-2], weights.outputs):
-        return False
-    if weights.format == "int8":
-        return scales.shape[-2] == 1
-    blocks, rest = divmod(weights.inputs, MXFP4_BLOCK)
-    return scales.shape[-2] >= blocks and not rest and scales.dtype == jnp.uint8

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mirjax_kernels.grouped.weights import MXFP4_BLOCK, ExpertWeights, GroupedShape
+from mirjax_kernels.grouped.weights import ExpertWeights, GroupedShape
+from mirjax_kernels.quantized.cases import random_quantized
 
 
 def random_case(
@@ -19,17 +20,12 @@ def random_case(
     x = rng.standard_normal((group_sizes.sum() + spare_rows, shape.inputs), np.float32)
     x[group_sizes.sum() :] = np.nan
     matrices = shape.groups, shape.inputs, shape.outputs
-    empty = (group_sizes == 0)[:, None, None]
-    arrays: tuple[Any, ...]
-    if shape.format == "float":
-        kernel = rng.standard_normal(matrices, np.float32) * shape.inputs**-0.5
-        arrays = (np.where(empty, np.nan, kernel).astype(shape.dtype),)
-    elif shape.format == "int8":
-        scales = rng.uniform(0.5, 1, (shape.groups, 1, shape.outputs)) / 64 * shape.inputs**-0.5
-        arrays = rng.integers(-127, 128, matrices, np.int8), np.where(empty, np.nan, scales).astype(np.float32)
+    kernel: Any
+    if shape.packing is None:
+        kernel = (rng.standard_normal(matrices, np.float32) * shape.inputs**-0.5).astype(shape.dtype)
+        kernel[group_sizes == 0] = np.nan
     else:
-        blocks, exponent = shape.inputs // MXFP4_BLOCK, 127 - round(np.log2(3 * shape.inputs**0.5))
-        scales = rng.integers(exponent - 2, exponent + 2, (shape.groups, blocks, shape.outputs), np.uint8)
-        codes = rng.integers(0, 256, (shape.groups, shape.inputs // 2, shape.outputs), np.uint8)
-        arrays = codes, np.pad(scales, [(0, 0), (0, -blocks % 32), (0, 0)], constant_values=255)
-    return x.astype(shape.dtype), ExpertWeights(*arrays), group_sizes
+        kernel = random_quantized(rng, shape.packing, matrices, shape.dtype)
+        if shape.format != "mxfp4":
+            kernel.scales[group_sizes == 0] = np.nan
+    return x.astype(shape.dtype), ExpertWeights(kernel), group_sizes

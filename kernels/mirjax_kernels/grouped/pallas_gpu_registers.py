@@ -201,10 +201,6 @@ def _multiply_add_pairs(dtype: Any, a: Words, b: Words, c: Words) -> Words:
     return lax.bitcast_convert_type((product + c).astype(dtype), jnp.uint32)
 
 
-def _narrow_to_pair(high: Words, low: Words) -> Words:
-    return lax.bitcast_convert_type(jnp.stack([low, high], -1).view(jnp.float32).astype(jnp.float16), jnp.uint32)
-
-
 _INSTRUCTIONS: dict[str, Callable[..., jax.Array]] = {
     "and.b32": operator.and_,
     "or.b32": operator.or_,
@@ -213,7 +209,6 @@ _INSTRUCTIONS: dict[str, Callable[..., jax.Array]] = {
     "mul.lo.u32": operator.mul,
     "lop3.b32": _look_up_bits,
     "prmt.b32": _permute_bytes,
-    "cvt.rn.f16x2.f32": _narrow_to_pair,
     "fma.rn.f16x2": functools.partial(_multiply_add_pairs, jnp.float16),
     "fma.rn.bf16x2": functools.partial(_multiply_add_pairs, jnp.bfloat16),
 }

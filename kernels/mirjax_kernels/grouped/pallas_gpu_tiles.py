@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from mirjax_kernels.grouped.weights import MXFP4_BLOCK, GroupedShape
+from mirjax_kernels.grouped.weights import GroupedShape
 from mirjax_kernels.mosaic_gpu import ROW_ALIGNMENT
 
 # A scalar in the kernel, or a NumPy array with an entry for each block. It is never negative.
@@ -27,6 +27,8 @@ _BUFFER_ALIGNMENT = 1024
 # The system keeps 1 KiB of shared memory for each block, and the signals take a little.
 _SPARE_BYTES = 1024 + 128
 _MOST_STAGES = 8
+# The rows of scales and of zero points that a block holds at once. On their way in, each takes a thread a register.
+_MOST_WINDOW_ROWS = 48
 
 
 class TileSizes(NamedTuple):
@@ -34,12 +36,18 @@ class TileSizes(NamedTuple):
 
     Its number of rows is the first of `heights` that holds its part of a group. So the few rows by which a group
     overflows a tall tile do not cost a second tall one.
+
+    Attributes:
+        steps: Those of one block. Several blocks may each sum a part of the inputs.
+        window: The steps whose scales and zero points are in shared memory together.
     """
 
     heights: tuple[int, ...]
     width: int
     depth: int
     stages: int
+    steps: int
+    window: int
 
     @property
     def rows(self) -> int:
@@ -51,37 +59,66 @@ def choose_sizes(shape: GroupedShape, typical_size: float, shared_bytes: int) ->
 
     They depend on neither the rows nor the groups, so a start-up check of a few groups meets every choice.
     """
-    heights: tuple[int, ...]
-    width, depth = min(2 * STRIP, shape.outputs), STRIP
-    # A block waits for its own matmuls, so a core needs several blocks. Their sums' registers limit how many.
-    if typical_size <= 6:
-        heights, blocks = (16,), 3
-        if shape.format == "float":
-            # A row of a tile is still a whole cache line, and one token has twice the blocks to fill the GPU with.
-            width = STRIP
-        elif shape.format == "mxfp4":
-            # A step's barriers cost the same however few bytes it has.
-            depth = next(inputs for inputs in (3 * STRIP, 2 * STRIP, STRIP) if shape.inputs % inputs == 0)
-    elif typical_size <= 48:
-        heights, blocks = (32, 64), 3
-    else:
-        heights, blocks = (32, 128), 2
+    heights = (16,) if typical_size <= 6 else (32, 64) if typical_size <= 48 else (32, 128)
+    return sizes_for(shape, heights, shared_bytes)
+
+
+def sizes_for(shape: GroupedShape, heights: tuple[int, ...], shared_bytes: int, splits: int = 1) -> TileSizes:
+    """The other sizes of tiles with these heights. `splits` blocks share the inputs, in multiples of `input_unit`."""
+    # In floats, a row of a narrow tile is still a whole cache line, and one token has twice the blocks to fill the GPU.
+    width = STRIP if shape.packing is None and heights[-1] <= 16 else min(2 * STRIP, shape.outputs)
+    depth, unit = _depth(shape, heights[-1]), input_unit(shape, heights[-1])
+    window = steps = shape.inputs // splits // depth
+    if shape.packing and shape.packing.group:
+        units = _MOST_WINDOW_ROWS // window_buffers(shape) // (unit // shape.packing.group)
+        window = min(steps, units * unit // depth)
     stage_bytes = 2 * heights[-1] * depth + weight_bytes(shape, depth, width)
-    fixed_bytes = _SPARE_BYTES + _BUFFER_ALIGNMENT * math.ceil(scale_rows(shape) * width / _BUFFER_ALIGNMENT)
+    buffer_bytes = _BUFFER_ALIGNMENT * math.ceil(2 * window_rows(shape, window * depth) * width / _BUFFER_ALIGNMENT)
+    fixed_bytes, blocks = _SPARE_BYTES + window_buffers(shape) * buffer_bytes, blocks_on_a_core(heights[-1])
     while blocks > 1 and fixed_bytes + 2 * stage_bytes > shared_bytes // blocks:
         blocks -= 1
     stages = (shared_bytes // blocks - fixed_bytes) // stage_bytes
-    return TileSizes(heights, width, depth, min(stages, _MOST_STAGES, shape.inputs // depth))
+    return TileSizes(heights, width, depth, min(stages, _MOST_STAGES, steps), steps, window)
+
+
+def blocks_on_a_core(height: int) -> int:
+    """A block waits for its own matmuls, so a core needs several blocks. Their sums' registers limit how many."""
+    return 3 if height <= 64 else 2
+
+
+def input_unit(shape: GroupedShape, height: int) -> int:
+    """The fewest inputs that are both whole steps and whole groups of scales."""
+    return math.lcm(_depth(shape, height), (shape.packing and shape.packing.group) or 1)
+
+
+def _depth(shape: GroupedShape, height: int) -> int:
+    """A step's barriers cost the same however few bytes it has, so a short tile of 4-bit codes takes deep ones."""
+    if shape.packing is None or shape.packing.bits == 8 or height > 32:
+        return STRIP
+    choices = (3 * STRIP, 2 * STRIP) if shape.format == "mxfp4" or shape.inputs % (2 * STRIP) else (2 * STRIP,)
+    return next((depth for depth in choices if shape.inputs % depth == 0), STRIP)
 
 
 def weight_bytes(shape: GroupedShape, inputs: int, outputs: int) -> int:
     """The bytes of an `inputs` by `outputs` part of a matrix, without its scales."""
-    return inputs * outputs * {"float": 16, "int8": 8, "mxfp4": 4}[shape.format] // 8
+    return inputs * outputs * (16 if shape.packing is None else shape.packing.bits) // 8
 
 
-def scale_rows(shape: GroupedShape) -> int:
-    """The rows of scales by group of inputs, which a block keeps in shared memory. Scales by channel have none."""
-    return shape.inputs // MXFP4_BLOCK if shape.format == "mxfp4" else 0
+def window_buffers(shape: GroupedShape) -> int:
+    """A block keeps scales by group in shared memory, and any zero points. Scales by channel go on its sums."""
+    return 0 if shape.packing is None else (shape.packing.group is not None) + shape.packing.has_zeros
+
+
+def window_rows(shape: GroupedShape, inputs: int) -> int:
+    """The rows of scales, or of zero points, for this many inputs."""
+    return inputs // shape.packing.group if shape.packing and shape.packing.group else 1
+
+
+def first_window_row(shape: GroupedShape, sizes: TileSizes, step: Index) -> Index:
+    """The first row of the window that opens at `step`. Near the end it is earlier, so that loads stay in bounds."""
+    rows = window_rows(shape, shape.inputs)
+    last = rows - window_rows(shape, sizes.window * sizes.depth)
+    return _module(step).minimum(_divide(step * sizes.depth, shape.inputs // rows), last)
 
 
 class Tile(NamedTuple):
@@ -99,12 +136,14 @@ class Grid:
 
     A group's tiles begin at the band that holds its first row, since a copy moves whole bands. Each group has a run
     of slots, at least one for each tile's worth of its rows, and a slot is as many blocks as span the outputs.
+    All of that is repeated for each of the `splits` of the inputs.
     """
 
     sizes: TileSizes
     groups: int
     rows: int
     outputs: int
+    splits: int = 1
 
     @property
     def columns(self) -> int:

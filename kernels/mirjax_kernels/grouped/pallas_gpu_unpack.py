@@ -1,4 +1,4 @@
-"""Unpacks int8 and MXFP4 weights in registers, straight into the left operand of a matmul.
+"""Unpacks quantised weights in registers, straight into the left operand of a matmul.
 
 That operand is the transposed matrix, `[outputs, inputs]`, and each of its words holds two neighbouring inputs of
 one output. A thread has two of every 8 inputs, for two of every 64 outputs. Which outputs those are is ours to
@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Float32
+from jaxtyping import Array, Float, Float32, Int8, Shaped
 
 from mirjax_kernels.grouped.pallas_gpu_registers import Layout, Threads, Words
-from mirjax_kernels.grouped.weights import Format
 from mirjax_kernels.mosaic_gpu import Ref
+from mirjax_kernels.quantized.weight import INT4_ZERO, Format, Packing
 
 # The inputs that are unpacked at once.
 CHUNK = 64
@@ -26,46 +27,68 @@ CHUNK = 64
 _NEGATIVE_ZEROS = 0x8000_8000
 # The truth table of `a & b | c`. ptxas does not join the two where `b` and `c` are constants.
 _AND_THEN_OR = 0xF0 & 0xCC | 0xAA
-# In bfloat16, MXFP4 weights are multiplied at this fraction of their size, which saves an instruction in seven.
+# In bfloat16, float codes with scales by group are multiplied at this fraction of their size, to save an instruction.
 # Nothing is rounded unless a product is below 2**-78, and a scale above 2**49 gives no finite result.
-_MXFP4_SHRINK = 2.0**-48
+_SHRINK = 2.0**-48
 
 
-class _Packing(NamedTuple):
-    """How a format is read: the layout in which its codes are loaded, their values, and those of any group scales."""
+class _Reader(NamedTuple):
+    """How a format is read: the layout in which its codes are loaded, and the function that makes floats of them."""
 
     layout: Callable[[int], Layout]
     widen: Callable[[Threads, Words, int, jnp.dtype], Words]
-    factors: Callable[[Threads, Words, int, jnp.dtype], Words] | None = None
 
 
 def unpack(
-    threads: Threads, format: Format, codes: Ref, scales: Ref | None, dtype: jnp.dtype, layout: Layout
+    threads: Threads,
+    packing: Packing,
+    codes: Ref,
+    factors: Ref | None,
+    offsets: Ref | None,
+    dtype: jnp.dtype,
+    layout: Layout,
 ) -> Float[Array, "outputs chunk"]:
-    """Reads one chunk of codes from shared memory, with its rows of `scales` if they are by group of inputs."""
-    width = codes.shape[1]
-    packing = _PACKINGS[format]
-    loaded = [_load(codes, packing.layout(width))]
-    if scales is not None:
-        loaded.append(_load(scales, _every_row(width)))
+    """Reads one chunk of codes from shared memory, with its rows of `as_factors` and of `as_offsets` if it has any."""
+    width, reader = codes.shape[1], _READERS[packing.format]
+    outputs, buffers = width // 32, {"offsets": offsets, "factors": factors}
+    by_group = {name: _load(buffer, _every_row(width)) for name, buffer in buffers.items() if buffer is not None}
 
-    def operand(codes: Words, scales: Words | None = None) -> Words:
-        words = packing.widen(threads, codes, width // 32, dtype)  # [threads, outputs, pairs]
-        if packing.factors is not None:
-            factors = packing.factors(threads, scales, width // 32, dtype)  # [threads, outputs, groups]
-            words = _multiply(threads, words.reshape(*factors.shape, -1), factors[..., None], dtype)
+    def operand(codes: Words, *rows: Words) -> Words:
+        found = {name: _in_both_halves(threads, words, outputs) for name, words in zip(by_group, rows, strict=True)}
+        words = reader.widen(threads, codes, outputs, dtype)
+        # [threads, outputs, groups, pairs in a group]
+        words = words.reshape(len(words), outputs, max(CHUNK // (packing.group or CHUNK), 1), -1)
+        if "offsets" in found or packing.format == "int4":
+            offset = found.get("offsets", _twice(-_base(dtype) - INT4_ZERO, dtype))
+            words = threads.run(_fma(dtype), words, _twice(1, dtype), offset)
+        if "factors" in found or packing.format == "fp8":
+            words = _multiply(threads, words, found.get("factors", _twice(_gain(packing.format, dtype), dtype)), dtype)
         # An operand's registers go by 64 outputs, then by 8 inputs, then by the thread's two outputs among those 64.
         return words.reshape(len(words), width // 64, 2, CHUNK // 8).swapaxes(2, 3)
 
-    return threads.map(operand, *loaded, result=plgpu.ShapeDtypeStruct((width, CHUNK), dtype, layout=layout))
+    result = plgpu.ShapeDtypeStruct((width, CHUNK), dtype, layout=layout)
+    return threads.map(operand, _load(codes, reader.layout(width)), *by_group.values(), result=result)
+
+
+def as_factors(scales: Shaped[Array, "rows outputs"], packing: Packing, dtype: jnp.dtype) -> Array:
+    """What the widened codes are multiplied by. A float32 scale is rounded to `dtype` here."""
+    if packing.format == "mxfp4":
+        scales = lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
+    return (scales.astype(jnp.float32) * (_gain(packing.format, dtype) / correction(packing, dtype))).astype(dtype)
+
+
+def as_offsets(zeros: Int8[Array, "rows outputs"], packing: Packing, dtype: jnp.dtype) -> Array:
+    """What is added to the widened codes. It is exact, and so is the sum."""
+    base = _base(dtype) if packing.format == "int4" else 0.0
+    return (-base - zeros.astype(jnp.int32).astype(jnp.float32)).astype(dtype)
 
 
 def untranspose(
-    threads: Threads, total: Float32[Array, "outputs rows"], format: Format
+    threads: Threads, total: Float32[Array, "outputs rows"], packing: Packing | None
 ) -> tuple[Float32[Array, "rows outputs"], Layout]:
     """The products with their outputs in order, and their layout. Every entry stays in its thread."""
     width, rows = total.shape
-    if format == "float":
+    if packing is None:
         layout = _tiled(((8, 64), (2, 16), (8,), (1,)), warp_dims=(-5,), lane_dims=(-2, -6))
         order = 0, 2, 1, 4, 3
     else:
@@ -80,9 +103,40 @@ def untranspose(
     return threads.map(reorder, (total, plgpu.Layout.WGMMA), result=result), layout
 
 
-def correction(format: Format, dtype: jnp.dtype) -> float:
+def correction(packing: Packing | None, dtype: jnp.dtype) -> float:
     """What the products of `unpack`'s weights must be multiplied by, beside any scales by channel."""
-    return 1 / _MXFP4_SHRINK if format == "mxfp4" and dtype == jnp.bfloat16 else 1.0
+    if packing is None or packing.is_integer or packing.group is None or dtype != jnp.bfloat16:
+        return 1.0
+    return 1 / _SHRINK
+
+
+def _gain(format: Format, dtype: jnp.dtype) -> float:
+    """How many times too small a format's widened codes are, since `dtype` has another bias in its exponent."""
+    if format == "fp8":
+        return float(jnp.finfo(jnp.float8_e4m3fn).tiny) / float(jnp.finfo(dtype).tiny)
+    return 1 / float(jnp.finfo(dtype).tiny) if format == "mxfp4" and dtype == jnp.bfloat16 else 1.0
+
+
+def _base(dtype: jnp.dtype) -> float:
+    """The least float whose step is 1, so that its fraction holds an integer."""
+    return 2.0 ** jnp.finfo(dtype).nmant
+
+
+def _widen_int4(threads: Threads, codes: Words, outputs: int, dtype: jnp.dtype) -> Words:
+    """Gives `_base` plus each code."""
+    run = threads.run
+    odd = run("shr.u32", codes, 4)
+    both = threads.stack([run("prmt.b32", codes, odd, _select(i, i, 4 + i, 4 + i)) for i in range(outputs)], 1)
+    return run("lop3.b32", both, 0x000F_000F, _twice(_base(dtype), dtype), _AND_THEN_OR)
+
+
+def _widen_fp8(threads: Threads, codes: Words, outputs: int, dtype: jnp.dtype) -> Words:
+    """Puts a code's sign, exponent and fraction in those fields of a float. The code for NaN counts as 480."""
+    even, odd, run = codes[:, 0::2], codes[:, 1::2], threads.run
+    # Each code is extended to 16 bits with its sign, which the shift then leaves in the top bit.
+    both = threads.stack([run("prmt.b32", even, odd, _select(i, 8 + i, 4 + i, 12 + i)) for i in range(outputs)], 1)
+    shift = jnp.finfo(dtype).nmant - 3
+    return run("and.b32", run("mul.lo.u32", both, 1 << shift), _NEGATIVE_ZEROS | 0x007F_007F << shift)
 
 
 def _widen_int8(threads: Threads, codes: Words, outputs: int, dtype: jnp.dtype) -> Words:
@@ -92,7 +146,7 @@ def _widen_int8(threads: Threads, codes: Words, outputs: int, dtype: jnp.dtype) 
     """
     even, odd, run = codes[:, 0::2], codes[:, 1::2], threads.run
     both = threads.stack([run("prmt.b32", even, odd, _select(i, i, 4 + i, 4 + i)) for i in range(outputs)], 1)
-    base = _twice(2.0 ** jnp.finfo(dtype).nmant, dtype)
+    base = _twice(_base(dtype), dtype)
     low, top = (run("lop3.b32", both, mask, base, _AND_THEN_OR) for mask in (0x007F_007F, 0x0080_0080))
     return run(_fma(dtype), top, _twice(-1, dtype), low)
 
@@ -101,7 +155,7 @@ def _widen_mxfp4(threads: Threads, codes: Words, outputs: int, dtype: jnp.dtype)
     """Puts a code's sign, exponent and fraction in those fields of a float, where the exponent has another bias.
 
     The subnormal code is then a subnormal float, which a GPU multiplies exactly and at full speed. In bfloat16 the
-    bias is left for `_mxfp4_factors` to mend. Float16 has too few exponents for that.
+    bias is left for `as_factors` to mend. Float16 has too few exponents for that.
     """
     run, limits = threads.run, jnp.finfo(dtype)
     even, odd = (run("and.b32", nibbles, 0x0F0F_0F0F) for nibbles in (codes, run("shr.u32", codes, 4)))
@@ -118,18 +172,11 @@ def _widen_mxfp4(threads: Threads, codes: Words, outputs: int, dtype: jnp.dtype)
     return tiny if dtype == jnp.bfloat16 else _multiply(threads, tiny, _twice(1 / limits.tiny, dtype), dtype)
 
 
-def _mxfp4_factors(threads: Threads, scales: Words, outputs: int, dtype: jnp.dtype) -> Words:
-    """Each scale's factor, in both halves of a word. A scale is the bare exponent of a float32 or a bfloat16."""
-    run, factors = threads.run, []
-    for i in range(0, outputs, 2):
-        two = run("prmt.b32", scales, 0, _select(i, 4, i + 1, 4))
-        if dtype == jnp.bfloat16:
-            rebias = _twice(_MXFP4_SHRINK / float(jnp.finfo(dtype).tiny), dtype)
-            two = _multiply(threads, run("shl.b32", two, 7), rebias, dtype)
-        else:
-            two = run("cvt.rn.f16x2.f32", run("shl.b32", run("shr.u32", two, 16), 23), run("shl.b32", two, 23))
-        factors += [run("prmt.b32", two, 0, _select(low, low + 1, low, low + 1)) for low in (0, 2)]
-    return threads.stack(factors, 1)
+def _in_both_halves(threads: Threads, rows: Words, outputs: int) -> Words:
+    """A word for each of a thread's 16-bit entries in `_every_row`, as `[threads, outputs, groups, 1]`."""
+    pairs = rows.reshape(len(rows), -1, outputs // 2).swapaxes(1, 2)
+    halves = [threads.run("prmt.b32", pairs, 0, _select(low, low + 1, low, low + 1)) for low in (0, 2)]
+    return threads.stack(halves, 2).reshape(len(rows), outputs, -1, 1)
 
 
 def _multiply(threads: Threads, a: Words, b: Words | int, dtype: jnp.dtype) -> Words:
@@ -170,8 +217,19 @@ def _every_row(width: int) -> Layout:
     return _tiled(((width,), (width // 4,), (width // 32,)), warp_dims=(-3,), lane_dims=(-2, plgpu.Replicated(4)))
 
 
+def by_column(width: int) -> Layout:
+    """A thread has one output in every row."""
+    lanes = (-2,) if width == 128 else (plgpu.Replicated(128 // width), -2)
+    return _tiled(((width,), (width // 4,), (1,)), warp_dims=(-3,), lane_dims=lanes)
+
+
 def _tiled(tiles: tuple[tuple[int, ...], ...], warp_dims: tuple[Any, ...], lane_dims: tuple[Any, ...]) -> Layout:
     return plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims=warp_dims, lane_dims=lane_dims, vector_dim=-1)
 
 
-_PACKINGS = {"int8": _Packing(_by_two_rows, _widen_int8), "mxfp4": _Packing(_by_row, _widen_mxfp4, _mxfp4_factors)}
+_READERS = {
+    "int8": _Reader(_by_two_rows, _widen_int8),
+    "fp8": _Reader(_by_two_rows, _widen_fp8),
+    "int4": _Reader(_by_row, _widen_int4),
+    "mxfp4": _Reader(_by_row, _widen_mxfp4),
+}

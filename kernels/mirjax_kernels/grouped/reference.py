@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mirjax_kernels.grouped.weights import ExpertWeights
-
-_MXFP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+from mirjax_kernels.quantized.reference import dequantize_reference
+from mirjax_kernels.quantized.weight import Quantized
 
 
 def grouped_reference(x: ArrayLike, weights: ExpertWeights, group_sizes: ArrayLike) -> np.ndarray:
@@ -21,11 +21,5 @@ def grouped_reference(x: ArrayLike, weights: ExpertWeights, group_sizes: ArrayLi
 
 def dequantize(weights: ExpertWeights, group: int) -> np.ndarray:
     """One group's matrix, `[inputs, outputs]`, in float64."""
-    kernel = np.asarray(weights.kernel[group])
-    if weights.scales is None:
-        return kernel.astype(np.float64)
-    scales = np.asarray(weights.scales[group], np.float64)
-    if weights.format == "mxfp4":
-        kernel = _MXFP4_VALUES[np.stack([kernel & 15, kernel >> 4], axis=1)].reshape(weights.inputs, -1)
-        scales = np.exp2(scales - 127)
-    return kernel * scales.repeat(weights.inputs_per_scale, axis=0)[: weights.inputs]
+    kernel = weights.kernel[group]
+    return dequantize_reference(kernel) if isinstance(kernel, Quantized) else np.asarray(kernel).astype(np.float64)

@@ -35,7 +35,7 @@ def multiply(
 
     def run_tile(start: Array, end: Array, index: Any, out: Array) -> Array:
         """Rows past `end` belong to later tiles, which overwrite them."""
-        products = project(lax.dynamic_slice_in_dim(padded, start, size), select(weights, index))
+        products = project(lax.dynamic_slice_in_dim(padded, start, size), select(weights.kernel, index))
         return lax.dynamic_update_slice_in_dim(out, products, start, 0)
 
     zeros = jnp.zeros((len(padded), weights.outputs), jnp.float32)
@@ -49,27 +49,25 @@ def pull_back(
     group_sizes: Sizes,
     layer: Layer,
     typical_size: float,
-) -> tuple[Float[Array, "rows inputs"], ExpertWeights]:
-    """The gradients with respect to `x` and to the float weights."""
+) -> tuple[Float[Array, "rows inputs"], ExpertWeights | None]:
+    """The gradients with respect to `x` and to weights in floats."""
     size = tile_rows(typical_size, len(x))
     padded = [jnp.pad(array, [(0, size), (0, 0)]) for array in (x, cotangent)]
 
     def run_tile(start: Array, end: Array, index: Any, sums: tuple[Array, Any]) -> tuple[Array, Any]:
-        expert, inside = select(weights, index), (start + jnp.arange(size) < end)[:, None]
+        kernel, inside = select(weights.kernel, index), (start + jnp.arange(size) < end)[:, None]
         tile, tile_cotangent = (jnp.where(inside, lax.dynamic_slice_in_dim(array, start, size), 0) for array in padded)
+        by_x, by_kernel = sums
+        if by_kernel is None:
+            (by_tile,) = jax.vjp(lambda tile: project(tile, kernel), tile)[1](tile_cotangent)
+        else:
+            by_tile, by_expert = jax.vjp(project, tile, kernel)[1](tile_cotangent)
+            by_kernel = by_kernel.at[index].add(by_expert)
+        return lax.dynamic_update_slice_in_dim(by_x, jnp.where(inside, by_tile, 0), start, 0), by_kernel
 
-        def product(tile: Array, floats: Any) -> Array:
-            return project(tile, jax.tree.map(lambda codes, leaf: codes if leaf is None else leaf, expert, floats))
-
-        by_tile, by_expert = jax.vjp(product, tile, _floats(expert))[1](tile_cotangent)
-        return (
-            lax.dynamic_update_slice_in_dim(sums[0], jnp.where(inside, by_tile, 0), start, 0),
-            jax.tree.map(lambda total, gradient: total.at[index].add(gradient), sums[1], by_expert),
-        )
-
-    zeros = jax.tree.map(jnp.zeros_like, (padded[0], _floats(weights)))
-    by_x, by_weights = _fold(run_tile, zeros, group_sizes, layer, len(x), size)
-    return by_x[: len(x)], by_weights
+    zeros = jax.tree.map(jnp.zeros_like, (padded[0], weights.kernel if weights.packing is None else None))
+    by_x, by_kernel = _fold(run_tile, zeros, group_sizes, layer, len(x), size)
+    return by_x[: len(x)], None if by_kernel is None else ExpertWeights(by_kernel)
 
 
 def _fold(
@@ -97,7 +95,3 @@ def select(weights: Weights, index: Any) -> Weights:
     """Indexes each array, inside a loop. Without the barrier, a CPU widens all that are bfloat16 ahead of that loop."""
     weights, index = lax.optimization_barrier((weights, index))
     return jax.tree.map(lambda array: array[index], weights)
-
-
-def _floats(weights: ExpertWeights) -> Any:
-    return jax.tree.map(lambda array: array if jnp.issubdtype(array.dtype, jnp.floating) else None, weights)

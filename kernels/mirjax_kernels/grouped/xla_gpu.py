@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
-from jaxtyping import Array, BFloat16, Float, Float16, Float32, Int, UInt8
+from jaxtyping import Array, Float, Float32, Int
 
 from mirjax_kernels.grouped.rows import Layer, Sizes, group_ends, group_of_rows
-from mirjax_kernels.grouped.weights import MXFP4_BLOCK, ExpertWeights, dot, precision_for, project
+from mirjax_kernels.grouped.weights import ExpertWeights, Kernel, project
+from mirjax_kernels.quantized.unpack import decode, factors, is_scaled_last, precision_for, split_inputs
+from mirjax_kernels.quantized.weight import Quantized
 
 Rows = Float[Array, "rows inputs"]
 Products = Float32[Array, "rows outputs"]
@@ -25,12 +26,10 @@ Form = Callable[[Rows, ExpertWeights, Sizes, Layer], Products]
 _FREE_ROWS = {2: 128, 4: 32}
 # A reduction reads a matrix for each row, so the loop overtakes it once groups average a few rows. Packed weights keep
 # to it for longer, since the loop may have to write them out.
-_MOST_REDUCED_ROWS = {"float": 4, "int8": 16, "mxfp4": 16}
+_MOST_REDUCED_ROWS, _MOST_REDUCED_PACKED_ROWS = 4, 16
 _LOOP_TILES = 32, 64, 128, 256, 512
 # An iteration's launches, and its read or copy of a matrix, cost about as much as this many rows of its matmul.
 _TRIP_OVERHEAD = 192
-_BLOCK_BYTES = MXFP4_BLOCK // 2
-_FLOAT16_MASK = np.uint16(0b1_00011_1000000000).view(np.int16)
 
 
 def multiply(x: Rows, weights: ExpertWeights, group_sizes: Sizes, layer: Layer) -> Products:
@@ -41,9 +40,9 @@ def choose_form(x: Rows, weights: ExpertWeights, *, stacked: bool) -> Form:
     """Picks a form by the total rows and not by a typical size, since the work cannot follow the actual group sizes."""
     rows, groups = x.shape[0], weights.groups
     # cuBLAS would need a copy of a stack's layer, or of all the weights unpacked.
-    if weights.format == "float" and not stacked and groups <= rows <= _FREE_ROWS.get(x.dtype.itemsize, 0):
+    if weights.packing is None and not stacked and groups <= rows <= _FREE_ROWS.get(x.dtype.itemsize, 0):
         return by_all_groups
-    if rows <= groups * _MOST_REDUCED_ROWS[weights.format]:
+    if rows <= groups * (_MOST_REDUCED_ROWS if weights.packing is None else _MOST_REDUCED_PACKED_ROWS):
         return by_reduction
     return by_loop
 
@@ -51,6 +50,7 @@ def choose_form(x: Rows, weights: ExpertWeights, *, stacked: bool) -> Form:
 def by_all_groups(x: Rows, weights: ExpertWeights, group_sizes: Sizes, layer: Layer) -> Products:
     """One matmul of every row with every matrix, from which each row takes its own product."""
     # With the groups as a batch, the matrices are read as they lie.
+    assert not isinstance(weights.kernel, Quantized)
     repeated = jnp.broadcast_to(x, (weights.groups, *x.shape))
     products = jnp.matmul(repeated, weights.kernel, precision=precision_for(x), preferred_element_type=jnp.float32)
     return products.at[group_of_rows(group_sizes, len(x)), jnp.arange(len(x))].get(mode="clip")
@@ -58,18 +58,23 @@ def by_all_groups(x: Rows, weights: ExpertWeights, group_sizes: Sizes, layer: La
 
 def by_reduction(x: Rows, weights: ExpertWeights, group_sizes: Sizes, layer: Layer) -> Products:
     """Each row gathers its matrix, unpacks it and sums its products. Every GPU fuses that, and writes out no weight."""
-    kernel, scales, _ = _flatten(weights)
-    index = _flat_index(weights, layer, group_of_rows(group_sizes, len(x)))
-    rows, matrices = x.astype(jnp.float32)[..., None], kernel.at[index].get(mode="clip")
-    if scales is None:
-        return _sum_over_inputs(rows * matrices.astype(jnp.float32))
-    if weights.format == "int8":
-        return _sum_over_inputs(rows * matrices.astype(jnp.float32)) * scales.at[index, 0].get(mode="clip")
-    # A scale is gathered for each byte. Were it gathered once and broadcast, XLA would write out every row's scales.
-    scale_rows = index[:, None] * scales.shape[1] + jnp.arange(kernel.shape[1]) // _BLOCK_BYTES
-    powers = _powers(scales.reshape(-1, weights.outputs).at[scale_rows].get(mode="clip")).astype(jnp.float32)
-    even, odd = (half.astype(jnp.float32) for half in _decode(matrices))
-    return _sum_over_inputs((rows[:, 0::2] * even + rows[:, 1::2] * odd) * powers)
+    kernel, index = _flatten(weights), _flat_index(weights, layer, group_of_rows(group_sizes, len(x)))
+    x = x.astype(jnp.float32)
+    if not isinstance(kernel, Quantized):
+        return _sum_over_inputs(x[..., None] * kernel.at[index].get(mode="clip").astype(jnp.float32))
+    packing, code_rows = kernel.packing, kernel.codes.shape[1]
+
+    def for_each_code(array: Array) -> Array:
+        """Were a scale gathered once and broadcast, XLA would write out every row's scales."""
+        rows = index[:, None] * array.shape[1] + jnp.arange(code_rows) // (kernel.group * packing.bits // 8)
+        return array.reshape(-1, weights.outputs).at[rows].get(mode="clip")
+
+    zeros = None if kernel.zeros is None else for_each_code(kernel.zeros)
+    values = decode(packing.format, kernel.codes.at[index].get(mode="clip"), zeros, jnp.float32, gpu=True)
+    first, *rest = (rows[..., None] * part for rows, part in zip(split_inputs(x, packing), values, strict=True))
+    if is_scaled_last(packing):
+        return _sum_over_inputs(sum(rest, first)) * kernel.scales.at[index, 0].get(mode="clip")
+    return _sum_over_inputs(sum(rest, first) * factors(for_each_code(kernel.scales)).astype(jnp.float32))
 
 
 def by_loop(x: Rows, weights: ExpertWeights, group_sizes: Sizes, layer: Layer) -> Products:
@@ -86,7 +91,7 @@ def by_loop(x: Rows, weights: ExpertWeights, group_sizes: Sizes, layer: Layer) -
         index = _flat_index(weights, layer, tile.groups)
         select = functools.partial(lax.dynamic_index_in_dim, index=index, keepdims=False, allow_negative_indices=False)
         rows = lax.dynamic_slice_in_dim(padded, tile.starts, size, allow_negative_indices=False)
-        products = _project(rows, jax.tree.map(select, _flatten(weights)))
+        products = project(rows, jax.tree.map(select, _flatten(weights)), gpu=True)
         return lax.dynamic_update_slice_in_dim(out, products, tile.starts, 0, allow_negative_indices=False), None
 
     zeros = jnp.zeros((len(padded), weights.outputs), jnp.float32)
@@ -117,9 +122,10 @@ def _most_tiles(rows: int, groups: int, size: int) -> int:
     return filled + (rows - filled) // size
 
 
-def _flatten(weights: ExpertWeights) -> ExpertWeights:
+def _flatten(weights: ExpertWeights) -> Kernel:
     """Merges the axes of layers and groups, since a matmul fuses a slice of only the first axis."""
-    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), weights)
+    kernel = weights.kernel.plain() if isinstance(weights.kernel, Quantized) else weights.kernel
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), kernel)
 
 
 def _flat_index(weights: ExpertWeights, layer: Layer, groups: Int[Array, "*rows"]) -> Int[Array, "*rows"]:
@@ -131,32 +137,3 @@ def _flat_index(weights: ExpertWeights, layer: Layer, groups: Int[Array, "*rows"
 def _sum_over_inputs(terms: Float32[Array, "rows inputs outputs"]) -> Products:
     # Left to itself, XLA lays the summed axis last, and neighbouring threads then read weights that lie a row apart.
     return with_layout_constraint(terms, Layout(major_to_minor=(0, 1, 2))).sum(1)
-
-
-def _project(x: Rows, expert: ExpertWeights) -> Products:
-    """`project`, with MXFP4 unpacked in steps that XLA can fuse into a matmul."""
-    if expert.scales is None or expert.format == "int8":
-        return project(x, expert)
-    blocks = expert.inputs // MXFP4_BLOCK
-    powers = _powers(expert.scales[:blocks, None])
-    halves = (half.astype(jnp.bfloat16).reshape(blocks, _BLOCK_BYTES, -1) * powers for half in _decode(expert.kernel))
-    even, odd = (half.reshape(expert.kernel.shape).astype(x.dtype) for half in halves)
-    return dot(x[:, 0::2], even) + dot(x[:, 1::2], odd)
-
-
-def _decode(codes: UInt8[Array, "*shape"]) -> list[Float16[Array, "*shape"]]:
-    """The values in the low four bits, and in the high. XLA fuses no shift into a matmul, and no step that narrows."""
-
-    def high_values(signed: Array) -> Array:
-        # The sign is extended, and the other three bits become the lowest two of a float16's exponent and the first
-        # of its fraction. So the code for a half is subnormal here too, and only the exponent's bias differs.
-        bits = (signed.astype(jnp.int16) * 32) & _FLOAT16_MASK
-        return bits.view(jnp.float16) * 2**14
-
-    signed = codes.view(jnp.int8)
-    return [high_values(signed * 16), high_values(signed)]
-
-
-def _powers(scales: UInt8[Array, "*shape"]) -> BFloat16[Array, "*shape"]:
-    """Decodes MXFP4 scales, each of which is a bare exponent."""
-    return (scales.astype(jnp.uint16) << 7).view(jnp.bfloat16)

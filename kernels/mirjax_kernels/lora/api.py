@@ -9,8 +9,9 @@ from jaxtyping import Array, Float, Float32, Int
 
 from mirjax_kernels.grouped.api import grouped_matmul
 from mirjax_kernels.grouped.rows import count, sort_by_group
-from mirjax_kernels.grouped.weights import ExpertWeights, precision_for
+from mirjax_kernels.grouped.weights import ExpertWeights
 from mirjax_kernels.native.library import library
+from mirjax_kernels.quantized.unpack import precision_for
 
 IMPLEMENTATIONS = ("xla", "native", "dense")
 _DTYPES = "float32", "bfloat16", "float16"
@@ -76,10 +77,8 @@ def add_lora(
 
 
 def _native(y: Array, x: Array, weights: LoraWeights, rows: LoraRows, layer: Array | None) -> Array:
-    if (problem := library().problem) is not None:
-        raise ValueError(f"the native kernels cannot run here: {problem}")
     result = jax.ShapeDtypeStruct(y.shape, jnp.float32)
-    call = jax.ffi.ffi_call(library().target("add_lora"), result, vmap_method="sequential", input_output_aliases={0: 0})
+    call = jax.ffi.ffi_call(library("lora").target, result, vmap_method="sequential", input_output_aliases={0: 0})
     ints = (jnp.asarray(array, jnp.int32) for array in (rows.order, rows.sizes, 0 if layer is None else layer))
     return call(y.astype(jnp.float32), x.astype(jnp.float32), *ints, weights.a, *weights.b)
 

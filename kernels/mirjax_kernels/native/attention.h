@@ -1,309 +1,295 @@
-// Paged attention with an online softmax, as `attention/layout.py` defines it. Pages are read where they lie.
+// Paged attention with an online softmax, as `attention/layout.py` defines it.
 //
-// A task is one K/V head of a decode, or of a tile of a longer span. Its result depends on no other task.
-// Every index that comes from the batch is clamped or dropped, as XLA would do.
+// Keys come in blocks. A block is read once, and then multiplied by every query that sees it: those of a prompt, or
+// those of several requests whose tables name the same pages, such as the samples of one prompt. A query's arithmetic
+// is the same whichever others share its blocks, so its bits depend on no other request and on no thread.
 #pragma once
 
 #include <vector>
 
+#include "pages.h"
 #include "threads.h"
-
-struct Paged {
-  const float *q, *kept_q, *sinks;
-  const char *k, *v;
-  char* pages;
-  const int32_t *starts, *lens, *contexts, *tables, *first_keys, *first_writes;
-  float* out;
-  Index tokens, heads, kv_heads, dim, pool, page_size, requests, width, element, page_offset, window, keep;
-  float scale;
-
-  Index group() const { return heads / kv_heads; }
-
-  bool valid(Index r) const {
-    return lens[r] > 0 && starts[r] >= 0 && Index{starts[r]} + lens[r] <= tokens && contexts[r] >= lens[r];
-  }
-
-  Index page(Index r, Index position) const {
-    return tables[r * width + std::min(position / page_size, width - 1)] + page_offset;
-  }
-
-  char* slot(Index r, Index head, Index position) const {
-    Index row =
-        (std::clamp<Index>(page(r, position), 0, pool - 1) * kv_heads + head) * page_size + position % page_size;
-    return pages + row * 2 * dim * element;
-  }
-
-  // The first key past the kept ones that the query at `position` sees.
-  Index window_start(Index r, Index position) const {
-    return std::max({keep, position - (window - 1), Index{first_keys[r]}});
-  }
-
-  void write(Index r) const {
-    Index bytes = dim * element, first = contexts[r] - lens[r];
-    for (Index position = std::max<Index>(first, first_writes[r]); position < contexts[r]; position++) {
-      for (Index head = 0; head < kv_heads && page(r, position) >= 0 && page(r, position) < pool; head++) {
-        Index from = ((starts[r] + position - first) * kv_heads + head) * bytes;
-        std::memcpy(slot(r, head, position), k + from, bytes);
-        std::memcpy(slot(r, head, position) + bytes, v + from, bytes);
-      }
-    }
-  }
-};
 
 constexpr float kLowest = -1e30f, kHidden = -__builtin_inff();
 
-// One query, whose heads are few: channels lie along the vectors, and memory sets the pace.
-template <class T>
-class Decode {
+namespace paged {
+
+// Every matrix here lies in strips of kKeys columns. A product is made in tiles of up to kRows rows and kVectors
+// vectors, and prefetches once in kPause steps.
+constexpr int kRows = kRoomy ? 6 : 3, kVectors = 4, kPause = 8;
+
+// out[i] = a[i][k] * b[k], summed over each k in order, and added to what it holds if `add` is set.
+template <int kHeight, int kWidth>
+void tile(float* out, const float* a, const float* b, Index depth, bool add, Prefetch& prefetch) {
+  Floats sums[kHeight][kWidth];
+  auto place = [=](int n) { return out + n / kWidth * kKeys + n % kWidth * kLanes; };
+  UNROLLED for (int n = 0; n < kHeight * kWidth; n++) sums[n / kWidth][n % kWidth] = Floats{};
+  if (add) {
+    UNROLLED for (int n = 0; n < kHeight * kWidth; n++) sums[n / kWidth][n % kWidth] = load(place(n));
+  }
+  for (Index k = 0; k < depth; k++) {
+    if (k % kPause == 0) prefetch();
+    Floats left[kHeight];
+    UNROLLED for (int i = 0; i < kHeight; i++) left[i] = all(a[i * kKeys + k]);
+    UNROLLED for (int j = 0; j < kWidth; j++) {
+      Floats right = in_register(load(b + k * kKeys + j * kLanes));
+      UNROLLED for (int i = 0; i < kHeight; i++) sums[i][j] = multiply_add(left[i], right, sums[i][j]);
+    }
+  }
+  UNROLLED for (int n = 0; n < kHeight * kWidth; n++) store(place(n), sums[n / kWidth][n % kWidth]);
+}
+
+// The same for up to kRows rows, and at least `columns` columns.
+inline void multiply(float* out, const float* a, const float* b, Index rows, Index columns, Index depth, bool add,
+                     Prefetch& prefetch) {
+  for (Index j = 0; j < columns; j += kVectors * kLanes) {
+    in_parts<kRows>(rows, [&](auto height, Index) {
+      auto run = columns - j > kVectors / 2 * kLanes ? tile<height, kVectors> : tile<height, kVectors / 2>;
+      run(out + j, a, b + j, depth, add, prefetch);
+    });
+  }
+}
+
+// Some of a request's queries, in the heads that read one K/V head. Each query in each of those heads is a row.
+struct Part {
+  Index r, head, offset, queries;
+};
+
+// Attends for some parts. Neighbours among them share each block that is the same for them.
+class Task {
  public:
-  Decode(const Paged& call, Index r, Index head) : c(call), r(r), head(head), rows(c.group()) {
-    stride = divide_up(c.dim, kWide) * kWide;
-    weighted = scratch(rows * (stride + kKeys + 2));
-    scores = weighted + rows * stride, peaks = scores + rows * kKeys, totals = peaks + rows;
-    std::fill_n(weighted, rows * stride, 0.f);
-    for (Index i = 0; i < rows; i++) {
-      peaks[i] = std::max(c.sinks[head * rows + i], kLowest);
-      totals[i] = peaks[i] > kLowest;
-    }
-  }
+  static constexpr Index kMostRows = 192;
 
-  void run() {
-    Index at = (c.starts[r] * c.heads + head * rows) * c.dim, end = c.contexts[r];
-    walk(c.kept_q + at, 0, std::min(c.keep, end));
-    walk(c.q + at, c.window_start(r, end - 1), end);
-    for (Index i = 0; i < rows; i++) {
-      for (Index d = 0; d < c.dim; d++) c.out[at + i * c.dim + d] = weighted[i * stride + d] / totals[i];
-    }
-  }
-
- private:
-  static constexpr int kKeys = 64, kColumns = 4, kMostRows = 3;
-
-  // The slots of up to kKeys keys. The last stands in for any past the end.
-  void find(const T** slots, Index key, Index end) const {
-    for (Index j = 0, run; j < kKeys; j += run) {
-      Index at = std::min(key + j, end - 1);
-      const T* first = reinterpret_cast<const T*>(c.slot(r, head, at));
-      run = std::min(kKeys - j, key + j < end ? c.page_size - at % c.page_size : kKeys);
-      for (Index n = 0; n < run; n++) slots[j + n] = first + std::min(n, end - 1 - at) * 2 * c.dim;
-    }
-  }
-
-  void walk(const float* q, Index key, Index end) {
-    const T *slots[kKeys], *next[kKeys];
-    if (key < end) find(next, key, end);
-    for (; key < end; key += kKeys) {
-      std::copy_n(next, kKeys, slots);
-      find(next, key + kKeys, end);
-      Index count = std::min<Index>(kKeys, end - key), apart = divide_up(count, kColumns);
-      for (Index first = 0; first < apart; first++) {
-        const T* keys[kColumns];  // Far apart, as memory gives several streams sooner than one.
-        UNROLLED for (int j = 0; j < kColumns; j++) keys[j] = slots[first + j * apart];
-        in_parts<kMostRows>(rows, [&](auto size, Index i) {
-          float dots[size * kColumns];
-          inner<size, kColumns>(dots, q + i * c.dim, keys, c.dim, [&](Index k) {
-            UNROLLED for (int j = 0; j < kColumns; j++) __builtin_prefetch(keys[j] + c.dim + k);  // Their values.
-          });
-          UNROLLED for (int n = 0; n < size * kColumns; n++) {
-            scores[(i + n / kColumns) * kKeys + first + n % kColumns * apart] = dots[n];
-          }
-        });
-      }
-      for (Index i = 0; i < rows; i++) weigh(i, count);
-      add_values(slots, next, count);
-    }
-  }
-
-  // Turns a head's scores into weights, and brings its sums under the new peak.
-  void weigh(Index i, Index count) {
-    float* own = scores + i * kKeys;
-    Floats highest = all(peaks[i]), total = {};
-    for (Index j = count; j % kLanes; j++) own[j] = own[0];
-    for (Index j = 0; j < count; j += kLanes) highest = larger(load(own + j) * c.scale, highest);
-    if (float peak = max_of(highest); peak > peaks[i]) {
-      Floats decay = exp_of(all(peaks[i] - peak));
-      for (float* sums = weighted + i * stride; sums < weighted + (i + 1) * stride; sums += kLanes)
-        store(sums, load(sums) * decay);
-      peaks[i] = peak, totals[i] *= decay[0];
-    }
-    for (Index j = 0; j < count; j += kLanes) store(own + j, exp_of(load(own + j) * c.scale - peaks[i]));
-    for (Index j = count; j % kLanes; j++) own[j] = 0;
-    for (Index j = 0; j < count; j += kLanes) total += load(own + j);
-    totals[i] += sum_of(total);
-  }
-
-  template <int kRows, int kVectors>
-  INLINE void add_channels(const T* const* slots, const T* const* next, Index count, Index first, Index d) {
-    Floats sums[kRows][kVectors];
-    auto place = [&](int n) { return weighted + (first + n / kVectors) * stride + d + n % kVectors * kLanes; };
-    UNROLLED for (int n = 0; n < kRows * kVectors; n++) sums[n / kVectors][n % kVectors] = load(place(n));
-    for (Index j = 0; j < count; j++) {
-      // The start of each of the next streams, from which the processor goes on by itself.
-      const char* stream = reinterpret_cast<const char*>(next[j % kColumns * (kKeys / kColumns)]);
-      __builtin_prefetch(stream + (d / (kVectors * kLanes) * kKeys + j) / kColumns * kLine);
-      Floats shares[kRows];
-      UNROLLED for (int i = 0; i < kRows; i++) shares[i] = in_register(all(scores[(first + i) * kKeys + j]));
-      UNROLLED for (int v = 0; v < kVectors; v++) {
-        Floats value = in_register(load(slots[j] + c.dim + d + v * kLanes));
-        UNROLLED for (int i = 0; i < kRows; i++) sums[i][v] += shares[i] * value;
-      }
-    }
-    UNROLLED for (int n = 0; n < kRows * kVectors; n++) store(place(n), sums[n / kVectors][n % kVectors]);
-  }
-
-  void add_values(const T* const* slots, const T* const* next, Index count) {
-    Index d = 0;
-    for (; d + 4 * kLanes <= c.dim; d += 4 * kLanes) {
-      in_parts<kMostRows>(rows, [&](auto size, Index first) { add_channels<size, 4>(slots, next, count, first, d); });
-    }
-    for (; d < c.dim; d += kLanes) {
-      for (Index j = 0; j < count; j++) {
-        const T* from = slots[j] + c.dim + d;
-        Floats value = d + kLanes <= c.dim ? load(from) : load_first(from, c.dim - d);
-        for (Index i = 0; i < rows; i++) {
-          float* to = weighted + i * stride + d;
-          store(to, load(to) + scores[i * kKeys + j] * value);
+  Task(const Call& call, const Format& format, const Part* parts, const Part* end) : c(call), format(format) {
+    for (const Part* part = parts; part < end; part++) size += part->queries * c.group();
+    Index channels = divide_up(c.dim, kKeys) * kKeys;
+    square = scratch(kKeys * kKeys + size * (kKeys + 2 * channels + sizeof(Row) / sizeof(float)));
+    scores = square + kKeys * kKeys, q = scores + size * kKeys, weighted = q + size * channels;
+    Row* row = rows = reinterpret_cast<Row*>(weighted + size * channels);
+    std::fill_n(weighted, size * channels, 0.f);
+    for (const Part* part = parts; part < end; part++) {
+      Index r = part->r, group = c.group();
+      for (Index query = part->offset; query < part->offset + part->queries; query++) {
+        for (Index head = part->head * group; head < (part->head + 1) * group; head++) {
+          float peak = std::max(c.sinks[head], kLowest);
+          Index place = ((c.starts[r] + query) * c.heads + head) * c.dim;
+          *row++ = {Floats{float(peak > kLowest)}, peak, part, c.contexts[r] - c.lens[r] + query, place};
         }
       }
     }
   }
 
-  const Paged& c;
-  Index r, head, rows, stride;
-  float *weighted, *scores, *peaks, *totals;
-};
-
-// Some queries of a span. Their heads lie along the vectors, kWide to a panel, so the softmax never crosses lanes.
-class Tile {
- public:
-  // Widens `count` values of the pages' type.
-  using Widen = void (*)(float* to, const char* from, Index count);
-  static constexpr Index kRows = 192;
-
-  Tile(const Paged& call, Index r, Index head, Index offset, Index queries, Widen widen)
-      : c(call), r(r), head(head), offset(offset), rows(queries * c.group()), widen(widen) {
-    count = divide_up(rows, kWide), channels = divide_up(c.dim, kTall) * kTall;
-    float* room =
-        scratch(count * (sizeof(Panel) / 4 + 2 * channels * kWide) + kKeys * (kWide + 2 * c.dim) + kLanes + kTall);
-    panels = reinterpret_cast<Panel*>(room), q = reinterpret_cast<float*>(panels + count);
-    weighted = q + count * channels * kWide, scores = weighted + count * channels * kWide,
-    slots = scores + kKeys * kWide;
-    std::fill_n(weighted, count * channels * kWide, 0.f);
-  }
-
   void run() {
-    for (Index row = 0; row < count * kWide; row++) {
-      float peak = std::max(c.sinks[head * c.group() + row % c.group()], kLowest);
-      panels[row / kWide].peak[row % kWide] = peak, panels[row / kWide].total[row % kWide] = peak > kLowest;
-    }
     if (c.keep) walk(c.kept_q, true);
     walk(c.q, false);
-    for (Index row = 0; row < rows; row++) {
-      float *from = weighted + row / kWide * channels * kWide + row % kWide, *to = c.out + place(row);
-      float share = 1 / panels[row / kWide].total[row % kWide];
-      for (Index d = 0; d < c.dim; d++) to[d] = from[d * kWide] * share;
+    for (Index i = 0; i < size; i++) {
+      float share = 1 / sum_of(rows[i].total);
+      for (Index d = 0; d < c.dim; d += kKeys) scaled(c.out + rows[i].place + d, weighted + at(i, d), width(d), share);
     }
   }
 
  private:
-  static constexpr int kKeys = 8 * kTall;
+  // A score may pass a row's `peak` by this much before its sums are rescaled, which is then seldom.
+  static constexpr float kSlack = 4;
 
-  // Each row sees the keys from `start` to `end`. Both rise along a tile.
-  struct Panel {
-    float peak[kWide], total[kWide];
-    int32_t start[kWide], end[kWide];
+  // It sees the keys from `start` to `end`. Both rise along a part.
+  struct Row {
+    Floats total;
+    float peak;
+    const Part* part;
+    Index position, place, start, end;
   };
 
-  Index place(Index row) const {
-    return ((c.starts[r] + offset + row / c.group()) * c.heads + head * c.group() + row % c.group()) * c.dim;
+  // The rows from `first` to `last` read `count` keys from `key` on.
+  struct Visit {
+    const Part* part;
+    Index first, last, key, count;
+  };
+
+  // Where row `i` lies in the strip of `q` or `weighted` that starts at channel `d`, and that strip's channels.
+  Index at(Index i, Index d) const { return d * size + i * kKeys; }
+  Index width(Index d) const { return std::min<Index>(kKeys, c.dim - d); }
+
+  static void scaled(float* to, const float* from, Index count, float factor) {
+    Index n = 0;
+    for (; n + kLanes <= count; n += kLanes) store(to + n, load(from + n) * factor);
+    for (; n < count; n++) to[n] = from[n] * factor;
   }
 
   void walk(const float* queries, bool kept) {
-    for (Index padded = 0; padded < count * kWide; padded++) {
-      Index row = std::min(padded, rows - 1), position = c.contexts[r] - c.lens[r] + offset + row / c.group();
-      panels[padded / kWide].start[padded % kWide] = kept ? 0 : c.window_start(r, position);
-      panels[padded / kWide].end[padded % kWide] = kept ? std::min(position + 1, c.keep) : position + 1;
-      const float* from = queries + place(row);
-      float* to = q + padded / kWide * channels * kWide + padded % kWide;
-      for (Index d = 0; d < c.dim; d++) to[d * kWide] = from[d] * c.scale;
+    for (Index i = 0; i < size; i++) {
+      Row& row = rows[i];
+      row.start = kept ? 0 : c.window_start(row.part->r, row.position);
+      row.end = kept ? std::min(row.position + 1, c.keep) : row.position + 1;
+      for (Index d = 0; d < c.dim; d += kKeys) scaled(q + at(i, d), queries + row.place + d, width(d), c.scale);
     }
-    for (Index key = panels[0].start[0], end = panels[count - 1].end[kWide - 1]; key < end; key += kKeys) {
-      Index keys = std::min<Index>(kKeys, end - key);
-      for (Index j = 0, run; j < keys; j += run) {
-        run = std::min(keys - j, c.page_size - (key + j) % c.page_size);
-        widen(slots + j * 2 * c.dim, c.slot(r, head, key + j), run * 2 * c.dim);
-      }
-      for (Index n = 0; n < count; n++) {
-        Index seen = std::min<Index>(keys, panels[n].end[kWide - 1] - key);
-        if (seen > 0 && key + seen > panels[n].start[0]) visit(n, key, seen);
-      }
+    std::vector<Visit> visits = plan();
+    for (size_t n = 0; n < visits.size(); n++) {
+      const Visit &visit = visits[n], next = n + 1 < visits.size() ? visits[n + 1] : Visit{visit.part};
+      Index vectors = 2 * visit.count * divide_up(c.dim, kLanes), tiles = divide_up(visit.last - visit.first, kRows);
+      Block coming(c, next.part->r, next.part->head, next.key, next.count);
+      Prefetch prefetch(c, coming, 1 + vectors / kLanes + tiles * vectors / (kVectors * kPause));
+      attend(visit, prefetch);
     }
   }
 
-  // Rows of `slots` past `keys`, and channels past a value's last, hold anything. What comes of them is never read.
-  void visit(Index n, Index key, Index keys) {
-    Panel& panel = panels[n];
-    for (Index j = 0; j < keys; j += kTall) {
-      Floats sums[kTall][2] = {};
-      outer(sums, slots + j * 2 * c.dim, 2 * c.dim, 1, q + n * channels * kWide, c.dim, [] {});
-      UNROLLED for (int i = 0; i < 2 * kTall; i++) store(scores + j * kWide + i * kLanes, sums[i / 2][i % 2]);
-    }
-    Floats decays[2];
-    for (int lane : {0, kLanes}) {
-      Floats before = load(panel.peak + lane), peak = before, total = {};
-      Ints start = bits_at<Ints>(panel.start + lane), end = bits_at<Ints>(panel.end + lane);
-      for (Index j = 0; j < keys; j++) {
-        int32_t position = key + j;
-        Floats score = (start <= position) & (end > position) ? load(scores + j * kWide + lane) : all(kHidden);
-        store(scores + j * kWide + lane, score), peak = larger(score, peak);
+  // A part's blocks start at its own first key, so that they do not depend on its neighbours.
+  std::vector<Visit> plan() const {
+    std::vector<Visit> visits;
+    for (Index done = 0, found = true; found; done += kKeys) {
+      found = false;
+      for (Index first = 0, last; first < size; first = last) {
+        last = first + rows[first].part->queries * c.group();
+        Index key = rows[first].start + done, count = std::min<Index>(kKeys, rows[last - 1].end - key);
+        if (count <= 0) continue;
+        Visit visit{rows[first].part, first, last, key, count};
+        if (found && visits.back().last == first && same_block(visits.back(), visit)) {
+          visits.back().last = last;
+        } else {
+          visits.push_back(visit);
+        }
+        found = true;
       }
-      for (float* own = scores + lane; own < scores + keys * kWide; own += kWide) {
-        Floats weights = exp_of(load(own) - peak);
-        store(own, weights), total += weights;
-      }
-      Floats decay = decays[lane / kLanes] = exp_of(before - peak);
-      store(panel.peak + lane, peak), store(panel.total + lane, load(panel.total + lane) * decay + total);
     }
-    for (Index d = 0; d < c.dim; d += kTall) {
-      Floats sums[kTall][2];
-      float* own = weighted + (n * channels + d) * kWide;
-      UNROLLED for (int i = 0; i < 2 * kTall; i++) sums[i / 2][i % 2] = load(own + i * kLanes) * decays[i % 2];
-      outer(sums, slots + c.dim + d, 1, 2 * c.dim, scores, keys, [] {});
-      UNROLLED for (int i = 0; i < 2 * kTall; i++) store(own + i * kLanes, sums[i / 2][i % 2]);
+    return visits;
+  }
+
+  // The counts must be equal too: a weight of 0 would not hide a NaN that lies past the shorter context.
+  bool same_block(const Visit& a, const Visit& b) const {
+    if (a.part->head != b.part->head || a.key != b.key || a.count != b.count) return false;
+    for (Index n = a.key / c.page_size; n * c.page_size < a.key + a.count; n++) {
+      if (c.page(a.part->r, n) != c.page(b.part->r, n)) return false;
+    }
+    return true;
+  }
+
+  // Each pass takes all the rows, so that its square stays in the nearest cache.
+  void attend(const Visit& visit, Prefetch& prefetch) {
+    Slots slots(c, Block(c, visit.part->r, visit.part->head, visit.key, visit.count));
+    // Calls `run` for each tile's rows, with the number of keys up to the last that any of them sees.
+    auto tiles = [&](auto run) {
+      for (Index first = visit.first; first < visit.last; first += kRows) {
+        Index count = std::min<Index>(kRows, visit.last - first), seen = 0;
+        for (const Row* row = rows + first; row < rows + first + count; row++) {
+          if (row->start < visit.key + visit.count) seen = std::max(seen, std::min(row->end - visit.key, visit.count));
+        }
+        if (seen > 0) run(first, count, seen);
+      }
+    };
+    for (Index d = 0; d < c.dim; d += kKeys) {
+      format.keys(square, slots, d, width(d), prefetch);
+      tiles([&](Index first, Index count, Index seen) {
+        multiply(scores + first * kKeys, q + at(first, d), square, count, seen, width(d), d > 0, prefetch);
+      });
+    }
+    tiles([&](Index first, Index count, Index) {
+      for (Index i = first; i < first + count; i++) weigh(i, visit.key);
+    });
+    for (Index d = 0; d < c.dim; d += kKeys) {
+      format.values(square, slots, c.dim + d, width(d), prefetch);
+      tiles([&](Index first, Index count, Index seen) {
+        multiply(weighted + at(first, d), scores + first * kKeys, square, count, width(d), seen, true, prefetch);
+      });
     }
   }
 
-  const Paged& c;
-  Index r, head, offset, rows, count, channels;
-  Widen widen;
-  Panel* panels;
-  float *q, *weighted, *scores, *slots;
+  // Turns a row's scores into weights. The scores of keys that it does not see may hold anything.
+  void weigh(Index i, Index key) {
+    Row& row = rows[i];
+    float* own = scores + i * kKeys;
+    if (float cap = c.soft_cap) {
+      for (int j = 0; j < kKeys; j += kLanes) store(own + j, tanh_of(load(own + j) * (1 / cap)) * cap);
+    }
+    if (row.start > key || row.end < key + kKeys) {
+      float start = std::clamp<Index>(row.start - key, 0, kKeys), end = std::clamp<Index>(row.end - key, 0, kKeys);
+      Floats lanes = {};
+      UNROLLED for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane;
+      UNROLLED for (int j = 0; j < kKeys; j += kLanes) {
+        Floats place = lanes + float(j);
+        store(own + j, (place >= start) & (place < end) ? load(own + j) : all(kHidden));
+      }
+    }
+    Floats highest = all(row.peak), total = row.total;
+    UNROLLED for (int j = 0; j < kKeys; j += kLanes) highest = larger(load(own + j), highest);
+    if (float peak = max_of(highest); peak - row.peak > kSlack) {
+      Floats decay = exp_of(all(row.peak - peak));
+      for (Index d = 0; d < c.dim; d += kKeys) scaled(weighted + at(i, d), weighted + at(i, d), kKeys, decay[0]);
+      row.peak = peak, total *= decay;
+    }
+    float peak = row.peak;
+    for (int j = 0; j < kKeys; j += kLanes) {
+      Floats weights = exp_of(load(own + j) - peak);
+      store(own + j, weights), total += weights;
+    }
+    row.total = total;
+  }
+
+  const Call& c;
+  const Format& format;
+  Index size = 0;
+  Row* rows;
+  float *square, *scores, *q, *weighted;
 };
 
-// Every write comes before any read, so a row may read what another writes.
-template <class T>
-void attend(const Paged& c) {
-  struct Span {
-    Index r, offset, queries;
-  };
-  std::vector<Span> spans;
-  Index work = 0, most = std::max<Index>(Tile::kRows / c.group(), 1);
+// The valid requests in the order of their tables, so that those whose tables start alike are neighbours.
+inline std::vector<Index> sorted_requests(const Call& c) {
+  auto table = [&](Index r) { return c.tables + r * c.width; };
+  auto end = [&](Index r) { return table(r) + std::min(divide_up(c.contexts[r], c.page_size), c.width); };
+  auto before = [&](Index a, Index b) { return std::lexicographical_compare(table(a), end(a), table(b), end(b)); };
+  std::vector<Index> requests;
+  for (Index r = 0; r < c.requests; r++) {
+    if (c.valid(r)) requests.insert(std::upper_bound(requests.begin(), requests.end(), r, before), r);
+  }
+  return requests;
+}
+
+// Zeros for the tokens of no request.
+inline void clear_gaps(const Call& c) {
+  Index covered = 0, row = c.heads * c.dim;
   for (Index r = 0; r < c.requests; r++) {
     if (!c.valid(r)) continue;
-    c.write(r);
-    // The longest first, so that the threads end together.
-    for (Index offset = (c.lens[r] - 1) / most * most; offset >= 0; offset -= most) {
-      spans.push_back({r, offset, std::min(most, c.lens[r] - offset)});
-    }
-    work += 4 * c.lens[r] * std::min<Index>(c.contexts[r], c.window + c.keep) * c.heads * c.dim;
+    if (c.starts[r] > covered) std::fill(c.out + covered * row, c.out + c.starts[r] * row, 0.f);
+    covered = std::max<Index>(covered, c.starts[r] + c.lens[r]);
   }
-  std::fill_n(c.out, c.tokens * c.heads * c.dim, 0.f);
-  Team::get().run(spans.size() * c.kv_heads, work, [&](Index task) {
-    auto [r, offset, queries] = spans[task / c.kv_heads];
-    auto widen_slots = [](float* to, const char* from, Index count) {
-      widen(to, reinterpret_cast<const T*>(from), count);
-    };
-    c.lens[r] == 1 ? Decode<T>(c, r, task % c.kv_heads).run()
-                   : Tile(c, r, task % c.kv_heads, offset, queries, widen_slots).run();
-  });
+  std::fill(c.out + covered * row, c.out + c.tokens * row, 0.f);
 }
+
+// Every write comes before any read, so a row may read what another writes.
+inline void attend(const Call& c, const Format& format) {
+  // Long tasks share and prefetch more, and short ones let the threads end together.
+  constexpr Index kTasksPerThread = 3;
+  // Reading a key takes as long as multiplying it by this many rows.
+  constexpr Index kReadCost = 8;
+  std::vector<Index> requests = sorted_requests(c);
+  clear_gaps(c);
+  Team::get().run(requests.size(), 2 * kReadCost * c.tokens * c.kv_heads * c.dim,
+                  [&](Index n) { format.write(c, requests[n]); });
+
+  auto cost = [&](const Part& part) {
+    Index keys = std::min(c.contexts[part.r] - c.lens[part.r] + part.offset + part.queries, c.window + c.keep);
+    return 2 * (part.queries * c.group() + kReadCost) * keys * c.dim;
+  };
+  std::vector<Part> parts;
+  Index work = 0, most = std::max<Index>(Task::kMostRows / c.group(), 1);
+  for (Index head = 0; head < c.kv_heads; head++) {
+    for (Index r : requests) {
+      // The longest first, so that the threads end together.
+      for (Index offset = (c.lens[r] - 1) / most * most; offset >= 0; offset -= most) {
+        parts.push_back({r, head, offset, std::min(most, c.lens[r] - offset)});
+        work += cost(parts.back());
+      }
+    }
+  }
+  std::vector<Index> cuts;
+  Index share = work / (kTasksPerThread * Team::get().size), rows = Task::kMostRows, spent = 0;
+  for (Index n = 0; n < Index(parts.size()); n++) {
+    Index more = parts[n].queries * c.group();
+    if (rows + more > Task::kMostRows || spent + cost(parts[n]) / 2 > share) cuts.push_back(n), rows = spent = 0;
+    rows += more, spent += cost(parts[n]);
+  }
+  cuts.push_back(parts.size());
+  Team::get().run(cuts.size() - 1, work,
+                  [&](Index n) { Task(c, format, parts.data() + cuts[n], parts.data() + cuts[n + 1]).run(); });
+}
+
+}  // namespace paged

@@ -1,4 +1,4 @@
-// The grouped matmul, in float32. Each matrix, [inputs, outputs], is read where it lies and unpacked on the way.
+// The grouped matmul of floats and MXFP4. Each matrix, [inputs, outputs], is read where it lies and unpacked on the way.
 //
 // Outputs lie along the vectors. A product is summed in order over each block of 32 inputs, and then over the blocks,
 // whatever path or task it falls in. So a row's bits depend on no other row, and not on the size of its group.
@@ -136,7 +136,7 @@ template <class T>
 struct Matmul {
   const float* x;
   const T* kernel;
-  const void* scales;  // For each group, `scale_rows` of `outputs`: exponents for MXFP4, and floats for int8.
+  const uint8_t* scales;  // For each group in MXFP4, `scale_rows` of `outputs` exponents.
   const int32_t* sizes;
   float* out;  // Rows of no group are left as they are.
   Index rows, groups, inputs, outputs, scale_rows;
@@ -189,7 +189,7 @@ struct Matmul {
   // What a tile's sums are multiplied by: its scales for MXFP4, and otherwise ones.
   INLINE void find_factors(Floats* factors, Index group, Index block, Index column) const {
     if constexpr (kPacked<T>) {
-      const uint8_t* from = static_cast<const uint8_t*>(scales) + (group * scale_rows + block) * outputs + column;
+      const uint8_t* from = scales + (group * scale_rows + block) * outputs + column;
       __builtin_prefetch(from + outputs);
       uint8_t padded[kColumns];
       if (block * outputs + column + kColumns > scale_rows * outputs) {
@@ -234,9 +234,6 @@ struct Matmul {
       float* to = out + (task.first_row + i) * outputs + column;
       if constexpr (kPacked<T>) {
         for (int j = 0; j < width; j++) to[j] = sums[j % kVectors * kLanes + j / kVectors];
-      } else if constexpr (std::is_same_v<T, int8_t>) {
-        const float* factors = static_cast<const float*>(scales) + task.group * outputs + column;
-        for (int j = 0; j < width; j++) to[j] = sums[j] * factors[j];
       } else {
         std::copy_n(sums, width, to);
       }

@@ -1,4 +1,7 @@
-"""Compiles the C++ kernels for this processor, once, and registers them with XLA's FFI."""
+"""Compiles each C++ kernel for this processor, once, and registers it with XLA's FFI.
+
+Every kernel is a library of its own, so that a model waits only for those that it uses, and they compile side by side.
+"""
 
 import contextlib
 import ctypes
@@ -13,62 +16,89 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import jaxlib
 
 from mirjax_kernels.files import cache_home
 
+# Each has a `.cc` file of that name, which exports a `handler`.
+Kernel = Literal["linear", "attention", "packed", "grouped", "lora", "quantized"]
 _SOURCES = Path(__file__).parent
-_CALLS = "linear", "grouped_matmul", "add_lora", "attention"
 _FLAGS = "-std=c++17", "-O2", "-ffp-contract=fast", "-fvisibility=hidden", "-shared", "-fPIC", "-pthread", "-w"
+_THIS_PROCESSOR = ["-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"]
 _COMPILE_TIMEOUT_S = 300
-_lock = threading.Lock()
+_building = {kernel: threading.Lock() for kernel in get_args(Kernel)}
+_registering = threading.Lock()
 _registered: set[str] = set()
+_team = ctypes.c_void_p()
 
 
 class Library(NamedTuple):
-    """Either the `name` of the build that is loaded, which is a digest of its code, or the `problem`."""
+    """Either the `name` of the build that is loaded, or the `problem`.
+
+    The name is a digest of the build and of all kernels' sources, so one library's stands for the others' too.
+    """
 
     name: str = ""
     problem: str | None = None
 
-    def target(self, call: str) -> str:
-        return f"mirjax_{call}_{self.name}"
+    @property
+    def target(self) -> str:
+        """What `ffi_call` knows it by. Raises `ValueError` if there is no build."""
+        if self.problem is not None:
+            raise ValueError(f"the native kernels cannot run here: {self.problem}")
+        return f"mirjax_{self.name}"
 
 
-def library() -> Library:
-    """The kernel library. The first call in a process loads it, and the first on a machine compiles it, in seconds."""
-    with _lock:
-        return _default()
+def library(kernel: Kernel = "linear") -> Library:
+    """A kernel's library. The first call in a process loads it, and the first on a machine compiles it, in seconds."""
+    with _building[kernel]:
+        return _default(kernel)
 
 
 @functools.cache
-def _default() -> Library:
+def _default(kernel: Kernel) -> Library:
     if os.environ.get("MIRJAX_NATIVE") == "0":
         return Library(problem="MIRJAX_NATIVE is 0")
-    return load(["-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"])
+    return load(_THIS_PROCESSOR, kernel)
 
 
-def load(flags: Sequence[str]) -> Library:
+def load(flags: Sequence[str], kernel: Kernel = "linear") -> Library:
     """Loads the cached build, or compiles one if it is missing or damaged.
 
     If the cache cannot be written, each process compiles its own.
     """
-    sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir()) if path.suffix in (".cc", ".h")]
-    recipe = sources, _FLAGS, flags, os.environ.get("CXX"), jaxlib.__version__, _processor()
     try:
-        path = folder() / f"{_digest(repr(recipe).encode())}.so"
-        handle, name = _open(path) or _build(path, flags)
+        path = _cached_path(flags, kernel)
+        handle, digest = _open(path) or _build(path, flags, kernel)
     except (OSError, RuntimeError, subprocess.SubprocessError) as error:
         return Library(problem=str(error))
-    if name not in _registered:
-        _registered.add(name)
-        handle.set_threads(cores())
-        for call in _CALLS:
-            jax.ffi.register_ffi_target(Library(name).target(call), jax.ffi.pycapsule(getattr(handle, call)), "cpu")
-    return Library(name)
+    built = Library(f"{kernel}_{_digest(digest.encode() + _sources())}")
+    with _registering:
+        if built.name not in _registered:
+            _registered.add(built.name)
+            _join_team(handle)
+            jax.ffi.register_ffi_target(built.target, jax.ffi.pycapsule(handle.handler), "cpu")
+    return built
+
+
+def _cached_path(flags: Sequence[str], kernel: Kernel) -> Path:
+    recipe = _digest(_sources()), _FLAGS, flags, os.environ.get("CXX"), jaxlib.__version__, _processor()
+    return folder() / f"{kernel}-{_digest(repr(recipe).encode())}.so"
+
+
+def _sources() -> bytes:
+    return b"".join(path.read_bytes() for path in sorted(_SOURCES.iterdir()) if path.suffix in (".cc", ".h"))
+
+
+def _join_team(handle: ctypes.CDLL) -> None:
+    """Gives a library the threads of the first that was loaded."""
+    if not _team.value:
+        handle.new_team.restype = ctypes.c_void_p
+        _team.value = handle.new_team(cores())
+    handle.join_team(_team)
 
 
 def folder() -> Path:
@@ -84,7 +114,7 @@ def _open(path: Path) -> tuple[ctypes.CDLL, str] | None:
         return None
 
 
-def _build(path: Path, flags: Sequence[str]) -> tuple[ctypes.CDLL, str]:
+def _build(path: Path, flags: Sequence[str], kernel: Kernel) -> tuple[ctypes.CDLL, str]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         work, kept = tempfile.TemporaryDirectory(dir=path.parent), True
@@ -92,7 +122,7 @@ def _build(path: Path, flags: Sequence[str]) -> tuple[ctypes.CDLL, str]:
         work, kept = tempfile.TemporaryDirectory(), False
     with work:
         built, digest = Path(work.name) / path.name, Path(work.name) / "digest"
-        files = "-I", jax.ffi.include_dir(), str(_SOURCES / "calls.cc"), "-o", str(built)
+        files = "-I", jax.ffi.include_dir(), str(_SOURCES / f"{kernel}.cc"), "-o", str(built)
         command = [*_compiler(), *_FLAGS, *flags, *files]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_TIMEOUT_S)
         if done.returncode:

@@ -14,8 +14,7 @@ struct Linear {
   // The shape alone picks the order of the sums, so no row's bits depend on another row.
   void run() {
     Index padded = tokens;
-    while (tokens && is_zero(x + (tokens - 1) * inputs)) tokens--;
-    std::fill(out + tokens * outputs, out + padded * outputs, 0.f);
+    tokens = skip_padding(x, out, padded, inputs, outputs);
     if (!tokens) return;
     padded >= kWide ? many() : tokens == 1 ? few<1, 8>() : tokens == 2 ? few<2, 4>() : few<4, kRoomy ? 6 : 3>();
   }
@@ -23,10 +22,6 @@ struct Linear {
  private:
   // A task's share of the weight, and of x. Both have to stay in a core's own cache.
   static constexpr Index kWeightBytes = 1 << 17, kPanelBytes = 1 << 18;
-
-  bool is_zero(const float* row) const {
-    return std::all_of(row, row + inputs, [](float value) { return !value; });
-  }
 
   Index task_outputs(Index unit) const { return divide_up(kWeightBytes, inputs * sizeof(T) * unit) * unit; }
 
@@ -42,7 +37,13 @@ struct Linear {
         UNROLLED for (int j = 0; j < kRows; j++) rows[j] = weight + std::min(first + j * apart, end - 1) * inputs;
         in_parts<kTokens>(tokens, [&](auto count, Index token) {
           float dots[count * kRows];
-          inner<count, kRows>(dots, x + token * inputs, rows, inputs, [](Index) {});
+          // Each pass fetches its share of the next rows, so that memory works while the later ones compute.
+          Index ahead = inputs + token * inputs / tokens, pace = 256 * count / tokens;
+          inner<count, kRows>(dots, x + token * inputs, rows, inputs, [&](Index k) {
+            if constexpr (kTokens > 2) {
+              UNROLLED for (const T* row : rows) __builtin_prefetch(row + ahead + (k * pace >> 8));
+            }
+          });
           UNROLLED for (int n = 0; n < count * kRows; n++) {
             if (Index row = first + n % kRows * apart; row < end) out[(token + n / kRows) * outputs + row] = dots[n];
           }

@@ -14,32 +14,34 @@ _NATIVE_DTYPES = "float32", "bfloat16", "float16", "int8"
 _PANEL = 32
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="invariant")
 def native_linear(
     x: Float[Array, "tokens inputs"],
     weight: Shaped[Array, "*layers outputs inputs"],
     layer: Int[Array, ""] | None = None,
+    *,
+    invariant: bool = False,
 ) -> Float32[Array, "tokens outputs"]:
     """`x @ weight.T` on a CPU, in float32 whatever the weight's dtype. Only `x` has a gradient.
 
     Rows of zeros at the end of `x` are taken for padding: they cost nothing, and give zeros whatever the weight holds.
     With a `layer`, the weight is a stack, of which that one is read in place. The nearest stands in for one outside it.
+    With `invariant`, a few rows get the bits that they would have among many, and take as long as 32 do.
     """
-    if (problem := library().problem) is not None:
-        raise ValueError(f"the native kernels cannot run here: {problem}")
     stack, axes = (weight[None], "outputs, inputs") if layer is None else (weight, "layers, outputs, inputs")
     if x.ndim != 2 or stack.ndim != 3 or x.shape[1] != stack.shape[2] or not x.shape[1] * len(stack):
         raise ValueError(f"x must be [tokens, inputs] and weight [{axes}], but are {x.shape}, {weight.shape}")
     if weight.dtype.name not in _NATIVE_DTYPES:
         raise ValueError(f"weight must be one of {', '.join(_NATIVE_DTYPES)}, but is {weight.dtype}")
-    return _multiply(x.astype(jnp.float32), weight, jnp.int32(0 if layer is None else layer).reshape(()))
+    rows = jnp.pad(x.astype(jnp.float32), ((0, max(_PANEL - len(x), 0) if invariant else 0), (0, 0)))
+    return _multiply(rows, weight, jnp.int32(0 if layer is None else layer).reshape(()))[: len(x)]
 
 
 @jax.custom_jvp
 def _multiply(x: Array, weight: Array, layer: Array) -> Array:
     shapes = (len(x), weight.shape[-2]), (-(-len(x) // _PANEL) * _PANEL, x.shape[1])
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    call = jax.ffi.ffi_call(library().target("linear"), results, vmap_method="sequential")
+    call = jax.ffi.ffi_call(library("linear").target, results, vmap_method="sequential")
     return call(x, weight, layer)[0]
 
 

@@ -30,11 +30,10 @@ inline void leave_core(int) {}
 
 class Team {
  public:
-  // It is never destroyed, as its threads outlive `main`.
-  static Team& get() {
-    static Team* team = new Team;
-    return *team;
-  }
+  // It is never destroyed, as its threads outlive `main`. All libraries are given the same one, or the threads of one
+  // would spin while those of another worked.
+  static inline Team* shared = nullptr;
+  static Team& get() { return *shared; }
 
   std::atomic<int> size{1};
 

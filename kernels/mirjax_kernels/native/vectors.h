@@ -38,6 +38,10 @@ struct BFloat16 {
 struct Float16 {
   uint16_t bits;
 };
+// e4m3, which has no infinity.
+struct Float8 {
+  uint8_t bits;
+};
 
 // Twelve sums and their operands fill AVX2's 16 registers. AVX-512 has room for more.
 constexpr bool kRoomy = kLanes == 16;
@@ -88,6 +92,21 @@ INLINE Floats load(const Float16* from) {
 INLINE Floats load(const int8_t* from) { return widened<Floats, int8_t>(from); }
 #endif
 
+// Its bits are moved into a float16, where a subnormal stays one and the exponent's bias is 8 more. A float32 would
+// not do, as XLA flushes those subnormals. The code for NaN gives 480.
+INLINE Floats load(const Float8* from) {
+  typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
+#if defined(X86) && defined(__AVX512F__)
+  Shorts signed_bits = Shorts(_mm256_cvtepi8_epi16(bits_at<__m128i>(from)));
+#elif defined(X86)
+  Shorts signed_bits = Shorts(_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from)));
+#else
+  Shorts signed_bits = widened<Shorts, int8_t>(from);
+#endif
+  Shorts halves = signed_bits << 7 & int16_t(0xbf80);
+  return load(reinterpret_cast<const Float16*>(&halves)) * 256.f;
+}
+
 // a * b + c, rounded in the same way wherever it stands. A compiler fuses the two only where it thinks that pays.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(X86) && defined(__AVX512F__)
@@ -102,11 +121,27 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 
 // Or the compiler would read it from memory again at each use.
-INLINE Floats in_register(Floats values) {
+template <class Vector>
+INLINE Vector in_register(Vector values) {
 #ifdef X86
   asm("" : "+v"(values));
 #endif
   return values;
+}
+
+typedef int8_t LaneBytes __attribute__((vector_size(kLanes)));
+
+// The lowest byte of each lane. On x86, a compiler would take them out one at a time.
+INLINE LaneBytes low_bytes(Ints values) {
+#if defined(X86) && defined(__AVX512F__)
+  return LaneBytes(_mm512_cvtepi32_epi8(__m512i(values)));
+#elif defined(X86)
+  __m256i halves = _mm256_shuffle_epi8(__m256i(values), _mm256_set1_epi32(0x0c080400));
+  __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+  return bits_at<LaneBytes>(&joined);
+#else
+  return __builtin_convertvector(values, LaneBytes);
+#endif
 }
 
 // The first `count` lanes, and zeros. It reads nothing past them.
@@ -115,6 +150,10 @@ __attribute__((noinline)) Floats load_first(const T* from, Index count) {
   T padded[kLanes] = {};
   std::memcpy(padded, from, count * sizeof(T));
   return load(padded);
+}
+
+__attribute__((noinline)) inline void store_first(float* to, Floats values, Index count) {
+  std::memcpy(to, &values, count * sizeof(float));
 }
 
 // `to` needs room for a whole last vector.
@@ -164,6 +203,23 @@ INLINE Floats exp_of(Floats x) {
   Floats series = all(1.f / 5040);
   UNROLLED for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) series = series * r + term;
   return x < -87.f ? Floats{} : series * Floats((Ints(shifted) + 127) << 23);
+}
+
+// tanh(x), as (1 - e) / (1 + e) with e = e^(-2|x|). That cancels near 0, so below 1/4 it is Taylor's series to x^9,
+// whose relative error there is within 1e-8. NaN stays NaN.
+INLINE Floats tanh_of(Floats x) {
+  Floats size = x < 0.f ? -x : x, e = exp_of(size * -2.f), far = (1.f - e) / (1.f + e);
+  Floats square = x * x, series = all(62.f / 2835);
+  UNROLLED for (float term : {-17.f / 315, 2.f / 15, -1.f / 3}) series = series * square + term;
+  return size < .25f ? x * square * series + x : x < 0.f ? -far : far;
+}
+
+// Rows of zeros at the end of `x` are padding. Gives them products of zero, and returns the number of rows before them.
+inline Index skip_padding(const float* x, float* out, Index rows, Index inputs, Index outputs) {
+  Index live = rows;
+  while (live && std::all_of(x + (live - 1) * inputs, x + live * inputs, [](float value) { return !value; })) live--;
+  std::fill(out + live * outputs, out + rows * outputs, 0.f);
+  return live;
 }
 
 // Calls `run(size, first)` for parts of `count` rows, where `size` is a constant of at most kMost.

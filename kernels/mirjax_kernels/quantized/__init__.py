@@ -1,0 +1,1 @@
+"""Quantised weights: their one representation, the rounding that makes them, and the matmul that reads them."""
