@@ -89,6 +89,11 @@ class Adapter:
         for module, tensors in by_module.items():
             self._add_delta(module, tensors)
 
+    @property
+    def may_classify(self) -> bool:
+        """Whether a head in it is a sequence classifier's. Other tasks' heads have tensors of the same names."""
+        return self._config.settings.get("task_type", "SEQ_CLS") == "SEQ_CLS"
+
     def read(self, entry: Entry) -> np.ndarray:
         return self.file.read_whole(entry.name).astype(np.float64)
 

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from mirjax.checkpoints.catalogue import FLOATS, HEAD, Catalogue, Entry, dtype_code
 from mirjax.checkpoints.export import layer_tensors, require_loaded
 from mirjax.checkpoints.forms import Names, layers_of
-from mirjax.checkpoints.names import Rename, is_unloaded, model_name
+from mirjax.checkpoints.names import Rename, classifier_names, is_unloaded, model_name
 from mirjax.checkpoints.placing import gathered, whole_on
 from mirjax.checkpoints.trained_lora import Merger
 from mirjax.models import Model, Weight, weights_of
@@ -37,13 +37,15 @@ class Arrays(Catalogue):
 
     def _refuse_unknown(self, model: Model, wanted: Set[str]) -> None:
         ignored = {HEAD} if model.config.tied_head else set()
-        ignored |= model.ignored_tensors
-        unknown = {name for name in self.entries.keys() - wanted - ignored if not is_unloaded(name)}
+        extra = self.entries.keys() - wanted - ignored
+        unknown = {name for name in extra if not is_unloaded(name) and not model.ignores(name)}
         if unknown and self.replaces and (original := self.replaces()):
-            for extra in sorted(unknown & original.entries.keys()):
-                if original.entries[extra].dtype in FLOATS:
-                    self._require(self.entries[extra], original.entries[extra].shape, packed=False)
+            for other in sorted(unknown & original.entries.keys()):
+                if original.entries[other].dtype in FLOATS:
+                    self._require(self.entries[other], original.entries[other].shape, packed=False)
             unknown -= original.entries.keys()
+        if self.has_classifier(model):
+            unknown -= classifier_names(model).keys()
         if name := min(unknown, default=None):
             given, known = self.entries[name].name, [model.public_name(wanted_name) for wanted_name in wanted]
             nearest = suggestion(given, known)
@@ -88,7 +90,7 @@ class NamedArrays(Arrays):
         given = {name: whole_on(mesh, _without_torch(self._arrays[name])) for name in stored}
         return [
             given[name] if part is None else given[name][part[0], part[1] : part[1] + shape[0]]
-            for name, _, shape, _, part in entries
+            for name, _, shape, _, part, _ in entries
         ]
 
     def _equal(self, first: str, second: str) -> bool:

@@ -11,7 +11,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from mirjax.checkpoints.names import classifier_names, model_name
 from mirjax.models import Model, Weight, weights_of
+from mirjax.models.quantization import published_packing
+from mirjax.models.weight import Scheme
 from mirjax.types.errors import CheckpointError
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -24,7 +27,7 @@ _PARAMETER = re.compile(r"(\.(weight|bias|sinks|A_log|dt_bias)|_proj(_bias|_bloc
 class Entry(NamedTuple):
     """A stored tensor, or one expert's matrix in it, where `part` is (expert, first row).
 
-    `dtype` is safetensors' code.
+    `dtype` is safetensors' code. With a `scheme`, `name` holds codes, and the rest describes what they stand for.
     """
 
     name: str
@@ -32,6 +35,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     part: tuple[int, int] | None = None
+    scheme: Scheme | None = None
 
 
 def dtype_code(dtype: np.dtype) -> str:
@@ -92,7 +96,12 @@ class Catalogue(abc.ABC):
                     "check that config.json belongs to these weights"
                 )
             self._require(self.entries[name], shape, packed=packed)
-        self._refuse_misplaced(wanted.keys())
+        self._refuse_misplaced(model, wanted.keys())
+        self._require_packings(model)
+
+    def schemes(self) -> dict[str, Scheme]:
+        """The scheme of each tensor that can be read as its stored codes."""
+        return {name: entry.scheme for name, entry in self.entries.items() if entry.scheme is not None}
 
     def split_experts(self, wanted: Container[str]) -> None:
         """Splits fused expert tensors into an entry for each expert, where the model wants them separately."""
@@ -130,17 +139,40 @@ class Catalogue(abc.ABC):
     def _equal(self, first: str, second: str) -> bool:
         """Whether two tensors of the same shape have equal values."""
 
+    def has_classifier(self, model: Model) -> bool:
+        """Whether it holds the family's classifier head in floats, and no other tensor in that head's last layer."""
+        names, spec = classifier_names(model), model.classifier_spec
+        last_layer = model_name(spec.output, model.stored_name).removesuffix("weight")
+        head = {name: entry for name, entry in self.entries.items() if name in names or name.startswith(last_layer)}
+        shapes = {names.get(name, name): entry.shape for name, entry in head.items()}
+        in_floats = all(entry.dtype in FLOATS for entry in head.values())
+        return model.abilities.embed and in_floats and spec.fits(shapes, model.config.width)
+
     def _refuse_unknown(self, model: Model, wanted: Set[str]) -> None:  # noqa: B027
         """Does nothing by default: files may hold more than the model loads, such as other towers and RoPE's tables."""
 
-    def _refuse_misplaced(self, wanted: Set[str]) -> None:
+    def _refuse_misplaced(self, model: Model, wanted: Set[str]) -> None:
         """Raises if a loaded stack of layers has a stored parameter that the model does not use."""
         stacks = tuple({match[0] for name in wanted if (match := _STACK.match(name))})
         extra = (name for name in self.entries.keys() - wanted if name.startswith(stacks) and _PARAMETER.search(name))
-        if name := min(extra, default=None):
+        if name := min((name for name in extra if not model.ignores(name)), default=None):
             raise CheckpointError(
-                f"{self.name} has the tensor {name}, which config.json gives no place; check that they belong together"
+                f"{self.name} has the tensor {model.public_name(name)}, which config.json gives no place; "
+                "check that they belong together"
             )
+
+    def _require_packings(self, model: Model) -> None:
+        """A weight that is laid out for a checkpoint's codes takes no other values, as rounding would change them."""
+        schemes = self.schemes()
+        for layout in (weight.layout for weight in weights_of(model) if weight.layout.published):
+            if published_packing(layout, schemes) != layout.packing:
+                assert layout.packing is not None
+                name = model.public_name(next(iter(layout.tensors())))
+                raise CheckpointError(
+                    f"the engine holds {name} as its checkpoint's {layout.packing.format} codes, but {self.name} has "
+                    "it in floats or in another scheme; build a new engine with these as `weights`, or serve an "
+                    "adapter with add_lora"
+                )
 
     def _require(self, entry: Entry, shape: tuple[int, ...], *, packed: bool) -> None:
         if entry.shape != shape:

@@ -20,11 +20,11 @@ from mirjax.models import Bert, Decoder, Model, Settings, weights_of
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
 # Buffers that transformers computes anew, and a bias that old T5 checkpoints have.
-_NEVER_READ = re.compile(r"^unused\.decoder\.|\.inv_freq$|\.position_ids$")
+_NEVER_READ = re.compile(r"^unused\.decoder\.|\.inv_freq$|\.position_ids$|\.(attn|attention)\.(masked_)?bias$")
 # When a decoder is loaded without a head, any stored head is listed under this name.
 _UNUSED_HEAD = "unused.weight"
 _VISION = re.compile(r"(^|\.)(vision_tower|vision_model|visual)\.")
-_TEXT_MODEL = re.compile(r"^model\.(?=layers\.|embed_tokens\.|norm\.)")
+_TEXT_MODEL = re.compile(r"^model\.(?=layers\.|embed_tokens|per_layer_|norm\.)")
 _BERT_BODY = ("embeddings.", "encoder.", "pooler.")
 _BERT_TIES = {
     "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
@@ -140,8 +140,7 @@ def _part_that_is_not_run(model: Model, settings: Settings) -> str | None:
 def _as_transformers_nests(names: dict[str, str], model: Model, settings: Settings) -> dict[str, str]:
     """Puts the names under the prefix that transformers gives the part that mirjax runs."""
     if isinstance(model, Bert) and not all(name.startswith(_BERT_BODY) for name in names):
-        prefix = "bert." if model.config.pad_token is None else "roberta."
-        return {name: prefix + name if name.startswith(_BERT_BODY) else name for name in names}
+        return {name: model.body_prefix + name if name.startswith(_BERT_BODY) else name for name in names}
     if isinstance(model, Decoder):
         # The Auto classes go by `model_type`, so they nest the text model whatever `architectures` says.
         if settings.text_model is not settings:

@@ -23,6 +23,8 @@ from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.writers import WRITERS, Shard
 from mirjax.jax_scope import engine_scope
 from mirjax.models import Settings, family_of
+from mirjax.models.schemes import read_quantization
+from mirjax.models.settings import QUANTIZATION_KEYS
 from mirjax.output_guard import local_path
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
@@ -52,7 +54,8 @@ def convert(
             calls this, and the first one writes. A model's adapter is merged into it. A lone LoRA adapter is merged
             into the checkpoint's weights, and brings any tokenizer that it has.
         format: `orbax`, or `safetensors`, which transformers loads too.
-        dtype: The dtype to store the weights in. By default each keeps its own.
+        dtype: The dtype to store the weights in. By default each keeps its own, and a quantised matrix is
+            dequantised to the one that the config names.
     """
     if format not in FORMATS:
         raise InvalidArgumentError(f"format must be {' or '.join(FORMATS)}, but is {format!r:.80}")
@@ -109,6 +112,8 @@ def _stored_config(settings: Settings, weights: Catalogue, contents: Contents) -
     # A headless decoder is only built as if it were tied. A config that said so would give it a wrong head.
     config = dict(settings.values if is_headless(settings, weights) else settings_for(settings, weights).values)
     config.pop("transformers_weights", None)  # It names a file of the source.
+    if read_quantization(settings) is not None:  # The tensors are written dequantised.
+        config = _without_quantization(config)
     if config.get("tie_word_embeddings") != settings.get("tie_word_embeddings") and config.get("text_config"):
         config["text_config"] = config["text_config"] | {"tie_word_embeddings": config["tie_word_embeddings"]}
 
@@ -120,6 +125,13 @@ def _stored_config(settings: Settings, weights: Catalogue, contents: Contents) -
         if isinstance(config.get(name), dict):
             config[name] = _with_dtype(config[name], stored)
     return config
+
+
+def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in config.items() if name not in QUANTIZATION_KEYS}
+    if isinstance(kept.get("text_config"), dict):
+        kept["text_config"] = _without_quantization(kept["text_config"])
+    return kept
 
 
 def _with_dtype(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:

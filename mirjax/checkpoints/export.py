@@ -21,9 +21,9 @@ from mirjax.checkpoints.placing import in_turn, on_auto_axes, whole_on
 from mirjax.checkpoints.trained_lora import Merger
 from mirjax.jax_scope import engine_scope
 from mirjax.models import Model, Weight, weights_of
-from mirjax.models.int8 import Int8
 from mirjax.models.layers.lora import refuse_foreign_lora
 from mirjax.types.errors import InvalidArgumentError
+from mirjax_kernels import Quantized
 
 
 @engine_scope()
@@ -59,7 +59,7 @@ def require_loaded(model: Model) -> None:
     refuse_foreign_lora(model)
     for weight in weights_of(model):
         value, name = weight.get_raw_value(), model.public_name(next(iter(weight.layout.tensors())))
-        value = value.codes if isinstance(value, Int8) else value
+        shape, value = getattr(value, "shape", None), value.codes if isinstance(value, Quantized) else value
         if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
             raise InvalidArgumentError(
                 f"the model holds a {type(value).__name__} in place of {name}; "
@@ -70,9 +70,9 @@ def require_loaded(model: Model) -> None:
                 f"the model's {name} has been deleted, as by a step that it was donated to; "
                 "use the weights that the step returned"
             )
-        if value.shape != weight.layout.shape:
+        if shape != weight.layout.shape:
             raise InvalidArgumentError(
-                f"the model's weight for {name} has shape {value.shape}, but must keep {weight.layout.shape}"
+                f"the model's weight for {name} has shape {shape}, but must keep {weight.layout.shape}"
             )
 
 

@@ -13,9 +13,9 @@ from jaxtyping import Array
 
 from mirjax.checkpoints.arrays import Arrays
 from mirjax.checkpoints.forms import Form, checksums, layers_of
-from mirjax.checkpoints.placing import Place, as_held, blank, rounding_of, with_layer
+from mirjax.checkpoints.placing import Place, as_held, blank, with_layer
 from mirjax.models import Weight
-from mirjax.models.int8 import Channels
+from mirjax.models.quantization import Storage
 
 # The host runs ahead of the devices until this many bytes of unsharded tensors are queued there.
 _MAX_QUEUED_BYTES = 2**30
@@ -31,7 +31,7 @@ def fill_from_arrays(weights: Sequence[Weight], arrays: Arrays, mesh: Mesh, plac
                 value = blank(weight, sharding)
             flat = [name for part in layer_names for name in part]
             tensors = arrays.take(flat, mesh)
-            value, layer_sums = _placed(value, index, tensors, form, sharding, weight.dtype, rounding_of(weight))
+            value, layer_sums = _placed(value, index, tensors, form, sharding, weight.dtype, Storage.of(weight.layout))
             names += flat
             sums.append(layer_sums)
             if (waiting := waiting + sum(tensor.nbytes for tensor in tensors)) > _MAX_QUEUED_BYTES:
@@ -43,7 +43,7 @@ def fill_from_arrays(weights: Sequence[Weight], arrays: Arrays, mesh: Mesh, plac
     return dict(zip(names, np.concatenate(jax.device_get(sums)), strict=True))
 
 
-@functools.partial(jax.jit, static_argnames=("form", "sharding", "dtype", "rounding"), donate_argnames="stack")
+@functools.partial(jax.jit, static_argnames=("form", "sharding", "dtype", "storage"), donate_argnames="stack")
 def _placed(
     stack: Array | None,
     index: tuple[int, ...],
@@ -51,7 +51,7 @@ def _placed(
     form: Form,
     sharding: NamedSharding,
     dtype: np.dtype,
-    rounding: Channels | None,
+    storage: Storage | None,
 ) -> tuple[Array, Array]:
     """The weight with this layer in it, and the checksums of the layer's tensors."""
 
@@ -59,7 +59,7 @@ def _placed(
         count, cast = len(tensors) // len(form.parts), [tensor.astype(dtype) for tensor in tensors]
         parts = [jnp.stack(cast[first : first + count]) for first in range(0, len(cast), count)]
         shard = form.share(parts, lax.axis_index(sharding.spec[0]) if form.cuts > 1 else 0)
-        held = as_held(shard, rounding, sharding)
+        held = as_held(shard, storage, sharding)
         return held if stack is None else with_layer(stack, index, held), jnp.concatenate(
             [checksums(part) for part in parts]
         )

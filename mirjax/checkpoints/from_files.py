@@ -13,13 +13,16 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from mirjax.checkpoints.blocks import Block, read_blocks
+from mirjax.checkpoints.blocks import Block, CodedBlock, read_blocks, read_coded_blocks
 from mirjax.checkpoints.fingerprint import LANES, checksum, factors
-from mirjax.checkpoints.placing import Place, as_held, blank, rounding_of, with_layer
+from mirjax.checkpoints.placing import Place, as_held, blank, with_layer
 from mirjax.checkpoints.tensors import Stored
-from mirjax.models import Weight
-from mirjax.models.int8 import Channels
+from mirjax.models import Layout, Weight
+from mirjax.models.quantization import Storage
 from mirjax.models.weight import Shape, join
+from mirjax_kernels import Quantized
+
+_ReadBlocks = Callable[[str, Mapping[int, Block]], Mapping[int, Any]]
 
 
 def fill_from_files(
@@ -53,17 +56,18 @@ def _fill(weight: Weight, tensors: Stored, sharding: NamedSharding) -> Iterator[
     weighting = spread(
         {shard_id: [factors(block) for block in layout.blocks(shard_id, once=True)] for shard_id in shard_ids}
     )
-    # The experts on different devices make one array, so they need one dtype.
-    mixed = layout.num_shards > 1 and len(set(map(tensors.read_dtype, layout.tensors()))) > 1
+    read = _reader(tensors, layout)
     value = blank(weight, sharding) if layout.stack else None
     for index in np.ndindex(layout.stack_shape):
         names = {shard_id: layout.names(index, shard_id) for shard_id in shard_ids}
-        parts = spread(jax.tree.map(lambda x: x.astype(np.float32) if mixed else x, _read(tensors, names, blocks)))
+        parts = spread(_read(read, names, blocks))
         sums = [
             _checksums(part, part_factors, sharding, weight.dtype, part.dtype if tensors.recorded else weight.dtype)
             for part, part_factors in zip(parts, weighting, strict=True)
         ]
-        value = _join(value, index, parts, sharding, layout.pattern, layout.padding, weight.dtype, rounding_of(weight))
+        value = _join(
+            value, index, parts, sharding, layout.pattern, layout.padding, weight.dtype, Storage.of(weight.layout)
+        )
         jax.block_until_ready(value)
         del parts
         yield [
@@ -75,15 +79,25 @@ def _fill(weight: Weight, tensors: Stored, sharding: NamedSharding) -> Iterator[
     weight.set_value(value)
 
 
+def _reader(tensors: Stored, layout: Layout) -> _ReadBlocks:
+    if layout.published:
+        assert layout.packing is not None
+        return functools.partial(read_coded_blocks, tensors, packing=layout.packing)
+    # The experts on different devices make one array, so they need one dtype.
+    if layout.num_shards > 1 and len(set(map(tensors.read_dtype, layout.tensors()))) > 1:
+        return lambda name, blocks: jax.tree.map(lambda x: x.astype(np.float32), read_blocks(tensors, name, blocks))
+    return functools.partial(read_blocks, tensors)
+
+
 def _read(
-    tensors: Stored, names: Mapping[int, list[str]], blocks: Mapping[int, Sequence[Block]]
-) -> dict[int, list[np.ndarray]]:
+    read: _ReadBlocks, names: Mapping[int, list[str]], blocks: Mapping[int, Sequence[Block]]
+) -> dict[int, list[Any]]:
     """Reads each shard's block of each of its tensors."""
     wanted: dict[str, dict[int, Block]] = collections.defaultdict(dict)
     for shard, shard_names in names.items():
         for name, block in zip(shard_names, blocks[shard], strict=True):
             wanted[name][shard] = block
-    found = {name: read_blocks(tensors, name, tensor_blocks) for name, tensor_blocks in wanted.items()}
+    found = {name: read(name, tensor_blocks) for name, tensor_blocks in wanted.items()}
     return {shard: [found[name][shard] for name in shard_names] for shard, shard_names in names.items()}
 
 
@@ -113,10 +127,15 @@ def _summed_over_processes(local: np.ndarray, mesh: Mesh) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnames=("sharding", "held", "stored"))
-def _checksums(part: Array, weighting: list[Array], sharding: NamedSharding, held: np.dtype, stored: np.dtype) -> Array:
-    """Each shard's pair of checksums. In one program with `_join`, the cast that they share would be materialised."""
+def _checksums(part: Any, weighting: list[Array], sharding: NamedSharding, held: np.dtype, stored: np.dtype) -> Array:
+    """Each shard's pair of checksums. In one program with `_join`, the cast that they share would be materialised.
 
-    def pair(block: Array, block_factors: list[Array]) -> Array:
+    Codes count as the values that they stand for, so a fingerprint does not depend on which weights stay packed.
+    """
+
+    def pair(block: Any, block_factors: list[Array]) -> Array:
+        if isinstance(block, CodedBlock):
+            block = _packed([block], held)
         by_dtype = {dtype: checksum(block.astype(dtype), block_factors) for dtype in dict.fromkeys((held, stored))}
         return jnp.stack([by_dtype[held], by_dtype[stored]])[None]
 
@@ -124,25 +143,34 @@ def _checksums(part: Array, weighting: list[Array], sharding: NamedSharding, hel
 
 
 @functools.partial(
-    jax.jit, static_argnames=("sharding", "pattern", "padding", "dtype", "rounding"), donate_argnames="stack"
+    jax.jit, static_argnames=("sharding", "pattern", "padding", "dtype", "storage"), donate_argnames="stack"
 )
 def _join(
     stack: Any,
     index: tuple[int, ...],
-    parts: list[Array],
+    parts: list[Any],
     sharding: NamedSharding,
     pattern: str | None,
     padding: Shape,
     dtype: np.dtype,
-    rounding: Channels | None,
+    storage: Storage | None,
 ) -> Any:
     """Joins the parts into one layer, and writes that into the stack if there is one."""
 
-    def run(stack: Any, blocks: list[Array]) -> Any:
-        layer = as_held(join([block.astype(dtype) for block in blocks], pattern, padding), rounding, sharding)
+    def run(stack: Any, blocks: list[Any]) -> Any:
+        if storage is not None and isinstance(blocks[0], CodedBlock):
+            layer = storage.arranged(_packed(blocks, dtype))
+        else:
+            layer = as_held(join([block.astype(dtype) for block in blocks], pattern, padding), storage, sharding)
         return layer if stack is None else with_layer(stack, index, layer)
 
     return _on_each_device(run, sharding)(stack, parts)
+
+
+def _packed(blocks: list[CodedBlock], dtype: np.dtype) -> Quantized:
+    """Joins blocks along their outputs."""
+    codes, scales, zeros = jax.tree.map(lambda *arrays: jnp.concatenate(arrays, -2), *blocks)
+    return Quantized.pack(codes, scales, zeros, dtype, transposed=True)
 
 
 def _on_each_device(function: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:

@@ -20,11 +20,24 @@ from mirjax.checkpoints.from_arrays import fill_from_arrays
 from mirjax.checkpoints.from_files import fill_from_files
 from mirjax.checkpoints.merged import Merged
 from mirjax.checkpoints.placing import Place
+from mirjax.checkpoints.quantized import QuantizedTensors
 from mirjax.checkpoints.source import MANIFEST, Source
 from mirjax.checkpoints.tensors import Stored, Tensors
 from mirjax.config.engine import DTYPES
 from mirjax.jax_scope import engine_scope
-from mirjax.models import Family, Model, ModelConfig, Settings, T5Config, family_of, model_config
+from mirjax.models import (
+    Family,
+    Model,
+    ModelConfig,
+    Settings,
+    T5Config,
+    empty_model,
+    family_of,
+    model_config,
+    weights_of,
+)
+from mirjax.models.registry import may_scan
+from mirjax.models.schemes import read_quantization
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
 
 WeightSource = Mapping[str, Any] | Model | str | os.PathLike[str] | Source | Catalogue
@@ -49,10 +62,19 @@ def open_weights(source: WeightSource, family: Family | Model) -> Catalogue:
 
 
 def settings_for(settings: Settings, weights: Catalogue, *, download: bool = True) -> Settings:
-    """The config, corrected where the weights say otherwise: their vocabulary's size, and whether the head is tied.
+    """The config, corrected where the weights say otherwise: in the vocabulary, a tied head, and what is quantised.
 
     A stored head is compared with the embedding. Without `download`, one that is still on the hub counts as a copy.
     """
+    settings = _with_head(settings, weights, download)
+    if read_quantization(settings) is None and not weights.schemes():
+        return settings
+    weights.split_experts({name for weight in weights_of(empty_model(settings)) for name in weight.layout.tensors()})
+    schemes = weights.schemes()
+    return settings if schemes == settings.schemes else dataclasses.replace(settings, schemes=schemes)
+
+
+def _with_head(settings: Settings, weights: Catalogue, download: bool) -> Settings:
     config = model_config(settings)
     if weights.vocab_size not in (None, config.vocab_size):
         settings = settings.replace(vocab_size=weights.vocab_size)
@@ -83,7 +105,8 @@ def build_for(settings: Settings, weights: WeightSource, dtype: np.dtype, scan_l
     opened.check_names(
         family.build(family.read(settings_for(settings, opened, download=False)), dtype, scan_layers=True)
     )
-    return family.build(family.read(settings_for(settings, opened)), dtype, scan_layers=scan_layers), opened
+    settings = settings_for(settings, opened)
+    return family.build(family.read(settings), dtype, scan_layers=scan_layers and may_scan(settings)), opened
 
 
 def read_dtype(dtype: Any) -> np.dtype:
@@ -118,7 +141,7 @@ def load_weights(
 
 
 def _open_files(source: Source, family: Family | Model) -> Stored:
-    rename, adapter = family.stored_name, None
+    rename, adapter, settings = family.stored_name, None, Settings({})
     if source.has(ADAPTER_CONFIG):
         adapter = Adapter(dataclasses.replace(source, base=None), rename)
     try:
@@ -128,13 +151,17 @@ def _open_files(source: Source, family: Family | Model) -> Stored:
         if adapter is not None:
             raise
         tied = False  # A folder that only gives weights needs no config, nor one of a family that is known here.
-    holder = source.root
+    holder, quantization = source.root, read_quantization(settings)
     try:
         converted = weight_files(holder) == [MANIFEST]
     except NoWeightsError:
         refuse_incomplete(holder)
         raise
-    stored = Converted(holder, rename) if converted else Tensors(holder, rename)
+    stored: Stored
+    if converted:
+        stored = Converted(holder, rename)
+    else:
+        stored = QuantizedTensors(holder, rename, settings, quantization) if quantization else Tensors(holder, rename)
     if tied:
         stored.tie_head()
     opened = stored if adapter is None else Merged(stored, adapter, tied=tied)

@@ -4,7 +4,7 @@ import collections
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,11 +12,13 @@ import numpy as np
 from mirjax.checkpoints.adapter import Adapter
 from mirjax.checkpoints.adapter_config import ADAPTER_CONFIG
 from mirjax.checkpoints.catalogue import FUSED
-from mirjax.checkpoints.names import is_unloaded, model_name, unwrapped
+from mirjax.checkpoints.classifier import classifier_of
+from mirjax.checkpoints.names import classifier_names, is_unloaded, model_name, unwrapped
 from mirjax.checkpoints.placing import on_host
 from mirjax.checkpoints.source import Source
 from mirjax.checkpoints.trained_lora import adapter_of
 from mirjax.models import Model
+from mirjax.models.classifier import Classifier
 from mirjax.models.layers.lora import ModuleLora
 from mirjax.models.lora_sites import lora_targets
 from mirjax.types.checks import suggestion
@@ -29,19 +31,35 @@ _KEY = re.compile(r"(?P<module>.+)\.lora_(?P<role>[AB])(\.default)?(\.weight)?")
 _OF_ONE_EXPERT = re.compile(r"(?P<experts>.+\.experts)\.(?P<number>\d+)\.(?P<part>\w+)")
 
 
-def read_lora(source: LoraSource, model: Model, alpha: float | None = None) -> dict[str, ModuleLora]:
-    """The adapter of each module, by the model's name for it. Raises unless all of it fits the model.
+class AdapterParts(NamedTuple):
+    """The adapter of each module, by the model's name for it, and any classifier head that was trained with them."""
 
-    `alpha` is for a dict, which has no config.
-    """
+    modules: dict[str, ModuleLora]
+    classifier: Classifier | None
+
+
+def read_lora(source: LoraSource, model: Model, alpha: float | None = None) -> dict[str, ModuleLora]:
+    """The modules of an adapter for a trainer's model, which has no place for a classifier head."""
+    modules, classifier = read_adapter(source, model, alpha)
+    if classifier is not None:
+        raise CheckpointError(
+            f"the adapter has {classifier.spec.output} in its modules_to_save, but load_model gives no classifier "
+            "head; run it with LLM(ADAPTER) or add_lora, and then classify"
+        )
+    return modules
+
+
+def read_adapter(source: LoraSource, model: Model, alpha: float | None = None) -> AdapterParts:
+    """Reads an adapter, and raises unless all of it fits the model. `alpha` is for a dict, which has no config."""
+    head: dict[str, np.ndarray] = {}
     if isinstance(source, Mapping):
-        name, modules = "the dict", _from_arrays(source, model, alpha)
+        name, (modules, head) = "the dict", _from_arrays(source, model, alpha)
     elif alpha is not None:
         raise InvalidArgumentError("alpha is only for a dict, as a folder or a model has its own; leave it out")
     elif isinstance(source, Model):
         name, modules = "the given model", adapter_of(source)
     elif isinstance(source, str | os.PathLike):
-        name, modules = f"the adapter {source}", _from_files(Source.locate(source), model)
+        name, (modules, head) = f"the adapter {source}", _from_files(Source.locate(source), model)
     else:
         raise InvalidArgumentError(
             "an adapter must be a PEFT folder, a hub id, a dict of arrays or a model from load_model(lora=...), "
@@ -53,18 +71,19 @@ def read_lora(source: LoraSource, model: Model, alpha: float | None = None) -> d
     modules = _with_experts_stacked(name, modules, targets)
     for module, lora in modules.items():
         _require_fit(name, model, module, lora, targets)
-    return modules
+    return AdapterParts(modules, classifier_of(model, head, name) if head else None)
 
 
-def _from_files(source: Source, model: Model) -> dict[str, ModuleLora]:
+def _from_files(source: Source, model: Model) -> tuple[dict[str, ModuleLora], dict[str, np.ndarray]]:
     if not source.has(ADAPTER_CONFIG):
         raise CheckpointError(f"{source.name} has no {ADAPTER_CONFIG}; give a folder that peft or save_lora wrote")
     adapter = Adapter(source, model.stored_name)
+    head = classifier_names(model) if adapter.may_classify else {}
     beyond_lora = {
         "use_dora": [delta.magnitude for delta in adapter.deltas.values() if delta.magnitude],
         "lora_bias": [entry for entry, _ in adapter.biases.values()],
         "trainable_token_indices": [entry for entry, _ in adapter.rows.values()],
-        "modules_to_save": list(adapter.copies.values()),
+        "modules_to_save": [entry for name, entry in adapter.copies.items() if name not in head],
         "bias, or with the embedding or the head among its targets": list(adapter.originals.values()),
     }
     for option, entries in beyond_lora.items():
@@ -82,12 +101,18 @@ def _from_files(source: Source, model: Model) -> dict[str, ModuleLora]:
         b, a = (factor.astype(np.float32) for factor in adapter.factors(delta))
         kept = slice(None) if delta.experts else 0
         modules[name.removesuffix(".weight")] = ModuleLora(a[kept], b[kept], np.float32(delta.scale))
-    return modules
+    return modules, {head[name]: adapter.read(entry) for name, entry in adapter.copies.items()}
 
 
-def _from_arrays(arrays: Mapping[str, Any], model: Model, alpha: float | None) -> dict[str, ModuleLora]:
+def _from_arrays(
+    arrays: Mapping[str, Any], model: Model, alpha: float | None
+) -> tuple[dict[str, ModuleLora], dict[str, np.ndarray]]:
     pairs: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
+    head = {}
     for key, array in arrays.items():
+        if isinstance(key, str) and unwrapped(key) in model.classifier_spec.names:
+            head[unwrapped(key)] = _as_floats(key, array)
+            continue
         match = _KEY.fullmatch(unwrapped(key)) if isinstance(key, str) else None
         if match is None:
             raise InvalidArgumentError(
@@ -112,7 +137,7 @@ def _from_arrays(arrays: Mapping[str, Any], model: Model, alpha: float | None) -
             "the experts' gate_up_proj has twice the rank of another module, where PEFT may or may not have doubled "
             "alpha too; give the adapter's folder, or multiply each lora_B by its scale and leave out alpha"
         )
-    return modules
+    return modules, head
 
 
 def _unflattened(

@@ -13,9 +13,11 @@ from mirjax.checkpoints.adapter import Adapter, LowRank
 from mirjax.checkpoints.adapter_config import MERGE_WITH_PEFT
 from mirjax.checkpoints.catalogue import EMBEDDING, FUSED, HEAD, Entry
 from mirjax.checkpoints.forms import checksums
-from mirjax.checkpoints.names import is_unloaded, unnested
+from mirjax.checkpoints.matrices import Index, Scales
+from mirjax.checkpoints.names import classifier_names, is_unloaded, unnested
 from mirjax.checkpoints.tensors import Box, Stored, strips
-from mirjax.models import Model
+from mirjax.models import Model, weights_of
+from mirjax.models.weight import Scheme
 from mirjax.types.errors import CheckpointError
 
 logger = logging.getLogger("mirjax")
@@ -55,9 +57,6 @@ class Merged(Stored):
                     f"{adapter.name} changes {name}, which {base.name} stores in MXFP4; "
                     "set its base_model_name_or_path to a copy of the model in floats"
                 )
-            # gpt-oss's experts, the only ones with biases, have a row for each input.
-            if delta.experts and f"{name}_bias" in base.entries:
-                delta = dataclasses.replace(delta, transposed=True)
             self._deltas[self._in_base(name)] = _Part(delta)
         self.entries = base.entries | self._replaced
         if EMBEDDING in self._replaced and self.entries[EMBEDDING].shape:
@@ -84,6 +83,13 @@ class Merged(Stored):
                 self._base.verify({name: np.asarray(checksums(stored))[0]})
             self._verified = True
 
+    def check_names(self, model: Model) -> None:
+        """Also turns the deltas of the matrices that the model says have a row for each input."""
+        layouts = (weight.layout for weight in weights_of(model) if weight.layout.input_major)
+        for name in self._deltas.keys() & {name for layout in layouts for name in layout.tensors()}:
+            self._deltas[name] = _Part(dataclasses.replace(self._deltas[name].delta, transposed=True))
+        super().check_names(model)
+
     def split_experts(self, wanted: Container[str]) -> None:
         super().split_experts(wanted)
         self.entries |= {name: entry for name, entry in self._replaced.items() if name in wanted}
@@ -100,7 +106,17 @@ class Merged(Stored):
                 self._deltas[f"{prefix}.{expert}.{parts[index]}.weight"] = _Part(delta, (expert, first_row))
 
     def read_dtype(self, name: str) -> np.dtype:
-        return np.dtype(np.float32) if self._changes(name) else self.dtype(name)
+        return np.dtype(np.float32) if self._changes(name) else super().read_dtype(name)
+
+    def schemes(self) -> dict[str, Scheme]:
+        """A quantised matrix that the adapter changes is given in floats."""
+        return {name: scheme for name, scheme in super().schemes().items() if not self._changes(name)}
+
+    def stored_codes(self, entry: Entry, index: Index) -> np.ndarray:
+        return self._base.stored_codes(entry, index)
+
+    def stored_scales(self, entry: Entry, stack: Index, outputs: np.ndarray, inputs: np.ndarray) -> Scales:
+        return self._base.stored_scales(entry, stack, outputs, inputs)
 
     def read(self, name: str, box: Box) -> np.ndarray:
         if not self._changes(name):
@@ -187,6 +203,8 @@ class Merged(Stored):
     def _refuse_unknown(self, model: Model, wanted: Set[str]) -> None:
         """Every tensor of the adapter must fit one of the model, or be for a part that is not run."""
         unused = []
+        if self._adapter.may_classify and self.has_classifier(model):
+            wanted = wanted | classifier_names(model).keys()
         for name, entry in self._targets():
             if name in wanted or (name == HEAD and model.config.tied_head and HEAD in self.entries):
                 if name in self.entries:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable
 
+from mirjax.models import Model
+
 Rename = Callable[[str], str]
 
 # torch.compile, FSDP and activation checkpointing wrap any module.
@@ -13,12 +15,13 @@ _INNER_WRAPPERS = re.compile(
 # DistributedDataParallel, peft, TRL's value head and sentence-transformers wrap the whole model.
 _OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.|pretrained_model\.|0\.(auto_)?model\.)+")
 _EXTRA_PREFIX = re.compile(
-    r"^(model\.|transformer\.)+(?=(model|lm_head|shared|encoder|decoder|embeddings|pooler|bert|roberta|cls)\.)"
+    r"^(model\.|transformer\.)+(?=(model|lm_head|shared|encoder|decoder|embeddings|pooler|bert|roberta|mpnet|cls)\.)"
 )
 _MISSING_PREFIX = re.compile(r"^(?=(visual|vision_model|connector)\.)")
 _TOWER_NESTING = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
 _UNLOADED = re.compile(
     r"^(model\.)?(vision_tower|multi_modal_projector|visual|vision_model|connector|mtp)\."
+    r"|^(model\.)?(audio_tower|embed_vision|embed_audio|vision_embedder)\."
     r"|^(unused|pooler|cls\.predictions|cls\.seq_relationship)\.|^lm_head\.(dense|layer_norm|decoder)\."
     r"|\.(inv_freq|position_ids|token_type_ids)$"
 )
@@ -37,6 +40,11 @@ def model_name(name: str, rename: Rename) -> str:
     known = rename(unwrapped(name))
     mended = _MISSING_PREFIX.sub("model.", _EXTRA_PREFIX.sub("", known))
     return known if mended == known else rename(mended)
+
+
+def classifier_names(model: Model) -> dict[str, str]:
+    """The tensors of the model's classifier head: each one's name in a `Catalogue`, and in its `ClassifierSpec`."""
+    return {model_name(name, model.stored_name): name for name in model.classifier_spec.names}
 
 
 def unnested(name: str) -> str:

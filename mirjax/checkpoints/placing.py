@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from mirjax.config.parallel import AXES
 from mirjax.models import Weight
-from mirjax.models.int8 import Channels, Int8
+from mirjax.models.quantization import Storage
 from mirjax.types.errors import InvalidArgumentError
 
 Result = TypeVar("Result")
@@ -29,13 +29,9 @@ def blank(weight: Weight, sharding: NamedSharding) -> Any:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=sharding), weight.get_raw_value())
 
 
-def rounding_of(weight: Weight) -> Channels | None:
-    return weight.layout.channels if isinstance(weight.get_raw_value(), Int8) else None
-
-
-def as_held(block: Array, rounding: Channels | None, sharding: NamedSharding) -> Any:
-    """One device's block of one layer, quantised to int8 if `rounding` is given."""
-    return block if rounding is None else Int8.of(block, rounding, sharding.spec[0] if sharding.spec else None)
+def as_held(block: Array, storage: Storage | None, sharding: NamedSharding) -> Any:
+    """One device's block of one layer, quantised if it has a `storage`."""
+    return block if storage is None else storage.rounded(block, sharding.spec[0] if sharding.spec else None)
 
 
 def with_layer(stack: Any, index: tuple[int, ...], layer: Any) -> Any:
@@ -43,11 +39,12 @@ def with_layer(stack: Any, index: tuple[int, ...], layer: Any) -> Any:
         return jax.lax.dynamic_update_slice(whole, values[(None,) * len(index)], (*index, *[0] * values.ndim))
 
     def update_bits(*pair: Array) -> Array:
-        """Updates the array as uint16, since a CPU would pass over all of a bfloat16 array to write to it."""
-        return update(*(array.view(jnp.uint16) for array in pair)).view(jnp.bfloat16)
+        """Updates the array as integers, since a CPU would pass over all of a bfloat16 or FP8 array to write to it."""
+        dtype = pair[0].dtype
+        return update(*(array.view(f"uint{8 * dtype.itemsize}") for array in pair)).view(dtype)
 
     def put(whole: Array, values: Array) -> Array:
-        on_cpu = update_bits if whole.dtype == jnp.bfloat16 else update
+        on_cpu = update_bits if whole.dtype in (jnp.bfloat16, jnp.float8_e4m3fn) else update
         return jax.lax.platform_dependent(whole, values, cpu=on_cpu, default=update)
 
     return jax.tree.map(put, stack, layer)

@@ -2,17 +2,20 @@
 
 import abc
 import contextlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent import futures
 from types import MappingProxyType
 from typing import Any, Literal
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from mirjax.checkpoints.catalogue import EMBEDDING, HEAD, Catalogue, Entry
+from mirjax.checkpoints.catalogue import EMBEDDING, FLOATS, HEAD, Catalogue, Entry
 from mirjax.checkpoints.files import weight_files
 from mirjax.checkpoints.hub import Header
+from mirjax.checkpoints.matrices import Index, Scales
 from mirjax.checkpoints.names import Rename, model_name
 from mirjax.checkpoints.source import Source
 from mirjax.models import Decoder, Model
@@ -21,6 +24,7 @@ from mirjax.types.errors import CheckpointError
 Box = tuple[slice, ...]
 _COMPARED_ROWS = 4096
 _PARALLEL_REQUESTS = 8
+_DTYPES = FLOATS | {"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": np.uint8, "U8": np.uint8, "I8": np.int8, "I32": np.int32}
 
 
 class Stored(Catalogue):
@@ -78,13 +82,18 @@ class Stored(Catalogue):
 
     def read_dtype(self, name: str) -> np.dtype:
         """The dtype that `read` gives, which may be wider than the one that is stored."""
-        return self.dtype(name)
+        return self.dtype(name) if self.entries[name].scheme is None else np.dtype(np.float32)
 
     def read_entry(self, entry: Entry, box: Box) -> np.ndarray:
-        if entry.part is None:
-            return self._read(entry, box)
-        expert, first = entry.part
-        return self._read(entry, (expert, slice(first + box[0].start, first + box[0].stop), *box[1:]))
+        return self._read(entry, stored_index(entry, box))
+
+    def stored_codes(self, entry: Entry, index: Index) -> np.ndarray:
+        """A slice of the codes of an entry that has a scheme, as `Matrix.codes` gives it."""
+        raise NotImplementedError
+
+    def stored_scales(self, entry: Entry, stack: Index, outputs: np.ndarray, inputs: np.ndarray) -> Scales:
+        """Its scales and zero points, as `Matrix.scales` gives them."""
+        raise NotImplementedError
 
     def read_whole(self, name: str) -> np.ndarray:
         return self.read(name, tuple(slice(0, size) for size in self.entries[name].shape))
@@ -116,6 +125,7 @@ class Safetensors(Stored):
     def __init__(self, source: Source, files: Sequence[str]) -> None:
         super().__init__(source.name)
         self.source, self._files = source, {source.folder / file: file for file in files}
+        self._offsets: dict[str, dict[str, int]] = {}
         with futures.ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
             headers = list(pool.map(self._header, files))
         for file, header in zip(files, headers, strict=True):
@@ -129,6 +139,18 @@ class Safetensors(Stored):
     def download(self) -> None:
         for file in self._files.values():
             self.source.fetch(file)
+
+    def read_bytes(self, entry: Entry, index: Index) -> np.ndarray:
+        """Reads a slice without the safetensors library, which gives NumPy no FP8 and parses a header for each read."""
+        file = self._files[self.source.folder / entry.path]
+        if file not in self._offsets:
+            self.source.fetch(file)
+            with self._opened(file), open(entry.path, "rb") as stream:  # The library checks the header and the size.
+                header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+                header.pop("__metadata__", None)
+                self._offsets[file] = {name: stream.tell() + info["data_offsets"][0] for name, info in header.items()}
+        mapped = np.memmap(entry.path, _DTYPES[entry.dtype], "r", self._offsets[file][entry.name], entry.shape or (1,))
+        return np.array(mapped.reshape(entry.shape)[index])
 
     def _header(self, file: str) -> Header:
         if self.source.hub and not (self.source.folder / file).is_file():
@@ -164,9 +186,21 @@ class Tensors(Safetensors):
 
     def __init__(self, source: Source, rename: Rename = Decoder.stored_name) -> None:
         super().__init__(source, weight_files(source))
-        stored, self.entries = self.entries, {}
+        stored, self.entries = self._listed(self.entries), {}
         for name in sorted(stored):
             self.add(model_name(name, rename), stored[name])
+
+    def _listed(self, stored: Mapping[str, Entry]) -> Mapping[str, Entry]:
+        """The tensors that the stored ones stand for."""
+        return stored
+
+
+def stored_index(entry: Entry, box: Box) -> Index:
+    """Where a slice of an entry is in the stored tensor, which may hold all the experts."""
+    if entry.part is None:
+        return box
+    expert, first = entry.part
+    return expert, slice(first + box[0].start, first + box[0].stop), *box[1:]
 
 
 def strips(shape: tuple[int, ...], rows: int = _COMPARED_ROWS) -> Iterator[Box]:

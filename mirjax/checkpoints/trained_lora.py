@@ -36,14 +36,13 @@ class Merger:
         self._factors: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         if not (modules := adapter_of(model)):
             return
-        tensors = {name for weight in weights_of(model) for name in weight.layout.tensors()}
+        layouts = {name: weight.layout for weight in weights_of(model) for name in weight.layout.tensors()}
         for module, (a, unscaled, scale) in modules.items():
             b, (experts, _, last) = unscaled * scale, module.rpartition(".")
-            if f"{module}.weight" in tensors:
-                self._factors[f"{module}.weight"] = b, a
-            elif module in tensors:  # One tensor has all the experts, with a row for each input.
-                self._factors[module] = a.swapaxes(1, 2), b.swapaxes(1, 2)
-            elif f"{experts}.0.down_proj.weight" in tensors:
+            # A tensor that has all the experts has no `.weight` in its name.
+            if name := next((name for name in (f"{module}.weight", module) if name in layouts), None):
+                self._factors[name] = (a.swapaxes(-1, -2), b.swapaxes(-1, -2)) if layouts[name].input_major else (b, a)
+            elif f"{experts}.0.down_proj.weight" in layouts:
                 for part, rows in zip(FUSED[last], np.split(b, len(FUSED[last]), axis=1), strict=True):
                     self._factors |= {f"{experts}.{n}.{part}.weight": (rows[n], a[n]) for n in range(len(a))}
             else:

@@ -7,7 +7,7 @@ So a family that needs another field subclasses one of these, and the existing f
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 from jaxtyping import Array
 
@@ -30,6 +30,14 @@ class Rope:
     frequencies: tuple[float, ...]
     scale: float = 1.0
     axes: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LongRope(Rope):
+    """LongRoPE (arXiv 2402.13753), which has `short` frequencies for a context of up to `short_context` tokens."""
+
+    short: Rope
+    short_context: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,6 +71,46 @@ class Experts:
         return Experts(count=count, chosen=chosen, **fields)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupedExperts(Experts):
+    """Experts in `groups` of equal size. A token takes its experts from its best `chosen_groups`.
+
+    Attributes:
+        scale: Multiplies the routing weights.
+    """
+
+    groups: int
+    chosen_groups: int
+    scale: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Latent:
+    """The sizes of multi-head latent attention.
+
+    Attributes:
+        rank: The channels that a token's keys and values are compressed to.
+        query_rank: The same for its queries, or None if they are not compressed.
+        key_dim, value_dim: The channels of a head's key and of its value that are made from the compressed ones.
+        rotary_dim: The key's further channels, which take RoPE and which all heads share.
+        interleaved: RoPE pairs neighbouring channels, and not channel `i` with channel `i + half`.
+        norm_epsilon: That of the norms on the compressed channels.
+    """
+
+    rank: int
+    query_rank: int | None
+    key_dim: int
+    value_dim: int
+    rotary_dim: int
+    interleaved: bool = True
+    norm_epsilon: float = 1e-6
+
+    @property
+    def width(self) -> int:
+        """The values that a layer caches for a token."""
+        return self.rank + self.rotary_dim
+
+
 @dataclasses.dataclass(frozen=True)
 class Recurrence:
     """The sizes of a Gated DeltaNet layer. If `interleaved`, the checkpoint groups its projections by key head."""
@@ -86,6 +134,29 @@ class Layer:
     window: int | None = None
     experts: Experts | None = None
     recurrence: Recurrence | None = None
+
+    # It is a field only in an `AttentionLayer`.
+    shares_kv = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttentionLayer(Layer):
+    """A layer with its own shape of heads. Layers with the same window must agree in that.
+
+    Attributes:
+        shares_kv: It caches nothing, and reads the K and V of the latest layer before it with the same window.
+    """
+
+    kv_heads: int
+    head_dim: int
+    shares_kv: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LatentLayer(Layer):
+    """A layer with multi-head latent attention. It has no window, and a model has only these, or none."""
+
+    latent: Latent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -180,11 +251,21 @@ class ModelConfig:
     def causal(self) -> bool:
         return not isinstance(self.layers[0], BidirectionalLayer)
 
+    def of_layer(self, layer: Layer) -> Self:
+        """The config with the shape of this layer's heads."""
+        if not isinstance(layer, AttentionLayer):
+            return self
+        return dataclasses.replace(self, kv_heads=layer.kv_heads, head_dim=layer.head_dim)
+
     @property
     def activation_width(self) -> int:
         """An estimate of the peak activations per token, in float32 values."""
-        widths = [2 * (self.heads + self.kv_heads) * self.head_dim]
-        for layer in self.layers:
+        widths = []
+        for layer in set(self.layers):
+            shape = self.of_layer(layer)
+            widths.append(2 * (shape.heads + shape.kv_heads) * shape.head_dim)
+            if isinstance(layer, LatentLayer):
+                widths.append(3 * self.heads * layer.latent.width)
             if layer.recurrence:
                 widths.append(6 * layer.recurrence.spec.channels)
             if layer.experts:

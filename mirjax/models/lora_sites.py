@@ -27,6 +27,13 @@ class LoraSite:
     experts: Axis | None = None
     fused: int = 1
 
+    @staticmethod
+    def of_matrix(layout: Layout) -> "LoraSite":
+        """The site of a weight that is made of linear projections of one input."""
+        inputs, outputs = (0, 1) if layout.input_major else (1, 0)
+        parts = tuple((name.removesuffix(".weight"), dimensions[outputs]) for name, dimensions in layout.parts)
+        return LoraSite(layout.parts[0][1][inputs], parts, layout)
+
     @property
     def layers(self) -> range | None:
         """The numbers of its layers, if they are stacked."""
@@ -50,9 +57,12 @@ class Adaptable(NamedTuple):
 
 
 def adaptable_modules(model: nnx.Module) -> Iterator[Adaptable]:
-    """Those in a decoder's blocks, always in the same order. Other models have none."""
-    for stack in getattr(model, "stacks", ()):
-        for _, module in nnx.iter_modules(stack):
+    """Those in a decoder's blocks and its `layer_inputs`, always in the same order. Other models have none."""
+    parts = list(getattr(model, "stacks", ()))
+    if layer_inputs := getattr(model, "layer_inputs", None):
+        parts.append(layer_inputs)
+    for part in parts:
+        for _, module in nnx.iter_modules(part):
             if sites := getattr(module, "lora_sites", ()):
                 yield Adaptable(module, sites)
 

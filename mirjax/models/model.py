@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -10,11 +10,12 @@ from flax import nnx
 from mirjax.config.parallel import Split
 from mirjax.kv_cache.specs import CacheSpec
 from mirjax.models.axes import BY_GROUP, BY_TENSOR, RULES, UNSPLIT, ShardRule, Uneven
+from mirjax.models.classifier import ClassifierSpec
 from mirjax.models.settings import Settings
 from mirjax.models.weight import bytes_of, weights_of
 from mirjax.types.errors import InvalidArgumentError
 
-_CALLS = ("generate", "score", "embed")
+_CALLS = ("generate", "score", "embed", "classify")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,8 @@ class Abilities:
 
     Attributes:
         generate, score, embed: The calls of `LLM` that it serves.
+        classify: Its config names a sequence classifier. Other weights, or an adapter, may bring a head to any model.
+        token_types: How many token types it embeds. If it has any, `encode` takes them as `types`.
         images: A prompt may have images.
         train: `load_model` takes it, and its forward pass has a gradient.
         hidden_states: A request may read or steer the residual stream between its blocks.
@@ -30,6 +33,8 @@ class Abilities:
         encoder_decoder: The prompt goes to an encoder, and the decoder starts from `config.start_token`.
         absolute_positions: Positions are added to the embeddings, so its context cannot slide.
         recurrent: Some layers keep a recurrent state in place of a KV cache.
+        shared_kv: Some layers read the K and V of an earlier one, and cache none.
+        latent: Its layers cache a latent in place of K and V.
         attention_sinks: Its attention passes learned sink logits to the kernel.
         relative_bias: Its attention passes a relative position bias to the kernel.
         embeds_only_because: Why it cannot generate or score, where its architecture's name does not show that.
@@ -38,6 +43,8 @@ class Abilities:
     generate: bool = False
     score: bool = False
     embed: bool = False
+    classify: bool = False
+    token_types: int = 0
     images: bool = False
     train: bool = False
     hidden_states: bool = False
@@ -45,6 +52,8 @@ class Abilities:
     encoder_decoder: bool = False
     absolute_positions: bool = False
     recurrent: bool = False
+    shared_kv: bool = False
+    latent: bool = False
     attention_sinks: bool = False
     relative_bias: bool = False
     embeds_only_because: str = ""
@@ -54,6 +63,11 @@ class Abilities:
         """Whether it is a causal decoder that reads its prompt itself, as draft models and custom attention need."""
         return not (self.encoder_only or self.encoder_decoder)
 
+    @property
+    def calls(self) -> list[str]:
+        """The names of the calls of `LLM` that it serves."""
+        return [name for name in _CALLS if getattr(self, name)]
+
     def without_head(self, because: str = "") -> "Abilities":
         """The abilities that remain when the checkpoint stores no LM head."""
         because = self.embeds_only_because or because
@@ -61,10 +75,9 @@ class Abilities:
 
     def require(self, call: str) -> None:
         """Raises `InvalidArgumentError` unless the model serves `call`: "generate", "score" or "embed"."""
-        served = [name for name in _CALLS if getattr(self, name)]
-        if call not in served:
+        if call not in self.calls:
             reason = f", as {self.embeds_only_because}" if self.embeds_only_because else ""
-            raise InvalidArgumentError(f"this kind of model cannot {call}{reason}; use {' or '.join(served)}")
+            raise InvalidArgumentError(f"this kind of model cannot {call}{reason}; use {' or '.join(self.calls)}")
 
 
 class Model(nnx.Module):
@@ -73,10 +86,10 @@ class Model(nnx.Module):
     A model that `split` shards runs under `shard_map`. Its cache specs and byte counts are those of one device.
     """
 
-    # Tensors that its checkpoints may have, and that it is right not to load.
-    ignored_tensors: ClassVar[frozenset[str]] = frozenset()
     config: Any
     embedding: Any
+    # What its floats were rounded to as it loaded.
+    quantization: str | None = None
 
     def __init__(self, config: Any, dtype: np.dtype, *, scan_layers: bool, split: Split = UNSPLIT) -> None:
         """With `scan_layers`, repeating layers run under one `lax.scan`, and so compile once."""
@@ -96,9 +109,27 @@ class Model(nnx.Module):
         """The inverse of `stored_name`: what transformers calls a tensor."""
         return name
 
+    def module_name(self, name: str) -> str:
+        """What a tensor is called in transformers' loaded model, and so in an adapter. Its file may differ."""
+        return self.public_name(name)
+
+    def ignores(self, name: str) -> bool:
+        """Whether its checkpoints may have this tensor, and it is right not to load it."""
+        return False
+
     @property
     def abilities(self) -> Abilities:
         return self.abilities_for(self.config)
+
+    @property
+    def caps_attention(self) -> bool:
+        """Whether its attention passes a soft cap to the kernel."""
+        return False
+
+    @property
+    def classifier_spec(self) -> ClassifierSpec:
+        """The head that its family has in a `ForSequenceClassification` checkpoint."""
+        return ClassifierSpec()
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
@@ -137,14 +168,16 @@ class Family(NamedTuple):
     Attributes:
         read: Turns `config.json` into the config that `build` takes.
         build: The model's class.
-        quantization: A `quant_method` whose checkpoints it loads, besides those in floats.
+        quantization: A `quant_method` whose tensors its layers declare themselves. It then loads no other.
         headless: The checkpoint is a decoder with no LM head, such as a `LlamaModel`.
+        honours: The keys that it reads, among those that the registry refuses in other families.
     """
 
     read: Callable[[Settings], Any]
     build: type[Model]
     quantization: str | None = None
     headless: bool = False
+    honours: tuple[str, ...] = ()
 
     def abilities(self, config: Any) -> Abilities:
         abilities = self.build.abilities_for(config)

@@ -5,8 +5,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from mirjax.models.weight import Scheme
 from mirjax.types.errors import CheckpointError
 from mirjax.types.values import as_float, is_integer
+
+# Early releases of compressed-tensors wrote the second.
+QUANTIZATION_KEYS = "quantization_config", "compression_config"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,11 +18,13 @@ class Settings:
     """A JSON object whose getters check each value, and raise a `CheckpointError` that names the key.
 
     A null counts as absent, and a key with no default is required. `path` and `file` only appear in errors.
+    `schemes` has the tensors that the weights hold quantised, once those are listed. It overrules the config.
     """
 
     values: Mapping[str, Any]
     path: str = ""
     file: str = "config.json"
+    schemes: Mapping[str, Scheme] | None = None
 
     def get(self, name: str, default: Any = None) -> Any:
         """The value, unchecked."""
@@ -67,14 +73,14 @@ class Settings:
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
         """Fills in absent keys. An explicit null stays, since that is how a config turns its sliding window off."""
-        return Settings({**defaults, **self.values}, self.path, self.file)
+        return dataclasses.replace(self, values={**defaults, **self.values})
 
     def with_aliases(self, aliases: Mapping[str, str]) -> "Settings":
         """Copies each alias's value to the key that it stands for. As in transformers, the alias wins."""
         return self.replace(**{name: self.get(alias) for alias, name in aliases.items() if self.get(alias) is not None})
 
     def replace(self, **values: Any) -> "Settings":
-        return Settings({**self.values, **values}, self.path, self.file)
+        return dataclasses.replace(self, values={**self.values, **values})
 
     @property
     def text_model(self) -> "Settings":
@@ -83,12 +89,16 @@ class Settings:
         return self.section("text_config") if nested else self
 
     @property
+    def quantization_config(self) -> "Settings":
+        """That section of the config or of its text model. It is empty for a checkpoint in floats."""
+        sections = [settings.section(key) for settings in (self, self.text_model) for key in QUANTIZATION_KEYS]
+        return next((section for section in sections if section.values), sections[0])
+
+    @property
     def quantization(self) -> str | None:
         """The `quant_method` of a quantised checkpoint."""
-        for settings in (self, self.text_model):
-            if (quantization := settings.section("quantization_config")).values:
-                return str(quantization.get("quant_method", "an unnamed method"))
-        return None
+        config = self.quantization_config
+        return str(config.get("quant_method", "an unnamed method")) if config.values else None
 
     def require(self, name: str, holds: bool, wanted: str) -> None:
         """Unless `holds`, raises an error that says that `name` must be `wanted`."""

@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import einops
 import jax
@@ -21,9 +22,11 @@ from jaxtyping import Array
 
 from mirjax.config.parallel import Split
 from mirjax.models.axes import Axis, Dimension, Indices, axes_in, devices_along, indices, length, local_length
-from mirjax.models.int8 import Channels, Int8
+from mirjax_kernels import Packing
+from mirjax_kernels.quantized.weight import Format
 
 TRANSPOSED = "outputs inputs -> inputs outputs"
+_OUTPUTS_FIRST = "inputs outputs -> outputs inputs"
 Shape = tuple[int, ...]
 Dimensions = tuple[Dimension, ...]
 # A TPU transposes an array that does not fill its tiles, and a step that indexes the array then copies all of it.
@@ -38,6 +41,36 @@ class Matmul(enum.Enum):
     INTEGER = enum.auto()
 
 
+class MatmulBackend(NamedTuple):
+    """The back end of `quantized_matmul`."""
+
+    implementation: str = "xla"
+    interpret: bool = False
+
+
+class Scheme(NamedTuple):
+    """How a checkpoint stores one quantised matrix.
+
+    Attributes:
+        outputs, inputs: The sides of the block that shares a scale. None means the whole side. The last block on each
+            side may be cut short.
+    """
+
+    format: Format
+    outputs: int | None
+    inputs: int | None
+    has_zeros: bool = False
+
+
+class Channels(NamedTuple):
+    """The inputs of a matrix that may be quantised: their `axis`, a negative index, and how they are sharded."""
+
+    axis: int
+    ways: int
+    length: int
+    local_length: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """How one weight is made from checkpoint tensors. The global array is all shards, concatenated on axis 0.
@@ -49,6 +82,13 @@ class Layout:
         padding: The zeros to append to the last axes.
         channels: Set if the weight can be quantised.
         projected: Only `project` multiplies by it, so it may be laid out for another `matmul`.
+        input_major: The checkpoint's matrix has a row for each input, where torch's `Linear` has one for each output.
+        packing: Set if the weight is held quantised.
+        backend: What multiplies by it then, unless `matmul` names the C++ or integers.
+        published: It holds the checkpoint's own codes and scales, so nothing is rounded as it loads.
+        in_strips: It is quantised, and lies in the order that the C++ matmul reads.
+        rounds_activations: That matmul rounds its activations to int8.
+        invariant: It is in floats, and its C++ matmul sums in one order for any number of tokens.
     """
 
     parts: tuple[tuple[str, Dimensions], ...]
@@ -59,6 +99,25 @@ class Layout:
     channels: Channels | None = None
     projected: bool = False
     matmul: Matmul = Matmul.FLOAT
+    input_major: bool = False
+    packing: Packing | None = None
+    backend: MatmulBackend = MatmulBackend()  # noqa: RUF009
+    published: bool = False
+    in_strips: bool = False
+    rounds_activations: bool = False
+    invariant: bool = False
+
+    def outputs_first(self, matmul: Matmul) -> "Layout":
+        """A projected weight's layout for a matmul that takes `[outputs, inputs]`."""
+        channels = self.channels and self.channels._replace(axis=-1)
+        pattern = _OUTPUTS_FIRST if self.input_major else None
+        return dataclasses.replace(self, pattern=pattern, channels=channels, matmul=matmul)
+
+    @property
+    def input_axis(self) -> int:
+        """The axis of a projected weight that a matmul contracts."""
+        transposed = self.pattern is not None
+        return 0 if transposed != self.input_major else 1
 
     @property
     def native(self) -> bool:
@@ -82,9 +141,14 @@ class Layout:
         return tuple(len(axis) if isinstance(axis, range) else axis.local_count(self.split) for axis in self.stack)
 
     @property
-    def shape(self) -> Shape:
+    def local_shape(self) -> Shape:
+        """That of one device's shard."""
         shapes = tuple(tuple(local_length(size, self.split) for size in dimensions) for _, dimensions in self.parts)
-        first, *rest = *self.stack_shape, *_joined_shape(shapes, self.pattern, self.padding)
+        return *self.stack_shape, *_joined_shape(shapes, self.pattern, self.padding)
+
+    @property
+    def shape(self) -> Shape:
+        first, *rest = self.local_shape
         return self.num_shards * first, *rest
 
     def tensors(self) -> dict[str, Shape]:
@@ -127,7 +191,7 @@ class Weight(nnx.Variable):
 
 
 class Trainable(Weight, nnx.Param):
-    """A weight that is an `nnx.Param`. All are, except frozen ones, and packed ones, whose bytes have no gradient."""
+    """A weight that is an `nnx.Param`. All are, except frozen ones, buffers, and packed ones, which hold bytes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,6 +226,8 @@ class Scope:
         padding: Shape = (),
         summed: tuple[int, Dimension] | None = None,
         projected: bool = False,
+        input_major: bool = False,
+        buffer: bool = False,
     ) -> Weight:
         """Declares a weight. Read its value with `weight[...]`.
 
@@ -172,37 +238,22 @@ class Scope:
             padding: The zeros to append to the last axes.
             summed: For a matrix that may be quantised, its contracting axis and that axis's dimension.
             projected: Only `project` multiplies by it.
+            input_major: The stored matrix has a row for each input.
+            buffer: Training leaves it alone, as it does a buffer in torch.
         """
-        ways = [axis.rule.ways(self.split) for axis in axes_in(summed[1])] if summed else []
-        channels = summed and Channels(summed[0], max(ways, default=1))
+        channels = None
+        if summed is not None:
+            axis, inputs = summed
+            ways = max((sharded.rule.ways(self.split) for sharded in axes_in(inputs)), default=1)
+            channels = Channels(axis, ways, length(inputs), local_length(inputs, self.split))
         parts = tuple((self.prefix + name, shape) for name, shape in shapes.items())
-        layout = Layout(parts, pattern, self.stack, padding, self.split, channels, projected)
-        kind, dtype = (Weight, jnp.uint8) if packed else (Trainable, self.dtype)
-        return kind(jax.ShapeDtypeStruct(layout.shape, dtype), layout=layout)
+        layout = Layout(parts, pattern, self.stack, padding, self.split, channels, projected, input_major=input_major)
+        kind = Weight if packed or buffer else Trainable
+        return kind(jax.ShapeDtypeStruct(layout.shape, jnp.uint8 if packed else self.dtype), layout=layout)
 
 
 def weights_of(model: nnx.Module | list[Weight]) -> list[Weight]:
     return [node for _, node in nnx.iter_graph(model) if isinstance(node, Weight)]
-
-
-def use_matmul(model: nnx.Module, matmul: Matmul) -> None:
-    """Lays the projected weights out for another matmul. Call it before quantising or loading.
-
-    The native and integer matmuls both take `[outputs, inputs]`, and give the weight no gradient.
-    """
-    for weight in weights_of(model):
-        if weight.layout.projected:
-            channels = weight.layout.channels and weight.layout.channels._replace(axis=-1)
-            layout = dataclasses.replace(weight.layout, pattern=None, channels=channels, matmul=matmul)
-            weight.set_metadata("layout", layout)
-            weight.set_raw_value(jax.ShapeDtypeStruct(layout.shape, weight.dtype))
-
-
-def quantize(model: nnx.Module) -> None:
-    """Marks the matrices as int8. Call it before loading, which then rounds them one at a time."""
-    for weight in weights_of(model):
-        if (channels := weight.layout.channels) is not None:
-            weight.set_raw_value(Int8.shapes(weight.get_raw_value(), channels))
 
 
 def freeze(model: nnx.Module) -> None:

@@ -24,8 +24,8 @@ from mirjax.engine.placing import divide
 from mirjax.kv_cache.pool_spec import PoolSpec, kernel_batches
 from mirjax.kv_cache.specs import Kind
 from mirjax.models import Decoder, Layout, Settings, Weight, empty_model
+from mirjax.models.hooks.routing import Routing, experts_in, routing_shape
 from mirjax.models.layers.lora import lora_pairs
-from mirjax.models.layers.sites import Routing, routing_shape
 from mirjax.models.layers.training import Sequences
 from mirjax.models.lora_sites import adaptable_modules
 from mirjax.runtime import Placement
@@ -60,7 +60,9 @@ def plan_engine(settings: Settings, config: EngineConfig, devices: Sequence[Any]
     placement = Placement(tuple(devices), dataclasses.replace(split, replicas=len(devices) // split.devices))
     # None of these changes a bit.
     small = {"max_num_seqs": 1, "num_pages": -(-_CHECKED_TOKENS // (config.page_size or 16)), "host_pages": 0}
-    unused = dict.fromkeys(("speculation", "logits_processor", "gpu_memory_utilization", "window_pages", "state_slots"))
+    unused = dict.fromkeys(
+        ("speculation", "logits_processor", "hooks", "gpu_memory_utilization", "window_pages", "state_slots")
+    )
     config = config.replace(**small, **unused)
     return blueprint(settings, config, placement, free=placement.jax_bytes()), placement
 
@@ -126,7 +128,7 @@ class _StreamMemory:
     """
 
     pages: tuple[Any, ...]
-    routing: Routing | None
+    hooks: tuple[Routing, ...]
     offsets: Int[Array, " tokens"]
     numbers: Int[Array, " tokens"]
     firsts: Int[Array, " tokens"]
@@ -135,7 +137,7 @@ class _StreamMemory:
     width: int = dataclasses.field(metadata={"static": True})
 
     @staticmethod
-    def of(exact: ExactForward, rows: Sequences, routing: Routing | None) -> "_StreamMemory":
+    def of(exact: ExactForward, rows: Sequences, hooks: tuple[Routing, ...]) -> "_StreamMemory":
         config, tile, offsets, live = exact.config, exact.program.tile or 0, rows.offsets.ravel(), rows.live.ravel()
         size, width = config.page_size, -(-rows.tokens.shape[1] // config.page_size)
         numbers = jnp.cumsum(live & (offsets == 0))
@@ -151,7 +153,7 @@ class _StreamMemory:
             lambda like: jnp.zeros(like.shape, like.dtype), tuple(pool.shapes(dtype) for pool in pools)
         )
         firsts = (jnp.cumsum(live) - 1 - offsets) // size + numbers
-        return _StreamMemory(pages, routing, offsets, numbers, firsts, pools, exact.program.kernels, width)
+        return _StreamMemory(pages, hooks, offsets, numbers, firsts, pools, exact.program.kernels, width)
 
     def token_by_token(self, tokens: Int[Array, " tile"], live: Bool[Array, " tile"]) -> PagedMemory:
         """As in `PagedMemory`."""
@@ -159,9 +161,9 @@ class _StreamMemory:
         tables = [(states if pool.kind is Kind.RECURRENT else pages) % pool.pages for pool in self.pools]
         spans = RaggedBatch(jnp.arange(len(tokens)), live.astype(jnp.int32), self.offsets[tokens] + 1, tables[0])
         batches = kernel_batches(self.pools, spans, _Rows(*[jnp.zeros(len(tokens), jnp.int32)] * 4), tables)
-        routing = jax.tree.map(lambda experts: experts[tokens], self.routing)
+        hooks = jax.tree.map(lambda experts: experts[tokens], self.hooks)
         apart = lax.optimization_barrier(batches)
-        return PagedMemory(self.pages, apart, self.pools, self.kernels, routing=routing, tiled=True)
+        return PagedMemory(self.pages, apart, self.pools, self.kernels, hooks=hooks, tiled=True)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -192,23 +194,24 @@ def _run(exact: ExactForward, graph: Any, head: str, state: Any, rows: Sequences
 def _on_one_replica(
     exact: ExactForward, head: str, weights: tuple[Array, ...], rows: Sequences, by_token: tuple[Array, ...]
 ) -> tuple[Array, Array | None]:
-    program, model, count, routing = exact.program, exact.engine.config, rows.tokens.size, None
+    program, model, count = exact.program, exact.engine.config, rows.tokens.size
     assert program.tiles is not None
+    hooks: tuple[Routing, ...] = ()
     if rows.experts is not None:
-        routing = Routing(rows.experts.reshape(count, *rows.experts.shape[2:]), replays=True)
-    elif shape := routing_shape(model):
-        routing = Routing.empty(count, shape)
+        hooks = (Routing.replaying(model, rows.experts),)
+    elif routing_shape(model):
+        hooks = (Routing.collecting(model, count),)
     positions, live = rows.rotary.ravel(), rows.live.ravel()
     kept = None if program.last_position is None else positions
     if model.vision and model.vision.rotates_by_grid:
         positions = jnp.broadcast_to(positions, (3, count))
-    memory: Any = _StreamMemory.of(exact, rows, routing)
+    memory: Any = _StreamMemory.of(exact, rows, hooks)
     adapters = jnp.zeros(count, jnp.int32)
     values, memory = program.hidden(weights, rows.tokens.ravel(), positions, memory, kept, live=live, adapters=adapters)
     if head != "states":
         columns = [column.ravel() for column in by_token]
         values = _head(program.tiles, program.model_with(weights), values, live, *columns)
-    outputs = values, memory.routing and memory.routing.experts
+    outputs = values, experts_in(memory.hooks)
     return jax.tree.map(lambda array: array.reshape(*rows.tokens.shape, *array.shape[1:]), outputs)
 
 

@@ -21,7 +21,10 @@ from mirjax.config import EngineConfig, config_of
 from mirjax.jax_scope import engine_scope
 from mirjax.models import Decoder, Settings, family_of, weights_of
 from mirjax.models.layers.lora import ModuleLora, attach_lora, lora_pairs
-from mirjax.models.weight import Matmul, freeze, quantize, use_matmul
+from mirjax.models.layers.rope import takes_short_rope
+from mirjax.models.quantization import choose_storage, report_dequantized
+from mirjax.models.schemes import stored_schemes
+from mirjax.models.weight import Matmul, freeze
 from mirjax.runtime import Placement
 from mirjax.training.exact import ExactForward, plan_engine
 from mirjax.training.exact_check import require_equal_bits
@@ -42,6 +45,7 @@ def load_model(
     sharding: Shardings = None,
     lora: LoRA | str | os.PathLike[str] | Decoder | None = None,
     quantization: str | None = None,
+    max_model_len: int | None = None,
     deterministic: bool = False,
     config: EngineConfig | Mapping[str, Any] | None = None,
     progress: bool = True,
@@ -60,7 +64,9 @@ def load_model(
             passes through the default device, and without this it stays there. An adapter is replicated.
         lora: A new adapter, or one to go on from: a PEFT folder, a hub id or another model. Its float32 weights are
             `nnx.LoRAParam`s, and the base is frozen.
-        quantization: `int8` quantises the base as the engine does. It is then frozen.
+        quantization: `int8` or `int4` quantises the base as the engine does. It is then frozen, as is that of a
+            quantised checkpoint.
+        max_model_len: That of the engine to agree with. It picks the factors of LongRoPE, and limits nothing.
         deterministic: Gives the very bits of a deterministic engine, with the usual gradient.
         config: That engine's settings, if they are not the defaults.
     """
@@ -68,7 +74,8 @@ def load_model(
     settings = _read_settings(source)
     if not (sharding is None or isinstance(sharding, Sharding) or callable(sharding)):
         raise InvalidArgumentError(f"sharding must be a Sharding or a function that gives one, but is {sharding!r:.80}")
-    EngineConfig(quantization=quantization, deterministic=deterministic, scan_layers=scan_layers)  # Checks them.
+    shared: dict[str, Any] = {"scan_layers": scan_layers, "max_model_len": max_model_len}
+    EngineConfig(quantization=quantization, deterministic=deterministic, **shared)  # Checks them.
     if config is not None and not deterministic:
         raise InvalidArgumentError("config describes the engine that deterministic=True matches; give both, or neither")
     dtype, found = read_dtype(dtype), find_weights(source, weights)
@@ -79,18 +86,20 @@ def load_model(
     everywhere, plan = _replicated(built, sharding), None
     devices = tuple(everywhere.mesh.devices.flat if isinstance(everywhere, NamedSharding) else everywhere.device_set)
     if deterministic:
-        asked = _engine_config(config_of(config), dtype, scan_layers, quantization)
+        asked = _engine_config(config_of(config), dtype, quantization, shared)
         plan = plan_engine(settings_for(settings, opened), asked, devices)
         built, _ = build_for(settings, opened, dtype, bool(plan[0].config.scan_layers))
+        max_model_len = plan[0].config.max_model_len
     assert isinstance(built, Decoder)
+    built.short_rope = takes_short_rope(built.config, max_model_len or built.config.context)
     built.origin = _origin(found, settings, built)
     adapter = None if lora is None else _first_adapter(lora, built)
-    if adapter or quantization:
+    schemes = stored_schemes(settings_for(settings, opened), built)
+    if adapter or quantization or schemes:
         freeze(built)
-        if Placement(devices[:1]).native:
-            use_matmul(built, Matmul.NATIVE)  # An engine can then share the weights as they lie.
-    if quantization:
-        quantize(built)
+        # An engine can then share the weights as they lie.
+        choose_storage(built, Matmul.NATIVE if Placement(devices[:1]).native else Matmul.FLOAT, quantization, schemes)
+        report_dequantized(built, schemes)
 
     def place(value: Array) -> Array:
         local = value.addressable_data(0)
@@ -132,16 +141,20 @@ def _read_settings(source: Source) -> Settings:
 
 
 def _engine_config(
-    config: EngineConfig, dtype: np.dtype, scan_layers: bool | None, quantization: str | None
+    config: EngineConfig, dtype: np.dtype, quantization: str | None, shared: Mapping[str, Any]
 ) -> EngineConfig:
     """Fills what the config leaves open from the arguments of `load_model`. Float32 weights may be only masters."""
-    if None not in (scan_layers, config.scan_layers) and scan_layers != config.scan_layers:
-        raise InvalidArgumentError(f"scan_layers is {scan_layers}, but not in the config; leave one of them out")
+    if config.activation_dtype != "auto":
+        raise InvalidArgumentError("a trainer does not round its activations; leave activation_dtype out of the config")
+    given = {name: value for name, value in shared.items() if value is not None}
+    for name, value in given.items():
+        if getattr(config, name) not in (None, value):
+            raise InvalidArgumentError(f"{name} is {value}, but not in the config; leave one of them out")
     return config.replace(
         deterministic=True,
         dtype=dtype.name if config.dtype == "auto" and dtype != np.float32 else config.dtype,
-        scan_layers=config.scan_layers if scan_layers is None else scan_layers,
         quantization=quantization or config.quantization,
+        **given,
     )
 
 

@@ -154,6 +154,7 @@ def _peft_config(model: Decoder) -> dict[str, Any]:
         "lora_alpha": alpha,
         "rank_pattern": {re.escape(name): own for name, (own, _) in settings.items() if own != rank},
         "alpha_pattern": {re.escape(name): own for name, (_, own) in settings.items() if own != alpha},
+        "fan_in_fan_out": any(site.layout.input_major for site, _ in lora_targets(model).values() if not site.experts),
         "target_modules": sorted(modules),
         "target_parameters": sorted(parameters) or None,
     }
@@ -172,13 +173,13 @@ def _require_adapter(model: Decoder) -> dict[str, ModuleLora]:
 
 
 def _peft_name(model: Decoder, module: str) -> str:
-    name = model.public_name(f"{module}.weight").removesuffix(".weight")
+    name = model.module_name(f"{module}.weight").removesuffix(".weight")
     return name.replace("model.", "model.language_model.", 1) if model.origin.nested else name
 
 
 def _peft_names(model: Decoder, module: str, site: LoraSite) -> list[str]:
     """Routed experts also go by the names that one expert's modules have in the checkpoint, if it has such."""
-    name, parts = _peft_name(model, module), (part for part, _ in site.layout.parts if site.experts)
+    name, parts = _peft_name(model, module), (model.public_name(part) for part, _ in site.layout.parts if site.experts)
     ends = (part.removesuffix(".weight").rpartition(".")[2] for part in parts if part.endswith(".weight"))
     return [name, *(f"{name.rpartition('.')[0]}.0.{end}" for end in ends)]
 

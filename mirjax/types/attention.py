@@ -18,7 +18,7 @@ class LayerSpec(NamedTuple):
 
 
 class AttentionContext(NamedTuple):
-    """The last argument of `Attention.attend`. `scale` and `window` are plain Python values.
+    """The last argument of `Attention.attend`. `scale`, `window` and `soft_cap` are plain Python values.
 
     Attributes:
         position: The token's position in its request, from 0.
@@ -26,6 +26,7 @@ class AttentionContext(NamedTuple):
         scale: The model multiplies its scores by this before the softmax.
         window: The sliding window: a query attends to this many of the latest keys, its own included. None means all.
         sinks: If the model has them, a logit for each head, which takes its share of the softmax and has no value.
+        soft_cap: If the model has one, it turns each scaled score `s` into `soft_cap * tanh(s / soft_cap)`.
     """
 
     position: Int[Array, ""]
@@ -33,6 +34,7 @@ class AttentionContext(NamedTuple):
     scale: float
     window: int | None
     sinks: Float[Array, " heads"] | None
+    soft_cap: float | None = None
 
 
 class Attention(Protocol):

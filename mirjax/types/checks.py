@@ -8,6 +8,7 @@ from typing import Any
 
 from mirjax.types.errors import InvalidArgumentError
 from mirjax.types.values import as_float, is_integer, plain
+from mirjax.types.vllm_names import vllm_advice
 
 # Takes a field's name and its value, and returns the value to store.
 Check = Callable[[str, Any], Any]
@@ -19,8 +20,13 @@ def require(name: str, value: object, holds: bool, wanted: str) -> None:
         raise InvalidArgumentError(f"{name} must be {wanted}, but is {value!r}")
 
 
-def suggestion(word: object, known: Collection[str]) -> str:
-    """The advice for an unknown name: the nearest of `known`, or else all of them."""
+def suggestion(word: object, known: Collection[str], kind: str = "") -> str:
+    """The advice for an unknown name: the nearest of `known`, or else all of them.
+
+    If vLLM has a name of that `kind`, such as "config field", the advice is exact and no guess.
+    """
+    if advice := vllm_advice(kind, word):
+        return advice
     nearest = difflib.get_close_matches(str(word), known, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"use one of {', '.join(known)}"
 
@@ -34,12 +40,14 @@ class Integer:
     optional: bool = False
 
     def __call__(self, name: str, value: Any) -> int | None:
-        if value is None and self.optional:
-            return None
-        wanted = f"an integer of at least {self.least}" if self.least > -math.inf else "an integer"
-        require(name, value, is_integer(value) and value >= self.least, wanted)
-        require(name, int(value), int(value) <= self.most, f"at most {self.most}")
-        return int(value)
+        return None if value is None and self.optional else integer(name, value, self.least, self.most)
+
+
+def integer(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> int:
+    wanted = f"an integer of at least {least}" if least > -math.inf else "an integer"
+    require(name, value, is_integer(value) and value >= least, wanted)
+    require(name, int(value), int(value) <= most, f"at most {most}")
+    return int(value)
 
 
 @dataclasses.dataclass(frozen=True)

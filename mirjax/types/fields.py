@@ -72,5 +72,5 @@ class NamedFields:
         known = getattr(cls, "__dataclass_fields__", {})
         for name in fields:
             if name not in known:
-                raise InvalidArgumentError(f"unknown {cls.FIELD} {name!r}; {suggestion(name, known)}")
+                raise InvalidArgumentError(f"unknown {cls.FIELD} {name!r}; {suggestion(name, known, cls.FIELD)}")
         return super().__new__(cls)

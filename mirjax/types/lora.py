@@ -21,7 +21,7 @@ class Factors(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class LoraTensors:
-    """Every module's `Factors` as one safetensors file. A snapshot stores those bytes once for all requests."""
+    """Every module's `Factors`, or a head, as one safetensors file. A snapshot stores it once for all requests."""
 
     data: bytes = dataclasses.field(repr=False)
 
@@ -32,20 +32,25 @@ class LoraTensors:
 
 
 class Lora(NamedTuple):
-    """The scheduler reads only the `digest`, so run records and hand-overs leave the `tensors` out."""
+    """The scheduler reads only the `digest`, so run records and hand-overs leave the rest out.
+
+    `classifier` is the head that was trained with it, which takes the place of the model's.
+    """
 
     digest: bytes
     tensors: LoraTensors | None = None
+    classifier: LoraTensors | None = None
 
     @staticmethod
-    def of(modules: Mapping[str, Factors]) -> "Lora":
+    def of(modules: Mapping[str, Factors], classifier: bytes = b"") -> "Lora":
         tensors = {
             f"{module}.{name}": np.ascontiguousarray(factor, np.float32)
             for module, factors in modules.items()
             for name, factor in factors._asdict().items()
         }
         data = safetensors.numpy.save(tensors)
-        return Lora(hashlib.sha256(data).digest(), LoraTensors(data))
+        digest = hashlib.sha256(data + classifier).digest()
+        return Lora(digest, LoraTensors(data), LoraTensors(classifier) if classifier else None)
 
     def by_module(self) -> dict[str, Factors]:
         assert self.tensors is not None

@@ -1,12 +1,15 @@
-"""The results of requests: completions, stream pieces, scores and embeddings."""
+"""The results of requests: completions, stream pieces, scores, embeddings and classifications."""
 
 import dataclasses
+import math
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from mirjax.types import html
 from mirjax.types.errors import ErrorCode
+from mirjax.types.vllm_names import refuse_attribute
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,30 +30,38 @@ class Completion:
         token_ids: The output, with the token that ended it.
         logprobs: The log-probability of each of `token_ids`.
         finish_reason: `stop`, `length`, `cancelled`, `timeout` or `error`.
+        stop_reason: The stop string, or the one of `stop_token_ids`, that ended it. None for any other end.
         error: The cause and the fix, unless the reason is `stop` or `length`.
         error_code: The kind of error, for programs to test.
+        prompt: The prompt's text, after any chat template. None if it was given as token ids.
         prompt_logprobs: On request, the log-probability of each prompt token; the first has None.
         top_logprobs, prompt_top_logprobs: On request, the likeliest tokens at each of those positions, in order.
         logits: With `return_logits`, the model's logits for each of `token_ids`.
         hidden_states: On request, by layer: those of the prompt's tokens, and of all of `token_ids` but the last.
+        activations: By the sites in `capture`, for those same tokens. An attention pattern is `[heads, tokens, keys]`.
         routed_experts: On request, for those same tokens: their experts in each layer that has experts.
+        beam_score: From `beam_search`: the sum of `logprobs`, over their number to the power of `length_penalty`.
         weights_version: How many times the engine's weights had been updated when it ended.
         prompt_version: The same when its prefill began. No older weights had any part in it.
         token_versions: The same when each of `token_ids` was sampled.
         recomputed_at: The lengths of the output at which its KV cache was computed again on newer weights.
-        cached_tokens: The prompt tokens that the cache held at first admission.
+        cached_tokens: The prompt tokens that the cache held at first admission. A fork's inherited output counts too.
         cache_source: Where they were: `device`, `host`, `conversation`, or None with no hit.
         preemptions: How many times it was preempted.
         shared_steps: Its steps that also held another request's prefill.
         shared_tokens: Its tokens that were computed in those steps.
+        message: For a chat, the output as an assistant message that can be appended to the conversation. It has
+            `role` and `content`, and any `reasoning_content` and `tool_calls`.
     """
 
     text: str
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: str
+    stop_reason: str | int | None = None
     error: str | None = None
     error_code: ErrorCode | None = None
+    prompt: str | None = dataclasses.field(default=None, repr=False)
     prompt_token_ids: list[int] = dataclasses.field(repr=False)
     prompt_logprobs: list[float | None] | None = dataclasses.field(default=None, repr=False)
     top_logprobs: list[dict[int, float]] | None = dataclasses.field(default=None, repr=False)
@@ -61,9 +72,11 @@ class Completion:
     hidden_states: dict[int, Float[np.ndarray, "tokens width"]] | None = dataclasses.field(
         default=None, repr=False, compare=False
     )
+    activations: dict[str, Any] | None = dataclasses.field(default=None, repr=False, compare=False)
     routed_experts: Int[np.ndarray, "tokens layers chosen"] | None = dataclasses.field(
         default=None, repr=False, compare=False
     )
+    beam_score: float | None = dataclasses.field(default=None, repr=False)
     weights_version: int = 0
     prompt_version: int = dataclasses.field(default=-1, repr=False)
     token_versions: list[int] = dataclasses.field(default_factory=list, repr=False)
@@ -73,6 +86,7 @@ class Completion:
     preemptions: int = 0
     shared_steps: int = 0
     shared_tokens: int = 0
+    message: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
     timings: Timings
 
     def __post_init__(self) -> None:
@@ -81,6 +95,16 @@ class Completion:
             object.__setattr__(self, "prompt_version", self.weights_version)
         if not self.token_versions:
             object.__setattr__(self, "token_versions", [self.weights_version] * len(self.token_ids))
+
+    @property
+    def cumulative_logprob(self) -> float:
+        """The sum of `logprobs`."""
+        return math.fsum(self.logprobs)
+
+    if not TYPE_CHECKING:  # A type checker would take every name as valid.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            refuse_attribute("attribute of Completion", name)
 
     def _repr_html_(self) -> str:
         prompt = f"{len(self.prompt_token_ids):,} tokens"
@@ -91,7 +115,7 @@ class Completion:
             "finish reason": self.finish_reason,
             "error": self.error,
             "prompt": prompt,
-            "output": f"{len(self.token_ids):,} tokens, with a log-probability of {sum(self.logprobs):.2f}",
+            "output": f"{len(self.token_ids):,} tokens, with a log-probability of {self.cumulative_logprob:.2f}",
             "preemptions": self.preemptions or None,
             "first token, s": self.timings.first_token_s,
             "total, s": self.timings.total_s,
@@ -119,13 +143,20 @@ class Completions(list[Completion]):
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """One step's delta of a stream. A sample's pieces add up to its `Completion`, which its last piece carries."""
+    """One step's delta of a stream. A sample's pieces add up to its `Completion`, which its last piece carries.
+
+    Attributes:
+        top_logprobs: On request, the likeliest tokens at each of its positions.
+        delta: For a chat, what it adds to the message's `content`, `reasoning_content` and `tool_calls`.
+    """
 
     text: str
     token_ids: list[int]
     logprobs: list[float]
     sample_index: int
     completion: Completion | None = None
+    top_logprobs: list[dict[int, float]] | None = dataclasses.field(default=None, repr=False)
+    delta: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,5 +189,24 @@ class Embedding:
     vector: Float[np.ndarray, " width"] = dataclasses.field(repr=False)
     tokens: int
     truncated_tokens: int = 0
+    error: str | None = None
+    error_code: ErrorCode | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Classification:
+    """A classifier head's output for one prompt. With an `error`, `logits` are NaN and there is no `label`.
+
+    Attributes:
+        label: The name of the largest logit.
+        tokens: The tokens that the model read, after `truncated_tokens` were cut off.
+        cached_tokens: Those of them that the cache held.
+    """
+
+    logits: Float[np.ndarray, " labels"]
+    label: str | None
+    tokens: int
+    truncated_tokens: int = 0
+    cached_tokens: int = 0
     error: str | None = None
     error_code: ErrorCode | None = None

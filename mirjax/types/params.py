@@ -7,17 +7,18 @@ batch files and sweeps follow from that. `mirjax/sampling/options.py` sends a fi
 import dataclasses
 import enum
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from mirjax.types import hook_params
 from mirjax.types.checks import Check, Choice, Integer, Number, boolean, require
 from mirjax.types.constraints import KINDS, checked
 from mirjax.types.errors import InvalidArgumentError
 from mirjax.types.fields import Declaration, NamedFields, check_fields, declarations, document_fields
-from mirjax.types.values import as_array, as_float, integer_key, is_integer, plain, plain_tree
+from mirjax.types.values import as_float, as_tuple, integer_key, is_integer, plain_tree
 
 T = TypeVar("T")
 
@@ -26,6 +27,7 @@ MAX_PROCESSOR_ARGS = 4
 MAX_FORCED_TOKENS = 8
 # The tokens of `sequence_bias`, `begin_suppress_tokens` and a source under `encoder_no_repeat_ngram_size`, together.
 MAX_RULE_TOKENS = 8192
+_MAX_WORDS, _MAX_WORD_CHARS = 1024, 2**14
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -66,20 +68,12 @@ def _without_arrays(name: str, value: Any) -> Any:
         raise InvalidArgumentError(f"{name} must be plain values, but is a {type(value).__name__}") from error
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    """A sequence's items, a single value alone, or nothing for None."""
-    if value is None:
-        return ()
-    value = plain(value)
-    return tuple(map(plain, value)) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
-
-
 def _is_token(value: Any) -> bool:
     return is_integer(value) and value >= 0
 
 
 def _token_ids(name: str, value: Any) -> tuple[int, ...]:
-    tokens = _as_tuple(value)
+    tokens = as_tuple(value)
     require(name, value, all(map(_is_token, tokens)), "token ids, which are integers from 0")
     return tuple(map(int, tokens))
 
@@ -94,8 +88,32 @@ def _forced_token_ids(name: str, value: Any) -> tuple[int, ...]:
     return tokens
 
 
+def _allowed_token_ids(name: str, value: Any) -> tuple[int, ...]:
+    tokens = _distinct_token_ids(name, value)
+    require(name, value, bool(tokens), "at least one token id, or None to allow all")
+    return tokens
+
+
+def _words(name: str, value: Any) -> tuple[str, ...]:
+    words = as_tuple(value)
+    require(name, value, all(isinstance(word, str) and word.strip() for word in words), "strings that are not blank")
+    if len(words) > _MAX_WORDS or sum(map(len, words)) > _MAX_WORD_CHARS:
+        raise InvalidArgumentError(
+            f"{name} may be {_MAX_WORDS:,} texts, of {_MAX_WORD_CHARS:,} characters in all; give fewer"
+        )
+    return tuple(dict.fromkeys(words))
+
+
+def _prompt_logprobs(name: str, value: Any) -> bool:
+    if is_integer(value):  # As in vLLM.
+        raise InvalidArgumentError(
+            f"{name} must be True or False, but is {value}; use {name}=True, top_logprobs={value}"
+        )
+    return boolean(name, value)
+
+
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
-    strings = _as_tuple(value)
+    strings = as_tuple(value)
     require(name, value, all(isinstance(text, str) and text for text in strings), "strings that are not empty")
     return strings
 
@@ -118,7 +136,7 @@ def _sequence_bias(name: str, value: Any) -> tuple[tuple[tuple[int, ...], float]
     """Of two pairs with the same sequence, the later counts."""
     # A dict becomes pairs first, since a key that is an array would become a list, which cannot be a key.
     value = _without_arrays(name, list(value.items()) if isinstance(value, Mapping) else value)
-    pairs = list(map(_as_tuple, _as_tuple(value)))
+    pairs = list(map(as_tuple, as_tuple(value)))
     wanted = "sequences of two or more token ids (one goes in logit_bias), each with a finite number or -inf"
     require(name, value, all(map(_is_biased_sequence, pairs)), wanted)
     return tuple({tuple(map(int, tokens)): as_float(bias) for tokens, bias in pairs}.items())
@@ -130,38 +148,8 @@ def _is_biased_sequence(pair: tuple[Any, ...]) -> bool:
     return len(pair[0]) > 1 and all(map(_is_token, pair[0])) and as_float(pair[1]) < math.inf
 
 
-def _layers(name: str, value: Any) -> tuple[int, ...] | bool:
-    if value is True:
-        return True
-    layers = () if value is False else _as_tuple(value)
-    require(name, value, all(map(is_integer, layers)), "True, or layers by number")
-    return tuple(dict.fromkeys(map(int, layers)))
-
-
-def _steering(name: str, value: Any) -> dict[int, tuple[float, ...]]:
-    if not isinstance(value, Mapping) or not all(is_integer(integer_key(layer)) for layer in value):
-        raise InvalidArgumentError(f"{name} must be a dict from layers to vectors, not {value!r:.80}")
-    vectors = {int(integer_key(layer)): vector for layer, vector in value.items()}
-    return {layer: _steering_vector(layer, vector) for layer, vector in vectors.items()}
-
-
-def _steering_vector(layer: int, values: Any) -> tuple[float, ...]:
-    """A copy in float32, so that later changes to the caller's array cannot reach a request or the KV cache."""
-    try:
-        with np.errstate(over="ignore"):
-            vector = as_array(list(map(plain, values)) if isinstance(values, list | tuple) else values)
-            vector = vector.astype(np.float32)
-    except (TypeError, ValueError, OverflowError):
-        vector = np.full((), np.nan, np.float32)
-    if vector.ndim != 1 or not np.isfinite(vector).all():
-        raise InvalidArgumentError(
-            f"steering needs a flat vector of finite numbers for layer {layer}, not {values!r:.80}"
-        )
-    return tuple(vector.tolist())
-
-
 def _processor_args(name: str, value: Any) -> tuple[float, ...]:
-    args = tuple(map(as_float, _as_tuple(value)))
+    args = tuple(map(as_float, as_tuple(value)))
     valid = len(args) <= MAX_PROCESSOR_ARGS and all(abs(arg) <= _MAX_FLOAT32 for arg in args)
     require(name, value, valid, f"at most {MAX_PROCESSOR_ARGS} finite numbers")
     return args
@@ -236,6 +224,15 @@ class SamplingParams(NamedFields):
     )
 
     # Bans and forced tokens.
+    allowed_token_ids: Sequence[int] | None = _param(
+        None, _allowed_token_ids, "Bans every other token, the end tokens too.", Flag.REPEATED_INTEGER
+    )
+    bad_words: str | Sequence[str] = _param(
+        (),
+        _words,
+        "Bans the last token of each of these texts, with and without a space before it.",
+        Flag.REPEATED_TEXT,
+    )
     no_repeat_ngram_size: int | None = _param(
         None,
         Integer(0),
@@ -281,11 +278,15 @@ class SamplingParams(NamedFields):
     ignore_eos: bool = _param(False, boolean, "Goes on past the checkpoint's end tokens and stop strings.")
 
     # What is returned.
+    include_stop_str_in_output: bool = _param(
+        False, boolean, "Keeps the stop string, or the text of the stop token, at the end of the text."
+    )
     skip_special_tokens: bool = _param(True, boolean, "Leaves special tokens out of the text.")
     logprobs_mode: str = _param(
         "raw",
-        Choice(("raw", "processed")),
-        "Whether log-probabilities are the model's, or those of the distribution that was sampled.",
+        Choice(("raw", "processed", "unnormalized")),
+        "Whether log-probabilities are the model's, those of the distribution that was sampled, or the model's after "
+        "the biases, penalties and bans with no second softmax, as beam search ranks them.",
         Flag.NONE,
     )
     return_logits: bool = _param(
@@ -293,7 +294,7 @@ class SamplingParams(NamedFields):
     )
     prompt_logprobs: bool = _param(
         False,
-        boolean,
+        _prompt_logprobs,
         "Returns the prompt's log-probabilities. The prompt is computed even if it is cached.",
         Flag.NONE,
     )
@@ -305,9 +306,22 @@ class SamplingParams(NamedFields):
     )
     hidden_states: Sequence[int] | int | bool = _param(
         (),
-        _layers,
+        hook_params.layers,
         "Returns the hidden states of these layers, or with True of all, for each token that the model runs. Layer 0 "
         "is the embeddings and the last is after the final norm, as in transformers. A step then decodes one token.",
+        Flag.NONE,
+    )
+    capture: Sequence[str] | str = _param(
+        (),
+        hook_params.sites,
+        "Returns the activations at these sites, such as `layers.3.resid_post`, or what a hook there reports.",
+        Flag.NONE,
+    )
+    capture_positions: Sequence[int] | int | str | None = _param(
+        None,
+        hook_params.positions,
+        "Limits `capture` and `hidden_states` to these positions, of which -1 is the prompt's last. `output` stands "
+        "for those that give the output tokens.",
         Flag.NONE,
     )
     return_routed_experts: bool = _param(
@@ -318,8 +332,27 @@ class SamplingParams(NamedFields):
     lora: str | None = _param(None, _name, "The name of a LoRA adapter that `add_lora` was given.", Flag.NONE)
     steering: Mapping[int, Any] | None = _param(
         None,
-        _steering,
+        hook_params.steering,
         "A dict from layers to vectors. Each is added to that layer's hidden state at every position.",
+        Flag.NONE,
+        raw=True,
+        hash=False,
+        repr=False,
+    )
+    patch: Mapping[str, Any] | None = _param(
+        None,
+        hook_params.patch,
+        "Replaces activations: `{site: {position: value}}`, with `(position, head)` for one head, or "
+        "`{site: values}` for the positions from 0.",
+        Flag.NONE,
+        raw=True,
+        hash=False,
+        repr=False,
+    )
+    hook_args: Mapping[str, Mapping[str, Any] | None] | None = _param(
+        None,
+        hook_params.hook_args,
+        "Keyword arguments for the engine's `hooks`, by their sites. None turns one off.",
         Flag.NONE,
         raw=True,
         hash=False,
@@ -358,6 +391,11 @@ class SamplingParams(NamedFields):
     def has_penalties(self) -> bool:
         """Whether any penalty is on, so that the sampler needs the request's earlier tokens."""
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    @property
+    def has_bias(self) -> bool:
+        """Whether some tokens are banned or biased at every position."""
+        return bool(self.logit_bias or self.allowed_token_ids)
 
     @property
     def has_rules(self) -> bool:

@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,14 @@ def plain_tree(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain_tree(item) for item in value]
     return value
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """A sequence's items, a single value alone, or nothing for None."""
+    if value is None:
+        return ()
+    value = plain(value)
+    return tuple(map(plain, value)) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else (value,)
 
 
 def is_missing(value: Any) -> bool:

@@ -14,6 +14,7 @@ from mirjax.config.parallel import Split
 from mirjax.models import Settings, family_of, weights_of
 from support.checkpoints import HYBRID_FAMILIES, make_checkpoint, make_mxfp4_checkpoints, make_vision_checkpoint
 from support.encoder_checkpoints import make_t5_checkpoint
+from support.marks import redundant
 from support.splits import loaded, mesh_of
 
 pytestmark = pytest.mark.slow
@@ -51,7 +52,7 @@ def qwen3_next(folder):
 @pytest.mark.parametrize(
     ("make", "split"),
     [
-        (qwen3_next, Split(devices=4, tensor=4, experts=2)),
+        redundant(qwen3_next, Split(devices=4, tensor=4, experts=2)),
         (lambda folder: make_mxfp4_checkpoints(folder, num_hidden_layers=1)[0], Split(1, 4, 2, 2)),
         (lambda folder: make_vision_checkpoint(folder, "smolvlm"), ONE),
         (make_t5_checkpoint, ONE),

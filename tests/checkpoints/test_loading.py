@@ -80,10 +80,10 @@ def test_a_bad_tensor_is_named(folder, change, message):
     ("settings", "message"),
     [
         (
-            {"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"},
-            "GPT2LMHeadModel.*LlamaForCausalLM, Qwen2ForCausalLM, Qwen3",
+            {"architectures": ["GPTJForCausalLM"], "model_type": "gptj"},
+            "GPTJForCausalLM.*Llama, .*Qwen2, Qwen3",
         ),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'.*default, linear, llama3, yarn"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "'axial'.*default, linear, llama3, yarn"),
         ({"rope_parameters": {"rope_type": "llama3"}}, "low_freq_factor.*is missing"),
         ({"hidden_size": "wide"}, "hidden_size must be a positive integer, but is 'wide'"),
         ({"num_key_value_heads": 3}, "num_key_value_heads must be a divisor"),

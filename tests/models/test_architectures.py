@@ -40,6 +40,10 @@ def test_a_training_wrappers_name_loads(tiny, tmp_path):
         ("qwen3_5", "FSDPQwen3_5ForConditionalGeneration", "Qwen3_5ForConditionalGeneration"),
         ("qwen3_5_moe_text", "Qwen3_5MoeTextModel", "Qwen3_5MoeModel"),
         ("gemma3_text", "Gemma3TextModel", "Gemma3Model"),
+        ("gpt2", "GPT2DoubleHeadsModel", "GPT2LMHeadModel"),
+        ("gpt2", "GPT2Model", "GPT2Model"),
+        (None, "GPT2LMHeadModel", "GPT2LMHeadModel"),
+        ("gemma4_text", "Gemma4TextModel", "Gemma4Model"),
         ("t5", "T5WithLMHeadModel", "T5ForConditionalGeneration"),
         ("bert", "BertForPreTraining", "BertModel"),
         ("bert", "BertForTokenClassification", "BertModel"),
@@ -55,8 +59,8 @@ def test_the_model_type_decides(model_type, architecture, expected):
     ("model_type", "architecture", "message"),
     [
         ("granite", "LlamaForCausalLM", "model_type 'granite' is not supported, and it decides"),
-        ("gpt2", "GPT2LMHeadModel", "architecture GPT2LMHeadModel is not supported.*LlamaForCausalLM"),
-        ("gpt2", None, "model_type 'gpt2' is not supported"),
+        ("gptj", "GPTJForCausalLM", "architecture GPTJForCausalLM is not supported.*Llama, "),
+        ("gptj", None, "model_type 'gptj' is not supported"),
         ("t5", "T5EncoderModel", "T5EncoderModel is not supported.*T5ForConditionalGeneration"),
         (None, None, "model_type must be"),
         (["llama"], None, "model_type must be"),
@@ -65,6 +69,33 @@ def test_the_model_type_decides(model_type, architecture, expected):
 def test_another_family_is_refused_by_name(model_type, architecture, message):
     with pytest.raises(mirjax.CheckpointError, match=message):
         family(model_type, architecture)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "settings", "can_work"),
+    [
+        ("granite", "GraniteForCausalLM", {}, True),
+        ("gptj", "GPTJForCausalLM", {}, True),
+        ("falcon", "FalconForCausalLM", {}, True),
+        ("llava", "LlavaForConditionalGeneration", {}, True),
+        ("falcon", "FalconForCausalLM", {"alibi": True}, False),
+        ("granite", "GraniteForCausalLM", {"quantization_config": {"quant_method": "awq"}}, True),
+        ("granite", "GraniteForSequenceClassification", {}, True),
+        ("bloom", "BloomForCausalLM", {}, False),
+        ("mamba", "MambaForCausalLM", {}, False),
+        ("jamba", "JambaForCausalLM", {}, False),
+        ("lfm2", "Lfm2ForCausalLM", {}, False),
+        ("bart", "BartForConditionalGeneration", {}, False),
+        ("whisper", "WhisperForConditionalGeneration", {}, False),
+        ("deberta-v2", "DebertaV2ForSequenceClassification", {}, False),
+        ("vit", "ViTModel", {}, False),
+    ],
+)
+def test_a_refusal_suggests_register_model_only_where_that_can_work(model_type, architecture, settings, can_work):
+    values = transformers.AutoConfig.for_model(model_type).to_dict() | settings
+    with pytest.raises(mirjax.CheckpointError, match="is not supported") as refusal:
+        family_of(Settings(values | {"architectures": [architecture]}))
+    assert ("register_model" in str(refusal.value)) == can_work
 
 
 def test_remote_code_gives_way_to_the_librarys_class_and_a_class_of_its_own_is_refused():

@@ -15,6 +15,7 @@ from mirjax.runtime import Placement
 from support.checkpoints import WINDOW_FAMILIES, edit_json, make_checkpoint
 from support.encoder_checkpoints import encoder_hidden, rename_tensors
 from support.engines import assert_idle, engine, greedy, random_prompts
+from support.families import make_family
 from support.oracle import sequence_logprobs
 
 # The longest is over four windows, and together they fill one step.
@@ -58,13 +59,12 @@ def test_embedding_gemma_sees_half_of_its_window_on_each_side(tmp_path):
         ("qwen3-moe", {"tensor_parallel_size": 2}),
         ("mistral", {"data_parallel_size": 2}),
         ("gemma3", {"deterministic": True}),
+        ("gemma2", {}),
+        ("gpt2", {}),
     ],
 )
 def test_is_causal_false_holds_in_other_families_and_engines(tmp_path, name, fields):
-    family, settings = WINDOW_FAMILIES[name]
-    assert_embeds_as_transformers(
-        make_checkpoint(tmp_path, family, tokenizer=False, is_causal=False, **settings), **fields
-    )
+    assert_embeds_as_transformers(make_family(tmp_path, name, is_causal=False), **fields)
 
 
 @pytest.mark.redundant

@@ -1,4 +1,4 @@
-"""Families from a user's script: Granite, run as it stands in docs/guides/custom-models.md, and GPT-NeoX."""
+"""Families from a user's script, two of which run as they stand in docs/guides/custom-models.md."""
 
 import dataclasses
 import re
@@ -18,7 +18,8 @@ from support.engines import engine, greedy, random_prompts
 from support.oracle import assert_same_answer, sequence_logprobs
 
 DOCS = (Path(__file__).parents[2] / "docs" / "guides" / "custom-models.md").read_text(encoding="utf-8")
-(SCRIPT,) = (code for code in re.findall(r"```python\n(.*?)```", DOCS, re.DOTALL) if "GraniteForCausalLM" in code)
+EXAMPLES = re.findall(r"```python\n(.*?)```", DOCS, re.DOTALL)
+SCRIPT, LATENT_SCRIPT = (code for code in EXAMPLES if "mirjax.register_model(" in code)
 FACTORS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 2.0}
 
 
@@ -47,6 +48,14 @@ def test_a_family_composes_other_norms_attention_and_tensor_names(tmp_path):
     logits = nnx.jit(lambda model: model(prompts[0]))(model)
     np.testing.assert_allclose(log_softmax(logits, -1), sequence_logprobs(folder, prompts[0]), atol=1e-4)
     assert dict(mirjax.tensors_of(model)).keys() == load_file(folder / "model.safetensors").keys()
+
+
+@pytest.mark.redundant
+def test_a_family_may_have_latent_attention(tmp_path):
+    sizes = {"kv_lora_rank": 16, "q_lora_rank": 20, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10}
+    folder = make_checkpoint(tmp_path, "Youtu", tokenizer=False, num_key_value_heads=4, **sizes)
+    exec(LATENT_SCRIPT, {"__name__": "__main__"})
+    assert_same_answer(folder, engine(folder, tensor_parallel_size=2).generate(random_prompts(9, 14), greedy(4)))
 
 
 def test_a_family_may_have_learned_positions_in_place_of_rope(tmp_path):
@@ -109,11 +118,13 @@ def test_the_axes_of_a_familys_weights_limit_its_tensor_parallel_sizes():
     assert [model.tensor_parallel_sizes() for model in models] == [[1, 2, 4], [1, 2]]
 
 
-def test_a_name_in_use_is_taken_over_only_on_request(tiny):
+def test_a_name_of_the_users_is_taken_over_only_on_request_and_a_built_in_one_with_a_warning(tiny, caplog):
     mirjax.register_model("Own", read_llama)
-    for name in ("Own", "LlamaForCausalLM"):
-        with pytest.raises(mirjax.InvalidArgumentError, match=f"{name} is registered already"):
-            mirjax.register_model(name, lambda settings: {})
+    with pytest.raises(mirjax.InvalidArgumentError, match="Own is registered already"):
+        mirjax.register_model("Own", lambda settings: {})
+    mirjax.register_model("Olmo2ForCausalLM", read_llama)
+    assert registry.FAMILIES["Olmo2ForCausalLM"].build is Decoder
+    assert "your Olmo2ForCausalLM takes the place of the built-in one" in caplog.text
     mirjax.register_model("LlamaForCausalLM", lambda settings: {}, replace=True)
     with pytest.raises(mirjax.InvalidArgumentError, match="read must give a ModelConfig"):
         engine(tiny)

@@ -14,6 +14,7 @@ from support.engines import engine
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.redundant
 def test_the_reward_rises_and_the_engine_agrees_with_the_trainer(tiny):
     before = set(flags.FLAGS)
     script = runpy.run_path(str(Path(__file__).parents[2] / "experiments/studies/rl_rollouts.py"))

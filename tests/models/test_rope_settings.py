@@ -61,3 +61,23 @@ def test_yarn_added_as_qwens_cards_say_gives_four_times_the_context(tmp_path):
     assert_same_answer(tmp_path, llm.generate(random_prompts(63), greedy(1)))
     with pytest.raises(mirjax.InvalidArgumentError, match="knows 64 positions"):
         engine(tmp_path, max_model_len=65)
+
+
+_LLAMA3, _YARN = LLAMA3 | {ORIGINAL: 64}, YARN | {ORIGINAL: 64}
+ROPES = {
+    "theta": {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}},
+    "old theta": {"rope_theta": 50.0, "rope_scaling": None},
+    "old linear": {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 3.0}},
+    "llama3": {"rope_parameters": {"rope_theta": 500.0, **_LLAMA3}},
+    "old llama3": {"rope_theta": 500.0, "rope_scaling": _LLAMA3},
+    "yarn": {"rope_parameters": {"rope_theta": 500.0, **_YARN}},
+    "yarn, not truncated": {"rope_theta": 500.0, "rope_scaling": {**_YARN, "truncate": False, "beta_fast": 4.0}},
+    "yarn, mscale": {"rope_parameters": {"rope_theta": 500.0, **_YARN, "mscale": 2.0, "mscale_all_dim": 0.5}},
+}
+
+
+@pytest.mark.parametrize("rope", ROPES)
+def test_rope_is_read_in_both_spellings(tmp_path, rope):
+    model = make_checkpoint(tmp_path, tokenizer=False, num_hidden_layers=1)
+    edit_json(model / "config.json", "rope_parameters", **ROPES[rope])
+    assert_same_answer(model, engine(model).generate(random_prompts(30, 64, 94), greedy(1)))

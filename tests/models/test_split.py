@@ -112,6 +112,7 @@ def test_interleaved_recurrent_layers_with_fewer_key_heads_than_devices(tmp_path
     assert np.isfinite(found).all() and model.cache_specs[1] == RecurrentSpec(2, 1, 1, 16, 12, taps=4)
 
 
+@pytest.mark.redundant
 def test_an_image_encoder_with_fewer_heads_than_devices(tmp_path):
     folder = make_vision_checkpoint(tmp_path, "qwen3.5")
     patches = np.random.default_rng(0).normal(size=(1, 16, 216)).astype(np.float32)

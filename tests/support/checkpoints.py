@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import re
 import shutil
 
 import numpy as np
@@ -166,7 +167,8 @@ def make_checkpoint(folder, family="Llama", *, seed=0, dtype="float32", shard="1
     import torch
 
     settings = copy.deepcopy(SIZES | settings)
-    vision, causal = settings.pop("vision_config", None), getattr(transformers, f"{family}ForCausalLM")
+    vision = settings.pop("vision_config", None)
+    causal = getattr(transformers, "GPT2LMHeadModel" if family == "GPT2" else f"{family}ForCausalLM")
     config = causal.config_class(**settings)
     if vision is None:
         model = causal(config)
@@ -189,8 +191,13 @@ def randomize(model, seed):
         inputs = math.prod(parameter.shape[1:]) if parameter.ndim > 3 else parameter.shape[-1]
         scale = 1.5 * inputs**-0.5 if parameter.ndim > 1 and "bias" not in name else 0.3
         # Some norms start at 0, and add the 1 themselves. A recurrent state loses about 2% a token.
-        mean = -4 if "A_log" in name else "norm" in name and bool(parameter.any())
+        mean = -4 if "A_log" in name else bool(re.search(r"norm|\.ln_|router\..*scale", name) and parameter.any())
         parameter.data.copy_(noise * scale + mean)
+        if "k_norm" in name and model.config.model_type.startswith("gemma4"):
+            parameter.data *= len(parameter) ** -0.5  # Its scores have no other scale, and its published norms are so.
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer += 0.2 * torch.randn(buffer.shape, generator=generator)
     return model
 
 

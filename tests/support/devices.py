@@ -18,6 +18,11 @@ DTYPES = {
     "pallas_tpu": {"float32", "bfloat16"},
     "pallas_gpu": {"bfloat16", "float16"},
 }
+# The query heads, K/V heads, head size and window of each kind of layer in the published Gemma 4 models.
+GEMMA4_LAYERS = [
+    *[(8, 1, 256, 512), (8, 2, 256, 512), (16, 8, 256, 1024), (32, 16, 256, 1024)],
+    *[(8, 1, 512, None), (8, 2, 512, None), (16, 2, 512, None), (32, 4, 512, None)],
+]
 
 
 def shape_for(implementation, spans, heads=4, kv_heads=2, head_dim=64, page_size=16, dtype=None):

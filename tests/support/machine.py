@@ -4,6 +4,8 @@ import collections
 import dataclasses
 from typing import NamedTuple
 
+import numpy as np
+
 from mirjax import scheduler
 from mirjax.config import EngineConfig
 from mirjax.kv_cache.coordinator import KVCacheCoordinator
@@ -14,6 +16,7 @@ from mirjax.scheduler.budget import smaller_step
 from mirjax.scheduler.recovery import reweight
 from mirjax.types.encoding import with_names
 from mirjax.types.errors import ErrorCode
+from mirjax.types.hooks import Patch, Site
 from mirjax.types.lora import Lora
 from mirjax.types.params import SamplingParams
 from mirjax.types.request import Outcome, Reading, Request, Role, frozen_ints
@@ -27,6 +30,7 @@ from support.machine_device import (
     cold_tokens,
     hashes,
     outputs_of,
+    patched_tokens,
     root_of,
 )
 
@@ -83,6 +87,10 @@ class Machine:
             fields.setdefault("reading", Reading(0, len(prompt) - 1))
         if (lora := fields.pop("lora", None)) is not None:
             fields["lora"] = Lora(lora.encode() * 32)
+        if (patch := fields.pop("patch", None)) is not None:
+            position, value = patch
+            arrays = np.array([position]), np.array([[value]], np.float32), np.array([[True]])
+            fields["patches"] = (Patch(Site(0, "resid_pre"), (1,), *arrays),)
         request = Request(
             id=len(self.requests),
             prompt=with_names(list(prompt), fields.get("encodings", ())),
@@ -93,6 +101,23 @@ class Machine:
             **fields,
         )
         return self._submit(request, stop_string)
+
+    def fork(self, parent, at, max_new_tokens=4, seed=0):
+        """A request that goes on after `at` tokens of another's output. A running parent's pages must all be found."""
+        old, output = self.requests[parent], self.outputs[parent][:at]
+        request = old._replace(
+            id=len(self.requests),
+            prompt=frozen_ints(old.prompt, output, dtype=old.prompt.dtype),
+            key=(seed, -1),
+            arrival=self.now,
+            **{"deadline": None, "context_key": None, "reading": None, "role": Role.WHOLE},
+            **{"parent": parent, "inherited": old.inherited + len(output), "max_new_tokens": max_new_tokens},
+        )
+        self._submit(request, None)
+        self.paths["fork_of_an_ended_request"] += parent in self.ended
+        if request.id not in self.ended and self.phase_of(parent) is Phase.RUNNING:
+            self._check_shared(self.state.requests[parent], self.state.requests[request.id])
+        return request.id
 
     def submit_for(self, other, request_id):
         """Takes another machine's request, to prefill it."""
@@ -126,12 +151,13 @@ class Machine:
         return all(flight.results is not None for flight in self.flights)
 
     def _submit(self, request, stop_string):
-        most = len(request.prompt) + (request.params.max_tokens or self.config.max_model_len) * request.samples
+        new_tokens = request.max_new_tokens or request.params.max_tokens or self.config.max_model_len
+        most = len(request.prompt) + new_tokens * request.samples
         self.requests.append(request)
         self.outputs.append([])
         self._stop_strings.append(stop_string)
         self._cold.append(cold_tokens(request, min(most, self.config.max_length)))
-        self._hashes.append(hashes(self._cold[-1], root_of(request)))
+        self._hashes.append(hashes(patched_tokens(request, self._cold[-1]), root_of(request)))
         self._learn_keys(request)
         self._take(*scheduler.submit(self.config, self.state, request))
         return request.id
@@ -245,6 +271,22 @@ class Machine:
         except DeviceError:
             return None
 
+    def _check_shared(self, parent, child):
+        """With full layers alone, a fork finds all that its parent has computed, unless the index lost those pages."""
+        table, size = parent.table, self.config.page_size
+        if (
+            [pool.kind for pool in self.config.pools] != [Kind.FULL]
+            or not table.keys
+            or table.keys[:1] != child.table.keys
+        ):
+            return
+        if None not in self.state.cache.pools[0].prefixes.addresses.get_all(
+            table.pages[: len(table.keys) - 1].tolist()
+        ):
+            wanted, found = min(table.num_computed_tokens, len(child.tokens) - 1), self.cache.match(child.lookup).tokens
+            assert found >= wanted, f"a fork recomputes {wanted - found} tokens of its running parent"
+            self.paths["fork_within_a_page"] += wanted % size > 0 and wanted > len(parent.request.prompt)
+
     def _cut(self, request_id, result):
         """Ends the tokens at a stop string, as the frontend does after the device has written more."""
         tokens = (None, *self.outputs[request_id])[-1:] + result.tokens
@@ -331,7 +373,9 @@ class Machine:
         encoded = sum(-(-each.length // config.page_size) for each in request.encodings)
         if start > pool or encoded > (config.encoder_pages or 0):
             return start, ErrorCode.TOO_LARGE_FOR_POOL
-        if start > config.max_num_batched_tokens and not (config.enable_chunked_prefill and request.causal):
+        if request.prompt_length > config.max_num_batched_tokens and not (
+            config.enable_chunked_prefill and request.causal
+        ):
             return start, ErrorCode.TOO_LONG_FOR_STEP
         if not request.samples:
             return start, ErrorCode.NOT_FINITE if NAN_TOKEN in tokens else None if CRASH_TOKEN in tokens else "stop"
@@ -349,7 +393,9 @@ class Machine:
 
     def _learn_keys(self, request):
         tokens, size = frozen_ints(self._cold[request.id], dtype="int64"), self.config.page_size
-        for key in self.state.cache.new_table(self.config, request).keys:
+        table = self.state.cache.new_table(self.config, request)
+        tokens = table.salted(tokens)
+        for key in table.keys:
             self._prefix_at_key[key] = root_of(request)
             for each in request.encodings:
                 for index, start in enumerate(range(0, each.length, size)):
@@ -407,6 +453,9 @@ class Machine:
             )
             paths["past_the_context"] += span.start >= self.config.max_model_len
             paths["past_a_planned_checkpoint"] += span.state.table.recurrence.copy is not None
+            paths["patch_after_a_hit"] += any(
+                0 < span.state.history.cached_tokens <= patch.positions[0] < end for patch in span.state.request.patches
+            )
             paths["jump"] += span.state.table.windows.jump > 0
             paths["limited_step"] += self.state.step_limit is not None
             paths["isolation"] += span.state.failures >= 2

@@ -134,6 +134,14 @@ def arrive(machine, stem, length, tail, n, context_key, follows, pictures, endin
         machine.submit([*prompt, *tail], seed=seed, context_key=context_key, encodings=encodings, **fields)
 
 
+def fork(machine, which, at, n, max_new_tokens):
+    """Forks a request that is in the state or, with a negative `which`, one of the latest, which may have ended."""
+    ids = sorted(machine.state.requests.keys()) if which >= 0 else range(len(machine.requests))
+    if ids := [each for each in ids if machine.requests[each].samples and len(machine.requests[each].prompt)]:
+        for seed in range(n):
+            machine.fork(ids[which % len(ids)], at, max_new_tokens, seed)
+
+
 def step(machine, count, overlap):
     for _ in range(count):
         machine.step(overlap)
@@ -204,7 +212,10 @@ ACTIONS = {
         "return_logits": [False] * 7 + [True],
         "prompt_logprobs": [False] * 7 + [True],
         "lora": [None] * 5 + ["x", "y", "z"],
+        # A position and a value.
+        "patch": [None] * 6 + [(2, 1), (5, 1), (5, 2), (10, 1)],
     },
+    fork: {"which": [0, 1, 2, -1, -3], "at": [None, None, 0, 1, 3], "n": [1, 2], "max_new_tokens": [4, 1, 9]},
     step: {"count": [1, 2, 4, 8], "overlap": [False, True]},
     falter: {"count": [1, 1, 3], "fail": [False, False, True], "most": [1, 0, 2]},
     cancel: {"which": [0, 1, 2, 3, 5, "first", "all"]},
@@ -233,6 +244,7 @@ PATHS = (
     "past_a_planned_checkpoint",
     *("encoding", "chunk_in_an_image", "features_hit", "cross_hit", "accepted_draft", "rejected_draft", "reading"),
     *("waits_for_a_lora", "preempted_for_a_lora", "kept_through_an_update", "recomputed_on_new_weights"),
+    *("fork_within_a_page", "fork_of_an_ended_request", "patch_after_a_hit"),
 )
 PAIR_PATHS = (
     *("handover", "skipped_pages", "handover_after_replay", "half_copied", "severed", "failed_step_in_handover"),
@@ -240,7 +252,7 @@ PAIR_PATHS = (
     *("remote_pulled", "remote_cancelled", "remote_timed_out", "remote_device_failure"),
 )
 
-_WEIGHTS = {arrive: 6, step: 12, falter: 1, cancel: 1, edit_cache: 1, reweight: 0.5}
+_WEIGHTS = {arrive: 6, fork: 1.5, step: 12, falter: 1, cancel: 1, edit_cache: 1, reweight: 0.5}
 _PAIR_WEIGHTS = {arrive_to_hand_over: 10, step_both: 24, Pair.relay: 3, Pair.sever: 1}
 _PAIR_WEIGHTS |= {arrive: 3, step: 4, falter: 3, cancel: 3, edit_cache: 2}
 

@@ -31,6 +31,18 @@ def absorb(prefix, token):
     return NAN if prefix == NAN or token == NAN_TOKEN else (prefix * 1_000_003 + token + 1) % (2**61 - 1)
 
 
+def patched(request, token, position):
+    """The token as the model sees it: a patch at its position gives it another value."""
+    for patch in request.patches:
+        if position in patch.positions and token != NAN_TOKEN:
+            return (token ^ dict(request.position_salts)[position]) | -(2**63)
+    return token
+
+
+def patched_tokens(request, tokens):
+    return [patched(request, token, position) for position, token in enumerate(tokens)] if request.patches else tokens
+
+
 def hashes(tokens, prefix=EMPTY):
     return list(itertools.accumulate(tokens, absorb, initial=prefix))[1:]
 
@@ -54,10 +66,10 @@ def sample(request, prefix, position):
 def cold_tokens(request, length):
     """The request's first `length` tokens, alone and with no cache, if nothing stopped it."""
     tokens = request.prompt.tolist()
-    prefix = hashes(tokens, root_of(request))[-1] if tokens else EMPTY
+    prefix = hashes(patched_tokens(request, tokens), root_of(request))[-1] if tokens else EMPTY
     while len(tokens) < length:
         tokens.append(sample(request, prefix, len(tokens)))
-        prefix = absorb(prefix, tokens[-1])
+        prefix = absorb(prefix, patched(request, tokens[-1], len(tokens) - 1))
     return tokens
 
 
@@ -122,7 +134,7 @@ class Device:
         samples = min(span.samples, most)
         while True:
             for token in inputs:
-                prefix = absorb(prefix, token)
+                prefix = absorb(prefix, patched(state.request, token, position))
                 self._write(state.table, position, Stamped(prefix, self._oldest_read))
                 position += 1
             if prefix == NAN or not samples:

@@ -9,11 +9,13 @@ from scipy.special import log_softmax
 from support.judge import needs_torch
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-70m"
 
 
 @functools.lru_cache(maxsize=3)
 def reference(model, dtype="float32"):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager").eval()
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **eager).eval()
 
 
 @needs_torch
@@ -42,7 +44,7 @@ def dense_logprobs(model, completion, dtype="float32"):
 @needs_torch
 def assert_same_answer(model, completions, *, greedy=True):
     """Each log-probability is within the tolerance, and a greedy token is the likeliest but for a tie within it."""
-    tolerance = 1e-3 if model == REAL_MODEL else 1e-4
+    tolerance = 1e-3 if model in (REAL_MODEL, GPT2, PYTHIA) else 1e-4
     assert completions
     for completion in completions:
         assert completion.error is None

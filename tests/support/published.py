@@ -40,6 +40,33 @@ MODELS["qwen3-30b"] |= {"moe_intermediate_size": 768, "norm_topk_prob": True}
 MODELS["gemma3-12b"] = {"architectures": ["Gemma3ForCausalLM"], "hidden_size": 3840, "intermediate_size": 15360}
 MODELS["gemma3-12b"] |= {"num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 8}
 MODELS["gemma3-12b"] |= {"vocab_size": 262208, "sliding_window": 1024}
+_GEMMA4 = {"architectures": ["Gemma4ForCausalLM"], "final_logit_softcapping": 30.0}
+MODELS["gemma4-e2b"] = _GEMMA4 | {"hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 35}
+MODELS["gemma4-e2b"] |= {"num_key_value_heads": 1, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+MODELS["gemma4-e2b"] |= {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7}
+MODELS["gemma4-26b"] = _GEMMA4 | {"hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16}
+MODELS["gemma4-26b"] |= {"num_key_value_heads": 8, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
+MODELS["gemma4-26b"] |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+MODELS["gemma4-26b"] |= {"sliding_window": 1024, "hidden_size_per_layer_input": 0, "max_position_embeddings": 262144}
+MODELS["deepseek-v2-lite"] = {
+    "architectures": ["DeepseekV2ForCausalLM"],
+    "hidden_size": 2048,
+    "intermediate_size": 10944,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+    "q_lora_rank": None,
+    "first_k_dense_replace": 1,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+    "max_position_embeddings": 163840,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40,
+        "mscale": 0.707,
+        "mscale_all_dim": 0.707,
+        "original_max_position_embeddings": 4096,
+    },
+}
 
 
 def cut_to(name, layers):

@@ -89,6 +89,7 @@ def test_a_dense_model_with_its_gradient(tiny):
     assert_on_policy(tiny, {}, gradient=True)
 
 
+@pytest.mark.redundant
 def test_a_model_with_windows_and_experts(tmp_path):
     family, settings = WINDOW_FAMILIES["gpt-oss"]
     assert_on_policy(make_checkpoint(tmp_path, family, tokenizer=False, **settings), {})
@@ -135,6 +136,7 @@ def test_the_check_at_start_passes_and_catches_a_trainer_that_rounds_otherwise(t
     [
         ({"config": {}}, "give both, or neither"),
         ({"deterministic": True, "quantization": "int8"}, "not known to repeat exactly"),
+        ({"deterministic": True, "config": {"activation_dtype": "int8"}}, "does not round its activations"),
         ({"deterministic": True, "config": {"tensor_parallel_size": 2}}, "sharding over such a mesh"),
         ({"deterministic": True, "scan_layers": False, "config": {"scan_layers": True}}, "leave one of them out"),
     ],

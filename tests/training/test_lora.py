@@ -14,7 +14,9 @@ from mirjax.models import weights_of
 from support.adapters import make_adapter
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint, make_vision_checkpoint
 from support.engines import engine, greedy, random_prompts
+from support.families import DECODERS
 from support.loras import assert_as_with_peft, peft_gradients, peft_logprobs
+from support.marks import redundant
 from support.oracle import sequence_logprobs
 
 IDS = np.array([np.repeat([0, 1, -1], [19, 7, 3]), np.repeat([-1, 4], [3, 26])])
@@ -64,7 +66,7 @@ def assert_as_in_peft(model, base, adapter, tokens=TOKENS):
     ("family", "targets"),
     [
         (("Llama", {}), ["k_proj", "o_proj", "up_proj"]),
-        (("Qwen3Next", HYBRID_FAMILIES["qwen3-next"][1] | _TWO_LAYERS), "all-linear"),
+        redundant(("Qwen3Next", HYBRID_FAMILIES["qwen3-next"][1] | _TWO_LAYERS), "all-linear"),
         pytest.param(WINDOW_FAMILIES["gemma3"], "all-linear", marks=pytest.mark.redundant),
         pytest.param(WINDOW_FAMILIES["qwen3-moe"], ["gate", "down_proj", "q_proj"], marks=pytest.mark.redundant),
         pytest.param(
@@ -72,8 +74,10 @@ def assert_as_in_peft(model, base, adapter, tokens=TOKENS):
             ["v_proj", "experts.gate_up_proj", "experts.down_proj"],
             marks=pytest.mark.redundant,
         ),
+        (DECODERS["deepseek-v2"], ["kv_b_proj", "q_proj"]),
+        *(redundant(DECODERS[name], "all-linear") for name in ("gpt2", "phi3", "gemma4")),
     ],
-    ids=["llama", "qwen3-next", "gemma3", "qwen3-moe", "gpt-oss"],
+    ids=["llama", "qwen3-next", "gemma3", "qwen3-moe", "gpt-oss", "deepseek-v2", "gpt2", "phi3", "gemma4"],
 )
 def test_a_saved_adapter_loads_in_peft_and_has_its_gradients(tmp_path, family, targets):
     base = make_checkpoint(tmp_path / "base", family[0], tokenizer=False, **family[1])

@@ -93,6 +93,7 @@ def test_a_model_with_no_experts_refuses_the_request_alone(llm, tiny):
         mirjax.load_model(tiny, progress=False)([1, 2], routed_experts=np.zeros((2, 2, 2), int))
 
 
+@pytest.mark.redundant
 def test_in_bfloat16_replay_gives_every_token_the_samplers_experts(moe):
     with engine(moe, dtype="bfloat16") as llm:
         completions = llm.generate(random_prompts(*[90] * 4), greedy(20, **ROUTED))

@@ -68,7 +68,8 @@ def test_numpy_values_from_a_sweep_become_plain_ones():
 
 
 PLAIN = {
-    "return_routed_experts": True,
+    **{"return_routed_experts": True, "include_stop_str_in_output": True},
+    **{"allowed_token_ids": [1, 2], "capture_positions": [0, -1]},
     **{"max_tokens": 9, "min_tokens": 1, "max_length": 20, "min_length": 3, "seed": 7, "n": 2, "top_logprobs": 3},
     **{"temperature": 0.5, "top_k": 4, "top_p": 0.5, "min_p": 0.25, "penalty_window": 8},
     **{"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.5},
@@ -81,11 +82,14 @@ PLAIN = {
 @pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
 def test_every_field_takes_an_array_and_keeps_plain_values(array):
     texts = {"stop": ["a", "b"], "logprobs_mode": "processed", "choices": ["c"], "lora": "d"}
+    texts |= {"capture": ["e"], "bad_words": ["f"]}
     given = {name: array(value) for name, value in PLAIN.items()} | {name: np.array(v) for name, v in texts.items()}
     given["logit_bias"] = {"5": array(1.0), np.int8(6): array(-math.inf)}
     given["sequence_bias"] = [(array([1, 2]), array(0.5))]
     given["steering"] = {"-1": array([0.5, 2], jnp.bfloat16)}
     expected = {"logit_bias": {5: 1, 6: -math.inf}, "sequence_bias": {(1, 2): 0.5}, "steering": {-1: [0.5, 2]}}
+    given |= {"patch": {"e": {"3": array([0.5, 2])}}, "hook_args": {"e": {"scale": array(2)}}}
+    expected |= {"patch": {"e": {3: [0.5, 2]}}, "hook_args": {"e": {"scale": 2}}}
     found, plain = mirjax.SamplingParams(**given), mirjax.SamplingParams(**PLAIN, **texts, **expected)
     assert repr(vars(found)) == repr(vars(plain))
     assert vars(found).keys() - given.keys() == {"json_schema", "regex", "grammar"}

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 from mirjax.models.axes import Axis, Dimension, Fused, local_length
 from mirjax.models.config import Experts, Layer, ModelConfig
 from mirjax.models.families.llama import read_shared, with_windows
-from mirjax.models.layers.core import Attention, Heads, Linear, Memory, Place, RMSNorm
+from mirjax.models.layers.attention import Attention
+from mirjax.models.layers.core import Heads, Linear, Memory, Place, RMSNorm
 from mirjax.models.layers.decoder import Block, Decoder
 from mirjax.models.layers.experts import Mixture, Projection
 from mirjax.models.model import Abilities, Family
@@ -85,7 +86,9 @@ class ClampedExperts(Mixture):
         ) -> Projection:
             bias, outputs = stacked.weight({f"{name}_bias": (count, biased)}), sizes[1]
             if not experts.mxfp4:
-                kernel = stacked.weight({name: (count, input_units, outputs)}, summed=(-2, input_units))
+                kernel = stacked.weight(
+                    {name: (count, input_units, outputs)}, summed=(-2, input_units), input_major=True
+                )
                 return Projection(stacked.prefix + name, sizes, kernel, bias=bias)
             blocks, spare = (count, outputs, input_units), -local_length(input_units, scope.split) % TILE_BYTE_ROWS
             codes = {f"{name}_blocks": (*blocks, MXFP4_BLOCK // 2)}

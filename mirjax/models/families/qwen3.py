@@ -4,7 +4,8 @@ import dataclasses
 
 from mirjax.models.config import Layer, ModelConfig
 from mirjax.models.families.qwen2 import DEFAULTS, read_windowed
-from mirjax.models.layers.core import GatedMLP, QKNormAttention, RMSNorm
+from mirjax.models.layers.attention import QKNormAttention
+from mirjax.models.layers.core import GatedMLP, RMSNorm
 from mirjax.models.layers.decoder import Block, Decoder
 from mirjax.models.model import Family
 from mirjax.models.settings import Settings

@@ -5,7 +5,8 @@ import dataclasses
 from mirjax.models.config import Experts, Layer, ModelConfig
 from mirjax.models.families.llama import read_shared, with_windows
 from mirjax.models.families.qwen2 import DEFAULTS, has_window
-from mirjax.models.layers.core import GatedMLP, QKNormAttention, RMSNorm
+from mirjax.models.layers.attention import QKNormAttention
+from mirjax.models.layers.core import GatedMLP, RMSNorm
 from mirjax.models.layers.decoder import Block, Decoder
 from mirjax.models.layers.experts import GatedExperts
 from mirjax.models.model import Family

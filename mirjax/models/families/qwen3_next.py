@@ -9,7 +9,8 @@ from mirjax.models.axes import Axis
 from mirjax.models.config import Experts, Layer, ModelConfig, Recurrence
 from mirjax.models.families.llama import FULL, layer_types, read_shared
 from mirjax.models.families.qwen3_moe import with_experts
-from mirjax.models.layers.core import Attention, GatedMLP, Hidden, Linear, Memory, Place, ZeroCenteredRMSNorm
+from mirjax.models.layers.attention import Attention, combine_heads
+from mirjax.models.layers.core import GatedMLP, Hidden, Linear, Memory, Place, ZeroCenteredRMSNorm
 from mirjax.models.layers.decoder import Block, Decoder
 from mirjax.models.layers.delta_net import DeltaNet
 from mirjax.models.layers.experts import SharedExperts
@@ -90,7 +91,7 @@ class GatedAttention(Attention):
         q_and_gate, k, v = self.project(x)
         q, gate = q_and_gate[:, ::2], q_and_gate[:, 1::2]
         attended, memory = self.attend(self.q_norm(q), self.k_norm(k), v, place, memory)
-        return self.output((attended * jax.nn.sigmoid(gate)).reshape(len(x), -1)), memory
+        return combine_heads(attended * jax.nn.sigmoid(gate), self.all_heads, self.output, place), memory
 
 
 class Qwen3NextBlock(Block):

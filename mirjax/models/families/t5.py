@@ -5,7 +5,6 @@ No projection has a bias, attention logits are not scaled, and positions enter o
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import ClassVar, Protocol, Self
 
 import jax
@@ -30,6 +29,7 @@ from mirjax.models.layers.core import (
     look_up,
     project,
 )
+from mirjax.models.layers.mlp import ACTIVATIONS
 from mirjax.models.layers.scan import Repeated
 from mirjax.models.model import Abilities, Family, Model
 from mirjax.models.settings import Settings
@@ -41,13 +41,6 @@ _SHARED = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens
 _UNUSED = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 _CONTEXT, _FURTHEST = 2048, 1 << 16
 _DEFAULTS = {"vocab_size": 32128, "d_model": 512, "d_kv": 64, "d_ff": 2048, "num_layers": 6, "num_heads": 8}
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
-    "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
-    "silu": jax.nn.silu,
-}
 _ALIASES = {
     "hidden_size": "d_model",
     "num_attention_heads": "num_heads",

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mirjax.models.config import BidirectionalLayer, Layer, ModelConfig
+from mirjax.models.config import BidirectionalLayer, Layer, LongRope, ModelConfig
 from mirjax.models.layers.core import Heads, LayerIndex, MoeBackend, Segments
 from mirjax.models.model import Abilities
 from mirjax.models.settings import Settings
@@ -28,6 +28,8 @@ def read_direction(config: ModelConfig, settings: Settings, abilities: Abilities
     text.require("is_causal", not abilities.attention_sinks, "true in a model with attention sinks")
     text.require("is_causal", not abilities.images, "true in a model with an image encoder")
     text.require("is_causal", not abilities.recurrent, "true in a model with recurrent layers")
+    long_rope = any(isinstance(layer.rope, LongRope) for layer in config.layers)
+    text.require("is_causal", not long_rope, "true in a model with LongRoPE")
     plain = all(type(layer) in (Layer, BidirectionalLayer) for layer in config.layers)
     text.require("is_causal", plain, "true in a family with its own subclass of Layer")
     return bidirectional(config)
@@ -48,12 +50,20 @@ class PackedMemory:
     moe_backend: MoeBackend = dataclasses.field(metadata={"static": True})
 
     def attend(
-        self, layer: LayerIndex, q: Heads, k: Heads, v: Heads, *, scale: float, window: int | None = None
+        self,
+        layer: LayerIndex,
+        q: Heads,
+        k: Heads,
+        v: Heads,
+        *,
+        scale: float,
+        window: int | None = None,
+        soft_cap: float | None = None,
     ) -> tuple[Heads, "PackedMemory"]:
         heads = q.shape[1]
         k, v = (jnp.repeat(x, heads // x.shape[1], axis=1) for x in (k, v))
         bias = None if window is None or window >= len(q) - 1 else _window_bias(heads, window)
-        return packed_attention(q, k, v, self.starts, self.lens, scale=scale, bias=bias), self
+        return packed_attention(q, k, v, self.starts, self.lens, scale=scale, soft_cap=soft_cap, bias=bias), self
 
 
 def _window_bias(heads: int, window: int) -> Float[Array, "heads distances"]:

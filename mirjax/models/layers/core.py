@@ -1,4 +1,4 @@
-"""The layers of a dense transformer: linear projections, norms, attention, the MLP, embedding lookup and logits.
+"""The layers of a dense transformer: linear projections, norms, the gated MLP, embedding lookup and logits.
 
 Tokens of all requests are packed on one axis, with no batch axis. Matmuls and attention take their inputs in the
 weights' dtype, and everything else is float32.
@@ -6,7 +6,7 @@ weights' dtype, and everything else is float32.
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +15,18 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.config.parallel import TENSOR_AXIS, Split
-from mirjax.models.axes import Axis, Dimension, local_heads
+from mirjax.models.axes import Axis, Dimension
 from mirjax.models.config import ModelConfig
-from mirjax.models.int8 import Int8
-from mirjax.models.layers.rope import Rotation, rotate
+from mirjax.models.hooks.sites import MLP_ACT, MLP_OUT, Pattern, Sites
+from mirjax.models.layers.rope import Rotation
 from mirjax.models.layers.scan import LayerOf
-from mirjax.models.layers.sites import no_sites
 from mirjax.models.lora_sites import LoraSite
 from mirjax.models.weight import TRANSPOSED, Layout, Matmul, Scope
-from mirjax_kernels import native_linear
+from mirjax.types.errors import InvalidArgumentError
+from mirjax_kernels import Quantized, native_linear, quantized_matmul
+from mirjax_kernels.quantized import native
+from mirjax_kernels.quantized.strips import Strips
+from mirjax_kernels.quantized.xla import multiply_digits
 
 Hidden = Float[Array, "tokens width"]
 Heads = Float[Array, "tokens heads dim"]
@@ -36,18 +39,20 @@ _STRIP = 64
 class Memory(Protocol):
     """The KV cache and recurrent state, as a layer sees them. It is a pytree, and each call returns its next value.
 
-    The engine's is paged. Training and encoders pass one that caches nothing.
+    The engine's is paged. Training and encoders pass one that caches nothing. One with an attribute `hooks` runs those
+    at the model's sites.
     """
 
     def attend(
         self,
         layer: LayerIndex,
         q: Heads,
-        k: Heads,
-        v: Heads,
+        k: Heads | None,
+        v: Heads | None,
         *,
         scale: float,
         window: int | None = None,
+        soft_cap: float | None = None,
         sinks: Float[Array, " heads"] | None = None,
         kept_q: Heads | None = None,
     ) -> tuple[Heads, Self]:
@@ -55,10 +60,26 @@ class Memory(Protocol):
 
         Args:
             layer: The layer's index among those with this `window`.
+            k, v: None in a layer that shares the K and V of an earlier one, whose index `layer` then is.
             window: The sliding window, the query's token included. It selects one of the model's cache specs.
+            soft_cap: Bounds the scaled scores, as `soft_cap` does.
             sinks: A learned logit for each head, which takes part in the softmax and has no value.
             kept_q: In a sliding context, the queries as rotated for the first keys, which are never evicted.
         """
+
+    def attend_latent(
+        self, layer: LayerIndex, q: Heads, latents: Float[Array, "tokens dim"], *, rank: int, scale: float
+    ) -> tuple[Heads, Self]:
+        """Writes `latents` to the cache, and attends to them as every head's keys.
+
+        The first `rank` channels of a latent are also its value.
+        """
+
+    def pattern(self, layer: LayerIndex, q: Heads, k: Heads | None, v: Heads | None, **options: Any) -> Pattern:
+        """The attention weights of the call of `attend` with these arguments that has just returned this memory."""
+
+    def latent_pattern(self, layer: LayerIndex, q: Heads, latents: Array, *, rank: int, scale: float) -> Pattern:
+        """The same for `attend_latent`."""
 
     def recur(
         self,
@@ -78,14 +99,6 @@ class Memory(Protocol):
         """
 
 
-def observe(memory: Any, layer: LayerIndex, x: Hidden) -> tuple[Hidden, Any]:
-    """A hook on the residual stream. A memory with an `observe` method reads or edits it there.
-
-    Layer 0 is the embeddings, and layer `n` is the output of block `n - 1`.
-    """
-    return memory.observe(layer, x) if hasattr(memory, "observe") else (x, memory)
-
-
 class MoeBackend(NamedTuple):
     """The kernel for the experts' grouped matmuls. A memory may choose one with an attribute `moe_backend`."""
 
@@ -100,6 +113,9 @@ class Place(NamedTuple):
         rotation: RoPE's cosines and sines for each token, or None in a layer with no RoPE.
         kept_rotation: In a sliding context, the same for the queries that attend to the first keys.
         live: False for padding, which is routed to no expert.
+        positions: Each token's position. In a sliding context, they stop at the last one in view.
+        layer_inputs: What the model's `layer_inputs` computed from the tokens, if it has such a layer.
+        number: The layer's index in the model. It is traced under `lax.scan`.
         cache_index: The layer's index among those with the same cache spec.
         repeat: The iteration of the `lax.scan` over layers. It indexes the weights that the scan leaves stacked.
         training: The block is rematerialised in the backward pass, and no weight is left stacked.
@@ -109,17 +125,22 @@ class Place(NamedTuple):
     rotation: Rotation | None
     kept_rotation: Rotation | None
     live: Bool[Array, " tokens"] | None
+    positions: Int[Array, "*axes tokens"] | None = None
+    layer_inputs: Any = None
+    number: LayerIndex = 0
     cache_index: LayerIndex = 0
     repeat: Int[Array, ""] | None = None
     training: bool = False
     moe_backend: MoeBackend = MoeBackend()
-    sites: Callable[[str, Array], Array] = no_sites
+    sites: Sites = Sites()
+
+    def inside_mlp(self) -> "Place":
+        """For a part of a block's MLP, such as a shared expert, whose activation and output are not the block's."""
+        return self._replace(sites=self.sites.without(MLP_ACT, MLP_OUT))
 
 
-def matmul(x: Float[Array, "tokens in"], weight: Array | Int8, *, axis: int = 0) -> Float[Array, "tokens out"]:
+def matmul(x: Float[Array, "tokens in"], weight: Array, *, axis: int = 0) -> Float[Array, "tokens out"]:
     """Contracts `x` with `axis` of the weight, and accumulates in float32."""
-    if isinstance(weight, Int8):
-        return weight.product(x, axis, functools.partial(matmul, axis=axis))
     # At the default precision, accelerators round float32 inputs.
     precision = lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
     dot = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
@@ -137,17 +158,20 @@ def matmul(x: Float[Array, "tokens in"], weight: Array | Int8, *, axis: int = 0)
     return whole()
 
 
-def project(x: Float[Array, "tokens in"], weight: Array | Int8 | LayerOf, layout: Layout) -> Float[Array, "tokens out"]:
+def project(
+    x: Float[Array, "tokens in"], weight: Array | Quantized | LayerOf, layout: Layout
+) -> Float[Array, "tokens out"]:
     """Multiplies by a `projected` weight, with the matmul that its layout names."""
     weight, layer = (weight.stack, weight.index) if isinstance(weight, LayerOf) else (weight, None)
-    if layout.matmul is Matmul.INTEGER and isinstance(weight, Int8):
-        return weight.integer_product(x)
-    if not layout.native:
-        return matmul(x, weight, axis=0 if layout.pattern == TRANSPOSED else 1)
-    if isinstance(weight, Int8):
-        scales = weight.scales if layer is None else weight.scales[layer]
-        return native_linear(x, weight.codes, layer) * scales.reshape(-1)
-    return native_linear(x, weight, layer)
+    if not isinstance(weight, Quantized):
+        if layout.native:
+            return native_linear(x, weight, layer, invariant=layout.invariant)
+        return matmul(x, weight, axis=layout.input_axis)
+    if isinstance(weight, Strips):
+        return native.multiply(x, weight, layer)
+    if layout.matmul is Matmul.INTEGER:
+        return multiply_digits(x, weight if layer is None else weight[layer])
+    return quantized_matmul(x, weight, layer=layer, **layout.backend._asdict())
 
 
 class Linear(nnx.Module):
@@ -158,6 +182,7 @@ class Linear(nnx.Module):
         outputs: Each projection's name and output size. An `Axis` makes it column-parallel. The results are
             concatenated in this order.
         precise: It is never quantised, as suits a router.
+        input_major: The checkpoint stores the one projection as `[inputs, outputs]`, as GPT-2's `Conv1D` does.
 
     Attributes:
         lora: Set by a trainer or a step that has adapters. Its `add` puts their output on the projection's.
@@ -173,23 +198,24 @@ class Linear(nnx.Module):
         *,
         bias: bool = False,
         precise: bool = False,
+        input_major: bool = False,
     ) -> None:
+        if input_major and len(outputs) > 1:
+            raise InvalidArgumentError(f"an input_major Linear has one output, but got {list(outputs)}; use one each")
         self.row_parallel = not isinstance(width, int) and scope.split.tensor > 1
         self.kernel = scope.weight(
-            {f"{name}.weight": (size, width) for name, size in outputs.items()},
-            TRANSPOSED,
+            {f"{name}.weight": (width, size) if input_major else (size, width) for name, size in outputs.items()},
+            None if input_major else TRANSPOSED,
             summed=None if precise else (-2, width),
             projected=True,
+            input_major=input_major,
         )
         self.bias = scope.weight({f"{name}.bias": (size,) for name, size in outputs.items()}) if bias else None
 
     @property
     def lora_sites(self) -> tuple[LoraSite, ...]:
         layout = self.kernel.layout
-        if any(isinstance(axis, Axis) for axis in layout.stack):
-            return ()
-        parts = tuple((name.removesuffix(".weight"), outputs) for name, (outputs, _) in layout.parts)
-        return (LoraSite(layout.parts[0][1][1], parts, layout),)
+        return () if any(isinstance(axis, Axis) for axis in layout.stack) else (LoraSite.of_matrix(layout),)
 
     def __call__(self, x: Hidden) -> Hidden:
         y = project(x, self.kernel.get_value(), self.kernel.layout)
@@ -205,6 +231,16 @@ class NormConfig(Protocol):
     def norm_epsilon(self) -> float: ...
 
 
+def rms_normalize(x: Float[Array, "... width"], epsilon: float) -> Float[Array, "... width"]:
+    """`x / rms(x)`, over the last axis."""
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
+
+
+def soft_cap(x: Array, cap: float | None) -> Array:
+    """`cap * tanh(x / cap)`, which stays within ±`cap` (Gemma 2, arXiv 2408.00118). None changes nothing."""
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
 class RMSNorm(nnx.Module):
     """`x / rms(x) * weight`, over the last axis (arXiv 1910.07467)."""
 
@@ -216,7 +252,7 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
         gain = self.gain()
-        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * gain
+        return rms_normalize(x, self.epsilon) * gain
 
 
 class ZeroCenteredRMSNorm(RMSNorm):
@@ -235,59 +271,7 @@ class LayerNorm(nnx.Module):
 
     def __call__(self, x: Hidden) -> Hidden:
         x = x - jnp.mean(x, axis=-1, keepdims=True)
-        return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * self.scale[...] + self.bias[...]
-
-
-class Attention(nnx.Module):
-    """Grouped-query self-attention with RoPE. A variant overrides `project` or `attend`, or replaces a `Linear`."""
-
-    profile_name: ClassVar[str] = "attention"
-
-    def __init__(self, scope: Scope, config: ModelConfig, window: int | None) -> None:
-        _, self.kv_heads = local_heads(scope.split, config.heads, config.kv_heads)
-        self.head_dim, self.scale, self.window = config.head_dim, config.attention_scale, window
-        q, kv = Axis("heads", config.heads, config.head_dim), Axis("kv_heads", config.kv_heads, config.head_dim)
-        self.qkv = Linear(scope, config.width, {"q_proj": q, "k_proj": kv, "v_proj": kv}, bias=config.qkv_bias)
-        self.output = Linear(scope, q, {"o_proj": config.width}, bias=config.output_bias)
-
-    def __call__(self, x: Hidden, place: Place, memory: Memory) -> tuple[Hidden, Memory]:
-        q, k, v = self.project(x)
-        attended, memory = self.attend(q, k, v, place, memory)
-        return self.output(attended.reshape(len(x), -1)), memory
-
-    def project(self, x: Hidden) -> tuple[Heads, Heads, Heads]:
-        """The queries, keys and values of this device's heads, before RoPE."""
-        # Without the barrier, a TPU folds the reshape into the matmul, and copies every layer's kernel to do so.
-        heads = lax.optimization_barrier(self.qkv(x)).reshape(len(x), -1, self.head_dim)
-        q, k, v = jnp.split(heads, [heads.shape[1] - 2 * self.kv_heads, heads.shape[1] - self.kv_heads], axis=1)
-        return q, k, v
-
-    def attend(
-        self, q: Heads, k: Heads, v: Heads, place: Place, memory: Memory, **options: Any
-    ) -> tuple[Heads, Memory]:
-        """Applies RoPE, and attends through the KV cache. `options` go to `Memory.attend`."""
-        dtype = self.qkv.kernel.dtype
-        if self.window is not None:
-            options["window"] = self.window
-        if place.kept_rotation is not None:
-            options["kept_q"] = rotate(q, place.kept_rotation).astype(dtype)
-        if place.rotation is not None:
-            q, k = rotate(q, place.rotation), rotate(k, place.rotation)
-        q, k, v = q.astype(dtype), k.astype(dtype), v.astype(dtype)
-        return memory.attend(place.cache_index, q, k, v, scale=self.scale, **options)
-
-
-class QKNormAttention(Attention):
-    """Attention with a `norm` on each query head and key head, before RoPE."""
-
-    def __init__(self, scope: Scope, config: ModelConfig, window: int | None, norm: type[RMSNorm] = RMSNorm) -> None:
-        super().__init__(scope, config, window)
-        self.q_norm = norm(scope / "q_norm", config.head_dim, config)
-        self.k_norm = norm(scope / "k_norm", config.head_dim, config)
-
-    def project(self, x: Hidden) -> tuple[Heads, Heads, Heads]:
-        q, k, v = super().project(x)
-        return self.q_norm(q), self.k_norm(k), v
+        return rms_normalize(x, self.epsilon) * self.scale[...] + self.bias[...]
 
 
 def swiglu(x: Float[Array, "tokens 2*inner"]) -> Float[Array, "tokens inner"]:
@@ -308,22 +292,25 @@ class GatedMLP(nnx.Module):
     def __init__(
         self, scope: Scope, config: ModelConfig, width: int, activation: Callable[[Array], Array] = swiglu
     ) -> None:
-        self.activation, inner = activation, Axis("mlp", width)
+        self.activation, self.inner_width, inner = activation, width, Axis("mlp", width)
         self.gate_up = Linear(scope, config.width, {"gate_proj": inner, "up_proj": inner}, bias=config.mlp_bias)
         self.down = Linear(scope, inner, {"down_proj": config.width}, bias=config.mlp_bias)
 
     def __call__(self, x: Hidden, place: Place) -> Hidden:
-        return self.down(self.activation(self.gate_up(x)))
+        inner = place.sites(MLP_ACT, self.activation(self.gate_up(x)), size=self.inner_width)
+        return place.sites(MLP_OUT, self.down(inner))
 
 
 @jax.named_scope("embed")
-def look_up(table: Float[Array, "local_vocab width"], tokens: Int[Array, " tokens"], split: Split) -> Hidden:
+def look_up(
+    table: Float[Array, "local_vocab width"] | Quantized, tokens: Int[Array, " tokens"], split: Split
+) -> Hidden:
     """Embeds tokens in float32, from a table that is sharded by vocabulary. A negative token's row is undefined."""
+    rows = tokens if split.tensor == 1 else tokens - lax.axis_index(TENSOR_AXIS) * len(table)
+    local = table.rows(rows) if isinstance(table, Quantized) else table[rows].astype(jnp.float32)
     if split.tensor == 1:
-        return table[tokens].astype(jnp.float32)
-    rows = tokens - lax.axis_index(TENSOR_AXIS) * len(table)
-    local = jnp.where(((rows >= 0) & (rows < len(table)))[:, None], table[rows].astype(jnp.float32), 0)
-    return lax.psum(local, TENSOR_AXIS)
+        return local
+    return lax.psum(jnp.where(((rows >= 0) & (rows < len(table)))[:, None], local, 0), TENSOR_AXIS)
 
 
 def gather_logits(

@@ -6,7 +6,7 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -17,15 +17,14 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from mirjax.config.parallel import Split
-from mirjax.kv_cache.specs import AttentionSpec, CacheSpec, FeatureSpec
+from mirjax.kv_cache.specs import AttentionSpec, CacheSpec, FeatureSpec, LatentSpec
 from mirjax.models.axes import UNSPLIT, Axis, local_heads
-from mirjax.models.config import Layer, ModelConfig
+from mirjax.models.config import LatentLayer, Layer, LongRope, ModelConfig
+from mirjax.models.layers.attention import Attention
 from mirjax.models.layers.bidirectional import PackedMemory
 from mirjax.models.layers.core import (
-    Attention,
     GatedMLP,
     Hidden,
-    LayerIndex,
     Linear,
     Memory,
     MoeBackend,
@@ -34,15 +33,16 @@ from mirjax.models.layers.core import (
     Segments,
     gather_logits,
     look_up,
-    observe,
     project,
 )
 from mirjax.models.layers.delta_net import local_state_spec
+from mirjax.models.layers.hooked_pass import hooked_pass
 from mirjax.models.layers.rope import rotation
-from mirjax.models.layers.scan import over_layers
+from mirjax.models.layers.stack import Stack, repeating_runs
 from mirjax.models.layers.training import Sequences, logits_of, logprobs_of, routing_of, states_of
 from mirjax.models.model import Abilities, Model
 from mirjax.models.weight import TILE_COLUMNS, Scope
+from mirjax.types.errors import InvalidArgumentError
 
 # A multimodal checkpoint nests the text model under a prefix that depends on the version of transformers that wrote it.
 # A checkpoint with no LM head has no prefix at all.
@@ -74,6 +74,26 @@ class Block(nnx.Module):
             return x + self.mlp(self.mlp_norm(x), place), memory
 
 
+class SandwichBlock(Block):
+    """Gemma's block, with a `norm` before and after each of `attention` and `mlp`. A subclass sets those two."""
+
+    def __init__(self, scope: Scope, config: ModelConfig, norm: type[RMSNorm]) -> None:
+        self.attention_norm = norm(scope / "input_layernorm", config.width, config)
+        self.attended_norm = norm(scope / "post_attention_layernorm", config.width, config)
+        self.mlp_norm = norm(scope / "pre_feedforward_layernorm", config.width, config)
+        self.output_norm = norm(scope / "post_feedforward_layernorm", config.width, config)
+
+    def __call__(self, x: Hidden, place: Place, memory: Memory) -> tuple[Hidden, Memory]:
+        with jax.named_scope("attention"):
+            attended, memory = self.attention(self.attention_norm(x), place, memory)
+            x = x + self.attended_norm(attended)
+        return x + self.feed_forward(x, place), memory
+
+    @jax.named_scope("mlp")
+    def feed_forward(self, x: Hidden, place: Place) -> Hidden:
+        return self.output_norm(self.mlp(self.mlp_norm(x), place))
+
+
 class Decoder(Model):
     """A decoder-only language model. The engine calls `hidden` and `logits`, and a trainer calls the model itself.
 
@@ -85,6 +105,10 @@ class Decoder(Model):
     norm: Any
     # The image encoder, which a multimodal family builds in `setup`.
     encoder: Any = None
+    # Maps the tokens and their embeddings to a further input for every block. A family may build it in `setup`.
+    layer_inputs: Any = None
+    # LongRoPE takes its short factors. An engine and `load_model` set this from their `max_model_len`.
+    short_rope: bool = False
     # Set by `load_model`: the checkpoint that it read, and with `deterministic` the engine's own forward pass.
     origin: Any = None
     exact: Any = None
@@ -102,6 +126,7 @@ class Decoder(Model):
         )
         runs = repeating_runs(config.layers) if scan_layers else [(0, len(config.layers), 1)]
         specs = [self.cache_spec(layer) for layer in config.layers]
+        _check_cache_specs(config, specs)
         self.stacks = nnx.List([Stack(scope / "model.layers", config, self.block, specs, *run) for run in runs])
         self.head = None if config.tied_head else Linear(scope, config.width, {"lm_head": vocab})
         self.setup(scope)
@@ -133,20 +158,23 @@ class Decoder(Model):
         """
         moe_backend, sliding = getattr(memory, "moe_backend", MoeBackend()), kept_positions is not None
 
-        def place_of(layer: Layer) -> Place:
-            rotated = kept = None
-            if layer.rope is not None:
-                rotated = rotation(layer.rope, positions, exact=sliding)
-                if kept_positions is not None and layer.window is None:
-                    kept = rotation(layer.rope, kept_positions, exact=True)
-            return Place(rotated, kept, live, training=training, moe_backend=moe_backend)
-
         x = self.embed_tokens(tokens, positions, features)
         if live is not None and self.embedding.layout.native:
             # Zero rows stay zero through most layers, and the C++ matmul skips those at the end of the batch.
             x = jnp.where(live[:, None], x, 0)
+        in_view = positions if kept_positions is None else kept_positions
+        layer_inputs = None if self.layer_inputs is None else self.layer_inputs(tokens, x)
+
+        def place_of(layer: Layer) -> Place:
+            rotated = kept = None
+            if (rope := layer.rope) is not None:
+                rope = rope.short if self.short_rope and isinstance(rope, LongRope) else rope
+                rotated = rotation(rope, positions, exact=sliding)
+                if kept_positions is not None and layer.window is None:
+                    kept = rotation(rope, kept_positions, exact=True)
+            return Place(rotated, kept, live, in_view, layer_inputs, training=training, moe_backend=moe_backend)
+
         places = {layer: place_of(layer) for layer in dict.fromkeys(self.config.layers)}
-        x, memory = observe(memory, 0, x)
         for stack in self.stacks:
             x, memory = stack(x, places, memory)
         return x, memory
@@ -225,6 +253,28 @@ class Decoder(Model):
         """The experts that each token is sent to by a call with these arguments, in each layer that has experts."""
         return routing_of(self, Sequences.checked(self, tokens, positions, segment_ids, routed_experts))
 
+    def run_with_hooks(
+        self,
+        tokens: ArrayLike,
+        positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        *,
+        capture: Sequence[str] | str = (),
+        patch: Mapping[str, Any] | None = None,
+        perturb: Mapping[str, ArrayLike] | None = None,
+        hooks: Mapping[str, Callable[..., Any]] | None = None,
+    ) -> tuple[Float[Array, "*batch length vocab"], dict[str, Any]]:
+        """The logits, and the activations at the sites in `capture`. Both have gradients, also in every value given.
+
+        Args:
+            patch: As in `SamplingParams`. A position is a column of `tokens`, and a value may have a batch axis.
+            perturb: Arrays to add at these sites. The gradient in an array of zeros is that in the activation.
+            hooks: As in `EngineConfig`. Give a function its arguments with `functools.partial`.
+        """
+        return hooked_pass(
+            self, Sequences.checked(self, tokens, positions, segment_ids, None), capture, patch, perturb, hooks
+        )
+
     def encode(
         self,
         tokens: Int[Array, " tokens"],
@@ -253,16 +303,21 @@ class Decoder(Model):
             hidden_states=True,
             encoder_only=not config.causal,
             absolute_positions=all(layer.rope is None for layer in config.layers),
+            shared_kv=any(layer.shares_kv for layer in config.layers),
+            latent=any(isinstance(layer, LatentLayer) for layer in config.layers),
             recurrent=any(layer.recurrence for layer in config.layers),
             embeds_only_because="" if config.causal else bidirectional,
         )
 
     def cache_spec(self, layer: Layer) -> CacheSpec:
-        """What one layer caches on one device: K and V, or a recurrent state."""
+        """What one layer caches on one device: K and V, a latent, or a recurrent state."""
         if layer.recurrence:
             return local_state_spec(layer.recurrence.spec, self.split)
-        heads, kv_heads = local_heads(self.split, self.config.heads, self.config.kv_heads)
-        return AttentionSpec(1, heads, kv_heads, self.config.head_dim, layer.window)
+        shape = self.config.of_layer(layer)
+        heads, kv_heads = local_heads(self.split, shape.heads, shape.kv_heads)
+        if isinstance(layer, LatentLayer):
+            return LatentSpec(1, heads, layer.latent.width, layer.latent.rank)
+        return AttentionSpec(1, heads, kv_heads, shape.head_dim, layer.window)
 
     @property
     def cache_specs(self) -> tuple[CacheSpec, ...]:
@@ -270,11 +325,17 @@ class Decoder(Model):
         if not self.config.causal:
             return ()
         layers = sorted(self.config.layers, key=lambda layer: (layer.recurrence is not None, layer.window or 0))
-        counts: Mapping[Any, int] = collections.Counter(map(self.cache_spec, layers))
+        counts: Mapping[Any, int] = collections.Counter(
+            self.cache_spec(layer) for layer in layers if not layer.shares_kv
+        )
         specs = [dataclasses.replace(spec, layers=count) for spec, count in counts.items()]
         if self.config.vision:
             specs.append(FeatureSpec(self.config.width))
         return tuple(specs)
+
+    @property
+    def caps_attention(self) -> bool:
+        return any(isinstance(module, Attention) and module.soft_cap for _, module in nnx.iter_modules(self))
 
     @staticmethod
     def stored_name(name: str) -> str:
@@ -282,89 +343,15 @@ class Decoder(Model):
         return _PREFIX.sub("model.", name).replace("model.lm_head.", "lm_head.")
 
 
-class Stack(nnx.Module):
-    """Consecutive blocks: the `period` layers from `start` on, `repeats` times over, under one `lax.scan`.
-
-    With several repeats, a block's weights are stacked on a leading axis. `specs` has every layer's cache spec.
-    """
-
-    def __init__(
-        self,
-        scope: Scope,
-        config: ModelConfig,
-        block: type[Block],
-        specs: Sequence[CacheSpec],
-        start: int,
-        period: int,
-        repeats: int,
-    ) -> None:
-        numbers = range(start, start + period)
-        self.layers, self.start, self.repeats = config.layers[start : start + period], start, repeats
-        # For each block, its cache index in the first repeat, and how far each repeat advances that.
-        self.cache_indices = tuple(
-            (specs[:n].count(specs[n]), specs[start : start + period].count(specs[n])) for n in numbers
-        )
-        # The same for its index among the layers with experts.
-        routed = [layer.experts is not None for layer in config.layers]
-        self.expert_indices = tuple((sum(routed[:n]), sum(routed[start : start + period])) for n in numbers)
-        scopes = [scope / (range(n, n + period * repeats, period) if repeats > 1 else n) for n in numbers]
-        self.blocks = nnx.List(
-            [block(nested, config, layer) for nested, layer in zip(scopes, self.layers, strict=True)]
-        )
-
-    def __call__(self, x: Hidden, places: Mapping[Layer, Place], memory: Memory) -> tuple[Hidden, Memory]:
-        if self.repeats == 1:
-            return self._run_period(x, places, memory, None)
-
-        def body(stack: Stack, carry: tuple[Hidden, Memory], repeat: Array) -> tuple[Hidden, Memory]:
-            return stack._run_period(carry[0], places, carry[1], repeat)
-
-        # Slicing a layer's experts out of the stack would copy them all, so their kernel indexes the stack itself.
-        # In training that would cost more: every iteration would make a gradient of the whole stack.
-        stacked = False if places[self.layers[0]].training else nnx.PathContains("projections")
-        return over_layers(self, self.repeats, body, (x, memory), keep_stacked=stacked)
-
-    def _run_period(
-        self, x: Hidden, places: Mapping[Layer, Place], memory: Memory, repeat: Array | None
-    ) -> tuple[Hidden, Memory]:
-        for offset, (block, layer) in enumerate(zip(self.blocks, self.layers, strict=True)):
-            earlier = 0 if repeat is None else repeat
-            cache_index, expert_index = (
-                first + stride * earlier for first, stride in (self.cache_indices[offset], self.expert_indices[offset])
-            )
-            place = places[layer]._replace(cache_index=cache_index, repeat=repeat)
-            x, memory = _run_block(block, x, place, memory, expert_index if layer.experts else None)
-            x, memory = observe(memory, self.start + offset + 1 + len(self.layers) * earlier, x)
-        return x, memory
-
-
-def _run_block(
-    block: Block, x: Hidden, place: Place, memory: Any, expert_index: LayerIndex | None
-) -> tuple[Hidden, Memory]:
-    def run(x: Hidden, memory: Any, place: Place) -> tuple[Hidden, Memory]:
-        if expert_index is None or (routing := getattr(memory, "routing", None)) is None:
-            return block(x, place, memory)
-        sites = routing.sites(expert_index)
-        x, memory = block(x, place._replace(sites=sites), memory)
-        return x, dataclasses.replace(memory, routing=routing.after(expert_index, sites))
-
-    if not place.training:
-        return run(x, memory, place)
-    return jax.checkpoint(lambda x, memory: run(x, memory, place._replace(repeat=None)))(x, memory)
-
-
-def repeating_runs(layers: Sequence[Layer]) -> Iterator[tuple[int, int, int]]:
-    """Splits the layers into runs of `(start, period, repeats)`. Each takes the period that saves most compilation."""
-    start = 0
-    while rest := layers[start:]:
-        counts = {period: _repeats(rest, period) for period in range(1, len(rest) + 1)}
-        period = max(counts, key=lambda period: period * (counts[period] - 1))
-        yield start, period, counts[period]
-        start += period * counts[period]
-
-
-def _repeats(layers: Sequence[Layer], period: int) -> int:
-    count = 1
-    while layers[count * period : (count + 1) * period] == layers[:period]:
-        count += 1
-    return count
+def _check_cache_specs(config: ModelConfig, specs: Sequence[CacheSpec]) -> None:
+    """A layer finds its cache by its window, and a model has one kernel for its attention."""
+    by_window: dict[int | None, CacheSpec] = {}
+    for number, (layer, spec) in enumerate(zip(config.layers, specs, strict=True)):
+        if layer.recurrence:
+            continue
+        if layer.shares_kv and layer.window not in by_window:
+            raise InvalidArgumentError(f"layer {number} shares K and V, but no earlier layer with its window has any")
+        if by_window.setdefault(layer.window, spec) != spec:
+            raise InvalidArgumentError(f"layer {number} has other heads than an earlier layer with the same window")
+    if any(isinstance(spec, LatentSpec) for spec in specs) and by_window.keys() != {None}:
+        raise InvalidArgumentError("a model with latent attention can have no layer with a window")

@@ -12,6 +12,7 @@ from mirjax.config.parallel import Split
 from mirjax.kv_cache.specs import RecurrentSpec
 from mirjax.models.axes import Axis, Dimension, Fused, local_heads
 from mirjax.models.config import ModelConfig, Recurrence
+from mirjax.models.layers.attention import combine_heads
 from mirjax.models.layers.core import Hidden, Linear, Memory, Place, RMSNorm
 from mirjax.models.weight import Scope
 
@@ -42,7 +43,7 @@ class DeltaNet(nnx.Module):
         self.conv = float32.weight({"conv1d.weight": (channels, 1, spec.taps)}, "channels 1 taps -> taps channels")
         self.log_rate, self.step_bias = float32.weight({"A_log": (heads,)}), float32.weight({"dt_bias": (heads,)})
         self.norm = RMSNorm(float32 / "norm", spec.value_dim, config)
-        self.output = Linear(scope, values, {"out_proj": config.width})
+        self.all_heads, self.output = spec.value_heads, Linear(scope, values, {"out_proj": config.width})
 
     def __call__(self, x: Hidden, place: Place, memory: Memory) -> tuple[Hidden, Memory]:
         # Without the barrier, a TPU folds later reshapes into the matmul, and copies every layer's kernel to do so.
@@ -50,4 +51,5 @@ class DeltaNet(nnx.Module):
         beta, step = jnp.split(lax.optimization_barrier(self.rates(x)), 2, axis=-1)
         log_decay = -jnp.exp(self.log_rate[...]) * jax.nn.softplus(step + self.step_bias[...])
         out, memory = memory.recur(place.cache_index, mixed, log_decay, jax.nn.sigmoid(beta), self.conv[...])
-        return self.output(self.norm(out).reshape(len(x), -1) * jax.nn.silu(gate)), memory
+        gated = self.norm(out).reshape(len(x), -1) * jax.nn.silu(gate)
+        return combine_heads(gated.reshape(out.shape), self.all_heads, self.output, place), memory

@@ -12,13 +12,12 @@ from jaxtyping import Array, Float, Int
 
 from mirjax.config.parallel import EXPERT_AXES, Split
 from mirjax.models.axes import BY_GROUP, Axis, Dimension, Fused
-from mirjax.models.config import Experts, ModelConfig
-from mirjax.models.int8 import Int8
+from mirjax.models.config import Experts, GroupedExperts, ModelConfig
+from mirjax.models.hooks.sites import MLP_OUT, ROUTED_EXPERTS
 from mirjax.models.layers.core import GatedMLP, Hidden, Linear, Place, swiglu
-from mirjax.models.layers.sites import ROUTED_EXPERTS
 from mirjax.models.lora_sites import LoraSite
 from mirjax.models.weight import TRANSPOSED, Scope, Weight
-from mirjax_kernels import ExpertWeights, routed_experts
+from mirjax_kernels import ExpertWeights, Quantized, routed_experts
 from mirjax_kernels.grouped.weights import GroupedShape
 
 _PEER, _IN_REPLICA = EXPERT_AXES[0], EXPERT_AXES[1:]
@@ -50,15 +49,12 @@ class Projection(nnx.Module):
     @property
     def arrays(self) -> ExpertWeights:
         """The weights as the grouped matmul takes them. They are only shapes until the model is loaded."""
-        variables = self.kernel, self.scales, self.bias
-        kernel, scales, bias = (None if weight is None else weight.get_value() for weight in variables)
-        return ExpertWeights._make(
-            (kernel.codes, kernel.scales, bias) if isinstance(kernel, Int8) else (kernel, scales, bias)
-        )
+        kernel, bias = self.kernel.get_value(), None if self.bias is None else self.bias.get_value()
+        return ExpertWeights(kernel if self.scales is None else Quantized(kernel, self.scales.get_value()), bias)
 
 
 class Mixture(nnx.Module):
-    """Routed experts, in place of a block's MLP. A subclass declares the weights, and may override `route`.
+    """Routed experts, in place of a block's MLP. A subclass declares the weights, and may change the routing.
 
     A device runs its experts, or its shard of them, on the tokens of all the replicas that share those experts.
 
@@ -102,7 +98,10 @@ class Mixture(nnx.Module):
         return jnp.exp(chosen - jax.nn.logsumexp(chosen if self.experts.renormalize else logits, -1, keepdims=True))
 
     def __call__(self, x: Hidden, place: Place) -> Hidden:
-        logits = self.router(x)
+        return place.sites(MLP_OUT, self.mix(x, self.router(x), place))
+
+    def mix(self, x: Hidden, logits: Float[Array, "tokens experts"], place: Place) -> Hidden:
+        """The weighted sum of the outputs of the experts that the router's `logits` pick."""
         choices = place.sites(ROUTED_EXPERTS, self.choose(logits))
         weights = self.weigh(logits, choices)
         if place.live is not None:
@@ -136,6 +135,61 @@ class GatedExperts(Mixture):
         super().__init__(scope.split, experts, router, first, second, swiglu)
 
 
+class GroupRoutedExperts(GatedExperts):
+    """`GatedExperts` of which a token takes only those in its best groups, as in DeepSeek-V2 (arXiv 2405.04434).
+
+    An expert's score is its softmax probability, and a group's is that of its best expert.
+    """
+
+    experts: GroupedExperts
+
+    def rank(self, logits: Float[Array, "tokens experts"]) -> Float[Array, "tokens experts"]:
+        """The values that experts are chosen by."""
+        return logits
+
+    def rank_groups(self, ranks: Float[Array, "tokens groups size"]) -> Float[Array, "tokens groups"]:
+        return ranks.max(-1)
+
+    def choose(self, logits: Float[Array, "tokens experts"]) -> Int[Array, "tokens chosen"]:
+        ranks, groups = self.rank(logits), self.experts.groups
+        if self.experts.chosen_groups < groups:
+            by_group = ranks.reshape(len(ranks), groups, -1)
+            best = lax.top_k(self.rank_groups(by_group), self.experts.chosen_groups)[1]
+            allowed = (best[..., None] == jnp.arange(groups)).any(1)
+            ranks = jnp.where(allowed[..., None], by_group, -jnp.inf).reshape(ranks.shape)
+        return super().choose(ranks)
+
+    def weigh(
+        self, logits: Float[Array, "tokens experts"], choices: Int[Array, "tokens chosen"]
+    ) -> Float[Array, "tokens chosen"]:
+        return super().weigh(logits, choices) * self.experts.scale
+
+
+class SigmoidRoutedExperts(GroupRoutedExperts):
+    """DeepSeek-V3's routing (arXiv 2412.19437). An expert's score is a sigmoid, and a group's is its best two's sum.
+
+    A bias for each expert balances their load. It changes which experts are chosen, but not their weights.
+    """
+
+    def __init__(self, scope: Scope, width: int, experts: GroupedExperts) -> None:
+        super().__init__(scope, width, experts)
+        self.balance = scope.in_float32.weight({"gate.e_score_correction_bias": (experts.count,)}, buffer=True)
+
+    def rank(self, logits: Float[Array, "tokens experts"]) -> Float[Array, "tokens experts"]:
+        return jax.nn.sigmoid(logits) + self.balance[...]
+
+    def rank_groups(self, ranks: Float[Array, "tokens groups size"]) -> Float[Array, "tokens groups"]:
+        return lax.top_k(ranks, 2)[0].sum(-1)
+
+    def weigh(
+        self, logits: Float[Array, "tokens experts"], choices: Int[Array, "tokens chosen"]
+    ) -> Float[Array, "tokens chosen"]:
+        scores = jax.nn.sigmoid(jnp.take_along_axis(logits, choices, -1))
+        if self.experts.renormalize:
+            scores /= scores.sum(-1, keepdims=True) + 1e-20
+        return scores * self.experts.scale
+
+
 class SharedExperts(nnx.Module):
     """`GatedExperts`, plus a shared expert that every token takes, scaled by a sigmoid gate."""
 
@@ -147,4 +201,5 @@ class SharedExperts(nnx.Module):
         self.gate = Linear(scope, config.width, {"shared_expert_gate": 1}, precise=True)
 
     def __call__(self, x: Hidden, place: Place) -> Hidden:
-        return self.routed(x, place) + jax.nn.sigmoid(self.gate(x)) * self.shared(x, place)
+        inner = place.inside_mlp()
+        return place.sites(MLP_OUT, self.routed(x, inner) + jax.nn.sigmoid(self.gate(x)) * self.shared(x, inner))

@@ -1,12 +1,12 @@
 """A trainer's LoRA adapter: `W x + scale * B A x`, where only A and B train (arXiv 2106.09685)."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from mirjax.models.axes import UNSPLIT, Dimension, indices, length
 from mirjax.models.layers.core import Hidden, matmul
@@ -21,6 +21,18 @@ class ModuleLora(NamedTuple):
     a: Float[Any, "*experts rank inputs"]
     b: Float[Any, "*experts outputs rank"]
     scale: Any
+
+
+class TokenLoras(NamedTuple):
+    """The adapters of one matrix in one layer, with the scale in `b`, and the slot that each token takes, or -1.
+
+    `fence` goes between the matrix's product and the adapters', so that they change no bit of a token that has none.
+    """
+
+    a: Float[Array, "slots inputs rank"]
+    b: Float[Array, "slots rank outputs"]
+    slots: Int[Array, " tokens"]
+    fence: Callable[[Array], Array] = lambda same: same
 
 
 class LoraPair(nnx.Module):
@@ -86,6 +98,12 @@ class TrainedLora(nnx.Module):
             else:
                 deltas.append(matmul(matmul(x, factors[0], axis=1), factors[1], axis=1))
         return y + jnp.concatenate(deltas, axis=1)
+
+    def matrices(self, tokens: int, dtype: np.dtype) -> TokenLoras:
+        """The factors themselves, for a layer that multiplies by their parts. Every token takes them."""
+        factors = self._in_model_order(*self.sites[0].parts[0], dtype)
+        assert factors is not None
+        return TokenLoras(factors[0].T[None], factors[1].T[None], jnp.zeros(tokens, jnp.int32))
 
     def for_experts(self, tokens: int, dtype: np.dtype) -> ExpertLoras:
         """A `Mixture`'s two adapters, which every token takes."""

@@ -10,13 +10,15 @@ from jaxtyping import Array, Float, Int
 
 from mirjax.fusion_barrier import fusion_barrier
 from mirjax.kv_cache.pool_spec import MOST_POSITIONS
-from mirjax.models.config import Rope
+from mirjax.models.config import LongRope, ModelConfig, Rope
 from mirjax.models.settings import Settings
 from mirjax.types.errors import CheckpointError
+from mirjax.types.values import as_float
 
 Rotation = tuple[Float[Array, "tokens 1 half"], Float[Array, "tokens 1 half"]]
 Frequencies = Float[np.ndarray, " half"]
 _ORIGINAL = "original_max_position_embeddings"
+_LONG = "longrope"
 
 
 def rope_settings(settings: Settings) -> Settings:
@@ -61,8 +63,28 @@ def read_rope(settings: Settings, head_dim: int, context: int, *, partial: bool 
     # In float32, as models are trained: late positions magnify the last bit.
     exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
     periods = (rope.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
+    if kind == _LONG:
+        return _long_rope(rope, periods, context)
     frequencies, scale = _SCALINGS[kind](rope, 1 / periods, context)
-    return Rope(tuple(frequencies.astype(np.float32).tolist()), scale)
+    return Rope(_as_tuple(frequencies), scale)
+
+
+def rope_attention_gain(settings: Settings) -> float:
+    """The factor that DeepSeek's YaRN puts on the attention scores, for the channels that take no RoPE too."""
+    rope = rope_settings(settings)
+    if _kind(rope) == "default" or not rope.get("mscale_all_dim"):
+        return 1.0
+    return _sharpening(rope.number("factor"), rope.number("mscale_all_dim")) ** 2
+
+
+def takes_short_rope(config: object, max_model_len: int) -> bool:
+    """Whether a model has LongRoPE, and a context of this length takes its short factors.
+
+    transformers switches factors when a sequence outgrows the short context, which would make a token's result depend
+    on how its request was chunked.
+    """
+    ropes = (layer.rope for layer in config.layers) if isinstance(config, ModelConfig) else ()
+    return any(isinstance(rope, LongRope) and max_model_len <= rope.short_context for rope in ropes)
 
 
 def rotation(rope: Rope, positions: Int[Array, "*axes tokens"], *, exact: bool = False) -> Rotation:
@@ -97,10 +119,10 @@ def _reduced(positions: Int[Array, "tokens 1 #half"], frequencies: Frequencies) 
 def _kind(rope: Settings) -> str:
     kind = rope.get("rope_type", rope.get("type", "default" if rope.get("factor") is None else None))
     rope.require("rope_type", kind is not None, "given with a factor")
-    if not isinstance(kind, str) or kind not in _SCALINGS:
+    if not isinstance(kind, str) or kind not in (*_SCALINGS, _LONG):
         raise CheckpointError(
             f"in {rope.file}, {rope.path}rope_type {kind!r:.80} is not supported; "
-            f"the supported ones are {', '.join(_SCALINGS)}"
+            f"the supported ones are {', '.join(_SCALINGS)}, {_LONG}"
         )
     return kind
 
@@ -140,14 +162,35 @@ def _yarn(rope: Settings, frequencies: Frequencies, context: int) -> tuple[Frequ
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     slowed = (np.arange(pairs, dtype=np.float32) - first) / (last - first or 1e-3)
-
-    def sharpening(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    scale = sharpening(1)
+    scale = _sharpening(factor, 1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        scale = sharpening(rope.number("mscale")) / sharpening(rope.number("mscale_all_dim"))
+        scale = _sharpening(factor, rope.number("mscale")) / _sharpening(factor, rope.number("mscale_all_dim"))
     return _blend(frequencies, factor, kept=1 - slowed), rope.number("attention_factor", scale)
+
+
+def _sharpening(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def _long_rope(rope: Settings, periods: Frequencies, context: int) -> LongRope:
+    """Each pair's period has its own factor, from one of two lists. Both take the same attention factor."""
+    original = rope.integer(_ORIGINAL, context)
+    rope.require(_ORIGINAL, original > 1, "above 1")
+    factor = rope.number("factor", context / original)
+    scale = rope.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1)) / math.log(original)))
+
+    def frequencies(name: str) -> tuple[float, ...]:
+        factors = rope.get(name)
+        valid = isinstance(factors, list) and all(0 < as_float(value) < math.inf for value in factors)
+        rope.require(name, valid and len(factors) == len(periods), f"a list of {len(periods)} positive numbers")
+        return _as_tuple(1 / (np.array(factors, np.float32) * periods))
+
+    short = Rope(frequencies("short_factor"), scale)
+    return LongRope(frequencies("long_factor"), scale, short=short, short_context=original)
+
+
+def _as_tuple(frequencies: Frequencies) -> tuple[float, ...]:
+    return tuple(frequencies.astype(np.float32).tolist())
 
 
 def _blend(frequencies: Frequencies, factor: float, kept: Frequencies) -> Frequencies:

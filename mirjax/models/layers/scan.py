@@ -11,8 +11,8 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Int
 
-from mirjax.models.int8 import Int8
 from mirjax.models.weight import Scope, Weight
+from mirjax_kernels import Quantized
 
 Carry = TypeVar("Carry")
 Module = TypeVar("Module", bound=nnx.Module)
@@ -21,9 +21,9 @@ Module = TypeVar("Module", bound=nnx.Module)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LayerOf:
-    """A lazy `stack[index]`. A CPU would copy that slice in every step, but the C++ matmul reads it in place."""
+    """A lazy `stack[index]`. XLA would copy that slice in every step for our kernels, which can read it in place."""
 
-    stack: Array | Int8
+    stack: Array | Quantized
     index: Int[Array, ""]
 
     @property
@@ -40,20 +40,20 @@ def over_layers(
     """
     graph, state = nnx.split(module)
     stacked, rest = nnx.split_state(state, keep_stacked, ...)
-    native, others = nnx.split_state(rest, _is_native, ...)
+    in_place, others = nnx.split_state(rest, _is_read_in_place, ...)
 
     def body(carry: Carry, inputs: tuple[nnx.State, Array]) -> tuple[Carry, None]:
         sliced, index = inputs
         picked = jax.tree.map(
-            lambda weight: LayerOf(weight, index), native, is_leaf=lambda weight: isinstance(weight, Int8)
+            lambda weight: LayerOf(weight, index), in_place, is_leaf=lambda weight: isinstance(weight, Quantized)
         )
         return run(nnx.merge(graph, stacked, picked, sliced), carry, index), None
 
     return lax.scan(body, carry, (others, jnp.arange(count)))[0]
 
 
-def _is_native(path: Any, node: Any) -> bool:
-    return isinstance(node, Weight) and node.layout.native
+def _is_read_in_place(path: Any, node: Any) -> bool:
+    return isinstance(node, Weight) and (node.layout.native or node.layout.backend.implementation != "xla")
 
 
 class Repeated(nnx.Module):

@@ -17,9 +17,10 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
+from mirjax.models.hooks.routing import Routing, experts_in, routing_shape
+from mirjax.models.hooks.sites import Hook
 from mirjax.models.layers.dense_memory import DenseMemory
 from mirjax.models.layers.lora import refuse_foreign_lora
-from mirjax.models.layers.sites import Routing, routing_shape
 from mirjax.types.errors import InvalidArgumentError
 
 States = Float[Array, "batch length width"]
@@ -28,7 +29,7 @@ _FEWEST_CHUNKS, _MOST_CHUNK_TOKENS = 16, 1024
 
 
 class Sequences(NamedTuple):
-    """The arguments of a forward pass. They have the caller's shape until `_in_rows` gives them a batch axis."""
+    """The arguments of a forward pass. They have the caller's shape until `in_rows` gives them a batch axis."""
 
     tokens: Int[Array, "*batch length"]
     positions: Int[Array, "*batch length"] | None
@@ -47,6 +48,12 @@ class Sequences(NamedTuple):
             )
         if isinstance(tokens, np.ndarray) and tokens.max() >= (size := model.config.vocab_size):
             raise InvalidArgumentError(f"token {tokens.max()} is outside the vocabulary of {size}")
+        unpacked = positions is None and segment_ids is None
+        if unpacked and model.abilities.absolute_positions and tokens.shape[-1] > model.config.context:
+            raise InvalidArgumentError(
+                f"the rows have {tokens.shape[-1]} tokens, but the model knows {model.config.context} positions; "
+                "shorten them"
+            )
         return Sequences(
             jnp.asarray(tokens),
             _like_tokens("positions", positions, tokens.shape),
@@ -82,28 +89,32 @@ class Sequences(NamedTuple):
 def logits_of(model: Any, given: Sequences) -> Float[Array, "*batch length vocab"]:
     def run(model: Any, rows: Sequences) -> Array:
         exact, rows = _exactly(model, rows, "logits")
-        states = _blocks(model, rows)[0]
+        states = run_blocks(model, rows)[0]
         return _with_gradient(exact, model.logits(states.reshape(rows.tokens.size, -1)).reshape(*states.shape[:2], -1))
 
-    return _in_rows(run, model, given)
+    return in_rows(run, model, given)
 
 
 def states_of(model: Any, given: Sequences) -> Float[Array, "*batch length width"]:
     def run(model: Any, rows: Sequences) -> Array:
         exact, rows = _exactly(model, rows, "states")
-        return _with_gradient(exact, _blocks(model, rows)[0])
+        return _with_gradient(exact, run_blocks(model, rows)[0])
 
-    return _in_rows(run, model, given)
+    return in_rows(run, model, given)
 
 
 def routing_of(model: Any, given: Sequences) -> Int[Array, "*batch length layers chosen"]:
     def run(model: Any, rows: Sequences) -> Array:
         rows = _exactly(model, rows, "states")[1]
-        experts: Any = _blocks(model, rows, routes=True)[1] if model.exact is None else rows.experts
+        experts: Any = rows.experts
+        if model.exact is None:
+            collecting = (Routing.collecting(model.config, rows.tokens.size),) if experts is None else ()
+            experts = experts_in(run_blocks(model, rows, collecting)[1])
+            experts = experts.reshape(*rows.tokens.shape, *experts.shape[1:])
         return jnp.where(rows.live[..., None, None], experts, -1)
 
     _require_routing(model)
-    return _in_rows(run, model, given)
+    return in_rows(run, model, given)
 
 
 def logprobs_of(model: Any, given: Sequences, temperature: Any) -> Float[Array, "*batch length"]:
@@ -111,22 +122,23 @@ def logprobs_of(model: Any, given: Sequences, temperature: Any) -> Float[Array, 
         # Column `n` predicts the token of column `n + 1`.
         targets, temperatures = jnp.roll(rows.tokens, -1, axis=1), jnp.roll(temperatures, -1, axis=1)
         exact, rows = _exactly(model, rows, "logprobs", targets, temperatures)
-        logprobs = _with_gradient(exact, _in_chunks(model, _blocks(model, rows)[0], targets, temperatures))
+        logprobs = _with_gradient(exact, _in_chunks(model, run_blocks(model, rows)[0], targets, temperatures))
         return jnp.where(rows.live & (rows.offsets > 0), jnp.roll(logprobs, 1, axis=1), 0)
 
     if not model.config.causal:
         raise InvalidArgumentError("this model attends in both directions, so it has no log-probabilities; use states")
-    return _in_rows(run, model, given, _temperatures(temperature, given.tokens.shape))
+    return in_rows(run, model, given, _temperatures(temperature, given.tokens.shape))
 
 
-def _in_rows(run: Callable[..., Array], model: Any, given: Sequences, *by_token: Array) -> Array:
+def in_rows(run: Callable[..., Any], model: Any, given: Sequences, *by_token: Array) -> Any:
     """Calls `run` on inputs that have a batch axis, with every axis of a mesh left to the compiler."""
     graph, state = nnx.split(model)
 
-    def with_batch(state: nnx.State, inputs: tuple[Any, ...]) -> Array:
+    def with_batch(state: nnx.State, inputs: tuple[Any, ...]) -> Any:
         if given.tokens.ndim == 2:
             return run(nnx.merge(graph, state), *inputs)
-        return run(nnx.merge(graph, state), *jax.tree.map(lambda array: array[None], inputs))[0]
+        outputs = run(nnx.merge(graph, state), *jax.tree.map(lambda array: array[None], inputs))
+        return jax.tree.map(lambda array: array[0], outputs)
 
     inputs = given, *by_token
     types = map(jax.typeof, jax.tree.leaves((state, inputs)))
@@ -137,23 +149,32 @@ def _in_rows(run: Callable[..., Array], model: Any, given: Sequences, *by_token:
     return with_batch(state, inputs)
 
 
-def _blocks(model: Any, rows: Sequences, *, routes: bool = False) -> tuple[States, Any]:
-    """The last block's output, and with `routes` each token's experts."""
-    ids, shape = rows.ids, rows.tokens.shape
-    lasts = routing = None
+def run_blocks(model: Any, rows: Sequences, hooks: tuple[Hook, ...] = ()) -> tuple[States, tuple[Any, ...]]:
+    """The last block's output, and the hooks afterwards. One that replays `rows.experts` follows those given."""
+    ids, shape, lasts = rows.ids, rows.tokens.shape, None
     if not model.config.causal:
         columns = jnp.arange(shape[1])
         lasts = lax.cummin(jnp.where(ids != jnp.roll(ids, -1, axis=1), columns, columns[-1]), axis=1, reverse=True)
     if rows.experts is not None:
-        routing = Routing(rows.experts.reshape(-1, *rows.experts.shape[2:]), replays=True)
-    elif routes:
-        routing = Routing.empty(rows.tokens.size, _require_routing(model))
+        hooks += (Routing.replaying(model.config, rows.experts),)
     recurrence = next((layer.recurrence.spec for layer in model.config.layers if layer.recurrence), None)
-    memory = DenseMemory(rows.starts, recurrence, lasts, routing)
+    memory = DenseMemory(rows.starts, recurrence, lasts, hooks, _shared_kv(model, rows.tokens.size))
     flat = rows.tokens.ravel(), rows.rotary.ravel()
     states, memory = model.hidden(*flat, memory, live=rows.live.ravel(), training=True)
-    experts = memory.routing.experts.reshape(*shape, *memory.routing.experts.shape[1:]) if routes else None
-    return states.reshape(*shape, -1), experts
+    if model.abilities.absolute_positions:
+        # Traced positions cannot be refused, and a lookup past the table's end would give its last row.
+        states = jnp.where(((flat[1] < model.config.context) | ~rows.live.ravel())[:, None], states, jnp.nan)
+    return states.reshape(*shape, -1), memory.hooks
+
+
+def _shared_kv(model: Any, tokens: int) -> dict[int, tuple[Array, Array]]:
+    """Room for the K and V that later layers share. A scan over layers needs it from the start."""
+    shapes = {layer.window or 0: model.config.of_layer(layer) for layer in model.config.layers if layer.shares_kv}
+    zeros = {
+        window: jnp.zeros((tokens, shape.kv_heads, shape.head_dim), model.embedding.dtype)
+        for window, shape in shapes.items()
+    }
+    return {window: (array, array) for window, array in zeros.items()}
 
 
 def _in_chunks(model: Any, states: States, targets: Array, temperatures: Array) -> Float[Array, "batch length"]:

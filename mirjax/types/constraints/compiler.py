@@ -16,7 +16,7 @@ KINDS = ("json_schema", "regex", "grammar", "choices")
 Source = str | tuple[str, ...]
 
 # With free whitespace, a model could pad forever. The separators are regular expressions.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Otherwise llguidance allows only one tokenization of fixed text, which the model may not have or prefer.
 _ANY_SPELLING = '%llguidance {"no_forcing": true}'
 _LLGUIDANCE_LIMIT = re.compile("too (deeply nested|large|big)|number of nested|recursion limit|stack level exceeded")
@@ -88,7 +88,7 @@ def _as_lark(kind: str, source: Source) -> str:
     if kind == "grammar":
         return lark.from_grammar(source)
     limits.json_end(source)
-    return f"start: %json {enforceable(json.loads(source), _JSON_STYLE)}"
+    return f"start: %json {enforceable(json.loads(source), JSON_STYLE)}"
 
 
 def _validated(kind: str, text: str) -> str:
