@@ -1,13 +1,12 @@
 """`LLM`, the public API of the engine. It connects the core to snapshots and to disaggregated prefill."""
 
-import collections
 import contextlib
 import functools
 import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jax
 import numpy as np
@@ -20,9 +19,10 @@ from mirjax.checkpoints.lora import LoraSource
 from mirjax.config import EngineConfig, ResolvedConfig, config_of
 from mirjax.disagg import Pairs
 from mirjax.engine import live_engines, training
+from mirjax.engine.beam_search import beam_search, search_params
 from mirjax.engine.handle import Handle, Submission
 from mirjax.engine.load import load
-from mirjax.engine.results import embedding_of, score_of
+from mirjax.engine.results import classification_of, embedding_of, score_of
 from mirjax.engine.shell import Shell
 from mirjax.engine.stats import Stats
 from mirjax.engine.summary import engine_html
@@ -30,6 +30,7 @@ from mirjax.frontend import (
     Conversation,
     Input,
     PromptLike,
+    classified_of,
     conversations_of,
     is_conversation,
     pairs_of,
@@ -39,16 +40,27 @@ from mirjax.frontend import (
     read_pooling,
     read_score,
 )
+from mirjax.frontend.classification import (
+    Classifying,
+    label_names,
+    read_classification,
+    read_pad_token,
+    truncation_limit,
+)
 from mirjax.frontend.readings import with_lora
+from mirjax.frontend.replies import ToolChoice
 from mirjax.jax_scope import engine_scope, is_forked
 from mirjax.runtime.output import Readout
 from mirjax.scheduler.commands import ClearCache, OffloadCache, ReleaseConversation
+from mirjax.server import Server, ServerOptions
 from mirjax.timeline import Recorder, Timeline
-from mirjax.types.checks import boolean
+from mirjax.types.checks import Number, boolean, integer
 from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.hook_params import positions_named
 from mirjax.types.outputs import Completion, Completions, Piece, Score
 from mirjax.types.params import SamplingParams
-from mirjax.types.values import as_float, is_integer, plain
+from mirjax.types.values import as_float, is_integer, plain, plain_tree
+from mirjax.types.vllm_names import refuse_attribute, refuses_vllm_arguments
 
 logger = logging.getLogger("mirjax")
 Prompts = PromptLike | Iterable[PromptLike]
@@ -141,6 +153,7 @@ class LLM:
         """The immutable `SchedulerState`, or a tuple with one per replica. Later steps do not change it."""
         return _unwrap_single(self._core.replicas.states)
 
+    @refuses_vllm_arguments
     def generate(self, prompts: Prompts, params: Params = None) -> list[Completion]:
         """Generates `n` completions per prompt, in input order. `params` is one for all prompts, or one per prompt.
 
@@ -150,26 +163,36 @@ class LLM:
         pairs = zip(prompt_list, self._params_for(len(prompt_list), params), strict=True)
         return self._complete([self._frontend.read(*pair, self.config.max_length) for pair in pairs])
 
+    @refuses_vllm_arguments
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         params: Params = None,
         *,
         tools: Sequence[Any] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         **queueing: Any,
     ) -> list[Completion]:
         """`generate` for one conversation or many, through the checkpoint's chat template.
 
+        Each completion's `message` has the reply, with its reasoning and its tool calls parsed.
+
         Args:
             tools: JSON schemas or Python functions, for templates that show them to the model.
+            tool_choice: `auto` leaves calls to the model, and `none` hides the tools. A grammar enforces `required`,
+                and `{"type": "function", "function": {"name": ...}}`.
+            parallel_tool_calls: Whether a reply may have several calls.
             chat_template_kwargs: More variables for the template, such as `enable_thinking`.
             continue_final_message: Continues the last message instead of starting a new one.
             **queueing: `context_key`, `priority` and `timeout_s`, as in `Prompt`.
         """
         options: dict[str, Any] = {
             "tools": tools,
+            "tool_choice": tool_choice,
+            "parallel_tool_calls": parallel_tool_calls,
             "chat_template_kwargs": chat_template_kwargs,
             "continue_final_message": continue_final_message,
             **queueing,
@@ -178,6 +201,7 @@ class LLM:
         pairs = zip(conversations, self._params_for(len(conversations), params), strict=True)
         return self._complete([self._frontend.read_chat(*pair, self.config.max_length, **options) for pair in pairs])
 
+    @refuses_vllm_arguments
     def stream(
         self, prompt: PromptLike | Conversation, params: SamplingParams | None = None, **chat: Any
     ) -> Iterator[Piece]:
@@ -189,16 +213,40 @@ class LLM:
 
         def pieces() -> Iterator[Piece]:
             handle = self._handle(source)
-            with self._submitted([handle]):
+            with self._shell.submitted([handle]):
                 yield from handle
 
         return pieces()
 
+    @refuses_vllm_arguments
     def submit(self, prompt: PromptLike | Conversation, params: SamplingParams | None = None, **chat: Any) -> Handle:
         """Queues one prompt and returns at once. It runs when someone waits, calls `step`, or has called `start`."""
         handle = self._handle(self._read_one(prompt, params, **chat))
-        self._submit([handle])
+        self._shell.submit([handle])
         return handle
+
+    @refuses_vllm_arguments
+    def beam_search(
+        self,
+        prompts: Prompts,
+        beam_width: int,
+        max_tokens: int,
+        length_penalty: float = 1.0,
+        *,
+        params: SamplingParams | None = None,
+    ) -> list[Completion]:
+        """The `beam_width` best outputs of each prompt, the best first, as transformers' beam search finds them.
+
+        Args:
+            length_penalty: Outputs are ranked by their `beam_score`: the log-probability, over the length to this
+                power. So a higher value favours longer ones.
+            params: Stops, bans, a constraint, an adapter or hooks for every beam. Its length and sampling are unused.
+        """
+        width, penalty = integer("beam_width", beam_width, 1), Number(-100, 100)("length_penalty", length_penalty)
+        (asked,) = self._params_for(1, SamplingParams() if params is None else params)
+        of_beams = search_params(asked, width, integer("max_tokens", max_tokens, 1))
+        sources = [self._frontend.read(prompt, of_beams, self.config.max_length) for prompt in prompts_of(prompts)]
+        return Completions(beam_search(self._shell, sources, width, penalty, asked.top_logprobs))
 
     def handles(self) -> list[Handle]:
         """The handles of the requests in flight, in order of submission.
@@ -207,6 +255,7 @@ class LLM:
         """
         return self._shell.handles()
 
+    @refuses_vllm_arguments
     def embed(
         self,
         prompts: Prompts,
@@ -238,12 +287,50 @@ class LLM:
         how = self._pooling().with_options(pooling, normalize, truncate, prefix)
         width = how.output_width(frontend.width)
         sources = [read_embedding(frontend, prompt, how, self.config.max_length) for prompt in prompts_of(prompts)]
-        if cut := [index for index, source in enumerate(sources) if source.truncated]:
-            length = len(sources[cut[0]].token_ids)
-            logger.warning("%d texts were cut to %d tokens, first of them text %d", len(cut), length, cut[0])
         results = [embedding_of(*read, how, width) for read in self._read(sources, "Embedding", lora)]
         return results if details else np.array([result.vector for result in results], np.float32).reshape(-1, width)
 
+    @refuses_vllm_arguments
+    def classify(
+        self,
+        prompts: Prompts | Conversation | Iterable[PromptLike | Sequence[str] | Conversation],
+        *,
+        truncate: bool | int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        details: bool = False,
+        lora: str | None = None,
+    ) -> Any:
+        """The logits `[n, labels]` of a sequence classifier, such as a reward model or a reranker.
+
+        Each of the prompts may also be a pair of texts, or a list of messages. A prompt that cannot run gives a row of
+        NaN and a logged warning, and the others go on.
+
+        Args:
+            truncate: Cuts prompts to so many tokens, or with True to the model's limit. Otherwise longer ones fail.
+            chat_template_kwargs: More variables for the chat template, such as `tools`.
+            details: Returns a `Classification` per prompt instead, which reports its label, truncation and errors.
+            lora: The name of an adapter to classify with. A head that was saved with it replaces the model's.
+        """
+        (head, adapter), settings = self._shell.classifier(lora), self._shell.parts.checkpoints[0].settings
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise InvalidArgumentError(f"chat_template_kwargs must be a dict, but is {chat_template_kwargs!r:.80}")
+        how = Classifying(
+            context=self.config.max_length,
+            limit=truncation_limit(truncate, self.config.max_length),
+            first_token=head.spec.first_token,
+            pad_token=None if head.spec.first_token else self._pad_token(),
+            template_options=plain_tree(chat_template_kwargs or {}),
+        )
+        sources = [read_classification(self._frontend, prompt, how) for prompt in classified_of(prompts)]
+        # The adapter is bound now, since one that replaced it meanwhile could have other labels.
+        sources = [source if source.refusal else source.with_request(lora=adapter) for source in sources]
+        labels = label_names(None if adapter and adapter.classifier else settings, head.num_labels)
+        results = [classification_of(*read, labels) for read in self._read(sources, "Classifying", lora)]
+        if details:
+            return results
+        return np.array([result.logits for result in results], np.float32).reshape(-1, head.num_labels)
+
+    @refuses_vllm_arguments
     def score(
         self, contexts: Prompts, continuations: Prompts, temperature: float = 1.0, *, lora: str | None = None
     ) -> list[Score]:
@@ -269,8 +356,23 @@ class LLM:
     def start(self) -> None:
         """Starts a background loop that runs submitted requests, whether or not anyone waits for them."""
         self._core.require_open()
-        self._started = True
+        self._shell.started = True
         self._loop.run_in_background()
+
+    def serve(self, host: str = "127.0.0.1", port: int = 0, **options: Any) -> Server:
+        """Serves this engine over the OpenAI protocol, in the background, until the server or the engine is closed.
+
+        Clients take `server.url` as their base URL, and `server.model` as the model. The engine stays usable.
+
+        Args:
+            host: Any but a loopback address needs an `api_key`.
+            port: 0 takes a free one.
+            **options: `api_key`, `name`, `max_body_bytes`, `max_requests`, `client_timeout_s` and `shutdown_timeout_s`.
+                `docs/guides/serving.md` describes them.
+        """
+        server = Server(self, self._shell, ServerOptions(host=host, port=port, **options))
+        self._servers.append(server)
+        return server
 
     def listen(self, host: str = "127.0.0.1", port: int = 0) -> str:
         """Serves disaggregated prefill to engines in other processes. Returns the address that they pass to `pair`.
@@ -297,7 +399,7 @@ class LLM:
 
     @engine_scope()
     def warmup(self, *params: SamplingParams) -> None:
-        """Compiles every program that the engine can need, except those for steering, hidden states and sequence bans.
+        """Compiles every program that the engine can need, except those for hooks, steering and sequence bans.
 
         Those features use separate step programs, which are compiled only for the given `params`. So do adapters, whose
         programs are compiled if `max_loras` is set or an adapter has been added.
@@ -306,10 +408,15 @@ class LLM:
         parts = self._core.runner.parts
         for part in parts:
             part.programs.prepare()
-        if self._frontend.generation.has_rules:
-            params += (SamplingParams(),)  # Every request takes the checkpoint's bans.
+        if self._frontend.generation.has_rules or self.config.hooks:
+            params += (SamplingParams(),)  # Every request takes the checkpoint's bans and the engine's hooks.
         for request_params in params:
-            (sample, *_) = self._handle(self._read_one([0], request_params), seed=0).samples
+            (request_params,) = self._params_for(1, request_params)
+            length = min(
+                positions_named(request_params.patch, request_params.capture_positions), self.config.max_length - 1
+            )
+            source = self._shell.bind(self._read_one([0] * max(length, 1), request_params))
+            (sample, *_) = Handle(self._shell, Submission(source, 0, 0)).samples
             if sample.refusal is not None:
                 raise InvalidArgumentError(sample.refusal.message)
             parts[0].compile_for(sample.request(0.0))
@@ -350,6 +457,7 @@ class LLM:
         """Forgets an adapter. Requests in flight keep it until they end."""
         self._shell.loras.remove(name)
 
+    @refuses_vllm_arguments
     def sleep(self, in_flight: str = "finish") -> None:
         """Frees the KV cache's device memory, as for a training step. The weights stay, and cached prefixes are lost.
 
@@ -421,6 +529,8 @@ class LLM:
         """Cancels every request, ends the loop, and frees the device's memory."""
         if is_forked():
             return  # The engine belongs to the parent process.
+        while self._servers:
+            self._servers.pop().close(timeout_s=0)
         self._loop.close()
         self._pairs.close()
 
@@ -429,6 +539,11 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    if not TYPE_CHECKING:  # A type checker would take every name as valid.
+
+        def __getattr__(self, name: str) -> NoReturn:
+            refuse_attribute("attribute of LLM", name)
 
     def __repr__(self) -> str:
         shown = (f"{name}={getattr(self.config, name)!r}" for name in ("dtype", "attention", "num_pages"))
@@ -440,8 +555,11 @@ class LLM:
     def _attach(self, shell: Shell) -> Self:
         self._shell, self._core, self._loop = shell, shell.core, shell.loop
         self._source, self._frontend = shell.parts.source, shell.parts.frontend
-        self._pairs, self._started = Pairs(shell.loop, shell.loras), False
+        self._pairs = pairs = Pairs(shell.loop, shell.loras)
+        shell.role = lambda: pairs.role
         self._pooling = functools.cache(functools.partial(read_pooling, self._source, causal=self._frontend.causal))
+        self._pad_token = functools.cache(functools.partial(read_pad_token, shell.parts.checkpoints[0].settings))
+        self._servers: list[Server] = []
         live_engines.register(self)
         return self
 
@@ -468,29 +586,8 @@ class LLM:
             )
         return self._frontend.read(prompt_of(prompt), request_params, self.config.max_length)
 
-    def _handle(self, source: Input, index: int = 0, *, keep_pieces: bool = True, seed: int | None = None) -> Handle:
-        seed = next((given for given in (source.params.seed, seed) if given is not None), None)
-        seed = self._shell.seeds.getrandbits(128) if seed is None else seed
-        submission = Submission(self._shell.bind(source), seed, index)
-        return Handle(self._loop, self._frontend, submission, keep_pieces=keep_pieces)
-
-    def _submit(self, handles: Sequence[Handle]) -> None:
-        self._core.runner.parts[0].weights.require_alive()
-        samples = [sample for handle in handles for sample in handle.samples]
-        for sample in samples:
-            sample.role = self._pairs.role
-        self._core.submit(samples)
-        if self._started:
-            self._loop.run_in_background()
-
-    @contextlib.contextmanager
-    def _submitted(self, handles: Sequence[Handle]) -> Iterator[None]:
-        """Submits the requests, and cancels any unfinished ones on exit, as after Ctrl-C or a closed stream."""
-        try:
-            self._submit(handles)
-            yield
-        finally:
-            self._core.cancel([request_id for handle in handles if not handle.done() for request_id in handle.ids])
+    def _handle(self, source: Input, index: int = 0, *, keep_pieces: bool = True) -> Handle:
+        return self._shell.handle(self._shell.bind(source), index, keep_pieces=keep_pieces)
 
     def _complete(self, sources: list[Input]) -> list[Completion]:
         return Completions(
@@ -501,19 +598,14 @@ class LLM:
         """Submits the inputs and blocks until all have finished. `label` labels the progress bar."""
         handles = [self._handle(source, index, keep_pieces=False) for index, source in enumerate(sources)]
         shown = self.config.progress and len(handles) > 1
-        waiting, bar = collections.deque(handles), tqdm(handles, label, unit="prompt", delay=2, disable=not shown)
-
-        def done() -> bool:
-            while waiting and waiting[0].done():
-                waiting.popleft()
-                bar.update()
-            return not waiting
-
-        with self._submitted(handles), bar:
-            self._loop.run_until(done)  # One wait for all, since the device goes idle at the end of each wait.
+        with tqdm(handles, label, unit="prompt", delay=2, disable=not shown) as bar:
+            self._shell.run(handles, bar.update)
         return handles
 
     def _read(self, sources: list[Input], label: str, lora: str | None) -> Iterator[tuple[Input, Completion, Readout]]:
+        if cut := [index for index, source in enumerate(sources) if source.truncated]:
+            length = len(sources[cut[0]].token_ids)
+            logger.warning("%d texts were cut to %d tokens, first of them text %d", len(cut), length, cut[0])
         sources = [with_lora(source, lora) for source in sources]
         for source, handle in zip(sources, self._run(sources, label), strict=True):
             yield source, handle.result(), handle.samples[0].readout

@@ -15,7 +15,7 @@ import numpy as np
 from mirjax.config.declaration import OnChange, SettingDeclaration, Trait, setting
 from mirjax.kv_cache.pool_spec import MOST_POSITIONS, PoolSpec, group_layers, size_fields
 from mirjax.kv_cache.sizing import Load, Sizes, size_pools
-from mirjax.kv_cache.specs import AttentionSpec, CacheSpec, Kind, RoutesSpec
+from mirjax.kv_cache.specs import AttentionSpec, CacheSpec, Kind, RoutesSpec, TokenSpec, stored_in
 from mirjax.types.attention import is_attention
 from mirjax.types.checks import Choice, Integer, Number, Satisfies, boolean, require
 from mirjax.types.errors import InvalidArgumentError
@@ -38,7 +38,7 @@ _DEFAULT_LORAS = 4
 # What the default size of a pool depends on, and what the default sharding does. `mesh` is an argument of `LLM`.
 _POOL_INPUTS = (
     *("num_pages", "cache_bytes", "gpu_memory_utilization"),
-    *("page_size", "context_overflow", "max_model_len", "max_num_seqs"),
+    *("kv_cache_dtype", "page_size", "context_overflow", "max_model_len", "max_num_seqs"),
 )
 _MESH_INPUTS = ("mesh", "tensor_parallel_size", "expert_parallel_size", "data_parallel_size")
 
@@ -58,6 +58,12 @@ def _is_eviction(value: Any) -> bool:
 
 def _is_processor(value: Any) -> bool:
     return callable(value) and isinstance(value, Hashable)
+
+
+def _hooks(name: str, value: Any) -> dict[str, Any] | None:
+    valid = isinstance(value, Mapping) and all(isinstance(key, str) and callable(value[key]) for key in value)
+    require(name, value, valid, "a dict from sites, such as 'layers.0.resid_post', to functions")
+    return dict(value) or None
 
 
 def _speculation(name: str, value: Any) -> str:
@@ -86,17 +92,24 @@ class EngineConfig(NamedFields):
     dtype: str = setting(
         "auto",
         Choice(("auto", *DTYPES), otherwise=_dtype_name),
-        "The dtype of the weights and the KV cache.",
+        "The dtype of the weights, and by default of the KV cache.",
         OnChange.RECOMPUTE,
         Trait.WEIGHTS,
         inherit_unless=(),
     )
     quantization: str | None = setting(
         None,
-        Satisfies(lambda value: value == "int8", "'int8' or None"),
-        "`int8` quantises the weights as they load.",
+        Satisfies(lambda value: value in ("int8", "int4"), "'int8', 'int4' or None"),
+        "`int8` or `int4` quantises the weights as they load.",
         OnChange.RECOMPUTE,
         Trait.WEIGHTS,
+    )
+    activation_dtype: str = setting(
+        "auto",
+        Choice(("auto", "int8")),
+        "`int8` rounds the inputs of quantised matmuls in blocks, for integer dot products on a CPU.",
+        OnChange.RECOMPUTE,
+        Trait.WEIGHTS | Trait.ADDED,
     )
     seed: int | None = setting(
         None,
@@ -128,6 +141,13 @@ class EngineConfig(NamedFields):
     )
 
     # The size of the KV cache.
+    kv_cache_dtype: str = setting(
+        "auto",
+        Choice(("auto", "int8", "fp8")),
+        "`int8` or `fp8` rounds K and V to 8 bits, with a scale for each token and head. `auto` keeps them in `dtype`.",
+        OnChange.RECOMPUTE,
+        Trait.ADDED,
+    )
     page_size: int | None = setting(
         None, Integer(1), "The tokens in one page (block) of the KV cache.", OnChange.RECOMPUTE, inherit_unless=()
     )
@@ -356,12 +376,20 @@ class EngineConfig(NamedFields):
         OnChange.CARRY,
         Trait.USER_CODE,
     )
+    hooks: Mapping[str, Any] | None = setting(
+        None,
+        _hooks,
+        "A dict from sites to JAX functions of one token's activation and a `HookContext`, which are compiled into the "
+        "step.",
+        OnChange.RECOMPUTE,
+        Trait.USER_CODE | Trait.ADDED,
+        hash=False,
+    )
     deterministic: bool = setting(
         False,
         boolean,
         "Makes results batch-invariant: the same bits under every schedule.",
         OnChange.RECOMPUTE,
-        Trait.FRONTEND,
     )
     attention: Any = setting(
         "auto",
@@ -377,6 +405,13 @@ class EngineConfig(NamedFields):
         Trait.USER_CODE,
     )
     moe_backend: str = setting("auto", Choice(BACKENDS), "The kernel for the experts' grouped matmul.", OnChange.CARRY)
+    matmul_backend: str = setting(
+        "auto",
+        Choice(tuple(name for name in BACKENDS if name != "native")),
+        "The kernel for quantised dense weights.",
+        OnChange.CARRY,
+        Trait.ADDED,
+    )
     recurrent_backend: str = setting(
         "auto",
         Choice(tuple(name for name in BACKENDS if name != "native")),
@@ -436,7 +471,7 @@ class EngineConfig(NamedFields):
         token_bytes: int,
         spare_bytes: int,
         specs: Sequence[CacheSpec] = (),
-        draft_bytes: int = 0,
+        draft_specs: Sequence[CacheSpec] = (),
         whole_spans: bool = False,
         routes: RoutesSpec | None = None,
     ) -> "ResolvedConfig":
@@ -445,10 +480,10 @@ class EngineConfig(NamedFields):
         Args:
             platform: `cpu`, `gpu` or `tpu`.
             context: The model's context length.
-            token_bytes: The bytes of one token's K and V in all attention layers.
+            token_bytes: The bytes of one token's K and V in all attention layers, as floats.
             spare_bytes: The memory for pools whose size is not given.
             specs: What the model's layers cache. By default all have full attention.
-            draft_bytes: The same as `token_bytes` for a draft model, which shares the first pool's page numbers.
+            draft_specs: The same for a draft model, which shares the first pool's page numbers.
             whole_spans: The model is an encoder, so its prefill cannot be chunked.
             routes: What a mixture of experts keeps of its routing, if its first pool holds every token.
         """
@@ -467,9 +502,14 @@ class EngineConfig(NamedFields):
         budget = max(budget, 2 * max_model_len) if whole_spans else budget
         budget = self.max_num_batched_tokens or (budget if self.enable_chunked_prefill else max_model_len)
         specs, keep = specs or [AttentionSpec(1, 1, 1, 1)], self.keep_tokens if slides else None
-        first, *others = group_layers(specs, page_size, token_bytes, max_model_len, keep)
+        specs, draft_specs = stored_in(specs, self.kv_cache_dtype), stored_in(draft_specs, self.kv_cache_dtype)
+        float_bytes = token_bytes / max(sum(spec.values_per_token for spec in specs if isinstance(spec, TokenSpec)), 1)
+        first, *others = group_layers(specs, page_size, float_bytes, max_model_len, keep)
         routes = routes if first.kind is Kind.FULL else None
-        beside = page_size * draft_bytes + (routes.page_bytes(page_size) if routes else 0)
+        draft_bytes = sum(
+            spec.page_bytes(page_size, float_bytes) for spec in draft_specs if isinstance(spec, TokenSpec)
+        )
+        beside = round(draft_bytes) + (routes.page_bytes(page_size) if routes else 0)
         pools = size_pools(
             [dataclasses.replace(first, page_bytes=first.page_bytes + beside), *others],
             Load(max_num_seqs, MOST_POSITIONS if slides else max_model_len, budget),

@@ -26,18 +26,19 @@ from mirjax.types.request import Role
 from mirjax.types.values import is_integer
 
 logger = logging.getLogger("mirjax")
-PROTOCOL_VERSION = 4
+PROTOCOL_VERSION = 5
 _GREETING_S, _RETRY_S = 30.0, 0.5
 _MOST_UNAUTHENTICATED = 64
 _HOST = r"[\w.:%-]*"
 _ADDRESS = re.compile(rf"(?P<where>\[?(?P<host>{_HOST})\]?:(?P<port>[0-9]{{1,5}}))/(?P<secret>[0-9a-zA-Z]+)")
 _DIFFERENCES = {
     "version": "releases of mirjax; install one release on both",
-    "layout": "page layouts; give both the same dtype, page_size, max_model_len and speculation",
+    "layout": "page layouts; give both the same dtype, kv_cache_dtype, page_size, max_model_len and speculation",
     "processor": (
         "logits processors; the prefill side samples the first token, so give both the same code, reading the same "
         "values, on the same minor version of Python"
     ),
+    "hooks": "hooks; give both the same code, reading the same values, on the same minor version of Python",
     "fingerprint": "weights; load the same checkpoint in the same dtype on both",
 }
 
@@ -210,6 +211,7 @@ class Pairs:
         }
         processor = self._core.config.logits_processor
         facts["processor"] = None if processor is None else fingerprint_code(processor).label
+        facts["hooks"] = {key: fingerprint_code(code).label for key, code in (self._core.config.hooks or {}).items()}
         return {"version": PROTOCOL_VERSION, **facts}
 
     def _require_pairable(self) -> None:

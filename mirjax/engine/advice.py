@@ -108,8 +108,12 @@ def _on_this_device(config: EngineConfig, placement: Placement, model: Any, imag
         yield _setting("max_model_len", _SHORT_CONTEXT)
     if config.dtype in ("auto", "float32"):
         yield _setting("dtype", "float16" if placement.before_ampere and not model.overflows_float16 else "bfloat16")
+    if config.kv_cache_dtype == "auto":
+        yield _setting("kv_cache_dtype", "int8")
     if not config.quantization and not config.deterministic:
         yield _setting("quantization", "int8")
+    if config.quantization != "int4" and not config.deterministic:
+        yield _setting("quantization", "int4")
 
 
 def _on_more_devices(placement: Placement, model: Model) -> Iterator[_Change]:

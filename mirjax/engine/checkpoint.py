@@ -14,9 +14,9 @@ from mirjax.checkpoints.load import is_headless, settings_for
 from mirjax.checkpoints.replacement import find_weights, open_for
 from mirjax.checkpoints.trained_lora import has_trained_adapter
 from mirjax.config import EngineConfig
-from mirjax.engine.deterministic import NO_PROBES
 from mirjax.frontend import Frontend
 from mirjax.models import Model, Settings, family_of, model_config
+from mirjax.models.classifier import Classifier
 from mirjax.runtime import Weights
 from mirjax.runtime.compilation_cache import tokenizer_folder
 from mirjax.types.errors import CheckpointError, InvalidArgumentError
@@ -65,8 +65,9 @@ class LoadedWeights(Weights):
         replaced: bool,
         adapted: bool = False,
         borrowed: bool = False,
+        classifier: Classifier | None = None,
     ) -> None:
-        super().__init__(model, borrowed=borrowed)
+        super().__init__(model, borrowed=borrowed, classifier=classifier)
         self.source, self.settings, self.replaced, self.adapted = source, settings, replaced, adapted
 
 
@@ -120,7 +121,6 @@ def frontend_for(checkpoint: Checkpoint, config: EngineConfig) -> Frontend:
         processor=checkpoint.source.read_processor,
         image_options=config.image_options,
         max_image_pixels=config.max_image_pixels,
-        no_probes=NO_PROBES if config.deterministic else None,
         headless=checkpoint.headless,
         cache=tokenizer_folder(config.compilation_cache),
     )

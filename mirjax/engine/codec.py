@@ -25,6 +25,7 @@ from mirjax.persistent import PageMap, SortedMap
 from mirjax.runtime.output import Output, Readout
 from mirjax.types.encoding import Encoding
 from mirjax.types.errors import ErrorCode
+from mirjax.types.hooks import Capture, FrozenArray, HookCall, Patch, Site
 from mirjax.types.lora import Lora, LoraTensors
 from mirjax.types.params import SamplingParams
 from mirjax.types.request import Outcome, Reading, Request, Role, Steering
@@ -34,6 +35,11 @@ REQUEST_TAGS: dict[str, type] = {
     "Request": Request,
     "Role": Role,
     "Steering": Steering,
+    "Site": Site,
+    "Capture": Capture,
+    "Patch": Patch,
+    "HookCall": HookCall,
+    "FrozenArray": FrozenArray,
     "Lora": Lora,
     "LoraTensors": LoraTensors,
     "Reading": Reading,

@@ -23,18 +23,14 @@ from mirjax.types.request import Reading, Request, frozen_ints
 from mirjax_kernels.selection import PALLAS_FOR_PLATFORM
 
 # Raise it with any change to a deterministic engine's arithmetic.
-_VERSION = 2
+_VERSION = 3
 _OTHER_BACKENDS = "moe_backend", "recurrent_backend"
 _OFF = "or set deterministic=False"
-NO_PROBES = (
-    "hidden_states and steering cannot be deterministic, as they compile a step of their own, which may round its "
-    f"whole batch otherwise; leave them out, {_OFF}"
-)
 # For each sequence, the log-probabilities that its last token was given.
 Findings = dict[tuple[int, ...], set[float]]
 
 
-def restrict(config: EngineConfig, placement: Placement, *, recurrent: bool) -> EngineConfig:
+def restrict(config: EngineConfig, placement: Placement, *, recurrent: bool, published: bool = False) -> EngineConfig:
     """Returns the config with kernels that can process a span token by token. Raises for nondeterministic settings."""
     split = placement.split
     if config.attention not in ("auto", "xla", "native"):
@@ -45,8 +41,13 @@ def restrict(config: EngineConfig, placement: Placement, *, recurrent: bool) -> 
     for field in _OTHER_BACKENDS:
         if (name := getattr(config, field)) in PALLAS_FOR_PLATFORM.values():
             raise InvalidArgumentError(f"{name} is not known to repeat exactly; use {field}='auto', {_OFF}")
-    if config.quantization:
-        raise InvalidArgumentError(f"int8 weights are not known to repeat exactly; leave out quantization, {_OFF}")
+    in_integers = config.activation_dtype == "int8"
+    if config.quantization and not in_integers:
+        raise InvalidArgumentError(f"quantised weights are not known to repeat exactly; leave out quantization, {_OFF}")
+    if published and not in_integers:
+        raise InvalidArgumentError(
+            f"quantised weights are not known to repeat exactly; dequantise them with `mirjax convert`, {_OFF}"
+        )
     if recurrent and config.speculation:
         raise InvalidArgumentError(
             "a model with recurrent layers cannot check drafts deterministically, as it would take them in one chunk; "

@@ -1,6 +1,7 @@
 """Loads a checkpoint, and any draft model, into the parts of an engine."""
 
 import contextlib
+import functools
 import os
 import random
 from collections.abc import Collection, Iterator
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 
 from mirjax.checkpoints import Source, WeightSource, load_weights
+from mirjax.checkpoints.classifier import read_classifier
 from mirjax.checkpoints.fingerprint import FINGERPRINT_BYTES
 from mirjax.checkpoints.load import settings_for
 from mirjax.config import EngineConfig, ResolvedConfig, Trait, fields_with
@@ -21,7 +23,10 @@ from mirjax.engine.live_engines import make_room
 from mirjax.engine.placing import divide, place
 from mirjax.engine.shared_weights import borrow, config_for, frozen_base
 from mirjax.frontend import Frontend
-from mirjax.models import empty_model
+from mirjax.models import Model, empty_model
+from mirjax.models.layers.rope import takes_short_rope
+from mirjax.models.quantization import report_dequantized
+from mirjax.models.schemes import read_quantization, stored_schemes
 from mirjax.runtime import (
     AnyRunner,
     DraftModelProposer,
@@ -34,6 +39,8 @@ from mirjax.runtime import (
 )
 from mirjax.runtime.background import run_in_thread
 from mirjax.runtime.compilation_cache import use_persistent_cache
+from mirjax_kernels import native_library
+from mirjax_kernels.native.library import Kernel
 
 # Processes may differ in these fields, and in user-supplied objects, which have no name to compare.
 _PER_PROCESS_FIELDS = fields_with(Trait.PER_PROCESS)
@@ -75,14 +82,26 @@ def load(
     if base is not None:
         weights, config, fixed = base, config_for(weights, config), ("dtype", "quantization", *fixed)
     checkpoints, frontend = read_checkpoints(model, config, revision, weights)
-    placement = place(config, [empty_model(checkpoint.settings) for checkpoint in checkpoints], mesh)
+    shapes = [empty_model(checkpoint.settings) for checkpoint in checkpoints]
+    placement = place(config, shapes, mesh)
     if base is not None:
         checkpoints[0] = borrow(checkpoints[0], base, placement)
-    kernels = run_in_thread(lambda: placement.native)
-    if futures.wait([kernels], _KERNELS_LOAD_S).not_done:
-        # The C++ kernels are compiling, and the weight layout depends on them. Load the tokenizer meanwhile.
-        frontend.preload()
+    if placement.platform == "cpu":
+        kernels = _first_kernels(config, checkpoints[0], shapes[0])
+        builds = [run_in_thread(functools.partial(native_library, kernel)) for kernel in kernels]
+        if futures.wait(builds, _KERNELS_LOAD_S).not_done:
+            # The C++ kernels are compiling, and the weight layout depends on them. Load the tokenizer meanwhile.
+            frontend.preload()
     return _assemble(checkpoints, config, placement, frontend, fixed)
+
+
+def _first_kernels(config: EngineConfig, checkpoint: Checkpoint, model: Model) -> Iterator[Kernel]:
+    """The C++ kernels that the engine will wait for, and that are best compiled side by side."""
+    yield "linear"
+    if not model.abilities.encoder_only and config.attention in ("auto", "native"):
+        yield "attention"
+    if config.quantization or read_quantization(checkpoint.settings):
+        yield "quantized"
 
 
 def load_beside(other: Parts, fingerprint: bytes, config: EngineConfig, fixed: Collection[str]) -> Parts:
@@ -140,21 +159,30 @@ def _assemble(
             if settings[index] is not checkpoint.settings:
                 plan = design(free)
             checkpoint.source.cache_settings()
+    report_dequantized(plan.model, stored_schemes(settings[0], plan.model))
     loaded, fingerprint = [], b""
     with placement.allocating("the weights", "free some of its memory, or use a smaller model"):
         for checkpoint, part in zip(checkpoints, plan.parts, strict=True):
             if checkpoint.tensors is None:
-                fingerprint += checkpoint.fingerprint
+                fingerprint, head = fingerprint + checkpoint.fingerprint, None
             else:
                 fingerprint += load_weights(part.model, checkpoint.tensors, placement.mesh, progress=config.progress)
+                head = read_classifier(part.model, checkpoint.tensors, checkpoint.settings, placement.mesh)
             origin = {"replaced": checkpoint.replaced, "adapted": checkpoint.adapted}
             loaded.append(
-                checkpoint.weights or LoadedWeights(part.model, checkpoint.source, checkpoint.settings, **origin)
+                checkpoint.weights
+                or LoadedWeights(part.model, checkpoint.source, checkpoint.settings, classifier=head, **origin)
             )
     hosts.require_equal("models", fingerprint.hex())
     fingerprint += (config.quantization or "").encode()
+    if config.kv_cache_dtype != "auto":
+        fingerprint += f"{config.kv_cache_dtype} KV cache".encode()
+    if config.activation_dtype != "auto":
+        fingerprint += f"activations {config.activation_dtype}".encode()
     if config.context_overflow == "slide":
         fingerprint += f"slide {plan.config.max_model_len} {config.keep_tokens}".encode()
+    if takes_short_rope(plan.model.config, plan.config.max_model_len):
+        fingerprint += b"short rope"
     if config.deterministic:
         fingerprint += arithmetic(plan.config, placement, plan.most_rows)
     runner = _runner(plan, loaded, placement)

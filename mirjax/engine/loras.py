@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from mirjax.checkpoints.lora import LoraSource, read_lora
+from mirjax.checkpoints.lora import LoraSource, read_adapter
 from mirjax.engine.checkpoint import LoadedWeights
 from mirjax.engine.core import Core
 from mirjax.engine.hosts import Hosts
@@ -37,9 +37,10 @@ class Loras:
                 "be applied twice; build the engine on the base alone, with share_weights=True or with no weights. To "
                 "stack a second adapter on the first, give weights=mirjax.tensors_of(model)"
             )
-        factors = _scaled(read_lora(source, runner.weights.model, alpha))
+        modules, classifier = read_adapter(source, runner.weights.model, alpha)
+        factors = _scaled(modules)
         runner.loras.layout.require_fit(factors)
-        lora = Lora.of(factors)
+        lora = Lora.of(factors, classifier.to_bytes() if classifier else b"")
         with self._core.paused("add_lora"):
             self._hosts.require_equal("adapters", [name, lora.digest.hex()])
             follow(self._core, source)
@@ -62,7 +63,7 @@ class Loras:
         with self._core.locks.edit():
             self._core.require_open()
             if not isinstance(name, str) or name not in self.by_name:
-                raise InvalidArgumentError(self._unknown(name))
+                raise InvalidArgumentError(self.unknown(name))
             self.by_name = {other: lora for other, lora in self.by_name.items() if other != name}
 
     def inherit(self, by_name: Mapping[str, Lora], in_flight: list[Lora]) -> None:
@@ -74,11 +75,11 @@ class Loras:
         self.by_name = dict(by_name)
 
     def attach(self, source: Input) -> Input:
-        """The input with the adapter that it names, or else refused."""
-        if (name := source.params.lora) is None or source.refusal:
+        """The input with the adapter that it names, or else refused. One that has its adapter already keeps it."""
+        if (name := source.params.lora) is None or source.refusal or source.request.lora:
             return source
         if (lora := self.by_name.get(name)) is None:
-            return source.refuse(ErrorCode.INVALID_PARAMS, self._unknown(name))
+            return source.refuse(ErrorCode.INVALID_PARAMS, self.unknown(name))
         return source.with_request(lora=lora)
 
     def with_digest(self, digest: bytes) -> Lora | None:
@@ -97,7 +98,8 @@ class Loras:
             )
         return runner
 
-    def _unknown(self, name: object) -> str:
+    def unknown(self, name: object) -> str:
+        """The error message for a name that no adapter has."""
         fix = suggestion(str(name), self.by_name) if self.by_name else "call add_lora first"
         return f"there is no adapter {name!r:.80}; {fix}"
 

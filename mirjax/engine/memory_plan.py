@@ -8,10 +8,11 @@ from typing import NamedTuple
 import jax
 
 from mirjax.config import EngineConfig, ResolvedConfig, Trait, fields_with
-from mirjax.engine.backends import attention_shape
+from mirjax.engine.backends import attention_shapes
 from mirjax.kv_cache.pool_spec import size_fields
-from mirjax.kv_cache.specs import AttentionSpec, OwnSpec
+from mirjax.kv_cache.specs import OwnSpec
 from mirjax.models import Model, weights_of
+from mirjax.models.matmul_backend import kernel_shapes
 from mirjax.models.weight import Matmul, array_bytes
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets, history_length, max_positions
@@ -19,6 +20,7 @@ from mirjax.runtime.device import free_host_bytes
 from mirjax.runtime.lora_layout import LoraLayout
 from mirjax.sampling import Slots
 from mirjax_kernels.attention.selection import ATTENTION
+from mirjax_kernels.quantized.xla import written_bytes
 
 # The float32 arrays of the logits' size in a step: the sampler's, and the results of two steps in flight.
 _LOGITS_COPIES = 6
@@ -135,6 +137,8 @@ def _step_bytes(config: ResolvedConfig, model: Model, encoder_rows: int) -> int:
     if model.abilities.encoder_only:
         return activations
     step = activations + _logits_bytes(config, model) + (0 if config.platform == "cpu" else _KERNEL_BYTES)
+    # This is planned before the back end is chosen, and `xla` writes out a chunk of one weight at a time.
+    step += max((written_bytes(matrix) for matrix in kernel_shapes(model)), default=0)
     if isinstance(spec := config.pools[0].specs[0], OwnSpec):  # A decode has a few copies of one layer's states.
         step += 3 * config.num_pages * max(group.layer_bytes for group in spec.groups)
     return max(step, 4 * encoder_rows * (shape.vision or shape).activation_width)
@@ -154,13 +158,14 @@ def _with_pools(
 
 def _table_fits(config: ResolvedConfig, model: Model) -> bool:
     """Whether the block tables fit in a TPU's scalar memory, if its kernel is to read them there."""
-    paged = any(isinstance(spec, AttentionSpec) for spec in model.cache_specs)
-    if not paged or config.attention not in ("auto", "pallas_tpu"):
+    if config.attention not in ("auto", "pallas_tpu") or model.abilities.encoder_only:
         return True
-    shape = attention_shape(config, model)
-    kernel = ATTENTION.backend("pallas_tpu")
-    unusable = kernel.unsupported_shape(dataclasses.replace(shape, requests=1, max_pages=1), interpret=False)
-    return bool(unusable) or kernel.table_fits(shape.requests, shape.max_pages)
+    for shape in attention_shapes(config, model):
+        kernel = ATTENTION.backend("pallas_tpu")
+        usable = not kernel.unsupported_shape(dataclasses.replace(shape, requests=1, max_pages=1), interpret=False)
+        if usable and not kernel.table_fits(shape.requests, shape.max_pages):
+            return False
+    return True
 
 
 def _require_pools(config: ResolvedConfig, placement: Placement, spare: int) -> int:

@@ -39,10 +39,15 @@ def _refusal(config: EngineConfig, model: Model) -> str | None:
         return f"takes one token at a time, but {name} has bidirectional attention; use a causal decoder-only model"
     if any(isinstance(spec, RecurrentSpec) for spec in model.cache_specs):
         return "needs a request's one slot of state, which this model's recurrent layers hold; use a model with none"
+    if model.abilities.latent or model.abilities.shared_kv:
+        lacks = "cache a latent" if model.abilities.latent else "share theirs"
+        return f"takes each layer's own K and V, but this model's layers {lacks}; use another model"
     if config.speculation is not None:
         return "cannot take its state back when a draft is rejected; leave out speculation"
     if config.context_overflow == "slide":
         return "decides for itself what is in view, so its context cannot slide; set context_overflow='error'"
+    if config.kv_cache_dtype != "auto":
+        return "keeps its own state in place of the KV cache; leave out kv_cache_dtype"
     if config.deterministic:
         return "runs other code in a decode than in a prefill, so its last bits vary; set deterministic=False"
     return None

@@ -1,5 +1,6 @@
 """`share_weights=True`: an engine that reads a trainer's frozen base where it lies."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,8 +13,8 @@ from mirjax.config import EngineConfig
 from mirjax.engine.checkpoint import Checkpoint, LoadedWeights
 from mirjax.engine.core import Core
 from mirjax.models import Decoder, weights_of
-from mirjax.models.int8 import Int8
 from mirjax.models.lora_sites import adaptable_modules
+from mirjax.models.quantization import held_schemes
 from mirjax.runtime import Placement
 from mirjax.runtime.resident import model_signature
 from mirjax.types.errors import InvalidArgumentError
@@ -38,9 +39,10 @@ def frozen_base(model: Any) -> Decoder:
 
 def config_for(model: Any, config: EngineConfig) -> EngineConfig:
     """The config, with the fields that the shared model's arrays decide."""
-    quantized = any(isinstance(weight.get_raw_value(), Int8) for weight in weights_of(model))
     dtype = model.embedding.dtype.name
-    fields = {"dtype": dtype, "quantization": "int8" if quantized else None, "scan_layers": model.scan_layers}
+    fields = {"dtype": dtype, "quantization": model.quantization, "scan_layers": model.scan_layers}
+    if config.activation_dtype != "auto":
+        raise InvalidArgumentError(f"a shared model does not round its activations; drop activation_dtype, {_OR_COPY}")
     if config.deterministic and model.exact is not None and (matched := model.exact.config.dtype) != dtype:
         raise InvalidArgumentError(
             f"the shared model repeats the bits of an engine in {matched}, but its base is in {dtype}, which this "
@@ -63,8 +65,9 @@ def borrow(checkpoint: Checkpoint, base: Decoder, placement: Placement) -> Check
             f"the shared model must be whole on each of the engine's devices; give LLM its mesh, {_OR_COPY}"
         )
     model = _on_mesh(placement, base)
-    weights = LoadedWeights(model, checkpoint.source, checkpoint.settings, replaced=True, borrowed=True)
-    return checkpoint._replace(tensors=None, weights=weights, fingerprint=fingerprint_of(model))
+    settings = dataclasses.replace(checkpoint.settings, schemes=held_schemes(base))
+    weights = LoadedWeights(model, checkpoint.source, settings, replaced=True, borrowed=True)
+    return checkpoint._replace(settings=settings, tensors=None, weights=weights, fingerprint=fingerprint_of(model))
 
 
 def follow(core: Core, model: Any) -> None:

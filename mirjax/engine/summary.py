@@ -25,6 +25,8 @@ def engine_html(name: str, core: Core, stats: Stats) -> str:
 
 def _pool(pool: PoolSpec) -> str:
     text = f"{pool.pages:,} {pool.kind} pages of {pool.page_size} tokens ({pool.pages * pool.page_bytes / GIB:.2f} GiB)"
+    if pool.kv_cache_dtype:
+        text += f" in {pool.kv_cache_dtype}"
     return f"{text}, and {pool.host_pages:,} on the host" if pool.host_pages else text
 
 

@@ -1,18 +1,25 @@
 """Support for a training loop: sleep and wake, which free and restore the KV cache, and weight updates."""
 
+import logging
+
+from jax.sharding import Mesh
 from jaxtyping import Array
 
-from mirjax.checkpoints import WeightSource, check_weights, load_weights, tensors_of
+from mirjax.checkpoints import Catalogue, WeightSource, check_weights, load_weights, tensors_of
+from mirjax.checkpoints.classifier import read_classifier
+from mirjax.checkpoints.placing import whole_on
 from mirjax.checkpoints.replacement import find_weights, is_adapter_on, open_for
 from mirjax.checkpoints.trained_lora import has_trained_adapter
 from mirjax.engine.checkpoint import LoadedWeights, replaces
 from mirjax.engine.core import Core
 from mirjax.engine.loop import Loop
 from mirjax.engine.shell import Shell
+from mirjax.models.classifier import Classifier
 from mirjax.runtime.resident import model_signature, with_weights
 from mirjax.scheduler.commands import Restart, Reweight
 from mirjax.types.errors import InvalidArgumentError
 
+logger = logging.getLogger("mirjax")
 # Loading needs memory for the new weights, plus a tensor or two in transit.
 _LOAD_MEMORY_FACTOR = 1.5
 
@@ -20,7 +27,9 @@ _LOAD_MEMORY_FACTOR = 1.5
 def weights(core: Core) -> dict[str, Array]:
     runner = core.runner.parts[0]
     with core.paused("weights"), runner.placement.allocating("a copy of the weights", "call sleep() first"):
-        return tensors_of(runner.weights.model)
+        head = runner.weights.classifier.tensors if runner.weights.classifier else {}
+        copies = {name: whole_on(runner.placement.mesh, tensor.copy()) for name, tensor in head.items()}
+        return tensors_of(runner.weights.model) | copies
 
 
 def update_weights(shell: Shell, source: WeightSource, in_flight: str) -> None:
@@ -42,6 +51,7 @@ def update_weights(shell: Shell, source: WeightSource, in_flight: str) -> None:
     opened = check_weights(model, open_for(old.source, old.settings, found))
     _finish_in_flight(shell.loop, in_flight)
     with core.paused("update_weights"):
+        head = _new_classifier(runner.weights, opened, placement.mesh)
         free, keeps = min(shell.hosts.share(placement.free_bytes())), in_flight == "keep" and bool(core.replicas.busy)
         if free < _LOAD_MEMORY_FACTOR * model.weight_bytes and not keeps:
             _drop_caches(core)  # They are about to be stale.
@@ -50,7 +60,7 @@ def update_weights(shell: Shell, source: WeightSource, in_flight: str) -> None:
             fingerprint = load_weights(model, opened, placement.mesh, progress=core.config.progress)
         shell.hosts.require_equal("new weights", fingerprint.hex())
         replaced = replaces(old.source, found)
-        runner.swap(LoadedWeights(model, old.source, old.settings, replaced=replaced, adapted=adapted))
+        runner.swap(LoadedWeights(model, old.source, old.settings, replaced=replaced, adapted=adapted, classifier=head))
         with core.locks.edit():
             # Keep the rest of the fingerprint, which covers the draft model and the settings.
             fingerprint += core.replicas.fingerprint[len(fingerprint) :]
@@ -79,6 +89,15 @@ def wake(core: Core) -> None:
             raise
         with core.locks.edit():
             core.set_asleep(False)
+
+
+def _new_classifier(old: LoadedWeights, opened: Catalogue, mesh: Mesh) -> Classifier | None:
+    """The classifier head after an update. Requests in flight count on one, so the old one stays if none comes."""
+    head = read_classifier(old.model, opened, old.settings, mesh)
+    if head is None and old.classifier is not None:
+        names = " and ".join(old.classifier.spec.names)
+        logger.warning("%s has no classifier head of just %s, so the engine keeps its own", opened.name, names)
+    return head or old.classifier
 
 
 def _require_choice(in_flight: object, choices: tuple[str, ...]) -> None:

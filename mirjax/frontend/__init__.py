@@ -7,6 +7,7 @@ from mirjax.frontend.inputs import Input
 from mirjax.frontend.prompts import (
     Conversation,
     PromptLike,
+    classified_of,
     conversations_of,
     is_conversation,
     pairs_of,
@@ -23,6 +24,7 @@ __all__ = [
     "Frontend",
     "Input",
     "PromptLike",
+    "classified_of",
     "conversations_of",
     "is_conversation",
     "pairs_of",

@@ -1,5 +1,6 @@
 """Incremental detokenizing, with stop-string detection."""
 
+import bisect
 import collections
 import functools
 import os
@@ -21,11 +22,19 @@ _FIRST_SURROGATE = 0xD800
 
 
 class _Search(NamedTuple):
-    """A stop string and the tail of the text to search. `positions` has each character's index in the whole text."""
+    """A stop string and the tail of the text to search. `positions` has each character's index in the whole text.
+
+    `given` is the stop string as the request has it.
+    """
 
     stop: str
     tail: str
     positions: Sequence[int]
+    given: str
+
+
+# Where a stop string starts in the text, and that string.
+_Match = tuple[int, str]
 
 
 class Detokenizer:
@@ -57,6 +66,7 @@ class Detokenizer:
         # searched for stop strings.
         self._settled = self._stable = self._searched = 0
         self.taken = 0  # Characters of `output` that were already returned.
+        self.stopped_by: str | None = None  # The stop string that the text was cut at.
         # The latest skipped special tokens that occur in a stop string, each with its offset in `text`.
         self._specials: collections.deque[tuple[int, str]] = collections.deque(maxlen=sum(map(len, stops)))
         self._start_after(self._end_of(prompt))
@@ -97,11 +107,11 @@ class Detokenizer:
         """Returns whether the token completes a stop string, and if so cuts the text before that string."""
         decoded, before = self._text_with([token]), self.output
         if decoded == self._decoded and (spelling := self._hidden(token)) is not None:
-            starts = self._add_hidden(spelling)
+            matches = self._add_hidden(spelling)
         else:
-            starts = self._add_shown(token, decoded)
-        if may_stop and starts:
-            self.text = self.text[: min(starts)]
+            matches = self._add_shown(token, decoded)
+        if may_stop and matches:
+            self._cut(self.text, matches)
             return True
         return may_stop and self._clean_up is not None and self._cut_cleaned(before)
 
@@ -125,8 +135,11 @@ class Detokenizer:
     def take(self) -> str:
         """Returns the output since the last call. Holds back text that could still change or become a stop string."""
         end = self._stable
-        for stop, tail, positions in self._searches(self._stable, self._stable):
-            end = min([end, *(at for index, at in enumerate(positions) if stop.startswith(tail[index:]))])
+        for stop, tail, positions, _ in self._searches(self._stable, self._stable):
+            index = tail.find(stop[0])
+            while index >= 0 and not stop.startswith(tail[index:]):
+                index = tail.find(stop[0], index + 1)
+            end = end if index < 0 else min(end, positions[index])
         if self._clean_up is None:
             piece = self.text[self.taken : end]
         else:
@@ -142,25 +155,30 @@ class Detokenizer:
         """Truncates at a stop string that the clean-up has created since the output was `before`."""
         output = self.output
         seen = len(os.path.commonprefix([before, output]))  # noqa: RUF071
-        starts = [at for stop in self._stops if (at := output.find(stop, max(seen - len(stop) + 1, 0))) >= 0]
-        if starts:
-            self.text, self._clean_up = output[: min(starts)], None
-        return bool(starts)
+        matches = [(at, stop) for stop in self._stops if (at := output.find(stop, max(seen - len(stop) + 1, 0))) >= 0]
+        if matches:
+            self._cut(output, matches)
+            self._clean_up = None
+        return bool(matches)
 
-    def _add_hidden(self, spelling: str) -> list[int]:
-        """Returns where each stop string starts that ends with this special token."""
+    def _cut(self, text: str, matches: list[_Match]) -> None:
+        start, self.stopped_by = min(matches)
+        self.text = text[:start]
+
+    def _add_hidden(self, spelling: str) -> list[_Match]:
+        """Returns each stop string that ends with this special token."""
         if not spelling or not any(spelling in stop for stop in self._stops):
             return []
         end = len(self.text)
         self._specials.append((end, spelling))
         return [
-            positions[-len(stop)]
-            for stop, tail, positions in self._searches(end, end)
+            (positions[-len(stop)], given)
+            for stop, tail, positions, given in self._searches(end, end)
             if stop.endswith(self._stand_ins()[spelling]) and tail.endswith(stop)
         ]
 
-    def _add_shown(self, token: int, decoded: str) -> list[int]:
-        """Returns where each stop string starts that ends in the new text."""
+    def _add_shown(self, token: int, decoded: str) -> list[_Match]:
+        """Returns each stop string that ends in the new text."""
         self._decoded = decoded
         self._pending.append(token)
         is_whole = not decoded.endswith(_REPLACEMENT) or self._last_pieces().endswith(_LITERAL_REPLACEMENTS)
@@ -174,13 +192,13 @@ class Detokenizer:
                 self._start_after(self._pending)
         if end <= seen:
             return []
-        starts = []
-        for stop, tail, positions in self._searches(seen, end):
+        matches = []
+        for stop, tail, positions, given in self._searches(seen, end):
             # A special token at `seen` came before the new text, which so starts at the last of these positions.
-            first_new = sum(at <= seen for at in positions) - 1
+            first_new = bisect.bisect_right(positions, seen) - 1
             if (index := tail.find(stop, max(first_new - len(stop) + 1, 0))) >= 0:
-                starts.append(positions[index])
-        return starts
+                matches.append((positions[index], given))
+        return matches
 
     def _searches(self, start: int, end: int) -> Iterator[_Search]:
         """For each stop string, the text that a match touching `text[start:end]` could cover.
@@ -190,7 +208,7 @@ class Detokenizer:
         """
         for stop in self._stops:
             first = max(start - len(stop), 0)
-            yield _Search(stop, self.text[first:end], range(first, end))
+            yield _Search(stop, self.text[first:end], range(first, end), stop)
             specials = [(at, spelling) for at, spelling in self._specials if first <= at <= end and spelling in stop]
             if specials:
                 stand_ins = self._stand_ins()
@@ -198,7 +216,7 @@ class Detokenizer:
                 merged = sorted([*merged, *enumerate(self.text[first:end], first)], key=lambda item: item[0])
                 pattern = "|".join(map(re.escape, stand_ins))
                 marked = re.sub(pattern, lambda match: self._stand_ins()[match[0]], stop)
-                yield _Search(marked, "".join(character for _, character in merged), [at for at, _ in merged])
+                yield _Search(marked, "".join(character for _, character in merged), [at for at, _ in merged], stop)
 
     def _stand_ins(self) -> dict[str, str]:
         spellings = sorted({spelling for _, spelling in self._specials}, key=lambda text: (-len(text), text))

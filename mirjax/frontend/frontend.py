@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,10 @@ from mirjax.frontend.limits import too_many_characters, too_many_ids, too_many_t
 from mirjax.frontend.messages import split_images, with_parts
 from mirjax.frontend.param_checks import params_problem
 from mirjax.frontend.pictures import ImageError
-from mirjax.frontend.probes import with_probes
 from mirjax.frontend.prompts import Conversation
+from mirjax.frontend.replies import Replies, ToolChoice, ToolUse, with_descriptions, with_reasoning_key
+from mirjax.frontend.reply_formats import ReplyFormat
+from mirjax.frontend.reply_parser import ReplyParser, ReplySpec
 from mirjax.frontend.templates import render_chat
 from mirjax.frontend.tokenizer import Tokenizer
 from mirjax.models import Settings, family_of, model_config
@@ -39,7 +42,6 @@ class Frontend:
         processor: Returns the `image_processor` settings and any `chat_template`. Called only for a vision model.
         image_options: Override those settings.
         max_image_pixels: A larger image is refused before it is decoded.
-        no_probes: Why a request cannot have steering or hidden states here, if it cannot.
         headless: The checkpoint stores no LM head, though its config implies one.
         cache: A folder that caches the tokenizer for later processes.
     """
@@ -53,7 +55,6 @@ class Frontend:
         processor: Callable[[], Mapping[str, Any]] = dict,
         image_options: Mapping[str, Any] | None = None,
         max_image_pixels: int = EngineConfig.max_image_pixels,
-        no_probes: str | None = None,
         headless: bool = False,
         cache: Path | None = None,
     ) -> None:
@@ -64,10 +65,10 @@ class Frontend:
         if headless:
             reason = "it stores no lm_head.weight and its config does not tie that to the embedding"
             self.abilities = self.abilities.without_head(reason)
+        if self.abilities.embed and (settings.get("architectures") or [""])[0].endswith("ForSequenceClassification"):
+            self.abilities = dataclasses.replace(self.abilities, classify=True)
         self.vocab_size, self.width, self.causal = model.vocab_size, model.width, not self.abilities.encoder_only
         self.start_token = model.start_token if self.abilities.encoder_decoder else None
-        self._no_probes = no_probes
-        self.depth = len(model.layers) if self.abilities.hidden_states else None
         self._images: ImageReader | None = None
         template = None
         if self.abilities.images:
@@ -78,6 +79,7 @@ class Frontend:
         elif image_options:
             raise InvalidArgumentError("this model reads text alone, so it has no image_options; leave them out")
         self._tokenizer = Tokenizer(folder, template, cache)
+        self._spellings = functools.lru_cache(maxsize=16)(self._spell)
         self.generation = GenerationConfig(generation, config, self.vocab_size)
 
     @property
@@ -92,6 +94,10 @@ class Frontend:
     @functools.cached_property
     def grammars(self) -> Grammars:
         return Grammars(self.tokenizer, self.vocab_size)
+
+    @functools.cached_property
+    def _replies(self) -> Replies:
+        return Replies(self.tokenizer)
 
     @functools.cached_property
     def special_ends(self) -> tuple[int, int]:
@@ -129,21 +135,67 @@ class Frontend:
         context: int | None = None,
         *,
         tools: Sequence[Any] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         **queueing: Any,
     ) -> Input:
         """Renders and tokenizes a chat. The template writes any BOS token itself, so none is added."""
         self.require_ability("generate")
-        tokenizer, prompt = self.require_tokenizer("a chat"), Prompt("", **queueing)
+        prompt = Prompt("", **queueing)
+        use = ToolUse.of(plain_tree(tools), tool_choice, parallel_tool_calls)
+        if use.forced and continue_final_message:
+            raise InvalidArgumentError("a forced tool call starts a new message; leave out continue_final_message")
         options = {
-            "tools": plain_tree(tools),
+            "tools": use.tools,
             "add_generation_prompt": not continue_final_message,
             "continue_final_message": continue_final_message,
             **plain_tree(chat_template_kwargs or {}),
         }
-        if not tokenizer.chat_template and not options.get("chat_template"):
-            raise InvalidArgumentError("the checkpoint has no chat template; use generate, or an instruct model")
+        if not self.has_chat_template(options):
+            raise InvalidArgumentError(
+                "the checkpoint has no chat template; use generate or an instruct model, or set one with "
+                "llm.tokenizer.chat_template, which is --chat_template in mirjax serve"
+            )
+        form = self._replies.format_for(options)
+        if form.needs_descriptions and use.tools:
+            options["tools"] = with_descriptions(use.tools)
+        rendered = self.render(with_reasoning_key(messages, form.reasoning_key), prompt, params, options)
+        if isinstance(rendered, Input):
+            return rendered
+        source = self._encode(rendered, params, rendered.text or "", context, add_special_tokens=False)
+        return source if source.refusal else self._with_reply(source, form, rendered.text or "", use)
+
+    def reply_parser(self, source: Input) -> ReplyParser | None:
+        """A parser for one sample of a chat, or None for any other prompt."""
+        if source.reply is None:
+            return None
+        hides_markers = source.reply.markers and source.params.skip_special_tokens
+        return ReplyParser(source.reply, self._tokenizer.plain if hides_markers else None, source.sequence)
+
+    def _with_reply(self, source: Input, form: ReplyFormat, text: str, use: ToolUse) -> Input:
+        """Says how a chat's output is parsed, and compiles the grammar of any forced call."""
+        try:
+            reply, params = self._replies.plan(form, text, source.params, use)
+            source = source._replace(reply=reply)
+            if not reply.forced:
+                return source
+            constraint = self.grammars.compile(
+                params, source.request.stop_tokens, source.sequence, reply.grammar_tokens
+            )
+        except InvalidArgumentError as error:
+            return source.refuse(ErrorCode.INVALID_PARAMS, f"the tool call cannot be forced: {error}")
+        return source._replace(constraint=constraint).with_request(params=params)
+
+    def has_chat_template(self, options: Mapping[str, Any]) -> bool:
+        return bool(self.require_tokenizer("a chat").chat_template or options.get("chat_template"))
+
+    def render(
+        self, messages: Conversation, prompt: Prompt, params: SamplingParams, options: Mapping[str, Any]
+    ) -> Prompt | Input:
+        """The `prompt` with the chat template's text and the messages' images, or else a refused `Input`."""
+        tokenizer = self.require_tokenizer("a chat")
         if not messages:
             return Input.refused(prompt, params, "the conversation is empty; give at least one message")
         try:
@@ -165,7 +217,7 @@ class Frontend:
             text = render_chat(tokenizer, marked, options, text_only=self._images is None)
         except Exception as error:  # A template can raise any exception.
             return Input.refused(prompt, params, f"the chat template failed on these messages: {error}")
-        return self._encode(prompt, params, text, context, add_special_tokens=False)
+        return dataclasses.replace(prompt, text=text)
 
     def read_tokens(self, prompt: Prompt, params: SamplingParams, ids: list[int]) -> Input:
         """Checks the ids, and expands the placeholders of the prompt's images."""
@@ -180,6 +232,19 @@ class Frontend:
             source = Input.of(dataclasses.replace(prompt, images=()), params, ids).with_request(encodings=encodings)
         problem = outside_vocabulary("the prompt", ids, self.vocab_size)
         return source if problem is None else source.refuse(ErrorCode.INVALID_PROMPT, problem)
+
+    def with_params(self, source: Input, params: SamplingParams) -> Input:
+        """A prompt that has been read, under other sampling parameters.
+
+        A chat's reply is parsed as before, and a forced call stays forced, unless they bring a constraint of their own.
+        """
+        reply = source.reply
+        if reply is not None and params.constrained and not (reply.forced and params.grammar == source.params.grammar):
+            reply = ReplySpec()
+        elif reply is not None and reply.forced:
+            params = dataclasses.replace(params, grammar=source.params.grammar)
+        again = Input.of(source.prompt, params, source.token_ids).with_request(encodings=source.request.encodings)
+        return self._for_sampling(again._replace(reply=reply))
 
     def require_ability(self, call: str) -> None:
         self.abilities.require(call)
@@ -226,7 +291,7 @@ class Frontend:
         if self.start_token is not None:
             source = source.as_source([self.generation.start_token(self.start_token)])
         try:
-            params = self.generation.for_request(source.params, len(source.sequence))
+            params = self.generation.for_request(self._with_bad_words(source.params), len(source.sequence))
         except InvalidArgumentError as error:
             return source.refuse(ErrorCode.INVALID_PARAMS, str(error))
         if params.stop:
@@ -240,11 +305,28 @@ class Frontend:
         if params.prompt_logprobs:
             source = source.with_request(reading=Reading(0, len(source.token_ids) - 1))
         try:
-            constraint = self.grammars.compile(params, stops, source.sequence) if params.constrained else None
+            constraint = None
+            if params.constrained:
+                constraint = self.grammars.compile(params, stops, source.sequence, source.grammar_tokens)
         except InvalidArgumentError as error:
             return source.refuse(ErrorCode.INVALID_PARAMS, str(error))
-        source = source._replace(constraint=constraint).with_request(stop_tokens=stops)
-        return with_probes(source, self.depth, self.width, self._no_probes)
+        return source._replace(constraint=constraint).with_request(stop_tokens=stops)
+
+    def _with_bad_words(self, params: SamplingParams) -> SamplingParams:
+        """The params with a ban in `logit_bias` or `sequence_bias` for each spelling of their `bad_words`."""
+        if not params.bad_words:
+            return params
+        words = self._spellings(tuple(params.bad_words))
+        logit_bias = {**(params.logit_bias or {}), **{word[0]: -math.inf for word in words if len(word) == 1}}
+        sequence_bias = (*params.sequence_bias, *((word, -math.inf) for word in words if len(word) > 1))
+        return dataclasses.replace(params, logit_bias=logit_bias or None, sequence_bias=sequence_bias)
+
+    def _spell(self, words: tuple[str, ...]) -> list[tuple[int, ...]]:
+        if problem := invalid_unicode("".join(words)):
+            raise InvalidArgumentError(problem.replace("the prompt", "bad_words"))
+        tokenizer = self.require_tokenizer("bad_words", plain=True)
+        texts = (space + word.lstrip() for word in words for space in ("", " "))
+        return [tuple(tokenizer.encode(text, add_special_tokens=False, verbose=False)) for text in texts]
 
     def require_tokenizer(self, what: str, *, plain: bool = False) -> Any:
         if (tokenizer := self._tokenizer.plain if plain else self.tokenizer) is None:

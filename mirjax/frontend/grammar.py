@@ -14,6 +14,8 @@ from mirjax.types.constraints import KINDS, brief, grammar_of, on_large_stack, r
 from mirjax.types.params import SamplingParams
 
 _DEAD_END = "no token can go on, as the tokenizer lacks a character, a stop token is needed as text, or nothing matches"
+# Whether the output opens a text, and the special tokens that read as text. Each view has its own vocabulary.
+_View = tuple[bool, frozenset[int]]
 
 
 class Grammars:
@@ -22,16 +24,21 @@ class Grammars:
     def __init__(self, tokenizer: Any, vocab_size: int, capacity: int = 64) -> None:
         self.compilations = 0
         self._tokenizer, self._vocab_size, self._capacity = tokenizer, vocab_size, capacity
-        self._vocabularies: dict[bool, Vocabulary] = {}
-        self._compiled: OrderedDict[tuple[str, bool], Any] = OrderedDict()
+        self._vocabularies: dict[_View, Vocabulary] = {}
+        self._compiled: OrderedDict[tuple[str, _View], Any] = OrderedDict()
         self._lock = threading.Lock()
 
     def compile(
-        self, params: SamplingParams, stop_tokens: tuple[int, ...], context: Sequence[int] | None = None
+        self,
+        params: SamplingParams,
+        stop_tokens: tuple[int, ...],
+        context: Sequence[int] | None = None,
+        shown: frozenset[int] = frozenset(),
     ) -> "Constraint":
         """Compiles a request's constraint. `context` has the tokens before the output; None stands for any text.
 
-        With no text before it, SentencePiece drops the first token's space, so that `▁yes` spells `yes`.
+        With no text before it, SentencePiece drops the first token's space, so that `▁yes` spells `yes`. The grammar
+        may use the special tokens in `shown`, as their text.
         """
         kind = next(kind for kind in KINDS if getattr(params, kind) is not None)
         if not hasattr(self._tokenizer, "backend_tokenizer"):
@@ -40,10 +47,10 @@ class Grammars:
         grammar = grammar_of(kind, getattr(params, kind))
         with self._lock:
             opening = context is not None and self._drops_space(context, params.skip_special_tokens)
-            if opening not in self._vocabularies:
-                self._vocabularies[opening] = Vocabulary(self._tokenizer, self._vocab_size, opening=opening)
-            vocabulary = self._vocabularies[opening]
-            parser = self._parser(grammar, opening)
+            if (view := (opening, shown)) not in self._vocabularies:
+                self._vocabularies[view] = Vocabulary(self._tokenizer, self._vocab_size, opening=opening, shown=shown)
+            vocabulary = self._vocabularies[view]
+            parser = self._parser(grammar, view)
         constraint = Constraint(kind, vocabulary, parser, frozenset(stop_tokens), vocabulary.row(stop_tokens))
         trial = constraint.start()
         trial.masks()
@@ -51,13 +58,13 @@ class Grammars:
             raise refusal(kind, trial.reason)
         return constraint
 
-    def _parser(self, grammar: str, opening: bool) -> Any:
+    def _parser(self, grammar: str, view: _View) -> Any:
         from llguidance import LLMatcher, LLParserLimits
 
-        if (key := (grammar, opening)) not in self._compiled:
+        if (key := (grammar, view)) not in self._compiled:
             self.compilations += 1
             limits = LLParserLimits(verbose_errors=False)
-            inner = self._vocabularies[opening].inner
+            inner = self._vocabularies[view].inner
             self._compiled[key] = on_large_stack(lambda: LLMatcher(inner, grammar, log_level=0, limits=limits))
         self._compiled.move_to_end(key)
         if len(self._compiled) > self._capacity:

@@ -1,7 +1,7 @@
 """A tokenizer as llguidance sees it: the bytes that each token adds to the decoded text."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,15 +23,17 @@ class Vocabulary:
     First are the model's tokens. A special token or a padding id has no bytes, and so is never allowed. With `opening`,
     the same tokens follow as they read at the start of a text, where SentencePiece drops a space. Last are every byte
     and an end token, which llguidance relies on and the model never sees.
+
+    The special tokens in `shown` read as their text, so that a grammar can ask for them.
     """
 
-    def __init__(self, tokenizer: Any, size: int, *, opening: bool) -> None:
+    def __init__(self, tokenizer: Any, size: int, *, opening: bool, shown: Collection[int] = ()) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         self.words = -(-size // 32)
         padding = [b""] * (32 * self.words - size)
-        texts = _token_bytes(tokenizer, size, alone=False)
-        first = _token_bytes(tokenizer, size, alone=True) if opening else texts
+        texts = token_bytes(tokenizer, size, shown)
+        first = token_bytes(tokenizer, size, shown, alone=True) if opening else texts
         self.size, self.first_offset = size, 32 * self.words if opening else 0
         self.text_row = self.row(token for token, text in enumerate(texts) if text)
         self.silent = frozenset(token for token, text in enumerate(texts) if text and not first[token])
@@ -61,10 +63,12 @@ class _Table:
         return [self._first_byte + byte for byte in text]
 
 
-def _token_bytes(tokenizer: Any, size: int, *, alone: bool) -> list[bytes]:
+def token_bytes(tokenizer: Any, size: int, shown: Collection[int], *, alone: bool = False) -> list[bytes]:
+    """What each token adds to a text, or `alone` starts one with. A special token adds nothing unless `shown`."""
     backend = tokenizer.backend_tokenizer
     added = backend.get_added_tokens_decoder()
     special = {*tokenizer.all_special_ids, *(token for token, added_token in added.items() if added_token.special)}
+    special = {token for token in special if token not in shown}
     pieces = [(token not in special and backend.id_to_token(token)) or "" for token in range(size)]
     steps = _steps(backend.decoder and json.loads(backend.decoder.__getstate__()))
     if "ByteLevel" in steps:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from mirjax.frontend.grammar import Constraint
+from mirjax.frontend.reply_parser import ReplySpec
 from mirjax.types.encoding import Encoding
 from mirjax.types.errors import ErrorCode
 from mirjax.types.params import SamplingParams
@@ -24,6 +25,7 @@ class Input(NamedTuple):
         request: The template from which each sample's `Request` is made.
         decoder_ids: What the decoder starts with, if `token_ids` are an encoder's source.
         truncated: How many tokens truncation removed.
+        reply: How the output is parsed, if the prompt is a chat.
     """
 
     prompt: Prompt
@@ -33,6 +35,7 @@ class Input(NamedTuple):
     constraint: Constraint | None = None
     decoder_ids: list[int] | None = None
     truncated: int = 0
+    reply: ReplySpec | None = None
 
     @staticmethod
     def of(prompt: Prompt, params: SamplingParams, token_ids: list[int]) -> "Input":
@@ -52,6 +55,11 @@ class Input(NamedTuple):
     def sequence(self) -> list[int]:
         """The tokens that the output follows."""
         return self.token_ids if self.decoder_ids is None else self.decoder_ids
+
+    @property
+    def grammar_tokens(self) -> frozenset[int]:
+        """The special tokens that its grammar may use."""
+        return frozenset() if self.reply is None else self.reply.grammar_tokens
 
     def with_request(self, **fields: Any) -> "Input":
         """A copy with these fields of its request changed."""

@@ -14,6 +14,7 @@ def params_problem(source: Input, stop_tokens: Sequence[int], vocab_size: int) -
     in_sequences = [token for tokens, _ in params.sequence_bias for token in tokens]
     named = {
         "logit_bias": list(bias),
+        "allowed_token_ids": params.allowed_token_ids or (),
         "stop_token_ids": params.stop_token_ids,
         "sequence_bias": in_sequences,
         "begin_suppress_tokens": begin,
@@ -29,11 +30,13 @@ def params_problem(source: Input, stop_tokens: Sequence[int], vocab_size: int) -
         banned.update(stop_tokens)
     if len(banned) == vocab_size:
         return "logit_bias and the minimum length ban every token; allow at least one"
+    if params.allowed_token_ids and banned.issuperset(params.allowed_token_ids):
+        return "logit_bias, bad_words and the minimum length ban all of allowed_token_ids; allow at least one"
 
     if (count := len(in_sequences) + len(begin)) > MAX_RULE_TOKENS:
         return (
-            f"sequence_bias and begin_suppress_tokens, with the checkpoint's bad_words_ids, hold {count} tokens, "
-            f"but the limit is {MAX_RULE_TOKENS}; shorten them"
+            f"sequence_bias, bad_words and begin_suppress_tokens, with the checkpoint's bad_words_ids, hold "
+            f"{count} tokens, but the limit is {MAX_RULE_TOKENS}; shorten them"
         )
     if has_encoder and params.encoder_no_repeat_ngram_size and len(source.token_ids) > MAX_RULE_TOKENS - count:
         return (

@@ -1,16 +1,24 @@
 """Normalises the `prompts` and `messages` arguments, which may each be one item or a list."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mirjax.types.errors import InvalidArgumentError
 from mirjax.types.prompt import Prompt
 from mirjax.types.values import is_integer, plain
+from mirjax.types.vllm_names import vllm_advice
 
 PromptLike = str | Sequence[int] | np.ndarray | Prompt
 Conversation = Sequence[Mapping[str, Any]]
+
+
+class TextPair(NamedTuple):
+    """Two texts that a classifier reads together, such as a query and a passage."""
+
+    text: str
+    text_pair: str
 
 
 def prompt_of(prompt: Any) -> Prompt:
@@ -18,9 +26,10 @@ def prompt_of(prompt: Any) -> Prompt:
     if isinstance(prompt, Prompt):
         return prompt
     if prompt is None or isinstance(prompt, Mapping) or is_conversation(prompt):
-        raise InvalidArgumentError(
-            f"a prompt is a string, a list of token ids or a Prompt, not {prompt!r:.80}; messages go to chat"
-        )
+        keys = prompt if isinstance(prompt, Mapping) else ()
+        fixes = [f"{key!r}: {advice}" for key in keys if (advice := vllm_advice("prompt option", key))]
+        fix = "; ".join(fixes) or "messages go to chat"
+        raise InvalidArgumentError(f"a prompt is a string, a list of token ids or a Prompt, not {prompt!r:.80}; {fix}")
     return Prompt(text=prompt) if isinstance(prompt, str) else Prompt(token_ids=prompt)
 
 
@@ -39,6 +48,29 @@ def pairs_of(contexts: Any, continuations: Any) -> list[tuple[Prompt, Prompt]]:
         )
     firsts = firsts * len(seconds) if len(firsts) == 1 else firsts
     return list(zip(firsts, seconds * len(firsts) if len(seconds) == 1 else seconds, strict=True))
+
+
+def classified_of(prompts: Any) -> list[Prompt | TextPair | Conversation]:
+    """Returns the list that `classify` takes. Strings are a pair only inside it, so `["a", "b"]` is two prompts."""
+    prompts = _listed(prompts)
+    if not isinstance(prompts, list) or (prompts and is_integer(prompts[0])) or is_conversation(prompts):
+        prompts = [prompts]
+    return list(map(_classified, prompts))
+
+
+def _classified(prompt: Any) -> Prompt | TextPair | Conversation:
+    prompt = _listed(prompt)
+    if is_conversation(prompt):
+        return conversations_of(prompt)[0]
+    if isinstance(prompt, list) and any(isinstance(part, str) for part in prompt):
+        if len(prompt) != 2 or not all(isinstance(part, str) for part in prompt):
+            raise InvalidArgumentError(f"a pair is two strings, not {prompt!r:.80}")
+        return TextPair(*map(str, prompt))
+    if prompt is None or isinstance(prompt, Mapping):
+        raise InvalidArgumentError(
+            f"a prompt is a string, a pair of strings, a list of messages or of token ids, not {prompt!r:.80}"
+        )
+    return prompt_of(prompt)
 
 
 def is_conversation(value: object) -> bool:
@@ -61,5 +93,9 @@ def conversations_of(messages: Any) -> list[Conversation]:
 
 def _listed(value: Any) -> Any:
     """Converts an iterable to a list, unless it is a string, bytes or a mapping."""
+    if hasattr(type(value), "columns"):
+        raise InvalidArgumentError(
+            f"a {type(value).__name__} is a table, whose items are not prompts; give one column, or a list of its rows"
+        )
     value = plain(value)
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else value

@@ -13,14 +13,14 @@ from mirjax.types.prompt import Prompt
 from mirjax.types.request import Reading
 
 # With a fixed seed these requests draw none from the engine, so they do not affect later samples.
-_NO_SAMPLING = SamplingParams(seed=0)
+NO_SAMPLING = SamplingParams(seed=0)
 
 
 def read_embedding(frontend: Frontend, prompt: Prompt, pooling: Pooling, context: int) -> Input:
     """The input that embeds a prompt. `context` is the engine's maximum length."""
     if prompt.images and pooling.image_options:
         message = f"the checkpoint's processing_kwargs set {', '.join(pooling.image_options)} for images"
-        return Input.refused(prompt, _NO_SAMPLING, f"{message}; remove them there, and give them as image_options")
+        return Input.refused(prompt, NO_SAMPLING, f"{message}; remove them there, and give them as image_options")
     limit = min(pooling.max_tokens or context, context) if pooling.truncate else None
     if prompt.text is None:
         given = prompt.token_ids or ()
@@ -28,20 +28,19 @@ def read_embedding(frontend: Frontend, prompt: Prompt, pooling: Pooling, context
     else:
         text = prompt.text if limit is None else shortened(frontend, prompt.text, pooling, limit)
         if refused := frontend.refuse_text(
-            prompt, _NO_SAMPLING, pooling.prefix + text, context if limit is None else None
+            prompt, NO_SAMPLING, pooling.prefix + text, context if limit is None else None
         ):
             return refused
         try:
             tokenized = tokenize(frontend, text, pooling, limit)
         except TemplateError as error:
-            return Input.refused(prompt, _NO_SAMPLING, str(error))
+            return Input.refused(prompt, NO_SAMPLING, str(error))
 
-    source = frontend.read_tokens(prompt, _NO_SAMPLING, tokenized.ids)
+    source = within_context(frontend.read_tokens(prompt, NO_SAMPLING, tokenized.ids), context)
     first, stop = tokenized.skipped, len(source.token_ids)
-    if source.refusal is None and stop > context:
-        message = f"the text has {stop} tokens, but the model reads {context}; shorten it, or give truncate=True"
-        return source.refuse(ErrorCode.TOO_LONG_FOR_MODEL, message)
-    if source.refusal is None and 0 < stop <= first:
+    if source.refusal is not None:
+        return source._replace(truncated=tokenized.truncated)
+    if 0 < stop <= first:
         message = "the model leaves the prefix out of its pooling, and no token follows the prefix; give some text"
         return source.refuse(ErrorCode.INVALID_PROMPT, message)
     if pooling.modes == ("first",):
@@ -60,20 +59,20 @@ def read_score(frontend: Frontend, context: Prompt, continuation: Prompt, temper
     Its last token predicts nothing, so it is not run and does not count towards the engine's `limit`.
     """
     if continuation.images:
-        return Input.refused(context, _NO_SAMPLING, "a continuation cannot have images; give them with the context")
+        return Input.refused(context, NO_SAMPLING, "a continuation cannot have images; give them with the context")
     for text in (context.text, continuation.text):
-        if text is not None and (refused := frontend.refuse_text(context, _NO_SAMPLING, text, limit)):
+        if text is not None and (refused := frontend.refuse_text(context, NO_SAMPLING, text, limit)):
             return refused
     if frontend.start_token is not None:
-        source, ids = frontend.read(context, _NO_SAMPLING), _token_ids(frontend, continuation)
+        source, ids = frontend.read(context, NO_SAMPLING), _token_ids(frontend, continuation)
         source = source._replace(prompt=context, decoder_ids=[frontend.start_token, *ids[:-1]])
     else:
         before, ids = _split(frontend, context, continuation)
         if not before:
             return Input.refused(
-                context, _NO_SAMPLING, "the context is empty, and there is no start token; give a context"
+                context, NO_SAMPLING, "the context is empty, and there is no start token; give a context"
             )
-        source = frontend.read_tokens(context, _NO_SAMPLING, before + ids[:-1])
+        source = frontend.read_tokens(context, NO_SAMPLING, before + ids[:-1])
     if problem := outside_vocabulary("the continuation", ids, frontend.vocab_size):
         return source.refuse(ErrorCode.INVALID_PROMPT, problem)
     first = len(source.sequence) - max(len(ids), 1)
@@ -81,8 +80,16 @@ def read_score(frontend: Frontend, context: Prompt, continuation: Prompt, temper
     return source.with_request(reading=reading, samples=False)
 
 
+def within_context(source: Input, context: int) -> Input:
+    """The input of a call that can truncate, or else refused for its length."""
+    if source.refusal or (length := len(source.token_ids)) <= context:
+        return source
+    message = f"the text has {length} tokens, but the model reads {context}; shorten it, or give truncate=True"
+    return source.refuse(ErrorCode.TOO_LONG_FOR_MODEL, message)
+
+
 def with_lora(source: Input, lora: str | None) -> Input:
-    """The input of a score or an embedding, under the adapter of that name."""
+    """The input of a score, an embedding or a classification, under the adapter of that name."""
     return source if lora is None else source.with_request(params=dataclasses.replace(source.params, lora=lora))
 
 

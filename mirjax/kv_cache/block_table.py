@@ -80,6 +80,7 @@ class BlockTable(NamedTuple):
         context_key: The conversation that keeps these pages afterwards.
         encodings: The request's images, or its encoder's source.
         encoded: While it runs, those of them that it has yet to read.
+        position_salts: What changes its K and V from some position on, as `Request.position_salts` gives it.
     """
 
     pages: Pages = frozen_ints(())
@@ -91,6 +92,16 @@ class BlockTable(NamedTuple):
     recurrence: Recurrence = Recurrence()
     encodings: tuple[Encoding, ...] = ()
     encoded: tuple[Encoded, ...] = ()
+    position_salts: tuple[tuple[int, int], ...] = ()
+
+    def salted(self, tokens: Tokens) -> Tokens:
+        """The tokens as the prefix cache knows them: one at a salted position becomes a negative hash."""
+        if not self.position_salts:
+            return tokens
+        positions, salts = np.array(self.position_salts, np.int64).T
+        named, reached = tokens.astype(np.int64), positions < len(tokens)
+        named[positions[reached]] = (named[positions[reached]] ^ salts[reached]) | np.int64(-(2**63))
+        return named
 
     def unencoded(self, num_scheduled_tokens: int) -> list[Encoded]:
         """What the encoder has yet to do, if plans cover so many positions."""

@@ -57,13 +57,16 @@ class KVCacheState(NamedTuple):
             return BlockTable(encodings=request.encodings)
         scope = b"" if config.enable_prefix_caching else f"conversation {context_key!a}".encode()
         root = key_of(self.fingerprint + request.salt + scope)
-        return BlockTable(keys=(root,), context_key=context_key, encodings=request.encodings)
+        return BlockTable(
+            keys=(root,), context_key=context_key, encodings=request.encodings, position_salts=request.position_salts
+        )
 
 
 class KVCacheCoordinator:
     """Builds the next `KVCacheState`, by calling one manager for each kind of layer. `Manager` describes the methods.
 
     The first manager says how far a prompt matches. So it comes first when pages are found, and last when they go.
+    Managers see a request's tokens only as its table has `salted` them.
     """
 
     def __init__(self, config: CacheConfig, state: KVCacheState) -> None:
@@ -85,6 +88,7 @@ class KVCacheCoordinator:
 
     def match(self, lookup: Lookup) -> Match:
         """The longest prefix that a waiting request can skip. Looking changes nothing."""
+        lookup = lookup._replace(tokens=lookup.table.salted(lookup.tokens))
         while True:
             match = _NO_MATCH
             for manager in self.managers:
@@ -95,9 +99,11 @@ class KVCacheCoordinator:
             lookup = lookup._replace(usable=match.position)
 
     def seen(self, lookup: Lookup) -> int:
+        lookup = lookup._replace(tokens=lookup.table.salted(lookup.tokens))
         return sum(manager.seen(lookup) for manager in self.managers)
 
     def coming(self, table: BlockTable, tokens: Tokens) -> list[bytes]:
+        tokens = table.salted(tokens)
         return [address for manager in self.managers for address in manager.coming(table, tokens)]
 
     def bounds(self, table: BlockTable) -> tuple[int, int]:
@@ -134,10 +140,14 @@ class KVCacheCoordinator:
     def cache(self, table: BlockTable, tokens: Tokens, num_computed_tokens: int, *, tail: bool) -> BlockTable:
         """Records that so many positions are committed. The table may come back with more, if a replay jumps ahead."""
         computed = range(table.num_computed_tokens, num_computed_tokens)
-        table = table._replace(num_computed_tokens=num_computed_tokens)
+        table, tokens = table._replace(num_computed_tokens=num_computed_tokens), table.salted(tokens)
         for manager in self.managers:
             table = manager.cache(table, tokens, computed, tail)
         return table
+
+    def share(self, table: BlockTable, tokens: Tokens) -> None:
+        """Makes all that a running request has computed reusable now, without waiting for its next page boundary."""
+        self.managers[0].share(table, table.salted(tokens))
 
     def plan_ahead(self, table: BlockTable, position: int) -> BlockTable:
         for manager in self.managers:
@@ -145,12 +155,13 @@ class KVCacheCoordinator:
         return table
 
     def receive(self, table: BlockTable, tokens: Tokens, theirs: Windows) -> BlockTable:
-        table = table._replace(num_computed_tokens=len(tokens))
+        table, tokens = table._replace(num_computed_tokens=len(tokens)), table.salted(tokens)
         for manager in self.managers:
             table = manager.receive(table, tokens, theirs)
         return table
 
     def retract(self, table: BlockTable, tokens: Tokens, trusted: int) -> BlockTable:
+        tokens = table.salted(tokens)
         for manager in reversed(self.managers):
             table = manager.retract(table, tokens, trusted)
         return table
@@ -184,6 +195,7 @@ class KVCacheCoordinator:
         return tuple(move for number, pool in pools for move in pool.drain_moves(number))
 
     def _release(self, table: BlockTable, tokens: Tokens, until: int | None) -> BlockTable:
+        tokens = table.salted(tokens)
         for manager in reversed(self.managers):
             table = manager.release(table, tokens, until)
         return table

@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 import jax.numpy as jnp
 
-from mirjax.kv_cache.specs import AttentionSpec, CacheSpec, CrossSpec, Kind, OwnSpec, RecurrentSpec
+from mirjax.kv_cache.specs import CacheSpec, CrossSpec, Kind, LatentSpec, OwnSpec, RecurrentSpec, TokenSpec, same_pages
 from mirjax.types.errors import InvalidArgumentError
 from mirjax_kernels import RaggedBatch
 
 # Positions are 32-bit integers on the device.
 MOST_POSITIONS = 2**30
-
+_CANNOT_SLIDE = RecurrentSpec, CrossSpec, LatentSpec
 
 _SIZE_FIELDS = {
     Kind.FULL: "num_pages",
@@ -44,6 +44,11 @@ class PoolSpec:
         return sum(spec.layers for spec in self.specs)
 
     @property
+    def kv_cache_dtype(self) -> str | None:
+        """The name of its pages' format, if that has 8 bits."""
+        return getattr(self.specs[0], "kv_cache_dtype", None)
+
+    @property
     def has_table(self) -> bool:
         """Whether a step needs each request's pages here. Image features have no table, as tokens name their rows."""
         return self.kind is not Kind.FEATURES
@@ -70,7 +75,7 @@ class PoolSpec:
     @property
     def can_slide(self) -> bool:
         """Whether its layers allow a context that slides."""
-        return self.kind not in (Kind.RECURRENT, Kind.CROSS)
+        return not isinstance(self.specs[0], (*_CANNOT_SLIDE, OwnSpec))
 
     @property
     def name(self) -> str:
@@ -81,7 +86,8 @@ class PoolSpec:
         """What it holds, in words."""
         if self.kind is Kind.RECURRENT:
             return f"{self.pages} slots of state"
-        return f"{self.pages} pages of {self.page_size} tokens ({self.pages * self.page_size:,} tokens)"
+        pages = f"{self.kv_cache_dtype} pages" if self.kv_cache_dtype else "pages"
+        return f"{self.pages} {pages} of {self.page_size} tokens ({self.pages * self.page_size:,} tokens)"
 
     @property
     def purpose(self) -> str:
@@ -164,28 +170,31 @@ def size_fields(pools: Sequence[PoolSpec]) -> list[str]:
 
 
 def group_layers(
-    specs: Sequence[CacheSpec], page_size: int, token_bytes: int, max_model_len: int, keep_tokens: int | None
+    specs: Sequence[CacheSpec], page_size: int, float_bytes: float, max_model_len: int, keep_tokens: int | None
 ) -> list[PoolSpec]:
-    """Pools with no size yet. `token_bytes` is attention's, and `keep_tokens` is None unless the context slides."""
-    attention = [spec for spec in specs if isinstance(spec, AttentionSpec)]
+    """Pools with no size yet.
+
+    `float_bytes` is the size of a value in K and V. `keep_tokens` is None unless the context slides.
+    """
+    attention = [spec for spec in specs if isinstance(spec, TokenSpec)]
 
     def pool(own: Sequence[Any], window: int | None = None, keep: int = 0) -> PoolSpec:
-        share = sum(spec.values_per_token for spec in own) / sum(spec.values_per_token for spec in attention)
-        return PoolSpec(tuple(own), page_size, max(round(page_size * token_bytes * share), 1), window, keep)
+        page_bytes = sum(spec.page_bytes(page_size, float_bytes) for spec in own)
+        return PoolSpec(tuple(own), page_size, max(round(page_bytes), 1), window, keep)
 
-    # A window that no request can outgrow is no window.
+    # A window that no request can outgrow is no window, unless its pages have another shape.
     reach = max_model_len if keep_tokens is None else MOST_POSITIONS
     full = [spec for spec in attention if spec.window is None or spec.window >= reach]
+    full = [spec for spec in full if same_pages(spec, full[0])]
     sliding = () if keep_tokens is None else (max_model_len - keep_tokens, keep_tokens)
     pools = [pool(full, *sliding)] if full else []
     pools += [pool([spec], spec.window) for spec in attention if spec not in full]
     for spec in specs:
-        if keep_tokens is not None and isinstance(spec, RecurrentSpec | CrossSpec):
-            raise InvalidArgumentError(
-                f"the context of a model with {spec.kind} layers cannot slide; set context_overflow='error'"
-            )
+        if keep_tokens is not None and isinstance(spec, _CANNOT_SLIDE):
+            kind = "latent attention" if isinstance(spec, LatentSpec) else f"{spec.kind} layers"
+            raise InvalidArgumentError(f"the context of a model with {kind} cannot slide; set context_overflow='error'")
         if isinstance(spec, CrossSpec):
             pools.append(pool([spec]))
-        elif not isinstance(spec, AttentionSpec):
+        elif not isinstance(spec, TokenSpec):
             pools.append(PoolSpec((spec,), page_size, spec.page_bytes(page_size)))
     return pools

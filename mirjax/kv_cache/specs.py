@@ -4,13 +4,16 @@ The engine groups the specs into pools. Every spec has:
 
 - `kind`, which picks its manager;
 - `page_shapes(pages, page_size, dtype)`, one device's arrays for so many pages, with K and V in `dtype`;
-- `values_per_token` if its pages hold K and V, and otherwise `page_bytes(page_size)`;
+- `page_bytes(page_size)`, which also takes the bytes of a float if its pages hold K and V or latents;
 - `sharded_by_head`, whether tensor parallelism splits its pages.
+
+A model's specs have no `kv_cache_dtype`. The engine gives them one with `stored_in`, and their pages then have 8 bits.
 """
 
 import dataclasses
 import enum
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,7 +22,7 @@ import numpy as np
 
 from mirjax.fingerprint import fingerprint_code
 from mirjax.types.attention import Attention, LayerSpec
-from mirjax_kernels import delta_state_shapes, pages_shape
+from mirjax_kernels import KV_CACHE_DTYPES, delta_state_shapes, latent_pages_shape, pages_shape
 
 
 class Kind(enum.StrEnum):
@@ -34,10 +37,31 @@ class Kind(enum.StrEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class AttentionSpec:
-    """`layers` attention layers that each see the latest `window` tokens, or all."""
+class KeysAndValues:
+    """The base of the specs whose pages hold K and V or latents: in floats, or in `int8` or `fp8` with their scales."""
 
     layers: int
+    kv_cache_dtype: str | None = dataclasses.field(default=None, kw_only=True)
+
+    @property
+    def values_per_token(self) -> int:
+        raise NotImplementedError
+
+    def array_shape(self, pages: int, page_size: int) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def page_bytes(self, page_size: int, float_bytes: float) -> float:
+        return math.prod(self.array_shape(self.layers, page_size)) * (1 if self.kv_cache_dtype else float_bytes)
+
+    def page_shapes(self, pages: int, page_size: int, dtype: Any) -> Any:
+        stored = KV_CACHE_DTYPES[self.kv_cache_dtype] if self.kv_cache_dtype else dtype
+        return jax.ShapeDtypeStruct(self.array_shape(pages, page_size), stored)
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSpec(KeysAndValues):
+    """`layers` attention layers that each see the latest `window` tokens, or all."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -50,8 +74,31 @@ class AttentionSpec:
     def values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
 
-    def page_shapes(self, pages: int, page_size: int, dtype: Any) -> Any:
-        return jax.ShapeDtypeStruct(pages_shape(pages, page_size, self.kv_heads, self.head_dim), dtype)
+    def array_shape(self, pages: int, page_size: int) -> tuple[int, ...]:
+        return pages_shape(pages, page_size, self.kv_heads, self.head_dim, self.kv_cache_dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class LatentSpec(KeysAndValues):
+    """`layers` layers of latent attention. A token has one latent of `width` values, whose first `rank` are its value.
+
+    All heads read it, so under tensor parallelism every device has a copy.
+    """
+
+    heads: int
+    width: int
+    rank: int
+
+    kind = Kind.FULL
+    sharded_by_head = False
+    window = None
+
+    @property
+    def values_per_token(self) -> int:
+        return self.layers * self.width
+
+    def array_shape(self, pages: int, page_size: int) -> tuple[int, ...]:
+        return latent_pages_shape(pages, page_size, self.width, self.kv_cache_dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,10 +156,9 @@ class FeatureSpec:
 
 
 @dataclasses.dataclass(frozen=True)
-class CrossSpec:
+class CrossSpec(KeysAndValues):
     """`layers` cross-attention layers, which see the K and V of every token of an encoder's source."""
 
-    layers: int
     heads: int
     kv_heads: int
     head_dim: int
@@ -124,8 +170,8 @@ class CrossSpec:
     def values_per_token(self) -> int:
         return 2 * self.layers * self.kv_heads * self.head_dim
 
-    def page_shapes(self, pages: int, page_size: int, dtype: Any) -> Any:
-        return jax.ShapeDtypeStruct(pages_shape(pages, page_size, self.kv_heads, self.head_dim), dtype)
+    def array_shape(self, pages: int, page_size: int) -> tuple[int, ...]:
+        return pages_shape(pages, page_size, self.kv_heads, self.head_dim, self.kv_cache_dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,4 +246,19 @@ class OwnSpec:
         )
 
 
-CacheSpec = AttentionSpec | RecurrentSpec | OwnSpec | FeatureSpec | CrossSpec
+# The specs of self-attention, whose pages hold something for every token.
+TokenSpec = AttentionSpec | LatentSpec
+CacheSpec = TokenSpec | RecurrentSpec | OwnSpec | FeatureSpec | CrossSpec
+
+
+def stored_in(specs: Sequence[Any], kv_cache_dtype: str) -> tuple[Any, ...]:
+    """The specs under this value of the config field. Recurrent state and image features stay in float32."""
+    name = None if kv_cache_dtype == "auto" else kv_cache_dtype
+    return tuple(
+        dataclasses.replace(spec, kv_cache_dtype=name) if isinstance(spec, KeysAndValues) else spec for spec in specs
+    )
+
+
+def same_pages(first: TokenSpec, second: TokenSpec) -> bool:
+    """Whether the two have pages of one shape, and so can lie in one array."""
+    return first.page_shapes(1, 1, jnp.float32) == second.page_shapes(1, 1, jnp.float32)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Int, UInt32
 
 from mirjax.config import ResolvedConfig
 from mirjax.models import ModelConfig, T5Config
-from mirjax.runtime.hooks import HookInputs
+from mirjax.runtime.hooks import HookInputs, HookLayout
 from mirjax.sampling import OPTIONS, Options
 from mirjax.scheduler import Spans
 
@@ -50,7 +50,7 @@ RECORD = np.dtype([*((name, np.int32) for name in Rows._fields), *OPTIONS.descr]
 class Bucket(NamedTuple):
     """The shapes of one compiled step. No span is longer than `longest`. With `checks`, spans end in drafts.
 
-    `probes` counts the layers that can be steered, and those that can be recorded. `rules` adds the sampler's
+    `hooks` has the sizes of what it reads and changes at the model's sites. `rules` adds the sampler's
     bans by position and sequence, which take long to compile and which few requests use. `lora` adds the
     adapters. With `resample`, the program is only the sampler, which runs again on that bucket's logits under a
     grammar's masks.
@@ -60,7 +60,7 @@ class Bucket(NamedTuple):
     rows: int
     longest: int
     checks: bool = False
-    probes: tuple[int, int] = (0, 0)
+    hooks: HookLayout | None = None
     rules: bool = False
     resample: bool = False
     lora: bool = False
@@ -94,12 +94,14 @@ class Batch:
     """Every array costs a transfer of its own, so all that an ordinary step is told lies in `words`.
 
     `masks` has a row of bits for each token that is sampled from. It stays on the device unless a grammar is in use.
+    `hook_weights` are the arrays of each hook function that runs, which are the same on every device.
     """
 
     words: Int[Array | np.ndarray, " words"]
     masks: UInt32[Array | np.ndarray, "picks words"]
-    taps: HookInputs | None
+    hooks: HookInputs | None
     sections: Sections = dataclasses.field(metadata={"static": True})
+    hook_weights: tuple[tuple[Array, ...], ...] = ()
 
     def unpack(self) -> tuple[Sections, Rows, Options]:
         parts, fields = self.sections.of(self.words), dict[str, Any]()
@@ -159,8 +161,8 @@ def batch_shapes(config: ResolvedConfig, model: ModelConfig | T5Config, bucket: 
     words: Any = jax.ShapeDtypeStruct((sum(map(math.prod, (*sections[:3], *tables))),), np.int32)
     picks = bucket.tokens if bucket.checks else bucket.rows
     masks: Any = jax.ShapeDtypeStruct((picks, -(-model.vocab_size // 32)), np.uint32)
-    taps = HookInputs.shapes(*bucket.probes, bucket.rows, model.width) if any(bucket.probes) else None
-    return Batch(words, masks, taps, sections)
+    hooks = bucket.hooks and bucket.hooks.padding(bucket.rows, model.width)
+    return Batch(words, masks, jax.tree.map(lambda like: jax.ShapeDtypeStruct(like.shape, like.dtype), hooks), sections)
 
 
 def _decode_rows(platform: str, fewest: int, most: int) -> list[int]:

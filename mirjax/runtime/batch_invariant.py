@@ -99,8 +99,8 @@ class Tiles(NamedTuple):
                 hidden, after = layers(
                     ids, tile_positions, memory.token_by_token(rows, live), kept, live=live, **others
                 )
-            return dataclasses.replace(memory, pages=after.pages), (fusion_barrier(hidden), after.routing)
+            return dataclasses.replace(memory, pages=after.pages), (fusion_barrier(hidden), after.hooks)
 
-        nothing = jnp.zeros((len(tokens), width), jnp.float32), memory.routing
-        memory, (hidden, routing) = self.run(run_tile, live, memory, nothing)
-        return hidden, dataclasses.replace(memory, routing=routing)
+        nothing = jnp.zeros((len(tokens), width), jnp.float32), memory.hooks
+        memory, (hidden, hooks) = self.run(run_tile, live, memory, nothing)
+        return hidden, dataclasses.replace(memory, hooks=hooks)

@@ -1,6 +1,7 @@
 """The devices that an engine runs on: their memory, and the defaults that suit them."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -144,10 +145,17 @@ def delete(arrays: Any) -> None:
             array.delete()
 
 
+def total_host_bytes() -> int:
+    return min(psutil.virtual_memory().total, _container_limit())
+
+
 def free_host_bytes() -> int:
-    """The machine's, or less in a container, whose limit psutil does not see."""
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        return min(free, limit - psutil.Process().memory_info().rss)
-    return free
+    return min(psutil.virtual_memory().available, _container_limit() - psutil.Process().memory_info().rss)
+
+
+def _container_limit() -> int:
+    """The memory of a container, which psutil does not see. Elsewhere there is no limit."""
+    try:
+        return int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):
+        return sys.maxsize

@@ -33,7 +33,7 @@ class Encoder:
 
     def __init__(self, config: ResolvedConfig, model: Generator, grid: Grid, pages: Any, most_rows: int) -> None:
         self._model, self._grid, self._pages, self._pool = model, grid, pages, config.pools[-1]
-        self._width = config.width(self._pool)
+        self._config, self._width = config, config.width(self._pool)
         vision = model.config.vision
         unit = 1 if vision is None else vision.fixed_rows or vision.merged
         self._alone = config.deterministic
@@ -43,7 +43,7 @@ class Encoder:
         grid, spec = self._grid, pool_sharding(self._pool)
 
         def arguments(rows: int) -> tuple[Any, ...]:
-            definition, weights = model_signature(self._model, grid)
+            definition, weights = model_signature(self._model, grid, self._config)
             inputs = self._shapes(rows), jax.ShapeDtypeStruct((_SEGMENTS, 2 + self._width), np.int32)
             return definition, self._pool, weights, grid.spread(self._pages, spec), *grid.spread(inputs)
 

@@ -16,7 +16,7 @@ from mirjax.runtime.batch import ladder
 from mirjax.runtime.batch_invariant import one_at_a_time
 from mirjax.runtime.device import Placement
 from mirjax.runtime.output import Output, Outputs, Readout, Started
-from mirjax.runtime.pooling import pool_span
+from mirjax.runtime.pooling import span_totals
 from mirjax.runtime.programs import ProgramSpec
 from mirjax.runtime.resident import Resident, Weights, model_signature, with_weights
 from mirjax.scheduler import Plan, Span
@@ -33,14 +33,14 @@ class EncoderOnlyRunner(Resident):
         self._buckets = ladder(1, config.max_model_len if self._alone else config.max_num_batched_tokens)
 
         def arguments(tokens: int) -> tuple[Any, ...]:
-            shapes = [jax.ShapeDtypeStruct((2, size), np.int32) for size in (tokens, self._segments)]
+            shapes = [jax.ShapeDtypeStruct(shape, np.int32) for shape in ((3, tokens), (2, self._segments))]
             moe_backend = MoeBackend(config.moe_backend, config.interpret)
-            return moe_backend, *model_signature(self.weights.model, placement), *placement.spread(shapes)
+            return moe_backend, *model_signature(self.weights.model, placement, config), *placement.spread(shapes)
 
         program_specs: dict[Hashable, ProgramSpec] = {
             size: ProgramSpec(_encode, functools.partial(arguments, size), static=2) for size in self._buckets
         }
-        super().__init__(weights, placement, program_specs, progress=config.progress)
+        super().__init__(weights, placement, program_specs, config)
 
     def start(self, plans: Sequence[Plan], guides: Mapping[int, Any] = {}) -> Started:
         spans = [plan.spans for plan in plans]
@@ -67,26 +67,25 @@ class EncoderOnlyRunner(Resident):
             states, outputs = self.placement.fetch(sent), []
         for packed, hidden in zip(spans, states, strict=True):
             starts = itertools.accumulate((span.length for span in packed), initial=0)
-            outputs.append([_pooled(span, hidden[start:]) for span, start in zip(packed, starts, strict=False)])
+            outputs.append([self._pooled(span, hidden[start:]) for span, start in zip(packed, starts, strict=False)])
         return outputs
 
     def _pack(self, spans: Sequence[Span], size: int) -> tuple[np.ndarray, np.ndarray]:
-        tokens, segments, start = np.zeros((2, size), np.int32), np.zeros((2, self._segments), np.int32), 0
+        tokens, segments, start = np.zeros((3, size), np.int32), np.zeros((2, self._segments), np.int32), 0
         for row, span in enumerate(spans):
-            tokens[:, start : start + span.length] = span.state.tokens, np.arange(span.length)
+            tokens[:2, start : start + span.length] = span.state.tokens, np.arange(span.length)
+            tokens[2, start : start + span.length] = span.state.request.token_types or 0
             segments[:, row] = start, span.length
             start += span.length
         segments[0, len(spans) :] = start
         return tokens, segments
 
-
-def _pooled(span: Span, states: np.ndarray) -> Output:
-    """Pools one text's hidden states. The text is a single span, so no exact sums across spans are needed."""
-    reading = span.state.request.reading
-    assert reading is not None
-    positions = span.state.unscored
-    readout = Readout(total=pool_span(reading, positions, states[positions.start : positions.stop], exact=False))
-    return Output(finite=readout.valid, readout=readout)
+    def _pooled(self, span: Span, states: np.ndarray) -> Output:
+        """Pools one text's hidden states. The text is a single span, so no exact sums across spans are needed."""
+        request, positions = span.state.request, span.state.unscored
+        total = span_totals(self.weights, request, positions, states[positions.start : positions.stop], exact=False)
+        readout = Readout(total=total)
+        return Output(finite=readout.valid, readout=readout)
 
 
 @jax.named_scope("encoder")
@@ -94,8 +93,10 @@ def _encode(
     moe_backend: MoeBackend,
     model: Any,
     weights: tuple[Array, ...],
-    tokens: Int[Array, "2 tokens"],
+    tokens: Int[Array, "3 tokens"],
     segments: Int[Array, "2 segments"],
 ) -> Float[Array, "tokens width"]:
-    """The encoder's forward pass. `tokens` has the ids and their positions, and `segments` the starts and lengths."""
-    return with_weights(model, weights).encode(*tokens, *segments, moe_backend)
+    """The encoder's forward pass. `tokens` has the ids, positions and types, and `segments` the starts and lengths."""
+    encoder, (ids, positions, types) = with_weights(model, weights), tokens
+    options = {"types": types} if encoder.abilities.token_types else {}
+    return encoder.encode(ids, positions, *segments, moe_backend, **options)

@@ -1,14 +1,13 @@
 """Brings a step's results from the devices to the host."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.profiler import TraceAnnotation
 
 from mirjax.config import ResolvedConfig
-from mirjax.runtime.hooks import Layers, states_of
-from mirjax.runtime.output import Output, Outputs, tops
+from mirjax.runtime.output import Activations, Output, Outputs, tops
 from mirjax.runtime.prompt_logprobs import read
 from mirjax.runtime.resident import Resident
 from mirjax.runtime.routes import Found
@@ -20,12 +19,13 @@ from mirjax.types.request import Tokens
 class Sent(NamedTuple):
     """What a step was asked: each replica's `spans`, and those of their rows that return details.
 
-    `experts` waits for the routed experts of the rows that return them, if any does.
+    `experts` waits for the routed experts of the rows that return them, if any does. `activations` hands out what the
+    hooks have kept, by replica and row.
     """
 
     spans: Sequence[Spans]
     detailed: Sequence[Sequence[int]]
-    layers: Layers
+    activations: Callable[[Any], dict[tuple[int, int], Activations]] | None
     checks: bool
     experts: Callable[[], Found] | None
 
@@ -45,7 +45,7 @@ def fetch_outputs(
     asked = [spans.rows.records[row].request.params for spans, rows in zip(*sent[:2], strict=True) for row in rows]
     top = fetch((sampled.top_tokens, sampled.top_logprobs)) if any(params.top_logprobs for params in asked) else ()
     logits = fetch(aux.logits) if any(params.return_logits for params in asked) else ()
-    states = fetch(aux.states) if sent.layers.recorded else ()
+    states = sent.activations(fetch(aux.activations)) if sent.activations else {}
     experts = sent.experts and sent.experts()
     readouts = read(config, runner, sent.spans, aux.hidden, ids)
 
@@ -57,9 +57,8 @@ def fetch_outputs(
             output = output._replace(top=tops(top_tokens, top_logprobs, request.params.top_logprobs))
         if request.params.return_logits and count:
             output = output._replace(logits=logits[replica][row].copy())
-        if request.recorded and output.finite:
-            offset = spans.lengths[:row].sum()
-            output = output._replace(states=states_of(spans.span(row), offset, sent.layers, states[replica]))
+        if (replica, row) in states and output.finite:
+            output = output._replace(states=states[replica, row])
         if experts and row in experts[replica]:
             output = output._replace(experts=experts[replica][row])
         if (readout := readouts[replica].get(row)) is not None and output.finite:

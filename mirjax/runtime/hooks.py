@@ -1,90 +1,206 @@
-"""Steering vectors and hidden-state capture. A step includes these hooks only if one of its requests uses them.
+"""The hooks of a step, on the device. A step includes them only if one of its requests has work for them."""
 
-Layer 0 is the embeddings, and layer `n` is the output of the `n`th block.
-"""
-
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from mirjax.models.layers.core import Hidden, LayerIndex
-from mirjax.scheduler import Span, Spans
-from mirjax.types.request import Request
+from mirjax.models.hooks.functions import Call
+from mirjax.models.hooks.sites import Hook
+from mirjax.models.hooks.values import Additions, Captures, Patches, SiteIds, site_ids
+from mirjax.runtime.mesh import Grid
+from mirjax.types.hooks import HookCall, Shape, with_keys
+from mirjax_kernels import RaggedBatch
 
 
-class Layers(NamedTuple):
-    """The sorted indices of the layers that any request in a step steers or records."""
+class CallKind(NamedTuple):
+    """A `HookCall` with only the names, shapes and dtypes of its arguments. Calls of one kind run together."""
 
-    steered: tuple[int, ...]
-    recorded: tuple[int, ...]
+    key: str
+    name: str
+    layers: tuple[int, ...]
+    shape: Shape
+    code: str
+    edits: bool
+    args: tuple[tuple[str, Shape, str], ...]
 
     @staticmethod
-    def of(requests: Sequence[Request]) -> "Layers":
-        steered = {layer for request in requests if request.steering for layer in request.steering.layers}
-        return Layers(tuple(sorted(steered)), tuple(sorted({n for request in requests for n in request.recorded})))
+    def of(call: HookCall) -> "CallKind":
+        return CallKind(*call[:-1], tuple((name, array.shape, array.dtype) for name, array in call.args.items()))
 
-    def sizes(self, depth: int) -> tuple[int, int]:
-        """The numbers of steered and recorded layers. They are compiled in, so they are rounded up to powers of two."""
-        steered, recorded = (len(layers) and min(1 << (len(layers) - 1).bit_length(), depth + 1) for layers in self)
-        return steered, recorded
+
+class SteeringInputs(NamedTuple):
+    sites: SiteIds
+    vectors: Float[Array | np.ndarray, "sites rows width"]
+
+
+class PatchInputs(NamedTuple):
+    """Each entry replaces one site's value at one position of one row."""
+
+    sites: SiteIds
+    rows: Int[Array | np.ndarray, " sites"]
+    positions: Int[Array | np.ndarray, " sites"]
+    values: Float[Array | np.ndarray, "sites *shape"]
+    mask: Bool[Array | np.ndarray, "sites first_axis"]
+
+
+class CallInputs(NamedTuple):
+    """The rows that make a call, their arguments, and the sites whose reports are kept."""
+
+    wanted: Bool[Array | np.ndarray, " rows"]
+    args: tuple[Any, ...]
+    sites: SiteIds | None
 
 
 class HookInputs(NamedTuple):
-    """The hooks' inputs to a step. A layer index of -1 is padding."""
+    """The arrays of a `HookLayout`. `picked` has the packed tokens to capture, and `patterns` the rows with one."""
 
-    steered: Int[Array | np.ndarray, " steered"]
-    vectors: Float[Array | np.ndarray, "steered rows width"]
-    recorded: Int[Array | np.ndarray, " recorded"]
+    steering: SteeringInputs | None
+    patches: tuple[PatchInputs, ...]
+    calls: tuple[CallInputs, ...]
+    captures: tuple[SiteIds, ...]
+    picked: Int[Array | np.ndarray, " picked"] | None
+    patterns: Bool[Array | np.ndarray, " rows"] | None
+
+
+class HookLayout(NamedTuple):
+    """The sizes of a step's hooks, which are compiled in. Which sites they are at is an input.
+
+    Attributes:
+        steered: The number of steered sites.
+        patches: For each shape of site, the number of patched values.
+        calls: Each kind of call, with the number of sites at which its reports are kept.
+        captures: For each shape of site, the number of captured sites.
+        picked: The number of tokens that are captured, or 0 for all.
+        keys: The columns of an attention pattern, or 0 if none is computed.
+    """
+
+    steered: int
+    patches: tuple[tuple[Shape, int], ...]
+    calls: tuple[tuple[CallKind, int], ...]
+    captures: tuple[tuple[Shape, int], ...]
+    picked: int
+    keys: int
+
+    @property
+    def keeps(self) -> bool:
+        """Whether the step returns any activations."""
+        return bool(self.captures) or any(count for _, count in self.calls)
+
+    def padding(self, rows: int, width: int) -> HookInputs:
+        """Inputs with which the hooks do nothing."""
+
+        def patches(shape: Shape, count: int) -> PatchInputs:
+            indices, values = (
+                np.zeros((2, count), np.int32),
+                np.zeros((count, *with_keys(shape, self.keys)), np.float32),
+            )
+            return PatchInputs(
+                site_ids((), count), indices[0], indices[1], values, np.zeros(values.shape[:2], np.bool_)
+            )
+
+        def calls(kind: CallKind, count: int) -> CallInputs:
+            args = tuple(np.zeros((rows, *shape), dtype) for _, shape, dtype in kind.args)
+            return CallInputs(np.zeros(rows, np.bool_), args, site_ids((), count) if count else None)
+
+        steering = SteeringInputs(site_ids((), self.steered), np.zeros((self.steered, rows, width), np.float32))
+        return HookInputs(
+            steering if self.steered else None,
+            tuple(patches(*group) for group in self.patches),
+            tuple(calls(*group) for group in self.calls),
+            tuple(site_ids((), count) for _, count in self.captures),
+            np.zeros(self.picked, np.int32) if self.picked else None,
+            np.zeros(rows, np.bool_) if self.keys else None,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class HookCode:
+    """A hook function without its arrays. One that is a pytree, such as a `Partial`, takes those as a step's inputs."""
+
+    structure: Any = dataclasses.field(hash=False)
+    leaves: tuple[Any, ...] = dataclasses.field(hash=False)
 
     @staticmethod
-    def shapes(steered: int, recorded: int, rows: int, width: int) -> "HookInputs":
-        kinds = ((steered,), np.int32), ((steered, rows, width), np.float32), ((recorded,), np.int32)
-        return HookInputs._make(jax.ShapeDtypeStruct(*kind) if kind[0][0] else None for kind in kinds)
+    def split(function: Callable[..., Any]) -> tuple["HookCode", tuple[Any, ...]]:
+        leaves, structure = jax.tree.flatten(function)
+        others = tuple(None if isinstance(leaf, np.ndarray | jax.Array) else leaf for leaf in leaves)
+        return HookCode(structure, others), tuple(
+            leaf for leaf, other in zip(leaves, others, strict=True) if other is None
+        )
 
-    def pack(self, layers: Layers, spans: Spans) -> "HookInputs":
-        """Builds the arrays for a step. `self` holds their shapes, from `shapes`."""
-
-        def padded(indices: tuple[int, ...], like: Any) -> Any:
-            return like and np.array([*indices, *[-1] * (like.shape[0] - len(indices))], np.int32)
-
-        vectors = jax.tree.map(lambda like: np.zeros(like.shape, like.dtype), self.vectors)
-        for row, record in enumerate(spans.rows.records):
-            if (steering := record.request.steering) is not None:
-                vectors[np.searchsorted(layers.steered, steering.layers), row] = steering.vectors
-        return HookInputs(padded(layers.steered, self.steered), vectors, padded(layers.recorded, self.recorded))
+    def with_arrays(self, arrays: Sequence[Any]) -> Callable[..., Any]:
+        rest = iter(arrays)
+        return functools.partial(self.structure.unflatten(next(rest) if leaf is None else leaf for leaf in self.leaves))
 
 
-class Probe(NamedTuple):
-    """The hooks' state in a forward pass: their inputs (`taps`), each token's row, and the `states` recorded so far."""
+def hook_weights(hooks: Mapping[str, Any] | None, grid: Grid) -> dict[str, tuple[jax.Array, ...]]:
+    """Copies each hook function's arrays to every device."""
 
-    taps: Any
+    def place(array: Any) -> jax.Array:
+        copy = np.array(array, jax.dtypes.canonicalize_dtype(array.dtype))
+        return jax.make_array_from_callback(copy.shape, grid.sharding, copy.__getitem__)
+
+    return {key: tuple(map(place, HookCode.split(function)[1])) for key, function in (hooks or {}).items()}
+
+
+class PackedTokens(NamedTuple):
+    """Each packed token's row and position, and whether it is `live` or padding."""
+
     owners: Int[Array, " tokens"]
-    states: Float[Array, "recorded tokens width"] | None
-
-    def observe(self, layer: LayerIndex, x: Hidden) -> tuple[Hidden, "Probe"]:
-        if self.taps.steered is not None:
-            here = self.taps.steered == layer
-            x = x + jnp.where(here.any(), self.taps.vectors[here.argmax()][self.owners], 0)
-        return x, self.record(layer, x)
-
-    def record(self, layer: LayerIndex, x: Hidden) -> "Probe":
-        if self.states is None:
-            return self
-        here = self.taps.recorded == layer
-        return self._replace(states=self.states.at[here.argmax()].set(jnp.where(here.any(), x, self.states[0])))
+    positions: Int[Array, " tokens"]
+    live: Bool[Array, " tokens"]
 
 
-def states_of(span: Span, start: int, layers: Layers, states: np.ndarray) -> tuple[int, np.ndarray] | None:
-    """Returns a span's first new position and its hidden states from there.
+def hooks_of(
+    layout: HookLayout,
+    inputs: HookInputs,
+    functions: Sequence[Callable[..., Any]],
+    logits: Callable[[Array], Array],
+    spans: RaggedBatch,
+    tokens: PackedTokens,
+) -> tuple[Hook, ...]:
+    """The hooks of one forward pass, in the order in which they act. `functions` has one for each of the calls."""
+    (owners, positions, live), count = tokens, len(tokens.owners)
+    picked: Any = inputs.picked
+    hooks: list[Hook] = []
+    if inputs.steering is not None:
+        sites, vectors = map(jnp.asarray, inputs.steering)
+        hooks.append(Additions(sites, vectors.shape[2:], vectors, jnp.where(live, owners, vectors.shape[1])))
+    for (shape, _), patch in zip(layout.patches, inputs.patches, strict=True):
+        lens = spans.query_lens[patch.rows]
+        offsets = patch.positions - (spans.context_lens[patch.rows] - lens)
+        places = jnp.where((offsets >= 0) & (offsets < lens), spans.query_starts[patch.rows] + offsets, count)
+        hooks.append(Patches(patch.sites, shape, places, jnp.asarray(patch.values), jnp.asarray(patch.mask)))
+    for (kind, _), function, (wanted, arrays, reported) in zip(layout.calls, functions, inputs.calls, strict=True):
+        args = {name: array for (name, _, _), array in zip(kind.args, arrays, strict=True)}
+        call = Call(
+            function, kind.name, kind.layers, kind.edits, logits, positions, live & wanted[owners], owners, args
+        )
+        hooks.append(call if reported is None else call.reporting(reported, kind.shape, layout.keys, picked))
+    for (shape, _), captured in zip(layout.captures, inputs.captures, strict=True):
+        like = jax.ShapeDtypeStruct((layout.picked or count, *with_keys(shape, layout.keys)), jnp.float32)
+        hooks.append(Captures.empty(captured, shape, picked, like))
+    return tuple(hooks)
 
-    `start` is its offset in the packed batch.
-    """
-    skipped, recorded = max(span.state.scored - span.start, 0), span.state.request.recorded
-    if not recorded or skipped >= span.length:
-        return None
-    indices = np.searchsorted(layers.recorded, recorded)
-    return span.start + skipped, states[indices, start + skipped : start + span.length]
+
+def kept_by(hooks: Sequence[Hook]) -> tuple[Any, ...]:
+    """What the hooks have kept: for each of the layout's calls its reports or None, and then its captures."""
+    reports = (hook.reports and hook.reports.kept for hook in hooks if isinstance(hook, Call))
+    return (*reports, *(hook.kept for hook in hooks if isinstance(hook, Captures)))
+
+
+def logits_for_hooks(logits: Callable[[Any, Array], Array], weights: Any) -> Callable[[Array], Array]:
+    """`HookContext.logits`. Under `vmap` all tokens share one matmul, where a kernel would run them one at a time."""
+
+    def of_any_shape(weights: Any, states: Array) -> Array:
+        return logits(weights, states.reshape(-1, states.shape[-1])).reshape(*states.shape[:-1], -1)
+
+    batched = jax.custom_batching.custom_vmap(of_any_shape)
+    batched.def_vmap(lambda size, is_batched, weights, states: (of_any_shape(weights, states), True))
+    return functools.partial(batched, weights)

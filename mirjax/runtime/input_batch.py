@@ -24,7 +24,7 @@ class Flagged(NamedTuple):
     """The rows of a step whose requests need more than the ordinary program gives.
 
     Attributes:
-        rules, hooks, lora: They need a variant of the step with bans, steering and hidden states, or adapters.
+        rules, hooks, lora: They need a variant of the step with bans, hooks or adapters.
         details: They return more than tokens and their log-probabilities.
         history: They need their tokens and their bias in a slot on the device.
         routes: They return their routed experts.
@@ -121,7 +121,7 @@ class InputBatch:
         self._shifts[slot] = sum(max(image.grid) - image.length for image in request.encodings if image.grid)
         self._flags[:, slot] = (
             params.has_rules,
-            request.steering is not None or bool(request.recorded),
+            request.uses_hooks,
             request.returns_details,
             needs_slot(request) or config.logits_processor is not None,
             request.lora is not None,

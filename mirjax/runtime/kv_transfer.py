@@ -78,6 +78,8 @@ def layout(runners: Sequence[Runner]) -> list[str]:
         (_, pool), grid = runner.config.stores[store], runner.placement
         arrays = jax.tree.leaves(runner.movers[store].shapes(1, grid.replica(0)))
         facts = [f"{pool.kind} pages of {pool.page_size} tokens", *(f"{a.dtype}{list(a.shape[1:])}" for a in arrays)]
+        if pool.kv_cache_dtype:
+            facts.append(f"kv_cache_dtype={pool.kv_cache_dtype}")
         if pool.window:
             facts.append(f"a window of {pool.window} beside {pool.keep_tokens} kept tokens")
         if isinstance(pool.specs[0], RecurrentSpec | OwnSpec):

@@ -5,9 +5,8 @@ adapter of a lower rank, or with fewer targets, is padded with zeros. So the sha
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,11 +21,12 @@ from mirjax.fusion_barrier import fusion_barrier
 from mirjax.models import Model
 from mirjax.models.axes import Dimension, indices, local_length
 from mirjax.models.layers.core import Hidden
+from mirjax.models.layers.lora import TokenLoras
 from mirjax.models.lora_sites import LoraSite, adaptable_modules
 from mirjax.runtime.mesh import Grid
 from mirjax.types.errors import InvalidArgumentError
 from mirjax.types.lora import Factors
-from mirjax_kernels import ExpertLoras, LoraRows, LoraWeights, add_lora
+from mirjax_kernels import ExpertLoras, LoraRows, LoraWeights, add_lora, native_library
 
 # By default, the routed experts can have adapters if that takes at most so much of a device.
 _MOST_EXPERT_BYTES = 2**28
@@ -39,30 +39,38 @@ class LoraLayout:
     """The adapters' slots. Replicas may share experts, so every device has the slots of all replicas.
 
     Attributes:
-        implementation: That of `add_lora`.
-        fenced: The compiler may fuse nothing with an adapter, so that it changes no bit of a row that has none.
+        preferred: The best implementation of `add_lora` for the device.
     """
 
     sites: tuple[LoraSite, ...]
     slots: int
     rank: int
     dtype: np.dtype
-    implementation: str
-    fenced: bool
+    preferred: str
+    deterministic: bool
 
     @staticmethod
     def of(config: ResolvedConfig, model: Model) -> "LoraLayout":
         sites = tuple(site for _, sites in adaptable_modules(model) for site in sites)
         slots, rank = config.lora_slots * model.split.replicas, config.max_lora_rank
-        implementation = "native" if model.embedding.layout.native else "xla"
+        preferred = "native" if model.embedding.layout.native else "xla"
         if config.platform != "cpu" and slots * rank <= _MOST_DENSE_RANKS and not config.deterministic:
-            implementation = "dense"
-        fenced = config.deterministic and implementation != "native"  # Nothing fuses with a C++ kernel anyway.
-        whole = LoraLayout(sites, slots, rank, jnp.dtype(config.dtype), implementation, fenced)
+            preferred = "dense"
+        whole = LoraLayout(sites, slots, rank, jnp.dtype(config.dtype), preferred, config.deterministic)
         without_experts = dataclasses.replace(whole, sites=tuple(site for site in sites if site.experts is None))
         if config.lora_experts is None:
             return whole if whole.bytes - without_experts.bytes <= _MOST_EXPERT_BYTES else without_experts
         return whole if config.lora_experts else without_experts
+
+    @property
+    def implementation(self) -> str:
+        """Only a step with adapters asks, since this may compile the C++."""
+        return "xla" if self.preferred == "native" and native_library("lora").problem else self.preferred
+
+    @property
+    def fenced(self) -> bool:
+        """Whether the compiler may fuse nothing with an adapter, so that it changes no bit of a row that has none."""
+        return self.deterministic and self.implementation != "native"  # Nothing fuses with a C++ kernel anyway.
 
     @property
     def bytes(self) -> int:
@@ -162,22 +170,38 @@ class LoraLayout:
         rows = LoraRows.of(adapters, self.slots)
         for module, (site, *others) in list(adaptable_modules(model)):
             if site.experts is None:
-                add = functools.partial(add_lora, weights=weights[site], rows=rows, implementation=self.implementation)
-                module.lora = nnx.data(_LinearLoras(add, site.layers, fenced=self.fenced))
+                module.lora = nnx.data(_LinearLoras(_Bound(self, weights[site], rows), site.layers))
             elif site in weights:
                 module.lora = _ExpertLoras(ExpertLoras(adapters, *map(weights.get, (site, *others))))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Bound:
+    """One site's adapters and a step's rows. It is no pytree, so a scan over layers leaves it whole."""
+
+    layout: LoraLayout
+    weights: LoraWeights
+    rows: LoraRows
 
 
 class _LinearLoras(nnx.Module):
     """A `Linear`'s `lora` in a step. A scan over layers slices only `layer`, and the kernel indexes the stacks."""
 
-    def __init__(self, add: Callable[..., Array], layers: range | None, *, fenced: bool) -> None:
-        self._add, self._fence = add, fusion_barrier if fenced else lambda same: same
+    def __init__(self, bound: _Bound, layers: range | None) -> None:
+        self._bound = bound
         self.layer = None if layers is None else nnx.Variable(jnp.arange(len(layers)))
 
     def add(self, y: Hidden, x: Hidden, dtype: np.dtype) -> Hidden:
-        layer = None if self.layer is None else self.layer[...]
-        return self._fence(self._add(y, self._fence(x), layer=layer))
+        bound, layer = self._bound, None if self.layer is None else self.layer[...]
+        fence = fusion_barrier if bound.layout.fenced else lambda same: same
+        options = {"layer": layer, "implementation": bound.layout.implementation}
+        return fence(add_lora(y, fence(x), bound.weights, bound.rows, **options))
+
+    def matrices(self, tokens: int, dtype: np.dtype) -> TokenLoras:
+        a, (b,) = self._bound.weights
+        if self.layer is not None:
+            a, b = a[self.layer[...]], b[self.layer[...]]
+        return TokenLoras(a, b, self._bound.rows.adapters, fusion_barrier)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,17 +13,19 @@ from mirjax.config.parallel import REPLICA_AXES, TENSOR_AXIS
 from mirjax.fusion_barrier import fusion_barrier
 from mirjax.kv_cache.pool_spec import PoolSpec, pool_of
 from mirjax.kv_cache.specs import CrossSpec, FeatureSpec, OwnSpec, RecurrentSpec
-from mirjax.models.layers.core import Heads, Hidden, LayerIndex, MoeBackend
-from mirjax.models.layers.sites import Routing
-from mirjax.runtime.hooks import Probe
+from mirjax.models.hooks.sites import Hook, Pattern
+from mirjax.models.layers.core import Heads, LayerIndex, MoeBackend
 from mirjax.runtime.own_attention import own_attention
 from mirjax_kernels import (
     RaggedBatch,
     cross_attention,
     gated_delta,
+    latent_attention,
     paged_attention,
     sink_attention,
 )
+from mirjax_kernels.attention.layout import Sight
+from mirjax_kernels.attention.pattern import PagedPattern
 
 
 class Kernels(NamedTuple):
@@ -41,6 +43,16 @@ class Kernels(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class PatternRows:
+    """The rows that are `wanted` at attention patterns, which have `keys` columns. `context_lens` have no gaps."""
+
+    wanted: Bool[Array, " rows"]
+    context_lens: Int[Array, " rows"]
+    keys: int = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class PagedMemory:
     """The pools and block tables of one forward pass. Layer `l` keeps page `p` at `pages[l * pool.pages + p]`.
 
@@ -53,8 +65,8 @@ class PagedMemory:
     pools: tuple[PoolSpec, ...] = dataclasses.field(metadata={"static": True})
     kernels: Kernels = dataclasses.field(metadata={"static": True})
     notes: tuple[Array, ...] = ()
-    probe: Probe | None = None
-    routing: Routing | None = None
+    hooks: tuple[Hook, ...] = ()
+    patterns: PatternRows | None = None
     tiled: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
@@ -65,11 +77,12 @@ class PagedMemory:
         self,
         layer: LayerIndex,
         q: Heads,
-        k: Heads,
-        v: Heads,
+        k: Heads | None,
+        v: Heads | None,
         *,
         scale: float,
         window: int | None = None,
+        soft_cap: float | None = None,
         sinks: Float[Array, " heads"] | None = None,
         kept_q: Heads | None = None,
         bias: Float[Array, "heads distances"] | None = None,
@@ -78,26 +91,53 @@ class PagedMemory:
             # Keep RoPE from fusing with the write to a pool, whose size differs between engines.
             q, k, v, kept_q = fusion_barrier((q, k, v, kept_q))
         if isinstance(spec := self.pools[0].specs[0], OwnSpec):
-            fixed = {"spec": spec, "scale": scale, "window": window, "decode": self.kernels.max_query_len == 1}
+            decode = self.kernels.max_query_len == 1
+            fixed = {"spec": spec, "scale": scale, "window": window, "soft_cap": soft_cap, "decode": decode}
             out, states = own_attention(layer, (q, k, v), sinks, self.pages[0], self.batches[0], **fixed)
             return out, self._with(0, states)
         number, first = self._place(window)
         pool, arguments = self.pools[number], (q, k, v, self.pages[number], self.batches[number])
         options = {
             "scale": scale,
+            "soft_cap": soft_cap,
             "page_offset": (first + layer) * pool.pages,
             **self.kernels.options(self.kernels.attention),
         }
         if bias is not None:
             out, pages = paged_attention(*arguments, bias=bias, **options)
         else:
-            # A draft model's layers all share one pool, whatever their windows.
-            seen = min(filter(None, (pool.window, window)), default=None)
-            keep = pool.keep_tokens if window is None else 0
+            seen, keep = _window_of(pool, window)
             out, pages = sink_attention(
                 *arguments, sinks=sinks, window=seen, keep_tokens=keep, kept_q=kept_q, **options
             )
         return out, self._with(number, pages)
+
+    def attend_latent(
+        self, layer: LayerIndex, q: Heads, latents: Float[Array, "tokens dim"], *, rank: int, scale: float
+    ) -> tuple[Heads, "PagedMemory"]:
+        if self.tiled:
+            q, latents = fusion_barrier((q, latents))
+        options = {"page_offset": layer * self.pools[0].pages, **self.kernels.options(self.kernels.attention)}
+        out, pages = latent_attention(q, latents, self.pages[0], self.batches[0], rank=rank, scale=scale, **options)
+        return out, self._with(0, pages)
+
+    def pattern(
+        self,
+        layer: LayerIndex,
+        q: Heads,
+        k: Heads | None,
+        v: Heads | None,
+        *,
+        scale: float,
+        window: int | None = None,
+        **sight: Any,
+    ) -> Pattern:
+        number, first = self._place(window)
+        seen, keep = _window_of(self.pools[number], window)
+        return self._pattern(number, first + layer, q, Sight(window=seen, keep_tokens=keep, **sight), scale)
+
+    def latent_pattern(self, layer: LayerIndex, q: Heads, latents: Array, *, rank: int, scale: float) -> Pattern:
+        return dataclasses.replace(self._pattern(0, layer, q, Sight(), scale), rank=rank)
 
     def cross(self, layer: LayerIndex, q: Heads, *, scale: float) -> Heads:
         offset, longest = layer * self.pools[-1].pages, self.kernels.max_query_len
@@ -127,12 +167,6 @@ class PagedMemory:
             note.at[layer].set(new.astype(note.dtype)) for note, new in zip(self.notes, arguments, strict=False)
         )
         return out, dataclasses.replace(self._with(number, state), notes=notes)
-
-    def observe(self, layer: LayerIndex, x: Hidden) -> tuple[Hidden, "PagedMemory"]:
-        if self.probe is None:
-            return x, self
-        x, probe = self.probe.observe(layer, x)
-        return x, dataclasses.replace(self, probe=probe)
 
     def tentative(self, tokens: int) -> "PagedMemory":
         """Defers updates of recurrent state until `settle`, for spans that end in draft tokens.
@@ -174,14 +208,27 @@ class PagedMemory:
             spans = {"query_starts": jnp.arange(len(tokens)), "query_lens": live.astype(lens.dtype)}
             batches.append(dataclasses.replace(per_token, context_lens=ends, **spans))
         apart, kernels = lax.optimization_barrier(tuple(batches)), self.kernels._replace(max_query_len=1)
-        routing = jax.tree.map(lambda experts: experts[tokens], self.routing)
-        return dataclasses.replace(self, batches=apart, kernels=kernels, routing=routing, tiled=True)
+        hooks = jax.tree.map(lambda by_token: by_token[tokens], self.hooks)  # Only `Routing` runs in tiles.
+        return dataclasses.replace(self, batches=apart, kernels=kernels, hooks=hooks, tiled=True)
 
     def features(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens width"] | None:
         """Gathers image features: a negative token `~row` selects that row of the feature pool."""
         if pool_of(self.pools, FeatureSpec) is None:
             return None
         return self.pages[-1].reshape(-1, self.pages[-1].shape[-1])[jnp.maximum(~tokens, 0)]
+
+    def _pattern(self, number: int, layer: LayerIndex, q: Heads, sight: Sight, scale: float) -> PagedPattern:
+        pool, batch, rows = self.pools[number], self.batches[number], self.patterns
+        assert rows is not None
+        return PagedPattern(
+            *(q, self.pages[number], batch, sight, scale),
+            page_offset=layer * pool.pages,
+            max_query_len=self.kernels.max_query_len,
+            wanted=rows.wanted,
+            keys=rows.keys,
+            gaps=rows.context_lens - batch.context_lens,
+            kept=pool.kept_pages * pool.page_size,
+        )
 
     def _with(self, number: int, pages: Any) -> "PagedMemory":
         return dataclasses.replace(self, pages=(*self.pages[:number], pages, *self.pages[number + 1 :]))
@@ -201,6 +248,12 @@ class PagedMemory:
             for index, spec in enumerate(pool.specs)
             if spec.window == window
         )
+
+
+def _window_of(pool: PoolSpec, window: int | None) -> tuple[int | None, int]:
+    """The window of a layer in this pool, and the first tokens that it keeps in view."""
+    # A draft model's layers all share one pool, whatever their windows.
+    return min(filter(None, (pool.window, window)), default=None), pool.keep_tokens if window is None else 0
 
 
 def pool_sharding(pool: PoolSpec) -> PartitionSpec:

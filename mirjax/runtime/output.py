@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -12,6 +12,8 @@ from mirjax.runtime.pooling import Totals, pooled_vector
 from mirjax.types.request import Reading
 
 Top = dict[int, float]
+# A first position, and for each hidden state and capture of a request, the values at its positions from there on.
+Activations = tuple[int, Any]
 
 
 class Readout(NamedTuple):
@@ -48,8 +50,7 @@ class Output(NamedTuple):
 
     Attributes:
         finite: False if the model then gave NaN or infinity.
-        states: A first position, and the recorded hidden states from there on.
-        experts: The same for routed experts. Positions past the span's last token hold anything.
+        experts: A first position, and the routed experts from there on. Those past the last token hold anything.
     """
 
     tokens: Sequence[int] = ()
@@ -59,7 +60,7 @@ class Output(NamedTuple):
     logits: Float[np.ndarray, " vocab"] | None = None
     drafted: int = 0
     readout: Readout | None = None
-    states: tuple[int, Float[np.ndarray, "layers tokens width"]] | None = None
+    states: Activations | None = None
     experts: tuple[int, Int[np.ndarray, "tokens layers chosen"]] | None = None
 
 

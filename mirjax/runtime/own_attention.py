@@ -43,7 +43,7 @@ def rehearse(spec: OwnSpec, *, scale: float, sinks: bool) -> None:
             jax.eval_shape(run, 0, (q, kv, kv), logits, spec.page_shapes(2), batch)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "scale", "window", "decode"))
+@functools.partial(jax.jit, static_argnames=("spec", "scale", "window", "soft_cap", "decode"))
 def own_attention(
     layer: LayerIndex,
     inputs: Inputs,
@@ -55,6 +55,7 @@ def own_attention(
     scale: float,
     window: int | None,
     decode: bool,
+    soft_cap: float | None = None,
 ) -> tuple[Heads, Pool]:
     """Runs the custom attention of one layer.
 
@@ -71,7 +72,7 @@ def own_attention(
         return [jnp.where(fresh, new, old.view(new.dtype)) for new, old in zip(initial, held, strict=True)]
 
     def advance(leaves: Leaves, position: Int[Array, ""], token: Inputs) -> tuple[Array, Leaves]:
-        context = AttentionContext(position, number, scale, window, sinks)
+        context = AttentionContext(position, number, scale, window, sinks, soft_cap)
         return _attend(spec.attention, jax.tree.unflatten(structure, leaves), token, context)
 
     # With one index for a page and a layer, XLA updates the pool in place.

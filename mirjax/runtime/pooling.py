@@ -5,13 +5,27 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from mirjax.types.request import Reading
+from mirjax.runtime.resident import Weights
+from mirjax.types.request import Reading, Request
 
 # For each pooling mode, concatenated: the maximum of the hidden states, or a weighted sum of them.
 Totals = Float[np.ndarray, " modes*width"]
 
 # Multiples of this add up in float64 with no rounding, in any order.
 _GRAIN = 2.0**-24
+
+
+def span_totals(
+    weights: Weights, request: Request, positions: range, states: Float[np.ndarray, "tokens width"], *, exact: bool
+) -> Totals:
+    """`pool_span`, or for a classification the logits, from the head of the `weights` that computed the states."""
+    reading = request.reading
+    assert reading is not None
+    if not reading.classified:
+        return pool_span(reading, positions, states, exact=exact)
+    classifier = weights.classifier_under(request.lora)
+    assert classifier is not None, "a call checks for a head, and no update takes it away"
+    return classifier(states[0]).astype(np.float64)
 
 
 def pool_span(reading: Reading, positions: range, states: Float[np.ndarray, "tokens width"], *, exact: bool) -> Totals:

@@ -61,8 +61,16 @@ class Programs:
     A program is compiled again only if it was idle, and was released because the process ran short of memory maps.
     """
 
-    def __init__(self, program_specs: Mapping[Hashable, ProgramSpec], grid: Grid, *, progress: bool) -> None:
+    def __init__(
+        self,
+        program_specs: Mapping[Hashable, ProgramSpec],
+        grid: Grid,
+        *,
+        progress: bool,
+        compiler_options: dict[str, Any] | None = None,
+    ) -> None:
         self._program_specs, self._grid, self._progress = dict(program_specs), grid, progress
+        self._options: dict[str, Any] = {"compiler_options": compiler_options} if compiler_options else {}
         self._compiled: dict[Hashable, jax.stages.Compiled] = {}
         self._last_used: dict[Hashable, float] = {}
         self._cache_folder = latest_folder()
@@ -156,7 +164,7 @@ class Programs:
             with self._compiling[name]:
                 if name not in self._compiled:
                     with caching_in(self._cache_folder):
-                        program = (lowered or self._lower(name)).compile()
+                        program = (lowered or self._lower(name)).compile(**self._options)
                     self._last_used[name], self._compiled[name] = time.monotonic(), program
                     self.count += 1
 

@@ -12,7 +12,7 @@ from mirjax.models import Generator
 from mirjax.runtime.batch_invariant import logits_apart, tile_rows
 from mirjax.runtime.mesh import Grid
 from mirjax.runtime.output import Readout, tops
-from mirjax.runtime.pooling import pool_span
+from mirjax.runtime.pooling import span_totals
 from mirjax.runtime.programs import ProgramSpec
 from mirjax.runtime.resident import Resident, model_signature, with_weights
 from mirjax.sampling import log_softmax, top_logprobs
@@ -30,7 +30,7 @@ def reading_programs(config: ResolvedConfig, model: Generator, grid: Grid) -> di
     hidden = grid.spread(jax.ShapeDtypeStruct((rows, model.config.width), np.float32))
     columns = grid.spread([jax.ShapeDtypeStruct((rows,), dtype) for dtype in (np.int32, np.float32, np.bool_)])
     return {
-        "score": ProgramSpec(score, lambda: (*model_signature(model, grid), hidden, *columns), static=1),
+        "score": ProgramSpec(score, lambda: (*model_signature(model, grid, config), hidden, *columns), static=1),
         "norm": ProgramSpec(_norm, lambda: (*model_signature(model, grid), hidden), static=1),
     }
 
@@ -60,7 +60,7 @@ def read(
     for replica, row, state, place, positions in wanted:
         key, states, reading = (replica, row), by_replica[replica][place], state.request.reading
         assert reading is not None
-        places[key] = reading, positions
+        places[key] = state.request, positions
         if reading.pooled:
             pooled[key] = (states,)
         else:
@@ -71,7 +71,7 @@ def read(
 
     size = _slice_rows(config, runner.placement) * runner.placement.split.replicas
     for key, (normed,) in _in_slices(runner, "norm", size, pooled).items():
-        total = pool_span(*places[key], normed, exact=config.deterministic)
+        total = span_totals(runner.weights, *places[key], normed, exact=config.deterministic)
         readouts[key[0]][key[1]] = Readout(total=total, first=places[key][1].start)
     for key, (logprobs, greedy, *top) in _in_slices(runner, "score", size, scored).items():
         alternatives = tops(top[0], top[1], counts[key]) if counts[key] else ()

@@ -9,23 +9,34 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array
 
+from mirjax.config import ResolvedConfig
 from mirjax.models import Model, partition_specs
+from mirjax.models.classifier import Classifier
+from mirjax.models.matmul_backend import use_backend
+from mirjax.models.weight import MatmulBackend
 from mirjax.runtime.device import Placement, delete
 from mirjax.runtime.mesh import Grid
 from mirjax.runtime.programs import Programs, ProgramSpec
 from mirjax.types.errors import InvalidArgumentError
+from mirjax.types.lora import Lora
 
 
 class Weights:
     """A loaded model that engines may share. The last `release` frees its arrays, even if references to them remain.
 
-    Arrays that are `borrowed` from a trainer are never freed here.
+    Arrays that are `borrowed` from a trainer are never freed here. `classifier` is the head that came with them.
     """
 
-    def __init__(self, model: Model, *, borrowed: bool = False) -> None:
-        self.borrowed = borrowed
+    def __init__(self, model: Model, *, borrowed: bool = False, classifier: Classifier | None = None) -> None:
+        self.borrowed, self.classifier = borrowed, classifier
         self.model, self.arrays = model, tuple(jax.tree.leaves(nnx.state(model)))
         self._holders, self._lock = 0, threading.RLock()  # The garbage collector may release them at any point.
+
+    def classifier_under(self, lora: Lora | None) -> Classifier | None:
+        """The adapter's classifier head if it has one, and otherwise the model's."""
+        if lora is None or lora.classifier is None:
+            return self.classifier
+        return Classifier.from_bytes(self.model.classifier_spec, lora.classifier.data)
 
     def require_alive(self) -> None:
         """Raises if a trainer has donated the arrays that it lent. A step donates all of its model, or none."""
@@ -47,14 +58,32 @@ class Weights:
                 delete(self.arrays)
 
 
+def _compiler_options(config: ResolvedConfig, placement: Placement) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    # A CPU's older code generator takes half the time, and beside the C++ kernels its code is as fast. A deterministic
+    # engine keeps the usual one, with which a trainer repeats its bits.
+    if placement.native and not config.deterministic and jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+    # YNNPACK would sum the norms of large batches in an order of its own. A last bit can move a value to the next
+    # integer, and every later layer would then round differently.
+    if config.activation_dtype == "int8":
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+    return options
+
+
 class Resident:
     """The base class of the runners. They are not thread-safe: the engine runs one step at a time."""
 
     def __init__(
-        self, weights: Weights, placement: Placement, program_specs: Mapping[Hashable, ProgramSpec], *, progress: bool
+        self,
+        weights: Weights,
+        placement: Placement,
+        program_specs: Mapping[Hashable, ProgramSpec],
+        config: ResolvedConfig,
     ) -> None:
         self.weights, self.placement, self._closed = weights.hold(), placement, False
-        self.programs = Programs(program_specs, placement, progress=progress)
+        options = _compiler_options(config, placement)
+        self.programs = Programs(program_specs, placement, progress=config.progress, compiler_options=options)
 
     @property
     def parts(self) -> tuple[Any, ...]:
@@ -80,8 +109,12 @@ class Resident:
             self.weights.release()
 
 
-def model_signature(model: Model, grid: Grid) -> tuple[Any, tuple[Any, ...]]:
-    """The model as a static argument, and the shapes of its weights, which need not be loaded."""
+def model_signature(model: Model, grid: Grid, config: ResolvedConfig | None = None) -> tuple[Any, tuple[Any, ...]]:
+    """The model as a static argument, and the shapes of its weights, which need not be loaded.
+
+    Its quantised `Linear`s take the back end that `config` names, and otherwise `xla`.
+    """
+    backend = MatmulBackend() if config is None else MatmulBackend(config.matmul_backend, config.interpret)
     graph, variables = nnx.split(model)
     weights, structure = jax.tree.flatten(variables)
     shardings = (NamedSharding(grid.mesh, spec) for spec in partition_specs(model))
@@ -89,10 +122,12 @@ def model_signature(model: Model, grid: Grid) -> tuple[Any, tuple[Any, ...]]:
         jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=sharding)
         for w, sharding in zip(weights, shardings, strict=True)
     )
-    return (graph, structure), tuple(shapes)
+    return (graph, structure, backend), tuple(shapes)
 
 
 def with_weights(definition: Any, weights: tuple[Array, ...]) -> Any:
     """Rebuilds the model from the static half of `model_signature` and its weights."""
-    graph, structure = definition
-    return nnx.merge(graph, structure.unflatten(weights))
+    graph, structure, backend = definition
+    model = nnx.merge(graph, structure.unflatten(weights))
+    use_backend(model, backend)
+    return model

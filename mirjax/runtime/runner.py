@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +19,8 @@ from mirjax.runtime.device import Placement, delete
 from mirjax.runtime.dispatch import Dispatcher
 from mirjax.runtime.encoder import Encoder
 from mirjax.runtime.fetch import Sent, fetch_outputs
-from mirjax.runtime.hooks import Layers
+from mirjax.runtime.hook_inputs import StepHooks, Work, work_in
+from mirjax.runtime.hooks import hook_weights
 from mirjax.runtime.input_batch import Flagged, InputBatch
 from mirjax.runtime.lora_bank import Loads, LoraBank
 from mirjax.runtime.lora_layout import LoraLayout
@@ -43,9 +44,9 @@ Launched = Callable[[], tuple[StepOutputs, AuxOutputs]]
 
 
 class Variant(NamedTuple):
-    """What a step needs beyond the ordinary program: the layers that it steers or records, rules, and adapters."""
+    """What a step needs beyond the ordinary program: hooks, rules and adapters."""
 
-    layers: Layers
+    hooks: StepHooks | None = None
     rules: bool = False
     lora: bool = False
 
@@ -86,6 +87,7 @@ class Runner(Resident):
         )
         self.loras = LoraBank(LoraLayout.of(config, model), placement)
         self._expects_loras = False
+        self._hook_weights = hook_weights(config.hooks, placement)
         row = jax.tree.map(lambda whole: jax.ShapeDtypeStruct((1, whole.shape[1]), whole.dtype), shapes.slots)
         one = jax.ShapeDtypeStruct((1,), np.int32)
         self._no_tenant = jax.tree.map(lambda each: np.full(each.shape, -1).astype(each.dtype), (one, row))
@@ -98,7 +100,7 @@ class Runner(Resident):
             **(routes_programs(shapes.pages[-1], placement) if config.routes else {}),
             **{bucket: step_program(config, model, placement, shapes, bucket) for bucket in self._buckets + resamplers},
         }
-        super().__init__(weights, placement, program_specs, progress=config.progress)
+        super().__init__(weights, placement, program_specs, config)
         if config.max_loras is not None:
             self.expect_loras()
 
@@ -114,7 +116,7 @@ class Runner(Resident):
             for name, program_spec in self.loras.program_specs().items():
                 self.programs.add(name, program_spec)
             for bucket in self._buckets:
-                self._variant(bucket, Variant(Layers.of([]), lora=True))
+                self._variant(bucket, Variant(lora=True))
 
     def allocate_loras(self) -> None:
         self._dispatcher.drain()
@@ -147,22 +149,27 @@ class Runner(Resident):
         variant = self._needs(spans, flagged)
         bucket = self._compile(bucket_for(self._buckets, spans, checks=checks), spans, variant)
         loads, lora_slots = self._assign_loras(spans, flagged)
-        batch = self._pack(bucket, spans, guesses, masks, variant.layers, lora_slots)
+        batch = self._pack(bucket, spans, guesses, masks, variant.hooks, lora_slots)
         launched = self._dispatcher.submit(functools.partial(self._launch, plans, flagged, loads, bucket, batch))
         if late and guides:
             launched = self._sample_under_grammars(bucket, batch, spans, guides, launched)
-        sent = Sent(
-            spans, [rows.details for rows in flagged], variant.layers, checks, self._read_routes(spans, flagged)
-        )
+        activations = None
+        if variant.hooks and bucket.hooks and bucket.hooks.keeps:
+            activations = functools.partial(variant.hooks.read, bucket.hooks)
+        sent = Sent(spans, [rows.details for rows in flagged], activations, checks, self._read_routes(spans, flagged))
         # A grammar's next mask needs these tokens on the host.
         return Started(lambda: fetch_outputs(self.config, self, sent, *launched(), self.ids), leads=not guides)
 
     def compile_for(self, request: Request) -> None:
-        """Compiles the steps that steer and record as many layers as it does, and that apply its rules and adapter."""
-        variant = Variant(Layers.of([request]), request.params.has_rules, request.lora is not None)
-        variants = [self._variant(bucket, variant) for bucket in self._buckets]
+        """Compiles the steps that have as many hooks as the request, and that apply its rules and adapter."""
+        length, rules, lora = len(request.prompt), request.params.has_rules, request.lora is not None
+        # Its prompt and its output may need different hooks.
+        stages = [
+            self._hooks([Work.of(request, positions)]) for positions in (range(length), range(length, length + 1))
+        ]
+        variants = [self._variant(bucket, Variant(hooks, rules, lora)) for hooks in stages for bucket in self._buckets]
         resamplers = [self._resampler(bucket) for bucket in variants if self._masks_late and not bucket.checks]
-        self.programs.prepare(variants + resamplers)
+        self.programs.prepare(dict.fromkeys(variants + resamplers))
 
     def ids(self, tokens: Tokens) -> Tokens:
         """With the placeholder in place of an image's names."""
@@ -193,6 +200,7 @@ class Runner(Resident):
 
     def close(self) -> None:
         super().close()
+        self._hook_weights = {}
         self._masks.close()
         for mover in self.movers:
             mover.close()
@@ -207,10 +215,15 @@ class Runner(Resident):
         return self._state
 
     def _needs(self, spans: Sequence[Spans], flagged: Sequence[Flagged]) -> Variant:
-        pairs = zip(spans, flagged, strict=True)
-        layers = Layers.of([replica.rows.records[row].request for replica, rows in pairs for row in rows.hooks])
+        hooks = self._hooks(work_in(spans, [rows.hooks for rows in flagged]))
         rules = self.applies_rules and any(rows.rules for rows in flagged)
-        return Variant(layers, rules, any(rows.lora for rows in flagged))
+        return Variant(hooks, rules, any(rows.lora for rows in flagged))
+
+    def _hooks(self, work: Iterable[Work]) -> StepHooks | None:
+        """None if the step has nothing to do at the model's sites."""
+        if not (with_hooks := [one for one in work if one.request.uses_hooks]):
+            return None
+        return StepHooks(with_hooks, len(self._shape.layers), self._shape.width) or None
 
     def _assign_loras(self, spans: Sequence[Spans], flagged: Sequence[Flagged]) -> tuple[Loads, list[dict[int, int]]]:
         """The adapters to load before the step, and for each replica the slot of every row's adapter."""
@@ -234,10 +247,11 @@ class Runner(Resident):
         needed, requests = [self._variant(bucket, variant)], sum(map(len, spans))
         if requests == 1 and (only := max(spans, key=len).rows).length[0] + 1 < only.limit[0]:
             # Compile the decode program now, so that streaming does not pause after the first token.
-            needed.append(self._variant(self._buckets[0], variant))
+            hooks = self._hooks([Work.of(only.records[0].request, range(only.length[0], only.length[0] + 1))])
+            needed.append(self._variant(self._buckets[0], variant._replace(hooks=hooks)))
         self.programs.prepare(dict.fromkeys(needed))
         # A CPU needs its cores for the steps, and a lone request has no use for larger buckets.
-        if self.config.platform != "cpu" and requests > 1 and bucket in self._decodes and not any(variant.layers):
+        if self.config.platform != "cpu" and requests > 1 and bucket in self._decodes and not variant.hooks:
             index = self._decodes.index(bucket)
             likely = [*reversed(self._decodes[:index]), *self._decodes[index:]]
             self.programs.prepare_in_background([self._variant(other, variant) for other in likely])
@@ -245,15 +259,15 @@ class Runner(Resident):
 
     def _variant(self, bucket: Bucket, variant: Variant) -> Bucket:
         """The bucket with hooks, rules or adapters, whose program is compiled only once a request asks for it."""
-        layers, rules, lora = variant
-        if any(layers):
-            bucket = bucket._replace(probes=layers.sizes(len(self._shape.layers)))
-        if any(layers) or rules or lora:
+        hooks, rules, lora = variant
+        if hooks:
+            bucket = bucket._replace(hooks=hooks.layout(bucket.tokens, bucket.rows))
+        if hooks or rules or lora:
             bucket = self._add_program(bucket._replace(rules=bucket.rules or rules, lora=bucket.lora or lora))
         return bucket
 
     def _resampler(self, bucket: Bucket) -> Bucket:
-        return self._add_program(bucket._replace(probes=(0, 0), lora=False, resample=True))
+        return self._add_program(bucket._replace(hooks=None, lora=False, resample=True))
 
     def _add_program(self, bucket: Bucket) -> Bucket:
         model: Any = self.weights.model
@@ -267,7 +281,7 @@ class Runner(Resident):
         spans: Sequence[Spans],
         guesses: Sequence[Mapping[int, Sequence[int]]],
         masks: Mapping[int, Masks],
-        layers: Layers,
+        hooks: StepHooks | None,
         lora_slots: Sequence[Mapping[int, int]],
     ) -> Batch:
         shapes, join = self._batch_shapes(bucket), self.placement.join
@@ -276,8 +290,12 @@ class Runner(Resident):
         if self._dispatcher.threaded:
             # Sent now, so that the thread has only the call left to make when the step before ends.
             words = jax.device_put(words, self.placement.sharding.update(spec=BY_REPLICA))
-        hooks = shapes.taps and join([shapes.taps.pack(layers, replica) for replica in spans])
-        return Batch(words, self._masks.pack(shapes.masks, spans, masks, checks=bucket.checks), hooks, shapes.sections)
+        allowed = self._masks.pack(shapes.masks, spans, masks, checks=bucket.checks)
+        if hooks is None or bucket.hooks is None:
+            return Batch(words, allowed, None, shapes.sections)
+        inputs = join([hooks.pack(bucket.hooks, bucket.rows, replica) for replica in range(len(spans))])
+        weights = tuple(self._hook_weights[kind.key] for kind, _ in bucket.hooks.calls)
+        return Batch(words, allowed, inputs, shapes.sections, weights)
 
     def _sample_under_grammars(
         self, bucket: Bucket, batch: Batch, spans: Sequence[Spans], guides: Mapping[int, Guide], launched: Launched
@@ -290,7 +308,7 @@ class Runner(Resident):
 
         def resample() -> tuple[StepOutputs, AuxOutputs]:
             unmasked, aux = launched()
-            masked = dataclasses.replace(batch, masks=allowed, taps=None)
+            masked = dataclasses.replace(batch, masks=allowed, hooks=None, hook_weights=())
             self._state, sampled = self.programs.run(resampler, self._state, masked, unmasked, aux.logits)
             return sampled, aux
 

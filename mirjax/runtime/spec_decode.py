@@ -140,7 +140,7 @@ class DraftModelProposer:
     def _for_draft_model(self, span: Span, new: Sequence[int] = ()) -> Span:
         """The span with only the first pool's pages, and with no images, scores, hooks or adapter."""
         state = span.state
-        request = state.request._replace(encodings=(), reading=None, steering=None, recorded=(), lora=None)
+        request = state.request.without_hooks()._replace(encodings=(), reading=None, lora=None)
         tokens = frozen_ints(self._target.ids(state.tokens), new)
         table = state.table.first_pool_alone(self._draft.config.pools[0])
         return Span(state._replace(request=request, tokens=tokens, table=table), span.start, span.length, span.samples)

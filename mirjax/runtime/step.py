@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from mirjax.config import ResolvedConfig
@@ -18,13 +19,15 @@ from mirjax.config.parallel import REPLICA_AXES
 from mirjax.kv_cache.pool_spec import PoolSpec, kernel_batches
 from mirjax.kv_cache.specs import RoutesSpec
 from mirjax.models import Generator
+from mirjax.models.hooks.routing import Routing, experts_in
+from mirjax.models.hooks.sites import FINAL_NORM, Hook, Sites
 from mirjax.models.layers.core import Hidden
-from mirjax.models.layers.sites import Routing
+from mirjax.models.layers.rope import takes_short_rope
 from mirjax.runtime.batch import Batch, Bucket, Rows, batch_shapes, history_length, max_positions
 from mirjax.runtime.batch_invariant import Tiles, logits_apart, tile_rows
-from mirjax.runtime.hooks import HookInputs, Probe
+from mirjax.runtime.hooks import HookCode, HookInputs, HookLayout, PackedTokens, hooks_of, kept_by, logits_for_hooks
 from mirjax.runtime.lora_layout import LoraLayout
-from mirjax.runtime.memory import Kernels, PagedMemory, pool_sharding
+from mirjax.runtime.memory import Kernels, PagedMemory, PatternRows, pool_sharding
 from mirjax.runtime.mesh import BY_REPLICA, Grid
 from mirjax.runtime.programs import ProgramSpec
 from mirjax.runtime.resident import model_signature, with_weights
@@ -109,6 +112,8 @@ class Program:
         rules: The sampler applies the slots' rules.
         lora: Set if it applies adapters. Their arrays then follow the model's among the step's weights.
         routes: Set if it keeps each token's experts.
+        short_rope: LongRoPE takes its short factors. Engines that share weights may differ in this.
+        hooks: Set if it reads or changes activations. `hook_code` has the user's functions that it calls.
     """
 
     model: Any
@@ -125,6 +130,9 @@ class Program:
     rules: bool = False
     lora: LoraLayout | None = None
     routes: RoutesSpec | None = None
+    short_rope: bool = False
+    hooks: HookLayout | None = None
+    hook_code: tuple[HookCode, ...] = ()
 
     @property
     def tiles(self) -> Tiles | None:
@@ -134,7 +142,9 @@ class Program:
         return lax.pmax(rows.any().astype(jnp.int32), REPLICA_AXES) > 0 if self.together else rows.any()
 
     def model_with(self, weights: tuple[Array, ...]) -> Any:
-        return with_weights(self.model, weights[: -self.lora.num_arrays] if self.lora else weights)
+        model = with_weights(self.model, weights[: -self.lora.num_arrays] if self.lora else weights)
+        model.short_rope = self.short_rope
+        return model
 
     def hidden(self, weights: tuple[Array, ...], *inputs: Any, **by_token: Any) -> tuple[Hidden, PagedMemory]:
         """The model's `hidden`, which here also takes the slots of the tokens' `adapters`."""
@@ -154,7 +164,7 @@ class AuxOutputs(NamedTuple):
 
     logits: Float[Array, "picks vocab"]
     hidden: Float[Array, "tokens width"]
-    states: Float[Array, "recorded tokens width"] | None
+    activations: tuple[Any, ...]
 
 
 class StepInputs(NamedTuple):
@@ -166,6 +176,7 @@ class StepInputs(NamedTuple):
     shifts: Int[Array, "axes tokens"]
     masks: UInt32[Array, "picks words"]
     hooks: HookInputs | None
+    hook_weights: tuple[tuple[Array, ...], ...]
 
 
 class LoopCarry(NamedTuple):
@@ -187,7 +198,7 @@ class Forward(NamedTuple):
     """
 
     hidden: Float[Array, "tokens width"]
-    states: Float[Array, "recorded tokens width"] | None
+    activations: tuple[Any, ...]
     memory: PagedMemory
     routes: tuple[Array, ...]
     owners: Int[Array, " tokens"]
@@ -215,11 +226,13 @@ def step(
         picks = _picks(program, inputs, carry, forward)
         slots, new, logits = _sample(program, model, inputs, carry, forward, picks)
         carry = carry._replace(
-            state=carry.state._replace(slots=slots), aux=AuxOutputs(logits, forward.hidden, forward.states)
+            state=carry.state._replace(slots=slots), aux=AuxOutputs(logits, forward.hidden, forward.activations)
         )
         return _advance(program, inputs, carry, forward, picks, new)
 
-    if program.branches_sync and (program.checks or program.samples == 1):
+    if program.hooks is not None and program.hooks.keeps:
+        last = trip(first)  # The scheduler gives a step that returns activations one trip.
+    elif program.branches_sync and (program.checks or program.samples == 1):
         last = trip(first)  # A loop would cost two syncs, and could only skip a step whose rows have all stopped.
     else:
         with jax.named_scope("decode_loop"):
@@ -245,7 +258,6 @@ def _begin(program: Program, state: DeviceState, batch: Batch) -> tuple[StepInpu
     latest = state.latest[rows.slot]
     tokens = tokens.at[jnp.where(rows.follows, rows.start, len(tokens))].set(jnp.maximum(latest, 0), mode="drop")
     rows = rows._replace(length=jnp.where((rows.follows > 0) & (latest < 0), 0, rows.length))
-    hidden, recorded = jnp.zeros((len(tokens), program.width), jnp.float32), batch.taps and batch.taps.recorded
     first = LoopCarry(
         number=jnp.int32(0),
         needed=program.anyone(rows.length),
@@ -255,11 +267,11 @@ def _begin(program: Program, state: DeviceState, batch: Batch) -> tuple[StepInpu
         sampled=_nothing_sampled(program.samples, len(rows.start)),
         aux=AuxOutputs(
             jnp.zeros((len(batch.masks), state.slots.bias.shape[1]), jnp.float32),
-            hidden,
-            None if recorded is None else jnp.broadcast_to(hidden, (len(recorded), *hidden.shape)),
+            jnp.zeros((len(tokens), program.width), jnp.float32),
+            (),
         ),
     )
-    return StepInputs(rows, options, tables, shifts, jnp.asarray(batch.masks), batch.taps), first
+    return StepInputs(rows, options, tables, shifts, jnp.asarray(batch.masks), batch.hooks, batch.hook_weights), first
 
 
 def _nothing_sampled(samples: int, rows: int) -> Sampled:
@@ -270,24 +282,48 @@ def _forward(program: Program, weights: tuple[Array, ...], inputs: StepInputs, c
     """The model's layers over the packed tokens, which write their K and V into the pages."""
     count, pools = len(carry.tokens), len(program.pools)
     pages, routes = carry.state.pages[:pools], carry.state.pages[pools:]
-    owners, positions, live = locate_tokens(carry.spans, count)
+    owners, positions, live = tokens = PackedTokens(*locate_tokens(carry.spans, count))
     batches = kernel_batches(program.pools, carry.spans, inputs.rows, inputs.tables)
-    probe = inputs.hooks and Probe(inputs.hooks, owners, carry.aux.states)
-    routing = Routing.empty(count, (program.routes.expert_layers, program.routes.chosen)) if program.routes else None
-    memory = PagedMemory(pages, batches, program.pools, program.kernels, probe=probe, routing=routing)
+    memory = PagedMemory(pages, batches, program.pools, program.kernels)
+    memory = _with_hooks(program, weights, inputs, carry.spans, tokens, memory)
     if program.checks:
         memory = memory.tentative(count)
     kept = None if program.last_position is None else jnp.minimum(positions, program.last_position)
     rotary = positions + inputs.shifts if len(inputs.shifts) else positions
     by_token = {"live": live, "features": memory.features(carry.tokens), "adapters": inputs.rows.lora[owners] - 1}
     hidden, memory = program.hidden(weights, carry.tokens, rotary, memory, kept, **by_token)
-    if memory.routing is not None:
-        routes = (store_routes(routes[0], memory.routing.experts, batches[0], owners, positions, live),)
-    states = None
-    if memory.probe is not None:
+    if (experts := experts_in(memory.hooks)) is not None:
+        routes = (store_routes(routes[0], experts, batches[0], owners, positions, live),)
+    activations: tuple[Any, ...] = ()
+    if program.hooks is not None and program.hooks.keeps:
         model = program.model_with(weights)
-        states = memory.probe.record(len(model.config.layers), model.norm(hidden)).states
-    return Forward(hidden, states, memory, routes, owners, positions, live)
+        depth = len(model.config.layers)
+        sites = Sites(memory.hooks, depth - 1, range(depth - 1, depth))
+        sites(FINAL_NORM, model.norm(hidden))
+        activations = kept_by(sites.hooks)
+    return Forward(hidden, activations, memory, routes, owners, positions, live)
+
+
+def _with_hooks(
+    program: Program,
+    weights: tuple[Array, ...],
+    inputs: StepInputs,
+    spans: RaggedBatch,
+    tokens: PackedTokens,
+    memory: PagedMemory,
+) -> PagedMemory:
+    """Gives the memory the hook that collects routed experts, and those that the step's requests ask for."""
+    hooks: tuple[Hook, ...] = ()
+    if program.routes is not None:
+        hooks += (Routing.collecting(program.model_with(weights).config, len(tokens.owners)),)
+    if program.hooks is not None and inputs.hooks is not None:
+        functions = list(map(HookCode.with_arrays, program.hook_code, inputs.hook_weights))
+        logits = logits_for_hooks(lambda weights, states: program.model_with(weights).logits(states), weights)
+        hooks += hooks_of(program.hooks, inputs.hooks, functions, logits, spans, tokens)
+        if inputs.hooks.patterns is not None:
+            rows = PatternRows(jnp.asarray(inputs.hooks.patterns), spans.context_lens, program.hooks.keys)
+            memory = dataclasses.replace(memory, patterns=rows)
+    return dataclasses.replace(memory, hooks=hooks)
 
 
 def _picks(program: Program, inputs: StepInputs, carry: LoopCarry, forward: Forward) -> Picks:
@@ -394,7 +430,7 @@ def _stops(tokens: Int[Array, "*samples rows"], options: Options) -> Bool[Array,
 def program_for(config: ResolvedConfig, model: Generator, grid: Grid, bucket: Bucket) -> Program:
     trips = min(config.decode_steps, max_positions(config)) if bucket.decode or config.deterministic else 1
     return Program(
-        model_signature(model, grid)[0],
+        model_signature(model, grid, config)[0],
         model.config.width,
         tuple(dataclasses.replace(pool, host_pages=0, page_bytes=0) for pool in config.pools),
         last_position=config.max_model_len - 1 if config.context_overflow == "slide" else None,
@@ -410,7 +446,16 @@ def program_for(config: ResolvedConfig, model: Generator, grid: Grid, bucket: Bu
         rules=bucket.rules,
         lora=LoraLayout.of(config, model) if bucket.lora else None,
         routes=config.routes,
+        short_rope=takes_short_rope(model.config, config.max_model_len),
+        hooks=bucket.hooks,
+        hook_code=tuple(code for code, _ in _hook_functions(config, bucket)),
     )
+
+
+def _hook_functions(config: ResolvedConfig, bucket: Bucket) -> list[tuple[HookCode, tuple[Any, ...]]]:
+    """The code and the arrays of each hook function that the bucket calls."""
+    calls = bucket.hooks.calls if bucket.hooks else ()
+    return [HookCode.split((config.hooks or {})[kind.key]) for kind, _ in calls]
 
 
 def step_program(
@@ -421,7 +466,10 @@ def step_program(
     def arguments() -> tuple[Program, Any, DeviceState, Batch]:
         program = program_for(config, model, grid, bucket)
         weights = model_signature(model, grid)[1] + (program.lora.shapes(grid) if program.lora else ())
-        return program, weights, state.spread(config, grid), grid.spread(batch_shapes(config, model.config, bucket))
+        arrays = tuple(arrays for _, arrays in _hook_functions(config, bucket))
+        hook_weights = grid.spread(jax.eval_shape(lambda same: same, arrays), PartitionSpec())
+        batch = dataclasses.replace(grid.spread(batch_shapes(config, model.config, bucket)), hook_weights=hook_weights)
+        return program, weights, state.spread(config, grid), batch
 
     def resample_arguments() -> tuple[Any, ...]:
         program, _, device_state, batch = arguments()

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from mirjax.sampling.noise import Key, fold_in, gumbel
-from mirjax.sampling.options import Options
+from mirjax.sampling.options import PROCESSED, Options
 from mirjax.sampling.reductions import BLOCK, Blocks, argmax, block_sums, if_any, pick, top_k_values
 from mirjax.sampling.threshold import threshold
 
@@ -133,7 +133,7 @@ def _draw_random(x: Blocks, greedy: Drawn, options: Options, position: Int[Array
     kth = if_any(_has_small_k(options), lambda kth: jnp.maximum(kth, _small_kth(x, options)), kth)
     distribution = _Distribution(x, peak, kth, options)
     *_, token, logit = distribution.settle(distribution.start(greedy.token, position), branching=True)
-    processed = random & (options.processed > 0)
+    processed = random & (options.logprobs_mode == PROCESSED)
 
     def with_logprob(drawn: Drawn) -> Drawn:
         """Finds top-p's cutoff, which sampling did not need, and normalises over the tokens that are kept."""

@@ -22,6 +22,9 @@ MAX_INT = 2**30
 _DEVICE_STOP_TOKENS = 8
 # The values of `Options.adjusted`.
 UNADJUSTED, ADJUSTED, WITH_RULES = range(3)
+# Those of `Options.logprobs_mode`.
+RAW, PROCESSED, UNNORMALIZED = range(3)
+_LOGPROBS_MODES = {"raw": RAW, "processed": PROCESSED, "unnormalized": UNNORMALIZED}
 
 Floats = Annotated[Float[Array, " rows"], np.dtype(np.float32)]
 Ints = Annotated[Int[Array, " rows"], np.dtype(np.int32)]
@@ -56,7 +59,7 @@ def _padded(values: Sequence[float], length: int, fill: int) -> tuple[float, ...
 def _adjustment(params: SamplingParams, prompt_length: int) -> int:
     if params.has_rules:
         return WITH_RULES
-    if params.has_penalties or params.logit_bias or params.first_stop(prompt_length) > prompt_length:
+    if params.has_penalties or params.has_bias or params.first_stop(prompt_length) > prompt_length:
         return ADJUSTED
     return UNADJUSTED
 
@@ -84,10 +87,9 @@ class Options(NamedTuple):
     first_stop: Annotated[Ints, lambda row: min(row.params.first_stop(row.prompt_length), MAX_INT)]
     # From `ADJUSTED` on, the bias, stop tokens and history in the request's slot apply. At `WITH_RULES`, its rules too.
     adjusted: Annotated[Ints, lambda row: _adjustment(row.params, row.prompt_length)]
-    # Whether the request has a `logit_bias`.
-    biased: Annotated[Ints, lambda row: bool(row.params.logit_bias)]
-    # Whether it reports log-probabilities under the distribution that was sampled.
-    processed: Annotated[Ints, lambda row: row.params.logprobs_mode == "processed"]
+    # Whether the request has a `logit_bias` or `allowed_token_ids`.
+    biased: Annotated[Ints, lambda row: row.params.has_bias]
+    logprobs_mode: Annotated[Ints, lambda row: _LOGPROBS_MODES[row.params.logprobs_mode]]
     # How many of the likeliest tokens it reports.
     top: Annotated[Ints, lambda row: row.params.top_logprobs]
     # Whether a grammar's token mask applies.
@@ -102,10 +104,10 @@ _PACKERS = tuple(pack for _, pack in _DECLARED.values())
 
 def options_row(request: Request, context: int = MAX_INT) -> tuple[Any, ...]:
     """The values of one `OPTIONS` record. Penalties count no more than the latest `context` tokens."""
-    row = _Row(request, request.params, len(request.prompt), context)
+    row = _Row(request, request.params, request.prompt_length, context)
     return tuple([pack(row) for pack in _PACKERS])
 
 
 def needs_slot(request: Request) -> bool:
     """Whether the sampler reads the request's slot, which must then be filled with `slot_contents`."""
-    return _adjustment(request.params, len(request.prompt)) != UNADJUSTED
+    return _adjustment(request.params, request.prompt_length) != UNADJUSTED

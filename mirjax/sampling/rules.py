@@ -65,7 +65,7 @@ RULE_WORDS = _BIASES + MAX_RULE_TOKENS
 
 def rules_row(request: Request, context: int) -> Int[np.ndarray, " words"]:
     """Encodes a request's rules as 32-bit words: the header, the forced tokens, and the table's three columns."""
-    params, prompt_length = request.params, len(request.prompt)
+    params, prompt_length = request.params, request.prompt_length
     ngram, encoder_ngram = params.no_repeat_ngram_size or 0, params.encoder_no_repeat_ngram_size or 0
 
     entries: list[tuple[int, int, float]] = []

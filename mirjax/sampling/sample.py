@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from mirjax.fusion_barrier import fusion_barrier
 from mirjax.sampling.draw import SMALL_TOP_K, draw, draw_simple
-from mirjax.sampling.options import Options
+from mirjax.sampling.options import PROCESSED, RAW, UNNORMALIZED, Options
 from mirjax.sampling.processor import LogitsContext, Processor
 from mirjax.sampling.reductions import Logits, argmax, block_sums, if_any, in_blocks, pick, top_k
 from mirjax.sampling.rules import apply_rules
@@ -74,7 +74,8 @@ def sample(
         context = LogitsContext(slots.history[slot], position, options.prompt_length, options.args)
         user_logits = jax.vmap(processor)(logits, context).astype(jnp.float32)
         finite &= jnp.isfinite(jax.nn.logsumexp(user_logits, axis=-1))
-    random, processed, top = options.temperature > 0, options.processed > 0, options.top > 0
+    random, processed, top = options.temperature > 0, options.logprobs_mode == PROCESSED, options.top > 0
+    unnormalized = options.logprobs_mode == UNNORMALIZED
     temperature = jnp.where(random, options.temperature, 1)
 
     def with_all_options() -> Sample:
@@ -87,10 +88,13 @@ def sample(
         blocks = in_blocks(x)
         token, logprob, cutoff = draw(blocks, options, position)
 
+        def adjusted() -> Logits:
+            # On a TPU the blocks are a copy, so using `x` here would keep both in memory.
+            return blocks.reshape(len(logits), -1)[:, : logits.shape[1]]
+
         def sampled_from() -> Logits:
             """The logits, with minus infinity for the tokens that could not be drawn."""
-            # On a TPU the blocks are a copy, so using `x` here would keep both in memory.
-            x = blocks.reshape(len(logits), -1)[:, : logits.shape[1]]
+            x = adjusted()
             kept = jnp.where(random[:, None], x >= cutoff[:, None], jnp.arange(x.shape[1]) == token[:, None])
             return jnp.where(kept, x, -jnp.inf)
 
@@ -98,14 +102,17 @@ def sample(
             """Every token's log-probability. In `processed` rows, they follow from that of the sampled token."""
             x = sampled_from()
             scaled = (x - pick(x, token)[:, None]) / temperature[:, None] + logprob[:, None]
-            return jnp.where(processed[:, None], scaled, logits - peak[:, None] - log_total[:, None])
+            unscaled = jnp.where(unnormalized[:, None], adjusted(), logits)
+            return jnp.where(processed[:, None], scaled, unscaled - peak[:, None] - log_total[:, None])
 
         if exact:
             logprobs = log_softmax(
                 jnp.where(processed[:, None], sampled_from(), logits), jnp.where(processed, temperature, 1)
             )
+            logprobs = jnp.where(unnormalized[:, None], logprobs + (adjusted() - logits), logprobs)
             return Sample(token, pick(logprobs, token), finite, *top_logprobs(lambda: logprobs, top))
-        reported = jnp.where(processed, logprob, pick(logits, token) - peak - log_total)
+        logit = jnp.where(unnormalized, pick(adjusted(), token), pick(logits, token))
+        reported = jnp.where(processed, logprob, logit - peak - log_total)
         return Sample(token, reported, finite, *top_logprobs(all_logprobs, top))
 
     if exact or processor is not None:
@@ -118,7 +125,7 @@ def sample(
         token = draw_simple(in_blocks(logits), best, peak, options, position)
         return Sample(token, pick(logits, token) - peak - log_total, finite, *_no_top(best.shape))
 
-    needs_full_path = processed | top | (options.adjusted > 0) | (options.constrained > 0)
+    needs_full_path = (options.logprobs_mode != RAW) | top | (options.adjusted > 0) | (options.constrained > 0)
     needs_full_path |= random & (options.top_k > SMALL_TOP_K)
     with jax.named_scope("by_options"):
         if avoid_syncs:

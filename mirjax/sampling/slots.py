@@ -31,7 +31,7 @@ class Slots(NamedTuple):
 
     Attributes:
         history: The request's latest tokens, in a ring buffer that is indexed by position.
-        bias: Its `logit_bias`, as a dense vector.
+        bias: Its `logit_bias` and `allowed_token_ids`, as a dense vector.
         stops: A mask of its stop tokens.
         rules: Its bans and sequence biases, as `rules_row` encodes them.
     """
@@ -64,6 +64,8 @@ def slot_contents(request: Request, tokens: Tokens, like: Slots, context: int = 
     history[0, latest % history.shape[1]] = tokens[latest]
     for token, value in (request.params.logit_bias or {}).items():
         bias[0, token] = value if value == -math.inf else clip_float(value)
+    if allowed := request.params.allowed_token_ids:
+        bias[0, np.isin(np.arange(bias.shape[1]), allowed, invert=True)] = -math.inf
     stops[0, list(request.stop_tokens)] = True
     if request.params.has_rules:
         rules[0] = rules_row(request, context)

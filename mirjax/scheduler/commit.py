@@ -182,6 +182,8 @@ def _not_finite(config: ResolvedConfig, request: Request) -> Outcome:
     fix = "try dtype='bfloat16' or 'float32'" if config.dtype == "float16" else "check the weights"
     if request.lora is not None:
         fix += f", and whether the adapter {request.params.lora!r} has diverged"
+    if any(call.edits for call in request.calls):
+        fix += ", and what the hooks return"
     if config.logits_processor is not None:
         fix += ", and what logits_processor returns"
     message = f"the model gave values that are not finite (NaN or infinity) in {config.dtype}; {fix}"

@@ -16,15 +16,20 @@ CANCELLED = Outcome.failure(ErrorCode.CANCELLED, "the request was cancelled")
 def submit(
     config: ResolvedConfig, state: SchedulerState, request: Request, refusal: Outcome | None = None
 ) -> tuple[SchedulerState, Events]:
-    """Queues a request. One that can never run, or that the caller has a `refusal` for, ends at once."""
+    """Queues a request. One that can never run, or that the caller has a `refusal` for, ends at once.
+
+    A fork is an ordinary request, which finds its parent's pages in the prefix cache.
+    """
     edit = Edit(config, state)
-    most = min(len(request.prompt) + (request.params.max_tokens or config.max_model_len), config.max_length)
+    new_tokens = request.max_new_tokens or request.params.max_tokens or config.max_model_len
+    most = min(len(request.prompt) + new_tokens, config.max_length)
     limit = most if request.samples and request.role is not Role.PREFILL else len(request.prompt) + 1
     table = state.cache.new_table(config, request)
-    new = RequestState(request, request.prompt, table, limit, edit.policy.rank(request))
+    new = RequestState(request, request.prompt, table, limit, edit.policy.rank(request), scored=request.reported)
     if refusal := refusal or _refusal(config, state, request):
         edit.report_end(new, refusal)
     else:
+        _share_pages(edit, request.parent)
         edit.arrive(new)
     return edit.result()
 
@@ -41,6 +46,12 @@ def cancel(
         if request_id in edit and (request := edit.get(request_id)).phase is not Phase.ENDED:
             edit.finish(request, outcome)
     return edit.result()
+
+
+def _share_pages(edit: Edit, request_id: int | None) -> None:
+    """Puts a running request's last, partial page into the prefix cache. Any other request's is there already."""
+    if request_id is not None and request_id in edit and (state := edit.get(request_id)).phase is Phase.RUNNING:
+        edit.cache.share(state.table, state.tokens)
 
 
 def _refusal(config: ResolvedConfig, state: SchedulerState, request: Request) -> Outcome | None:
@@ -69,7 +80,7 @@ def _refusal(config: ResolvedConfig, state: SchedulerState, request: Request) ->
             f"the encoder's outputs for the prompt need {pages} pages, but their pool has {config.encoder_pages}; "
             f"raise encoder_pages, or {'shorten the prompt' if request.source_length else 'give smaller images'}",
         )
-    if not config.enable_chunked_prefill and length > config.max_num_batched_tokens:
+    if not config.enable_chunked_prefill and request.prompt_length > config.max_num_batched_tokens:
         return Outcome.failure(
             ErrorCode.TOO_LONG_FOR_STEP,
             f"the prompt has {length} tokens, but a step takes {config.max_num_batched_tokens} and chunked prefill "

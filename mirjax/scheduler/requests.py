@@ -157,8 +157,6 @@ class RequestState(NamedTuple):
     @property
     def lookup(self) -> Lookup:
         """Its search of the prefix cache, which may skip all before the first position whose output is needed."""
-        if self.request.recorded:
-            usable = min(self.scored, len(self.tokens) - 1)
-        else:
-            usable = self.unscored.start if self.unscored else len(self.tokens) - 1
+        usable = self.unscored.start if self.unscored else len(self.tokens) - 1
+        usable = next(iter(self.request.captured(self.scored, usable)), usable)
         return Lookup(self.table, self.tokens, usable)

@@ -1,4 +1,4 @@
-"""Chooses a replica for each request: its conversation's, or else the cheapest by `config.routing`.
+"""Chooses a request's replica: its conversation's or its parent's, or else the cheapest by `config.routing`.
 
 Loads are counted in tokens. A decode reads its whole context at every step, so a request weighs all of its tokens for
 as long as it stays, cached or not.
@@ -78,6 +78,8 @@ def route(
     new = RequestState(request, request.prompt, states[0].cache.new_table(config, request), limit=0, rank=0)
     stay, count = _stay(config, new), len(states)
     turn, chosen = routes.turn, _home(states, new.table.context_key)
+    if chosen is None and request.parent is not None:
+        chosen = _parents_home(config, states, new)
     if chosen is None:
         chosen = min(
             ((turn + step) % count for step in range(count)),
@@ -105,7 +107,8 @@ def _stay(config: ResolvedConfig, new: RequestState) -> Stay:
     keys: tuple[bytes, ...] = ()
     # A prompt that is too long will be refused, and is not worth reading.
     if config.routing == "affinity" and len(new.tokens) <= config.max_length:
-        keys = (*new.table.keys, *new.table.hash_pages(new.tokens, len(new.tokens), config.page_size)[1])
+        tokens = new.table.salted(new.tokens)
+        keys = (*new.table.keys, *new.table.hash_pages(tokens, len(tokens), config.page_size)[1])
     decodes = request.samples and request.role is not Role.PREFILL
     output = min(request.params.max_tokens or _LIKELY_OUTPUT, _LIKELY_OUTPUT) if decodes else 1
     return Stay(len(new.tokens) + request.source_length + output, keys)
@@ -117,6 +120,15 @@ def _home(states: Sequence[SchedulerState], context_key: str | None) -> int | No
         return None
     homes = (at for at, state in enumerate(states) if context_key in state.turns or state.cache.keeps(context_key))
     return next(homes, None)
+
+
+def _parents_home(config: ResolvedConfig, states: Sequence[SchedulerState], fork: RequestState) -> int | None:
+    """The replica on which a fork's parent runs, or else the one that has cached most of the fork, if any has some."""
+    for at, state in enumerate(states):
+        if fork.request.parent in state.slot_of:
+            return at
+    cached = [KVCacheCoordinator(config, state.cache).seen(fork.lookup) for state in states]
+    return cached.index(max(cached)) if any(cached) else None
 
 
 def _full(config: ResolvedConfig, state: SchedulerState) -> bool:

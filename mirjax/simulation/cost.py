@@ -21,18 +21,22 @@ class CostModel(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Roofline:
-    """The matrix products and attention each take the longer of their arithmetic and their memory traffic."""
+    """The matrix products and attention each take the longer of their arithmetic and their memory traffic.
+
+    `token_bytes` is what the KV cache stores for a token. By default its values have `value_bytes`, as the weights do.
+    """
 
     model: ModelSpec
     device: DeviceSpec
     value_bytes: int = 2
+    token_bytes: float | None = None
 
     def seconds(self, step: Step) -> float:
         model, device = self.model, self.device
         # Twice the bytes is taken to halve the arithmetic rate as well.
         flops = device.flops * device.flops_efficiency * 2 / self.value_bytes
         bandwidth = device.bandwidth * device.bandwidth_efficiency
-        token_bytes = model.values_per_token * self.value_bytes
+        token_bytes = self.token_bytes or model.values_per_token * self.value_bytes
         products = max(
             2 * (step.tokens * model.layer_weights + step.samples * model.head_weights) / flops,
             step.trips * (model.layer_weights + model.head_weights) * self.value_bytes / bandwidth,

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mirjax.config import EngineConfig, ResolvedConfig
+from mirjax.kv_cache.specs import AttentionSpec
 from mirjax.simulation.cost import CostModel, Fit, Roofline
 from mirjax.simulation.lines import FilePath
 from mirjax.simulation.presets import DEVICES, DeviceSpec, ModelSpec, find_preset
@@ -38,10 +39,13 @@ def lay_out(
     value_bytes = 4 if config.dtype == "float32" else 2
     token_bytes = model.values_per_token * value_bytes
     spare_bytes = _spare_bytes(model, device, num_devices, value_bytes)
-    config = config.resolve(device.platform, context=model.context, token_bytes=token_bytes, spare_bytes=spare_bytes)
-    pool_bytes = config.num_pages * config.page_size * token_bytes
-    cost = Roofline(model, device, value_bytes) if cost is None else _cost_model(cost)
-    return Layout(config, device, cost, pool_bytes, pool_bytes <= spare_bytes)
+    specs = [AttentionSpec(model.layers, model.heads, model.kv_heads, model.head_dim)]
+    config = config.resolve(
+        device.platform, context=model.context, token_bytes=token_bytes, spare_bytes=spare_bytes, specs=specs
+    )
+    stored_bytes = config.pools[0].page_bytes / config.page_size
+    cost = Roofline(model, device, value_bytes, stored_bytes) if cost is None else _cost_model(cost)
+    return Layout(config, device, cost, config.pool_bytes, config.pool_bytes <= spare_bytes)
 
 
 def lay_out_prefill(
@@ -63,8 +67,8 @@ def lay_out_prefill(
         raise type(error)(f"in prefill, {error}") from None
     if (theirs := _pages(prefill.config)) != (ours := _pages(decode.config)):
         raise InvalidArgumentError(
-            f"the prefill engine has {theirs}, but the decode engine has {ours}; give both the same page_size, dtype "
-            "and sliding context"
+            f"the prefill engine has {theirs}, but the decode engine has {ours}; give both the same page_size, dtype, "
+            "kv_cache_dtype and sliding context"
         )
     return prefill
 
@@ -86,7 +90,8 @@ def _pages(config: ResolvedConfig) -> str:
     """Describes the page format, which is all that two engines must agree on, since a simulated model has one pool."""
     (pool,) = config.pools
     window = "" if pool.window is None else f", with {pool.keep_tokens} tokens kept and a window of {pool.window}"
-    return f"pages of {pool.page_size} tokens and {pool.page_bytes:,} bytes{window}"
+    pages = f"{pool.kv_cache_dtype} pages" if pool.kv_cache_dtype else "pages"
+    return f"{pages} of {pool.page_size} tokens and {pool.page_bytes:,} bytes{window}"
 
 
 def _spare_bytes(model: ModelSpec, device: DeviceSpec, num_devices: int, value_bytes: int) -> int:

@@ -33,7 +33,8 @@ def fork(parent: Shell, fields: Mapping[str, Any]) -> Shell:
         with closing_on_failure(parts.runner):
             child, ours, theirs = Shell(parts), core.runner.parts, parts.runner.parts
             changed = ", ".join(changes(before, parts.config.to_dict(), parts.config))
-            if cause := f"{changed} changed" if changed else misfit(child, state, kv_transfer.layout(ours)):
+            cause = f"{changed} changed" if changed else misfit(child, state, kv_transfer.layout(ours))
+            if cause and core.next_id:  # An engine that never had a request has nothing to lose.
                 logger.info("the fork starts with empty caches and recomputes its requests, as %s", cause)
             if not cause:
                 for replica, pages in live_pages(parent, state, sys.maxsize):

@@ -5,13 +5,14 @@ import json
 
 from mirjax.engine.codec import REQUEST_TAGS, Codec
 from mirjax.engine.request_output import Progress
+from mirjax.frontend.reply_parser import ReplySpec
 from mirjax.kv_cache.block_table import BlockTable, Encoded, Recurrence
 from mirjax.kv_cache.conversations import Conversations
 from mirjax.kv_cache.coordinator import KVCacheState
 from mirjax.kv_cache.page_pool import FreeList, PoolState
 from mirjax.kv_cache.pool_spec import PoolSpec
 from mirjax.kv_cache.prefix_index import PrefixIndex
-from mirjax.kv_cache.specs import AttentionSpec, CrossSpec, FeatureSpec, RecurrentSpec
+from mirjax.kv_cache.specs import AttentionSpec, CrossSpec, FeatureSpec, LatentSpec, RecurrentSpec
 from mirjax.scheduler import History, Phase, RequestState, Result, Results, SchedulerState, commands
 from mirjax.scheduler.replicas import Replicas
 from mirjax.scheduler.routing import Load, Routes, Stay
@@ -33,6 +34,7 @@ LASTING = Codec(
         "Progress": Progress,
         "Completion": Completion,
         "Timings": Timings,
+        "ReplySpec": ReplySpec,
     },
     _MIGRATIONS,
 )
@@ -40,6 +42,7 @@ LASTING = Codec(
 _RUN_TAGS: dict[str, type] = REQUEST_TAGS | {
     "PoolSpec": PoolSpec,
     "AttentionSpec": AttentionSpec,
+    "LatentSpec": LatentSpec,
     "RecurrentSpec": RecurrentSpec,
     "FeatureSpec": FeatureSpec,
     "CrossSpec": CrossSpec,

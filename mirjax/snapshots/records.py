@@ -134,7 +134,9 @@ class Run:
     def _contents(self) -> bytes:
         codec, commands = run_codec(with_state=True), self._commands[:]  # First, as a recording may still go on.
         outlines = [list(map(tuple, step)) for step in self._outlines[:]]
-        plain = dataclasses.replace(self.config, logits_processor=None, attention="auto", image_options=None)
+        plain = dataclasses.replace(
+            self.config, logits_processor=None, hooks=None, attention="auto", image_options=None
+        )
         configs = described(plain), tuple(pool.for_scheduler() for pool in self.config.pools)
         # The configs have no bytes, so they are one line.
         body = zlib.compress(codec.dumps(configs) + codec.dumps((self._start, commands, outlines)))

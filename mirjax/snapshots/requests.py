@@ -6,11 +6,11 @@ It is all that a new engine needs to recompute them.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from mirjax.engine.deterministic import NO_PROBES
 from mirjax.engine.handle import Handle, Submission
 from mirjax.engine.request_output import Progress
 from mirjax.engine.shell import Shell
 from mirjax.frontend import Input
+from mirjax.frontend.reply_parser import ReplySpec
 from mirjax.scheduler.replicas import Replicas
 from mirjax.types.constraints import KINDS, grammar_of
 from mirjax.types.errors import ErrorCode, InvalidArgumentError
@@ -41,6 +41,8 @@ class Submitted(NamedTuple):
     token_ids: list[int]
     decoder_ids: list[int] | None
     truncated: int
+    text: str | None = None
+    reply: ReplySpec | None = None
 
 
 class Ledger(NamedTuple):
@@ -54,8 +56,8 @@ class Ledger(NamedTuple):
     loras: Mapping[str, Lora] = {}
 
 
-_OF_PROMPT = ("context_key", "priority", "timeout_s")
-_OF_INPUT = ("request", "token_ids", "decoder_ids", "truncated")
+_OF_PROMPT = ("context_key", "priority", "timeout_s", "text")
+_OF_INPUT = ("request", "token_ids", "decoder_ids", "truncated", "reply")
 
 
 def stored_params(**fields: Any) -> SamplingParams:
@@ -85,21 +87,39 @@ def handle_for(shell: Shell, submitted: Submitted) -> tuple[Handle, Outcome | No
     The request is not yet submitted to the scheduler.
     """
     frontend, values = shell.parts.frontend, submitted._asdict()
-    prompt = Prompt(token_ids=submitted.token_ids, **{name: values[name] for name in _OF_PROMPT})
+    prompt = Prompt(
+        token_ids=submitted.token_ids if submitted.text is None else None, **{name: values[name] for name in _OF_PROMPT}
+    )
     source = Input(prompt, **{name: values[name] for name in _OF_INPUT})
-    if shell.core.config.deterministic and (source.request.steering or source.request.recorded):
-        raise InvalidArgumentError(f"a request in flight cannot go on: {NO_PROBES}")
+    source, hooks_failure = _with_hooks_of(shell, source)
     if source.params.stop:
         frontend.require_tokenizer("a request with a stop string")
-    failure = _constraint_failure(source.params)
+    failure = _constraint_failure(source.params) or _classifier_failure(shell, source.request) or hooks_failure
     if source.params.constrained and failure is None:
-        source = source._replace(
-            constraint=frontend.grammars.compile(source.params, source.request.stop_tokens, source.sequence)
-        )
-    handle = Handle(shell.loop, frontend, Submission(source, submitted.seed, submitted.prompt_index))
+        stops, shown = source.request.stop_tokens, source.grammar_tokens
+        source = source._replace(constraint=frontend.grammars.compile(source.params, stops, source.sequence, shown))
+    handle = Handle(shell, Submission(source, submitted.seed, submitted.prompt_index))
     for output, sample in zip(handle.samples, submitted.samples, strict=True):
         output.resume(sample.progress)
     return handle, failure
+
+
+def _with_hooks_of(shell: Shell, source: Input) -> tuple[Input, Outcome | None]:
+    """The input with the calls that it makes of the new engine's hooks, and its failure if it cannot make them."""
+    request = source.request
+    if request.uses_hooks:
+        try:
+            shell.hooks.require_sites()
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"a request in flight cannot go on: {error}") from None
+    try:
+        calls = shell.hooks.calls_for(request)
+    except InvalidArgumentError as error:
+        return source, Outcome.failure(ErrorCode.INVALID_PARAMS, str(error))
+    if calls != request.calls and request.captures:
+        message = "the hooks have changed, so its later captures would not match its earlier ones; submit it again"
+        return source, Outcome.failure(ErrorCode.INVALID_PARAMS, message)
+    return source.with_request(calls=calls), None
 
 
 def _constraint_failure(params: SamplingParams) -> Outcome | None:
@@ -111,6 +131,15 @@ def _constraint_failure(params: SamplingParams) -> Outcome | None:
     except InvalidArgumentError as error:
         return Outcome.failure(ErrorCode.INVALID_PARAMS, str(error))
     return None
+
+
+def _classifier_failure(shell: Shell, request: Request) -> Outcome | None:
+    """How a stored classification ends, if the new engine's weights came without the head."""
+    if request.reading is None or not request.reading.classified:
+        return None
+    if shell.core.runner.parts[0].weights.classifier_under(request.lora) is not None:
+        return None
+    return Outcome.failure(ErrorCode.INVALID_PARAMS, "the restored weights have no classifier head; give it with them")
 
 
 def _submitted(handle: Handle, state: Replicas) -> Submitted:

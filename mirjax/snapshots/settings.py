@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mirjax.config import CONFIG_FIELDS, EngineConfig, OnChange, ResolvedConfig, Trait, fields_with
+from mirjax.fingerprint import fingerprint_code
 from mirjax.types.errors import InvalidArgumentError
 
 # The stored form of a user's object or function is `{_USER_CODE_TAG: its name}`.
@@ -17,7 +18,11 @@ def described(config: EngineConfig) -> dict[str, Any]:
     """The config's fields as values that can be stored. Of a user's object or function, that is only the name."""
     values = config.to_dict()
     for field in fields_with(Trait.USER_CODE):
-        if not isinstance(code := values[field], str | None):
+        if isinstance(code := values[field], Mapping):
+            # The KV cache depends on what the hooks do, and not only on their names.
+            labels = (f"{fingerprint_code(code[site]).label} at {site}" for site in sorted(code))
+            values[field] = {_USER_CODE_TAG: ", ".join(labels)}
+        elif not isinstance(code, str | None):
             values[field] = {_USER_CODE_TAG: getattr(code, "__qualname__", type(code).__qualname__)}
     return values | {"image_options": config.image_options and dict(config.image_options)}
 
@@ -74,5 +79,6 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any], config: Resolve
         carried.add(OnChange.CARRY_WITHOUT_WINDOWS)
     if isinstance(before["attention"], str) and isinstance(after["attention"], str):
         carried.add(OnChange.CARRY_BETWEEN_KERNELS)
-    changed = (name for name, value in after.items() if before.get(name) != value)
+    # A snapshot that is older than a field had its default.
+    changed = (name for name, value in after.items() if before.get(name, CONFIG_FIELDS[name].default) != value)
     return [name for name in changed if CONFIG_FIELDS[name].on_change not in carried]

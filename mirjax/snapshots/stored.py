@@ -63,6 +63,7 @@ def save(shell: Shell, path: str | os.PathLike[str]) -> None:
             "model": _name(shell.parts.source),
             "commit": shell.parts.source.commit,
             "weights": state.fingerprint[:TENSOR_BYTES].hex(),
+            "classifier": _classifier_digest(shell),
             "weights_version": state.counters[0].weights_version,
             "state_form": state_form(),
         }
@@ -155,8 +156,20 @@ def _find(facts: Mapping[str, Any], model: str | os.PathLike[str] | None) -> tup
     return facts["model"], facts["commit"]
 
 
+def _classifier_digest(shell: Shell) -> str | None:
+    """The fingerprint of the weights leaves a classifier head out."""
+    classifier = shell.core.runner.parts[0].weights.classifier
+    return classifier and classifier.digest
+
+
 def _require_weights(shell: Shell, facts: Mapping[str, Any], *, given: bool) -> None:
     if (ours := shell.parts.fingerprint[:TENSOR_BYTES].hex()) == facts["weights"]:
+        # An engine may lack the head, since it can do all else without one.
+        if len({facts.get("classifier"), _classifier_digest(shell)} - {None}) > 1:
+            raise SnapshotError(
+                "the snapshot needs other weights: its engine had another classifier head; give the engine's own with "
+                "weights= or model="
+            )
         return
     whose = "the given weights" if given else f"those of {shell.parts.source.name}"
     history = f"after {facts['weights_version']} updates" if facts["weights_version"] else "as it was built"

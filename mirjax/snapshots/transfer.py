@@ -81,7 +81,8 @@ def start_from(shell: Shell, ledger: Ledger, state: Replicas | None, *, reseeded
         state = _with_counters(core.replicas, ledger.counters)
         for output, (progress, scored, history) in unfinished:
             request, known = output.request(progress.arrival), History(**_known(History, history))
-            state, events, _ = transplant.resume(core.config, state, request, progress.tokens, scored, known)
+            tokens = progress.tokens[request.inherited :]
+            state, events, _ = transplant.resume(core.config, state, request, tokens, scored, known)
             ended += events.milestones
     for handle, failure in rebuilt:
         if failure is not None:

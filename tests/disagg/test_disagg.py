@@ -21,6 +21,7 @@ from support.encoder_checkpoints import assert_same_answer_seq2seq, make_t5_chec
 from support.engines import assert_idle, engine, eventually, greedy, random_prompts, tokens_of
 from support.image_oracle import assert_same_answer_with_images
 from support.images import asking, picture
+from support.marks import redundant
 from support.oracle import assert_same_answer
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cpus"), pytest.mark.xdist_group("handover")]
@@ -81,7 +82,7 @@ def test_sampling_state_grammars_and_readings_go_with_the_request(tiny, llm):
     np.testing.assert_allclose(ours[1].prompt_logprobs[1:], theirs[1].prompt_logprobs[1:], atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["gpt-oss", "qwen3-next"])
+@pytest.mark.parametrize("family", ["gpt-oss", redundant("qwen3-next")])
 def test_window_pages_and_recurrent_state_move(tmp_path, family):
     name, settings = (WINDOW_FAMILIES | HYBRID_FAMILIES)[family]
     model = make_checkpoint(tmp_path, name, tokenizer=False, **settings)
@@ -91,6 +92,7 @@ def test_window_pages_and_recurrent_state_move(tmp_path, family):
     assert_same_answer(model, completions)
 
 
+@pytest.mark.redundant
 def test_images_and_sources_are_encoded_on_the_prefill_side_alone(tmp_path):
     vision, images = make_vision_checkpoint(tmp_path / "vision", "qwen3.5"), [picture(40, 60, 0)]
     with paired(vision, max_num_seqs=1) as (prefiller, decoder):

@@ -26,6 +26,7 @@ def schema_of(each):
 
 @pytest.mark.xdist_group("ngram")
 @pytest.mark.slow
+@pytest.mark.redundant
 def test_200_samples_validate_with_penalties_and_drafts_and_drafts_change_none(tiny, llm):
     schemas = list(itertools.islice(itertools.cycle(SCHEMAS.values() if isinstance(SCHEMAS, dict) else SCHEMAS), 200))
     params = [

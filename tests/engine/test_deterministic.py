@@ -99,6 +99,7 @@ def test_a_sliding_context(tiny, dtype):
         np.testing.assert_allclose(raw.logprobs, wanted, atol=1e-4, rtol=0)
 
 
+@pytest.mark.redundant
 def test_drafts_change_no_bit(tiny):
     engines, likeliest = [exact(tiny), exact(tiny, speculation="ngram")], greedy(40, top_logprobs=1)
     narrow = dataclasses.replace(SHAPED, logit_bias={5: 12.0, 6: 12.0})
@@ -142,6 +143,7 @@ def test_an_encoders_embeddings(tmp_path):
 
 
 @pytest.mark.usefixtures("on_cpus")
+@pytest.mark.redundant
 def test_replicas_that_cut_their_heads_and_share_their_experts(tmp_path):
     family, settings = WINDOW_FAMILIES["qwen3-moe"]
     settings = settings | {"num_experts": 8, "use_sliding_window": False}

@@ -13,6 +13,7 @@ from mirjax.types.errors import ErrorCode
 from support.checkpoints import edit_json
 from support.encoder_checkpoints import encoder_hidden, make_bert_checkpoint, rename_tensors
 from support.engines import assert_idle, engine, greedy, random_prompts
+from support.marks import redundant
 
 POOLS = {
     "mean": lambda x: x.mean(0),
@@ -57,6 +58,18 @@ def test_an_encoder_reads_packed_texts_whole(bert, pooling):
     stats = llm.stats()
     assert (stats.steps, stats.computed_tokens, stats.generated_tokens, stats.pages_cached) == (3, 171, 0, 0)
     assert_idle(llm)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "fields"),
+    [("on_cpus", {}), ("without_cpp", {}), redundant("on_cpus", {"tensor_parallel_size": 2, "scan_layers": False})],
+)
+def test_mpnet_adds_its_relative_bias_at_every_distance(tmp_path, request, kernels, fields):
+    """The longest text is past the last bucket's edge, and token 1 is padding, which takes no position."""
+    request.getfixturevalue(kernels)
+    folder = make_bert_checkpoint(tmp_path, "MPNetForMaskedLM", max_position_embeddings=162)
+    prompts = [*random_prompts(150, 1), [5, 1, 9, 1, 200, 7]]
+    assert_close(engine(folder, max_num_batched_tokens=160, **fields).embed(prompts), expected(folder, prompts))
 
 
 @pytest.mark.parametrize("pooling", POOLS)

@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import mirjax
-from mirjax.models import int8
 from mirjax.runtime import Placement
+from mirjax_kernels.quantized import xla
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint
 from support.engines import engine, greedy, random_prompts
 from support.marks import redundant
@@ -40,7 +40,9 @@ def rounded(llm, model, folder):
     ("family", "settings", "fields"),
     [
         ("Llama", {"tie_word_embeddings": True}, {}),
-        (*WINDOW_FAMILIES["gpt-oss"], {"tensor_parallel_size": 4, "expert_parallel_size": 2, "scan_layers": True}),
+        redundant(
+            *WINDOW_FAMILIES["gpt-oss"], {"tensor_parallel_size": 4, "expert_parallel_size": 2, "scan_layers": True}
+        ),
         redundant(*HYBRID_FAMILIES["qwen3-next"], {"scan_layers": True}),
     ],
     ids=["tied", "split experts in xla", "hybrid"],
@@ -76,41 +78,17 @@ def test_no_more_than_one_layers_matrix_is_ever_held_in_full_precision(tmp_path,
     assert sum(each.nbytes for each in llm._core.runner.weights.arrays) < 0.27 * whole
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_a_large_matrix_goes_in_pieces(monkeypatch, axis):
-    monkeypatch.setattr(int8, "_MAX_DEQUANTIZED", 100)
-    x, matrix = np.random.default_rng(0).normal(size=(2, 24, 24)).astype(np.float32)
-    weight, shapes = int8.Int8.of(matrix, int8.Channels(axis - 2), None), []
-
-    def matmul(x, piece):
-        shapes.append(piece.shape[axis])
-        return x @ (piece.T if axis else piece)
-
-    whole = np.asarray(weight.astype(np.float32))
-    np.testing.assert_allclose(weight.product(x, axis, matmul), x @ (whole.T if axis else whole), atol=1e-4)
-    assert shapes == [3]
-
-
 @pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.redundant)])
 def test_a_gpu_that_cannot_fuse_a_cast_multiplies_in_integers(tmp_path, monkeypatch, without_cpp, tied):
     monkeypatch.setattr(Placement, "before_ampere", True)
-    monkeypatch.setattr(int8.Int8, "product", None)
+    monkeypatch.setattr(xla, "multiply", None)
     model = make_checkpoint(tmp_path / "model", tokenizer=False, tie_word_embeddings=tied)
     llm = engine(model, **SIZES, scan_layers=tied)
     assert_same_answer(rounded(llm, model, tmp_path / "rounded"), llm.generate(random_prompts(20), greedy(4)))
 
 
-def test_two_digits_add_little_to_the_weights_own_error_even_beside_a_huge_activation():
-    x, matrix = np.random.default_rng(0).normal(size=(2, 64, 4096)).astype(np.float32)
-    x[:32, 7], x[-2], x[-1, 3] = 5000, 0, np.nan
-    weight = int8.Int8.of(matrix.astype(np.float16), int8.Channels(-1), None)
-    found, exact = np.asarray(weight.integer_product(x)), x @ np.asarray(weight.astype(np.float32)).T
-    ours, rounding = (np.linalg.norm(each - exact, axis=1)[:-2] for each in (found, x @ matrix.T))
-    assert (ours < rounding / 5).all() and not found[-2].any() and np.isnan(found[-1]).all()
-
-
 def test_its_pages_never_mix_with_those_of_full_precision(tiny, llm):
     with pytest.raises(mirjax.PeerError, match="different weights"):
         llm.pair(engine(tiny, quantization="int8"))
-    with pytest.raises(mirjax.InvalidArgumentError, match="quantization must be 'int8' or None"):
-        engine(tiny, quantization="int4")
+    with pytest.raises(mirjax.InvalidArgumentError, match="quantization must be 'int8', 'int4' or None"):
+        engine(tiny, quantization="int2")

@@ -42,6 +42,7 @@ def test_hidden_states_are_transformers_for_every_token_though_cached_chunked_an
     assert_idle(llm)
 
 
+@pytest.mark.redundant
 def test_layers_are_counted_through_a_scanned_stack_with_windows_on_split_devices(tmp_path, on_cpus):
     name, settings = WINDOW_FAMILIES["gpt-oss"]
     model = make_checkpoint(tmp_path, name, tokenizer=False, **settings, num_hidden_layers=4)

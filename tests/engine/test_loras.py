@@ -208,6 +208,7 @@ def test_a_hand_over_needs_the_adapter_on_both_engines(tiny, adapters):
 
 
 @pytest.mark.slow
+@pytest.mark.redundant
 def test_speculation_changes_no_adapters_answer(tiny, adapters):
     with with_adapters(tiny, adapters, speculation=str(tiny)) as llm:
         mixed(llm, tiny, adapters, ["narrow", None], tokens=40)
@@ -215,6 +216,7 @@ def test_speculation_changes_no_adapters_answer(tiny, adapters):
 
 
 @pytest.mark.slow
+@pytest.mark.redundant
 def test_an_adapter_on_a_quantised_base_is_the_trainers(tiny, adapters):
     model = mirjax.load_model(tiny, lora=adapters["wide"], quantization="int8", progress=False)
     with with_adapters(tiny, adapters, quantization="int8") as llm:
@@ -250,7 +252,7 @@ FAMILIES = {
 @pytest.mark.parametrize(
     ("family", "sizes"),
     [
-        ("qwen3-next", {"tensor_parallel_size": 2}),
+        pytest.param("qwen3-next", {"tensor_parallel_size": 2}, marks=pytest.mark.redundant),
         ("gpt-oss", {"data_parallel_size": 2, "expert_parallel_size": 2}),
         pytest.param("llama", {"tensor_parallel_size": 4}, marks=pytest.mark.redundant),
         pytest.param("qwen3-moe", {"tensor_parallel_size": 4, "expert_parallel_size": 2}, marks=pytest.mark.redundant),

@@ -17,6 +17,7 @@ from mirjax.runtime import kv_transfer
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint
 from support.encoder_checkpoints import make_bert_checkpoint, make_t5_checkpoint
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand
+from support.families import make_family
 from support.judge import needs_torch
 from support.oracle import assert_same_answer, sequence_logprobs
 from support.snapshots import finish, in_mid_flight, results, totals
@@ -44,6 +45,7 @@ class Plain:
         values = jnp.where(context.position == POISONED, jnp.nan, values)
         group = len(q) // len(k)
         scores = jnp.einsum("hd,khd->hk", q, keys.repeat(group, 1)) * context.scale
+        scores = scores if context.soft_cap is None else context.soft_cap * jnp.tanh(scores / context.soft_cap)
         scores = jnp.where(jnp.arange(size) <= count, scores, -jnp.inf)
         scores = scores if context.sinks is None else jnp.concatenate([scores, context.sinks[:, None]], 1)
         out = jnp.einsum("hk,khd->hd", jax.nn.softmax(scores)[:, :size], values.repeat(group, 1))
@@ -111,6 +113,7 @@ def test_a_state_of_nan_fails_its_request_alone_and_its_slot_serves_again(tiny):
 
 
 @pytest.mark.usefixtures("on_cpus")
+@pytest.mark.redundant
 def test_windows_and_sinks_with_the_heads_split_over_two_replicas(tmp_path):
     family, settings = WINDOW_FAMILIES["gpt-oss"]
     model = make_checkpoint(tmp_path, family, tokenizer=False, **settings)
@@ -118,6 +121,13 @@ def test_windows_and_sinks_with_the_heads_split_over_two_replicas(tmp_path):
     llm = engine(model, **SIZES | split, attention=Plain())
     assert_same_answer(model, llm.generate(random_prompts(43, 5, 18), greedy(10)))
     assert all(llm.stats(replica).computed_tokens for replica in range(2))
+
+
+@pytest.mark.redundant
+@pytest.mark.parametrize("name", ["gemma2", "gemma4-moe"])
+def test_it_is_given_a_soft_cap_and_each_layers_shape_of_heads(tmp_path, name):
+    model = make_family(tmp_path, name)
+    assert_same_answer(model, engine(model, **SIZES, attention=Plain()).generate(random_prompts(43, 5), greedy(10)))
 
 
 @needs_torch

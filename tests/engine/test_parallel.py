@@ -48,7 +48,7 @@ def run_every_path(llm):
     return first + again
 
 
-@pytest.mark.parametrize(("tensor", "data"), [redundant(8, 1), (1, 4), (4, 2)])
+@pytest.mark.parametrize(("tensor", "data"), [redundant(8, 1), redundant(1, 4), (4, 2)])
 def test_dense(tmp_path, tensor, data):
     model = make_checkpoint(tmp_path, tokenizer=False, num_attention_heads=8)
     llm = split(model, tensor, data=data)
@@ -59,7 +59,12 @@ def test_dense(tmp_path, tensor, data):
 
 @pytest.mark.parametrize(
     ("family", "tensor", "experts", "data"),
-    [("gpt-oss", 4, 2, 1), redundant("gpt-oss", 2, 8, 4), redundant("qwen3-next", 4, 1, 2), ("qwen3-next", None, 4, 2)],
+    [
+        ("gpt-oss", 4, 2, 1),
+        redundant("gpt-oss", 2, 8, 4),
+        redundant("qwen3-next", 4, 1, 2),
+        redundant("qwen3-next", None, 4, 2),
+    ],
 )
 def test_experts_windows_and_recurrent_state(tmp_path, family, tensor, experts, data):
     name, settings = (WINDOW_FAMILIES | HYBRID_FAMILIES)[family]

@@ -72,7 +72,7 @@ def one_script(model, port, rank, sizes, folder):
     say({name: plain(each) for name, each in results.items()} | {"scores": scores, "steps": llm.stats().steps})
 
     eventually(lambda: not llm._loop.running)
-    llm._started = False  # So that the request is still in flight when the other process goes.
+    llm._shell.started = False  # So that the request is still in flight when the other process goes.
     handle = llm.submit(prompts[1], greedy(200))
     llm.step()
     say("running")

@@ -126,3 +126,27 @@ def test_bfloat16_is_as_close_to_float32_as_in_transformers():
         completions = llm.generate(PROMPTS, greedy(8, return_logits=True))
     ours, theirs = sixteen_bit_errors(REAL_MODEL, completions, "bfloat16")
     assert 0 < ours <= 1.5 * theirs
+
+
+def scores(llm, outputs):
+    found = llm.score(PROMPTS, outputs)
+    return np.array([each.token_logprobs for each in found]), sum(each.cached_tokens for each in found)
+
+
+@pytest.mark.usual_code
+@pytest.mark.redundant
+@pytest.mark.parametrize("kv_cache_dtype", ["int8", "fp8"])
+def test_schedules_move_an_8_bit_cache_about_as_much_as_its_rounding_does(kv_cache_dtype):
+    params = mirjax.SamplingParams(max_tokens=48, temperature=1, seed=0, ignore_eos=True)
+    with real(kv_cache_dtype=kv_cache_dtype, num_pages=128) as llm:
+        completions = llm.generate(PROMPTS, params)
+        outputs, decoded = [each.token_ids for each in completions], np.array([each.logprobs for each in completions])
+        warm, cached_tokens = scores(llm, outputs)
+    with real(kv_cache_dtype=kv_cache_dtype, num_pages=128, max_num_batched_tokens=7) as llm:
+        chunked, _ = scores(llm, outputs)
+        assert llm.stats().steps >= decoded.size / 7
+    with real(num_pages=128) as llm:
+        unrounded, _ = scores(llm, outputs)
+    spread, rounding = np.ptp([decoded, warm, chunked], axis=0).mean(), np.abs(decoded - unrounded).mean()
+    assert cached_tokens > 0 and 1e-3 < rounding < 0.1
+    assert spread <= 1.5 * rounding

@@ -8,6 +8,7 @@ import mirjax
 from support.checkpoints import HYBRID_FAMILIES, make_checkpoint
 from support.encoder_checkpoints import encoder_hidden
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand
+from support.marks import grouped
 from support.oracle import assert_same_answer, sequence_logprobs, sixteen_bit_errors
 
 pytestmark = pytest.mark.slow
@@ -21,9 +22,7 @@ def checkpoint_of(name, folder, **options):
 
 
 # Dense Qwen3.5 takes the same paths in `test_images.py`.
-@pytest.fixture(
-    scope="module", params=[pytest.param(n, marks=pytest.mark.xdist_group(n)) for n in ("qwen3-next", "qwen3.5-moe")]
-)
+@pytest.fixture(scope="module", params=grouped(["qwen3-next", "qwen3.5-moe"], full_suite="qwen3.5-moe"))
 def model(request, tmp_path_factory):
     return checkpoint_of(request.param, tmp_path_factory.mktemp("model"))
 
@@ -137,6 +136,7 @@ def test_a_state_of_nan_fails_its_request_alone_and_its_slot_serves_again(tmp_pa
     assert_same_answer(model, [beside, *after], greedy=False)
 
 
+@pytest.mark.redundant
 def test_bfloat16_is_as_close_to_float32_as_in_transformers(tmp_path):
     model = checkpoint_of("qwen3.5", tmp_path, dtype="bfloat16")
     llm = engine(model, **SIZES, dtype="bfloat16", scan_layers=True)

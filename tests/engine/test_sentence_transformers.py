@@ -8,8 +8,8 @@ import pytest
 
 import mirjax
 from mirjax.cli.main import main
-from support.checkpoints import edit_json, make_vision_checkpoint
-from support.encoder_checkpoints import make_bert_checkpoint
+from support.checkpoints import WINDOW_FAMILIES, edit_json, make_checkpoint, make_vision_checkpoint
+from support.encoder_checkpoints import make_bert_checkpoint, rename_tensors
 from support.engines import engine, greedy, random_prompts
 from support.sentence_models import as_older_layout, encode, save_sentence_model
 
@@ -105,6 +105,29 @@ def test_a_bidirectional_decoders_folder_gives_the_librarys_vectors(tiny, tmp_pa
     edit_json(shutil.copytree(tiny, tmp_path / "in") / "config.json", is_causal=False)
     folder = save_sentence_model(tmp_path / "out", tmp_path / "in", ALL_MODES)
     assert_same(engine(folder, max_num_batched_tokens=64).embed(TEXTS), encode(folder, TEXTS))
+
+
+def test_a_folder_like_embedding_gemmas_gives_the_librarys_vectors(tmp_path):
+    base = make_checkpoint(tmp_path / "in", "Gemma3", **WINDOW_FAMILIES["gemma3"][1])
+    rename_tensors(base, lambda name: [name.removeprefix("model.")])
+    edit_json(base / "config.json", architectures=["Gemma3TextModel"], use_bidirectional_attention=True)
+    (base / "chat_template.jinja").unlink()
+    linear = {"activation_function": "Identity", "bias": False}
+    layers = [dense(48, 96, **linear), dense(96, 48, **linear), ("Normalize", {})]
+    folder = save_sentence_model(tmp_path / "out", base, "mean", layers, prompts={"query": "query: "})
+    ours = engine(folder, max_num_batched_tokens=64).embed(TEXTS, prefix="query: ")
+    assert_same(ours, encode(folder, TEXTS, prompt_name="query"))
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+@pytest.mark.redundant
+def test_all_mpnet_gives_the_librarys_vectors():
+    name, texts = "sentence-transformers/all-mpnet-base-v2", [*TEXTS, "", "A long text goes on. " * 70]
+    with mirjax.LLM(name, compilation_cache=False, progress=False, dtype="float32") as llm:
+        results = llm.embed(texts, details=True)
+    assert results[-1].tokens == 384
+    assert_same(np.array([result.vector for result in results]), encode(name, texts))
 
 
 @pytest.mark.redundant

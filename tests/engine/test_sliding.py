@@ -7,6 +7,7 @@ import pytest
 
 from support.checkpoints import WINDOW_FAMILIES, make_checkpoint
 from support.engines import assert_idle, engine, greedy, random_prompts
+from support.marks import redundant
 from support.oracle import assert_same_answer
 from support.sliding_oracle import sliding_logprobs
 
@@ -22,7 +23,7 @@ def assert_follows_the_rule(model, completions, context=20, keep=4):
         np.testing.assert_allclose(ours, expected[-len(ours) :], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("keep", "chunk"), [(4, 32), (0, 32), (7, 5)])
+@pytest.mark.parametrize(("keep", "chunk"), [redundant(4, 32), (0, 32), (7, 5)])
 def test_prompts_and_outputs_past_the_context_follow_the_rule(tiny, keep, chunk):
     llm = engine(tiny, **SLIDE, keep_tokens=keep, max_num_batched_tokens=chunk)
     completions = llm.generate(random_prompts(3, 300), greedy(45, prompt_logprobs=True))

@@ -13,6 +13,7 @@ from mirjax.runtime.spec_decode import look_up
 from mirjax.types.request import frozen_ints
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, edit_json, make_checkpoint
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand, tokens_of
+from support.marks import grouped
 from support.oracle import assert_same_answer
 
 pytestmark = pytest.mark.slow
@@ -40,12 +41,8 @@ def near(model, folder, noise=0.03):
     return str(folder)
 
 
-def marks_of(name):
-    """gpt-oss has windows too."""
-    return [pytest.mark.xdist_group(name), *([pytest.mark.redundant] if name == "mistral" else [])]
-
-
-@pytest.fixture(scope="module", params=[pytest.param(name, marks=marks_of(name)) for name in FAMILIES])
+# gpt-oss has windows too.
+@pytest.fixture(scope="module", params=grouped(FAMILIES, full_suite="mistral"))
 def model(request, tmp_path_factory):
     return checkpoint_of(request.param, tmp_path_factory.mktemp("model"))
 

@@ -8,6 +8,7 @@ import mirjax
 from mirjax.types.errors import ErrorCode
 from support.checkpoints import WINDOW_FAMILIES, make_checkpoint, make_mxfp4_checkpoints
 from support.engines import assert_idle, engine, greedy, random_prompts, run_by_hand
+from support.marks import grouped
 from support.oracle import assert_same_answer
 
 pytestmark = pytest.mark.slow
@@ -23,7 +24,8 @@ def checkpoint_of(name, folder):
     return make_checkpoint(folder, family, tokenizer=False, **settings)
 
 
-@pytest.fixture(scope="module", params=[pytest.param(n, marks=pytest.mark.xdist_group(n)) for n in WINDOW_FAMILIES])
+# gpt-oss has experts beside its windows too.
+@pytest.fixture(scope="module", params=grouped(WINDOW_FAMILIES, full_suite="qwen3-moe"))
 def model(request, tmp_path_factory):
     return checkpoint_of(request.param, tmp_path_factory.mktemp("model"))
 

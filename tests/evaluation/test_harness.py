@@ -286,6 +286,7 @@ def test_a_live_engines_adapter_counts_by_its_contents(evaluation, tiny, adapter
 
 
 @pytest.mark.xdist_group("t5")
+@pytest.mark.redundant
 def test_an_encoder_decoder(evaluation, tmp_path):
     """The harness ties the head to the embeddings even where a checkpoint has its own, so here they are equal."""
     sizes = {"num_pages": 12, "encoder_pages": 32, "max_num_seqs": 2, "decode_headroom": 0, "admission_reserve": 0}

@@ -10,6 +10,7 @@ import pytest
 import mirjax
 from mirjax import ErrorCode
 from mirjax.frontend.limits import MOST_PROMPT_CHARS
+from mirjax.frontend.prompts import classified_of, conversations_of, prompts_of
 from support.engines import engine, greedy
 from support.oracle import assert_same_answer
 
@@ -130,3 +131,9 @@ def test_a_huge_text_is_refused_before_it_is_tokenized_whole(tiny, llm, monkeypa
         monkeypatch.setattr(llm.tokenizer, "truncation_side", side)
         cut, short = llm.embed([f"start {huge} end", f"start {huge[:100]} end"], truncate=12)
         np.testing.assert_allclose(cut, short, atol=1e-5)
+
+
+@pytest.mark.parametrize("read", [prompts_of, classified_of, conversations_of])
+def test_a_whole_table_is_refused_since_its_items_are_the_names_of_its_columns(read):
+    with pytest.raises(mirjax.InvalidArgumentError, match="a DataFrame is a table"):
+        read(pd.DataFrame({"query": ["a"], "passage": ["b"]}))

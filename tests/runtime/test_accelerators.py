@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 import mirjax
+from mirjax.config.parallel import Split
 from mirjax.engine.build import blueprint
 from mirjax.engine.placing import divide
 from mirjax.kv_cache.specs import Kind, RecurrentSpec
@@ -17,10 +18,13 @@ from mirjax.models import Settings, empty_model
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets
 from mirjax.runtime.encoder import Encoder
+from mirjax.runtime.hooks import HookLayout
 from mirjax.runtime.page_copy import Mover
 from mirjax.runtime.programs import lower
 from mirjax.runtime.step import DeviceState, step_program
 from mirjax.tools.planning.targets import TARGETS, AbsentPlacement
+from mirjax.types.hooks import KEYS
+from support.marks import redundant
 from support.published import MODELS, cut_to
 from support.targets import in_compiler_process, lower_for_tpu, memory_of
 
@@ -64,11 +68,22 @@ def compile_engine(target, name, fields=()):
     return report
 
 
-@pytest.mark.parametrize(("target", "name"), [("v5e", "qwen3-30b"), ("v6e", "qwen3.5-9b")])
-def test_a_whole_step_is_lowered_for_a_tpu_with_no_libtpu(target, name):
+@pytest.mark.parametrize(
+    ("target", "name", "layers", "kernels"),
+    [
+        ("v5e", "qwen3-30b", 8, ["pallas_tpu"] * 2),
+        ("v6e", "qwen3.5-9b", 8, ["pallas_tpu"] * 2),
+        redundant("v5e", "gemma4-e2b", None, ["pallas_tpu"]),
+        redundant("v6e", "gemma4-26b", None, ["pallas_tpu"] * 2),
+        redundant("v6e", "deepseek-v2-lite", None, ["xla", "pallas_tpu"]),
+    ],
+    ids=str,
+)
+def test_a_whole_step_is_lowered_for_a_tpu_with_no_libtpu(target, name, layers, kernels):
     placement = AbsentPlacement(TARGETS[target].descriptions(1), target=TARGETS[target])
-    config, model, backends, *_ = blueprint(Settings(cut_to(name, 8)), mirjax.EngineConfig(), placement)
-    assert config.scan_layers and [choice.name for choice in backends.values()] == ["pallas_tpu"] * 2
+    free = None if layers else 2**37  # A whole model need not fit one chip to be lowered.
+    config, model, backends, *_ = blueprint(Settings(cut_to(name, layers)), mirjax.EngineConfig(), placement, free=free)
+    assert config.scan_layers and [choice.name for choice in backends.values()] == kernels
     for bucket in (buckets(config)[0], buckets(config)[-1]):
         program_spec = step_program(
             config, model, Placement.default(), DeviceState.shapes(config, model, "tpu"), bucket
@@ -78,6 +93,40 @@ def test_a_whole_step_is_lowered_for_a_tpu_with_no_libtpu(target, name):
             lower_for_tpu(target, functools.partial(program_spec.function, program), *shapes).count("tpu_custom_call")
             >= 2
         )
+
+
+def hooked_step(name, placement, grid):
+    """A decode that steers, and patches and captures a residual and an attention pattern. Also its pools' bytes."""
+    config, model, *_ = blueprint(Settings(cut_to(name, 2)), mirjax.EngineConfig(), placement)
+    sites = (((model.config.width,), 1), ((MODELS[name]["num_attention_heads"], KEYS), 1))
+    bucket = [each for each in buckets(config) if each.decode][1]._replace(
+        hooks=HookLayout(1, sites, (), sites, 0, 256)
+    )
+    shapes = DeviceState.shapes(config, model, placement.platform)
+    pools = sum(pool.pages * pool.page_bytes for pool in config.pools)
+    return step_program(config, model, grid, shapes, bucket), pools
+
+
+def compile_hooked(target, name):
+    placement = AbsentPlacement.on(TARGETS[target], Split())
+    program_spec, pools = hooked_step(name, placement, placement)
+    return memory_of(lower(program_spec, placement.mesh).compile()) | {"pools": pools}
+
+
+@pytest.mark.parametrize("name", ["llama-8b", redundant("deepseek-v2-lite")])
+def test_a_step_with_hooks_is_lowered_for_a_tpu(name):
+    placement = AbsentPlacement(TARGETS["v6e"].descriptions(1), target=TARGETS["v6e"])
+    program_spec, _ = hooked_step(name, placement, Placement.default())
+    program, *shapes = program_spec.arguments()
+    assert "tpu_custom_call" in lower_for_tpu("v6e", functools.partial(program_spec.function, program), *shapes)
+
+
+@pytest.mark.offline_compile
+@pytest.mark.redundant
+@pytest.mark.parametrize("name", ["llama-8b", "deepseek-v2-lite"])
+def test_a_step_with_hooks_compiles_for_an_h100_and_never_copies_the_cache(name):
+    memory, _ = in_compiler_process("h100", compile_hooked, name)
+    assert memory["aliased"] >= memory["pools"] > 10 * memory["temporary"]
 
 
 def collectives_of(text):

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 import mirjax
+from mirjax_kernels.quantized.selection import QUANTIZED_MATMUL
 from support.checkpoints import HYBRID_FAMILIES, WINDOW_FAMILIES, make_checkpoint, make_mxfp4_checkpoints
 from support.devices import needs_interpreter
 from support.engines import engine, greedy, random_prompts
+from support.families import make_family
 from support.marks import redundant
 from support.oracle import assert_same_answer, dense_logprobs, sixteen_bit_errors
 
@@ -63,6 +65,7 @@ def test_the_tpu_kernel_runs_on_its_own_heads_under_shard_map(model, on_cpus):
     assert not llm.stats().failed_steps
 
 
+@pytest.mark.redundant
 def test_the_gpu_kernel_keeps_to_the_bound_of_sixteen_bits(model):
     completions = run(model, "pallas_gpu", greedy(7, return_logits=True), dtype="bfloat16")
     ours, theirs = sixteen_bit_errors(model, completions, "bfloat16")
@@ -83,8 +86,15 @@ def test_sinks_windows_and_a_replay_run_on_each_kernel(tmp_path, attention, dtyp
     assert_transformers_answer(model, completions, dtype)
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), [("pallas_tpu", "float32"), ("pallas_gpu", "float16")])
-@pytest.mark.parametrize("kind", ["qwen3-moe", "hybrid"])
+@pytest.mark.parametrize(
+    ("kind", "kernel", "dtype"),
+    [
+        redundant("qwen3-moe", "pallas_tpu", "float32"),
+        ("qwen3-moe", "pallas_gpu", "float16"),
+        redundant("hybrid", "pallas_tpu", "float32"),
+        redundant("hybrid", "pallas_gpu", "float16"),
+    ],
+)
 def test_experts_and_recurrent_layers_run_on_each_kernel(tmp_path, kind, kernel, dtype):
     (family, settings), sizes, field = _KINDS[kind]
     model = make_checkpoint(tmp_path, family, tokenizer=False, **settings | _ONE_WIDE_HEAD | sizes)
@@ -102,6 +112,23 @@ def test_mxfp4_experts_run_on_the_gpu_kernel(tmp_path):
     llm = engine(packed, attention="pallas_gpu", interpret=needs_interpreter("pallas_gpu"), **sizes)
     assert llm.config.moe_backend == "pallas_gpu"
     assert_transformers_answer(floats, llm.generate(random_prompts(9), greedy(2, return_logits=True)), "float16")
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), [("pallas_tpu", "float32"), redundant("pallas_gpu", "float16")])
+def test_int4_linears_run_on_each_kernel_under_a_scan(tmp_path, without_cpp, monkeypatch, kernel, dtype):
+    """The fused gate and up have 96 outputs, and `down` has 48 inputs, which stay with `xla` on a GPU."""
+    model = make_checkpoint(tmp_path, tokenizer=False, **_ONE_WIDE_HEAD, intermediate_size=48, num_hidden_layers=2)
+    fields = {"page_size": 16, "num_pages": 2, "max_num_seqs": 1, "scan_layers": True, "dtype": dtype}
+    fields |= {"quantization": "int4", "attention": "xla", "interpret": needs_interpreter(kernel)}
+    backend, stacks = QUANTIZED_MATMUL.backend(kernel), set()
+    multiply = backend.multiply
+    monkeypatch.setattr(backend, "multiply", lambda x, w, **rest: stacks.add(w.shape) or multiply(x, w, **rest))
+    ours, theirs = (
+        engine(model, matmul_backend=name, **fields).generate(random_prompts(9), greedy(1, return_logits=True))[0]
+        for name in (kernel, "xla")
+    )
+    assert stacks == {(2, 64, 256), (2, 128, 64)} | ({(2, 64, 96)} if kernel == "pallas_tpu" else set())
+    np.testing.assert_allclose(ours.logits, theirs.logits, rtol=0, atol=1e-4 if dtype == "float32" else 1e-2)
 
 
 @pytest.mark.parametrize(("attention", "dtype"), [("pallas_tpu", "float32"), redundant("pallas_gpu", "float16")])
@@ -124,3 +151,28 @@ def test_a_kernel_that_is_named_never_falls_back(model, tmp_path):
     for field in ("moe_backend", "recurrent_backend"):
         with pytest.raises(mirjax.InvalidArgumentError, match=f"{absent} cannot run here"):
             engine(hybrid, **{field: absent})
+
+
+_SHARED_KV = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_SHARED_KV |= {"num_kv_shared_layers": 2, "head_dim": 64, "global_head_dim": 128}
+_LATENT = {"kv_lora_rank": 128, "qk_rope_head_dim": 64, "num_hidden_layers": 2, "first_k_dense_replace": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "attention", "dtype"),
+    [
+        redundant("gemma2", {"head_dim": 64}, "pallas_tpu", "float32"),
+        redundant("gemma2", {"head_dim": 64}, "pallas_gpu", "bfloat16"),
+        redundant("gemma4", _SHARED_KV, "pallas_tpu", "float32"),
+        redundant("gemma4", _SHARED_KV, "pallas_gpu", "bfloat16"),
+        redundant("deepseek-v2", _LATENT, "pallas_gpu", "bfloat16"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_soft_caps_shared_keys_and_latents_run_on_each_kernel(tmp_path, name, settings, attention, dtype):
+    model = make_family(tmp_path, name, **settings)
+    sizes = {"page_size": 16, "num_pages": 8, "max_num_seqs": 2, "scan_layers": True, "dtype": dtype}
+    llm = engine(model, attention=attention, interpret=needs_interpreter(attention), **sizes)
+    completions = llm.generate(random_prompts(40, 6), greedy(3, return_logits=True))
+    assert llm.config.attention == attention
+    assert_transformers_answer(model, completions, dtype)

@@ -13,6 +13,7 @@ from mirjax import SamplingParams
 from mirjax.sampling import OPTIONS, Options, Slots, options_row, sample, slot_contents
 from mirjax.sampling.draw import SMALL_TOP_K, draw
 from mirjax.sampling.noise import fold_in, gumbel
+from mirjax.sampling.options import PROCESSED
 from mirjax.sampling.reductions import in_blocks, top_k_values
 from mirjax.sampling.slots import adjust
 from mirjax.sampling.threshold import threshold
@@ -61,7 +62,7 @@ CASES = [
 
 def test_every_option_in_one_batch_gives_the_distribution_that_transformers_does():
     logits, options, *rest = inputs(CASES)
-    options.processed[:] = True
+    options.logprobs_mode[:] = PROCESSED
     x = np.asarray(jax.jit(adjust)(logits, options, *rest))
     drawn = jax.device_get(jax.jit(lambda x, *rest: draw(in_blocks(x), *rest))(x, options, rest[-1]))
     for params, row, token, logprob, least in zip(CASES, x, *drawn, strict=True):

@@ -50,6 +50,10 @@ def explore(seed, paths, fixed, **settings):
         def arrive(self, arguments):
             actions.arrive(self.machine, **arguments)
 
+        @stateful.rule(arguments=one_of_each(actions.ACTIONS[actions.fork]))
+        def fork(self, arguments):
+            actions.fork(self.machine, **arguments)
+
         @stateful.rule(arguments=one_of_each(actions.ACTIONS[actions.falter]))
         def falter(self, arguments):
             actions.falter(self.machine, **arguments)
@@ -126,7 +130,9 @@ def test_seeded_walks_take_every_path():
     paths = collections.Counter()
     for seed in range(40):
         actions.run_episode(seed, 60, paths)
-    walk_until_taken(paths, actions.PATHS, models=("recurrent with images", "sliding with images", None), host_pages=16)
+    walk_until_taken(
+        paths, actions.PATHS, models=("recurrent with images", "sliding with images", "full"), host_pages=16
+    )
 
 
 @pytest.mark.parametrize("model", actions.MODELS)
@@ -263,6 +269,21 @@ def leave_the_adapter_out_of_the_keys(patch):
     patch.setattr(Request, "salt", b"")
 
 
+def leave_patches_out_of_the_keys(patch):
+    patch.setattr(BlockTable, "salted", lambda table, tokens: tokens)
+
+
+def keep_a_parents_last_page_to_itself(patch):
+    patch.setattr(FullAttentionManager, "share", lambda manager, table, tokens: None)
+
+
+def share_a_token_that_the_parent_has_not_run(patch):
+    def faulty(manager, table, tokens):
+        manager.cache(table, tokens, range(len(tokens)), tail=True)
+
+    patch.setattr(FullAttentionManager, "share", faulty)
+
+
 def admit_an_adapter_too_many(patch):
     patch.setattr(LorasInUse, "add", lambda loras, state: None)
 
@@ -303,7 +324,7 @@ FAULTS_OF_HANDOVERS = {
     expect_a_page_that_matches_in_part: ("full", "a published page is filled|does not hold its prefix"),
     send_a_page_too_few: ("recurrent", "has a wrong state"),
     publish_features_that_were_never_sent: ("images", "a published page does not hold its tokens"),
-    wait_for_the_other_side_for_ever: ("full", "the wait is not bounded by a lease"),
+    wait_for_the_other_side_for_ever: ("full", "the wait is not bounded by a lease|each side waits for the other"),
 }
 FAULTS_OF_OTHER_KINDS = {
     replay_a_token_too_few: ("two window layers", "a published page does not hold its tokens"),
@@ -314,6 +335,9 @@ FAULTS_OF_OTHER_KINDS = {
     take_an_encoding_as_done_before_it_ran: ("images", "read a wrong encoding|does not hold|column is stale"),
     leave_the_source_out_of_the_keys: ("encoder-decoder", "does not hold its"),
     leave_the_adapter_out_of_the_keys: ("full", "does not hold its"),
+    leave_patches_out_of_the_keys: ("full", "does not hold its"),
+    keep_a_parents_last_page_to_itself: ("full", "a fork recomputes"),
+    share_a_token_that_the_parent_has_not_run: ("full", "a published page does not hold its tokens"),
     admit_an_adapter_too_many: ("full", "too many adapters|more adapters than"),
     publish_pages_of_older_weights: ("full", "a published page is from older weights"),
 }

@@ -534,6 +534,7 @@ def test_neither_side_of_a_hand_over_waits_for_a_link_that_it_lacks(tiny, llm, c
 
 
 @pytest.mark.usefixtures("on_cpus")
+@pytest.mark.redundant
 def test_replicas_split_heads_and_a_draft_models_pages(tiny, tmp_path, caplog):
     llm = engine(tiny, **SPLIT, speculation=tiny)
     in_mid_flight(llm, steps=1)

@@ -91,6 +91,9 @@ class Manager(abc.ABC):
         """The positions that the table has room for, and those that plans may write before the next commit."""
         return MOST_POSITIONS, MOST_POSITIONS
 
+    def share(self, table: BlockTable, tokens: Tokens) -> None:  # noqa: B027
+        """Caches what a decoding request has computed since its last page boundary, if a hit can start in a page."""
+
     def plan_ahead(self, table: BlockTable, position: int) -> BlockTable:
         """A step in flight ends at the table's horizon, `position`. Moves that on before the commit, if it can."""
         return table

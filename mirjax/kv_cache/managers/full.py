@@ -70,6 +70,9 @@ class FullAttentionManager(Manager):
         self.pool.cache(addresses, table.pages[first : first + len(addresses)].tolist(), first)
         return table
 
+    def share(self, table: BlockTable, tokens: Tokens) -> None:
+        self.cache(table, tokens, range(table.num_computed_tokens), tail=True)
+
     def retract(self, table: BlockTable, tokens: Tokens, trusted: int) -> BlockTable:
         count = max(min(trusted, table.num_computed_tokens), table.read_only) // self.page_size
         self.pool.forget(table.pages[count:].tolist())
