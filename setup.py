@@ -12,6 +12,9 @@ RUNNER = ["pytest>=8", "pytest-xdist>=3.6", "hypothesis>=6.100", "jsonschema>=4"
 RUNNER += ["ipython>=8", "matplotlib>=3.8"]
 # It needs no torch. Scores follow the transformers model of this release.
 HARNESS = ["lm_eval>=0.4.13"]
+SERVE = ["anyio>=4.4", "fastapi>=0.115", "prometheus-client>=0.20", "pydantic>=2.8", "starlette>=0.40", "uvicorn>=0.30"]
+# The server's tests: the real client, bodies drawn from a schema, and what the harness's API models import.
+CLIENTS = ["openai>=2", "hypothesis-jsonschema>=0.23", "aiohttp", "requests", "tenacity"]
 
 setup(
     name="mirjax",
@@ -55,8 +58,10 @@ setup(
         "cuda12": [f"jax[cuda12]{JAX}"],
         "tpu": [f"jax[tpu]{JAX}"],
         "eval": HARNESS,
-        "test": ["torch>=2.6", "accelerate", "peft", "sentence-transformers", *HARNESS, *RUNNER],
+        "serve": SERVE,
+        "test": ["torch>=2.6", "accelerate", "peft", "sentence-transformers", *HARNESS, *RUNNER, *SERVE, *CLIENTS],
         "runner": RUNNER,
+        "clients": CLIENTS,
         "lint": ["ruff", "mypy", "import-linter", "types-psutil", "types-tqdm"],
         "plot": ["matplotlib>=3.8"],
         "peers": ["torch>=2.6", "sentence-transformers", "llama-cpp-python", "gguf"],

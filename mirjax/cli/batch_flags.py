@@ -34,11 +34,11 @@ def define_batch(values: flags.FlagValues, output: str = "With --input, a file o
     flags.DEFINE_boolean("overwrite", False, "Replaces an --output that exists.", flag_values=values)
 
 
-def is_batch(values: flags.FlagValues, inline_flag: str, *, standalone_output: bool = False) -> bool:
+def is_batch(values: flags.FlagValues, inline_flag: str | None, *, standalone_output: bool = False) -> bool:
     """Whether the command runs over a file. It raises for flags that conflict with the answer.
 
     Args:
-        inline_flag: The flag that gives texts on the command line, in place of a file.
+        inline_flag: The flag that gives texts on the command line, in place of a file, if there is one.
         standalone_output: `--output` has a use without `--input`.
     """
     if values.input is None:
@@ -46,16 +46,21 @@ def is_batch(values: flags.FlagValues, inline_flag: str, *, standalone_output: b
             if values[name].present:
                 raise InvalidArgumentError(f"--{name} goes with --input; give --input=FILE, or --input=- for stdin")
         return False
-    if values[inline_flag].present:
+    if inline_flag is not None and values[inline_flag].present:
         raise InvalidArgumentError(f"--input and --{inline_flag} both say what to run; give one of them")
     if values.resume and values.overwrite:
         raise InvalidArgumentError("--resume keeps the output and --overwrite replaces it; give one of them")
     return True
 
 
-def run_batch(values: flags.FlagValues, columns: Columns, job_for: Callable[[LLM], Job]) -> int:
-    """Runs a job over the rows of `--input`, and returns the exit status. Files are checked before the model loads."""
-    source, target = (None if path == "-" else path for path in (values.input, values.output))
+def run_batch(
+    values: flags.FlagValues, columns: Columns, job_for: Callable[[LLM], Job], file: str | None = None
+) -> int:
+    """Runs a job over the rows of `--input`, and returns the exit status. Files are checked before the model loads.
+
+    The records go to `file`, or by default to `--output`.
+    """
+    source, target = (None if path == "-" else path for path in (values.input, file or values.output))
     settings, loras = read_settings(values), read_loras(values)
     settings["max_waiting"] = None  # The job bounds the queue itself, and a limit would fail valid rows.
     rows = read_rows(source, columns, values.input_format, values.input_encoding, values.max_row_chars)

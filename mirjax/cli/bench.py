@@ -34,9 +34,12 @@ _PEAKS = "peak_gbps", "peak_tflops"
 _DEVICE_FIELDS = (
     "dtype",
     "quantization",
+    "activation_dtype",
+    "kv_cache_dtype",
     "page_size",
     "attention",
     "moe_backend",
+    "matmul_backend",
     "recurrent_backend",
     "interpret",
     "scan_layers",

@@ -18,11 +18,12 @@ from mirjax.engine.build import Blueprint, blueprint
 from mirjax.engine.checkpoint import Checkpoint, read_checkpoints
 from mirjax.engine.placing import divide, place
 from mirjax.frontend import Frontend, read_pooling
-from mirjax.models import empty_model
+from mirjax.models import empty_model, weights_of
 from mirjax.output_guard import local_path
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets
 from mirjax.runtime.device import GIB
+from mirjax.tools import check
 from mirjax.tools.planning import costs, report
 from mirjax.tools.planning.targets import TARGETS, AbsentPlacement, find_target
 from mirjax.types.errors import CheckpointError, InvalidArgumentError, MirjaxError
@@ -32,8 +33,9 @@ from mirjax_kernels import native_library
 from mirjax_kernels.files import write_whole
 
 _PACKAGES = ("jax", "jaxlib", "jax-cuda12-plugin", "libtpu", "flax", "transformers")
-_FOR_TARGET = "batch_sizes", "context_tokens", "prompt_tokens", "dump"
+_FOR_TARGET = "batch_sizes", "context_tokens", "dump"
 _BATCH_SIZES = 1, 32
+_COMPILED_TOKENS, _CHECKED_TOKENS = 2048, 128
 
 
 def define(values: flags.FlagValues) -> None:
@@ -42,15 +44,20 @@ def define(values: flags.FlagValues) -> None:
     text = "The decodes to compile for --target; by default 1, 32 and the largest."
     flags.DEFINE_list("batch_sizes", None, text, flag_values=values)
     flags.DEFINE_integer("context_tokens", 1024, "Each request's length in those.", lower_bound=1, flag_values=values)
-    flags.DEFINE_integer("prompt_tokens", 2048, "The prefill to compile.", lower_bound=2, flag_values=values)
+    text = f"The prefill to compile, by default {_COMPILED_TOKENS}, or to --check, by default {_CHECKED_TOKENS}."
+    flags.DEFINE_integer("prompt_tokens", None, text, lower_bound=2, flag_values=values)
     flags.DEFINE_string("dump", None, "A folder for the optimised HLO of those steps.", flag_values=values)
+    text = "Runs the model, compares it with transformers, and names the first layer that differs. It needs torch."
+    flags.DEFINE_boolean("check", False, text, flag_values=values)
     define_model(values)
 
 
 def run(values: flags.FlagValues) -> int:
     config = read_config(values)
     if values.target is None:
-        refuse_flags(values, _FOR_TARGET, "without --target")
+        refuse_flags(values, _FOR_TARGET if values.check else (*_FOR_TARGET, "prompt_tokens"), "without --target")
+    if values.check:
+        _require_checkable(values, config)
     target = None if values.target is None else find_target(values.target)
     sizes = None if values.batch_sizes is None else read_batch_sizes(values)
     _show_versions()
@@ -76,6 +83,35 @@ def run(values: flags.FlagValues) -> int:
     _check_first_use(checkpoints[0], frontend)
     if isinstance(placement, AbsentPlacement):
         _show_costs(design, placement, sizes, values)
+    if values.check:
+        tokens = values.prompt_tokens or _CHECKED_TOKENS
+        return _show_comparison(check.compare(checkpoints[0], frontend.abilities, config, tokens))
+    return 0
+
+
+def _require_checkable(values: flags.FlagValues, config: EngineConfig) -> None:
+    if values.target is not None:
+        raise InvalidArgumentError("--check runs the model on this machine, and --target only compiles; give one")
+    for name in ("quantization", "activation_dtype", "kv_cache_dtype"):
+        if getattr(config, name) not in (None, "auto"):
+            raise InvalidArgumentError(f"transformers would not round as {name} does, so --check takes no {name}")
+    check.torch_python()
+
+
+def _show_comparison(comparison: check.Comparison) -> int:
+    """Returns the exit status."""
+    _row("check", f"{comparison.tokens} tokens in {comparison.dtype}, against transformers {comparison.version}")
+    if comparison.largest_logprob_error is not None:
+        _row("log-probabilities", f"the largest error is {comparison.largest_logprob_error:.2g}")
+    if first := comparison.first_mismatch:
+        errors = f"its relative error is {first.error:.2g}, where rounding explains {first.tolerance:.2g}"
+        _row("result", f"DIFFERS first in {first.place}: {errors}")
+        return 1
+    if first := comparison.first_inconclusive:
+        cause = f"rounding in {comparison.dtype} explains a relative error of {first.tolerance:.2g}"
+        _row("result", f"INCONCLUSIVE from {first.place} on, where {cause}; run and check this model in float32")
+        return 1
+    _row("result", f"agrees, with relative errors of at most {max(each.error for each in comparison.differences):.2g}")
     return 0
 
 
@@ -117,7 +153,9 @@ def _show_engine(name: str, design: Blueprint, placement: Placement) -> None:
     for field, choice in design.backends.items():
         _row(field, f"{choice.name}, as {choice.reason}")
     if placement.platform == "cpu":
-        _row("matmul", "native" if placement.native else f"xla, as {native_library().problem}")
+        packed = any(weight.layout.packing for weight in weights_of(design.model))
+        problem = native_library().problem or (packed and native_library("quantized").problem)
+        _row("matmul", f"xla, as {problem}" if problem else "native")
 
 
 def _show_weights(checkpoints: list[Checkpoint]) -> None:
@@ -149,7 +187,7 @@ def _check_first_use(checkpoint: Checkpoint, frontend: Frontend) -> None:
             pooling = read_pooling(checkpoint.source, causal=frontend.causal)
             _row("embed", f"vectors of {pooling.output_width(frontend.width)} values, as modules.json says")
     except CheckpointError as error:
-        if not generates:
+        if not generates and not frontend.abilities.classify:
             raise
         _row("embed", f"refused, as {error}")
 
@@ -171,7 +209,7 @@ def _show_costs(
     largest = min(buckets(design.config)[-1].rows, design.config.max_num_seqs)
     sizes = sizes or [*(size for size in _BATCH_SIZES if size < largest), largest]
     works = [costs.decode(design, size, values.context_tokens) for size in dict.fromkeys(sizes)]
-    works.append(costs.prefill(design, values.prompt_tokens))
+    works.append(costs.prefill(design, values.prompt_tokens or _COMPILED_TOKENS))
     if missing := placement.target.missing_compiler():
         raise MirjaxError(missing)
     folder = None if values.dump is None else _dump_folder(values.dump)

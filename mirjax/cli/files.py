@@ -33,6 +33,16 @@ def stdin_lines(flag: str) -> list[str]:
     return [line.removesuffix("\r") for line in text.removesuffix("\n").split("\n")]
 
 
+def text_or_file(name: str, value: str) -> str:
+    """The text of a flag that may name a file. Every schema and template has a brace, and every grammar a colon."""
+    if not os.path.isfile(value) and ("{" in value or ":" in value):
+        return value
+    try:
+        return Path(value).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InvalidArgumentError(f"--{name} takes its text or a file, which cannot be read: {error}") from error
+
+
 def json_line(**fields: Any) -> str:
     """One line of JSON. It is ASCII, which stdout accepts under any locale."""
     return json_lines.json_line(fields, only_ascii=True)

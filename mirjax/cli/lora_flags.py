@@ -27,10 +27,16 @@ def define_lora(values: flags.FlagValues) -> None:
 
 
 def read_loras(values: flags.FlagValues) -> LoraFlags:
-    """Parses the `--lora` flags, if the command has any. Without `--input`, the one adapter applies, named or not."""
+    """Parses the `--lora` flags, if the command has any. Without `--input`, the one adapter applies, named or not.
+
+    A server has no such flag, and its clients pick among the adapters by name.
+    """
+    is_server = "input" not in values
     locations, default = dict[str, str](), None
     for text in values.lora if "lora" in values else ():
         name, location = _split(text)
+        if name is None and is_server:
+            raise InvalidArgumentError(f"clients pick an adapter by its name; give it as --lora=NAME={location}")
         if name is None:
             if default is not None:
                 raise InvalidArgumentError(
@@ -40,7 +46,7 @@ def read_loras(values: flags.FlagValues) -> LoraFlags:
         if name in locations:
             raise InvalidArgumentError(f"two --lora flags have the name {name!r}; rename one")
         locations[name] = location
-    if locations and values.input is None:
+    if locations and not is_server and values.input is None:
         if len(locations) > 1:
             raise InvalidArgumentError("only the rows of --input can pick among adapters; give that, or one --lora")
         (default,) = locations

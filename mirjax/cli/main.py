@@ -8,17 +8,21 @@ from collections.abc import Sequence
 from absl import flags
 
 import mirjax
-from mirjax.cli import bench, chat, convert, doctor, embed, generate, score, simulate, sweep
+from mirjax.cli import bench, capture, chat, classify, convert, doctor, embed, generate, score, serve, simulate, sweep
 from mirjax.cli.files import input_files
 from mirjax.output_guard import require_stdout_apart
 from mirjax.types.checks import suggestion
 from mirjax.types.errors import InvalidArgumentError, MirjaxError
+from mirjax.types.vllm_names import vllm_advice
 
 COMMANDS = {
     "generate": generate,
     "chat": chat,
+    "serve": serve,
     "embed": embed,
     "score": score,
+    "classify": classify,
+    "capture": capture,
     "bench": bench,
     "simulate": simulate,
     "sweep": sweep,
@@ -71,16 +75,29 @@ def _run(argv: list[str]) -> int:
     try:
         words = values(argv)[1:]
     except flags.UnrecognizedFlagError as error:
-        what, prefix = ("config field", "config.") if error.flagname.startswith("config.") else ("flag", "")
-        name = error.flagname.removeprefix(prefix)
-        known = [flag.removeprefix(prefix) for flag in values if flag.startswith(prefix)]
-        raise InvalidArgumentError(f"unknown {what} {name!r}; {suggestion(name, known)}") from error
+        raise InvalidArgumentError(_unknown_flag(error.flagname, values)) from error
     if words:
         raise InvalidArgumentError(
-            f"{words[0]!r} belongs to no flag; write flags as --name=value, with quotes if need be"
+            f"{words[0]!r} belongs to no flag; write flags as --name=value, such as --model=MODEL, "
+            "with quotes if need be"
         )
     require_stdout_apart(input_files(values))
     return command.run(values)
+
+
+def _unknown_flag(flag: str, values: flags.FlagValues) -> str:
+    """The error for a flag that the command lacks. vLLM writes its flags with hyphens, and with no `config.`."""
+    what, prefix = ("config field", "config.") if flag.startswith("config.") else ("flag", "")
+    name = flag.removeprefix(prefix)
+    unknown, field = f"unknown {what} {name!r}", name.replace("-", "_")
+    if exact := next((ours for ours in (prefix + field, f"config.{field}") if ours in values), None):
+        return f"{unknown}; write it as --{exact}"
+    kinds = ["server option"] if "api_key" in values else []
+    if advice := next(
+        filter(None, (vllm_advice(kind, field) for kind in (*kinds, "config field", "sampling parameter"))), None
+    ):
+        return f"{unknown}; {advice}"
+    return f"{unknown}; {suggestion(name, [ours.removeprefix(prefix) for ours in values if ours.startswith(prefix)])}"
 
 
 def _describe(values: flags.FlagValues) -> str:

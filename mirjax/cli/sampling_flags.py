@@ -1,17 +1,16 @@
 """The sampling flags of `generate` and `chat`, which follow from the declarations in `SamplingParams`."""
 
 import dataclasses
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 from mirjax.cli.config_flags import literal
+from mirjax.cli.files import text_or_file
 from mirjax.cli.lora_flags import read_loras
 from mirjax.llm import LLM
-from mirjax.types.errors import CheckpointError, InvalidArgumentError
+from mirjax.types.errors import CheckpointError
 from mirjax.types.params import PARAM_FIELDS, Flag, SamplingParams
 
 _Define = Callable[..., Any]
@@ -78,15 +77,5 @@ def _read_flag(name: str, kind: Flag, value: Any) -> Any:
     if kind is Flag.LITERAL:
         return literal(value)
     if kind is Flag.TEXT_OR_FILE:
-        return _text_or_file(name, value)
+        return text_or_file(name, value)
     return value
-
-
-def _text_or_file(name: str, value: str) -> str:
-    # Every schema has a brace, and every grammar a colon.
-    if not os.path.isfile(value) and ("{" in value or ":" in value):
-        return value
-    try:
-        return Path(value).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InvalidArgumentError(f"--{name} takes its text or a file, which cannot be read: {error}") from error

@@ -116,6 +116,12 @@ def engine_digest(llm: LLM) -> str:
     return digest(parts)
 
 
+def classifier_digests(llm: LLM) -> list[str]:
+    """The digest of the engine's classifier head, if it has one. `engine_digest` leaves that out."""
+    classifier = llm._core.runner.parts[0].weights.classifier
+    return [classifier.digest] if classifier else []
+
+
 @opaque_contents.register
 def _engine_contents(llm: LLM, describe: Callable[[Any], Any]) -> list[Any]:
     """An engine that a user's code reads counts by its weights and config, and not by its requests or its KV cache."""
@@ -123,7 +129,7 @@ def _engine_contents(llm: LLM, describe: Callable[[Any], Any]) -> list[Any]:
     for name in fields_with(Trait.ADDED):
         if fields[name] == CONFIG_FIELDS[name].default:
             del fields[name]
-    return [engine_digest(llm), {name: describe(value) for name, value in fields.items()}]
+    return [engine_digest(llm), {name: describe(value) for name, value in fields.items()}, *classifier_digests(llm)]
 
 
 def _input_digest(given: Any) -> str | None:

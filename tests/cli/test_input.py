@@ -68,7 +68,9 @@ def test_each_row_runs_with_its_own_parameters_over_the_flags(run, llm):
         assert column(records, name) == [getattr(each, name) for each in expected]
     assert (column(records, "id"), column(records, "prompt_index")) == (["a", 7, None, None], [0, 1, 2, 2])
     fields = {field.name for field in dataclasses.fields(mirjax.Completion)}
-    assert fields - records[0].keys() == {"prompt_version", "token_versions", "recomputed_at", "routed_experts"}
+    never = {"prompt", "prompt_version", "token_versions", "recomputed_at", "beam_score"}
+    assert fields - records[0].keys() == never | {"routed_experts", "activations", "message"}
+    assert records[1]["message"] == expected[1].message
     assert "lora" not in records[0]
 
 

@@ -146,12 +146,13 @@ def test_output_in_format_1_resumes_to_the_results_of_an_unbroken_run(fixed, tmp
         ("embed", [f"--input={FORMAT_1}/rows.csv", "--pooling=mean"]),
     ],
 )
-def test_output_in_format_2_from_before_adapters_resumes_with_the_same_fields(fixed, tmp_path, command, flags):
+def test_output_in_format_2_from_before_adapters_resumes_with_all_its_fields(fixed, tmp_path, command, flags):
     old, output = FORMAT_2 / f"{command}.jsonl", tmp_path / "out.jsonl"
     output.write_bytes(old.read_bytes().splitlines(keepends=True)[0])
     assert run(command, fixed, output, *flags) == (command == "generate")
     for resumed, unbroken in zip(records_in(output), records_in(old), strict=True):
-        assert list(resumed) == list(unbroken) and resumed.get("token_ids") == unbroken.get("token_ids")
+        kept = [name for name in resumed if name not in ("stop_reason", "cumulative_logprob", "message")]
+        assert kept == list(unbroken) and resumed.get("token_ids") == unbroken.get("token_ids")
 
 
 def test_output_in_format_1_with_a_schema_is_accepted(fixed, tmp_path):

@@ -22,9 +22,10 @@ MOST_SAMPLES = 4096
 
 _PARAMS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 _QUEUEING = ("context_key", "priority", "timeout_s")
-_TEMPLATE = ("tools", "chat_template_kwargs", "continue_final_message")
-# A job's weights never change, so these fields of a `Completion` would say nothing.
-_UNWRITTEN = ("prompt_version", "token_versions", "recomputed_at")
+_TEMPLATE = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs", "continue_final_message")
+# These would say nothing new: a job has no updates of weights and no beams, and its input has the prompts.
+_UNWRITTEN = ("prompt", "prompt_version", "token_versions", "recomputed_at", "beam_score")
+_ON_REQUEST = ("routed_experts", "activations", "message")
 
 
 def user_turn(text: str, images: Sequence[str]) -> dict[str, Any]:
@@ -159,6 +160,5 @@ class Chat(Generation):
 def _record(row: Row, seed: int | None, completion: Completion) -> dict[str, Any]:
     names = (field.name for field in dataclasses.fields(completion))
     fields = {name: getattr(completion, name) for name in names if name not in _UNWRITTEN}
-    if completion.routed_experts is None:
-        del fields["routed_experts"]
+    fields = {name: value for name, value in fields.items() if value is not None or name not in _ON_REQUEST}
     return fields | {"prompt_index": row.index, "seed": seed}

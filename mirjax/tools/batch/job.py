@@ -50,7 +50,7 @@ class Job(abc.ABC):
         """A hash of everything but the row that affects a result. `--resume` requires it to be unchanged."""
         config = self.llm.config
         settings = {name: getattr(config, name) for name in _ENGINE_SETTINGS}
-        for name in ("logits_processor", "attention"):
+        for name in ("logits_processor", "attention", "hooks"):
             if not isinstance(code := getattr(config, name), str | None):
                 settings[name] = fingerprint_code(code).as_json()
         if self.lora_names and config.deterministic:
@@ -80,6 +80,9 @@ class Job(abc.ABC):
         """True until as many samples wait as can run, so that a free slot is filled at the next step."""
         return self.num_pending < 2 * self.max_running
 
+    def begin(self, done: int) -> None:  # noqa: B027
+        """Called before the first row. The output has so many rows from an earlier run."""
+
     @abc.abstractmethod
     def add(self, row: Row) -> None:
         """Submits a row. Raises `InvalidArgumentError` if it cannot run."""
@@ -96,6 +99,7 @@ class Job(abc.ABC):
 def run_rows(rows: Rows, job: Job, output: Output) -> None:
     """Runs every row that `output` lacks through the job, reading only far enough ahead to keep the engine busy."""
     left = output.begin(rows, job.settings_digest(), job.format_1_digests() if output.began_in_format_1 else ())
+    job.begin(output.rows)
 
     def put(row: Row, records: Records) -> None:
         if error := next((record["error"] for record in records if record["error"]), None):

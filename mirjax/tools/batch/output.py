@@ -130,7 +130,8 @@ class Output:
         if record["settings_digest"] not in list(self._accepted[record["batch_format"]]):
             what = (
                 "another command, model, adapter, tokenizer, chat template, generation config, dtype, seed, "
-                "context length, logits processor, image, sampling flag, or arithmetic of a deterministic engine"
+                "context length, logits processor, hook, site, image, sampling flag, or arithmetic of a deterministic "
+                "engine"
             )
             raise self._foreign(f"was made with other settings ({what}); repeat those, or")
         return record

@@ -16,7 +16,7 @@ from mirjax.types.prompt import Prompt
 
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_TEXTS = ("prompt", "continuation", "system", "context_key", "regex", "grammar")
+_TEXTS = ("prompt", "text_pair", "continuation", "system", "context_key", "regex", "grammar")
 # In a cell these may be one plain string, and `json_schema` takes JSON text as it is.
 _STRING_OR_LIST = ("stop", "images")
 
@@ -123,11 +123,12 @@ _SCALARS = {
     field.name: _BY_TYPE[field.type]
     for field in (*dataclasses.fields(SamplingParams), *dataclasses.fields(Prompt))
     if field.type in _BY_TYPE
-} | {"continue_final_message": _truth, "lora": _name}
+} | {"continue_final_message": _truth, "parallel_tool_calls": _truth, "lora": _name}
 _STRUCTURES: dict[str, Callable[[str, Any], Any]] = {
     "messages": _messages,
     "token_ids": _integers,
     "stop_token_ids": _integers,
+    "allowed_token_ids": _integers,
     "logit_bias": _by_integer,
     "steering": _by_integer,
     "images": _paths,

@@ -8,24 +8,25 @@ import numpy as np
 
 from mirjax.tools.bench.setup import Experts, Setup
 from mirjax.tools.bench.trial import Backends, Cost, Trial, noise, relative_error
-from mirjax_kernels import MXFP4_BLOCK, ExpertWeights, grouped_matmul, routed_experts
+from mirjax_kernels import ExpertWeights, grouped_matmul, routed_experts
 from mirjax_kernels.grouped.reference import dequantize
 from mirjax_kernels.grouped.selection import GROUPED_MATMUL
 from mirjax_kernels.grouped.weights import GroupedShape
-
-# The period at which quantised weights repeat. It is prime, so that a matrix's rows differ.
-_RANDOM_BYTES = 1_048_573
+from mirjax_kernels.quantized.cases import random_quantized
 
 
 def backends(setup: Setup, sizes: Experts) -> Backends:
-    shapes = [GroupedShape(sizes.experts, *matrix, setup.dtype, sizes.format) for matrix in _matrices(sizes)]
+    shapes = [GroupedShape(sizes.experts, *matrix, setup.dtype, sizes.packing) for matrix in _matrices(sizes)]
     return Backends.of(GROUPED_MATMUL, shapes, setup)
 
 
 def cost(setup: Setup, sizes: Experts, projections: int) -> Cost:
     """The minimum cost of the first `projections` projections. Only experts that some token chose are read."""
     values = sum(inputs * outputs for inputs, outputs in _matrices(sizes)[:projections])
-    value_bytes = {"float": setup.dtype.itemsize, "int8": 1, "mxfp4": 1 / 2 + 1 / MXFP4_BLOCK}[sizes.format]
+    value_bytes: float = setup.dtype.itemsize
+    if packing := sizes.packing:
+        group_bytes = jnp.dtype(packing.scale_dtype).itemsize + packing.has_zeros
+        value_bytes = packing.bits / 8 + (group_bytes / packing.group if packing.group else 0)
     read = len(np.unique(_choices(sizes)))
     return Cost(read * values * value_bytes, 2 * sizes.tokens * sizes.chosen * values, setup.dtype)
 
@@ -86,15 +87,10 @@ def _choices(sizes: Experts) -> np.ndarray:
 
 def _weights(rng: np.random.Generator, sizes: Experts, inputs: int, outputs: int, dtype: np.dtype) -> ExpertWeights:
     """Random expert weights, scaled so that in every format a matmul's output is about as large as its input."""
-    experts, codes = sizes.experts, rng.integers(0, 256, _RANDOM_BYTES, np.uint8)
-    arrays: tuple[Any, ...]
-    if sizes.format == "mxfp4":
-        rows, exponent = inputs // MXFP4_BLOCK, 127 - round(np.log2(3 * inputs**0.5))
-        exponents = rng.integers(exponent - 1, exponent + 1, (experts, rows + -rows % 32, outputs), np.uint8)
-        arrays = np.resize(codes, (experts, inputs // 2, outputs)), exponents
-    elif sizes.format == "int8":
-        scales = (1 + rng.random((experts, 1, outputs), np.float32)) / (128 * inputs**0.5)
-        arrays = np.resize(codes.view(np.int8).clip(-127), (experts, inputs, outputs)), scales
-    else:
-        arrays = (noise(rng, (experts, inputs, outputs), dtype, inputs**-0.5),)
-    return ExpertWeights(*arrays)
+    shape = sizes.experts, inputs, outputs
+    kernel: Any = (
+        noise(rng, shape, dtype, inputs**-0.5)
+        if sizes.packing is None
+        else random_quantized(rng, sizes.packing, shape, dtype)
+    )
+    return ExpertWeights(kernel)

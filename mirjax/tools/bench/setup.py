@@ -11,7 +11,7 @@ from mirjax.config import EngineConfig
 from mirjax.runtime import Placement
 from mirjax.tools.bench.models import PUBLISHED, SMALL, ModelCase
 from mirjax_kernels.attention.tuning import Phase
-from mirjax_kernels.grouped.weights import Format
+from mirjax_kernels.quantized.weight import INT8, MXFP4, Packing
 
 ENGINES = "dense", "experts", "hybrid", "mxfp4"
 KERNELS = (
@@ -65,10 +65,10 @@ class Experts(NamedTuple):
     chosen: int
     width: int
     inner: int
-    format: Format = "float"
+    packing: Packing | None = None
 
     def __str__(self) -> str:
-        packing = {"float": "", "int8": ", int8", "mxfp4": ", MXFP4"}[self.format]
+        packing = "" if self.packing is None else ", " + self.packing.format.replace("mxfp4", "MXFP4")
         return f"{self.tokens} x {self.chosen} of {self.experts}{packing}"
 
 
@@ -128,10 +128,10 @@ ACCELERATOR = Sizes(
     delta=(Spans(64, 1, 4096), Spans(4, 512, 512)),
     experts=(
         Experts(32, *_QWEN3),
-        Experts(32, *_GPT_OSS, "mxfp4"),
-        Experts(32, *_QWEN3, "int8"),
+        Experts(32, *_GPT_OSS, MXFP4),
+        Experts(32, *_QWEN3, INT8),
         Experts(2048, *_QWEN3),
-        Experts(2048, *_GPT_OSS, "mxfp4"),
+        Experts(2048, *_GPT_OSS, MXFP4),
     ),
     grouped=(Experts(32, *_GPT_OSS), Experts(2048, *_GPT_OSS)),
     models=PUBLISHED,
@@ -155,7 +155,7 @@ CPU = Sizes(
     packed=(Spans(4, 128, 128),),
     delta_heads=Heads(8, 4, 64),
     delta=(Spans(8, 1, 512), Spans(2, 128, 128)),
-    experts=(Experts(8, *_SMALL), Experts(8, *_SMALL, "mxfp4"), Experts(8, *_SMALL, "int8"), Experts(128, *_SMALL)),
+    experts=(Experts(8, *_SMALL), Experts(8, *_SMALL, MXFP4), Experts(8, *_SMALL, INT8), Experts(128, *_SMALL)),
     grouped=(Experts(8, *_SMALL), Experts(128, *_SMALL)),
     models=SMALL,
     checked=Spans(3, 160, 160),

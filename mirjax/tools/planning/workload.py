@@ -1,5 +1,6 @@
 """The roofline of one step on one device: its minimum bytes and FLOPs, and the traffic of its Pallas kernels."""
 
+import collections
 import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,15 +12,20 @@ from flax import nnx
 
 from mirjax.config import ResolvedConfig
 from mirjax.kv_cache.pool_spec import PoolSpec, kernel_batches
-from mirjax.kv_cache.specs import AttentionSpec, CrossSpec, RecurrentSpec
+from mirjax.kv_cache.specs import AttentionSpec, CrossSpec, LatentSpec, RecurrentSpec, stored_in
 from mirjax.models import Generator, weights_of
+from mirjax.models.axes import length
+from mirjax.models.layers.embedding import Embedding
 from mirjax.models.layers.experts import Mixture
-from mirjax.models.weight import bytes_of
+from mirjax.models.matmul_backend import weights_on
+from mirjax.models.weight import MatmulBackend, bytes_of
 from mirjax.runtime.batch import Bucket, Rows
 from mirjax_kernels import ExpertWeights, RaggedBatch, traffic
 from mirjax_kernels.attention.layout import Sight
 from mirjax_kernels.attention.selection import ATTENTION
 from mirjax_kernels.grouped.selection import GROUPED_MATMUL
+from mirjax_kernels.latent.selection import LATENT_ATTENTION
+from mirjax_kernels.quantized.selection import QUANTIZED_MATMUL
 from mirjax_kernels.recurrent.selection import GATED_DELTA
 from mirjax_kernels.selection import PALLAS_FOR_PLATFORM
 
@@ -58,12 +64,12 @@ class Workload:
 
     @property
     def fits_the_pools(self) -> bool:
-        pools = self.config.pools_of(AttentionSpec, RecurrentSpec)
+        pools = self.config.pools_of(AttentionSpec, LatentSpec, RecurrentSpec)
         return all(self.requests * pool.held(self.context, self.queries) <= pool.pages for pool in pools)
 
     def need(self) -> Need:
         parts = [self._dense_need(), *map(self._experts_need, self._mixtures())]
-        parts += [self._cache_need(spec) for spec in self.model.cache_specs]
+        parts += [self._cache_need(spec) for spec in stored_in(self.model.cache_specs, self.config.kv_cache_dtype)]
         return Need(*map(sum, zip(*parts, strict=True)))
 
     def pallas_traffic(self, device: Any, cache_bytes: int) -> traffic.Traffic:
@@ -77,8 +83,10 @@ class Workload:
         """The branches that `xla` attention takes on a GPU, by scope. Where layers differ, the longest one counts."""
         branches: dict[str, int] = {}
         if self.config.attention == "xla" and device.platform == "gpu":
-            for _, arguments in self._attention_calls():
-                taken = ATTENTION.backend("xla").branches(*arguments, max_query_len=self.bucket.longest, device=device)
+            options, xla = {"max_query_len": self.bucket.longest}, ATTENTION.backend("xla")
+            found = [xla.branches(*arguments, **options, device=device) for _, arguments in self._attention_calls()]
+            found += [LATENT_ATTENTION.backend("xla").branches(*each, **options) for _, each in self._latent_calls()]
+            for taken in found:
                 branches |= {scope: max(index, branches.get(scope, 0)) for scope, index in taken.items()}
         return branches
 
@@ -89,11 +97,12 @@ class Workload:
         """
         model = self.model
         head = model.embedding if model.head is None else model.head.kernel
-        left_out = [model.embedding, head, *(weights_of(model.encoder) if model.encoder else ())]
+        tables = [model.embedding, *(each.table for _, each in nnx.iter_modules(model) if isinstance(each, Embedding))]
+        left_out = [*tables, head, *(weights_of(model.encoder) if model.encoder else ())]
         left_out += [weight for mixture in self._mixtures() for weight in weights_of(mixture.projections)]
         layers = [weight for weight in weights_of(model) if not any(weight is other for other in left_out)]
         products = self.tokens * sum(map(_values, layers)) + self.requests * _values(head)
-        looked_up = self.tokens * bytes_of([model.embedding]) / model.config.vocab_size
+        looked_up = self.tokens * sum(bytes_of([table]) / length(table.layout.parts[0][1][0]) for table in tables)
         return Need(bytes_of([*layers, head]) + looked_up, 2 * products)
 
     def _experts_need(self, mixture: Mixture) -> Need:
@@ -105,14 +114,22 @@ class Workload:
         if isinstance(spec, RecurrentSpec):
             values = spec.layers * spec.value_heads * spec.value_dim * spec.key_dim
             return Need(2 * self.requests * spec.state_bytes, _DELTA_FLOPS * self.tokens * values)
-        if not isinstance(spec, AttentionSpec | CrossSpec):
+        if not isinstance(spec, AttentionSpec | LatentSpec | CrossSpec):
             return Need(0, 0)
-        window = getattr(spec, "window", None) or self.context
+        window, readers = getattr(spec, "window", None) or self.context, self._readers(spec)
         seen = np.minimum(np.arange(self.context - self.queries, self.context) + 1, window)
-        touched = min(self.context, window + self.queries - 1) + self.queries  # Read, and written.
-        token_bytes = spec.values_per_token * jnp.dtype(self.config.dtype).itemsize
-        flops = 4 * spec.layers * spec.heads * spec.head_dim * int(seen.sum())
-        return Need(self.requests * touched * token_bytes, self.requests * flops)
+        read, written = readers * min(self.context, window + self.queries - 1), spec.layers * self.queries
+        page_size, float_bytes = self.config.page_size, jnp.dtype(self.config.dtype).itemsize
+        layer_bytes = spec.page_bytes(page_size, float_bytes) / (spec.layers * page_size)
+        key_and_value = spec.width + spec.rank if isinstance(spec, LatentSpec) else 2 * spec.head_dim
+        flops = 2 * readers * spec.heads * key_and_value * int(seen.sum())
+        return Need(self.requests * (read + written) * layer_bytes, self.requests * flops)
+
+    def _readers(self, spec: Any) -> int:
+        """The layers that attend to a spec's pages: its own, and any that share their K and V."""
+        if not self.model.abilities.shared_kv:
+            return spec.layers
+        return sum(layer.window == spec.window for layer in self.model.config.layers)  # type: ignore[union-attr]
 
     def _pallas_calls(self, device: Any) -> Iterator[tuple[int, Iterator[traffic.Copy]]]:
         """Each kind of call: how many the step makes, and the copies of one."""
@@ -120,6 +137,9 @@ class Workload:
         if config.attention in _PALLAS:
             for layers, arguments in self._attention_calls():
                 yield layers, ATTENTION.backend(config.attention).copies(*arguments, **options)
+            for spec, arguments in self._latent_calls():
+                copies = LATENT_ATTENTION.backend(config.attention).copies
+                yield spec.layers, copies(*arguments, rank=spec.rank, **options)
         if config.recurrent_backend in _PALLAS:
             for pool, batch in self._batches(RecurrentSpec):
                 x = jax.ShapeDtypeStruct((self.bucket.tokens, pool.specs[0].channels), jnp.float32)
@@ -127,6 +147,21 @@ class Workload:
                 yield pool.layers, GATED_DELTA.backend(config.recurrent_backend).copies(x, state, batch, **options)
         if config.moe_backend in _PALLAS:
             yield from self._expert_calls(device)
+        if config.matmul_backend in _PALLAS:
+            yield from self._matmul_calls(device)
+
+    def _matmul_calls(self, device: Any) -> Iterator[tuple[int, Iterator[traffic.Copy]]]:
+        """The layers multiply every token, and the LM head each request's last."""
+        model, backend = self.model, MatmulBackend(self.config.matmul_backend)
+        head = None if model.head is None else model.head.kernel
+        encoder = weights_of(model.encoder) if model.encoder else []
+        calls: collections.Counter[Any] = collections.Counter()
+        for weight, shape in weights_on(backend, model):
+            if not any(weight is other for other in encoder):
+                rows = self.bucket.rows if weight is head else self.bucket.tokens
+                calls[rows, shape] += int(np.prod(weight.layout.stack_shape))
+        for (rows, shape), times in calls.items():
+            yield times, QUANTIZED_MATMUL.backend(backend.implementation).copies(rows, shape, device=device)
 
     def _expert_calls(self, device: Any) -> Iterator[tuple[int, Iterator[traffic.Copy]]]:
         alike: dict[Any, list[Mixture]] = {}
@@ -148,7 +183,15 @@ class Workload:
             for spec in pool.specs:
                 q = jax.ShapeDtypeStruct((self.bucket.tokens, spec.heads, spec.head_dim), dtype)
                 sight = Sight(window=min(filter(None, (pool.window, spec.window)), default=None))
-                yield spec.layers, (q, pool.shapes(dtype), batch, sight)
+                yield self._readers(spec), (q, pool.shapes(dtype), batch, sight)
+
+    def _latent_calls(self) -> Iterator[tuple[LatentSpec, tuple[Any, ...]]]:
+        """The same for latent attention, whose arguments are `q, pages, batch`."""
+        dtype = jnp.dtype(self.config.dtype)
+        for pool, batch in self._batches(LatentSpec):
+            (spec,) = pool.specs
+            q = jax.ShapeDtypeStruct((self.bucket.tokens, spec.heads, spec.width), dtype)
+            yield spec, (q, pool.shapes(dtype), batch)
 
     def _batches(self, spec_type: type) -> Iterator[tuple[PoolSpec, RaggedBatch]]:
         """The kernel batches that the step would build for pools of this type. No two requests share a page."""

@@ -4,6 +4,7 @@ import collections
 import io
 import itertools
 import math
+import os
 import statistics
 import textwrap
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from mirjax.tools.sweeps.table import Row, shown
 from mirjax.types.errors import MirjaxError
 
 _MOST_TICKS = 10
+# The characters that fit side by side under a panel, in a line of a label, and in a line of the legend for each panel.
+_PANEL_CHARS, _LABEL_CHARS, _LEGEND_CHARS = 42, 36, 48
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "text.usetex": False,
@@ -38,19 +41,28 @@ def draw(rows: Sequence[Row], swept: Sequence[str], x: str, metrics: Sequence[st
 
     names = _series_fields(rows, swept, x)
     series = collections.defaultdict(list)
-    for row in rows:
-        series[", ".join(f"{name} = {_label(name, row[name])}" for name in names)].append(row)
+    labels = {name: _labels(name, [row[name] for row in rows]) for name in (x, *names)}
     across = math.ceil(len(metrics) / (down := math.ceil(len(metrics) / 3)))
+    for row in rows:
+        name = ", ".join(f"{field} = {labels[field][row[field]]}" for field in names)
+        series[textwrap.fill(name, max(across * _LEGEND_CHARS, 64))].append(row)
     if len({tuple(row[name] for name in (x, *names)) for row in rows}) < len(rows):
         title += "; mean and range over seeds"
-    longest = max(map(len, series))
-    legend_columns = max(1, min(len(series), across * 48 // (longest + 8)))
-    legend_rows = math.ceil(len(series) / legend_columns) if names else 0
-    height = 3.1 * down + 0.4 + 0.25 * legend_rows
+    legend_columns = max(1, min(len(series), across * _LEGEND_CHARS // (max(map(len, series)) + 8)))
+    legend_lines = math.ceil(sum(name.count("\n") + 1 for name in series) / legend_columns) if names else 0
+    # Names that do not fit side by side get horizontal bars, and a column of their own on the left.
+    longest = max(map(len, labels[x].values()))
+    sideways = not all(map(is_number, labels[x])) and longest * len(labels[x]) > _PANEL_CHARS
+    bars = len(labels[x]) * max(0.17 * math.ceil(longest / _LABEL_CHARS) + 0.1, 0.1 * len(series))
+    width = max(4.2 * across, 6) + (0.08 * min(longest, _LABEL_CHARS) if sideways else 0)
+    height = max(bars + 1 if sideways else 0, 3.1) * down + 0.4 + 0.25 * legend_lines
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(max(4.2 * across, 6), height), layout="constrained")
+        figure = Figure(figsize=(width, height), layout="constrained")
         for index, metric in enumerate(metrics):
-            _panel(figure.add_subplot(down, across, index + 1), rows, series, x, metric)
+            axes = figure.add_subplot(down, across, index + 1)
+            _panel(axes, series, x, labels[x], metric, sideways=sideways)
+            if sideways and index % across:
+                axes.set(yticklabels=[], ylabel="")
         figure.suptitle(textwrap.fill(shown(title), max(45 * across, 60)), fontsize=11)
         if names:
             axes = figure.axes[0]
@@ -82,17 +94,21 @@ def _series_fields(rows: Sequence[Row], swept: Sequence[str], x: str) -> list[st
     return names[1:]
 
 
-def _panel(axes: Any, rows: Sequence[Row], series: dict[str, list[Row]], x: str, metric: str) -> None:
-    values = list(dict.fromkeys(row[x] for row in rows))
-    numeric = all(map(is_number, values))
-    values = sorted(values) if numeric else values
+def _panel(
+    axes: Any, series: dict[str, list[Row]], x: str, labels: dict[Any, str], metric: str, *, sideways: bool
+) -> None:
+    numeric = all(map(is_number, labels))
+    values = sorted(labels) if numeric else list(labels)
     places = _places(axes, values) if numeric else list(range(len(values)))
-    labels = [textwrap.fill(_label(x, value), 24) for value in values]
+    field_axis, metric_axis = (axes.yaxis, axes.xaxis) if sideways else (axes.xaxis, axes.yaxis)
     if not numeric or len(values) <= _MOST_TICKS:
-        crowded = max(map(len, labels)) * len(labels) > 42
+        texts = [textwrap.fill(labels[value], _LABEL_CHARS) for value in values]
+        crowded = not sideways and max(map(len, texts)) * len(texts) > _PANEL_CHARS
         slant = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
-        axes.set_xticks(places, labels, parse_math=False, **slant)
-        axes.set_xticks([], minor=True)
+        field_axis.set_ticks(places, texts, parse_math=False, **slant)
+        field_axis.set_ticks([], minor=True)
+    field_axis.set_inverted(sideways)
+    bar, range_line = (axes.barh, axes.hlines) if sideways else (axes.bar, axes.vlines)
 
     width, plotted = 0.8 / len(series), list[Any]()
     for index, series_rows in enumerate(series.values()):
@@ -109,21 +125,23 @@ def _panel(axes: Any, rows: Sequence[Row], series: dict[str, list[Row]], x: str,
             axes.plot(at, means, color=colour, marker=marker, linestyle=dashes, fillstyle="none", clip_on=False)
         else:
             at = [place - 0.4 + width * (index + 0.5) for place in places]
-            axes.bar(at, means, width, color=colour, hatch=_HATCHES[cycle % len(_HATCHES)], edgecolor="white")
-        axes.vlines(at, lows, highs, color=colour if numeric else "black", linewidth=1.2)
+            bar(at, means, width, color=colour, hatch=_HATCHES[cycle % len(_HATCHES)], edgecolor="white")
+        range_line(at, lows, highs, color=colour if numeric else "black", linewidth=1.2)
         plotted += itertools.chain(*samples)
 
-    # The y axis starts at zero, so that small differences look small. A wide range gets a log scale.
+    # The metric's axis starts at zero, so that small differences look small. A wide range gets a log scale.
+    direction, title = metric_axis.axis_name, shown(metric)
     if plotted and min(plotted) > 0 and max(plotted) > 50 * min(plotted):
-        axes.set_yscale("log")
-        axes.yaxis.get_major_locator().set_params(subs=(1, 3) if max(plotted) < 1e4 * min(plotted) else (1,))
-        axes.yaxis.set_minor_formatter("")
+        axes.set(**{f"{direction}scale": "log"})
+        metric_axis.get_major_locator().set_params(subs=(1, 3) if max(plotted) < 1e4 * min(plotted) else (1,))
+        metric_axis.set_minor_formatter("")
+        title += " (log scale)"
     elif plotted and min(plotted) >= 0:
-        axes.set_ylim(0, 1.1 * max(plotted) or 1)
-    axes.yaxis.set_major_formatter(lambda value, _: shown(float(value)))
-    axes.set_title(f"{shown(metric)} (log scale)" if axes.get_yscale() == "log" else shown(metric), fontsize=10)
-    axes.set_xlabel(shown(x))
-    axes.grid(axis="y", alpha=0.3)
+        axes.set(**{f"{direction}lim": (0, 1.1 * max(plotted) or 1)})
+    metric_axis.set_major_formatter(lambda value, _: shown(float(value)))
+    axes.set_title(title, fontsize=10)
+    field_axis.set_label_text(shown(x))
+    axes.grid(axis=direction, alpha=0.3)
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -143,6 +161,13 @@ def _places(axes: Any, values: list[Any]) -> list[Any]:
 
 def _plottable(value: Any) -> bool:
     return isinstance(value, int | float)
+
+
+def _labels(name: str, values: Sequence[Any]) -> dict[Any, str]:
+    """The label of each distinct value. Hub ids and paths lose the owner or the folders that they all share."""
+    labels = {value: _label(name, value) for value in values}
+    shared = os.path.commonprefix([label.rstrip("/") for label in labels.values()])  # noqa: RUF071
+    return {value: label[shared.rfind("/") + 1 :] for value, label in labels.items()}
 
 
 def _label(name: str, value: Any) -> str:

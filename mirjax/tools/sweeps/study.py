@@ -142,5 +142,7 @@ def _assign(whole: Any, path: Sequence[str], value: Any, name: str) -> Any:
     if not dataclasses.is_dataclass(whole) or isinstance(whole, type):
         raise InvalidArgumentError(f"{name} cannot be set, as {whole!r:.80} has no fields; make that a dict")
     if first not in (known := [field.name for field in dataclasses.fields(whole)]):
-        raise InvalidArgumentError(f"{name} names no field of {type(whole).__name__}; {suggestion(first, known)}")
+        raise InvalidArgumentError(
+            f"{name} names no field of {type(whole).__name__}; {suggestion(first, known, getattr(whole, 'FIELD', ''))}"
+        )
     return dataclasses.replace(whole, **{first: _assign(getattr(whole, first), rest, value, name)})

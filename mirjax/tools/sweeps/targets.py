@@ -208,7 +208,7 @@ def target_of(given: Any) -> Target:
 def _require_known(config: Config, known: Collection[str], what: str = "config field") -> None:
     for name in config:
         if name not in known:
-            raise InvalidArgumentError(f"unknown {what} {name!r}; {suggestion(name, known)}")
+            raise InvalidArgumentError(f"unknown {what} {name!r}; {suggestion(name, known, what)}")
 
 
 def _require_model(config: Config) -> None:

@@ -51,6 +51,7 @@ from mirjax.tools.bench.tuner import fastest
 from mirjax.tools.bench.weights import RandomWeights
 from mirjax.tools.planning.targets import AbsentPlacement
 from mirjax_kernels.attention import tuning, xla
+from mirjax_kernels.quantized.weight import INT8, MXFP4
 
 HEADS, DECODE = Heads(4, 2, 8), Spans(2, 1, 21)
 LAYERS = 2, 32, 32, HEADS, 128
@@ -76,7 +77,7 @@ TINY = dataclasses.replace(
     packed=(Spans(2, 9, 9),),
     delta_heads=HEADS,
     delta=(DECODE,),
-    experts=(Experts(3, 4, 2, 32, 64, "mxfp4"), Experts(3, 4, 2, 32, 16, "int8")),
+    experts=(Experts(3, 4, 2, 32, 64, MXFP4), Experts(3, 4, 2, 32, 16, INT8)),
     grouped=(Experts(3, 4, 2, 32, 16),),
     models={kind: ModelCase("tiny", fields, 2, 1, 1) for kind, fields in MODELS.items()},
     checked=Spans(1, 20, 20),

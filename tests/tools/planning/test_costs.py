@@ -23,13 +23,19 @@ from support.published import cut_to
 from support.targets import compile_for, in_compiler_process
 
 pytestmark = pytest.mark.offline_compile
-KINDS = "llama-8b", "qwen3-30b", "gpt-oss-20b", "qwen3.5-9b"
+KINDS = "llama-8b", "qwen3-30b", "gpt-oss-20b", "qwen3.5-9b", "gemma4-e2b", "gemma4-26b", "deepseek-v2-lite"
 PREFILL = 0
+PUBLISHED = {
+    "fp8": {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"},
+}
 
 
 def compile_steps(target, name, layers, batches, fields):
-    placement = AbsentPlacement.on(TARGETS[target], Split())
-    design = blueprint(Settings(cut_to(name, layers)), mirjax.EngineConfig(**fields), placement)
+    """A name such as `qwen3-8b:awq` is that model as published in one of `PUBLISHED`."""
+    placement, (name, _, scheme) = AbsentPlacement.on(TARGETS[target], Split()), name.partition(":")
+    settings = cut_to(name, layers) | ({"quantization_config": PUBLISHED[scheme]} if scheme else {})
+    design = blueprint(Settings(settings), mirjax.EngineConfig(**fields), placement)
     works = [costs.decode(design, batch, 1024) if batch else costs.prefill(design, 2048) for batch in batches]
     found, memory = [costs.cost_of(work, placement) for work in works], design.memory
     steps = {
@@ -63,8 +69,8 @@ def steps_of(target, name, layers, batches, **fields):
     return found["steps"], found["backends"]
 
 
-def assert_near_the_roofline(target, name, layers, batches):
-    steps, backends = steps_of(target, name, layers, batches)
+def assert_near_the_roofline(target, name, layers, batches, **fields):
+    steps, backends = steps_of(target, name, layers, batches, **fields)
     assert backends == ["pallas_gpu"] and all(step["new_kernels"] for step in steps.values())
     for work, step in steps.items():
         assert step["layer_syncs"] == 0 and step["syncs"][0] <= 2 and step["syncs"][1] <= 5, work
@@ -81,10 +87,49 @@ def test_a_whole_model_on_an_h100(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "batches"), [("qwen3-30b", [1]), redundant("gpt-oss-20b", [256]), ("qwen3.5-9b", [32, PREFILL])]
+    ("name", "batches"),
+    [
+        redundant("qwen3-30b", [1]),
+        redundant("gpt-oss-20b", [256]),
+        ("qwen3.5-9b", [32]),
+        redundant("qwen3.5-9b", [PREFILL]),
+        redundant("deepseek-v2-lite", [32]),
+    ],
 )
 def test_a_shallow_model_on_an_h100(name, batches):
     assert_near_the_roofline("h100", name, 4, batches)
+
+
+def whole(*case):
+    return pytest.param(*case, marks=pytest.mark.full_size)
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "quantization", "layers", "batches"),
+    [
+        ("h100", "qwen3-30b:fp8", None, 2, [32]),
+        redundant("l4", "qwen3-8b", "int4", 2, [1, PREFILL]),
+        whole("h100", "qwen3-30b:fp8", None, None, [1, 32]),
+        # An L4 holds 24 of its 48 layers.
+        whole("l4", "qwen3-30b:fp8", None, 24, [1, 32]),
+        *(whole(target, "qwen3-8b", "int4", None, [1, 32]) for target in ("h100", "l4")),
+        *(whole(target, "qwen3-8b:awq", None, None, [1, 32]) for target in ("h100", "l4")),
+    ],
+)
+def test_a_quantised_model_moves_little_more_than_its_packed_bytes(target, name, quantization, layers, batches):
+    """A layer has an attention call and four quantised matmuls."""
+    steps = assert_near_the_roofline(target, name, layers, batches, quantization=quantization)
+    assert all(step["pallas_calls"] >= 5 * (layers or 36) for step in steps.values())
+
+
+@pytest.mark.redundant
+def test_int4_on_a_t4_copies_no_weight_in_a_decode_and_has_room_for_a_prefills_copy():
+    fields = {"quantization": "int4", "max_num_seqs": 8}
+    found, _ = in_compiler_process("t4", compile_steps, "qwen3-8b", 2, [8, PREFILL], fields)
+    print(found["table"])
+    decode, prefill = found["steps"].values()
+    assert found["backends"] == ["xla"] and not decode["copied"] and prefill["copied"]
+    assert all(step["step"] <= 1 and step["beside_pool"] < 1 and not step["spilled"] for step in (decode, prefill))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +158,7 @@ def test_a_shallow_model_on_the_other_gpus(target, name):
     assert_near_the_roofline(target, name, 4, [32, PREFILL])
 
 
-@pytest.mark.parametrize("batch", [8, pytest.param(PREFILL, marks=pytest.mark.full_size)])
+@pytest.mark.parametrize("batch", [redundant(8), pytest.param(PREFILL, marks=pytest.mark.full_size)])
 def test_int8_on_a_t4_copies_no_weight_and_syncs_at_most_twice_a_layer(batch):
     """With so few rows, the room for the logits does not hide whether the reserve covers the activations."""
     steps, backends = steps_of("t4", "qwen3-8b", 1, [batch], quantization="int8", max_num_seqs=8)
@@ -143,6 +188,7 @@ def test_the_launches_are_those_that_xla_lists_for_an_h100(tmp_path):
     assert ours == theirs > 10
 
 
+@pytest.mark.redundant
 def test_doctor_prints_a_dense_models_plan_and_costs_and_keeps_its_hlo(tmp_path):
     if missing := TARGETS["h100"].missing_compiler():
         pytest.skip(missing)

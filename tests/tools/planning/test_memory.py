@@ -10,7 +10,7 @@ import types
 import pytest
 
 import mirjax
-from mirjax.engine.backends import attention_shape
+from mirjax.engine.backends import attention_shapes
 from mirjax.engine.build import blueprint
 from mirjax.engine.placing import divide
 from mirjax.models import Settings, empty_model
@@ -118,7 +118,7 @@ def test_no_refusal_names_a_field_that_is_fixed():
 def test_a_tpu_gets_a_page_size_at_which_its_kernels_table_fits():
     assert plan("v6e", "llama-8b").config.page_size == 128
     given, default = plan("v6e", "qwen3.5-9b", page_size=128, max_num_seqs=128), plan("v6e", "qwen3.5-9b")
-    assert not pallas_tpu.table_fits(128, attention_shape(given.config, given.model).max_pages)
+    assert not pallas_tpu.table_fits(128, attention_shapes(given.config, given.model)[0].max_pages)
     assert (given.config.attention, default.config.attention, default.config.page_size) == ("xla", "pallas_tpu", 256)
     assert plan("v6e", "qwen3.5-9b", page_size=128).config.max_num_seqs == 64
 

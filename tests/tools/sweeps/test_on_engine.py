@@ -27,12 +27,14 @@ def loads(monkeypatch):
     return calls
 
 
-def test_runs_load_the_weights_once_and_start_cold_and_compiled(tiny, loads):
+def test_runs_load_the_weights_once_and_start_cold_and_compiled(tiny, loads, caplog):
+    caplog.set_level("INFO", "mirjax")
     (prompt,) = random_prompts(21)
     runs = [{"policy": "latency"}, {"policy": "nonsense"}, {}, {"enable_prefix_caching": False}]
     results = mirjax.sweep(model=tiny, prompts=[prompt, prompt], sampling=greedy(6), runs=runs, **NARROW)
     assert len(loads) == 1
     assert [row["cached_tokens"] for row in results] == [20, None, 20, 0]
+    assert not [message for message in caplog.messages if "fork" in message]
     for record in (each for each in results.records if each["status"] == "done"):
         metrics = record["metrics"]
         assert (metrics["timed_compilations"], metrics["completed"], metrics["output_tokens"]) == (0, 2, 12)
@@ -49,6 +51,7 @@ def test_a_trace_has_the_counts_on_the_engine_that_it_has_in_the_simulator(tiny)
     assert row["duration_s"] >= report.trace_s
 
 
+@pytest.mark.redundant
 def test_drafts_are_counted(tiny):
     sampling = {"max_tokens": 24, "logit_bias": {7: 100.0}}
     (row,) = mirjax.sweep(
@@ -72,6 +75,7 @@ def test_a_function_gets_an_engine_on_the_shared_weights(tiny, loads):
 
 
 @pytest.mark.slow
+@pytest.mark.redundant
 def test_a_workload_runs_under_the_adapter_that_it_names(tiny, loads, tmp_path):
     """The adapter's first token is a stop token, so the length of the output shows which model ran."""
     make_adapter(adapter := tmp_path / "adapter", tiny, r=20, lora_alpha=40, target_modules="all-linear")

@@ -14,6 +14,7 @@ import pytest
 import mirjax
 from mirjax.cli.main import main
 from mirjax.config import config_of
+from mirjax.tools.sweeps.plots import draw
 from mirjax.tools.sweeps.runs import index_of, runs_of
 from mirjax.tools.sweeps.study import Study
 from mirjax.tools.sweeps.targets import target_of
@@ -99,6 +100,21 @@ def test_a_plot_has_a_line_for_each_series_with_seeds_averaged(tmp_path):
     assert base64.b64decode(results._repr_html_().split("base64,")[1].split('"')[0]).startswith(b"\x89PNG")
     with pytest.raises(mirjax.InvalidArgumentError, match="did you mean 'size'"):
         results.plot(x="sizes")
+
+
+@pytest.mark.parametrize("x", ["model", "size"])
+def test_long_model_names_are_whole_and_overlap_nothing(x):
+    names = ["SmolLM2-135M-Instruct", "Qwen3-30B-A3B-Thinking-2507-FP8", "DeepSeek-R1-Distill-Llama-70B-quantized.w8a8"]
+    rows = [{"model": f"/data/runs/{name}", "size": size, "speed": 5.0} for name in names for size in (1, 2)]
+    figure = draw(rows, ["model", "size"], x, ["speed"], "A sweep")
+    figure.draw_without_rendering()
+    (axes,) = figure.axes
+    labels = axes.get_yticklabels() if x == "model" else figure.legends[0].get_texts()
+    assert [label.get_text().replace("\n", "").removeprefix("model = ") for label in labels] == names
+    boxes = [label.get_window_extent() for label in labels]
+    assert all(figure.bbox.contains(*box.min) and figure.bbox.contains(*box.max) for box in boxes)
+    assert all(box.count_overlaps([axes.bbox, *boxes]) == 1 for box in boxes)
+    assert axes.bbox.width > 0.5 * figure.bbox.width
 
 
 @pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)

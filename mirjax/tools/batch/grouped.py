@@ -1,4 +1,4 @@
-"""The batch jobs of `mirjax embed` and `mirjax score`."""
+"""The batch jobs of `mirjax embed`, `mirjax classify` and `mirjax score`."""
 
 import abc
 import collections
@@ -11,8 +11,9 @@ from typing import Any
 from mirjax.llm import LLM
 from mirjax.tools.batch.job import Job
 from mirjax.tools.batch.rows import Columns, Records, Row
+from mirjax.tools.provenance import classifier_digests
 from mirjax.types.errors import ErrorCode, InvalidArgumentError
-from mirjax.types.outputs import Score
+from mirjax.types.outputs import Classification, Embedding, Score
 
 logger = logging.getLogger("mirjax")
 
@@ -23,6 +24,7 @@ class _Grouped(Job):
     def __init__(self, llm: LLM, options: Mapping[str, Any], lora: str | None = None) -> None:
         super().__init__(llm, options, lora)
         self._group: list[Row] = []
+        self._warned = False
 
     @property
     def num_pending(self) -> int:
@@ -51,6 +53,11 @@ class _Grouped(Job):
             | {"error": message, "error_code": ErrorCode.INVALID_PROMPT}
         )
 
+    def _warn_if_cut(self, row: Row, result: Embedding | Classification) -> None:
+        if result.truncated_tokens and not self._warned:
+            logger.warning("line %d was cut to %d tokens; `truncated_tokens` shows any others", row.line, result.tokens)
+            self._warned = True
+
     @abc.abstractmethod
     def _run(self, rows: list[Row], lora: str | None) -> Records:
         """Runs the rows under one adapter, and returns one record for each."""
@@ -64,23 +71,52 @@ class Embeddings(_Grouped):
     """Embeds each row. The options are those of `LLM.embed`."""
 
     COLUMNS = Columns(("prompt", "token_ids"), ("lora",))
-    _warned = False
 
     def _run(self, rows: list[Row], lora: str | None) -> Records:
         prompts = [row.fields["prompt" if "prompt" in row.fields else "token_ids"] for row in rows]
         embeddings, records = self.llm.embed(prompts, details=True, lora=lora, **self._options), []
         for row, embedding in zip(rows, embeddings, strict=True):
-            if embedding.truncated_tokens and not self._warned:
-                logger.warning(
-                    "line %d was cut to %d tokens; `truncated_tokens` shows any others", row.line, embedding.tokens
-                )
-                self._warned = True
+            self._warn_if_cut(row, embedding)
             rest = {name: getattr(embedding, name) for name in ("tokens", "truncated_tokens", "error", "error_code")}
             records.append({"embedding": None if embedding.error else embedding.vector} | rest)
         return records
 
     def _empty_result(self) -> dict[str, Any]:
         return {"embedding": None, "tokens": 0, "truncated_tokens": 0}
+
+
+class Classifications(_Grouped):
+    """Classifies each row: its prompt with any `text_pair`, its messages or its token ids."""
+
+    COLUMNS = Columns(("prompt", "messages", "token_ids"), ("text_pair", "lora"))
+
+    def __init__(self, llm: LLM, truncate: bool | int | None = None, lora: str | None = None) -> None:
+        super().__init__(llm, {"truncate": truncate or None, "classifier": classifier_digests(llm)}, lora)
+        self._truncate = truncate
+
+    def add(self, row: Row) -> None:
+        if "text_pair" in row.fields and "prompt" not in row.fields:
+            raise InvalidArgumentError("text_pair goes with a prompt; give one, or leave text_pair out")
+        if self.lora_names:
+            self.llm.classify([], lora=self.lora_of(row))  # It may be that only some of the adapters have a head.
+        super().add(row)
+
+    def _run(self, rows: list[Row], lora: str | None) -> Records:
+        prompts = list(map(self._prompt_of, rows))
+        results, records = self.llm.classify(prompts, truncate=self._truncate, details=True, lora=lora), []
+        for row, result in zip(rows, results, strict=True):
+            self._warn_if_cut(row, result)
+            names = "label", "tokens", "truncated_tokens", "error", "error_code"
+            rest = {name: getattr(result, name) for name in names}
+            records.append({"logits": None if result.error else result.logits} | rest)
+        return records
+
+    def _prompt_of(self, row: Row) -> Any:
+        (content,) = (row.fields[name] for name in self.COLUMNS.content if name in row.fields)
+        return (content, row.fields["text_pair"]) if "text_pair" in row.fields else content
+
+    def _empty_result(self) -> dict[str, Any]:
+        return {"logits": None, "label": None, "tokens": 0, "truncated_tokens": 0}
 
 
 class Scores(_Grouped):
