@@ -28,6 +28,7 @@ pytestmark = pytest.mark.slow
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 # How many results are shown as tables, and as pictures.
 SHOWN = {"quick_start": (5, 0), "scheduler": (5, 3), "attention_sinks": (0, 2), "sweep": (3, 0), "grpo": (0, 1)}
+SHOWN |= {"interpretability": (0, 3), "search": (0, 2)}
 # The sweep's notebook extends a study, and is told what it did not run again.
 WARNINGS = {"sweep": ["reused 6 of 8 runs"]}
 
@@ -55,7 +56,7 @@ def sandbox(model, tmp_path, monkeypatch, caplog):
 
 @pytest.mark.parametrize(
     "path",
-    [path if path.stem in ("quick_start", "scheduler") else redundant(path) for path in NOTEBOOKS],
+    [path if path.stem == "quick_start" else redundant(path) for path in NOTEBOOKS],
     ids=lambda path: path.stem,
 )
 def test_a_notebook_runs(path, sandbox, tmp_path, monkeypatch):
@@ -89,7 +90,9 @@ def test_notebooks_are_stored_with_no_outputs_and_one_install_cell():
         (None, None, "plot", ""),
     ],
 )
-def test_installing_keeps_a_supported_jax_and_otherwise_picks_the_extra(jax, hardware, extras, pins, monkeypatch):
+def test_installing_keeps_a_supported_jax_and_otherwise_picks_the_extra(
+    jax, hardware, extras, pins, monkeypatch, tmp_path
+):
     calls, cell = [], code_cells(NOTEBOOKS[0])["install"]
 
     def pip(command, **_):
@@ -103,12 +106,16 @@ def test_installing_keeps_a_supported_jax_and_otherwise_picks_the_extra(jax, har
         patch.setattr("shutil.which", lambda name: name == hardware)
         patch.setattr("glob.glob", lambda pattern: pattern == hardware)
         patch.setattr(subprocess, "run", pip)
+        patch.chdir(tmp_path)
         with pytest.raises(ValueError, match="set SOURCE"):
             exec(cell, {})
         exec(cell.replace('SOURCE = ""', 'SOURCE = "/my files/mirjax"'), {})
         with pytest.raises(RuntimeError, match="no such file"):
             exec(cell.replace('SOURCE = ""', 'SOURCE = "/absent"'), {})
+        patch.chdir(NOTEBOOKS[0].parent)
+        exec(cell, {})
     assert calls[0] == (f"mirjax[{extras}] @ file:///my%20files/mirjax", pins)
+    assert calls[-1] == (f"mirjax[{extras}] @ {ROOT.resolve().as_uri()}", pins)
 
 
 def install_in(folder, name, version, module):
@@ -201,5 +208,5 @@ def test_the_commands_in_the_readme_run(readme_sandbox):
     for arguments in commands(README):
         if arguments == ["bench", "--device"]:
             arguments.append("--only=gated_delta")  # The whole of it takes minutes, and has tests of its own.
-        if not any(flag.startswith("--target") for flag in arguments):  # That needs a process of its own.
+        if not any(flag.startswith(("--target", "--check")) for flag in arguments):  # Each needs another process.
             assert main(arguments) == 0, arguments

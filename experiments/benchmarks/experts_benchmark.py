@@ -19,7 +19,7 @@ from jax import Array
 from timing import summary, take_turns, usable_cores
 
 from mirjax.models import swiglu
-from mirjax_kernels import MXFP4_BLOCK, ExpertWeights, routed_experts
+from mirjax_kernels import MXFP4_BLOCK, ExpertWeights, Quantized, routed_experts
 
 TOKENS = flags.DEFINE_list("tokens", ["1", "8", "512"], "The sizes of step to time.")
 EXPERTS = flags.DEFINE_integer("experts", 32, "Experts in the layer.")
@@ -50,7 +50,8 @@ def random_weights(generator: np.random.Generator, outputs: int, *, packed: bool
     experts, inputs = EXPERTS.value, WIDTH.value
     if packed:
         codes = generator.integers(256, size=(experts, inputs // 2, outputs), dtype=np.uint8)
-        return ExpertWeights(jnp.array(codes), jnp.full((experts, inputs // MXFP4_BLOCK, outputs), 120, jnp.uint8))
+        scales = jnp.full((experts, inputs // MXFP4_BLOCK, outputs), 120, jnp.uint8)
+        return ExpertWeights(Quantized(jnp.array(codes), scales))
     return ExpertWeights(jnp.array((generator.random((experts, inputs, outputs), np.float32) - 0.5) / 8, DTYPE.value))
 
 

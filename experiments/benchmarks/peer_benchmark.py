@@ -32,7 +32,7 @@ FLASH_FROM = flags.DEFINE_integer(
 
 @functools.cache
 def llama_model() -> LlamaCppModel:
-    return LlamaCppModel(settings.MODEL.value, settings.DTYPE.value, settings.GGUF_DIR.value)
+    return LlamaCppModel(settings.MODEL.value, settings.DTYPE.value, settings.converted_folder())
 
 
 @functools.cache

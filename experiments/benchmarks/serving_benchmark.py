@@ -1,4 +1,4 @@
-"""Requests of a trace's lengths that all arrive at once, served by mirjax, llama.cpp and transformers.
+"""Requests of a trace's lengths that all arrive at once, served by mirjax, llama.cpp, transformers and OpenVINO.
 
     pip install -e '.[peers]'
     python experiments/benchmarks/serving_benchmark.py --trace AzureLLMInferenceTrace_conv.csv
@@ -14,6 +14,7 @@ from absl import app, flags
 from peers import settings
 from peers.contest import Engine, Mirjax, Tokens, compare, print_heading, print_rows
 from peers.llama_cpp_peer import LlamaCppModel, LlamaCppPeer
+from peers.openvino_peer import OpenVinoPeer
 from peers.transformers_peer import ContinuousBatches, StaticBatches, load_transformers
 from workloads import token_prompts
 
@@ -25,7 +26,8 @@ DIVISOR = flags.DEFINE_integer("divisor", 8, "Divides their lengths.", 1)
 PREFIX_TOKENS = flags.DEFINE_integer("prefix_tokens", 64, "The length of the shared text.", 0)
 LLAMA_CPP = flags.DEFINE_list("llama_cpp", "16+flash", "Slots, each with any of +flash and +unified.")
 STATIC = settings.define_numbers("static", "16", "Sizes of transformers' sorted batches.")
-CONTINUOUS = settings.define_numbers("continuous", "", "Tokens a step for transformers' continuous batching.")
+CONTINUOUS = settings.define_numbers("continuous", "128", "Tokens a step for transformers' continuous batching.")
+OPENVINO = settings.define_numbers("openvino", "", "Tokens a step for OpenVINO GenAI, which runs with no prefix cache.")
 flags.register_validator(
     LLAMA_CPP,
     lambda values: all(re.fullmatch(r"[1-9]\d*(\+flash|\+unified)*", value) for value in values),
@@ -47,17 +49,21 @@ def workload(tokenizer: Any) -> tuple[list[Tokens], list[int]]:
 def make_peers(length: int) -> list[Engine]:
     model, peers = (settings.MODEL.value, settings.DTYPE.value), list[Engine]()
     if LLAMA_CPP.value:
-        llama = LlamaCppModel(*model, settings.GGUF_DIR.value)
+        llama = LlamaCppModel(*model, settings.converted_folder())
         for slots, *options in (setting.split("+") for setting in LLAMA_CPP.value):
             peers.append(LlamaCppPeer(llama, int(slots), length, **dict.fromkeys(options, True)))
     if STATIC.value or CONTINUOUS.value:
         source = load_transformers(*model)
         peers += [StaticBatches(source, int(size)) for size in STATIC.value]
         peers += [ContinuousBatches(source, int(tokens)) for tokens in CONTINUOUS.value]
+    for tokens in OPENVINO.value:
+        peers.append(OpenVinoPeer(*model, settings.converted_folder(), REQUESTS.value, length, step_tokens=int(tokens)))
     return peers
 
 
 def main(_: list[str]) -> None:
+    if OPENVINO.value and settings.DTYPE.value != "float32":
+        raise app.UsageError(f"OpenVINO is compared only in float32, not {settings.DTYPE.value}; leave out --openvino")
     ours = Mirjax(llm := settings.load_mirjax())
     prompts, lengths = workload(llm.tokenizer)
     peers = make_peers(max(map(len, prompts)) + max(lengths))

@@ -24,15 +24,16 @@ def take_turns(
     repeats: int,
     before: Callable[[Name], object] = lambda name: None,
     seconds: float = math.inf,
+    least: int = 2,
 ) -> dict[Name, list[float]]:
     """Times the runs round-robin, so that a change in the machine's load affects all alike. `before` is not timed.
 
-    Two rounds always run, to give a spread. No later one starts if it would end over `seconds` after the first began.
+    The `least` rounds always run. No later one starts if it would end over `seconds` after the first began.
     """
     times: dict[Name, list[float]] = {name: [] for name in runs}
     began = time.perf_counter()
     for done in range(repeats):
-        if done > 1 and (time.perf_counter() - began) * (done + 1) / done > seconds:
+        if done >= least and (time.perf_counter() - began) * (done + 1) / done > seconds:
             break
         for name, run in runs.items():
             before(name)
@@ -43,11 +44,16 @@ def take_turns(
 
 
 def wait_until_idle() -> None:
-    """Waits for OpenMP and BLAS threads to stop spinning, or they would take cores from the next run."""
+    """Waits for threads here and in child processes to stop spinning, or they would take cores from the next run."""
+    children = psutil.Process().children()
+
+    def cpu_seconds() -> float:
+        return time.process_time() + sum(sum(child.cpu_times()[:2]) for child in children)
+
     for _ in range(200):
-        used = time.process_time()
+        used = cpu_seconds()
         time.sleep(0.02)
-        if time.process_time() - used < 0.002:
+        if cpu_seconds() - used < 0.002:
             return
     raise RuntimeError("some thread never stops spinning, so no timing would be fair; unset OMP_WAIT_POLICY")
 

@@ -2,8 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from timing import summary, take_turns, wait_until_idle
@@ -26,10 +26,8 @@ class Engine(Protocol):
 class Mirjax:
     """mirjax as an `Engine`. Its times include the scheduler, log-probabilities and detokenizing, which peers skip."""
 
-    name = "mirjax"
-
-    def __init__(self, llm: mirjax.LLM) -> None:
-        self.llm, self.clear = llm, llm.clear_cache
+    def __init__(self, llm: mirjax.LLM, name: str = "mirjax") -> None:
+        self.llm, self.name, self.clear = llm, name, llm.clear_cache
 
     def generate(self, prompts: list[Tokens], lengths: list[int]) -> list[Tokens]:
         params = [mirjax.SamplingParams(max_tokens=length, temperature=0, ignore_eos=True) for length in lengths]
@@ -45,19 +43,25 @@ class Row(NamedTuple):
     same: int
 
 
+class Runs(NamedTuple):
+    """An engine's time in each round, and all the tokens of its last."""
+
+    seconds: list[float]
+    tokens: np.ndarray
+
+
 def compare(
-    ours: Mirjax,
-    peers: Sequence[Engine],
-    prompts: list[Tokens],
-    lengths: list[int],
-    *,
-    tokens: int,
-    cold: bool,
-    repeats: int,
-    seconds: float,
+    ours: Mirjax, peers: Sequence[Engine], prompts: list[Tokens], lengths: list[int], *, tokens: int, **options: Any
 ) -> list[Row]:
-    """Times the engines on the same prompts. A run counts as `tokens` tokens, and a `cold` one has an empty cache."""
-    engines, outputs = [ours, *peers], dict[Engine, np.ndarray]()
+    """Times the engines on the same prompts. A run counts as `tokens` tokens."""
+    return rows_against(ours, peers, time_engines([ours, *peers], prompts, lengths, **options), tokens)
+
+
+def time_engines(
+    engines: Sequence[Engine], prompts: list[Tokens], lengths: list[int], *, cold: bool, **rounds: Any
+) -> dict[Engine, Runs]:
+    """The engines take turns. A `cold` run has an empty cache."""
+    outputs = dict[Engine, np.ndarray]()
 
     def before(engine: Engine) -> None:
         if cold:
@@ -70,15 +74,27 @@ def compare(
             raise RuntimeError(f"{engine.name} gave outputs of {list(map(len, generated))} tokens, not {lengths}")
         outputs[engine] = np.concatenate(generated)
 
-    compiled = ours.llm.stats().compilations
-    times = take_turns({engine: functools.partial(run, engine) for engine in engines}, repeats, before, seconds)
-    if count := ours.llm.stats().compilations - compiled:
+    def compilations() -> int:
+        return sum(engine.llm.stats().compilations for engine in engines if isinstance(engine, Mirjax))
+
+    compiled = compilations()
+    times = take_turns({engine: functools.partial(run, engine) for engine in engines}, before=before, **rounds)
+    if count := compilations() - compiled:
         warnings.warn(f"mirjax compiled {count} programs while it was timed", stacklevel=2)
-    same = {engine: int((outputs[engine] == outputs[ours]).sum()) for engine in engines}
-    return [
-        Row(engine.name, np.divide(tokens, elapsed), np.divide(elapsed, times[ours]), same[engine])
-        for engine, elapsed in times.items()
-    ]
+    return {engine: Runs(times[engine], outputs[engine]) for engine in engines}
+
+
+def rows_against(ours: Mirjax, peers: Sequence[Engine], runs: Mapping[Engine, Runs], tokens: int) -> list[Row]:
+    rows = []
+    for engine in (ours, *peers):
+        seconds, same = np.array(runs[engine].seconds), int((runs[engine].tokens == runs[ours].tokens).sum())
+        rows.append(Row(engine.name, tokens / seconds, seconds / runs[ours].seconds, same))
+    return rows
+
+
+def converted_name(model: str) -> str:
+    """The start of the names of a model's converted files."""
+    return model.strip("/").replace("/", "--")
 
 
 def print_heading() -> None:

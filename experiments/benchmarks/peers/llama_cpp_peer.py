@@ -1,8 +1,8 @@
-"""llama.cpp through its C API, batched as its server does it, with K/V in the type of the weights."""
+"""llama.cpp through its C API, batched as its server does it."""
 
 import collections
+import ctypes
 import dataclasses
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from timing import usable_cores
 
-from peers.contest import Tokens
+from peers.contest import Tokens, converted_name
 from peers.transformers_peer import load_transformers
 
 _SILENT = llama_cpp.llama_log_callback(lambda level, text, data: None)
@@ -21,24 +21,28 @@ _TYPES = {
     torch.float16: gguf.GGMLQuantizationType.F16,
     torch.bfloat16: gguf.GGMLQuantizationType.BF16,
 }
+_QUANTISED = {"Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0}
 # The server's defaults: the tokens in a batch, and the share of a prompt that makes a slot's cache worth choosing.
 _BATCH_TOKENS, _SIMILAR = 2048, 0.1
 
 
 class LlamaCppModel:
-    """The weights of a transformers Llama, which all peers made from it share. `folder` keeps them for later runs."""
+    """The weights of a transformers Llama, which all peers made from it share. `folder` keeps them for later runs.
 
-    def __init__(self, model: str, dtype: str, folder: str | None = None) -> None:
+    `weights` is a dtype, which K and V then have too, or `Q8_0` or `Q4_0`, with K and V in its default of float16.
+    """
+
+    def __init__(self, model: str, weights: str, folder: Path) -> None:
         llama_cpp.llama_log_set(_SILENT, None)
         llama_cpp.llama_backend_init()
         params = llama_cpp.llama_model_default_params()
         params.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE  # A new file that is mapped goes to disk during the runs.
-        with tempfile.TemporaryDirectory() as scratch:
-            path = converted(model, dtype, Path(folder or scratch))
-            self.pointer = llama_cpp.llama_model_load_from_file(bytes(path), params)
+        path = converted(model, weights, folder)
+        self.pointer = llama_cpp.llama_model_load_from_file(bytes(path), params)
         if not self.pointer:
             raise RuntimeError(f"llama.cpp cannot load {path}; delete it, and it is converted again")
-        self.type = _TYPES[getattr(torch, dtype)]
+        self.weights = weights
+        self.cache_type = _TYPES[torch.float16 if weights in _QUANTISED else getattr(torch, weights)]
         self.vocab = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.pointer))
 
 
@@ -68,7 +72,7 @@ class LlamaCppPeer:
         params = llama_cpp.llama_context_default_params()
         params.n_seq_max, params.n_ctx, params.n_batch = slots, slots * -(-length // 256) * 256, _BATCH_TOKENS
         params.n_threads = params.n_threads_batch = usable_cores()
-        params.type_k = params.type_v = model.type
+        params.type_k = params.type_v = model.cache_type
         params.flash_attn_type, params.kv_unified = int(flash), unified
         self._context = llama_cpp.llama_init_from_model(model.pointer, params)
         if not self._context:
@@ -77,7 +81,7 @@ class LlamaCppPeer:
         self._batch = llama_cpp.llama_batch_init(_BATCH_TOKENS, 0, 1)
         self._room = llama_cpp.llama_n_batch(self._context)
         self._slots = [_Slot(number) for number in range(slots)]
-        self.name = f"llama.cpp, {slots} slots" + ", flash" * flash + ", unified" * unified
+        self.name = f"llama.cpp {model.weights}, {slots} slots" + ", flash" * flash + ", unified" * unified
 
     def generate(self, prompts: list[Tokens], lengths: list[int]) -> list[Tokens]:
         outputs: list[Tokens] = [[] for _ in prompts]
@@ -87,6 +91,19 @@ class LlamaCppPeer:
                 idle.remove(self._admit(idle, *waiting.popleft()))
             idle += self._step()
         return outputs
+
+    def score(self, tokens: Tokens) -> list[float]:
+        """The log-probability of each token but the first."""
+        if len(tokens) > self._room:
+            raise ValueError(f"llama.cpp scores at most {self._room} tokens at once, not {len(tokens)}; use fewer")
+        self.clear()
+        for position, token in enumerate(tokens):
+            self._put(position, token, position, 0, logits=True)
+        self._decode(len(tokens))
+        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (len(tokens), self._vocab))
+        logprobs = torch.from_numpy(logits).log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
+        self.clear()
+        return logprobs.tolist()
 
     def clear(self) -> None:
         llama_cpp.llama_memory_clear(self._memory, False)
@@ -114,39 +131,58 @@ class LlamaCppPeer:
 
     def _step(self) -> list[_Slot]:
         """Returns the slots whose requests have ended."""
-        batch, count, sampling = self._batch, 0, []
+        count, sampling = 0, []
         for slot in sorted((slot for slot in self._slots if slot.unread), key=lambda slot: not slot.output):
             taken, slot.unread = slot.unread[: self._room - count], slot.unread[self._room - count :]
             for position, token in enumerate(taken, len(slot.held)):
-                batch.token[count], batch.pos[count], batch.logits[count] = token, position, False
-                batch.n_seq_id[count], batch.seq_id[count][0] = 1, slot.number
+                self._put(count, token, position, slot.number, logits=False)
                 count += 1
             slot.held += taken
             if not slot.unread:
-                batch.logits[count - 1] = True
+                self._batch.logits[count - 1] = True
                 sampling.append((slot, count - 1))
-        batch.n_tokens = count
-        if status := llama_cpp.llama_decode(self._context, batch):
-            raise RuntimeError(f"llama_decode returned {status}")
+        self._decode(count)
         for slot, index in sampling:
             logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self._context, index), (self._vocab,))
             slot.output.append(int(logits.argmax()))
             slot.unread = slot.output[-1:] if len(slot.output) < slot.wanted else []
         return [slot for slot, _ in sampling if not slot.unread]
 
+    def _put(self, index: int, token: int, position: int, slot: int, *, logits: bool) -> None:
+        batch = self._batch
+        batch.token[index], batch.pos[index], batch.logits[index] = token, position, logits
+        batch.n_seq_id[index], batch.seq_id[index][0] = 1, slot
+
+    def _decode(self, count: int) -> None:
+        self._batch.n_tokens = count
+        if status := llama_cpp.llama_decode(self._context, self._batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+
 
 def _common_length(one: Tokens, other: Tokens) -> int:
     return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
-def converted(model: str, dtype: str, folder: Path) -> Path:
+def converted(model: str, weights: str, folder: Path) -> Path:
     """The model's GGUF file, which is written if it is missing. One that was cut short never gets the name."""
-    path = folder.expanduser() / f"{model.strip('/').replace('/', '--')}-{dtype}.gguf"
+    path = folder.expanduser() / f"{converted_name(model)}-{weights}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        _write_gguf(load_transformers(model, dtype), partial := path.with_suffix(".partial"))
+        partial = path.with_suffix(".partial")
+        if weights in _QUANTISED:
+            _quantise(converted(model, "float16", folder), partial, weights)
+        else:
+            _write_gguf(load_transformers(model, weights), partial)
         partial.replace(path)
     return path
+
+
+def _quantise(source: Path, path: Path, weights: str) -> None:
+    """With the defaults of `llama-quantize`, by which `Q4_0` keeps the head in 6 or 8 bits."""
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype, params.nthread = _QUANTISED[weights], usable_cores()
+    if status := llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(params)):
+        raise RuntimeError(f"llama.cpp returned {status} when it quantised {source}; delete that, and run again")
 
 
 def _write_gguf(model: Any, path: Path) -> None:

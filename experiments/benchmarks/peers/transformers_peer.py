@@ -64,7 +64,7 @@ class ContinuousBatches:
     A CPU masks one dense attention over the whole step, so `step_tokens` is best far below its default.
     """
 
-    def __init__(self, model: Any, step_tokens: int) -> None:
+    def __init__(self, model: Any, step_tokens: int = 128) -> None:
         self._model, self._step_tokens, self.name = model, step_tokens, f"transformers, continuous by {step_tokens}"
 
     def generate(self, prompts: list[Tokens], lengths: list[int]) -> list[Tokens]:
@@ -83,3 +83,6 @@ class ContinuousBatches:
 
     def clear(self) -> None:
         """Each call has a cache of its own."""
+
+    def close(self) -> None:
+        """Nothing outlives a call."""
