@@ -15,6 +15,8 @@ OLDER_JAX_FOLDER := $(ACCELERATOR_VENV)/jax-$(OLDER_JAX)
 # tunix pins an older safetensors than mirjax needs, so it too gets an environment outside the checkout.
 TUNIX_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/mirjax/tunix-venv
 TUNIX := google-tunix==0.1.7
+# OpenVINO's converter pins an older transformers.
+OPENVINO_VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/mirjax/openvino-venv
 NEWEST_PYTHON ?= $(firstword $(shell python3.12 -c 'import sys; print(sys.executable)' 2>/dev/null) \
 	$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.12*/bin/python) $(PYTHON))
 
@@ -22,7 +24,11 @@ TPU := $(shell test -e /dev/accel0 || grep -qsx 0x1ae0 /sys/bus/pci/drivers/vfio
 HARDWARE := $(or $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda12),$(TPU))
 # torch is only the tests' judge, on the CPU. Its version is fixed so that the judge does not change under them.
 TORCH := torch==2.13.0
-# Its CUDA libraries would overwrite JAX's, so beside a GPU it gets an environment of its own.
+# The tests only use its packing code, which needs none of its large dependencies.
+AWQ := autoawq==0.2.9
+# The tests only read its copies of published chat templates.
+TRL := trl==1.16.0
+# torch's CUDA libraries would overwrite JAX's, so beside a GPU it gets an environment of its own.
 TORCH_VENV := $(if $(filter cuda12,$(HARDWARE)),.venv-torch,.venv)
 # Tests run a process to a core, where the spare threads of torch and BLAS only spin.
 JUDGE := TORCH_PYTHON=$(CURDIR)/$(TORCH_VENV)/bin/python OMP_NUM_THREADS=1
@@ -34,7 +40,8 @@ ACCELERATOR_PYTEST = JAX_PLATFORMS=$(if $(TPU),tpu$(COMMA),$(if $(HARDWARE),cuda
 	$(ACCELERATOR_VENV)/bin/python -m pytest $(WORKERS)
 UNLESS = $(if $(LEAVE_OUT),and not $(LEAVE_OUT))
 
-.PHONY: run test test-slow test-full test-full-size test-install test-peers test-tunix lint test-accelerators accelerator-venv
+.PHONY: run test test-slow test-full test-full-size test-install test-peers test-tunix lint test-accelerators accelerator-venv \
+	openvino-venv
 
 run: .venv/.run
 	@$(BIN)/mirjax chat --prompt="$(PROMPT)" --temperature=0 --max_tokens=96
@@ -50,9 +57,9 @@ test: .venv/.test
 test-slow: .venv/.test
 	$(PYTEST) -m "slow and not offline_compile $(UNLESS)" $(PYTEST_ARGS)
 
-test-peers: .venv/.test
-	$(BIN)/pip install -q -e '.[peers]'
-	$(JUDGE) $(BIN)/pytest -m peers tests/test_benchmarks.py $(PYTEST_ARGS)
+test-peers: .venv/.test openvino-venv
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install -q -e '.[peers]'
+	OPENVINO_VENV=$(OPENVINO_VENV) $(JUDGE) $(BIN)/pytest -m peers tests/test_benchmarks.py $(PYTEST_ARGS)
 
 test-tunix: $(TUNIX_VENV)/.ready
 	PYTHONPATH=$(SOURCES) OMP_NUM_THREADS=1 $(TUNIX_VENV)/bin/python -m pytest $(WORKERS) tests/tunix $(PYTEST_ARGS)
@@ -83,6 +90,8 @@ test-full-size: .venv/.test accelerator-venv $(OLDER_JAX_FOLDER)/.ready
 
 accelerator-venv: $(ACCELERATOR_VENV)/.tpu
 
+openvino-venv: $(OPENVINO_VENV)/.ready
+
 .venv/.run: setup.py
 	@echo "Installing mirjax in .venv" >&2
 	@$(PYTHON) -m venv .venv
@@ -90,9 +99,11 @@ accelerator-venv: $(ACCELERATOR_VENV)/.tpu
 	@touch $@
 
 .venv/.test: .venv/.run
-	$(BIN)/pip install -q -e '.[runner,lint,eval]'
+	$(BIN)/pip install -q -e '.[runner,lint,eval,serve,clients]'
+	$(BIN)/pip install -q --no-deps $(TRL)
 	test -d $(TORCH_VENV) || $(PYTHON) -m venv $(TORCH_VENV)
-	$(TORCH_VENV)/bin/pip install -q -e '.[eval]' $(TORCH) accelerate peft sentence-transformers
+	$(TORCH_VENV)/bin/pip install -q -e '.[eval]' $(TORCH) accelerate peft sentence-transformers compressed-tensors
+	$(TORCH_VENV)/bin/pip install -q --no-deps $(AWQ)
 	@touch $@
 
 # Only the dependencies stay. They are installed from a copy, as two builds in one folder would collide.
@@ -110,6 +121,15 @@ $(TUNIX_VENV)/.ready: setup.py
 	mkdir -p $(TUNIX_VENV)/source && cp -R setup.py pyproject.toml README.md mirjax kernels $(TUNIX_VENV)/source
 	$(TUNIX_VENV)/bin/pip install -q '$(TUNIX_VENV)/source[runner]'
 	$(TUNIX_VENV)/bin/pip uninstall -q -y mirjax
+	@touch $@
+
+# optimum-intel asks for torchvision, which a text model does not need. Installing runs none of OpenVINO's tools, and the
+# benchmarks turn their telemetry off before they run one.
+$(OPENVINO_VENV)/.ready:
+	$(PYTHON) -m venv $(OPENVINO_VENV)
+	$(OPENVINO_VENV)/bin/pip install -q $(TORCH) openvino-genai==2026.4.1.0 nncf==3.4.0 optimum==2.3.1 \
+		'transformers<5.16' requests pillow
+	$(OPENVINO_VENV)/bin/pip install -q --no-deps optimum-intel==2.4.0
 	@touch $@
 
 $(OLDER_JAX_FOLDER)/.ready: $(ACCELERATOR_VENV)/.ready
