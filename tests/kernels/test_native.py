@@ -34,7 +34,9 @@ from support.packings import PACKINGS
 pytestmark = pytest.mark.usefixtures("on_cpus")
 SPANS = [(1, 37), (20, 20), (0, 0), (70, 150), (1, 1)]
 # Few tokens and many, on both sides of a vector's and a task's edges.
-SHAPES = [(1, 5, 7), (1, 96, 1001), (2, 77, 13), (7, 64, 700), (16, 33, 50), (70, 576, 301)]
+SHAPES = [(1, 5, 7), (1, 96, 1001), (2, 77, 13), (3, 40, 29), (4, 40, 29), (7, 64, 700), (70, 576, 301)]
+# Panels with one, two and four inputs in a step, which end within a vector, and a weight of several bands.
+SHAPES += [(16, 33, 50), (13, 38, 21), (6, 22, 19), (8, 44, 35), (100, 2050, 1100)]
 GROUPED_FORMATS = [("float", "float32"), ("float", "float16"), ("mxfp4", "float32")]
 # Groups that go straight to registers, that fill a panel's rows or leave some over, and that take two tasks.
 GROUP_SIZES = 1, 2, 0, 3, 4, 5, 6, 7, 193
@@ -65,9 +67,10 @@ def test_a_layer_of_a_stack_is_read_in_place_and_no_index_reads_outside_it():
         np.testing.assert_array_equal(native_linear(x, stack, asked), native_linear(x, stack[layer]))
 
 
-@pytest.mark.parametrize("tokens", [4, 7, 48])
-def test_a_rows_bits_depend_on_no_other_row_and_padding_gives_zeros(tokens):
-    x, weight = operands(tokens, 77, 500)
+@pytest.mark.parametrize("tokens", [4, 7, 14, 48])
+@pytest.mark.parametrize("inputs", [76, 77])
+def test_a_rows_bits_depend_on_no_other_row_and_padding_gives_zeros(tokens, inputs):
+    x, weight = operands(tokens, inputs, 500)
     whole = np.asarray(native_linear(x, weight))
     for live in (0, 1, 2, tokens - 1):
         padded = np.where(np.arange(tokens)[:, None] < live, x, 0)

@@ -39,10 +39,6 @@ void with_type_of(Buffer buffer, Run run) {
 
 }  // namespace
 
-EXPORTED Team* new_team(int threads) {
-  Team* team = new Team;
-  team->size = threads;
-  return team;
-}
+EXPORTED Team* new_team(int threads) { return new Team(threads); }
 
 EXPORTED void join_team(Team* team) { Team::shared = team; }

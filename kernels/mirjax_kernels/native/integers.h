@@ -1,7 +1,7 @@
 // Activations rounded to int8 in blocks, and dot products of bytes. The sums are exact, so all processors agree on them.
 #pragma once
 
-#include "vectors.h"
+#include "transpose.h"
 
 // The consecutive inputs of a row that share a scale.
 constexpr int kBlockInputs = 32;
@@ -9,32 +9,46 @@ constexpr int kBlockInputs = 32;
 struct RoundedBlock {
   int8_t codes[kBlockInputs];
   float scale;
-  int32_t offset;  // The sum of the codes, times a factor. It accounts for the weights' zero point.
+  int32_t offset;  // Minus the sum of the codes, times a factor. It accounts for the weights' zero point.
 };
 
-// The scale is the block's largest magnitude over 127. A NaN or an infinity becomes the scale, and so spreads.
-INLINE void round_block(RoundedBlock& block, const float* x, int factor) {
+// Each lane combines the lanes of one of the vectors, which are overwritten.
+template <class Combine>
+INLINE Ints across_each(Floats (&square)[kLanes], Combine combine) {
+  transpose(square);
+  Ints result = Ints(square[0]);
+  UNROLLED for (int n = 1; n < kLanes; n++) result = combine(result, Ints(square[n]));
+  return result;
+}
+
+// Rounds from 1 to kLanes blocks. A block's scale is its largest magnitude over 127. A NaN or an infinity becomes the
+// scale, and so spreads.
+inline void round_blocks(RoundedBlock* blocks, const float* x, Index count, int factor) {
   constexpr int kVectors = kBlockInputs / kLanes;
   constexpr float kRounder = 0x1.8p23f, kLeastPeak = 0x1p-100f;
-  typedef int32_t FourInts __attribute__((vector_size(16)));
-  // As integers, a NaN compares above every number.
-  Ints sizes = {};
-  UNROLLED for (int v = 0; v < kVectors; v++) {
-    Ints size = Ints(load(x + v * kLanes)) & 0x7fffffff;
-    sizes = size > sizes ? size : sizes;
+  auto greater = [](Ints a, Ints b) { return a > b ? a : b; };
+  Floats square[kLanes];
+  for (Index n = 0; n < kLanes; n++) {
+    // As integers, a NaN compares above every number.
+    Ints sizes = {};
+    const float* own = x + std::min(n, count - 1) * kBlockInputs;
+    UNROLLED for (int v = 0; v < kVectors; v++) sizes = greater(Ints(load(own + v * kLanes)) & 0x7fffffff, sizes);
+    square[n] = Floats(sizes);
   }
-  FourInts four = FourInts(folded(Floats(sizes), [](Four a, Four b) { return FourInts(a) > FourInts(b) ? a : b; }));
-  int32_t largest = std::max(std::max(four[0], four[1]), std::max(four[2], four[3]));
-  float peak = bits_at<float>(&largest), inverse = peak > kLeastPeak ? 127 / peak : 0;
-  Floats sums = {};
-  UNROLLED for (int v = 0; v < kVectors; v++) {
-    Floats shifted = multiply_add(load(x + v * kLanes), all(inverse), all(kRounder));
-    LaneBytes codes = low_bytes(Ints(shifted));
-    std::memcpy(block.codes + v * kLanes, &codes, kLanes);
-    sums += shifted - kRounder;
+  Ints largest = across_each(square, greater);
+  Floats peaks = Floats(largest), inverses = peaks > kLeastPeak ? 127 / peaks : Floats{}, scales = peaks / 127;
+  for (Index n = 0; n < count; n++) {
+    Words sums = {};
+    UNROLLED for (int v = 0; v < kVectors; v++) {
+      Floats shifted = multiply_add(load(x + n * kBlockInputs + v * kLanes), all(inverses[n]), all(kRounder));
+      LaneBytes codes = low_bytes(Ints(shifted));
+      std::memcpy(blocks[n].codes + v * kLanes, &codes, kLanes);
+      sums += Words(shifted) - Words(all(kRounder));
+    }
+    square[n] = Floats(largest[n] < 0x7f800000 ? sums : Words{});
   }
-  block.scale = peak / 127;
-  block.offset = largest < 0x7f800000 ? int32_t(sum_of(sums)) * factor : 0;
+  Words offsets = Words(across_each(square, [](Ints a, Ints b) { return Ints(Words(a) + Words(b)); })) * -factor;
+  for (Index n = 0; n < count; n++) blocks[n].scale = scales[n], blocks[n].offset = offsets[n];
 }
 
 #if defined(X86) && (defined(__AVX512VNNI__) || (defined(__AVXVNNI__) && !defined(__AVX512F__)))
@@ -57,13 +71,14 @@ INLINE Bytes with_sign(Bytes x, Bytes signs) { return Bytes(_mm256_sign_epi8(__m
 
 // `Dot<kBits>::add` multiplies the four bytes in each lane of `weights` by those of `x`, and adds them to `sums`.
 // The weights are those that `operand` gives for signed bytes, which are larger by `kBias`, or else from 0 to 15.
-// `finish` widens the sums of at most one block.
+// A block's sums begin as `start` gives them, and `finish` widens them. One of the two adds the `offset`.
 template <int kBits>
 struct Dot {
 #ifdef PRODUCTS_OF_BYTES
   static constexpr int kBias = kBits == 8 ? 128 : 0;
   static INLINE Words operand(Words codes) { return codes ^ 0x80808080; }
-  static INLINE Ints finish(Ints sums) { return sums; }
+  static INLINE Ints start(int32_t offset) { return Ints{} + offset; }
+  static INLINE Ints finish(Ints sums, int32_t) { return sums; }
   static INLINE Ints add(Ints sums, Words weights, Words x) {
     // The compiler's own form of this copies the sums between registers.
 #ifdef __AVX512F__
@@ -79,7 +94,8 @@ struct Dot {
 #ifdef PRODUCTS_OF_SHORTS
   static INLINE Ints quads(Shorts sums) { return dot_pairs(sums, Shorts{} + 1); }
   // 16 bits hold a block's 16 products of 4-bit weights. They hold two of 8-bit ones, once the signs have moved to x.
-  static INLINE Ints finish(Ints sums) { return kBits == 4 ? quads(Shorts(sums)) : sums; }
+  static INLINE Ints start(int32_t offset) { return kBits == 4 ? Ints{} : Ints{} + offset; }
+  static INLINE Ints finish(Ints sums, int32_t offset) { return kBits == 4 ? quads(Shorts(sums)) + offset : sums; }
   static INLINE Ints add(Ints sums, Words weights, Words x) {
     Bytes codes = Bytes(weights);
     if constexpr (kBits == 4) sums = Ints(Shorts(sums) + dot_pairs(codes, Bytes(x)));
@@ -87,7 +103,8 @@ struct Dot {
     return in_register(sums);
   }
 #else
-  static INLINE Ints finish(Ints sums) { return sums; }
+  static INLINE Ints start(int32_t offset) { return Ints{} + offset; }
+  static INLINE Ints finish(Ints sums, int32_t) { return sums; }
   static INLINE Ints add(Ints sums, Words weights, Words x) {
 #if defined(__ARM_FEATURE_DOTPROD) && !defined(PORTABLE_LANES)
     return Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights), int8x16_t(x)));

@@ -1,6 +1,7 @@
 // out = x @ weight.T, in float32. The weight is read once, where it lies, and widened on the way.
 #pragma once
 
+#include "panels.h"
 #include "threads.h"
 
 template <class T>
@@ -8,7 +9,7 @@ struct Linear {
   const float* x;
   const T* weight;
   float* out;
-  float* panels;  // Room for x, with its tokens padded to kWide.
+  float* room;  // For x, with its tokens padded to kWide.
   Index tokens, inputs, outputs;
 
   // The shape alone picks the order of the sums, so no row's bits depend on another row.
@@ -16,86 +17,69 @@ struct Linear {
     Index padded = tokens;
     tokens = skip_padding(x, out, padded, inputs, outputs);
     if (!tokens) return;
-    padded >= kWide ? many() : tokens == 1 ? few<1, 8>() : tokens == 2 ? few<2, 4>() : few<4, kRoomy ? 6 : 3>();
+    if (padded > kFew) return many(panels::form_for(padded, inputs));
+    constexpr int kRows = kRoomy ? 6 : 3;
+    tokens == 1 ? few<1, 8>() : tokens == 2 ? few<2, 4>() : tokens == 3 ? few<3, kRows>() : few<kFew, kRows>();
   }
 
  private:
-  // A task's share of the weight, and of x. Both have to stay in a core's own cache.
-  static constexpr Index kWeightBytes = 1 << 17, kPanelBytes = 1 << 18;
+  static constexpr int kFew = 4;
 
-  Index task_outputs(Index unit) const { return divide_up(kWeightBytes, inputs * sizeof(T) * unit) * unit; }
+  // The outputs, in whole units, whose rows of the weight take about so many bytes.
+  Index outputs_in(Index bytes, Index unit) const { return divide_up(bytes, inputs * sizeof(T) * unit) * unit; }
 
   // Memory sets the pace, and inputs lie along the vectors. A core reads sooner in several streams than in one, so the
   // rows that it takes together lie far apart.
   template <int kTokens, int kRows>
   void few() const {
-    Index size = task_outputs(kRows);
+    constexpr Index kTaskBytes = 1 << 17;
+    Index size = outputs_in(kTaskBytes, kRows);
     Team::get().run(divide_up(outputs, size), tokens * inputs * outputs, [&](Index task) {
       Index start = task * size, end = std::min(start + size, outputs), apart = divide_up(end - start, kRows);
       for (Index first = start; first < start + apart; first++) {
         const T* rows[kRows];
         UNROLLED for (int j = 0; j < kRows; j++) rows[j] = weight + std::min(first + j * apart, end - 1) * inputs;
-        in_parts<kTokens>(tokens, [&](auto count, Index token) {
-          float dots[count * kRows];
-          // Each pass fetches its share of the next rows, so that memory works while the later ones compute.
-          Index ahead = inputs + token * inputs / tokens, pace = 256 * count / tokens;
-          inner<count, kRows>(dots, x + token * inputs, rows, inputs, [&](Index k) {
-            if constexpr (kTokens > 2) {
-              UNROLLED for (const T* row : rows) __builtin_prefetch(row + ahead + (k * pace >> 8));
-            }
-          });
-          UNROLLED for (int n = 0; n < count * kRows; n++) {
-            if (Index row = first + n % kRows * apart; row < end) out[(token + n / kRows) * outputs + row] = dots[n];
+        float dots[kTokens * kRows];
+        inner<kTokens, kRows>(dots, x, rows, inputs, [&](Index k) {
+          if constexpr (kTokens > 2) {
+            UNROLLED for (const T* row : rows) __builtin_prefetch(row + inputs + k);
           }
         });
+        UNROLLED for (int n = 0; n < kTokens * kRows; n++) {
+          if (Index row = first + n % kRows * apart; row < end) out[n / kRows * outputs + row] = dots[n];
+        }
       }
     });
   }
 
   // Arithmetic does, and tokens lie along the vectors. So it is x that is rearranged, and never the weight.
-  void many() const {
-    Index count = divide_up(tokens, kWide), size = task_outputs(kTall);
-    Team::get().run(count, 16 * tokens * inputs, [&](Index panel) { transpose(panel); });
-    Index groups = divide_up(count, std::max<Index>(kPanelBytes / (4 * kWide * inputs), 2));
-    // A large weight is taken in bands, each of which serves all the tokens while the shared cache has it.
-    constexpr Index kBand = 32;
-    Team::get().run(divide_up(outputs, size * kBand) * kBand * groups, tokens * inputs * outputs, [&](Index task) {
-      Index group = task / kBand % groups, start = (task / (kBand * groups) * kBand + task % kBand) * size;
+  void many(const panels::Form& form) const {
+    // A group of panels stays in a core's own cache. A band of the weight stays in the shared one, until it has served
+    // every group.
+    constexpr Index kTaskBytes = 1 << 16, kGroupBytes = 1 << 18, kBandBytes = 1 << 21;
+    panels::Call call{x, room, out, tokens, inputs, outputs};
+    Index count = divide_up(tokens, form.tokens), size = outputs_in(kTaskBytes, kTall);
+    Team::get().run(count, 4 * tokens * inputs, [&](Index panel) { form.pack(call, panel); });
+    Index groups = divide_up(count, std::max<Index>(kGroupBytes / (4 * kWide * inputs), 2));
+    Index bands = divide_up(outputs, outputs_in(kBandBytes, size)), band = divide_up(outputs, bands * size);
+    Team::get().run(bands * groups * band, tokens * inputs * outputs, [&](Index task) {
+      Index group = task / band % groups, start = (task / (band * groups) * band + task % band) * size;
       for (Index first = start; first < std::min(start + size, outputs); first += kTall) {
-        multiply(first, count * group / groups, count * (group + 1) / groups);
+        form.multiply(call, rows_from(first), count * group / groups, count * (group + 1) / groups);
       }
     });
   }
 
-  void transpose(Index panel) const {
-    float* to = panels + panel * kWide * inputs;
-    const float* rows[kWide];
-    for (int lane = 0; lane < kWide; lane++) rows[lane] = x + std::min(panel * kWide + lane, tokens - 1) * inputs;
-    for (Index k = 0; k < inputs; k++) {
-      UNROLLED for (int lane = 0; lane < kWide; lane++)* to++ = rows[lane][k];
+  panels::Rows rows_from(Index first) const {
+    Index count = std::min<Index>(kTall, outputs - first);
+    const T* own = weight + first * inputs;
+    const float* values = reinterpret_cast<const float*>(own);
+    if (!std::is_same_v<T, float> || count < kTall) {
+      float* wide = scratch(kTall * inputs + kLanes);
+      widen(wide, own, count * inputs);
+      values = wide;
     }
-  }
-
-  // kTall outputs from `first` on, for the tokens of some panels. The next rows are fetched meanwhile.
-  void multiply(Index first, Index panel, Index end) const {
-    Index rows = std::min<Index>(kTall, outputs - first);
-    const float* wide = reinterpret_cast<const float*>(weight + first * inputs);
-    if (!std::is_same_v<T, float> || rows < kTall) {
-      float* room = scratch(kTall * inputs + kLanes);
-      widen(room, weight + first * inputs, rows * inputs);
-      wide = room;
-    }
-    const char* next = reinterpret_cast<const char*>(weight + (first + rows) * inputs);
-    Index step = divide_up(kTall * inputs * sizeof(T), std::max<Index>((end - panel) * (inputs / 2), 1));
-    for (; panel < end; panel++) {
-      Floats sums[kTall][2] = {};
-      outer(sums, wide, inputs, 1, panels + panel * kWide * inputs, inputs, [&] { __builtin_prefetch(next += step); });
-      float tile[kTall][kWide];
-      UNROLLED for (int i = 0; i < kTall; i++) store(tile[i], sums[i][0]), store(tile[i] + kLanes, sums[i][1]);
-      for (Index lane = 0; lane < std::min<Index>(kWide, tokens - panel * kWide); lane++) {
-        float* to = out + (panel * kWide + lane) * outputs + first;
-        UNROLLED for (int i = 0; i < kTall; i++) if (i < rows) to[i] = tile[i][lane];
-      }
-    }
+    Index bytes = kTall * inputs * sizeof(T);
+    return {values, first, count, reinterpret_cast<const char*>(own) + bytes, bytes};
   }
 };

@@ -66,7 +66,7 @@ inline void widen(Block* to, const Strips& weight, const Columns<kVectors>& colu
 
 // Adds the products of one block of kRows rows, which are `stride` apart.
 template <int kRows>
-INLINE void add(Floats (&totals)[kRows][kVectors], const Row* x, Index stride, const Block& block) {
+INLINE void add(Floats (&totals)[kRows][kVectors], const Row* x, Index stride, const Block& block, bool scaled_last) {
   Ints sums[kRows][kVectors];
   UNROLLED for (int n = 0; n < kRows * kVectors; n++) {
     sums[n / kVectors][n % kVectors] = block.own_products[n % kVectors] - x[n / kVectors * stride].own_products;
@@ -83,12 +83,15 @@ INLINE void add(Floats (&totals)[kRows][kVectors], const Row* x, Index stride, c
       }
     }
   }
-  UNROLLED for (int i = 0; i < kRows; i++) {
-    UNROLLED for (int v = 0; v < kVectors; v++) {
-      Floats exact = __builtin_convertvector(sums[i][v], Floats);
-      totals[i][v] = multiply_add(exact, block.scales[v] * x[i * stride].scale, totals[i][v]);
+  auto add_scaled = [&](auto scales) __attribute__((always_inline)) {
+    UNROLLED for (int i = 0; i < kRows; i++) {
+      UNROLLED for (int v = 0; v < kVectors; v++) {
+        Floats exact = __builtin_convertvector(sums[i][v], Floats);
+        totals[i][v] = multiply_add(exact, scales(v) * all(x[i * stride].scale), totals[i][v]);
+      }
     }
-  }
+  };
+  scaled_last ? add_scaled([](int) { return 1.f; }) : add_scaled([&](int v) { return block.scales[v]; });
 }
 
 }  // namespace paired

@@ -1,7 +1,8 @@
 // The matmul with a quantised weight, dense and grouped. Each strip is read where it lies and unpacked on the way.
 //
 // A product is summed in order over each block of 32 inputs, scaled, and added to its total in order, whatever tile or
-// task it falls in. So a row's bits depend on no other row, and not on how many there are.
+// task it falls in. So a row's bits depend on no other row, and not on how many there are. With rounded rows, a weight
+// that has one scale for each output scales the total instead.
 #pragma once
 
 #include <vector>
@@ -97,19 +98,31 @@ __attribute__((noinline)) void tile(const float* x, Index stride, const Strips& 
   out.write(columns, totals);
 }
 
+template <int kRows, int kVectors>
+INLINE void scale(Floats (&totals)[kRows][kVectors], const Strips& weight, const Columns<kVectors>& columns) {
+  UNROLLED for (int v = 0; v < kVectors; v++) {
+    Floats scales = weight.scales_at(columns.scales[v]);
+    UNROLLED for (int i = 0; i < kRows; i++) totals[i][v] *= scales;
+  }
+}
+
 // The same for rounded rows, with integer dot products.
 template <int kRows, class T, int kVectors>
 __attribute__((noinline)) void tile(const RoundedBlock* x, Index stride, const Strips& weight,
                                     const Columns<kVectors>& columns, Output out, Prefetcher& prefetcher) {
   constexpr int kBits = Lanes<T>::kBits, kRuns = kBlockInputs / 4;
   using Product = Dot<kBits>;
+  bool scaled_last = weight.scaled_last();
   Prefetcher ahead = prefetcher;
   Floats totals[kRows][kVectors] = {};
   out.prefetch<kRows>(columns);
   for (Index group = 0, at = 0; group < weight.groups * kStrip; group += kStrip) {
     for (const RoundedBlock* end = x + weight.group_blocks; x < end; x++) {
       ahead.advance();
-      Ints sums[kRows][kVectors] = {};
+      Ints sums[kRows][kVectors];
+      UNROLLED for (int i = 0; i < kRows; i++) {
+        UNROLLED for (int v = 0; v < kVectors; v++) sums[i][v] = Product::start(x[i * stride].offset);
+      }
       UNROLLED for (int run = 0; run < kRuns; run++) {
         Words right[kVectors];
         UNROLLED for (int v = 0; v < kVectors; v++) {
@@ -122,42 +135,53 @@ __attribute__((noinline)) void tile(const RoundedBlock* x, Index stride, const S
         }
       }
       at += kRuns * kBits / 8 * Lanes<T>::kBytes;
-      auto add = [&](auto offset) __attribute__((always_inline)) {
+      // `more` times a row's offset is still missing from its sums.
+      auto add = [&](auto scales, auto more) __attribute__((always_inline)) {
         UNROLLED for (int v = 0; v < kVectors; v++) {
-          Floats scales = weight.scales_at(columns.scales[v] + group);
+          Index place = columns.scales[v] + group;
+          auto scale = scales(place);
+          auto times = more(place);
           UNROLLED for (int i = 0; i < kRows; i++) {
-            Floats exact = __builtin_convertvector(Product::finish(sums[i][v]) - offset(x[i * stride], v), Floats);
-            totals[i][v] = multiply_add(exact, scales * x[i * stride].scale, totals[i][v]);
+            const RoundedBlock& row = x[i * stride];
+            Ints exact = Product::finish(sums[i][v], row.offset) + times * row.offset;
+            totals[i][v] = multiply_add(__builtin_convertvector(exact, Floats), scale * all(row.scale), totals[i][v]);
           }
         }
       };
-      if (weight.zeros) {
-        add([&](const RoundedBlock& row, int v) {
-          return (__builtin_convertvector(load(weight.zeros + columns.scales[v] + group), Ints) + Product::kBias) *
-                 row.offset;
-        });
+      auto own_scales = [&](Index place) { return weight.scales_at(place); };
+      auto none = [](Index) { return 0; };
+      if (scaled_last) {
+        add([](Index) { return 1.f; }, none);
+      } else if (!weight.zeros) {
+        add(own_scales, none);
       } else {
-        add([&](const RoundedBlock& row, int) { return row.offset; });
+        add(own_scales, [&](Index place) {
+          return __builtin_convertvector(load(weight.zeros + place), Ints) + (Product::kBias - 1);
+        });
       }
     }
   }
   prefetcher = ahead;
+  if (scaled_last) scale(totals, weight, columns);
   out.write(columns, totals);
 }
 
 #ifdef PRODUCTS_OF_SHORTS
 // The same for rows and columns that are widened already.
 template <int kRows>
-__attribute__((noinline)) void tile(const paired::Row* x, Index blocks, const paired::Block* panel,
-                                    const Columns<paired::kVectors>& columns, Output out, Prefetcher& prefetcher) {
+__attribute__((noinline)) void tile(const paired::Row* x, Index blocks, const Strips& weight,
+                                    const paired::Block* panel, const Columns<paired::kVectors>& columns, Output out,
+                                    Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;
   Floats totals[kRows][paired::kVectors] = {};
   out.prefetch<kRows>(columns);
+  bool scaled_last = weight.scaled_last();
   for (Index block = 0; block < blocks; block++) {
     ahead.advance();
-    paired::add(totals, x + block, blocks, panel[block]);
+    paired::add(totals, x + block, blocks, panel[block], scaled_last);
   }
   prefetcher = ahead;
+  if (scaled_last) scale(totals, weight, columns);
   out.write(columns, totals);
 }
 #endif
@@ -220,11 +244,13 @@ struct Matmul {
   }
 
   void round(Index count) const {
-    constexpr Index kAtOnce = 8;
+    constexpr Index kTaskBlocks = 128;
     int factor = weight.zeros ? 1 : Dot<Lanes<T>::kBits>::kBias + Lanes<T>::kZero;
-    Team::get().run(divide_up(count, kAtOnce), 8 * count * inputs, [&](Index task) {
-      Index end = std::min((task + 1) * kAtOnce, count) * blocks();
-      for (Index n = task * kAtOnce * blocks(); n < end; n++) round_block(rounded[n], x + n * kBlockInputs, factor);
+    Team::get().run(divide_up(count * blocks(), kTaskBlocks), 2 * count * inputs, [&](Index task) {
+      Index end = std::min((task + 1) * kTaskBlocks, count * blocks());
+      for (Index n = task * kTaskBlocks; n < end; n += kLanes) {
+        round_blocks(rounded + n, x + n * kBlockInputs, std::min<Index>(kLanes, end - n), factor);
+      }
     });
   }
 
@@ -241,7 +267,7 @@ struct Matmul {
     const char* matrix = weight.codes + task.matrix * weight.strips * weight.strip_bytes;
     for (Index column = task.first_column; column < end; column += apart ? kStep : kWidth) {
       Index next = column + std::max<Index>(kWidth, kStrip);
-      Prefetcher ahead{matrix + next * weight.strip_bytes / kStrip, !apart && next < task.end_column ? lines : 0};
+      Prefetcher ahead{matrix + next * weight.strip_bytes / kStrip, !apart && next < outputs ? lines : 0};
       auto columns = Columns<kVectors>::template at<T>(weight, task.matrix, column, apart ? span : kStrip);
       run(columns, Output{out + task.first_row * outputs, outputs}, ahead);
     }
@@ -281,7 +307,8 @@ struct Matmul {
     over_columns<2>(task, divide_up(task.rows, kIntegerRows), [&](Columns<2> columns, Output to, Prefetcher& ahead) {
       paired::widen(panel, weight, columns);
       in_halves<kIntegerRows>(task.rows, [&](auto size, Index row) {
-        tile<size>(wide + row * blocks(), blocks(), panel, columns, Output{to.to + row * outputs, outputs}, ahead);
+        Output part{to.to + row * outputs, outputs};
+        tile<size>(wide + row * blocks(), blocks(), weight, panel, columns, part, ahead);
       });
     });
   }

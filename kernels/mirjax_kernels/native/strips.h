@@ -64,6 +64,9 @@ struct Strips {
   bool bfloat16_scales;
   Index strips, strip_bytes, groups, group_blocks;
 
+  // Integer products then take the weight's scale once, after their last block.
+  bool scaled_last() const { return groups == 1 && !zeros; }
+
   INLINE Floats scales_at(Index at) const {
     return bfloat16_scales ? load(reinterpret_cast<const BFloat16*>(scales) + at)
                            : load(reinterpret_cast<const float*>(scales) + at);

@@ -35,18 +35,23 @@ class Team {
   static inline Team* shared = nullptr;
   static Team& get() { return *shared; }
 
-  std::atomic<int> size{1};
+  std::atomic<int> size;
+
+  explicit Team(int threads) : size(threads), shares_(new Share[threads]) {}
 
   // Calls `task(n)` for each n below `count`, in any order and on any thread. Little `work` is not worth sharing.
   // A caller that finds the team busy, as the CPU devices of one process may, works alone.
+  //
+  // Each thread has a share of consecutive tasks, and then helps with those of the others. So what one task prefetches
+  // or leaves in a core's cache mostly serves the next.
   template <class Task>
   void run(Index count, Index work, const Task& task) {
-    Job job{[](const void* task, Index n) { (*static_cast<const Task*>(task))(n); }, &task, count};
+    Job job{[](const void* task, Index n) { (*static_cast<const Task*>(task))(n); }, &task};
     if (count > 1 && work >= kLeastShared && size > 1 && !busy_.exchange(true)) {
-      share(job);
+      share(job, count);
       busy_ = false;
     } else {
-      job.drain();
+      for (Index n = 0; n < count; n++) job.call(job.task, n);
     }
   }
 
@@ -58,20 +63,30 @@ class Team {
   struct Job {
     void (*call)(const void*, Index);
     const void* task;
-    Index count;
-    std::atomic<Index> next{0};
     std::fenv_t rounding{};
-
-    void drain() {
-      for (Index n; (n = next++) < count;) call(task, n);
-    }
   };
 
-  void share(Job& job) {
+  struct alignas(kLine) Share {
+    std::atomic<Index> next;
+    Index end;
+  };
+
+  void drain(const Job& job, int own) {
+    for (int i = 0, threads = size; i < threads; i++) {
+      Share& share = shares_[(own + i) % threads];
+      for (Index n; share.next < share.end && (n = share.next++) < share.end;) job.call(job.task, n);
+    }
+  }
+
+  void share(Job& job, Index count) {
     try {
-      for (; helpers_ + 1 < size; helpers_++) std::thread([this] { help(); }).detach();
+      for (; helpers_ + 1 < size; helpers_++) std::thread([this, own = helpers_ + 1] { help(own); }).detach();
     } catch (const std::exception&) {
       size = helpers_ + 1;
+    }
+    for (int i = 0, threads = size; i < threads; i++) {
+      shares_[i].next.store(count * i / threads, std::memory_order_relaxed);
+      shares_[i].end = count * (i + 1) / threads;
     }
     std::fegetenv(&job.rounding);
     core_ = this_core();
@@ -84,13 +99,13 @@ class Team {
     // XLA moves a step between its threads, and so at times onto a helper's core, where the helper would wait for
     // milliseconds beside an idle core. This gives it the turn that it needs to leave.
     if (core_ >= 0 && core_ == helper_core_) std::this_thread::yield();
-    job.drain();
+    drain(job, 0);
     // A helper counts itself in before it reads `job_`. So once the count is zero, none can still reach this job.
     job_ = nullptr;
     while (inside_) std::this_thread::yield();
   }
 
-  void help() {
+  void help(int own) {
     for (uint64_t seen = 0;;) {
       auto until = std::chrono::steady_clock::now() + kLinger;
       while (round_ == seen && std::chrono::steady_clock::now() < until) std::this_thread::yield();
@@ -106,12 +121,13 @@ class Team {
       inside_++;
       if (Job* job = job_) {
         std::fesetenv(&job->rounding);  // XLA flushes denormals, and no bit may depend on the thread.
-        job->drain();
+        drain(*job, own);
       }
       inside_--;
     }
   }
 
+  Share* shares_;
   std::atomic<Job*> job_{nullptr};
   std::atomic<uint64_t> round_{0};
   std::atomic<int> inside_{0}, asleep_{0}, core_{-1}, helper_core_{-1};
