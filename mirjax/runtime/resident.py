@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array
 
 from mirjax.config import ResolvedConfig
+from mirjax.kv_cache.specs import RecurrentSpec
 from mirjax.models import Model, partition_specs
 from mirjax.models.classifier import Classifier
 from mirjax.models.matmul_backend import use_backend
@@ -19,6 +20,7 @@ from mirjax.runtime.mesh import Grid
 from mirjax.runtime.programs import Programs, ProgramSpec
 from mirjax.types.errors import InvalidArgumentError
 from mirjax.types.lora import Lora
+from mirjax_kernels.native.library import cores
 
 
 class Weights:
@@ -60,15 +62,25 @@ class Weights:
 
 def _compiler_options(config: ResolvedConfig, placement: Placement) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    # A CPU's older code generator takes half the time, and beside the C++ kernels its code is as fast. A deterministic
-    # engine keeps the usual one, with which a trainer repeats its bits.
-    if placement.native and not config.deterministic and jax.__version_info__ < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = False
+    # A deterministic engine keeps XLA's usual code, with which a trainer repeats its bits.
+    if placement.native and not config.deterministic:
+        options["xla_cpu_prefer_vector_width"] = 512  # Where the processor has it, as in the C++ kernels.
+        # A CPU's older code generator takes half the time, and beside the C++ kernels its code is as fast.
+        if jax.__version_info__ < (0, 11):
+            options["xla_cpu_use_fusion_emitters"] = False
+        # Waking a second thread for a norm or a sum takes longer than the half of it that it saves.
+        if cores() <= 2 and _leaves_xla_only_small_ops(config):
+            options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     # YNNPACK would sum the norms of large batches in an order of its own. A last bit can move a value to the next
     # integer, and every later layer would then round differently.
     if config.activation_dtype == "int8":
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
     return options
+
+
+def _leaves_xla_only_small_ops(config: ResolvedConfig) -> bool:
+    recurrent = any(isinstance(spec, RecurrentSpec) for pool in config.pools for spec in pool.specs)
+    return config.attention == "native" and config.moe_backend in ("auto", "native") and not recurrent
 
 
 class Resident:

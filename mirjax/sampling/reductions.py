@@ -30,7 +30,7 @@ def if_any(rows: Bool[Array, " rows"], change: Callable[[T], T], value: T) -> T:
 @jax.jit
 def argmax(blocks: Blocks) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
     """Each row's argmax and maximum. It works in two levels, since a CPU finds a maximum far faster than its index."""
-    maxima = blocks.max(-1)
+    maxima = _block_maxima(blocks)
     block = lax.argmax(maxima, 1, jnp.int32)
     # XLA would turn a maximum of the maxima into a second pass.
     return block * BLOCK + lax.argmax(pick(blocks, block), 1, jnp.int32), pick(maxima, block)
@@ -52,8 +52,17 @@ def top_k_values(blocks: Blocks, count: int) -> Float[Array, "rows count"]:
 def _best_blocks(blocks: Blocks, count: int) -> Int[Array, "rows count"]:
     """The `count` blocks with the highest maxima. The `count` highest entries all lie in them."""
     # Ties go to the first, so the padding is never picked.
-    maxima = jnp.pad(blocks.max(-1), ((0, 0), (0, -blocks.shape[1] % _TOP_K_WIDTH)), constant_values=-jnp.inf)
+    maxima = jnp.pad(_block_maxima(blocks), ((0, 0), (0, -blocks.shape[1] % _TOP_K_WIDTH)), constant_values=-jnp.inf)
     return lax.top_k(maxima, min(count, blocks.shape[1]))[1]
+
+
+def _block_maxima(blocks: Blocks) -> Float[Array, "rows blocks"]:
+    def by_lanes(blocks: Blocks) -> Array:
+        # On a CPU, XLA would otherwise compare one value at a time.
+        lanes = blocks.reshape(*blocks.shape[:2], -1, _LANES)
+        return lax.optimization_barrier(lanes.max(2)).max(-1)
+
+    return lax.platform_dependent(blocks, cpu=by_lanes, default=lambda blocks: blocks.max(-1))
 
 
 @jax.jit
