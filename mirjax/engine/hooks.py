@@ -21,8 +21,9 @@ from mirjax.models.hooks.sites import ATTN_PATTERN
 from mirjax.models.layers.hooked_pass import catalogue_of
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets, max_positions
-from mirjax.runtime.device import GIB, total_host_bytes
+from mirjax.runtime.device import GIB
 from mirjax.runtime.hooks import CallKind
+from mirjax.runtime.host_memory import total_host_bytes
 from mirjax.types.errors import ErrorCode, InvalidArgumentError
 from mirjax.types.hook_params import OUTPUT_POSITIONS
 from mirjax.types.hooks import KEYS, Capture, FrozenArray, HookCall, Site, with_keys

@@ -97,7 +97,7 @@ def load(
 
 def _first_kernels(config: EngineConfig, checkpoint: Checkpoint, model: Model) -> Iterator[Kernel]:
     """The C++ kernels that the engine will wait for, and that are best compiled side by side."""
-    yield "linear"
+    yield from ("linear", "zeros")
     if not model.abilities.encoder_only and config.attention in ("auto", "native"):
         yield "attention"
     if config.quantization or read_quantization(checkpoint.settings):

@@ -16,7 +16,7 @@ from mirjax.models.matmul_backend import kernel_shapes
 from mirjax.models.weight import Matmul, array_bytes
 from mirjax.runtime import Placement
 from mirjax.runtime.batch import buckets, history_length, max_positions
-from mirjax.runtime.device import free_host_bytes
+from mirjax.runtime.host_memory import free_host_bytes
 from mirjax.runtime.lora_layout import LoraLayout
 from mirjax.sampling import Slots
 from mirjax_kernels.attention.selection import ATTENTION

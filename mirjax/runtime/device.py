@@ -1,15 +1,14 @@
 """The devices that an engine runs on: their memory, and the defaults that suit them."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import psutil
 
 from mirjax.runtime import gpu_memory
+from mirjax.runtime.host_memory import free_host_bytes
 from mirjax.runtime.mesh import Grid
 from mirjax.types.errors import InvalidArgumentError, MirjaxError, OutOfMemoryError
 from mirjax_kernels import native_library
@@ -143,19 +142,3 @@ def delete(arrays: Any) -> None:
     for array in jax.tree.leaves(arrays):
         if not array.is_deleted():
             array.delete()
-
-
-def total_host_bytes() -> int:
-    return min(psutil.virtual_memory().total, _container_limit())
-
-
-def free_host_bytes() -> int:
-    return min(psutil.virtual_memory().available, _container_limit() - psutil.Process().memory_info().rss)
-
-
-def _container_limit() -> int:
-    """The memory of a container, which psutil does not see. Elsewhere there is no limit."""
-    try:
-        return int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):
-        return sys.maxsize

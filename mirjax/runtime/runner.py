@@ -21,6 +21,7 @@ from mirjax.runtime.encoder import Encoder
 from mirjax.runtime.fetch import Sent, fetch_outputs
 from mirjax.runtime.hook_inputs import StepHooks, Work, work_in
 from mirjax.runtime.hooks import hook_weights
+from mirjax.runtime.host_memory import Promise
 from mirjax.runtime.input_batch import Flagged, InputBatch
 from mirjax.runtime.lora_bank import Loads, LoraBank
 from mirjax.runtime.lora_layout import LoraLayout
@@ -36,6 +37,7 @@ from mirjax.runtime.step import AuxOutputs, DeviceState, StepOutputs, step_progr
 from mirjax.sampling import Slots, slot_contents
 from mirjax.scheduler import Plan, RequestState, Spans
 from mirjax.types.request import Request, Tokens
+from mirjax_kernels.native.zeros import lazy_zeros
 
 # Draft tokens, by the request's id.
 Drafts = Mapping[int, Sequence[int]]
@@ -63,6 +65,8 @@ class Runner(Resident):
         self.config, self._shape, self._buckets = config, model.config, buckets(config)
         self._decodes = [bucket for bucket in self._buckets if bucket.decode or bucket.checks]
         self._state: DeviceState | None = None
+        self._lazy = bool(placement.native)
+        self._promise: Promise | None = None
         self.applies_rules = True
         # Processes wait for each other in every step, so they gain nothing from a thread.
         self._dispatcher = Dispatcher(threaded=placement.dispatch_blocks and not placement.processes[1:])
@@ -92,7 +96,9 @@ class Runner(Resident):
         one = jax.ShapeDtypeStruct((1,), np.int32)
         self._no_tenant = jax.tree.map(lambda each: np.full(each.shape, -1).astype(each.dtype), (one, row))
         program_specs: dict[Hashable, ProgramSpec] = {
-            "zeros": ProgramSpec(_zeros, lambda: (shapes, placement.spread(one)), DeviceState.specs(config), static=1),
+            "zeros": ProgramSpec(
+                _zeros, lambda: (shapes, self._lazy, placement.spread(one)), DeviceState.specs(config), static=2
+            ),
             "fill": ProgramSpec(_fill_slot, lambda: placement.spread((shapes.slots, one, row)), donated=0),
             **reading_programs(config, model, placement),
             **{name: program_spec for mover in self.movers for name, program_spec in mover.program_specs().items()},
@@ -105,9 +111,12 @@ class Runner(Resident):
             self.expect_loras()
 
     def allocate(self) -> DeviceState:
-        """The caches, which are made on first use and after a failure."""
+        """The caches, with all their memory. Otherwise a step makes them, and a CPU maps each page on first use."""
         self.allocate_loras()
-        return self._caches()
+        state = self._caches()
+        if self._promise is not None:
+            self._promise.fulfil()
+        return state
 
     def expect_loras(self) -> None:
         """From now on the adapters have their memory, and their programs are among those that a warm-up compiles."""
@@ -195,7 +204,7 @@ class Runner(Resident):
         self._dispatcher.drain()
         self.programs.stop_background()  # The caller may be about to lend the memory out.
         delete(self._state)
-        self._state = None
+        self._state = self._promise = None
         self.loras.drop()
 
     def close(self) -> None:
@@ -211,6 +220,7 @@ class Runner(Resident):
             with self.placement.allocating("the page pool", fix):
                 state = self.programs.run("zeros", np.zeros(self.placement.split.replicas, np.int32))
                 self._state = jax.block_until_ready(state)
+                self._promise = Promise(state) if self._lazy else None
                 self._tenants.fill(-1)
         return self._state
 
@@ -359,9 +369,9 @@ class Runner(Resident):
         return np.array([state.slot], np.int32), contents
 
 
-def _zeros(shapes: DeviceState, anchor: Array) -> DeviceState:
+def _zeros(shapes: DeviceState, lazy: bool, anchor: Array) -> DeviceState:
     """`anchor` only tells the compiler which devices they are for."""
-    return jax.tree.map(lambda each: jnp.zeros(each.shape, each.dtype), shapes)
+    return jax.tree.map(lazy_zeros if lazy else jnp.zeros_like, shapes)
 
 
 def _fill_slot(slots: Slots, slot: Int[Array, " 1"], contents: Slots) -> Slots:

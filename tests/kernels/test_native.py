@@ -26,6 +26,7 @@ from mirjax_kernels.grouped import native as grouped_native
 from mirjax_kernels.grouped.weights import GroupedShape
 from mirjax_kernels.lora import api as lora
 from mirjax_kernels.native import library, linear
+from mirjax_kernels.native.zeros import FEWEST_BYTES, lazy_zeros
 from support import lora_cases
 from support.devices import TOLERANCE, shape_for
 from support.marks import redundant
@@ -36,7 +37,7 @@ SPANS = [(1, 37), (20, 20), (0, 0), (70, 150), (1, 1)]
 # Few tokens and many, on both sides of a vector's and a task's edges.
 SHAPES = [(1, 5, 7), (1, 96, 1001), (2, 77, 13), (3, 40, 29), (4, 40, 29), (7, 64, 700), (70, 576, 301)]
 # Panels with one, two and four inputs in a step, which end within a vector, and a weight of several bands.
-SHAPES += [(16, 33, 50), (13, 38, 21), (6, 22, 19), (8, 44, 35), (100, 2050, 1100)]
+SHAPES += [(16, 33, 50), (13, 38, 21), (6, 22, 19), (8, 44, 35), (100, 576, 2000)]
 GROUPED_FORMATS = [("float", "float32"), ("float", "float16"), ("mxfp4", "float32")]
 # Groups that go straight to registers, that fill a panel's rows or leave some over, and that take two tasks.
 GROUP_SIZES = 1, 2, 0, 3, 4, 5, 6, 7, 193
@@ -72,12 +73,22 @@ def test_a_layer_of_a_stack_is_read_in_place_and_no_index_reads_outside_it():
 def test_a_rows_bits_depend_on_no_other_row_and_padding_gives_zeros(tokens, inputs):
     x, weight = operands(tokens, inputs, 500)
     whole = np.asarray(native_linear(x, weight))
-    for live in (0, 1, 2, tokens - 1):
+    for live in (0, 1, 2, 3, tokens - 1):
         padded = np.where(np.arange(tokens)[:, None] < live, x, 0)
         np.testing.assert_array_equal(native_linear(padded, weight), np.where(padded[:, :1] != 0, whole, 0))
     x[0], x[-1] = 0, np.nan
     out = np.asarray(native_linear(x, weight))
     assert not out[0].any() and np.isnan(out[-1]).all() and np.array_equal(out[1:-1], whole[1:-1])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool"])
+def test_lazy_zeros_are_zeros_in_memory_that_held_other_values(dtype):
+    like = jax.ShapeDtypeStruct((3, FEWEST_BYTES // 2 + 77), dtype)
+    make = jax.jit(lambda old: lazy_zeros(like), donate_argnums=0, keep_unused=True)
+    old = jnp.ones(like.shape, dtype)
+    address = old.unsafe_buffer_pointer()
+    zeros = make(old)
+    assert zeros.unsafe_buffer_pointer() == address and zeros.dtype == dtype and not np.asarray(zeros).any()
 
 
 def test_threads_that_multiply_at_once_get_their_own_products():

@@ -1,10 +1,8 @@
 // What every library needs to be called by XLA, whose C interface compiles far sooner than its C++ one.
 #pragma once
 
-#include "threads.h"
+#include "scalars.h"
 #include "xla/ffi/api/c_api.h"
-
-#define EXPORTED extern "C" __attribute__((visibility("default")))
 
 namespace {
 
@@ -38,7 +36,3 @@ void with_type_of(Buffer buffer, Run run) {
 }
 
 }  // namespace
-
-EXPORTED Team* new_team(int threads) { return new Team(threads); }
-
-EXPORTED void join_team(Team* team) { Team::shared = team; }

@@ -24,7 +24,7 @@ import jaxlib
 from mirjax_kernels.files import cache_home
 
 # Each has a `.cc` file of that name, which exports a `handler`.
-Kernel = Literal["linear", "attention", "packed", "grouped", "lora", "quantized"]
+Kernel = Literal["linear", "attention", "packed", "grouped", "lora", "quantized", "zeros"]
 _SOURCES = Path(__file__).parent
 _FLAGS = "-std=c++17", "-O2", "-ffp-contract=fast", "-fvisibility=hidden", "-shared", "-fPIC", "-pthread", "-w"
 _THIS_PROCESSOR = ["-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"]
@@ -79,7 +79,8 @@ def load(flags: Sequence[str], kernel: Kernel = "linear") -> Library:
     with _registering:
         if built.name not in _registered:
             _registered.add(built.name)
-            _join_team(handle)
+            if hasattr(handle, "join_team"):
+                _join_team(handle)
             jax.ffi.register_ffi_target(built.target, jax.ffi.pycapsule(handle.handler), "cpu")
     return built
 

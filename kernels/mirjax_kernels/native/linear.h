@@ -18,8 +18,9 @@ struct Linear {
     tokens = skip_padding(x, out, padded, inputs, outputs);
     if (!tokens) return;
     if (padded > kFew) return many(panels::form_for(padded, inputs));
-    constexpr int kRows = kRoomy ? 6 : 3;
-    tokens == 1 ? few<1, 8>() : tokens == 2 ? few<2, 4>() : tokens == 3 ? few<3, kRows>() : few<kFew, kRows>();
+    // Three tokens are multiplied as four, which leaves less to compile.
+    if (tokens == 3) std::fill_n(std::copy_n(x, 3 * inputs, room), inputs, 0.f), x = room;
+    tokens == 1 ? few<1, 8>() : tokens == 2 ? few<2, 4>() : few<kFew, kRoomy ? 6 : 3>();
   }
 
  private:
@@ -45,8 +46,9 @@ struct Linear {
             UNROLLED for (const T* row : rows) __builtin_prefetch(row + inputs + k);
           }
         });
-        UNROLLED for (int n = 0; n < kTokens * kRows; n++) {
-          if (Index row = first + n % kRows * apart; row < end) out[n / kRows * outputs + row] = dots[n];
+        for (Index token = 0; token < tokens; token++) {
+          const float* dot = dots + token * kRows;
+          for (Index row = first; row < end; row += apart) out[token * outputs + row] = *dot++;
         }
       }
     });

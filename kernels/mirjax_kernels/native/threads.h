@@ -137,6 +137,10 @@ class Team {
   std::condition_variable woken_;
 };
 
+EXPORTED Team* new_team(int threads) { return new Team(threads); }
+
+EXPORTED void join_team(Team* team) { Team::shared = team; }
+
 // Room for `count` floats, which the calling thread has until it asks again. The process ends if there is none.
 inline float* scratch(Index count) noexcept {
   thread_local struct Room {

@@ -6,6 +6,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "scalars.h"
+
 // PORTABLE_LANES lets a test run the code of other processors.
 #if defined(PORTABLE_LANES)
 constexpr int kLanes = PORTABLE_LANES;
@@ -27,21 +29,10 @@ constexpr int kLanes = 4;
 #define INLINE inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 32")
 
-using Index = int64_t;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef float Four __attribute__((vector_size(16)));
-struct BFloat16 {
-  uint16_t bits;
-};
-struct Float16 {
-  uint16_t bits;
-};
-// e4m3, which has no infinity.
-struct Float8 {
-  uint8_t bits;
-};
 
 // Twelve sums and their operands fill AVX2's 16 registers. AVX-512 has room for more.
 constexpr bool kRoomy = kLanes == 16;
