@@ -41,18 +41,18 @@ def quick_compiles(request, monkeypatch):
     """Tiny models take far longer to compile than to run, so LLVM does not optimise them. XLA's own passes all run.
 
     Where jax still has the older code generator, which is then three times as quick, the engine's programs use it.
-    A test that is marked both `real_model` and `usual_code` gets neither shortcut.
+    A `real_model` is optimised, and `usual_code` gets neither shortcut, since both can change the order of a sum.
     """
     from mirjax.runtime.programs import crowded_with_code
 
-    published = request.node.get_closest_marker("real_model")
+    published, usual = map(request.node.get_closest_marker, ("real_model", "usual_code"))
     if crowded := crowded_with_code():
         jax.clear_caches()
     if crowded or published:
         gc.collect()
     on_cpu = jax.default_backend() == "cpu"
-    jax.config.update("jax_disable_most_optimizations", on_cpu and not published)
-    if on_cpu and jax.__version_info__ < (0, 11) and not request.node.get_closest_marker("usual_code"):
+    jax.config.update("jax_disable_most_optimizations", on_cpu and not published and not usual)
+    if on_cpu and jax.__version_info__ < (0, 11) and not usual:
         options = {"xla_cpu_use_fusion_emitters": False}
         compile_quickly = functools.partialmethod(jax.stages.Lowered.compile, compiler_options=options)
         monkeypatch.setattr(jax.stages.Lowered, "compile", compile_quickly)
