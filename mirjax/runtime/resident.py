@@ -71,10 +71,11 @@ def _compiler_options(config: ResolvedConfig, placement: Placement) -> dict[str,
         # Waking a second thread for a norm or a sum takes longer than the half of it that it saves.
         if cores() <= 2 and _leaves_xla_only_small_ops(config):
             options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    # YNNPACK would sum the norms of large batches in an order of its own. A last bit can move a value to the next
-    # integer, and every later layer would then round differently.
+    # YNNPACK, and XLA's code for wide vectors, would sum the norms of large batches in an order of their own. A last
+    # bit can move a value to the next integer, and every later layer would then round differently.
     if config.activation_dtype == "int8":
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
+        options.pop("xla_cpu_prefer_vector_width", None)
     return options
 
 

@@ -103,6 +103,26 @@ def test_with_rounded_activations_no_logit_depends_on_the_batch(model, fields):
     np.testing.assert_array_equal(llm.generate(prompts, params)[0].logits, llm.generate(prompts[0], params)[0].logits)
 
 
+@pytest.mark.usual_code
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [
+        ("llama", 128),
+        *(redundant("llama", width) for width in (96, 1536)),
+        *(redundant(name, 256) for name in ("gpt-neox", "mixtral", "olmo2")),
+    ],
+)
+def test_with_rounded_activations_no_prompt_token_depends_on_the_size_of_a_step(tmp_path, name, width):
+    """Only LLVM's optimised code reorders a norm's sum, and a last bit takes hundreds of tokens to move an integer."""
+    model = make_family(tmp_path, name, hidden_size=width, intermediate_size=256)
+    prompts, found = random_prompts(200, 200, 200, 200), []
+    for tokens in (8, 256):
+        with engine(model, quantization="int8", **ROUNDS, max_num_batched_tokens=tokens, num_pages=512) as llm:
+            scores = llm.score([prompt[:1] for prompt in prompts], [prompt[1:] for prompt in prompts])
+        found.append([score.token_logprobs for score in scores])
+    np.testing.assert_allclose(*found, atol=1e-5, rtol=0)
+
+
 def assert_alone_as_in_a_crowd(llm, **options):
     prompts, params = random_prompts(50, 22, 37, 100), greedy(4, return_logits=True, **options)
     for prompt, crowded in zip(prompts[2:], llm.generate(prompts, params)[2:], strict=True):
