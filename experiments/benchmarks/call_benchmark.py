@@ -22,7 +22,7 @@ from timing import summary, usable_cores, wait_until_idle
 from workloads import token_prompts
 
 BEST_PEERS = "openvino:float32+1024,openvino:int8+1024,llama.cpp:Q8_0+flash,llama.cpp:Q4_0+flash"
-OURS = define_parsed("modes", "float32,w8a8,w4a8", fields_of, f"Any of {', '.join(MODES)}, or as a+b.")
+OURS = define_parsed("modes", "float32,w8a8,w8a8+kv_int8,w4a8", fields_of, f"Any of {', '.join(MODES)}, or as a+b.")
 PEERS = define_parsed("peers", BEST_PEERS, PeerSetting.parse, "Each is ENGINE:WEIGHTS, with any +OPTION.")
 BATCH_SIZES = settings.define_numbers("batch_sizes", "1,8,32", "The prompts in a call.")
 PROMPT_TOKENS = flags.DEFINE_integer("prompt_tokens", 128, "The length of each prompt.", 1)

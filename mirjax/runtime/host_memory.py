@@ -28,6 +28,7 @@ class Promise:
         _promises.add(self)
 
     def unmapped_bytes(self) -> int:
+        """A page that has only been read counts as mapped, though it takes no memory until it is written."""
         total = 0
         for start, size in self._ranges:
             mapped = np.ones(size.value // mmap.PAGESIZE, np.uint8)
@@ -36,7 +37,7 @@ class Promise:
         return total
 
     def fulfil(self) -> None:
-        """Maps all of it now, so that no step waits for that. The arrays keep their contents."""
+        """Maps all of it now, so that no step waits for that. Before Linux 5.14 that fails, and the promise stands."""
         self._ranges = [pages for pages in self._ranges if ctypes.CDLL(None).madvise(*pages, _MADV_POPULATE_WRITE)]
 
 

@@ -29,7 +29,7 @@ def export(runners: Sequence[Runner], replica: int, pages: Pages, *, to_host: bo
     parcel = []
     for runner, store, pool in _stores(runners):
         grid = runner.placement
-        batches = runner.movers[store].export(runner.programs, runner.allocate().pages[store], replica, pages[pool])
+        batches = runner.movers[store].export(runner.programs, runner.caches().pages[store], replica, pages[pool])
         if to_host:
             parcel.append([jax.tree.map(lambda array: array[replica].copy(), grid.fetch(batch)) for batch in batches])
         else:
@@ -43,7 +43,7 @@ def export(runners: Sequence[Runner], replica: int, pages: Pages, *, to_host: bo
 def insert(runners: Sequence[Runner], replica: int, pages: Pages, parcel: Parcel) -> None:
     """Writes a parcel to these pages. If it raises, the KV cache's contents are lost."""
     for (runner, store, pool), batches in zip(_stores(runners), parcel, strict=True):
-        grid, mover, state = runner.placement, runner.movers[store], runner.allocate()
+        grid, mover, state = runner.placement, runner.movers[store], runner.caches()
         pairs = zip(batches, map(mover.shapes, mover.batches(len(pages[pool]))), strict=True)
         contents = (jax.tree.map(lambda *leaves, grid=grid: _widen(grid, replica, *leaves), *pair) for pair in pairs)
         runner.replace_store(store, mover.insert(runner.programs, state.pages[store], replica, pages[pool], contents))
@@ -52,9 +52,9 @@ def insert(runners: Sequence[Runner], replica: int, pages: Pages, parcel: Parcel
 def copy(sources: Sequence[Runner], targets: Sequence[Runner], replica: int, pages: Pages) -> None:
     """Copies pages to the same page ids in an engine on the same mesh. Only one batch at a time is staged."""
     for (source, store, pool), (target, *_) in zip(_stores(sources), _stores(targets), strict=True):
-        contents = source.movers[store].export(source.programs, source.allocate().pages[store], replica, pages[pool])
+        contents = source.movers[store].export(source.programs, source.caches().pages[store], replica, pages[pool])
         filled = target.movers[store].insert(
-            target.programs, target.allocate().pages[store], replica, pages[pool], contents
+            target.programs, target.caches().pages[store], replica, pages[pool], contents
         )
         target.replace_store(store, filled)
 

@@ -111,12 +111,16 @@ class Runner(Resident):
             self.expect_loras()
 
     def allocate(self) -> DeviceState:
-        """The caches, with all their memory. Otherwise a step makes them, and a CPU maps each page on first use."""
-        self.allocate_loras()
-        state = self._caches()
+        """`caches`, with all their memory taken now. A CPU would otherwise map each part when a step first uses it."""
+        state = self.caches()
         if self._promise is not None:
             self._promise.fulfil()
         return state
+
+    def caches(self) -> DeviceState:
+        """The caches after the steps that were started. They are made on first use and after a failure."""
+        self.allocate_loras()
+        return self._made_state()
 
     def expect_loras(self) -> None:
         """From now on the adapters have their memory, and their programs are among those that a warm-up compiles."""
@@ -197,7 +201,7 @@ class Runner(Resident):
         self._tenants.fill(-1)
 
     def replace_store(self, number: int, arrays: Any) -> None:
-        state = self.allocate()
+        state = self.caches()
         self._state = state._replace(pages=(*state.pages[:number], arrays, *state.pages[number + 1 :]))
 
     def drop_caches(self) -> None:
@@ -214,7 +218,7 @@ class Runner(Resident):
         for mover in self.movers:
             mover.close()
 
-    def _caches(self) -> DeviceState:
+    def _made_state(self) -> DeviceState:
         if self._state is None:
             fix = "lower num_pages or cache_bytes, or gpu_memory_utilization if another program shares the device"
             with self.placement.allocating("the page pool", fix):
@@ -248,7 +252,7 @@ class Runner(Resident):
             return None
         chosen = self.config.routes.chosen
         reading = self._dispatcher.submit(
-            lambda: read_routes(self.programs, self.placement, self._caches().pages[-1], chosen, spans, rows)
+            lambda: read_routes(self.programs, self.placement, self._made_state().pages[-1], chosen, spans, rows)
         )
         return lambda: reading()()
 
@@ -340,7 +344,7 @@ class Runner(Resident):
     @functools.partial(annotate_function, name="prepare")
     def _prepare(self, plans: Sequence[Plan], flagged: Sequence[Flagged]) -> None:
         """All that comes before the step: page copies, the encoder, and the device's slots for new requests."""
-        (*pages,), slots, latest = self._caches()
+        (*pages,), slots, latest = self._made_state()
         for store, (pool, _) in enumerate(self.config.stores):
             if any(moves := [[move for move in plan.moves if move.pool == pool] for plan in plans]):
                 pages[store] = self.movers[store].run(self.programs, pages[store], moves)

@@ -219,4 +219,4 @@ def _insert(shell: Shell, part: Part, arrays: Mapping[str, np.ndarray]) -> None:
             leaves = [arrays[f"{pool}-{number}"][rows] for number in range(len(likes))]
             parcel[-1].append(jax.tree.unflatten(structure, leaves))
     kv_transfer.insert(runners, replica, pages, parcel)
-    jax.block_until_ready([runner.allocate() for runner in runners])
+    jax.block_until_ready([runner.caches() for runner in runners])

@@ -23,9 +23,10 @@ def promised(monkeypatch):
     return lambda: total // 2 - host_memory.free_host_bytes()
 
 
-def test_a_short_call_maps_little_of_the_kv_cache_and_the_rest_is_not_free(tiny, promised):
+def test_a_short_call_maps_little_of_the_kv_cache_and_the_rest_is_not_free(tiny, promised, tmp_path):
     with engine(tiny, num_pages=None, cache_bytes=POOL) as llm:
         llm.generate(random_prompts(20), greedy())
+        llm.save(tmp_path)
         assert 0.75 * POOL < promised() < POOL
         llm.sleep()
         assert promised() == 0

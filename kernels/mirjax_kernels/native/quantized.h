@@ -99,7 +99,7 @@ __attribute__((noinline)) void tile(const float* x, Index stride, const Strips& 
 }
 
 template <int kRows, int kVectors>
-INLINE void scale(Floats (&totals)[kRows][kVectors], const Strips& weight, const Columns<kVectors>& columns) {
+INLINE void scale_totals(Floats (&totals)[kRows][kVectors], const Strips& weight, const Columns<kVectors>& columns) {
   UNROLLED for (int v = 0; v < kVectors; v++) {
     Floats scales = weight.scales_at(columns.scales[v]);
     UNROLLED for (int i = 0; i < kRows; i++) totals[i][v] *= scales;
@@ -162,7 +162,7 @@ __attribute__((noinline)) void tile(const RoundedBlock* x, Index stride, const S
     }
   }
   prefetcher = ahead;
-  if (scaled_last) scale(totals, weight, columns);
+  if (scaled_last) scale_totals(totals, weight, columns);
   out.write(columns, totals);
 }
 
@@ -181,7 +181,7 @@ __attribute__((noinline)) void tile(const paired::Row* x, Index blocks, const St
     paired::add(totals, x + block, blocks, panel[block], scaled_last);
   }
   prefetcher = ahead;
-  if (scaled_last) scale(totals, weight, columns);
+  if (scaled_last) scale_totals(totals, weight, columns);
   out.write(columns, totals);
 }
 #endif

@@ -37,7 +37,9 @@ INLINE void transpose_units(Floats* rows) {
 // The same for whole vectors, whose units have 1, 2 or 4 lanes.
 template <int kUnit = 1>
 INLINE void transpose(Floats* rows) {
-  UNROLLED for (int i = 0; i < kLanes; i += 4) transpose_units<kUnit, 4>(rows + i);
+  if constexpr (kUnit < 4) {
+    UNROLLED for (int i = 0; i < kLanes; i += 4) transpose_units<kUnit, 4>(rows + i);
+  }
   if constexpr (kLanes > 4) {
     UNROLLED for (int i = 0; i < 4; i += kUnit) transpose_units<4, kLanes>(rows + i);
   }

@@ -17,4 +17,6 @@ def lazy_zeros(like: jax.ShapeDtypeStruct) -> Array:
     size = jnp.dtype(like.dtype).itemsize
     if math.prod(like.shape) * size < FEWEST_BYTES or library("zeros").problem:
         return jnp.zeros(like.shape, like.dtype)
-    return jax.ffi.ffi_call(library("zeros").target, jax.ShapeDtypeStruct(like.shape, like.dtype))(jnp.int32(size))
+    # With no side effect, XLA would make equal arrays once, and copy them.
+    call = jax.ffi.ffi_call(library("zeros").target, jax.ShapeDtypeStruct(like.shape, like.dtype), has_side_effect=True)
+    return call(jnp.int32(size))
