@@ -65,7 +65,6 @@ class Runner(Resident):
         self.config, self._shape, self._buckets = config, model.config, buckets(config)
         self._decodes = [bucket for bucket in self._buckets if bucket.decode or bucket.checks]
         self._state: DeviceState | None = None
-        self._lazy = bool(placement.native)
         self._promise: Promise | None = None
         self.applies_rules = True
         # Processes wait for each other in every step, so they gain nothing from a thread.
@@ -95,9 +94,10 @@ class Runner(Resident):
         row = jax.tree.map(lambda whole: jax.ShapeDtypeStruct((1, whole.shape[1]), whole.dtype), shapes.slots)
         one = jax.ShapeDtypeStruct((1,), np.int32)
         self._no_tenant = jax.tree.map(lambda each: np.full(each.shape, -1).astype(each.dtype), (one, row))
+        lazy = bool(placement.native)
         program_specs: dict[Hashable, ProgramSpec] = {
             "zeros": ProgramSpec(
-                _zeros, lambda: (shapes, self._lazy, placement.spread(one)), DeviceState.specs(config), static=2
+                _zeros, lambda: (shapes, lazy, placement.spread(one)), DeviceState.specs(config), static=2
             ),
             "fill": ProgramSpec(_fill_slot, lambda: placement.spread((shapes.slots, one, row)), donated=0),
             **reading_programs(config, model, placement),
@@ -224,7 +224,7 @@ class Runner(Resident):
             with self.placement.allocating("the page pool", fix):
                 state = self.programs.run("zeros", np.zeros(self.placement.split.replicas, np.int32))
                 self._state = jax.block_until_ready(state)
-                self._promise = Promise(state) if self._lazy else None
+                self._promise = Promise(state) if self.placement.native else None
                 self._tenants.fill(-1)
         return self._state
 

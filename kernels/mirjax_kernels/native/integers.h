@@ -25,7 +25,7 @@ INLINE Ints across_each(Floats (&square)[kLanes], Combine combine) {
 // scale, and so spreads.
 inline void round_blocks(RoundedBlock* blocks, const float* x, Index count, int factor) {
   constexpr int kVectors = kBlockInputs / kLanes;
-  constexpr float kRounder = 0x1.8p23f, kLeastPeak = 0x1p-100f;
+  constexpr float kLeastPeak = 0x1p-100f;
   auto greater = [](Ints a, Ints b) { return a > b ? a : b; };
   Floats square[kLanes];
   for (Index n = 0; n < kLanes; n++) {

@@ -72,7 +72,7 @@ class Tile {
   void visit(Index row, Index key, Index keys) {
     for (Index j = 0; j < keys; j += kTall) {
       Floats sums[kTall][2] = {};
-      outer(sums, slots + j * 2 * c.dim, 2 * c.dim, 1, q + row * channels, c.dim, [] {});
+      outer(sums, slots + j * 2 * c.dim, 2 * c.dim, 1, q + row * channels, c.dim);
       UNROLLED for (int i = 0; i < 2 * kTall; i++) store(scores + j * kWide + i * kLanes, sums[i / 2][i % 2]);
     }
     Floats decays[2] = {weigh(row, 0, key, keys), weigh(row, kLanes, key, keys)};
@@ -80,7 +80,7 @@ class Tile {
       Floats sums[kTall][2];
       float* place = weighted + row * channels + d * kWide;
       UNROLLED for (int i = 0; i < 2 * kTall; i++) sums[i / 2][i % 2] = load(place + i * kLanes) * decays[i % 2];
-      outer(sums, slots + c.dim + d, 1, 2 * c.dim, scores, keys, [] {});
+      outer(sums, slots + c.dim + d, 1, 2 * c.dim, scores, keys);
       UNROLLED for (int i = 0; i < 2 * kTall; i++) store(place + i * kLanes, sums[i / 2][i % 2]);
     }
   }

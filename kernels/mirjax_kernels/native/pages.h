@@ -52,8 +52,7 @@ struct Run {
   }
 };
 
-// The codes nearest to `y`, with ties to even, each in its lane's lowest byte. Adding kRounder drops a fraction.
-constexpr float kRounder = 0x1.8p23f;
+// The codes nearest to `y`, with ties to even, each in its lane's lowest byte.
 INLINE Ints codes_of(Floats y, int8_t) { return Ints(y + kRounder); }
 INLINE Ints codes_of(Floats y, Float8) {
   Ints size = Ints(y) & 0x7fffffff;

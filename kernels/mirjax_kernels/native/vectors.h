@@ -39,6 +39,9 @@ constexpr bool kRoomy = kLanes == 16;
 // `outer` makes a tile of kTall rows and kWide columns.
 constexpr int kTall = kRoomy ? 8 : 6, kWide = 2 * kLanes, kLine = 64;
 
+// Adding it rounds a float to an integer, with ties to even, and leaves that in the lowest bits.
+constexpr float kRounder = 0x1.8p23f;
+
 constexpr Index divide_up(Index count, Index size) { return (count + size - 1) / size; }
 
 template <class To>
@@ -189,7 +192,7 @@ INLINE Four sums_of(const Floats* values) {
 
 // e^x for x <= 0, as 2^n * e^r with |r| <= ln(2) / 2, where Taylor's series to r^7 is within 1e-8. NaN stays NaN.
 INLINE Floats exp_of(Floats x) {
-  constexpr float kRounder = 0x1.8p23f, kLog2High = 0.693359375f, kLog2Low = -2.12194440e-4f;
+  constexpr float kLog2High = 0.693359375f, kLog2Low = -2.12194440e-4f;
   Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder, r = x - n * kLog2High - n * kLog2Low;
   Floats series = all(1.f / 5040);
   UNROLLED for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) series = series * r + term;
@@ -254,10 +257,10 @@ INLINE void inner(float* dots, const float* a, const T* const* b, Index depth, E
   }
 }
 
-// For many: sums[i] += a[i][k] * (row k of `b`), for each k in order. `each()` is called at every other k.
-template <int kRows, int kVectors, class Each>
+// For many: sums[i] += a[i][k] * (row k of `b`), for each k in order.
+template <int kRows, int kVectors>
 INLINE void outer(Floats (&sums)[kRows][kVectors], const float* a, Index a_stride, Index a_step, const float* b,
-                  Index depth, Each each) {
+                  Index depth) {
   auto add = [&]() __attribute__((always_inline)) {
     Floats right[kVectors];
     UNROLLED for (int j = 0; j < kVectors; j++) right[j] = in_register(load(b + j * kLanes));
@@ -266,6 +269,6 @@ INLINE void outer(Floats (&sums)[kRows][kVectors], const float* a, Index a_strid
     }
     a += a_step, b += kVectors * kLanes;
   };
-  for (; depth >= 2; depth -= 2) each(), add(), add();
+  for (; depth >= 2; depth -= 2) add(), add();
   if (depth) add();
 }
